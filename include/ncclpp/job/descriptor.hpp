@@ -1,0 +1,112 @@
+#pragma once
+
+/// \file
+/// File descriptors that stay in the process that opened them.
+
+#include <ncclpp/core/config.hpp>
+
+#include <pthread.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The descriptors that a forked child closes. Close-on-exec is not enough: a child that never
+/// execs, such as a data loader, would hold its dead parent's connections open.
+struct descriptor_table {
+  std::mutex mutex;  // Held across fork, so that no descriptor is open but unlisted.
+  std::vector<bool> listed;
+  unsigned forks = 0;  // Changes only in a new child, which has one thread.
+
+  static descriptor_table& instance() {
+    // Never destroyed: descriptors close, and processes fork, during static destruction too.
+    static descriptor_table* const table = [] {
+      auto* created = new descriptor_table;
+      ::pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
+                       [] { instance().close_in_child(); });
+      return created;
+    }();
+    return *table;
+  }
+
+  void close_in_child() noexcept {
+    for (std::size_t fd = 0; fd < listed.size(); ++fd) {
+      if (listed[fd]) ::close(static_cast<int>(fd));
+    }
+    listed.clear();
+    ++forks;
+    mutex.unlock();
+  }
+};
+
+/// Lifts the soft limit on open files to the hard one, as NCCL does. False if it was there already.
+inline bool raise_descriptor_limit() noexcept {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= limit.rlim_max) return false;
+  limit.rlim_cur = limit.rlim_max;
+  return ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
+}
+
+/// Owns a file descriptor. In a forked child it is closed and reads as empty.
+class descriptor {
+ public:
+  descriptor() = default;
+
+  /// Calls `create`, which returns a close-on-exec descriptor or -1 and must not block.
+  /// On failure the result is empty and `errno` says why.
+  template <class Create>
+  static descriptor open(Create create) {
+    descriptor_table& table = descriptor_table::instance();
+    const std::lock_guard<std::mutex> lock{table.mutex};
+    int fd = create();
+    if (fd < 0 && errno == EMFILE && raise_descriptor_limit()) fd = create();
+    if (fd < 0) return {};
+    const auto slot = static_cast<std::size_t>(fd);
+    if (slot >= table.listed.size()) table.listed.resize(slot + 1);
+    table.listed[slot] = true;
+    return descriptor{table, fd};
+  }
+
+  descriptor(descriptor&& other) noexcept { swap(other); }
+  descriptor& operator=(descriptor&& other) noexcept {
+    descriptor{std::move(other)}.swap(*this);
+    return *this;
+  }
+  descriptor(const descriptor&) = delete;
+  descriptor& operator=(const descriptor&) = delete;
+
+  ~descriptor() {
+    if (get() < 0) return;
+    const std::lock_guard<std::mutex> lock{table_->mutex};
+    table_->listed[static_cast<std::size_t>(fd_)] = false;
+    ::close(fd_);
+  }
+
+  /// The descriptor, or -1.
+  int get() const noexcept { return table_ != nullptr && table_->forks == forks_ ? fd_ : -1; }
+  explicit operator bool() const noexcept { return get() >= 0; }
+
+ private:
+  descriptor(descriptor_table& table, int fd) noexcept
+      : table_{&table}, fd_{fd}, forks_{table.forks} {}
+
+  void swap(descriptor& other) noexcept {
+    std::swap(table_, other.table_);
+    std::swap(fd_, other.fd_);
+    std::swap(forks_, other.forks_);
+  }
+
+  descriptor_table* table_ = nullptr;  // Each shared library may have its own.
+  int fd_ = -1;
+  unsigned forks_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

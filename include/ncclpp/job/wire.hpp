@@ -1,0 +1,131 @@
+#pragma once
+
+/// \file
+/// The byte encoding of everything that ranks send each other: little-endian and bounds-checked.
+
+#include <ncclpp/core/config.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Covers the rendezvous, its ticket and the side channel. Raise it when any message changes.
+inline constexpr std::uint32_t protocol_version = 1;
+
+/// The most ranks in a job.
+inline constexpr int max_ranks = 65536;
+
+template <std::size_t N>
+std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
+  return {bytes.data(), N};
+}
+
+/// Builds a message. Calls chain: `writer{}.u32(rank).text(host).take()`.
+class writer {
+ public:
+  writer& u8(std::uint8_t value) { return integer(value, 1); }
+  writer& u16(std::uint16_t value) { return integer(value, 2); }
+  writer& u32(std::uint32_t value) { return integer(value, 4); }
+  writer& u64(std::uint64_t value) { return integer(value, 8); }
+  writer& i32(std::int32_t value) { return u32(static_cast<std::uint32_t>(value)); }
+  writer& i64(std::int64_t value) { return u64(static_cast<std::uint64_t>(value)); }
+
+  /// The length of a list or string.
+  writer& count(std::size_t value) { return integer(value, 4); }
+
+  /// Bytes whose length the reader knows.
+  writer& raw(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+
+  /// Bytes preceded by their length.
+  writer& text(std::string_view bytes) { return count(bytes.size()).raw(bytes); }
+
+  std::string take() noexcept { return std::move(bytes_); }
+
+ private:
+  writer& integer(std::uint64_t value, int width) {
+    for (int i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
+    return *this;
+  }
+
+  std::string bytes_;
+};
+
+/// Reads a message that may be garbage. After the first bad read every read gives zero or nothing,
+/// so a decoder reads all its fields and asks `complete()` once. Views the bytes; does not own
+/// them.
+class reader {
+ public:
+  explicit reader(std::string_view bytes) noexcept : rest_{bytes} {}
+
+  std::uint8_t u8() noexcept { return static_cast<std::uint8_t>(integer(1)); }
+  std::uint16_t u16() noexcept { return static_cast<std::uint16_t>(integer(2)); }
+  std::uint32_t u32() noexcept { return static_cast<std::uint32_t>(integer(4)); }
+  std::uint64_t u64() noexcept { return integer(8); }
+  std::int32_t i32() noexcept { return static_cast<std::int32_t>(u32()); }
+  std::int64_t i64() noexcept { return static_cast<std::int64_t>(u64()); }
+
+  /// An `i32` in [0, limit), such as a rank.
+  int index(int limit) noexcept {
+    const int value = i32();
+    return require(value >= 0 && value < limit) ? value : 0;
+  }
+
+  /// The length of a list whose items take at least `item_bytes` each. A length that the rest of
+  /// the message cannot hold fails, so the result is safe to reserve or loop over.
+  std::size_t count(std::size_t item_bytes = 1) noexcept {
+    const std::size_t value = u32();
+    return require(value <= rest_.size() / item_bytes) ? value : 0;
+  }
+
+  std::string_view raw(std::size_t size) noexcept {
+    if (!require(size <= rest_.size())) return {};
+    const std::string_view bytes{rest_.data(), size};
+    rest_.remove_prefix(size);
+    return bytes;
+  }
+
+  template <std::size_t N>
+  void raw(std::array<char, N>& out) noexcept {
+    const std::string_view bytes = raw(N);
+    if (ok_) std::memcpy(out.data(), bytes.data(), N);
+  }
+
+  std::string text(std::size_t max_size = std::string::npos) {
+    const std::size_t size = count();
+    return std::string{raw(require(size <= max_size) ? size : 0)};
+  }
+
+  /// Fails the message unless `condition` holds. Returns `ok()`.
+  bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
+
+  bool ok() const noexcept { return ok_; }
+
+  /// Whether every read succeeded and nothing is left over.
+  bool complete() const noexcept { return ok_ && rest_.empty(); }
+
+ private:
+  std::uint64_t integer(std::size_t width) noexcept {
+    std::uint64_t value = 0;
+    int shift = 0;
+    for (const char byte : raw(width)) {
+      value |= std::uint64_t{static_cast<unsigned char>(byte)} << shift;
+      shift += 8;
+    }
+    return value;
+  }
+
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
