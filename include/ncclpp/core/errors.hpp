@@ -1,0 +1,203 @@
+#pragma once
+
+#include <ncclpp/core/call_site.hpp>
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What was being done when an error arose.
+struct error_context {
+  const char* operation = "";  ///< A string literal, such as "all_reduce".
+  call_site where = {};
+  int rank = -1;    ///< Negative if unknown.
+  int device = -1;  ///< Negative if unknown.
+};
+
+/// The base of everything that ncclpp throws, std::bad_alloc aside.
+class NCCLPP_SHARED error : public std::runtime_error {
+ public:
+  error(const std::string& message, const error_context& context)
+      : std::runtime_error(message), context_(context) {}
+
+  /// The call that failed, such as "all_reduce".
+  [[nodiscard]] std::string_view operation() const noexcept { return context_.operation; }
+  /// The caller's file and line.
+  [[nodiscard]] call_site where() const noexcept { return context_.where; }
+  /// The rank that saw the error, which need not be the rank at fault.
+  [[nodiscard]] std::optional<int> rank() const noexcept { return known(context_.rank); }
+  /// The index of the GPU involved.
+  [[nodiscard]] std::optional<int> device() const noexcept { return known(context_.device); }
+
+ private:
+  static std::optional<int> known(int value) noexcept {
+    return value < 0 ? std::nullopt : std::optional<int>{value};
+  }
+
+  error_context context_;
+};
+
+/// A CUDA runtime call failed.
+class NCCLPP_SHARED cuda_error : public error {
+ public:
+  cuda_error(const std::string& message, const error_context& context, cudaError_t code)
+      : error(message, context), code_(code) {}
+
+  /// What CUDA returned.
+  [[nodiscard]] cudaError_t code() const noexcept { return code_; }
+
+ private:
+  cudaError_t code_;
+};
+
+/// An allocation did not fit.
+class NCCLPP_SHARED out_of_memory_error : public cuda_error {
+ public:
+  using cuda_error::cuda_error;
+};
+
+/// A sticky fault, such as an illegal address. The process must restart to use the GPU again.
+class NCCLPP_SHARED device_fault_error : public cuda_error {
+ public:
+  using cuda_error::cuda_error;
+};
+
+/// An NCCL call failed.
+class NCCLPP_SHARED nccl_error : public error {
+ public:
+  nccl_error(const std::string& message, const error_context& context, ncclResult_t code,
+             std::string detail)
+      : error(message, context), code_(code), detail_(std::move(detail)) {}
+
+  /// What NCCL returned.
+  [[nodiscard]] ncclResult_t code() const noexcept { return code_; }
+  /// NCCL's last warning in this process. A hint only: it may be about an earlier call.
+  [[nodiscard]] const std::string& detail() const noexcept { return detail_; }
+
+ private:
+  ncclResult_t code_;
+  std::string detail_;
+};
+
+/// The call was refused. Nothing was enqueued, and the communicator still works.
+class NCCLPP_SHARED usage_error : public error {
+ public:
+  using error::error;
+};
+
+/// A buffer or stream belongs to another GPU.
+class NCCLPP_SHARED device_mismatch_error : public usage_error {
+ public:
+  using usage_error::usage_error;
+};
+
+/// A size does not fit the call, or overflows.
+class NCCLPP_SHARED size_error : public usage_error {
+ public:
+  using usage_error::usage_error;
+};
+
+/// A pointer is null, misaligned, or to memory that a GPU cannot reach.
+class NCCLPP_SHARED pointer_error : public usage_error {
+ public:
+  using usage_error::usage_error;
+};
+
+/// Input and output overlap, and not in the call's in-place form.
+class NCCLPP_SHARED overlap_error : public usage_error {
+ public:
+  using usage_error::usage_error;
+};
+
+/// A root or peer is not a rank of the communicator.
+class NCCLPP_SHARED rank_error : public usage_error {
+ public:
+  using usage_error::usage_error;
+};
+
+/// The communicator has failed for good, and the outputs of its unfinished calls are garbage.
+class NCCLPP_SHARED comm_error : public error {
+ public:
+  comm_error(const std::string& message, const error_context& context,
+             std::vector<int> suspects = {})
+      : error(message, context), suspects_(std::move(suspects)) {}
+
+  /// The ranks at fault, in ascending order. Empty where that cannot be known.
+  [[nodiscard]] const std::vector<int>& suspects() const noexcept { return suspects_; }
+
+ private:
+  std::vector<int> suspects_;
+};
+
+/// A deadline passed.
+class NCCLPP_SHARED timeout_error : public comm_error {
+ public:
+  using comm_error::comm_error;
+};
+
+/// Another rank crashed, failed or left while this one needed it.
+class NCCLPP_SHARED peer_lost_error : public comm_error {
+ public:
+  using comm_error::comm_error;
+};
+
+/// The ranks disagree on a call's operation, count, type, reduction, root or order.
+class NCCLPP_SHARED call_mismatch_error : public comm_error {
+ public:
+  using comm_error::comm_error;
+};
+
+/// This process aborted the communicator.
+class NCCLPP_SHARED aborted_error : public comm_error {
+ public:
+  using comm_error::comm_error;
+};
+
+/// NCCL reported an asynchronous error, as a rule from the network.
+class NCCLPP_SHARED transport_error : public comm_error {
+ public:
+  transport_error(const std::string& message, const error_context& context, ncclResult_t code,
+                  std::string detail, std::vector<int> suspects = {})
+      : comm_error(message, context, std::move(suspects)),
+        code_(code),
+        detail_(std::move(detail)) {}
+
+  /// What NCCL reported.
+  [[nodiscard]] ncclResult_t code() const noexcept { return code_; }
+  /// NCCL's last warning in this process. A hint only: it may be about an earlier call.
+  [[nodiscard]] const std::string& detail() const noexcept { return detail_; }
+
+ private:
+  ncclResult_t code_;
+  std::string detail_;
+};
+
+/// The ranks of a job could not find each other, or disagree on what the job is.
+class NCCLPP_SHARED rendezvous_error : public error {
+ public:
+  rendezvous_error(const std::string& message, const error_context& context,
+                   std::vector<int> suspects = {})
+      : error(message, context), suspects_(std::move(suspects)) {}
+
+  /// The ranks that never arrived or do not fit, in ascending order.
+  [[nodiscard]] const std::vector<int>& suspects() const noexcept { return suspects_; }
+
+ private:
+  std::vector<int> suspects_;
+};
+
+/// The NCCL or GPU in use lacks a feature. The message names what is needed and what was found.
+class NCCLPP_SHARED unsupported_error : public error {
+ public:
+  using error::error;
+};
+
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <ncclpp/core/reduction_kind.hpp>
+#include <ncclpp/core/text.hpp>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What a recorded call did.
+enum class call_kind : std::uint8_t {
+  // Every rank makes these, in the same order.
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  gather,
+  scatter,
+  barrier,
+  all_gather_v,
+  all_to_all_v,
+  gather_v,
+  scatter_v,
+  reduce_scatter_v,
+  split,
+  register_window,
+  // Between two ranks.
+  send,
+  recv,
+  // Nothing that ranks must agree on.
+  graph_launch,
+  register_buffer,
+  deregister,
+  shrink,
+  init,
+  wait,
+  close,
+};
+
+/// The enumerator's name, such as "all_reduce".
+constexpr const char* name_of(call_kind kind) noexcept {
+  // clang-format off
+  constexpr const char* names[] = {
+      "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
+      "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
+      "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
+      "register_buffer", "deregister", "shrink", "init", "wait", "close"};
+  // clang-format on
+  return kind <= call_kind::close ? names[static_cast<std::size_t>(kind)] : "unknown";
+}
+
+/// How far a recorded call got.
+enum class call_state : std::uint8_t {
+  issuing,    ///< The host is inside the call.
+  enqueued,   ///< It is on a stream, and was not yet seen to finish.
+  completed,  ///< It was seen to finish.
+  captured,   ///< It went into a graph.
+  failed,     ///< It had not finished when the communicator failed.
+};
+
+/// The enumerator's name, such as "enqueued".
+constexpr const char* name_of(call_state state) noexcept {
+  constexpr const char* names[] = {"issuing", "enqueued", "completed", "captured", "failed"};
+  return state <= call_state::failed ? names[static_cast<std::size_t>(state)] : "unknown";
+}
+
+/// One entry of the flight recorder.
+struct call_record {
+  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
+  /// on their own, so a collective has the same number on every rank. Other calls have 0.
+  std::uint64_t number = 0;
+  /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
+  std::size_t count = 0;
+  call_site where = {};
+  /// When the call was made.
+  std::chrono::steady_clock::time_point time = {};
+  /// The root or the peer, or -1.
+  int peer = -1;
+  call_kind kind = call_kind::init;
+  datatype type = datatype::uint8;
+  reduction_kind reduction = reduction_kind::none;
+  call_state state = call_state::issuing;
+};
+
+namespace detail {
+
+constexpr bool is_collective(call_kind kind) noexcept { return kind < call_kind::send; }
+
+constexpr bool is_transfer(call_kind kind) noexcept {
+  return kind == call_kind::send || kind == call_kind::recv;
+}
+
+/// Whether each rank may pass a different count.
+constexpr bool is_uneven(call_kind kind) noexcept {
+  return kind >= call_kind::all_gather_v && kind <= call_kind::reduce_scatter_v;
+}
+
+/// "1024 x float32, sum, root 0", or nothing for a call without data.
+inline std::string describe_arguments(const call_record& call) {
+  const bool has_data =
+      call.kind < call_kind::barrier || is_uneven(call.kind) || is_transfer(call.kind);
+  if (!has_data) return {};
+  std::string out = text(call.count, " x ", name_of(call.type));
+  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
+  if (call.peer < 0) return out;
+  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
+  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
+}
+
+}  // namespace detail
+
+/// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
+inline std::string to_string(const call_record& call) {
+  std::string out = name_of(call.kind);
+  if (call.number != 0) out += detail::text(" #", call.number);
+  const std::string arguments = detail::describe_arguments(call);
+  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
+  if (call.where.line != 0) out += detail::text(" at ", call.where);
+  return out;
+}
+
+NCCLPP_END_NAMESPACE
