@@ -1,0 +1,22 @@
+# ncclpp_wheel_prefixes(<variable> <name>...)
+#
+# Lists the folders nvidia/<name> into which NVIDIA's pip wheels unpack, in the active Python.
+function(ncclpp_wheel_prefixes variable)
+  set(python python3)
+  if(Python3_EXECUTABLE)
+    set(python "${Python3_EXECUTABLE}")
+  elseif(Python_EXECUTABLE)
+    set(python "${Python_EXECUTABLE}")
+  endif()
+  execute_process(COMMAND "${python}" -c "import sys; print(';'.join(filter(None, sys.path)))"
+    OUTPUT_VARIABLE sites OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(prefixes "")
+  foreach(site IN LISTS sites)
+    foreach(name IN LISTS ARGN)
+      if(IS_DIRECTORY "${site}/nvidia/${name}")
+        list(APPEND prefixes "${site}/nvidia/${name}")
+      endif()
+    endforeach()
+  endforeach()
+  set(${variable} "${prefixes}" PARENT_SCOPE)
+endfunction()
