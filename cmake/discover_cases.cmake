@@ -4,11 +4,14 @@
 cmake_policy(VERSION 3.21)
 
 function(ncclpp_discover_cases)
-  cmake_parse_arguments(arg "" "PREFIX;MODE;FILTER;PROGRAM;TIMEOUT;SKIP_STATUS;SANITIZER"
+  cmake_parse_arguments(arg "" "PREFIX;MODE;FILTER;PROGRAM;TIMEOUT;SKIP_STATUS;GPU_SLOTS;SANITIZER"
     "ENVIRONMENT" ${ARGN})
   set(suite_labels ${arg_MODE})
+  set(slots ${arg_GPU_SLOTS})
   set(wrapper "")
-  if(arg_MODE STREQUAL "memcheck")
+  if(arg_MODE STREQUAL "sim")
+    set(slots 1)
+  elseif(arg_MODE STREQUAL "memcheck")
     list(APPEND suite_labels gpu)
     # Tests provoke API errors on purpose, and so does NCCL while it probes the machine.
     set(wrapper "${arg_SANITIZER}" --tool memcheck --error-exitcode 1 --report-api-errors no)
@@ -37,14 +40,14 @@ function(ncclpp_discover_cases)
     string(REPLACE " " ";" tags "${CMAKE_MATCH_2}")
     set(labels ${suite_labels})
     set(serial OFF)
-    if("slow" IN_LIST tags)
+    if("slow" IN_LIST tags AND arg_MODE STREQUAL "sim")
       list(APPEND labels slow)
     endif()
     if("serial" IN_LIST tags)
       set(serial ON)
     endif()
     add_test("${name}" ${wrapper} "${arg_PROGRAM}" --case "${case}")
-    set_tests_properties("${name}" PROPERTIES LABELS "${labels}" TIMEOUT ${arg_TIMEOUT}
+    set_tests_properties("${name}" PROPERTIES LABELS "${labels}" TIMEOUT ${arg_TIMEOUT} PROCESSORS ${slots}
       RUN_SERIAL ${serial} SKIP_RETURN_CODE ${arg_SKIP_STATUS} ENVIRONMENT "${arg_ENVIRONMENT}")
   endforeach()
 endfunction()

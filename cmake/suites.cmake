@@ -3,6 +3,12 @@
 # A test that cannot run here prints "SKIPPED: <reason>" and exits with this status.
 set(ncclpp_skip_status 77)
 
+# A GPU test books a quarter of CTest's parallel slots, so that at most four share the GPU.
+if(NOT NCCLPP_TEST_JOBS)
+  cmake_host_system_information(RESULT NCCLPP_TEST_JOBS QUERY NUMBER_OF_LOGICAL_CORES)
+endif()
+math(EXPR ncclpp_gpu_slots "(${NCCLPP_TEST_JOBS} + 3) / 4")
+
 # ncclpp_add_suite(<name> SOURCES <file>... [GPU] [MEMCHECK] [LIBRARIES <target>...]
 #                  [DEFINITIONS <name=value>...] [DEPENDS <target>...]
 #                  [ENVIRONMENT <name=value>...] [TIMEOUT <seconds>])
@@ -10,7 +16,7 @@ set(ncclpp_skip_status 77)
 # Builds the Catch2 program <name> on the simulator. Each case is a test in a process of its own.
 # With GPU, and where there is one, the same objects become <name>_gpu, which runs the cases tagged
 # [gpu] on real CUDA and NCCL. MEMCHECK also runs those tagged [memcheck] under compute-sanitizer.
-# Other tags: [serial] runs alone, and [slow] is left to CI.
+# Other tags: [serial] runs alone, and [slow] is left to `tests/run --slow`.
 function(ncclpp_add_suite name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "GPU;MEMCHECK" "TIMEOUT"
     "SOURCES;LIBRARIES;DEFINITIONS;DEPENDS;ENVIRONMENT")
@@ -60,7 +66,7 @@ function(ncclpp_register_cases target prefix mode filter)
 include([=[${CMAKE_CURRENT_FUNCTION_LIST_DIR}/discover_cases.cmake]=])
 ncclpp_discover_cases(PREFIX ${prefix} MODE ${mode} FILTER [=[${filter} ]=]
   PROGRAM [=[$<TARGET_FILE:${target}>]=] TIMEOUT ${arg_TIMEOUT} SKIP_STATUS ${ncclpp_skip_status}
-  SANITIZER [=[${NCCLPP_COMPUTE_SANITIZER}]=] ENVIRONMENT [=[${arg_ENVIRONMENT}]=])
+  GPU_SLOTS ${ncclpp_gpu_slots} SANITIZER [=[${NCCLPP_COMPUTE_SANITIZER}]=] ENVIRONMENT [=[${arg_ENVIRONMENT}]=])
 ")
   set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${script}")
 endfunction()
@@ -79,8 +85,10 @@ function(ncclpp_add_test name)
     set(arg_TIMEOUT 120)
   endif()
   set(labels sim)
+  set(slots 1)
   if(arg_GPU)
     set(labels gpu)
+    set(slots ${ncclpp_gpu_slots})
     if(arg_DEPENDS)
       add_dependencies(gpu_tests ${arg_DEPENDS})
     endif()
@@ -89,6 +97,6 @@ function(ncclpp_add_test name)
     list(APPEND labels slow)
   endif()
   add_test(NAME ${name} COMMAND ${arg_COMMAND})
-  set_tests_properties(${name} PROPERTIES LABELS "${labels}" TIMEOUT ${arg_TIMEOUT}
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}" TIMEOUT ${arg_TIMEOUT} PROCESSORS ${slots}
     RUN_SERIAL ${arg_SERIAL} SKIP_RETURN_CODE ${ncclpp_skip_status} ENVIRONMENT "${arg_ENVIRONMENT}")
 endfunction()

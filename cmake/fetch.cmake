@@ -1,0 +1,89 @@
+# With NCCLPP_FETCH, puts what this machine lacks under NCCLPP_FETCH_DIR. It needs no root, and
+# touches the network only for what is missing.
+
+set(NCCLPP_FETCH_DIR "${PROJECT_BINARY_DIR}/deps" CACHE PATH "Where NCCLPP_FETCH puts its downloads")
+
+# Runs an installer, unless it has already filled <folder>. Sets `fetched`.
+function(ncclpp_fetch_into folder)
+  if(NOT EXISTS "${folder}/.complete")
+    message(STATUS "Downloading into ${folder}")
+    file(REMOVE_RECURSE "${folder}")
+    execute_process(COMMAND ${ARGN} RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(NOT status EQUAL 0)
+      list(JOIN ARGN " " command)
+      message(STATUS "Failed (${status}): ${command}\n${log}")
+      set(fetched OFF PARENT_SCOPE)
+      return()
+    endif()
+    file(TOUCH "${folder}/.complete")
+  endif()
+  set(fetched ON PARENT_SCOPE)
+endfunction()
+
+# Takes CUDA and NCCL from NVIDIA's wheels where they are missing, and points the search at them.
+function(ncclpp_fetch_vendors)
+  set(CMAKE_MODULE_PATH "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  set(pip python3 -m pip install --no-deps --only-binary :all: --target)
+
+  find_package(CUDARuntime 12.0 MODULE QUIET)
+  if(NOT CUDARuntime_FOUND AND NOT CUDAToolkit_ROOT)
+    # CUDA 12, because more drivers can run it.
+    set(folder "${NCCLPP_FETCH_DIR}/cuda")
+    ncclpp_fetch_into("${folder}" ${pip} "${folder}" nvidia-cuda-runtime-cu12==12.9.79
+      nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-cccl-cu12==12.9.27)
+    foreach(stale INCLUDE_DIR CRT_DIR LIBRARY)
+      unset(CUDARuntime_${stale} CACHE)
+    endforeach()
+    set(CUDAToolkit_ROOT "${folder}/nvidia/cuda_runtime")
+    find_package(CUDARuntime 12.0 MODULE QUIET)
+  endif()
+
+  find_package(NCCL 2.19 MODULE QUIET)
+  if(CUDARuntime_FOUND AND NOT NCCL_FOUND AND NOT NCCL_ROOT AND "$ENV{NCCL_ROOT}" STREQUAL "")
+    string(REGEX MATCH "^[0-9]+" cuda_major "${CUDARuntime_VERSION}")
+    set(folder "${NCCLPP_FETCH_DIR}/nccl-cu${cuda_major}")
+    ncclpp_fetch_into("${folder}" ${pip} "${folder}" nvidia-nccl-cu${cuda_major}==2.28.9)
+    unset(NCCL_INCLUDE_DIR CACHE)
+    unset(NCCL_LIBRARY CACHE)
+    set(NCCL_ROOT "${folder}/nvidia/nccl")
+    find_package(NCCL 2.19 MODULE QUIET)
+  endif()
+endfunction()
+
+# ncclpp_require(<package> <version> <git repository> <git tag>)
+#
+# Finds a CMake package. With NCCLPP_FETCH, falls back on conda-forge's build and then on its source.
+function(ncclpp_require package version repository tag)
+  find_package(${package} ${version} CONFIG QUIET)
+  if(NOT ${package}_FOUND AND NCCLPP_FETCH)
+    string(TOLOWER ${package} name)
+    find_program(conda NAMES micromamba mamba conda NO_CACHE)
+    if(conda)
+      # Without its dependencies, so that conda's libstdc++ does not displace the compiler's.
+      set(folder "${NCCLPP_FETCH_DIR}/${name}")
+      ncclpp_fetch_into("${folder}" "${conda}" create --yes --prefix "${folder}" --no-deps
+        --override-channels --channel conda-forge ${name}=${version})
+      find_package(${package} ${version} CONFIG QUIET PATHS "${folder}" NO_DEFAULT_PATH)
+    endif()
+    if(NOT ${package}_FOUND)
+      include(FetchContent)
+      set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+      set(FMT_INSTALL OFF)
+      FetchContent_Declare(${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
+      FetchContent_MakeAvailable(${name})
+      # Our warnings are not for its headers.
+      get_target_property(includes ${package} INTERFACE_INCLUDE_DIRECTORIES)
+      set_target_properties(${package} PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${includes}")
+      return()
+    endif()
+  endif()
+  if(NOT ${package}_FOUND)
+    message(FATAL_ERROR "ncclpp's tests and examples need ${package} ${version} or later. Install it, "
+      "download it with -DNCCLPP_FETCH=ON, or build the library alone with "
+      "-DNCCLPP_BUILD_TESTS=OFF -DNCCLPP_BUILD_EXAMPLES=OFF.")
+  endif()
+endfunction()
+
+if(NCCLPP_FETCH)
+  ncclpp_fetch_vendors()
+endif()
