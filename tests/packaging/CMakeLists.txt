@@ -1,0 +1,34 @@
+# Each test takes ncclpp in as a user would, from a project of its own outside the source tree.
+
+list(JOIN ncclpp_vendor_includes ":" vendor_includes)
+set(settings
+  "SOURCE=${ncclpp_SOURCE_DIR}"
+  "PACKAGES=${CMAKE_CURRENT_BINARY_DIR}/packages"
+  "CMAKE=${CMAKE_COMMAND}"
+  "CPACK=${CMAKE_CPACK_COMMAND}"
+  "CMAKE_GENERATOR=${CMAKE_GENERATOR}"
+  "CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
+  "CXX=${CMAKE_CXX_COMPILER}"
+  "CUDA_INCLUDE=${CUDARuntime_INCLUDE_DIR}"
+  "NCCL_INCLUDE=${NCCL_INCLUDE_DIR}"
+  "VENDOR_INCLUDES=${vendor_includes}"
+  "FMT_DIR=${fmt_DIR}")
+
+function(ncclpp_add_packaging_test script case)
+  ncclpp_add_test(packaging.${case} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/${script}" ${case}
+    SLOW TIMEOUT 600 ENVIRONMENT ${settings})
+  set_tests_properties(packaging.${case} PROPERTIES ${ARGN})
+endfunction()
+
+ncclpp_add_packaging_test(routes.sh build_packages FIXTURES_SETUP packages)
+foreach(case moved_prefix add_subdirectory fetch_content single_header nvcc pkg_config tarball deb)
+  ncclpp_add_packaging_test(routes.sh ${case} FIXTURES_REQUIRED packages)
+endforeach()
+foreach(case system_layout cuda_layout conda_layout wheel_layouts nccl_root parent_target
+             headers_only refusals)
+  ncclpp_add_packaging_test(layouts.sh ${case} FIXTURES_REQUIRED packages)
+endforeach()
+
+# Never built here; this puts the consumer's files where editors and clang-tidy find them.
+ncclpp_add_objects(packaging_consumer consumer/main.cpp consumer/sum.cpp)
+set_target_properties(packaging_consumer PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -1,0 +1,119 @@
+#!/usr/bin/env bash
+# The ways to take ncclpp in, one function each. Every program is run on the simulator.
+# shellcheck source=tests/packaging/common.sh
+source "$(dirname "$0")/common.sh"
+
+vendors=(-DCUDAToolkit_ROOT="$CUDA_INCLUDE/.." -DNCCL_ROOT="$NCCL_INCLUDE/..")
+IFS=: read -ra vendor_flags <<<"-I${VENDOR_INCLUDES//:/:-I}"
+sum="4 ranks sum to 10"
+export NCCLPP_SIM_DEVICES=4
+cp -r "$SOURCE/tests/packaging/consumer" "$SOURCE/examples/quick_start.cpp" .
+
+consume() {
+  "$CMAKE" -S consumer -B build "${vendors[@]}" -Dfmt_DIR="$FMT_DIR" "$@"
+  "$CMAKE" --build build
+}
+
+# The fixture: an installation, the packages and a single header, made without fmt or Catch2.
+build_packages() {
+  rm -rf "$PACKAGES"
+  "$CMAKE" -S "$SOURCE" -B build "${vendors[@]}" -DCMAKE_BUILD_TYPE=None \
+    -DNCCLPP_BUILD_TESTS=OFF -DNCCLPP_BUILD_EXAMPLES=OFF \
+    -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON -DCMAKE_DISABLE_FIND_PACKAGE_Catch2=ON
+  "$CMAKE" --build build
+  "$CMAKE" --install build --prefix "$work/installed"
+  "$CPACK" --config build/CPackConfig.cmake -B "$PACKAGES"
+  mv installed "$PACKAGES/prefix"
+  (cd "$PACKAGES" && "$CMAKE" -DOUTPUT=ncclpp.hpp -P "$SOURCE/cmake/amalgamate.cmake")
+}
+
+moved_prefix() {
+  cp -a "$PACKAGES/prefix" "another place"
+  if grep -rF -e "$SOURCE/include" -e "$CUDA_INCLUDE" "another place"/lib*/cmake; then
+    fail "the CMake package holds a path of this machine"
+  fi
+  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$work/another place"
+  prints "$sum" build/simulated
+}
+
+add_subdirectory() {
+  consume -DROUTE=add_subdirectory -DFROM="$SOURCE" -DNCCLPP_BUILD_SIM=ON
+  prints "$sum" build/simulated
+  # A guest changes none of its host's settings, and installs nothing into its prefix.
+  prints "CMAKE_BUILD_TYPE:STRING=" grep -x "CMAKE_BUILD_TYPE:STRING=" build/CMakeCache.txt
+  "$CMAKE" --install build --prefix "$work/installed"
+  [[ ! -e installed ]] || fail "a subproject installed files"
+}
+
+fetch_content() {
+  need git
+  # A repository of the files as they are now: the tree may have changes, or no history.
+  git init --quiet origin
+  cp -r "$SOURCE"/{CMakeLists.txt,LICENSE,cmake,include,tests} origin
+  git -C origin add .
+  git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message Release
+  git -C origin tag release
+  consume -DROUTE=FetchContent -DFROM="file://$work/origin" -DNCCLPP_BUILD_SIM=ON
+  prints "$sum" build/simulated
+}
+
+single_header() {
+  cp "$PACKAGES/ncclpp.hpp" consumer
+  local simulator=("$PACKAGES"/prefix/lib*/libncclpp_sim.so)
+  "$CXX" -std=c++17 -Wall -Wextra -Wpedantic -Wconversion -Werror "${vendor_flags[@]/#-I/-isystem}" \
+    consumer/main.cpp consumer/sum.cpp "${simulator[0]}" -o program
+  LD_LIBRARY_PATH=$(dirname "${simulator[0]}") prints "$sum" ./program
+}
+
+nvcc() {
+  type -P nvcc >/dev/null || skip "nvcc is not installed"
+  cp "$PACKAGES/ncclpp.hpp" consumer
+  {
+    echo '#include "sum.cpp"'
+    echo '__global__ void halve(float* x) { x[threadIdx.x] /= 2; }'
+    echo 'void launch(ncclpp::device_buffer<float>& x, ncclpp::stream& s) {'
+    echo '  halve<<<1, 32, 0, s.native()>>>(x.data());'
+    echo '}'
+  } >consumer/kernel.cu
+  command nvcc -std=c++17 -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror \
+    -I"$NCCL_INCLUDE" -c consumer/kernel.cu
+}
+
+pkg_config() {
+  need pkg-config
+  cp -a "$PACKAGES/prefix" prefix
+  local flags folder=(prefix/lib*/pkgconfig)
+  export PKG_CONFIG_PATH=$work/${folder[0]}
+  pkg-config --validate ncclpp ncclpp-sim
+  read -ra flags <<<"$(pkg-config --cflags ncclpp)"
+  cat consumer/{main,sum}.cpp | "$CXX" -std=c++17 -x c++ -iquote consumer -c - -o program.o "${flags[@]}"
+
+  read -ra flags <<<"$(pkg-config --libs ncclpp-sim)"
+  "$CXX" program.o "${flags[@]}" -o simulated
+  LD_LIBRARY_PATH=$(pkg-config --variable libdir ncclpp-sim) prints "$sum" ./simulated
+
+  read -ra flags <<<"$(pkg-config --libs ncclpp)"
+  [[ ${flags[*]} == *libnccl*libcudart* ]] || skip "this machine has no libnccl and libcudart to link"
+  "$CXX" program.o "${flags[@]}" -o real
+}
+
+quick_start_from() {
+  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$1" -DSOURCES="$work/quick_start.cpp"
+  prints "$1" grep ncclpp_DIR build/CMakeCache.txt
+  build/simulated
+}
+
+tarball() {
+  mkdir unpacked
+  tar -xf "$PACKAGES"/ncclpp-*.tar.gz -C unpacked --strip-components 1
+  quick_start_from "$work/unpacked"
+}
+
+deb() {
+  need dpkg-shlibdeps
+  prints "libstdc++6" dpkg-deb --field "$PACKAGES"/ncclpp_*.deb Depends
+  dpkg-deb --extract "$PACKAGES"/ncclpp_*.deb unpacked
+  quick_start_from "$work/unpacked/usr"
+}
+
+"$1"
