@@ -37,6 +37,7 @@
   X(cudaFreeHost, void*)                                                                           \
   X(cudaPointerGetAttributes, cudaPointerAttributes*, const void*)                                 \
   X(cudaMemcpyAsync, void*, const void*, std::size_t, cudaMemcpyKind, cudaStream_t)                \
+  X(cudaMemcpyPeerAsync, void*, int, const void*, int, std::size_t, cudaStream_t)                  \
   X(cudaMemsetAsync, void*, int, std::size_t, cudaStream_t)                                        \
   X(cudaStreamCreateWithPriority, cudaStream_t*, unsigned, int)                                    \
   X(cudaStreamDestroy, cudaStream_t)                                                               \

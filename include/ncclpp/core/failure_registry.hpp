@@ -1,0 +1,196 @@
+#pragma once
+
+/// \file
+/// An aborted collective leaves garbage behind a stream that reports success. This is how streams
+/// and buffers, which know nothing of communicators, learn that they carry such work.
+
+#include <ncclpp/core/fault.hpp>
+#include <ncclpp/core/open_scopes.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// CUDA's id of a stream. Unlike a handle, it is never reused.
+using stream_id = unsigned long long;
+inline constexpr stream_id unknown_stream = ~stream_id{0};
+
+struct byte_range {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  byte_range() = default;
+  byte_range(const void* data, std::size_t bytes) noexcept
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+
+  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
+    return (std::max)(begin, other.begin) < (std::min)(end, other.end);
+  }
+};
+
+/// How long a failure handler may take.
+inline constexpr milliseconds handler_limit{2000};
+
+/// The failure of one communicator.
+struct failure {
+  fault cause;
+  bool cancelled = false;             ///< Its owner was unwound; the program has its exception.
+  latch handled;                      ///< The failure handler has returned, or had its time.
+  std::atomic<bool> thrown{false};    ///< The program has been told.
+  std::atomic<bool> orphaned{false};  ///< The communicator is gone.
+
+  [[noreturn]] NCCLPP_COLD void raise() {
+    // A handler that ends the process must not race with the program's own `catch`.
+    if (!thread_scopes.in_failure_handler) {
+      handled.wait_for(handler_limit + milliseconds{500});
+      thrown = true;
+    }
+    throw_fault(cause);
+  }
+};
+
+/// Which streams and memory carry failed work. A failure is forgotten once it has been thrown and
+/// its communicator is gone, so that streams can be used again after a recovery.
+class failure_registry {
+ public:
+  /// Work put on `stream` at or after `since` may have read garbage.
+  struct spoiled_stream {
+    stream_id stream;
+    clock::time_point since;
+  };
+
+  void add(std::shared_ptr<failure> what, std::vector<spoiled_stream> streams,
+           std::vector<byte_range> outputs) {
+    if (streams.empty() && outputs.empty()) return;
+    const std::lock_guard lock{mutex_};
+    entries_.push_back({std::move(what), std::move(streams), std::move(outputs)});
+    any_ = true;
+  }
+
+  /// The call path pays only for this.
+  [[nodiscard]] bool any() const noexcept { return any_.load(std::memory_order_acquire); }
+
+  /// The first failure that can have affected what `stream` held at the time `as_of`.
+  std::shared_ptr<failure> find(stream_id stream,
+                                clock::time_point as_of = (clock::time_point::max)()) {
+    if (!any()) return nullptr;
+    return first([&](entry& e) {
+      spread(e);
+      return std::any_of(e.streams.begin(), e.streams.end(), [&](const spoiled_stream& s) {
+        return s.stream == stream && s.since <= as_of;
+      });
+    });
+  }
+
+  /// The first failure that was to write some of this memory.
+  std::shared_ptr<failure> find(byte_range memory) {
+    if (!any()) return nullptr;
+    return first([&](entry& e) {
+      return std::any_of(e.outputs.begin(), e.outputs.end(),
+                         [&](byte_range output) { return output.overlaps(memory); });
+    });
+  }
+
+  template <class... Where>
+  void throw_if_failed(Where... where) {
+    if (const auto found = find(where...)) found->raise();
+  }
+
+  /// `waiter` now waits for what `source` held at the time `as_of`.
+  void note_dependency(stream_id waiter, stream_id source, clock::time_point as_of) {
+    if (waiter == unknown_stream || source == unknown_stream) return;
+    const std::lock_guard lock{mutex_};
+    clock::time_point& newest = dependencies_[{source, waiter}];
+    newest = (std::max)(newest, as_of);
+    if (dependencies_.size() > dependency_limit) forget_old_dependencies();
+  }
+
+  void forget(stream_id destroyed) noexcept {
+    if (!any()) return;
+    first([&](entry& e) {
+      spread(e);
+      erase_if(e.streams, [&](const spoiled_stream& s) { return s.stream == destroyed; });
+      return false;
+    });
+  }
+
+  void forget(byte_range freed) noexcept {
+    if (!any()) return;
+    first([&](entry& e) {
+      erase_if(e.outputs, [&](byte_range output) { return output.overlaps(freed); });
+      return false;
+    });
+  }
+
+ private:
+  struct entry {
+    std::shared_ptr<failure> what;
+    std::vector<spoiled_stream> streams;
+    std::vector<byte_range> outputs;
+  };
+
+  // Nothing tells us when a program destroys a stream of its own, so old pairs age out.
+  static constexpr std::size_t dependency_limit = 4096;
+
+  template <class T, class Predicate>
+  static void erase_if(std::vector<T>& items, Predicate unwanted) {
+    items.erase(std::remove_if(items.begin(), items.end(), unwanted), items.end());
+  }
+
+  template <class Predicate>
+  std::shared_ptr<failure> first(Predicate matches) {
+    const std::lock_guard lock{mutex_};
+    erase_if(entries_, [](const entry& e) {
+      return e.what->orphaned && (e.what->thrown || (e.streams.empty() && e.outputs.empty()));
+    });
+    any_ = !entries_.empty();
+    const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
+    return found != entries_.end() ? found->what : nullptr;
+  }
+
+  /// Adds the streams that wait, directly or not, for spoiled work.
+  void spread(entry& e) const {
+    for (std::size_t i = 0; i < e.streams.size(); ++i) {
+      const spoiled_stream source = e.streams[i];
+      for (auto edge = dependencies_.lower_bound({source.stream, 0});
+           edge != dependencies_.end() && edge->first.first == source.stream; ++edge) {
+        const stream_id waiter = edge->first.second;
+        const bool known = std::any_of(e.streams.begin(), e.streams.end(), [&](const auto& s) {
+          return s.stream == waiter && s.since <= source.since;
+        });
+        if (!known && edge->second >= source.since) e.streams.push_back({waiter, source.since});
+      }
+    }
+  }
+
+  void forget_old_dependencies() {
+    std::vector<clock::time_point> times;
+    for (const auto& edge : dependencies_) times.push_back(edge.second);
+    const auto middle = times.begin() + static_cast<std::ptrdiff_t>(times.size() / 2);
+    std::nth_element(times.begin(), middle, times.end());
+    for (auto edge = dependencies_.begin(); edge != dependencies_.end();) {
+      edge = edge->second < *middle ? dependencies_.erase(edge) : std::next(edge);
+    }
+  }
+
+  std::mutex mutex_;
+  std::atomic<bool> any_{false};
+  std::vector<entry> entries_;
+  std::map<std::pair<stream_id, stream_id>, clock::time_point> dependencies_;  // source, waiter
+};
+
+NCCLPP_SHARED inline failure_registry& failures() {
+  static auto* const registry =
+      new failure_registry;  // never destroyed: statics use it as they end
+  return *registry;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

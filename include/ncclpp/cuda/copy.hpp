@@ -1,0 +1,105 @@
+#pragma once
+
+#include <ncclpp/cuda/memory_view.hpp>
+
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The GPU whose default stream is meant, and on which to make the call.
+inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
+  if (stream.device >= 0) return stream.device;
+  return first >= 0 ? first : second;
+}
+
+inline void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
+                        const error_context& context) {
+  check_not_moved(in.location, "the input", context);
+  check_not_moved(out.location, "the output", context);
+  check_compatible(in, out, context);
+  if (in.size != out.size) {
+    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
+  }
+  if (in.size == 0 || in.data == out.data) return;
+  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
+  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
+
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
+  const bool captured = is_capturing(cuda, stream.handle, context);
+  // Pool memory needs the peer form, which cannot be captured.
+  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
+    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
+                in.bytes(), stream.handle);
+  } else {
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+  }
+  // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (captured || !failures().any()) return;
+  failures().throw_if_failed(stream.identify());
+  failures().throw_if_failed(in.range());
+}
+
+/// Copies to the host, waits, and makes sure that what arrived is not garbage.
+inline void read_back(const memory_view& in, void* host, const stream_info& stream,
+                      const error_context& context) {
+  check_not_moved(in.location, "the buffer", context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location), context};
+  check_waitable(stream, context);
+  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
+  synchronize(stream, context);
+  if (in.size != 0) {
+    const relaxed_capture relaxed{cuda};
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+    synchronize(stream, context);
+  }
+  failures().throw_if_failed(in.range());
+}
+
+template <class T>
+std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
+  const error_context context{"to_host", where, -1, in.location};
+  // A vector<bool> has no array to copy into.
+  std::vector<std::conditional_t<std::is_same_v<T, bool>, unsigned char, T>> host(in.size);
+  read_back(in, host.data(), stream, context);
+  if constexpr (std::is_same_v<T, bool>) {
+    return std::vector<bool>(host.begin(), host.end());
+  } else {
+    return host;
+  }
+}
+
+}  // namespace detail
+
+/// Enqueues a copy between buffers of one size and type, each on the host or on any GPU. Anything
+/// with data() and size() will do, a std::vector too; keep both alive until the stream is done.
+/// Throws size_error, overlap_error, cuda_error, and the failure of a communicator whose
+/// unfinished work the stream or the input carries. In a group it goes before the group's calls.
+template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+void copy(In&& in, Out&& out, stream_ref stream, call_site where = call_site::current()) {
+  detail::check_input_and_output<In, Out>();
+  detail::copy_memory(detail::unlocated_view(in), detail::unlocated_view(out),
+                      detail::access::state(stream), {"copy", where});
+}
+
+/// Enqueues setting every byte of a device buffer to 0. Throws usage_error and cuda_error.
+template <class Out, detail::if_buffer<Out> = 0>
+void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::current()) {
+  detail::check_output<Out>();
+  const error_context context{"fill_zero", where};
+  const detail::memory_view view = detail::view_of(out, context);
+  detail::check_not_moved(view.location, "the buffer", context);
+  detail::check_compatible(view, view, context);
+  if (view.size == 0) return;
+  const detail::stream_info& on = detail::access::state(stream);
+  const detail::device_scope scope{on.cuda(), detail::device_for(on, view.location), context};
+  NCCLPP_CALL(on.cuda(), context, cudaMemsetAsync, view.data, 0, view.bytes(), on.handle);
+}
+
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <ncclpp/cuda/stream_ref.hpp>
+
+#include <chrono>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Whether an event can be timed, which makes it slower to record and wait for.
+enum class event_timing { off, on };
+
+/// Owns an event: a point in a stream that the host or another stream can wait for. Move-only.
+/// Every use of a moved-from event throws usage_error. One thread may record it at a time.
+template <class Api = linked_api>
+class basic_event {
+ public:
+  /// Throws usage_error if there is no such GPU, and cuda_error.
+  explicit basic_event(ncclpp::device on, event_timing timing = event_timing::off,
+                       call_site where = call_site::current()) {
+    const error_context context{"event", where, -1, on.index()};
+    const detail::device_scope scope{cuda(), on, context};
+    cudaEvent_t handle = nullptr;
+    NCCLPP_CALL(cuda(), context, cudaEventCreateWithFlags, &handle,
+                timing == event_timing::on ? cudaEventDefault : cudaEventDisableTiming);
+    *this = adopt(handle, on);
+  }
+
+  /// Takes over an event that was made on that GPU.
+  [[nodiscard]] static basic_event adopt(cudaEvent_t handle, ncclpp::device on) noexcept {
+    detail::watch_for_fork();
+    return basic_event{state{handle, on.index()}};
+  }
+
+  /// \cond
+  basic_event(basic_event&& other) noexcept : state_(std::exchange(other.state_, {})) {}
+  basic_event& operator=(basic_event&& other) noexcept {
+    basic_event taken{std::move(other)};
+    std::swap(state_, taken.state_);
+    return *this;
+  }
+  ~basic_event() {
+    if (state_.handle == nullptr) return;
+    detail::release_when_unused([handle = state_.handle, on = state_.device] {
+      detail::release_on(cuda(), on, [&] { return cuda().cudaEventDestroy(handle); });
+    });
+  }
+  /// \endcond
+
+  /// CUDA's handle, or null if moved from.
+  [[nodiscard]] cudaEvent_t native() const noexcept { return state_.handle; }
+  /// Gives the handle up to the caller, who must destroy it.
+  [[nodiscard]] cudaEvent_t release() noexcept { return std::exchange(state_, {}).handle; }
+  /// Its GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    return ncclpp::device{checked({"device", where}).device};
+  }
+
+  /// Marks the end of what `stream` holds now. Throws device_mismatch_error and cuda_error.
+  void record(stream_ref stream, call_site where = call_site::current()) {
+    const error_context context{"record", where, -1, state_.device};
+    const detail::stream_info& on = detail::access::state(stream);
+    const detail::device_scope scope{cuda(), checked(context).device, context};
+    if (on.device >= 0 && on.device != state_.device) {
+      detail::refuse<device_mismatch_error>(context, "stream is on GPU ", on.device,
+                                            ", event on GPU ", state_.device);
+    }
+    NCCLPP_CALL(cuda(), context, cudaEventRecord, state_.handle, on.handle);
+    state_.captured = detail::is_capturing(cuda(), on.handle, context);
+    state_.stream = state_.captured ? detail::unknown_stream : on.identify();
+    state_.time = detail::clock::now();
+  }
+
+  /// Blocks until the recorded work is done. Throws the failure of a communicator whose unfinished
+  /// work it follows, usage_error in a group or capture, and cuda_error.
+  void synchronize(call_site where = call_site::current()) const {
+    ask(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
+  }
+
+  /// Whether the recorded work is done. Does not block. Throws as synchronize() does.
+  [[nodiscard]] bool done(call_site where = call_site::current()) const {
+    return ask(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
+  }
+
+  /// Waits for both events, and gives the GPU's time from `start` to this one. Both need
+  /// event_timing::on. Throws as synchronize() does.
+  [[nodiscard]] std::chrono::duration<double> since(const basic_event& start,
+                                                    call_site where = call_site::current()) const {
+    start.synchronize(where);
+    synchronize(where);
+    const error_context context{"since", where, -1, state_.device};
+    const detail::device_scope scope{cuda(), state_.device, context};
+    float ms = 0;
+    NCCLPP_CALL(cuda(), context, cudaEventElapsedTime, &ms, start.state_.handle, state_.handle);
+    return std::chrono::duration<double, std::milli>{ms};
+  }
+
+ private:
+  friend stream_ref;
+
+  struct state {
+    cudaEvent_t handle = nullptr;
+    int device = -1;
+    bool captured = false;
+    detail::stream_id stream = detail::unknown_stream;
+    detail::clock::time_point time = {};
+  };
+
+  explicit basic_event(const state& adopted) noexcept : state_(adopted) {}
+
+  static const detail::cuda_table& cuda() noexcept { return detail::cuda_of<Api>; }
+
+  const state& checked(const error_context& context) const {
+    if (state_.handle == nullptr) detail::refuse(context, "the event was moved from or released");
+    return state_;
+  }
+
+  bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
+    context.device = checked(context).device;
+    detail::refuse_inside_group(context);
+    if (state_.captured) detail::refuse(context, "the event was last recorded in a capture");
+    const detail::device_scope scope{cuda(), state_.device, context};
+    const detail::relaxed_capture relaxed{cuda()};
+    const cudaError_t code = question(state_.handle);
+    if (code != cudaErrorNotReady) detail::succeeded(cuda(), code);
+    detail::failures().throw_if_failed(state_.stream, state_.time);
+    if (code != cudaErrorNotReady) detail::check(cuda(), code, name, context);
+    return code == cudaSuccess;
+  }
+
+  state state_;
+};
+
+/// basic_event for the linked libraries.
+using event = basic_event<>;
+
+NCCLPP_END_NAMESPACE
