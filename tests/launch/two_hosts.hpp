@@ -3,6 +3,8 @@
 /// \file
 /// Two "hosts" on this machine: network namespaces with a name and addresses each, and one cable.
 
+#include <sys/stat.h>
+
 #include <catch2/catch_test_macros.hpp>
 #include <deque>
 #include <stdexcept>
@@ -23,9 +25,15 @@ class two_hosts {
       if (!has_program(program)) SKIP("two hosts need the program " << program);
     }
     for (const int host : {0, 1}) {
-      const std::string script = "hostname " + name(host) + " && echo ready && exec sleep 600";
-      holders_.emplace_back(command{"unshare", "--net", "--uts", "sh", "-c", script}, environment{},
-                            std::chrono::minutes{10});
+      // As on Debian, a host's own name resolves to loopback.
+      const std::string names = folder_.path() + "/hosts" + std::to_string(host);
+      write_file(names, "127.0.0.1 localhost\n127.0.1.1 " + name(host) + '\n' + ipv4(1 - host) +
+                            ' ' + name(1 - host) + '\n');
+      const std::string script =
+          R"(hostname "$0" && mount --bind "$1" /etc/hosts && echo ready && exec sleep 600)";
+      holders_.emplace_back(
+          command{"unshare", "--net", "--uts", "--mount", "sh", "-c", script, name(host), names},
+          environment{}, std::chrono::minutes{10});
       if (!holders_.back().wait_for_output("ready")) {
         SKIP("this user cannot make network namespaces: " << holders_.back().output());
       }
@@ -48,9 +56,23 @@ class two_hosts {
 
   /// `rest`, run on `host` in the same process. Without `rest`, a `launch_options::rank_prefix`.
   command on(int host, const command& rest = {}) const {
-    command line{"nsenter", "--net", "--uts", "--target", holder(host)};
+    command line{"nsenter", "--net", "--uts", "--mount", "--wd", "--target", holder(host)};
     line.insert(line.end(), rest.begin(), rest.end());
     return line;
+  }
+
+  /// A stand-in for ssh, for launchers: `PATH [OPTION...] HOST COMMAND...`.
+  std::string remote_shell() const {
+    std::string script = "#!/bin/sh\nwhile [ \"${1#-}\" != \"$1\" ]; do shift; done\ncase $1 in\n";
+    for (const int host : {0, 1}) {
+      script += name(host) + '|' + ipv4(host) + ") shift; exec";
+      for (const std::string& word : on(host)) script += ' ' + word;
+      script += " sh -c \"$*\";;\n";
+    }
+    std::string path = folder_.path() + "/remote-shell";
+    write_file(path, script + "esac\nexit 255\n");
+    ::chmod(path.c_str(), 0700);
+    return path;
   }
 
   /// Loses every packet between the two without a word, as a failed switch does.
@@ -75,6 +97,7 @@ class two_hosts {
     if (!result.ok()) throw std::runtime_error(script + ": " + result.report());
   }
 
+  scratch_folder folder_;
   std::deque<process> holders_;
   bool has_ipv6_ = false;
 };
