@@ -7,6 +7,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <future>
+#include <numeric>
 #include <support/environment.hpp>
 
 namespace nc = ncclpp;
@@ -117,10 +118,14 @@ TEST_CASE("every rank gets the same roster, and a door at its address") {
   }
 }
 
-TEST_CASE("256 ranks meet") {
-  std::vector<int> ranks(256);
-  for (std::size_t i = 0; i < ranks.size(); ++i) ranks[i] = 255 - static_cast<int>(i);
-  check_all_meet(players(ranks, 256));
+TEST_CASE("1,024 ranks meet", "[slow]") {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  if (files.rlim_max < 4096) SKIP("the hard limit on open files is too low");
+  nd::raise_descriptor_limit();
+  std::vector<int> ranks(1024);
+  std::iota(ranks.rbegin(), ranks.rend(), 0);
+  check_all_meet(players(ranks, 1024));
 }
 
 TEST_CASE("ranks that never arrive are named, at the first deadline of any rank") {

@@ -1,6 +1,6 @@
-#include <ncclpp/job/attendance.hpp>
 #include <ncclpp/job/frame.hpp>
 #include <ncclpp/job/handshake.hpp>
+#include <ncclpp/job/rendezvous_wire.hpp>
 #include <ncclpp/job/ticket.hpp>
 
 #include <catch2/catch_test_macros.hpp>
@@ -114,12 +114,4 @@ TEST_CASE("a ticket of another version is refused by name") {
   std::string why;
   CHECK_FALSE(nd::ticket::decode(bytes, why));
   CHECK(why.find("version 99") != std::string::npos);
-}
-
-TEST_CASE("lists of ranks are short") {
-  CHECK(nd::name_ranks({3}) == "rank 3");
-  CHECK(nd::name_ranks({0, 1, 2, 5, 7, 8}) == "ranks 0-2, 5, 7-8");
-  std::vector<int> even;
-  for (int rank = 0; rank < 2000; rank += 2) even.push_back(rank);
-  CHECK(nd::name_ranks(even).size() < 250);
 }

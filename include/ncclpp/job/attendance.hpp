@@ -5,6 +5,7 @@
 
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/job/rendezvous_wire.hpp>
+#include <ncclpp/watch/verdict/wording.hpp>
 
 #include <algorithm>
 #include <map>
@@ -13,23 +14,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// "rank 3", or "ranks 1-3, 7". Cut short if long. `ranks` ascend.
-inline std::string name_ranks(const std::vector<int>& ranks) {
-  constexpr std::size_t longest = 200;
-  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0; first < ranks.size();) {
-    if (out.size() > longest) return text(out, " and ", ranks.size() - first, " more");
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    out += text(first == 0 ? "" : ", ", ranks[first]);
-    if (last > first) out += text('-', ranks[last]);
-    first = last + 1;
-  }
-  return out;
-}
-
 /// "node7, pid 4711"
-inline std::string whereabouts(const arrival& who) {
+inline std::string host_and_pid(const arrival& who) {
   return text(who.self.host, ", pid ", who.self.pid);
 }
 
@@ -45,12 +31,12 @@ class attendance {
     if (early_fault_) return;
     if (!added) {
       early_fault_ = {
-          text("rank ", newcomer.rank, " is claimed twice: by (", whereabouts(holder->second),
-               ") and by (", whereabouts(newcomer),
+          text("rank ", newcomer.rank, " is claimed twice: by (", host_and_pid(holder->second),
+               ") and by (", host_and_pid(newcomer),
                "). If these are two jobs, give each its own port, file or NCCLPP_JOB_ID"),
           {newcomer.rank}};
     } else if (!newcomer.problem.empty()) {
-      early_fault_ = {text("rank ", newcomer.rank, " (", whereabouts(newcomer),
+      early_fault_ = {text("rank ", newcomer.rank, " (", host_and_pid(newcomer),
                            ") cannot take part: ", newcomer.problem),
                       {newcomer.rank}};
     }
@@ -59,7 +45,7 @@ class attendance {
   /// Records that a rank which had arrived has gone.
   void lose(int rank) {
     if (early_fault_) return;
-    early_fault_ = {text("rank ", rank, " (", whereabouts(arrived_.at(rank)),
+    early_fault_ = {text("rank ", rank, " (", host_and_pid(arrived_.at(rank)),
                          ") arrived, and then left before the others had"),
                     {rank}};
   }
@@ -108,9 +94,9 @@ class attendance {
     const char* separator = ": ";
     for (const auto& [value, ranks] : camps) {
       largest = (std::max)(largest, ranks.size());
-      result.reason += text(std::exchange(separator, "; "), spell(value), " on ", name_ranks(ranks),
-                            " (", ranks.size() > 1 ? "the first at " : "",
-                            whereabouts(arrived_.at(ranks.front())), ')');
+      result.reason += text(std::exchange(separator, "; "), spell(value), " on ",
+                            ranks_in_words(ranks), " (", ranks.size() > 1 ? "the first at " : "",
+                            host_and_pid(arrived_.at(ranks.front())), ')');
     }
     const bool tie = std::count_if(camps.begin(), camps.end(), [&](const auto& camp) {
                        return camp.second.size() == largest;
@@ -133,7 +119,7 @@ class attendance {
       if (ranks.size() == 1 || meant) continue;
       result.suspects.insert(result.suspects.end(), ranks.begin(), ranks.end());
       if (!result.reason.empty()) continue;
-      result.reason = text(name_ranks(ranks), " use the same GPU (", gpu.second, " on ",
+      result.reason = text(ranks_in_words(ranks), " use the same GPU (", gpu.second, " on ",
                            arrived_.at(ranks.front()).self.host,
                            "). Start one rank per GPU or, to share one on purpose, give each rank "
                            "its own NCCL_HOSTID");

@@ -30,7 +30,7 @@ class reception {
   /// go wrong, because an unused one leaks a thread and a socket.
   admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
     while (!attendance_.full() && !attendance_.doomed() && !impatient_ && !limit.expired()) {
-      serve(limit.remind(0, [&] { return name_ranks(attendance_.missing()); }));
+      serve(limit.remind(0, [&] { return ranks_in_words(attendance_.missing()); }));
     }
     if (attendance_.doomed()) {
       const auto until = after(clock::now(), limit.at_most(linger));
@@ -95,8 +95,8 @@ class reception {
 
   rejection absence(const wait_limit& limit) const {
     rejection result{{}, attendance_.missing()};
-    result.reason = text(name_ranks(result.suspects), " never arrived. Rank 0 (",
-                         whereabouts(attendance_.arrived().at(0)), ") waited ", limit.waited(),
+    result.reason = text(ranks_in_words(result.suspects), " never arrived. Rank 0 (",
+                         host_and_pid(attendance_.arrived().at(0)), ") waited ", limit.waited(),
                          " at ", entrances_.back().address().to_string());
     for (const acceptor& each : entrances_) {
       if (each.last_refusal().empty()) continue;
@@ -118,7 +118,7 @@ class reception {
       result.push_back(who.self);
       if (one_host || no_ports) continue;
       if (who.port == 0) {
-        reject({text("rank ", rank, " (", whereabouts(who),
+        reject({text("rank ", rank, " (", host_and_pid(who),
                      ") was told that the job is on one host, and it is not. Give it rank 0's "
                      "real address and its true local size"),
                 {rank}});
