@@ -1,0 +1,18 @@
+# The simulator: the CUDA runtime and NCCL on host memory. See docs/simulator.md.
+find_package(Threads REQUIRED)
+
+file(GLOB sim_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(ncclpp_sim SHARED ${sim_sources})
+target_include_directories(ncclpp_sim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(ncclpp_sim PUBLIC ncclpp_headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(ncclpp_sim PROPERTIES
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON
+  UNITY_BUILD ON
+  UNITY_BUILD_BATCH_SIZE 0)
+
+# Optimised in every build, because tests make millions of calls. No contraction, so that
+# reductions round the same way on every host.
+target_compile_options(ncclpp_sim PRIVATE -O1 -ffp-contract=off)
+# Its threads run until the process ends, so dlclose must not unmap it.
+target_link_options(ncclpp_sim PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)

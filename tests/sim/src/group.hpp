@@ -1,0 +1,65 @@
+// NCCL's groups: what calls leave in them, and how it is run when the outermost one ends.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "comm.hpp"
+
+namespace ncclpp::sim::detail {
+
+enum class operation { all_reduce, reduce, broadcast, all_gather, reduce_scatter, send, recv };
+
+/// A collective, send or receive.
+struct data_call {
+  operation what{};
+  location in{};
+  location out{};
+  std::size_t bytes = 0;  ///< of one rank's part
+  ncclDataType_t type{};
+  ncclRedOp_t op = ncclSum;
+  std::optional<premultiplier> factor{};
+  int peer = 0;  ///< or the root
+
+  [[nodiscard]] bool is_collective() const { return what < operation::send; }
+};
+
+/// All that a group holds for one communicator. It becomes one kernel.
+struct launch {
+  comm_ptr comm;
+  std::vector<data_call> calls{};
+  std::vector<cudaStream_t> streams{};
+};
+
+enum class job_kind {
+  reported,    ///< a non-blocking call returns ncclInProgress
+  unreported,  ///< it returns success although unfinished, as a split does
+  teardown,    ///< always blocks, and is not stopped by the failure of another job
+};
+
+/// Host-side work. The jobs of a group run side by side. The poll throws to fail.
+struct job {
+  comm_ptr comm;
+  poll_function poll;
+  job_kind kind = job_kind::reported;
+};
+
+struct open_group {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  std::vector<job> jobs;
+  std::vector<launch> launches;
+};
+
+/// Adds to the calling thread's group.
+void add_job(job work);
+void add_call(const comm_ptr& comm, data_call call, cudaStream_t stream);
+/// Leaves one level of the group, and runs it if that was the outermost.
+ncclResult_t end_group();
+/// Runs jobs to their end, on the calling thread.
+ncclResult_t run_jobs(std::vector<job> jobs);
+
+/// The work that runs the calls on the device, after the communicator's earlier kernels.
+poll_function make_kernel(const comm_ptr& comm, const std::vector<data_call>& calls);
+
+}  // namespace ncclpp::sim::detail

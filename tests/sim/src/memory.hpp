@@ -1,0 +1,60 @@
+// Allocations, and how a pointer that the program holds maps to host memory.
+#pragma once
+
+#include <optional>
+
+#include "bytes.hpp"
+#include "core.hpp"
+
+namespace ncclpp::sim::detail {
+
+struct stream_state;
+
+enum class memory_kind { device, pool, nccl, managed, pinned, registered };
+
+struct allocation {
+  allocation(memory_kind of_kind, int on_device, std::size_t bytes, void* existing);
+  ~allocation();
+  allocation(const allocation&) = delete;
+  allocation& operator=(const allocation&) = delete;
+
+  [[nodiscard]] bool on_host() const {
+    return kind == memory_kind::pinned || kind == memory_kind::registered;
+  }
+  [[nodiscard]] bool host_can_read() const { return on_host() || kind == memory_kind::managed; }
+
+  memory_kind kind;
+  int device;
+  std::size_t size;
+  std::byte* address = nullptr;  ///< what the program holds
+  std::optional<block> backing;  ///< where the bytes are, if not at the address
+  bool freed = false;
+};
+
+/// A pointer, resolved. It keeps the bytes mapped even after the program has freed them.
+struct location {
+  std::shared_ptr<allocation> owner;  ///< null for pageable memory
+  std::byte* data = nullptr;
+  std::size_t room = 0;  ///< bytes to the end of the allocation
+
+  [[nodiscard]] bool pageable() const { return !owner; }
+  [[nodiscard]] bool on_device() const { return owner && !owner->host_can_read(); }
+  [[nodiscard]] bool freed() const { return owner && owner->freed; }
+  /// Whether a kernel on the device may touch that many bytes here.
+  [[nodiscard]] bool reachable_from(int device, std::size_t bytes) const;
+};
+
+location locate(const void* pointer);
+
+/// Allocates on the device. Zero bytes give null.
+void* allocate(memory_kind kind, int device, std::size_t bytes);
+/// Waits for the device unless the memory is from a pool, then frees it.
+void free_memory(void* pointer, std::initializer_list<memory_kind> kinds);
+/// Frees every allocation that resetting the device would.
+void free_all_on(int device);
+
+/// Enqueues a copy as cudaMemcpyAsync does.
+void enqueue_copy(const std::shared_ptr<stream_state>& stream, void* to, const void* from,
+                  std::size_t bytes, cudaMemcpyKind kind);
+
+}  // namespace ncclpp::sim::detail

@@ -1,0 +1,298 @@
+// Making communicators: init, split and shrink.
+#include <algorithm>
+#include <cstring>
+
+#include "call.hpp"
+#include "machine.hpp"
+
+namespace ncclpp::sim::detail {
+namespace {
+
+constexpr std::uint64_t id_format = 0x01'4d49'5350'504eULL;  // "NPPSIM", version 1
+
+struct id_contents {
+  std::uint64_t format = id_format;
+  process_address root{};
+  std::uint64_t number = 0;
+};
+
+id_contents open_id(bool reachable) {
+  const id_contents id{id_format, own_address(reachable), next_id()};
+  machine().open_ids[id.number];
+  return id;
+}
+
+id_contents read_id(const ncclUniqueId& id) {
+  id_contents contents;
+  std::memcpy(static_cast<void*>(&contents), id.internal, sizeof contents);
+  if (contents.format != id_format) refuse(ncclSystemError, "The unique id is not a valid one");
+  own_address(true);
+  return contents;
+}
+
+void apply_config(comm_state& comm, const ncclConfig_t* config) {
+  if (config != nullptr) {
+    const auto given = [](int field) { return field != NCCL_CONFIG_UNDEF_INT; };
+    const auto check = [](bool valid, const char* what) {
+      if (!valid) refuse(ncclInvalidArgument, std::string{"Invalid config "} + what);
+    };
+    check(config->magic == 0xcafebeef, "not initialized via NCCL_CONFIG_INITIALIZER");
+    check(!given(config->blocking) || config->blocking == 0 || config->blocking == 1, "blocking");
+    check(!given(config->cgaClusterSize) || config->cgaClusterSize >= 0, "cgaClusterSize");
+    check((!given(config->minCTAs) || config->minCTAs > 0) &&
+              (!given(config->maxCTAs) || config->maxCTAs > 0) &&
+              config->minCTAs <= config->maxCTAs,
+          "min/max channels");
+    check(!given(config->splitShare) || config->splitShare == 0 || config->splitShare == 1,
+          "splitShare");
+    comm.blocking = config->blocking != 0;
+    comm.shares_on_split = config->splitShare == 1;
+  }
+  const std::string forced = environment("NCCL_COMM_BLOCKING");
+  if (forced == "0" || forced == "1") comm.blocking = forced == "1";
+}
+
+member describe_rank(const comm_state& comm) {
+  const device_state& device = device_at(comm.device);
+  const std::string host = device.host_id.empty() ? environment("NCCL_HOSTID") : device.host_id;
+  return {own_address(false), comm.id,     std::hash<std::string>{}(host),
+          device.physical,    comm.device, machine().nccl_version,
+          comm.size};
+}
+
+void check_members(const comm_state& comm) {
+  const bool may_share = environment_flag("NCCL_MULTI_RANK_GPU_ENABLE");
+  for (int a = 0; a < comm.size; ++a) {
+    if (comm.at(a).version != machine().nccl_version) {
+      refuse(ncclInvalidUsage, "Mismatched NCCL version detected : rank " + std::to_string(a));
+    }
+    for (int b = 0; b < a && !may_share; ++b) {
+      if (comm.at(a).host != comm.at(b).host || comm.at(a).gpu != comm.at(b).gpu) continue;
+      refuse(ncclInvalidUsage, "Duplicate GPU detected : rank " + std::to_string(b) + " and rank " +
+                                   std::to_string(a) + " both on one CUDA device");
+    }
+  }
+}
+
+/// What init and split both do once the members are known.
+class setup {
+ public:
+  explicit setup(comm_ptr comm) : comm_{std::move(comm)} {
+    connects_ =
+        machine().nccl_version < since_lazy_connect || environment("NCCL_RUNTIME_CONNECT") == "0";
+  }
+
+  bool poll() {
+    if (!barrier_) {
+      check_members(*comm_);
+      barrier_.emplace(comm_);
+    }
+    if (!barrier_->poll() || (connects_ && !connect_collectives(*comm_))) return false;
+    return comm_->initialized = true;
+  }
+
+ private:
+  comm_ptr comm_;
+  bool connects_ = false;
+  std::optional<exchange> barrier_;
+};
+
+comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
+                    const ncclConfig_t* config) {
+  require_driver();
+  context_of(device);
+  if (size < 1 || rank < 0 || rank >= size) {
+    refuse(ncclInvalidArgument,
+           "Invalid rank requested : " + std::to_string(rank) + "/" + std::to_string(size));
+  }
+  auto comm = std::make_shared<comm_state>();
+  comm->device = device;
+  comm->rank = rank;
+  comm->size = size;
+  apply_config(*comm, config);
+  add_job(
+      {comm, [comm, id, own = describe_rank(*comm), rest = setup{comm}, joined = false]() mutable {
+         stop_if_aborted(*comm);
+         if (!std::exchange(joined, true)) {
+           post(id.root, {{id.number, message_kind::join, comm->rank}, pack({own})});
+         }
+         if (comm->members.empty()) {
+           if (!comm->roster && !has_ended(id.root)) return false;
+           if (comm->roster) comm->members = unpack(*comm->roster->payload);
+           if (comm->members.empty()) {
+             refuse(ncclRemoteError, "The unique id is used up, or its maker has gone");
+           }
+         }
+         return rest.poll();
+       }});
+  machine().comms[comm->id] = comm;
+  return comm;
+}
+
+ncclResult_t init_rank(const char* name, ncclComm_t* handle, int size, const ncclUniqueId* id,
+                       int rank, const ncclConfig_t* config, int since = 0) {
+  const auto body = [&] {
+    check_pointer(handle);
+    *handle = nullptr;
+    check_pointer(id);
+    require_driver();
+    *handle =
+        to_handle<ncclComm_t>(begin_init(read_id(*id), size, rank, current_context(), config)->id);
+  };
+  return grouped_call(name, body, since);
+}
+
+/// The forms of init that take no config clean up after their own failure.
+ncclResult_t discard_on_failure(ncclResult_t result, ncclComm_t* handles, std::size_t count) {
+  if (result == ncclSuccess || result == ncclInProgress) return result;
+  const entry held;
+  for (std::size_t i = 0; i < count; ++i) {
+    machine().comms.erase(to_id(std::exchange(handles[i], nullptr)));
+  }
+  return result;
+}
+
+/// Splits among the listed ranks of the parent, or all of them.
+void begin_split(const comm_ptr& parent, int color, int key, std::vector<int> ranks,
+                 ncclComm_t* handle, const ncclConfig_t* config, bool shares_flag) {
+  require_driver();
+  context_of(parent->device);
+  auto child = std::make_shared<comm_state>();
+  child->device = parent->device;
+  child->blocking = parent->blocking;
+  child->shares_on_split = parent->shares_on_split;
+  apply_config(*child, config);
+  if (shares_flag) child->abort_flag = parent->abort_flag;
+  member own = parent->at(parent->rank);
+  own.comm = child->id;
+  own.color = color;
+  own.key = key;
+
+  auto form = [child, own, meeting = exchange{parent, own, std::move(ranks)},
+               rest = setup{child}]() mutable {
+    if (child->members.empty()) {
+      if (!meeting.poll()) return false;
+      if (own.color == NCCL_SPLIT_NOCOLOR) return true;
+      for (const member& other : meeting.shares()) {
+        if (other.color == own.color) child->members.push_back(other);
+      }
+      std::stable_sort(child->members.begin(), child->members.end(),
+                       [](const member& a, const member& b) { return a.key < b.key; });
+      child->size = static_cast<int>(child->members.size());
+      while (child->at(child->rank).comm != own.comm || !is_own(child->at(child->rank).address)) {
+        ++child->rank;
+      }
+    }
+    return rest.poll();
+  };
+  // The handle is written at the end, even of a split that failed.
+  auto poll = [parent, child, handle, color, form = std::move(form), begun = false]() mutable {
+    if (!std::exchange(begun, true) && color != NCCL_SPLIT_NOCOLOR) {
+      machine().comms[child->id] = child;
+      parent->child_abort_flag = child->abort_flag;
+    }
+    bool finished = true;
+    const ncclResult_t result = guarded([&] {
+      stop_if_aborted(*parent);
+      finished = form();
+    });
+    if (!finished) return false;
+    parent->child_abort_flag.reset();
+    if (color != NCCL_SPLIT_NOCOLOR) *handle = to_handle<ncclComm_t>(child->id);
+    if (result != ncclSuccess) throw nccl_failure{result};
+    return true;
+  };
+  *handle = nullptr;
+  add_job({parent, std::move(poll), job_kind::unreported});
+}
+
+}  // namespace
+
+NCCLPP_SIM_API ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
+  return nccl_call(__func__, [&] {
+    check_pointer(uniqueId);
+    const id_contents id = open_id(true);
+    *uniqueId = {};
+    std::memcpy(uniqueId->internal, &id, sizeof id);
+  });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
+                                             int rank) {
+  if (comm != nullptr) *comm = nullptr;
+  return discard_on_failure(init_rank(__func__, comm, nranks, &commId, rank, nullptr), comm,
+                            comm != nullptr ? 1 : 0);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,
+                                                   ncclUniqueId commId, int rank,
+                                                   ncclConfig_t* config) {
+  return init_rank(__func__, comm, nranks, &commId, rank, config);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank,
+                                                     int nId, ncclUniqueId* commIds,
+                                                     ncclConfig_t* config) {
+  return init_rank(__func__, newcomm, nranks, nId > 0 ? commIds : nullptr, myrank, config, 22304);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
+  std::size_t made = 0;
+  const ncclResult_t result = grouped_call(__func__, [&] {
+    check_pointer(comm);
+    if (ndev < 0) refuse(ncclInvalidArgument, "Invalid device count requested");
+    require_driver();
+    std::vector<int> devices;
+    for (int rank = 0; rank < ndev; ++rank) {
+      const int device = devlist != nullptr ? devlist[rank] : rank;
+      if (devlist != nullptr && (device < 0 || device >= device_count())) {
+        refuse(ncclInvalidArgument, "Invalid device " + std::to_string(device));
+      }
+      if (std::count(devices.begin(), devices.end(), device) != 0 &&
+          !environment_flag("NCCL_MULTI_RANK_GPU_ENABLE")) {
+        throw nccl_failure{ncclInvalidUsage};
+      }
+      devices.push_back(device);
+    }
+    const id_contents id = open_id(false);
+    for (; made < devices.size(); ++made) {
+      comm[made] = to_handle<ncclComm_t>(
+          begin_init(id, ndev, static_cast<int>(made), devices[made], nullptr)->id);
+    }
+  });
+  return discard_on_failure(result, comm, made);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
+                                          ncclConfig_t* config) {
+  return grouped_call(__func__, [&] {
+    check_pointer(newcomm);
+    const comm_ptr parent = ready_comm(comm);
+    begin_split(parent, color, key, {}, newcomm, config,
+                parent->shares_on_split && !parent->revoked);
+  });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList,
+                                           int excludeRanksCount, ncclComm_t* newcomm,
+                                           ncclConfig_t* config, int shrinkFlags) {
+  const auto body = [&] {
+    check_pointer(newcomm);
+    check_pointer(excludeRanksList);
+    const comm_ptr parent = find_comm(comm);
+    if ((shrinkFlags & 1) != 0) stop_kernels(parent);  // NCCL_SHRINK_ABORT
+    ready_comm(comm);
+    int* const end = excludeRanksList + std::max(excludeRanksCount, 0);
+    if (excludeRanksCount <= 0 || std::count(excludeRanksList, end, parent->rank) != 0) {
+      refuse(ncclInvalidArgument, "A shrink must exclude some ranks, and not the caller");
+    }
+    std::vector<int> ranks;
+    for (int rank = 0; rank < parent->size; ++rank) {
+      if (std::count(excludeRanksList, end, rank) == 0) ranks.push_back(rank);
+    }
+    begin_split(parent, 0, parent->rank, std::move(ranks), newcomm, config, false);
+  };
+  return grouped_call(__func__, body, 22703);
+}
+
+}  // namespace ncclpp::sim::detail

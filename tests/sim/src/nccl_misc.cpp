@@ -1,0 +1,135 @@
+// Queries, registration and NCCL's allocator.
+#include "call.hpp"
+#include "machine.hpp"
+#include "stream.hpp"
+
+namespace ncclpp::sim::detail {
+namespace {
+
+#if NCCL_VERSION_CODE >= 22700
+using window_handle = ncclWindow_t;
+#else
+using window_handle = void*;
+#endif
+constexpr int since_windows = 22703;
+
+ncclResult_t query_comm(const char* name, ncclComm_t comm, int* out, int comm_state::*field) {
+  return nccl_call(name, [&] {
+    check_pointer(out);
+    *out = (*ready_comm(comm)).*field;
+  });
+}
+
+void deregister(std::set<std::uintptr_t>& handles, const void* handle) {
+  if (handle == nullptr || handles.erase(to_id(handle)) != 0) return;
+  misuse("the registration is released, or is another communicator's");
+  refuse(ncclInvalidUsage, "Deregister: Could not find handle");
+}
+
+}  // namespace
+
+NCCLPP_SIM_API ncclResult_t ncclGetVersion(int* version) {
+  return nccl_call(__func__, [&] {
+    check_pointer(version);
+    *version = machine().nccl_version;
+  });
+}
+
+NCCLPP_SIM_API const char* ncclGetErrorString(ncclResult_t result) {
+  switch (result) {
+    case ncclSuccess:
+      return "no error";
+    case ncclUnhandledCudaError:
+      return "unhandled cuda error";
+    case ncclSystemError:
+      return "unhandled system error";
+    case ncclInternalError:
+      return "internal error";
+    case ncclInvalidArgument:
+      return "invalid argument";
+    case ncclInvalidUsage:
+      return "invalid usage";
+    case ncclRemoteError:
+      return "remote process exited or there was a network error";
+    case ncclInProgress:
+      return "NCCL operation in progress";
+    default:
+      return "unknown result code";
+  }
+}
+
+NCCLPP_SIM_API const char* ncclGetLastError(ncclComm_t /*comm*/) {
+  const char* text = nullptr;
+  plain_call(__func__, [&] { text = last_warning(); });
+  return text;
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  return nccl_call(__func__, [&] {
+    check_pointer(asyncError);
+    const comm_ptr state = find_comm(comm);
+    *asyncError = state->in_progress ? ncclInProgress : state->async_error;
+  });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  return query_comm(__func__, comm, count, &comm_state::size);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return query_comm(__func__, comm, device, &comm_state::device);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return query_comm(__func__, comm, rank, &comm_state::rank);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommRegister(ncclComm_t comm, void* /*buff*/, size_t /*size*/,
+                                             void** handle) {
+  return nccl_call(__func__, [&] {
+    check_pointer(handle);
+    *handle = to_handle<void*>(*find_comm(comm)->registrations.insert(next_id()).first);
+  });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
+  return nccl_call(__func__, [&] { deregister(find_comm(comm)->registrations, handle); });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size,
+                                                   window_handle* win, int /*winFlags*/) {
+  const auto body = [&] {
+    if (buff == nullptr || size == 0) return;  // NCCL skips the barrier too
+    check_pointer(win);
+    const comm_ptr state = ready_comm(comm);
+    auto poll = [state, win, barrier = exchange{state}]() mutable {
+      if (!barrier.poll()) return false;
+      *win = to_handle<window_handle>(*state->windows.insert(next_id()).first);
+      return true;
+    };
+    add_job({state, std::move(poll), job_kind::unreported});
+  };
+  return grouped_call(__func__, body, since_windows);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, window_handle win) {
+  const auto body = [&] { deregister(find_comm(comm)->windows, win); };
+  return nccl_call(__func__, body, since_windows);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
+  return nccl_call(__func__, [&] {
+    check_pointer(ptr);
+    require_driver();
+    *ptr = allocate(memory_kind::nccl, current_context(), size);
+  });
+}
+
+NCCLPP_SIM_API ncclResult_t ncclMemFree(void* ptr) {
+  return nccl_call(__func__, [&] {
+    require_driver();
+    free_memory(ptr, {memory_kind::nccl});
+  });
+}
+
+}  // namespace ncclpp::sim::detail
