@@ -5,16 +5,19 @@ source "$(dirname "$0")/common.sh"
 
 vendors=(-DCUDAToolkit_ROOT="$CUDA_INCLUDE/.." -DNCCL_ROOT="$NCCL_INCLUDE/..")
 IFS=: read -ra vendor_flags <<<"-I${VENDOR_INCLUDES//:/:-I}"
+simulator=("$PACKAGES"/prefix/lib*/libncclpp_sim.so)
 sum="4 ranks sum to 10"
 export NCCLPP_SIM_DEVICES=4
-cp -r "$SOURCE/tests/packaging/consumer" "$SOURCE/examples/quick_start.cpp" .
+cp -r "$SOURCE/tests/packaging/consumer" .
 
 consume() {
   "$CMAKE" -S consumer -B build "${vendors[@]}" -Dfmt_DIR="$FMT_DIR" "$@"
   "$CMAKE" --build build
 }
 
-# The fixture: an installation, the packages and a single header, made without fmt or Catch2.
+add_single_header() { (cd consumer && "$CMAKE" -DOUTPUT=ncclpp.hpp -P "$SOURCE/cmake/amalgamate.cmake"); }
+
+# The fixture: an installation and the packages, made without fmt or Catch2.
 build_packages() {
   rm -rf "$PACKAGES"
   "$CMAKE" -S "$SOURCE" -B build "${vendors[@]}" -DCMAKE_BUILD_TYPE=None \
@@ -24,7 +27,6 @@ build_packages() {
   "$CMAKE" --install build --prefix "$work/installed"
   "$CPACK" --config build/CPackConfig.cmake -B "$PACKAGES"
   mv installed "$PACKAGES/prefix"
-  (cd "$PACKAGES" && "$CMAKE" -DOUTPUT=ncclpp.hpp -P "$SOURCE/cmake/amalgamate.cmake")
 }
 
 moved_prefix() {
@@ -37,9 +39,10 @@ moved_prefix() {
 }
 
 add_subdirectory() {
-  consume -DROUTE=add_subdirectory -DFROM="$SOURCE" -DNCCLPP_BUILD_SIM=ON
+  consume -DROUTE=add_subdirectory -DFROM="$SOURCE" -DSIMULATOR="${simulator[0]}"
   prints "$sum" build/simulated
-  # A guest changes none of its host's settings, and installs nothing into its prefix.
+  # A guest builds nothing, changes none of its host's settings, and installs nothing.
+  [[ -z $(find build/ncclpp -name '*.o') ]] || fail "a subproject compiled something"
   prints "CMAKE_BUILD_TYPE:STRING=" grep -x "CMAKE_BUILD_TYPE:STRING=" build/CMakeCache.txt
   "$CMAKE" --install build --prefix "$work/installed"
   [[ ! -e installed ]] || fail "a subproject installed files"
@@ -58,8 +61,7 @@ fetch_content() {
 }
 
 single_header() {
-  cp "$PACKAGES/ncclpp.hpp" consumer
-  local simulator=("$PACKAGES"/prefix/lib*/libncclpp_sim.so)
+  add_single_header
   "$CXX" -std=c++17 -Wall -Wextra -Wpedantic -Wconversion -Werror "${vendor_flags[@]/#-I/-isystem}" \
     consumer/main.cpp consumer/sum.cpp "${simulator[0]}" -o program
   LD_LIBRARY_PATH=$(dirname "${simulator[0]}") prints "$sum" ./program
@@ -67,7 +69,7 @@ single_header() {
 
 nvcc() {
   type -P nvcc >/dev/null || skip "nvcc is not installed"
-  cp "$PACKAGES/ncclpp.hpp" consumer
+  add_single_header
   {
     echo '#include "sum.cpp"'
     echo '__global__ void halve(float* x) { x[threadIdx.x] /= 2; }'
@@ -98,6 +100,7 @@ pkg_config() {
 }
 
 quick_start_from() {
+  cp "$SOURCE/examples/quick_start.cpp" .
   consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$1" -DSOURCES="$work/quick_start.cpp"
   prints "$1" grep ncclpp_DIR build/CMakeCache.txt
   build/simulated

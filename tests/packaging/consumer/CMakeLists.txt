@@ -18,8 +18,11 @@ add_library(program OBJECT ${SOURCES})
 set_target_properties(program PROPERTIES UNITY_BUILD ON)
 target_link_libraries(program PUBLIC ncclpp::fmt)
 
+if(NOT SIMULATOR)
+  set(SIMULATOR ncclpp::sim)
+endif()
 add_executable(simulated)
-target_link_libraries(simulated PRIVATE program ncclpp::sim)
+target_link_libraries(simulated PRIVATE program ${SIMULATOR})
 
 # The cache says whether this machine has the libraries. It may well have no GPU to run them on.
 if(NCCL_LIBRARY AND CUDARuntime_LIBRARY)
