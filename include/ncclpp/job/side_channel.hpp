@@ -44,6 +44,7 @@ class side_venue final : public venue {
   }
   void rouse() override { desk_->alarm.wake(); }
   void rouse_later() noexcept override { desk_->alarm.wake(); }
+  [[nodiscard]] bool is_team() const noexcept override { return false; }
 
   /// See `side_node::traffic`.
   [[nodiscard]] std::uint64_t traffic() const noexcept { return desk_->traffic; }

@@ -150,6 +150,7 @@ class team_venue final : public venue {
   }
   void rouse() override { court_->deliver(); }
   void rouse_later() noexcept override {}
+  [[nodiscard]] bool is_team() const noexcept override { return true; }
 
  private:
   std::shared_ptr<team_court> court_;

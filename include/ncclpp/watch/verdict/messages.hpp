@@ -91,7 +91,7 @@ struct activity {
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
 };
 
-/// A rank's wish to go on without the ranks that are gone.
+/// A rank's wish to go on without the ranks that are gone, once there is a verdict.
 struct recovery_bid {
   milliseconds patience{};  ///< How long to wait for ranks that are alive and have not asked.
   /// Ranks that an unfinished recovery left out, and that may be alive. They still have a vote.

@@ -39,7 +39,7 @@ inline recovery_decision decide_recovery(const seating& seats, const std::vector
       outsiders = (std::min)(outsiders, its.state.bid->outsiders);
     }
     if (its.gone() || (its.state.left && !its.state.bid)) continue;
-    (its.state.bid && !its.silent() ? present : absent).push_back(rank);
+    (its.state.bid && its.spoke && !its.silent() ? present : absent).push_back(rank);
   }
   if (present.empty()) return {};
 

@@ -87,7 +87,7 @@ class referee {
     if (!verdict_) compare(out, now);
     if (!verdict_) judge(out, now, settling);
     if (!verdict_) answer_queries(out, now);
-    if (!plan_ && !settling) consider_recovery(out, now);
+    if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
     inform(out, settling);
     return out;
   }
@@ -268,7 +268,8 @@ class referee {
     std::vector<int> asking;
     for (int rank = 0; rank < seats_.size(); ++rank) {
       const seat& its = seats_[rank];
-      if (its.attends() && its.state.query > told_to(rank).query) asking.push_back(rank);
+      if (its.attends() && !its.state.left && its.state.query > told_to(rank).query)
+        asking.push_back(rank);
     }
     if (asking.empty()) return hearing_.reset();
     if (!hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
@@ -277,18 +278,19 @@ class referee {
 
     const stall::evidence known = evidence(now);
     hearing_.reset();
-    std::set<std::string> busy_hosts;
-    for (const int rank :
-         seats_.where([](const seat& s) { return s.attends() && s.takes_part(); })) {
-      if (!seats_[rank].silent()) busy_hosts.insert(seats_[rank].who->host);
-    }
     for (const int rank : asking) {
-      const seat& its = seats_[rank];
-      told_to(rank).query = its.state.query;
-      out[rank].view = {its.state.query,
-                        its.state.left ? "" : introduce(seats_, stall{known, rank}.culprits()),
-                        busy_hosts.count(its.who->host) != 0};
+      told_to(rank).query = seats_[rank].state.query;
+      out[rank].view = {told_to(rank).query, introduce(seats_, stall{known, rank}.culprits())};
     }
+  }
+
+  // Tells a rank that has left whether another on its host is still at work.
+  outlook company_of(int rank) {
+    const seat& own = seats_[rank];
+    told_to(rank).query = own.state.query;
+    return {own.state.query, "", !verdict_ && seats_.any([&](const seat& s) {
+              return s.attends() && s.takes_part() && !s.silent() && s.who->host == own.who->host;
+            })};
   }
 
   void consider_recovery(directives& out, clock::time_point now) {
@@ -296,8 +298,7 @@ class referee {
         seats_.where([](const seat& s) { return s.attends() && s.state.bid; });
     if (bidders.empty()) return bidding_since_.reset();
     if (!bidding_since_) bidding_since_ = now;
-    recovery_decision decision = decide_recovery(
-        seats_, verdict_ ? verdict_->suspects : std::vector<int>{}, *bidding_since_, now);
+    recovery_decision decision = decide_recovery(seats_, verdict_->suspects, *bidding_since_, now);
     if (decision.plan) plan_ = std::make_shared<const recovery_plan>(std::move(*decision.plan));
     if (!decision.refusal) return;
     const auto refusal = std::make_shared<const fault>(std::move(*decision.refusal));
@@ -339,6 +340,7 @@ class referee {
       if (its.left && !knows.farewell && !settling && (verdict_ || cleared(rank))) {
         out[rank].farewell = knows.farewell = true;
       }
+      if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
       if (verdict_ || its.confirm <= knows.confirmed) continue;
       if (comparable && collectives.agreed() < its.confirm_up_to) {
         wanted = (std::max)(wanted, its.confirm_up_to);

@@ -5,6 +5,7 @@
 
 #include <ncclpp/watch/verdict/witness.hpp>
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <utility>
@@ -26,6 +27,9 @@ class venue {
 
   /// The same, but takes no lock that is held while a member is called.
   virtual void rouse_later() noexcept = 0;
+
+  /// Whether all the ranks live in this process.
+  [[nodiscard]] virtual bool is_team() const noexcept = 0;
 };
 
 /// The first communicator of a venue has the id 0.
@@ -123,12 +127,22 @@ class refereed_channel final : public peer_channel {
 
   void leave() override {
     if (!venue_) return;
-    say([](stance& own) { own.left = true; });
+    say([](stance& own) {
+      own.left = true;
+      ++own.query;
+    });
+    asked_ = clock::now();
     witness_->await(milliseconds{950},
                     [](const rulings& told, const stance&) { return told.farewell; });
   }
 
-  bool peers_busy() override { return look_ahead().peers_busy; }
+  bool peers_busy() override {
+    // The first answer comes with the farewell, so a job that ends together asks nothing.
+    if (!venue_ || !witness_->told().view.peers_busy) return false;
+    if (elapsed_since(asked_) < milliseconds{1000}) return true;
+    asked_ = clock::now();
+    return look_ahead().peers_busy;
+  }
 
   std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size) override {
     return descendant(tag, rank, size);
@@ -142,6 +156,8 @@ class refereed_channel final : public peer_channel {
 
   /// \name For recovery
   ///@{
+  [[nodiscard]] bool is_team() const noexcept { return venue_ && venue_->is_team(); }
+
   /// Null if the rank is alone.
   [[nodiscard]] witness* own() const noexcept { return witness_.get(); }
 
@@ -174,6 +190,7 @@ class refereed_channel final : public peer_channel {
   std::uint64_t id_;
   std::shared_ptr<witness> witness_;
   std::shared_ptr<peer_channel> earlier_;
+  std::atomic<clock::time_point> asked_{clock::time_point{}};  // Whether peers are busy.
   // Made beforehand, because a destructor must not allocate.
   std::shared_ptr<const fault> abandoned_ = std::make_shared<const fault>(
       fault{fault_kind::aborted, "it gave up the communicator without closing it"});
