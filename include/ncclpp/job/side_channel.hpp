@@ -30,8 +30,11 @@ class side_venue final : public venue {
   side_venue(const side_venue&) = delete;
   side_venue& operator=(const side_venue&) = delete;
 
-  /// Waits a moment for the last words to go out and the sockets to close.
-  ~side_venue() override {
+  ~side_venue() override { stop(); }
+
+  /// Ends the thread, and waits a moment for the last words to go out and the sockets to close. To
+  /// the other nodes this is the end of the process.
+  void stop() noexcept {
     desk_->stopping = true;
     desk_->alarm.wake();
     if (desk_->thread != std::this_thread::get_id()) desk_->stopped.wait_for(milliseconds{500});

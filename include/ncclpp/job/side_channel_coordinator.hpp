@@ -132,7 +132,7 @@ class coordinator {
       take(node, *next, now);
     }
     const bool silent = now - from.who.heard > pace_.silence;
-    estate_changed_ = estate_changed_ || silent != std::exchange(from.who.silent, silent);
+    if (std::exchange(from.who.silent, silent) != silent) estate_changed_ = true;
     if (pleaded || (beating && !from.owes_pulse)) {
       from.wire.send(beat_);
       from.owes_pulse = true;
@@ -155,7 +155,7 @@ class coordinator {
     const auto type = static_cast<side_frame>(message.type);
     if (type == side_frame::pulse) {
       peer(node).owes_pulse = false;
-      estate_changed_ = estate_changed_ || !std::exchange(peer(node).reported, true);
+      if (!std::exchange(peer(node).reported, true)) estate_changed_ = true;
     } else if (type == side_frame::record) {
       std::optional<seat_record> record = decode_record(message.payload, job_.size());
       session* const into = record ? seat_in(record->seat, record->node) : nullptr;
