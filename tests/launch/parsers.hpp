@@ -80,7 +80,7 @@ inline bool feed(std::string_view input) {
     case 'c':
       return handshake(nd::handshake::role::client, bytes);
     case 't':
-      return nd::ticket::decode(bytes, why).has_value();
+      return nd::job_ticket::decode(bytes, why).has_value();
     case 'h':
       return nd::parse_address(bytes).has_value();
     case 'n':
@@ -111,7 +111,7 @@ inline std::vector<std::string> samples() {
           'r' + nd::rejection{"ranks 1-2 never arrived", {1, 2}}.encode(),
           's' + greeting,
           'c' + greeting,
-          't' + nd::ticket{{}, {address}}.encode(),
+          't' + nd::job_ticket{{}, {address}}.encode(),
           "h[2001:db8::1]:29500",
           "nr[2-3]n[07,09-12],login",
           "i^=lo,docker0"};

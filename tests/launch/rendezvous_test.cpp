@@ -264,7 +264,7 @@ TEST_CASE("a job meets through a file") {
     CHECK(::stat(path.c_str(), &status) != 0);
   }
   SECTION("that a dead job left behind") {
-    support::write_file(path, nd::ticket::issue(true).encode());
+    support::write_file(path, nd::job_ticket::issue(true).encode());
     check_all_meet({player_by_file(1, path), player_by_file(0, path)});
   }
   SECTION("unless a live job is using it") {

@@ -109,9 +109,9 @@ TEST_CASE("the handshake admits the holder of the key and nobody else") {
 }
 
 TEST_CASE("a ticket of another version is refused by name") {
-  std::string bytes = nd::ticket{}.encode();
-  bytes[nd::ticket::magic.size()] = 99;
+  std::string bytes = nd::job_ticket{}.encode();
+  bytes[nd::job_ticket::magic.size()] = 99;
   std::string why;
-  CHECK_FALSE(nd::ticket::decode(bytes, why));
+  CHECK_FALSE(nd::job_ticket::decode(bytes, why));
   CHECK(why.find("version 99") != std::string::npos);
 }

@@ -75,7 +75,7 @@ class approach {
   bool read_ticket() {
     const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
     std::string why = bytes ? "" : std::generic_category().message(errno);
-    const auto found = bytes ? ticket::decode(*bytes, why) : std::nullopt;
+    const auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
     if (!found) {
       obstacle_ = text("cannot use ", plan_.file, ": ", why);
       return false;
@@ -130,7 +130,7 @@ class approach {
   }
 
   const job_plan& plan_;
-  ticket pass_;
+  job_ticket pass_;
   std::list<attempt> attempts_;
   poller events_;
   clock::time_point next_lookup_;

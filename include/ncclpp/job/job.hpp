@@ -52,7 +52,7 @@ class job {
     if (path.empty()) detail::refuse(context, "the path is empty");
     auto plan = checked("file", place, {}, context);
     plan.file = std::move(path);
-    plan.one_host = plan.one_host || detail::ticket::own_addresses().empty();
+    plan.one_host = plan.one_host || detail::job_ticket::own_addresses().empty();
     return job{std::move(plan)};
   }
 
@@ -66,12 +66,12 @@ class job {
     const error_context context{"job::from_broadcast", where};
     if (!broadcast) detail::refuse(context, "the callback is empty");
     auto plan = checked("broadcast", place, {}, context);
-    std::string bytes = place.rank == 0 ? detail::ticket::issue(plan.one_host).encode()
+    std::string bytes = place.rank == 0 ? detail::job_ticket::issue(plan.one_host).encode()
                                         : std::string(detail::ticket_bytes, '\0');
     broadcast(bytes.data(), bytes.size());
 
     std::string why;
-    const auto received = detail::ticket::decode(bytes, why);
+    const auto received = detail::job_ticket::decode(bytes, why);
     if (!received)
       detail::refuse<rendezvous_error>(context, "cannot use what was broadcast: ", why);
     plan.pass = *received;

@@ -29,17 +29,19 @@ struct job_plan {
   bool one_host = false;  ///< Known before the ranks have met.
 
   // Where rank 0 is: at `address`, or where the ticket says, which is in `file` if one is named.
-  ticket pass;
+  job_ticket pass;
   host_and_port address;
   std::string file;
   std::string address_source;  ///< The variable that `address` came from, for messages.
 
   std::string secret;  ///< Proved along with the ticket's token.
 
-  digest key_for(const ticket& held) const { return hmac(sha256(secret), as_bytes(held.token)); }
+  digest key_for(const job_ticket& held) const {
+    return hmac(sha256(secret), as_bytes(held.token));
+  }
 
   /// The ports that rank 0 may be listening on.
-  std::vector<std::uint16_t> ports_for(const ticket& held) const {
+  std::vector<std::uint16_t> ports_for(const job_ticket& held) const {
     return address.port == 0 ? held.ports() : std::vector<std::uint16_t>{address.port};
   }
 

@@ -73,7 +73,7 @@ class rendezvous {
   admission as_root(const std::function<nccl_id_bytes()>& make_id) {
     const bool by_file = !plan_.file.empty();
     if (by_file) check_file_is_free();
-    const ticket pass = by_file ? ticket::issue(plan_.one_host) : plan_.pass;
+    const job_ticket pass = by_file ? job_ticket::issue(plan_.one_host) : plan_.pass;
     key_ = plan_.key_for(pass);
     reception desk{open_entrances(pass), key_, self_};
     std::optional<ticket_file> offer;
@@ -81,7 +81,7 @@ class rendezvous {
     return desk.run(limit_, make_id);
   }
 
-  std::vector<listener> open_entrances(const ticket& pass) {
+  std::vector<listener> open_entrances(const job_ticket& pass) {
     std::vector<listener> entrances;
     if (!try_listen(pass.local_address(), entrances)) {
       throw rejection{
@@ -116,9 +116,9 @@ class rendezvous {
   }
 
   void check_file_is_free() {
-    const auto bytes = file_contents(plan_.file, ticket::magic.size());
+    const auto bytes = file_contents(plan_.file, job_ticket::magic.size());
     if (!bytes || bytes->empty()) return;
-    if (*bytes != ticket::magic) {
+    if (*bytes != job_ticket::magic) {
       throw rejection{plan_.file + " exists and is not ncclpp's, so it is not overwritten", {0}};
     }
     look_for_rival();

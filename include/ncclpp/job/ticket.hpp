@@ -14,7 +14,7 @@ namespace detail {
 /// The size of a ticket in a broadcast or a file, in every version of the protocol.
 inline constexpr std::size_t ticket_bytes = 512;
 
-struct ticket {
+struct job_ticket {
   static constexpr std::string_view magic = "ncclpp ticket\n";
   static constexpr std::size_t max_addresses = 16;
 
@@ -29,7 +29,7 @@ struct ticket {
   }
 
   /// A ticket for a new job whose rank 0 is this process.
-  static ticket issue(bool one_host) {
+  static job_ticket issue(bool one_host) {
     return {random_digest(), one_host ? std::vector<endpoint>{} : own_addresses()};
   }
 
@@ -59,7 +59,7 @@ struct ticket {
   }
 
   /// Gives nothing, and sets `why`, unless `bytes` is a ticket of this version.
-  static std::optional<ticket> decode(std::string_view bytes, std::string& why) {
+  static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
     reader in{bytes};
     in.require(bytes.size() == ticket_bytes && in.raw(magic.size()) == magic);
     if (const std::uint32_t version = in.u32(); in.ok() && version != protocol_version) {
@@ -67,7 +67,7 @@ struct ticket {
                  " of ncclpp's protocol, and this rank speaks version ", protocol_version);
       return std::nullopt;
     }
-    ticket result;
+    job_ticket result;
     in.raw(result.token);
     result.addresses.resize(static_cast<std::size_t>(in.index(max_addresses + 1)));
     for (endpoint& address : result.addresses) {
@@ -84,7 +84,7 @@ struct ticket {
 class ticket_file {
  public:
   /// Readers see the whole ticket or none. Throws `std::system_error`.
-  ticket_file(std::string path, const ticket& offered)
+  ticket_file(std::string path, const job_ticket& offered)
       : path_{std::move(path)}, bytes_{offered.encode()} {
     std::string draft = path_ + ".XXXXXX";
     const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
