@@ -50,6 +50,7 @@ struct failure {
     // A handler that ends the process must not race with the program's own `catch`.
     if (!thread_scopes.in_failure_handler) {
       handled.wait_for(handler_limit + milliseconds{500});
+      yield_to_exit();
       thrown = true;
     }
     throw_fault(cause);
@@ -81,12 +82,13 @@ class failure_registry {
   std::shared_ptr<failure> find(stream_id stream,
                                 clock::time_point as_of = (clock::time_point::max)()) {
     if (!any()) return nullptr;
-    return first([&](entry& e) {
-      spread(e);
-      return std::any_of(e.streams.begin(), e.streams.end(), [&](const spoiled_stream& s) {
-        return s.stream == stream && s.since <= as_of;
-      });
-    });
+    return first([&](entry& e) { return reaches(e, stream, as_of); });
+  }
+
+  /// The same question, of one failure.
+  bool spoils(const failure& what, stream_id stream, clock::time_point as_of) {
+    return first([&](entry& e) { return e.what.get() == &what && reaches(e, stream, as_of); }) !=
+           nullptr;
   }
 
   /// The first failure that was to write some of this memory.
@@ -153,6 +155,13 @@ class failure_registry {
     any_ = !entries_.empty();
     const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
     return found != entries_.end() ? found->what : nullptr;
+  }
+
+  bool reaches(entry& e, stream_id stream, clock::time_point as_of) const {
+    spread(e);
+    return std::any_of(e.streams.begin(), e.streams.end(), [&](const spoiled_stream& s) {
+      return s.stream == stream && s.since <= as_of;
+    });
   }
 
   /// Adds the streams that wait, directly or not, for spoiled work.

@@ -62,5 +62,19 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   throw cuda_error(f.message, f.context, code);
 }
 
+/// The way back, for an error of a CUDA or NCCL call that is caught on one of ncclpp's threads.
+NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
+  fault made{fault_kind::aborted, caught.what(), context};
+  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
+    made.kind = fault_kind::cuda;
+    made.code = cuda->code();
+  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
+    made.kind = fault_kind::nccl;
+    made.code = nccl->code();
+    made.detail = nccl->detail();
+  }
+  return made;
+}
+
 }  // namespace detail
 NCCLPP_END_NAMESPACE

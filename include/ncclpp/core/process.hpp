@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Living in somebody else's process: forks and background threads.
+/// Living in somebody else's process: forks, exit and background threads.
 
 #include <ncclpp/core/timeout.hpp>
 
@@ -29,6 +29,17 @@ inline bool in_forked_child() noexcept { return forked_flag.load(std::memory_ord
 inline void watch_for_fork() noexcept {
   [[maybe_unused]] static const int once =
       pthread_atfork(nullptr, nullptr, [] { forked_flag.store(true); });
+}
+
+/// The thread that is running exit(), once ncclpp knows of it.
+NCCLPP_SHARED inline std::atomic<std::thread::id> exiting_thread{std::thread::id{}};
+
+/// Called before throwing because exit() has closed a communicator. On any other thread the
+/// exception may have no handler, and turn a clean exit into a crash, so it lets the exit go first.
+inline void yield_to_exit() noexcept {
+  const std::thread::id exiting = exiting_thread;
+  if (exiting == std::thread::id{} || exiting == std::this_thread::get_id()) return;
+  std::this_thread::sleep_for(std::chrono::seconds{5});
 }
 
 /// Something that happens once, and that threads can wait for.

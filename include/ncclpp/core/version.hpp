@@ -19,7 +19,6 @@ namespace since {
 inline constexpr int supported = 21900;
 inline constexpr int grouped_abort = 22200;
 inline constexpr int fp8 = 22400;
-inline constexpr int traffic_class = 22600;
 inline constexpr int shrink = 22700;
 inline constexpr int windows = 22700;
 inline constexpr int all_to_all = 22800;  // also gather and scatter

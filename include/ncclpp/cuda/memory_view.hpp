@@ -151,27 +151,27 @@ constexpr void check_input_and_output() noexcept {
                 "ncclpp: the input and the output have different element types");
 }
 
+template <class T>
+memory_view view_of_elements(const T* data, std::size_t size) noexcept {
+  using traits = datatype_traits<T>;
+  static_assert(traits::lanes * size_of(traits::type) == sizeof(T),
+                "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
+  return {const_cast<T*>(data), size, traits::lanes, anywhere, traits::type,
+          traits::reductions,   true, true};
+}
+
 /// The view of a buffer whose location does not matter or is known.
 template <class B>
 memory_view unlocated_view(B& buffer) noexcept {
   memory_view view;
-  if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
-    view.data = const_cast<void*>(static_cast<const void*>(raw_pointer(buffer.data())));
-    view.size = static_cast<std::size_t>(buffer.size());
-    view.typed = true;
-    if constexpr (std::is_same_v<plain<B>, any_span>) {
-      view.type = buffer.type();
-      view.writable = buffer.writable();
-    } else {
-      using traits = datatype_traits<element_of<B>>;
-      static_assert(traits::lanes * size_of(traits::type) == sizeof(element_of<B>),
-                    "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
-      view.type = traits::type;
-      view.lanes = traits::lanes;
-      view.reductions = traits::reductions;
-    }
-    if constexpr (knows_location<B>) view.location = access::location(buffer);
+  if constexpr (std::is_same_v<plain<B>, any_span>) {
+    view = {buffer.data(),    buffer.size(),     1,   anywhere, buffer.type(),
+            reducible::fully, buffer.writable(), true};
+  } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
+    view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
+                            static_cast<std::size_t>(buffer.size()));
   }
+  if constexpr (knows_location<B>) view.location = access::location(buffer);
   return view;
 }
 

@@ -6,6 +6,7 @@
 #include <ncclpp/core/fault.hpp>
 #include <ncclpp/core/timeout.hpp>
 #include <ncclpp/watch/call_record.hpp>
+#include <ncclpp/watch/options.hpp>
 
 #include <cstddef>
 #include <cstdint>
@@ -95,7 +96,8 @@ class peer_channel {
 
   /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
   /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
-  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size) = 0;
+  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                              std::optional<call_check> check) = 0;
 };
 
 }  // namespace detail

@@ -1,0 +1,203 @@
+#pragma once
+
+/// \file
+/// The call path: hands checked calls to NCCL, under the deadline where there is a watchdog.
+
+#include <ncclpp/comm/comm_state.hpp>
+#include <ncclpp/comm/nccl_calls.hpp>
+#include <ncclpp/watch/watched_call.hpp>
+
+#include <functional>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One communicator's share of a group, or a single call.
+struct batch {
+  comm_state* comm;
+  call_range calls;
+  bool entered = false;
+  bool captured = false;
+  bool bridged = false;
+
+  [[nodiscard]] connection& link() const noexcept { return *comm->link; }
+  [[nodiscard]] monitor* watch() const noexcept { return comm->watch.get(); }
+  [[nodiscard]] error_context context() const noexcept {
+    return link().context(name_of(calls.first->kind), calls.first->where);
+  }
+};
+
+/// Issues batches together. With a `group`, which the caller has begun, it ends that.
+class issue {
+ public:
+  issue(batch* first, std::size_t count, nccl_group* group) noexcept
+      : first_(first), last_(first + count), group_(group), gpu_(first->link().api) {}
+  issue(const issue&) = delete;
+  issue& operator=(const issue&) = delete;
+
+  ~issue() {
+    for_each_watched([](batch& b, monitor& m) {
+      if (b.entered) leave(m);
+    });
+    for_each_watched([](batch& b, monitor& m) {
+      if (b.entered) linger(m);
+    });
+  }
+
+  void run() {
+    // Until `begin`, a refusal leaves every communicator as it was.
+    enter_all();
+    for_each_watched([&](batch& b, monitor& m) {
+      gpu_.enter(b.comm->device, b.context());
+      b.captured = prepare(m, b.calls, b.context());
+    });
+    try {
+      for_each_watched([&](batch& b, monitor& m) {
+        detail::begin(m, b.calls, b.captured);
+        if (!is_lone_self_transfer()) tell_peers(m, b.calls);
+        if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", b.context());
+      });
+      for_each_watched([](batch&, monitor& m) { confirm_with_peers(m); });
+      if (!any_failed()) hand_over();
+      for_each_watched([&](batch& b, monitor& m) {
+        gpu_.enter(b.comm->device, b.context());
+        finish(m, b.context());
+      });
+    } catch (const std::exception& caught) {
+      fail_all(fault_of(caught, first_->context()));
+    }
+    if (error_ || any_failed()) throw_failure();
+  }
+
+ private:
+  template <class Function>
+  void for_each_watched(Function function) {
+    for (batch* b = first_; b != last_; ++b) {
+      if (monitor* const m = b->watch()) function(*b, *m);
+    }
+  }
+
+  /// In address order, so that two threads cannot each hold what the other needs.
+  void enter_all() {
+    for (;;) {
+      batch* next = nullptr;
+      for_each_watched([&](batch& b, monitor& m) {
+        if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch()))) next = &b;
+      });
+      if (next == nullptr) return;
+      enter(*next->watch(), next->context());
+      next->entered = true;
+    }
+  }
+
+  bool any_failed() noexcept {
+    bool found = false;
+    for_each_watched([&](batch&, monitor& m) { found = found || m.failed(); });
+    return found;
+  }
+
+  /// Right inside the program's own ncclGroupStart, and otherwise refused by NCCL.
+  [[nodiscard]] bool is_lone_self_transfer() const noexcept {
+    const pending_call& call = *first_->calls.first;
+    return group_ == nullptr && is_transfer(call.kind) && call.peer == first_->comm->rank;
+  }
+
+  void hand_over() {
+    const monitor* const traced = first_->watch();
+    const call_tracer tracer = traced != nullptr ? traced->settings().tracer : call_tracer{};
+    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first);
+    const at_scope_exit end_trace{[&] {
+      if (tracer.end != nullptr) tracer.end();
+    }};
+
+    ncclResult_t result = ncclSuccess;
+    for (batch* b = first_; b != last_; ++b) {
+      gpu_.enter(b->comm->device, b->context());
+      for (const pending_call& call : b->calls) {
+        result = call_nccl(b->link(), call, stream_for(*b, call));
+        // The communicators fail before the group ends, in case what NCCL has of it blocks.
+        if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*b, result);
+      }
+    }
+    if (group_ != nullptr) result = group_->end();
+    if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*first_, result);
+
+    for (batch* b = first_; b != last_; ++b) {
+      if (result == ncclInProgress && !await_launch(*b)) return;
+      if (!b->bridged) continue;
+      gpu_.enter(b->comm->device, b->context());
+      b->link().leave_bridge(b->context());
+    }
+  }
+
+  static cudaStream_t stream_for(batch& b, const pending_call& call) {
+    if (call.stream.handle != cudaStreamPerThread || !b.link().nonblocking) {
+      return call.stream.handle;
+    }
+    b.bridged = true;
+    return b.link().enter_bridge(b.context());
+  }
+
+  /// A non-blocking communicator has only begun the call. Returns whether it was launched.
+  bool await_launch(batch& b) {
+    if (last_ - first_ == 1) b.link().nonblocking = true;
+    const milliseconds limit = b.watch() != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
+    const clock::time_point deadline = after(clock::now(), limit);
+    const ncclResult_t result =
+        b.link().settle([&] { return any_failed() || clock::now() >= deadline; });
+    if (result == ncclSuccess) return true;
+    if (result == ncclInProgress && !any_failed()) {
+      fail_all({fault_kind::timeout,
+                text(heading(b.context()), "NCCL has not enqueued it after ", limit,
+                     ". The communicator is borrowed: its owner must call ncclCommAbort"),
+                b.context()});
+    } else {
+      nccl_failed(b, result);
+    }
+    return false;
+  }
+
+  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result) {
+    gpu_.resync();
+    if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link().nonblocking) {
+      error_ = fault{};
+      unmatched_ = true;
+      return;
+    }
+    // An abort makes a blocked call return an error, which is then no news.
+    first_cause earlier{/*told=*/false};
+    for_each_watched([&](batch&, monitor& m) { earlier.consider(m); });
+    if (earlier.get() != nullptr) return fail_all(earlier.get()->cause);
+    const fault seen = communicator_fault(b.link(), result, "the call", b.context());
+    if (b.watch() != nullptr) b.watch()->report(seen);
+    fail_all(b.watch() != nullptr ? b.watch()->cause().cause : seen);
+  }
+
+  /// NCCL drops a whole group for one error, so no communicator in it is in step any more.
+  NCCLPP_COLD void fail_all(const fault& why) {
+    if (!error_) error_ = why;
+    for_each_watched([&](batch&, monitor& m) { m.fail(why); });
+  }
+
+  [[noreturn]] NCCLPP_COLD void throw_failure() {
+    first_cause first{/*told=*/true};
+    for_each_watched([&](batch&, monitor& m) { first.consider(m); });
+    if (first.get() != nullptr && group_ != nullptr) fail_all(first.get()->cause);
+    if (group_ != nullptr) (void)group_->end();
+    first.throw_if_any();
+    if (!unmatched_) throw_fault(*error_);
+    refuse(first_->context(),
+           "a rank's send to itself and the matching recv must be in one group; use send_recv");
+  }
+
+  batch* const first_;
+  batch* const last_;
+  nccl_group* const group_;
+  device_scope gpu_;
+  std::optional<fault> error_;
+  bool unmatched_ = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

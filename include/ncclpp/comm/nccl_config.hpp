@@ -1,0 +1,78 @@
+#pragma once
+
+#include <ncclpp/core/version.hpp>
+#include <ncclpp/watch/options.hpp>
+
+#include <cstdlib>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One of NCCL's switches. Its configuration files can set them too, which this does not see.
+inline std::optional<bool> nccl_switch(const char* variable) noexcept {
+  const char* const value = std::getenv(variable);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return std::strtol(value, nullptr, 0) != 0;
+}
+
+inline void check_options(const options& chosen, const error_context& context) {
+  check_timeout_variables(context);
+  for (const milliseconds limit : {chosen.timeout, chosen.connect_timeout, chosen.warn_after}) {
+    check_timeout(limit, context);
+  }
+}
+
+/// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
+/// setting one is refused here.
+inline ncclConfig_t make_config(const options& chosen, int version, const error_context& context) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = chosen.blocking.value_or(version >= since::grouped_abort);
+
+  const auto set = [](auto& field, const auto& value) {
+    if (value) field = *value;
+  };
+  const auto needs = [&](int first_version, const auto& value, const char* name) {
+    if (!value) return;
+    require_nccl(first_version, version, text("options::", name), context);
+    require_nccl(first_version, NCCL_VERSION_CODE, text("building with options::", name), context);
+  };
+  set(config.cgaClusterSize, chosen.cga_cluster_size);
+  set(config.minCTAs, chosen.min_ctas);
+  // NCCL compares the two before it fills in defaults, and caps this at its own limit.
+  if (chosen.min_ctas) config.maxCTAs = (std::max)(*chosen.min_ctas, 64);
+  set(config.maxCTAs, chosen.max_ctas);
+  set(config.splitShare, chosen.split_share);
+  if (chosen.net_name) config.netName = chosen.net_name->c_str();
+
+  needs(22600, chosen.traffic_class, "traffic_class");
+#if NCCL_VERSION_CODE >= 22600
+  set(config.trafficClass, chosen.traffic_class);
+#endif
+
+  needs(22700, chosen.name, "name");
+  needs(22700, chosen.collnet_enable, "collnet_enable");
+  needs(22700, chosen.cta_policy, "cta_policy");
+  needs(22700, chosen.shrink_share, "shrink_share");
+  needs(22700, chosen.nvls_ctas, "nvls_ctas");
+#if NCCL_VERSION_CODE >= 22700
+  if (chosen.name) config.commName = chosen.name->c_str();
+  set(config.collnetEnable, chosen.collnet_enable);
+  set(config.CTAPolicy, chosen.cta_policy);
+  set(config.shrinkShare, chosen.shrink_share);
+  set(config.nvlsCTAs, chosen.nvls_ctas);
+#endif
+
+  needs(22800, chosen.channels_per_net_peer, "channels_per_net_peer");
+  needs(22800, chosen.nvlink_centric_sched, "nvlink_centric_sched");
+#if NCCL_VERSION_CODE >= 22800
+  set(config.nChannelsPerNetPeer, chosen.channels_per_net_peer);
+  set(config.nvlinkCentricSched, chosen.nvlink_centric_sched);
+#endif
+
+  if (chosen.configure) chosen.configure(config);
+  return config;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

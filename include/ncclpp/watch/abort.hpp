@@ -1,0 +1,120 @@
+#pragma once
+
+/// \file
+/// What follows a failure, on a thread of its own.
+///
+/// NCCL's documented way to a timeout is a non-blocking communicator, which starts a thread for
+/// every call. A blocking one can be freed too, in two phases: inside a group ncclCommAbort only
+/// raises the abort flags, which makes every stuck call and kernel return, and ncclGroupEnd does
+/// the freeing, once no thread is inside NCCL any more.
+
+#include <ncclpp/watch/monitor.hpp>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether releasing the kernels of `failed` would hand `other` garbage.
+inline bool is_downstream(const monitor& other, const monitor& failed) {
+  if (other.kin.abort_flags == failed.kin.abort_flags) return true;
+  const auto streams = other.calls.busy_streams();
+  return std::any_of(streams.begin(), streams.end(), [&](const auto& busy) {
+    return failures().spoils(failed.cause(), busy.stream, busy.since);
+  });
+}
+
+inline void run_failure_handler(const monitor& m) noexcept {
+  thread_scopes.in_failure_handler = true;
+  try {
+    try {
+      throw_fault(m.cause().cause);
+    } catch (const error& failure) {
+      m.settings().on_failure(failure);
+    }
+  } catch (...) {
+    log("the failure handler threw an exception, which is ignored");
+  }
+}
+
+/// Runs the failure handler, unless a teammate has, and waits for it for a bounded time.
+inline void sound_alarm(const std::shared_ptr<monitor>& m) {
+  failure_alarm& alarm = *m->kin.alarm;
+  if (!alarm.armed || !m->settings().on_failure) return;
+  if (alarm.started.exchange(true)) return alarm.finished.wait();
+  const auto handle = [m] {
+    run_failure_handler(*m);
+    m->kin.alarm->finished.open();
+  };
+  if (!start_thread("ncclpp-handler", handle)) handle();
+  if (!alarm.finished.wait_for(handler_limit)) {
+    log(text("the failure handler has not returned after ", handler_limit, "; aborting anyway"));
+    alarm.finished.open();
+  }
+}
+
+/// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
+/// told are told before any flag goes up.
+inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list& others) {
+  monitor_list downstream;
+  for (const auto& other : others) {
+    if (other == m || !is_downstream(*other, *m)) continue;
+    other->fail(m->cause().cause, m->cause().cancelled);
+    if (other->failed()) downstream.push_back(other);
+  }
+  if (m->channel()) m->channel()->announce(m->cause().cause);
+  sound_alarm(m);
+  m->cause().handled.open();
+  if (m->channel()) m->channel()->await_release();
+  m->peers_warned.open();
+  for (const auto& other : downstream) other->peers_warned.wait_for(handler_limit);
+}
+
+inline void abort_handle(monitor& m) {
+  const api_table& api = m.link.api;
+  const auto callers_gone = [&] { return m.nccl_gate.empty(); };
+  const auto enter_gpu = [&] { succeeded(api, api.cudaSetDevice(m.link.device)); };
+  m.nccl_gate.close();
+  poll_until([&] { return m.handle_known.is_open() || callers_gone(); });
+  if (m.link.handle == nullptr) return;
+
+  const bool two_phases =
+      m.link.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
+  // The callers of a non-blocking communicator only poll, and leave by themselves.
+  if (m.link.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
+  if (!two_phases) {
+    enter_gpu();
+    m.retire_graphs();
+  }
+  // No CUDA call comes before this one in two phases: the driver may be blocked until it is made.
+  ncclResult_t result = api.ncclCommAbort(m.link.handle);
+  m.flags_raised.open();
+
+  poll_until(callers_gone);
+  if (two_phases) {
+    enter_gpu();
+    m.retire_graphs();
+    // The program may be inside NCCL where the gate cannot see it.
+    if (m.native_taken) m.closing.wait();
+    const relaxed_capture relaxed{api};
+    const ncclResult_t freed = api.ncclGroupEnd();
+    if (result == ncclSuccess) result = freed;
+  }
+  if (result == ncclSuccess) return;
+  log(nccl_fault(api, result, "ncclCommAbort", m.link.context("abort", {})).message);
+}
+
+/// `others` are all the communicators in the process.
+inline void run_abort(const std::shared_ptr<monitor>& m, monitor_list others) noexcept {
+  warn_everybody(m, others);
+  others.clear();
+  const bool ours = m->claim_handle();
+  if (ours) abort_handle(*m);
+  m->flags_raised.open();
+  if (ours) m->handle_gone.open();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,162 @@
+#pragma once
+
+/// \file
+/// The steps that put a call under its communicator's deadline, in order: enter, prepare, begin,
+/// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
+
+#include <ncclpp/watch/monitor.hpp>
+
+#include <algorithm>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Becomes the one thread that may call NCCL, unless the communicator has failed or, for all but
+/// its teardown, is closing.
+[[nodiscard]] inline bool try_enter(monitor& m, bool teardown = false) noexcept {
+  const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
+  if (in_forked_child() || !usable()) return false;
+  m.call_mutex.lock();
+  if (usable() && m.nccl_gate.enter()) return true;
+  m.call_mutex.unlock();
+  return false;
+}
+
+inline void enter(monitor& m, const error_context& context) {
+  // The gate closes only after a failure or a close, so this throws.
+  while (!try_enter(m)) m.throw_if_unusable(context);
+}
+
+inline void leave(monitor& m) noexcept {
+  m.nccl_gate.leave();
+  m.call_mutex.unlock();
+}
+
+/// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
+/// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
+inline void linger(monitor& m) noexcept {
+  if (m.link.nonblocking && m.failed() && !thread_scopes.in_failure_handler) {
+    m.flags_raised.wait_for(handler_limit + milliseconds{1000});
+  }
+}
+
+/// Leaves at the end of a scope.
+class entered {
+ public:
+  explicit entered(monitor& m) noexcept : monitor_(m) {}
+  entered(const entered&) = delete;
+  entered& operator=(const entered&) = delete;
+  ~entered() {
+    leave(monitor_);
+    linger(monitor_);
+  }
+
+ private:
+  monitor& monitor_;
+};
+
+/// The failure, if any, of another communicator whose garbage the call in progress would pass on.
+/// One that an exception cancelled is left out: the program has dealt with it and is trying again.
+inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
+  if (!failures().any()) return nullptr;
+  for (const marked_stream& marked : m.call_streams) {
+    auto found = failures().find(marked.stream.id);
+    if (found && !(found->cancelled && found->orphaned)) return found;
+  }
+  return nullptr;
+}
+
+inline void add_stream(monitor& m, stream_info stream, const error_context& context) {
+  if (stream.id == unknown_stream) {
+    NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
+  }
+  m.call_streams.push_back({stream});
+}
+
+/// All that can refuse the calls. Returns whether they are being captured.
+inline bool prepare(monitor& m, call_range calls, const error_context& context) {
+  m.call_streams.clear();
+  bool captured = false;
+  cudaStream_t previous = nullptr;
+  for (const pending_call& call : calls) {
+    cudaStream_t handle = call.stream.handle;
+    if (handle == std::exchange(previous, handle)) continue;
+    const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
+    if (std::any_of(m.call_streams.begin(), m.call_streams.end(), same)) continue;
+    const bool capturing = is_capturing(m.link.api, handle, context);
+    if (&call != calls.first && capturing != captured) {
+      refuse(context, "some of the group's streams are being captured, and some are not");
+    }
+    captured = capturing;
+    if (!captured) add_stream(m, call.stream, context);
+  }
+  if (captured) {
+    m.note_capture();
+  } else {
+    if (const auto upstream = upstream_failure(m)) upstream->raise();
+    m.events.reserve(m.call_streams.size(), context);
+  }
+  return captured;
+}
+
+/// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
+inline void begin(monitor& m, call_range calls, bool captured) {
+  m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
+}
+
+inline void tell_peers(monitor& m, call_range calls) {
+  if (m.channel()) m.channel()->note(calls.first, calls.size, sizeof(pending_call));
+}
+
+inline void confirm_with_peers(monitor& m) {
+  if (m.channel() && m.settings().check_calls == call_check::strict) m.channel()->confirm();
+}
+
+/// Marks the end of the calls on their streams. Returns the ticket of the last mark.
+inline ticket finish(monitor& m, const error_context& context) {
+  for (marked_stream& marked : m.call_streams) {
+    marked.event = m.events.take();
+    const cudaError_t code = m.link.api.cudaEventRecord(marked.event, marked.stream.handle);
+    if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
+  }
+  const ticket last = m.calls.end(m.call_streams);
+  // A failure from now on finds the marks; one since `prepare` has not.
+  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  return last;
+}
+
+/// Sees a call that returned `result` through to its end, and fails the communicator on an error.
+inline void settle(monitor& m, ncclResult_t result, const char* call,
+                   const error_context& context) {
+  if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
+  if (result == ncclSuccess || m.failed()) return;
+  m.report(communicator_fault(m.link, result, call, context));
+}
+
+inline void monitor::replay(const stream_ref& stream, call_site where,
+                            const std::function<void()>& launch) {
+  const error_context context = link.context("graph::launch", where);
+  enter(*this, context);
+  const entered inside{*this};
+  pending_call call = call_without_data(call_kind::graph_launch, where);
+  call.stream = access::state(stream);
+  // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
+  const bool tracked = call.stream.device < 0 || call.stream.device == link.device;
+  call_streams.clear();
+  if (tracked && prepare(*this, {&call, 1}, context)) {
+    refuse(context, "a graph cannot be launched on a stream that is being captured");
+  }
+  begin(*this, {&call, 1}, /*captured=*/false);
+  tell_peers(*this, {&call, 1});
+  try {
+    launch();
+  } catch (const std::exception& caught) {
+    fail(fault_of(caught, context));
+  }
+  finish(*this, context);
+  throw_if_failed();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
