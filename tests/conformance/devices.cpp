@@ -1,0 +1,127 @@
+#include <cuda.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "raw.hpp"
+
+namespace raw {
+namespace {
+
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  ok(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+#else
+  ok(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr));
+#endif
+  REQUIRE(function != nullptr);
+  return reinterpret_cast<Function*>(function);
+}
+
+void check_contexts() {
+  const auto get_current = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  const auto set_current = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  const auto retain =
+      driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  const auto release =
+      driver_function<decltype(cuDevicePrimaryCtxRelease)>("cuDevicePrimaryCtxRelease");
+  const auto get_state =
+      driver_function<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  const auto current = [&] {
+    CUcontext context = nullptr;
+    CHECK(get_current(&context) == CUDA_SUCCESS);
+    return context;
+  };
+  const auto active = [&] {
+    unsigned flags = 0;
+    int state = -1;
+    CHECK(get_state(0, &flags, &state) == CUDA_SUCCESS);
+    return state;
+  };
+
+  int device = -1;
+  ok(cudaGetDevice(&device));
+  CHECK(device == 0);
+  CHECK(current() == nullptr);
+  CHECK(active() == 0);
+
+  ok(cudaSetDevice(0));
+  CHECK(active() == 1);
+  CUcontext primary = nullptr;
+  CHECK(retain(&primary, 0) == CUDA_SUCCESS);
+  CHECK(current() == primary);
+  CHECK(set_current(nullptr) == CUDA_SUCCESS);
+  CHECK(current() == nullptr);
+  ok(cudaGetDevice(&device));
+  CHECK(current() == nullptr);
+  CHECK(release(0) == CUDA_SUCCESS);
+  CHECK(active() == 1);
+}
+
+void check_last_error() {
+  int count = 0;
+  ok(cudaGetDeviceCount(&count));
+  CHECK(cudaSetDevice(count) == cudaErrorInvalidDevice);
+  CHECK(in_background(cudaGetLastError).get() == cudaSuccess);
+  ok(cudaSetDevice(0));
+  CHECK(cudaPeekAtLastError() == cudaErrorInvalidDevice);
+  CHECK(cudaGetLastError() == cudaErrorInvalidDevice);
+  CHECK(cudaGetLastError() == cudaSuccess);
+  CHECK(std::string{cudaGetErrorName(cudaErrorPeerAccessAlreadyEnabled)} ==
+        "cudaErrorPeerAccessAlreadyEnabled");
+}
+
+void check_own_peer() {
+  int can = -1;
+  ok(cudaDeviceCanAccessPeer(&can, 0, 0));
+  CHECK(can == 0);
+  CHECK(cudaDeviceEnablePeerAccess(0, 0) == cudaErrorPeerAccessUnsupported);
+  CHECK(cudaGetLastError() == cudaErrorPeerAccessUnsupported);
+}
+
+void check_identity() {
+  cudaDeviceProp properties{};
+  ok(cudaGetDeviceProperties(&properties, 0));
+  int processors = 0;
+  ok(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0));
+  CHECK(processors == properties.multiProcessorCount);
+  std::string bus(32, '\0');
+  ok(cudaDeviceGetPCIBusId(bus.data(), 32, 0));
+  CHECK(std::stoi(bus.substr(5, 2), nullptr, 16) == properties.pciBusID);
+  int device = -1;
+  ok(cudaDeviceGetByPCIBusId(&device, bus.data()));
+  CHECK(device == 0);
+}
+
+void check_forked_child() {
+  const pid_t child = fork();
+  if (child == 0) {
+    void* memory = nullptr;
+    _exit(static_cast<int>(cudaMalloc(&memory, 16)));
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  CHECK(WEXITSTATUS(status) == cudaErrorInitializationError);
+}
+
+}  // namespace
+
+// Starting CUDA takes a second on a GPU, so each process checks many things.
+NCCLPP_RANK_PROGRAM(fresh_process) {
+  // Registered before CUDA starts, so it runs after CUDA has shut down.
+  std::atexit([] { std::printf("at exit: %s\n", cudaGetErrorName(cudaSetDevice(0))); });
+  check_contexts();
+  check_last_error();
+  check_own_peer();
+  check_identity();
+  check_forked_child();
+}
+
+TEST_CASE("CUDA: contexts, last errors, identity, fork and exit", "[gpu]") {
+  const auto result = support::require_ranks("fresh_process", 1);
+  INFO(result.report());
+  CHECK(result[0].printed("at exit: cudaErrorCudartUnloading"));
+}
+
+}  // namespace raw

@@ -1,0 +1,146 @@
+#include "raw.hpp"
+
+namespace raw {
+namespace {
+
+void check_groups(ncclComm_t comm) {
+  const stream s;
+  const buffer<> x{floats{1, 2}};
+  const buffer<> y{floats(2)};
+  CHECK(ncclGroupEnd() == ncclInvalidUsage);
+  CHECK(ncclAllReduce(x, y, 2, ncclFloat, ncclSum, nullptr, s) == ncclInvalidArgument);
+  CHECK(ncclBroadcast(x, y, 2, ncclFloat, 1, comm, s) == ncclInvalidArgument);
+  CHECK(std::string{ncclGetLastError(comm)}.find("invalid root") != std::string::npos);
+
+  // With one rank a collective is a copy, which does not wait for the group's end.
+  ok(ncclGroupStart());
+  ok(ncclAllReduce(x, y, 2, ncclFloat, ncclSum, comm, s));
+  CHECK(y.read(s) == floats{1, 2});
+  ok(ncclGroupEnd());
+
+  const buffer<> z{floats(2)};
+  ok(send_to_self(x, z, comm, s));
+  CHECK(z.read(s) == floats{1, 2});
+
+  // One bad call drops the whole group, and the next starts clean.
+  const buffer<> untouched{floats(2)};
+  ok(ncclGroupStart());
+  ok(send_to_self(x, untouched, comm, s));
+  CHECK(ncclSend(x, 2, ncclFloat, 5, comm, s) == ncclInvalidArgument);
+  CHECK(ncclGroupEnd() == ncclInvalidArgument);
+  CHECK(untouched.read(s) == floats{0, 0});
+  ok(send_to_self(x, untouched, comm, s));
+  CHECK(untouched.read(s) == floats{1, 2});
+}
+
+void check_premultiplied(ncclComm_t comm) {
+  const stream s;
+  const buffer<> x{floats{1, 2}};
+  float factor = 3;
+  ncclRedOp_t op = ncclSum;
+  ok(ncclRedOpCreatePreMulSum(&op, &factor, ncclFloat, ncclScalarHostImmediate, comm));
+  factor = 0;
+  CHECK(ncclAllReduce(x, x, 2, ncclInt32, op, comm, s) == ncclInvalidArgument);
+  ok(ncclAllReduce(x, x, 2, ncclFloat, op, comm, s));
+  ok(ncclRedOpDestroy(op, comm));
+  CHECK(x.read(s) == floats{3, 6});
+}
+
+void check_serialized(ncclComm_t comm) {
+  const stream first;
+  const stream second;
+  const buffer<> x{floats{1, 2}};
+  const buffer<> y{floats(2)};
+  gate closed{first};
+  ok(send_to_self(x, y, comm, first));
+  ok(send_to_self(x, y, comm, second));
+  CHECK(stays_busy(second));
+  closed.open();
+  CHECK(y.read(second) == floats{1, 2});
+}
+
+/// Ends the communicator.
+void check_graph_blocks_abort(ncclComm_t comm) {
+  const stream s;
+  const buffer<> x{floats{1, 2}};
+  const buffer<> y{floats(2)};
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  ok(cudaStreamBeginCapture(s, cudaStreamCaptureModeGlobal));
+  ok(send_to_self(x, y, comm, s));
+  ok(cudaStreamEndCapture(s, &graph));
+  ok(cudaGraphInstantiate(&executable, graph, 0));
+  ok(cudaGraphDestroy(graph));
+  ok(cudaGraphLaunch(executable, s));
+  CHECK(y.read(s) == floats{1, 2});
+  auto aborting = in_background([comm] { return ncclCommAbort(comm); });
+  CHECK(still_blocked(aborting, support::on_simulator() ? 100ms : 800ms));
+  ok(cudaGraphExecDestroy(executable));
+  CHECK(aborting.get() == ncclSuccess);
+}
+
+void check_non_blocking() {
+  const stream s;
+  const buffer<> x{floats{1, 2}};
+  const buffer<> y{floats(2)};
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclComm_t comm = nullptr;
+  config.minCTAs = 2;  // without maxCTAs
+  CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config) == ncclInvalidArgument);
+  config.minCTAs = NCCL_CONFIG_UNDEF_INT;
+  config.blocking = 0;
+  CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config) == ncclInProgress);
+  REQUIRE(comm != nullptr);
+  ok(settled(comm));
+  if (nccl_version() >= 22300) {
+    CHECK(send_to_self(x, y, comm, s) == ncclInProgress);
+    ok(settled(comm));
+    CHECK(y.read(s) == floats{1, 2});
+  }
+  // A bad argument kills it.
+  CHECK(ncclSend(x, 2, ncclFloat, 5, comm, s) == ncclInvalidArgument);
+  CHECK(async_error(comm) == ncclInvalidArgument);
+  CHECK(sum_in_place(x, comm, s) == ncclInvalidArgument);
+  ok(ncclCommAbort(comm));
+}
+
+/// Rank 1 never joins. Inside a group, init yields the handle before it blocks.
+void check_aborted_init() {
+  std::promise<ncclComm_t> handle;
+  auto init = in_background([&] {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm = nullptr;
+    ok(ncclGroupStart());
+    ok(ncclCommInitRankConfig(&comm, 2, new_id(), 0, &config));
+    handle.set_value(comm);
+    return ncclGroupEnd();
+  });
+  ncclComm_t comm = handle.get_future().get();
+  CHECK(still_blocked(init));
+  ok(ncclGroupStart());
+  ok(ncclCommAbort(comm));
+  CHECK(init.get() == ncclInternalError);
+  ok(ncclGroupEnd());
+}
+
+}  // namespace
+
+NCCLPP_RANK_PROGRAM(alone) {
+  ncclComm_t comm = nullptr;
+  ok(cudaSetDevice(0));
+  ok(ncclCommInitRank(&comm, 1, new_id(), 0));
+  check_groups(comm);
+  check_premultiplied(comm);
+  check_serialized(comm);
+  check_graph_blocks_abort(comm);
+  check_non_blocking();
+  if (nccl_version() >= 22200) check_aborted_init();
+}
+
+TEST_CASE("NCCL: one rank", "[gpu]") {
+  support::launch_options options;
+  options.time_limit = 30s;
+  support::require_ranks("alone", 1, options);
+}
+
+}  // namespace raw
