@@ -122,8 +122,10 @@ void scale(ncclDataType_t type, std::byte* data, std::size_t bytes, const any_el
     const auto by = load<element>(factor.data());
     for (std::size_t at = 0; at < bytes; at += sizeof(element)) {
       const element value = combine(ncclProd, load<element>(data + at), by);
-      if (std::memcmp(data + at, &value, sizeof value) == 0) continue;
-      std::memcpy(data + at, &value, sizeof value);
+      const auto* const result = reinterpret_cast<const std::byte*>(&value);
+      if (std::memcmp(data + at, result, sizeof value) != 0) {
+        std::memcpy(data + at, result, sizeof value);
+      }
     }
   });
 }

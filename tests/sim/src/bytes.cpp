@@ -27,7 +27,7 @@ block::~block() {
 std::byte* map_pages(std::size_t size, bool accessible) {
   void* pages = mmap(nullptr, size, accessible ? PROT_READ | PROT_WRITE : PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc{};  // NOLINT(performance-no-int-to-ptr)
+  if (pages == MAP_FAILED) throw std::bad_alloc{};
   // Reading untouched memory then maps one huge zero page instead of 512 small ones.
   if (accessible && size >= lazy_from) madvise(pages, size, MADV_HUGEPAGE);
   return static_cast<std::byte*>(pages);

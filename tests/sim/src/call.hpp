@@ -64,7 +64,7 @@ bool in_forked_child();
 class body_ref {
  public:
   template <class Body>
-  body_ref(const Body& body)  // NOLINT(google-explicit-constructor)
+  body_ref(const Body& body)
       : body_{&body}, call_{[](const void* b) { (*static_cast<const Body*>(b))(); }} {}
   void operator()() const { call_(body_); }
 

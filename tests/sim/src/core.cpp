@@ -52,11 +52,13 @@ scheduler& the_scheduler() {
 
 void sleep_on(std::condition_variable& condition, clock::time_point deadline = never) {
   std::unique_lock<std::mutex> held{big_lock(), std::adopt_lock};
+  // NOLINTBEGIN(bugprone-spuriously-wake-up-functions): every caller loops
   if (deadline == never) {
     condition.wait(held);
   } else {
     condition.wait_until(held, deadline);
   }
+  // NOLINTEND(bugprone-spuriously-wake-up-functions)
   held.release();
 }
 

@@ -107,7 +107,7 @@ std::uintptr_t next_id();
 
 template <class Handle>
 Handle to_handle(std::uintptr_t id) {
-  return reinterpret_cast<Handle>(id);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<Handle>(id);
 }
 inline std::uintptr_t to_id(const void* handle) { return reinterpret_cast<std::uintptr_t>(handle); }
 

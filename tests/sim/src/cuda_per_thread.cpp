@@ -6,12 +6,10 @@
 namespace ncclpp::sim::detail {
 
 // cuda_runtime_api.h lacks these two before CUDA 12.8 and 12.5.
-// NOLINTBEGIN(readability-redundant-declaration)
 extern "C" cudaError_t cudaStreamGetDevice(cudaStream_t, int*);
 extern "C" cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned,
                                                         unsigned long long,
                                                         cudaDriverEntryPointQueryResult*);
-// NOLINTEND(readability-redundant-declaration)
 
 namespace {
 

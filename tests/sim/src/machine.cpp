@@ -203,7 +203,7 @@ void read_hardware_settings(machine_state& m) {
 }  // namespace
 
 std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
@@ -224,7 +224,6 @@ void rebuild_machine(std::optional<int> devices) {
     delete current_machine;
   }
   current_machine = new machine_state;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe)
   const char* const list = devices ? nullptr : std::getenv("CUDA_VISIBLE_DEVICES");
   const int count = devices ? *devices : setting{"NCCLPP_SIM_DEVICES"}.number_or(4, max_devices);
   for (const int physical : visible_devices(count, list)) {

@@ -66,7 +66,6 @@ void drop_work(stream_state& stream) {
 }  // namespace
 
 stream_ptr find_stream(cudaStream_t handle, int device) {
-  // NOLINTBEGIN(performance-no-int-to-ptr)
   if (handle == nullptr) handle = per_thread_default() ? cudaStreamPerThread : cudaStreamLegacy;
   if (handle == cudaStreamLegacy) {
     return special_stream(device_at(device).legacy_stream, device, true);
@@ -74,7 +73,6 @@ stream_ptr find_stream(cudaStream_t handle, int device) {
   if (handle == cudaStreamPerThread) {
     return special_stream(this_thread().own_streams[device], device, false);
   }
-  // NOLINTEND(performance-no-int-to-ptr)
   const auto found = machine().streams.find(to_id(handle));
   if (found != machine().streams.end()) return found->second;
   misuse("the stream is destroyed, or never existed");

@@ -31,7 +31,9 @@ void reset();
 /// The same, with this many GPUs, all visible.
 void reset(int devices);
 
+/// The states of the CUDA driver.
 enum class driver { working, missing, no_gpu, too_old };
+
 /// Makes CUDA fail as it does with that driver.
 void set_driver(driver state);
 /// Sets the CUDA version that the driver reports (12040). cudaStreamGetDevice needs 12080.
@@ -40,7 +42,9 @@ void set_driver_version(int version);
 /// 2.22 a group does not defer an abort, and collectives connect during init.
 void set_nccl_version(int code);
 
+/// Sets the name in the device's properties.
 void set_device_name(int device, std::string_view name);
+/// Sets an attribute, and the property that mirrors it. The defaults are an H100's.
 void set_device_attribute(int device, cudaDeviceAttr attribute, int value);
 /// Sets the device's capacity (80 GiB by default), and how much of it other processes hold.
 void set_device_memory(int device, std::size_t total, std::size_t held_by_others = 0);
@@ -110,18 +114,20 @@ void corrupt_peer_copies(int from, int to);
 
 /// Calls since reset(), of one function or (with no name) of all.
 std::uint64_t calls(std::string_view function = {});
+/// The same, for the calling thread only.
 std::uint64_t calls_on_this_thread(std::string_view function = {});
 
 /// What the program has created and not released.
 struct resources {
-  std::size_t allocations = 0;  ///< device, pool, managed, pinned and NCCL memory
-  std::size_t streams = 0;
-  std::size_t events = 0;
-  std::size_t graphs = 0;  ///< graphs and executable graphs
-  std::size_t communicators = 0;
+  std::size_t allocations = 0;    ///< device, pool, managed, pinned and NCCL memory
+  std::size_t streams = 0;        ///< not the default streams
+  std::size_t events = 0;         ///< timed or not
+  std::size_t graphs = 0;         ///< graphs and executable graphs
+  std::size_t communicators = 0;  ///< ranks, until the last one in the process is freed
   std::size_t registrations = 0;  ///< NCCL buffers and windows, and cudaHostRegister
   std::size_t ops = 0;            ///< pre-multiplied sums
 
+  /// All of them together.
   [[nodiscard]] std::size_t total() const {
     return allocations + streams + events + graphs + communicators + registrations + ops;
   }
@@ -131,7 +137,9 @@ resources live();
 /// Calls that would be undefined on real hardware: a dead handle, a double free, a communicator
 /// freed under a thread that is using it. Each is also reported on standard error.
 std::size_t misuses();
+/// Whether this process has made the device's primary context.
 bool has_context(int device);
+/// Whether access is on, whoever enabled it.
 bool peer_access_enabled(int from, int to);
 /// The calling thread's depth of ncclGroupStart.
 int group_depth();
