@@ -34,9 +34,9 @@ function(ncclpp_find_cuda_runtime)
     return()
   endif()
 
-  # CUDA 12's wheels spread what cuda_runtime.h and cuda_fp16.h include over three packages.
+  # CUDA 12's wheels spread the toolkit's include folder over several packages.
   set(directories "${CUDARuntime_INCLUDE_DIR}")
-  foreach(sibling cuda_nvcc cuda_cccl)
+  foreach(sibling cuda_nvcc cuda_cccl nvtx)
     get_filename_component(directory "${CUDARuntime_INCLUDE_DIR}/../../${sibling}/include" ABSOLUTE)
     if(IS_DIRECTORY "${directory}")
       list(APPEND directories "${directory}")

@@ -30,7 +30,7 @@ function(ncclpp_fetch_vendors)
     # CUDA 12, because more drivers can run it.
     set(folder "${NCCLPP_FETCH_DIR}/cuda")
     ncclpp_fetch_into("${folder}" ${pip} "${folder}" nvidia-cuda-runtime-cu12==12.9.79
-      nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-cccl-cu12==12.9.27)
+      nvidia-cuda-nvcc-cu12==12.9.86 nvidia-cuda-cccl-cu12==12.9.27 nvidia-nvtx-cu12==12.9.79)
     foreach(stale INCLUDE_DIR CRT_DIR LIBRARY)
       unset(CUDARuntime_${stale} CACHE)
     endforeach()
