@@ -129,6 +129,7 @@ class issue {
       gpu_.enter(b->comm->device, b->context());
       b->link().leave_bridge(b->context());
     }
+    handed_over_ = true;
   }
 
   static cudaStream_t stream_for(batch& b, const pending_call& call) {
@@ -183,7 +184,7 @@ class issue {
   [[noreturn]] NCCLPP_COLD void throw_failure() {
     first_cause first{/*told=*/true};
     for_each_watched([&](batch&, monitor& m) { first.consider(m); });
-    if (first.get() != nullptr && group_ != nullptr) fail_all(first.get()->cause);
+    if (first.get() != nullptr && !handed_over_) fail_all(first.get()->cause);
     if (group_ != nullptr) (void)group_->end();
     first.throw_if_any();
     if (!unmatched_) throw_fault(*error_);
@@ -196,6 +197,7 @@ class issue {
   nccl_group* const group_;
   device_scope gpu_;
   std::optional<fault> error_;
+  bool handed_over_ = false;
   bool unmatched_ = false;
 };
 

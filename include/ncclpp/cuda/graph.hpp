@@ -48,14 +48,15 @@ class graph_state : public release_list, public std::enable_shared_from_this<gra
 
   void launch(const stream_ref& stream, call_site where) {
     const error_context context{"graph::launch", where, -1, device_};
-    const stream_info& on = access::state(stream);
+    stream_info on = access::state(stream);
     if (thread_scopes.group != nullptr) refuse(context, "a graph cannot be launched in a group");
     if (on.device >= 0 && on.device != device_) {
       refuse<device_mismatch_error>(context, "stream is on GPU ", on.device, ", graph on GPU ",
                                     device_);
     }
     const device_scope scope{cuda_, device_, context};
-    launch_through(0, {stream, context});
+    on.device = device_;
+    launch_through(0, {access::construct<stream_ref>(on), context});
   }
 
   void retire() noexcept {

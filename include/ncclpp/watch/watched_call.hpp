@@ -142,7 +142,7 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   pending_call call = call_without_data(call_kind::graph_launch, where);
   call.stream = access::state(stream);
   // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
-  const bool tracked = call.stream.device < 0 || call.stream.device == link.device;
+  const bool tracked = call.stream.device == link.device;
   call_streams.clear();
   if (tracked && prepare(*this, {&call, 1}, context)) {
     refuse(context, "a graph cannot be launched on a stream that is being captured");
@@ -151,8 +151,12 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   tell_peers(*this, {&call, 1});
   try {
     launch();
-  } catch (const std::exception& caught) {
+  } catch (const cuda_error& caught) {
     fail(fault_of(caught, context));
+  } catch (...) {
+    // Another communicator in the graph refused, which leaves this one as it was.
+    finish(*this, context);
+    throw;
   }
   finish(*this, context);
   throw_if_failed();
