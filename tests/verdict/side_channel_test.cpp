@@ -113,7 +113,8 @@ TEST_CASE("a death is noticed while the coordinator is frozen") {
 TEST_CASE("a child has its own ranks and verdict, and outlives its parent and coordinator") {
   socket_job job{4};
   std::vector<end_of_channel> odd;
-  for (const int rank : {3, 1}) odd.emplace_back(job[rank].channel->child(7, rank == 3 ? 0 : 1, 2));
+  for (const int rank : {3, 1})
+    odd.emplace_back(job[rank].channel->child(7, rank == 3 ? 0 : 1, 2, {}));
   for (int rank = 0; rank < 4; ++rank) job[rank].exits();
   odd[1].calls(all_reduce(), true);
   odd[1].channel->explain(timed_out());

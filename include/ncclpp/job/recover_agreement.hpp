@@ -54,7 +54,7 @@ class regrouping {
     }
     rank_ = static_cast<int>(seat - survivors.begin());
     previous_ranks_ = in_first_terms(survivors);
-    auto next = channel_->descendant(tag_of(*told.plan), rank_, size());
+    auto next = channel_->descendant(tag_of(*told.plan), rank_, size(), own->check());
     next->succeed(std::move(channel_));
     channel_ = std::move(next);
     bid(told.plan->outsiders);
@@ -77,6 +77,12 @@ class regrouping {
     }
     const rulings told = own->told();
     return told.verdict || told.offer.empty() ? std::nullopt : std::optional{told.offer};
+  }
+
+  /// Why the present attempt has failed, as far as is known.
+  [[nodiscard]] std::string verdict() const {
+    const auto known = channel_->own() != nullptr ? channel_->own()->told().verdict : nullptr;
+    return known ? known->message : "";
   }
 
   /// The present attempt works. Its next failure is the program's to handle.

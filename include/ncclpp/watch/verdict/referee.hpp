@@ -4,8 +4,8 @@
 /// Turns the statements of a communicator's ranks into one verdict for all of them.
 
 #include <ncclpp/watch/verdict/comparison.hpp>
+#include <ncclpp/watch/verdict/holdup.hpp>
 #include <ncclpp/watch/verdict/quorum.hpp>
-#include <ncclpp/watch/verdict/stall.hpp>
 
 #include <map>
 #include <memory>
@@ -230,8 +230,8 @@ class referee {
     return {ranks.begin(), ranks.end()};
   }
 
-  stall::evidence evidence(clock::time_point now) const {
-    stall::evidence known{seats_, {}, unanswered(), now};
+  holdup::evidence evidence(clock::time_point now) const {
+    holdup::evidence known{seats_, {}, unanswered(), now};
     for (const auto& [which, each] : lanes_) {
       if (!which.is_pair()) continue;
       const std::uint64_t sent = each.tip_of(which.from).position;
@@ -249,11 +249,11 @@ class referee {
     }
     const int plaintiff = hearing_->plaintiff;
     const fault* const seen = grievance_of(plaintiff);
-    const stall::evidence known = evidence(now);
+    const holdup::evidence known = evidence(now);
     hearing_.reset();
     if (verdict_ || seen == nullptr) return;
     if (seen->kind == fault_kind::timeout) {
-      rule(stall{known, plaintiff}.verdict(*seen, difference_.get()));
+      rule(holdup{known, plaintiff}.verdict(*seen, difference_.get()));
     } else if (seen->kind == fault_kind::transport || !known.unanswered.empty()) {
       rule(transport_verdict(seats_, plaintiff, *seen,
                              {known.unanswered.begin(), known.unanswered.end()},
@@ -276,11 +276,11 @@ class referee {
     call_roll(out);
     if (now < hearing_->ends && !unanswered().empty()) return;
 
-    const stall::evidence known = evidence(now);
+    const holdup::evidence known = evidence(now);
     hearing_.reset();
     for (const int rank : asking) {
       told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, stall{known, rank}.culprits())};
+      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.culprits())};
     }
   }
 

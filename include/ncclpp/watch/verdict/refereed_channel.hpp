@@ -144,14 +144,15 @@ class refereed_channel final : public peer_channel {
     return look_ahead().peers_busy;
   }
 
-  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size) override {
-    return descendant(tag, rank, size);
+  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                      std::optional<call_check> check) override {
+    return descendant(tag, rank, size, check);
   }
 
   /// `child`, with its type.
-  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size) const {
-    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size,
-                                              venue_ ? witness_->check() : std::nullopt);
+  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size,
+                                               std::optional<call_check> check) const {
+    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size, check);
   }
 
   /// \name For recovery

@@ -15,7 +15,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// The analysis of one stuck call. Views its arguments.
-class stall {
+class holdup {
  public:
   struct evidence {
     const seating& seats;
@@ -25,7 +25,7 @@ class stall {
     clock::time_point now;
   };
 
-  stall(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
+  holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
     for (int rank = 0; rank < seats_.size(); ++rank) {
       fewest_ = (std::min)(fewest_, seats_[rank].collectives);
     }
