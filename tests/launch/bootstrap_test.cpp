@@ -3,6 +3,9 @@
 #include "jobs.hpp"
 
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <csignal>
+#include <set>
+#include <sstream>
 
 namespace {
 
@@ -42,12 +45,24 @@ class hand_started {
   std::deque<support::process> ranks;
 };
 
-// The number of TCP sockets that listen on a host which runs nothing but the job.
-std::size_t listening_ports(const support::two_hosts& hosts, int host) {
+// The TCP ports of a host that runs nothing but the test's jobs, in ascending order.
+std::set<int> listening_ports(const support::two_hosts& hosts, int host) {
   const support::outcome listing =
-      support::run(hosts.on(host, {"ss", "--listening", "--tcp", "--no-header"}));
+      support::run(hosts.on(host, {"ss", "--listening", "--tcp", "--numeric", "--no-header"}));
   REQUIRE(listing.ok());
-  return static_cast<std::size_t>(std::count(listing.output.begin(), listing.output.end(), '\n'));
+  std::set<int> ports;
+  std::istringstream words{listing.output};
+  for (std::string skip, local; words >> skip >> skip >> skip >> local >> skip;) {
+    ports.insert(std::stoi(local.substr(local.rfind(':') + 1)));
+  }
+  return ports;
+}
+
+// While it waits, rank 0 listens for the rendezvous and, on an ephemeral port, for the side
+// channel.
+int rendezvous_port(const support::two_hosts& hosts) {
+  REQUIRE(support::eventually([&] { return listening_ports(hosts, 0).size() == 2; }));
+  return *listening_ports(hosts, 0).begin();
 }
 
 }  // namespace
@@ -156,16 +171,16 @@ TEST_CASE("a job on one host listens on no port") {
       return support::run(hosts.on(0, {"ss", "--listening", "--unix", "--no-header"}))
           .printed("@ncclpp-");
     }));
-    CHECK(listening_ports(hosts, 0) == 0);
+    CHECK(listening_ports(hosts, 0).empty());
   }
   SECTION("once its ranks have met, if it does not") {
     job.shared["MASTER_ADDR"] = hosts.ipv4(0);
     job.start(0, held);
-    REQUIRE(support::eventually([&] { return listening_ports(hosts, 0) > 0; }));
+    rendezvous_port(hosts);
   }
   job.start(1, held);
   for (const support::process& each : job.ranks) REQUIRE(each.wait_for_output("sum 3"));
-  CHECK(listening_ports(hosts, 0) == 0);
+  CHECK(listening_ports(hosts, 0).empty());
   support::write_file(folder.path() + "/go", "");
   jobs::finish(job.ranks);
 }
@@ -197,11 +212,11 @@ TEST_CASE("ranks that cannot meet across hosts say why") {
     job.check_all_print("MASTER_ADDR");
   }
   SECTION("a port that another job holds") {
-    hand_started other = hand_started{2};
+    hand_started other{2};
     other.shared = job.shared;
     other.start(0, hosts.on(0, jobs::probe()),
                 {{"NCCLPP_JOB_ID", "other"}, {"NCCLPP_CONNECT_TIMEOUT", "40s"}});
-    REQUIRE(support::eventually([&] { return listening_ports(hosts, 0) == 2; }));
+    rendezvous_port(hosts);
     start(0);
     job.check_all_print("another program does. The port is from MASTER_ADDR and MASTER_PORT");
   }
@@ -217,4 +232,56 @@ TEST_CASE("a job meets once a partition has healed") {
   }));
   hosts.heal();
   jobs::check_ranks(jobs::finish(job.ranks), "environment", 4);
+}
+
+TEST_CASE("rank 0 moves to another port if the one that it would choose is taken") {
+  const support::two_hosts hosts;
+  hand_started job{2, hosts.ipv4(0)};
+  job.shared["TORCHELASTIC_RUN_ID"] = "none";
+  job.start(0, hosts.on(0, jobs::probe()));
+  const int favourite = rendezvous_port(hosts);
+  job.ranks.clear();
+
+  hand_started other{2, hosts.ipv4(0)};
+  support::process& squatter =
+      other.start(0, hosts.on(0, jobs::probe()), {{"MASTER_PORT", std::to_string(favourite)}});
+  REQUIRE(rendezvous_port(hosts) == favourite);
+  SECTION("by another job") {}
+  SECTION("by something silent") { squatter.signal(SIGSTOP); }
+
+  for (const int rank : {1, 0}) job.start(rank, hosts.on(rank, jobs::probe()));
+  jobs::check_ranks(jobs::finish(job.ranks), "torchrun", 2);
+  CHECK(squatter.running());
+}
+
+TEST_CASE("strangers at every port harm a job neither as it starts nor as it runs") {
+  const support::two_hosts hosts;
+  const support::scratch_folder folder;
+  const command held = jobs::probe({"hold=" + folder.path() + "/go"});
+  std::deque<support::process> strangers;
+  const auto pester = [&](int host) {
+    const std::string script = R"(
+      exec 3<>"$0" 4<>"$0" 5<>"$0" || exit
+      printf 'GET / HTTP/1.1\r\n\r\n' >&4
+      printf '\377%.0s' {1..64} >&5
+      echo connected; exec sleep 60)";
+    const std::set<int> ports = listening_ports(hosts, host);
+    REQUIRE_FALSE(ports.empty());
+    for (const int port : ports) {
+      const std::string target = fmt::format("/dev/tcp/{}/{}", hosts.ipv4(host), port);
+      strangers.emplace_back(hosts.on(1 - host, {"bash", "-c", script, target}));
+      REQUIRE(strangers.back().wait_for_output("connected"));
+    }
+  };
+
+  hand_started job{2, hosts.ipv4(0)};
+  job.start(0, hosts.on(0, held));
+  rendezvous_port(hosts);
+  pester(0);
+  job.start(1, hosts.on(1, held));
+  for (const support::process& each : job.ranks) REQUIRE(each.wait_for_output("sum 3"));
+  pester(0);
+  pester(1);
+  support::write_file(folder.path() + "/go", "");
+  jobs::finish(job.ranks);
 }

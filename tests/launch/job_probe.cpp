@@ -7,7 +7,7 @@
 //     device=N                       use that GPU
 //     twice                          connect again while the first communicator lives
 //     crash                          rank 1 dies before connecting, until torchrun has restarted it
-//     hold=PATH                      once connected, wait for that file
+//     hold=PATH                      once connected, wait for that file and all-reduce again
 
 #include <ncclpp/ncclpp.hpp>
 
@@ -15,7 +15,6 @@
 #include <ncclpp/mpi.hpp>
 #endif
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <map>
@@ -71,9 +70,11 @@ void probe(const arguments& given) {
   }
   fmt::print("{} rank {}/{}: sum {} on GPU {}\n", job.launcher(), comm.rank(), comm.size(), sum,
              comm.device().index());
-  while (given.count("hold") != 0 && ::access(given.at("hold").c_str(), F_OK) != 0) {
+  if (given.count("hold") == 0) return;
+  while (::access(given.at("hold").c_str(), F_OK) != 0) {
     std::this_thread::sleep_for(std::chrono::milliseconds{10});
   }
+  sum_over(comm);
 }
 
 }  // namespace

@@ -14,12 +14,12 @@ std::string launcher_that_says(const command& names, const std::string& banner) 
       return name;
     }
   }
-  SKIP("no " << names.front() << " is installed");
+  SKIP("no " << names.front() << " that says \"" << banner << "\" is installed");
   return {};
 }
 
 command open_mpi(int size) {
-  return {launcher_that_says({"mpirun.openmpi", "mpirun"}, "Open MPI"),
+  return {launcher_that_says({"mpirun.openmpi", "mpirun"}, "open-mpi.org"),
           "--oversubscribe",
           "--bind-to",
           "none",
@@ -49,7 +49,7 @@ command open_mpi_for_linked_probe(int size) {
   const std::string linked = NCCLPP_TEST_MPIEXEC;
   if (linked.empty()) SKIP("CMake found no MPI to build with");
   if (support::under_sanitizer()) SKIP("MPI is not clean under sanitizers");
-  launcher_that_says({linked}, "Open");
+  launcher_that_says({linked}, "open-mpi.org");
   return {linked, "--oversubscribe", "--bind-to", "none", "-n", std::to_string(size)};
 }
 

@@ -21,7 +21,7 @@ class two_hosts {
   using command = std::vector<std::string>;
 
   two_hosts() {
-    for (const char* program : {"unshare", "nsenter", "ip"}) {
+    for (const char* program : {"unshare", "nsenter", "ip", "ss", "hostname"}) {
       if (!has_program(program)) SKIP("two hosts need the program " << program);
     }
     for (const int host : {0, 1}) {

@@ -28,9 +28,13 @@ inline int device_for(const cuda_table& cuda, int local_rank, const error_contex
 }
 
 /// Spares the other ranks the wait for one that cannot take part, if they can be found soon.
-inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds timeout) {
+inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds timeout,
+                        const error_context& context) {
   arrival self = describe_rank(plan.place, {}, 0);
   self.problem = problem.what();
+  if (const std::string own = heading(context); self.problem.rfind(own, 0) == 0) {
+    self.problem.erase(0, own.size());
+  }
   try {
     rendezvous{plan, self, wait_limit{(std::min)(timeout, reception::linger)}}.run({}, {});
   } catch (const rendezvous_error&) {
@@ -56,7 +60,7 @@ inline std::shared_ptr<comm_state> join_job(const api_table& api, const job_plan
                 context.device);
     self = describe_rank(plan.place, bus_id.data(), version);
   } catch (const error& problem) {
-    if (plan.place.size > 1) excuse_rank(plan, problem, settings.connect_timeout);
+    if (plan.place.size > 1) excuse_rank(plan, problem, settings.connect_timeout, context);
     throw;
   }
 

@@ -12,12 +12,10 @@ NCCLPP_BEGIN_NAMESPACE
 
 /// A process's place in its job.
 struct placement {
-  int rank = 0;
-  int size = 1;
-  /// Its index among the ranks of its host, which picks its GPU.
-  int local_rank = 0;
-  /// The number of ranks on its host, or 0 if unknown. If that is all of them, no port is opened.
-  int local_size = 0;
+  int rank = 0;        ///< From 0.
+  int size = 1;        ///< The number of ranks.
+  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
+  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
 };
 
 namespace detail {
