@@ -1,0 +1,179 @@
+#pragma once
+
+/// \file
+/// Who holds the GPUs' memory, and who is stuck.
+
+#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/health/detail/inventory.hpp>
+#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/health/report.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace health::detail {
+
+// Drivers keep a little memory for themselves, and a context takes some hundred megabytes.
+inline bool substantial(std::uint64_t bytes, const gpu_info& gpu) {
+  return bytes > (std::max)(gibibyte, gpu.memory_total.value_or(0) / 20);
+}
+
+// Memory in use that NVML puts down to no process. Zero if it gave no full account.
+inline std::uint64_t orphaned_memory(const gpu_info& gpu) {
+  if (!gpu.memory_used || !gpu.memory_by_process) return 0;
+  std::uint64_t rest = *gpu.memory_used;
+  for (const auto& [pid, bytes] : *gpu.memory_by_process)
+    rest -= (std::min)(rest, bytes.value_or(rest));
+  return substantial(rest, gpu) ? rest : 0;
+}
+
+inline bool in_use(const gpu_info& gpu) {
+  return gpu.memory_by_process ? !gpu.memory_by_process->empty()
+                               : substantial(gpu.memory_used.value_or(0), gpu);
+}
+
+inline bool holds(const process_info& process, const gpu_info& gpu) {
+  const std::vector<std::string>& files = process.device_files;
+  if (!gpu.minor) return !files.empty();
+  return std::count(files.begin(), files.end(), fmt::format("/dev/nvidia{}", *gpu.minor)) > 0;
+}
+
+// A process on its way out has already given up its files, but sleeps inside the driver.
+inline bool stuck_on_gpu(const process_info& process) {
+  const auto inside = [&](const char* prefix) { return starts_with(process.wait_channel, prefix); };
+  return process.stuck && (!process.device_files.empty() || inside("nvidia") || inside("nv_") ||
+                           inside("_nv") || inside("uvm_") || inside("os_acquire_"));
+}
+
+inline std::vector<const process_info*> holders_of(const report& node,
+                                                   const std::vector<int>& gpus) {
+  std::vector<const process_info*> holders;
+  for (const process_info& process : node.processes) {
+    const auto held = [&](int number) { return holds(process, gpu_at(node, number)); };
+    if (std::any_of(gpus.begin(), gpus.end(), held)) holders.push_back(&process);
+  }
+  return holders;
+}
+
+inline std::string holders_text(const std::vector<const process_info*>& holders) {
+  if (holders.empty()) return "no visible process has the device files open";
+  std::vector<std::string> names;
+  names.reserve(holders.size());
+  for (const process_info* process : holders) {
+    names.push_back(process_text(*process) + (process->stuck ? " stuck" : ""));
+  }
+  return "device files held by " + list_text(names);
+}
+
+inline void diagnose_orphaned_memory(const report& node, findings& all) {
+  const std::vector<int> gpus =
+      gpus_where(node, [](const gpu_info& gpu) { return orphaned_memory(gpu) > 0; });
+  if (gpus.empty()) return;
+  std::vector<std::string> amounts;
+  bool crippling = false;
+  for (const int number : gpus) {
+    const gpu_info& gpu = gpu_at(node, number);
+    amounts.push_back(fmt::format("{} on GPU {}", size_text(orphaned_memory(gpu)), number));
+    crippling = crippling || orphaned_memory(gpu) > gpu.memory_total.value_or(0) / 4;
+  }
+  const auto holders = holders_of(node, gpus);
+  std::vector<std::string> evidence{list_text(amounts, 8), holders_text(holders)};
+  const bool blind = node.host.container || node.host.processes_hidden;
+  const bool wedged = std::any_of(holders.begin(), holders.end(), [](auto* p) { return p->stuck; });
+  const bool doomed = std::any_of(all.begin(), all.end(), [](auto& f) { return f.needs_reboot; });
+
+  const char* advice = "Reset each GPU (nvidia-smi --gpu-reset); if that fails, reboot.";
+  if (doomed || wedged) {
+    advice = "A reboot frees it.";
+  } else if (blind) {
+    advice = "Run the doctor as root on the host to see the owner. It may be somebody else's job.";
+  } else if (!holders.empty()) {
+    advice = "End those of the holders that a job left behind. If the memory stays, reset the GPU.";
+  }
+  if (blind) {
+    evidence.emplace_back(node.host.container ? "processes outside this container are invisible"
+                                              : "other users' processes are closed to this user");
+  }
+  add(all, crippling && !blind ? severity::failure : severity::warning, "memory_orphaned",
+      fmt::format("Memory is held on {} with no process listed", gpus_text(gpus)), evidence, advice,
+      gpus)
+      .needs_reboot = wedged && crippling && !blind;
+}
+
+inline void diagnose_users(const report& node, findings& all) {
+  const std::vector<int> gpus = gpus_where(node, in_use);
+  if (gpus.empty()) return;
+  std::vector<std::string> users;
+  bool all_named = true;
+  for (const int number : gpus) {
+    const gpu_info& gpu = gpu_at(node, number);
+    if (!gpu.memory_by_process) {
+      users.push_back(fmt::format("{} used on GPU {}", size_text(*gpu.memory_used), number));
+      all_named = false;
+      continue;
+    }
+    for (const auto& [pid, bytes] : *gpu.memory_by_process) {
+      const process_info* const process = find_process(node, pid);
+      all_named = all_named && process != nullptr;
+      users.push_back(fmt::format("{} holds {} on GPU {}",
+                                  process != nullptr
+                                      ? process_text(*process)
+                                      : fmt::format("pid {}, invisible from here,", pid),
+                                  bytes ? size_text(*bytes) : "memory", number));
+    }
+  }
+  std::vector<std::string> evidence{list_text(users, 4, "; ")};
+  if (!all_named) evidence.push_back(holders_text(holders_of(node, gpus)));
+  add(all, severity::note, "gpu_in_use",
+      gpus_text(gpus) + (gpus.size() == 1 ? " is in use" : " are in use"), evidence,
+      "If the node should be idle, end these processes.", gpus);
+}
+
+inline std::vector<std::string> one_a_line(std::vector<std::string> items) {
+  constexpr std::size_t most = 3;
+  if (items.size() > most) {
+    items[most - 1] += fmt::format(", and {} more", items.size() - most);
+    items.resize(most);
+  }
+  return items;
+}
+
+inline void diagnose_stuck(const report& node, findings& all) {
+  std::vector<std::string> on_gpu;
+  std::vector<std::string> elsewhere;
+  for (const process_info& process : node.processes) {
+    if (!process.stuck) continue;
+    (stuck_on_gpu(process) ? on_gpu : elsewhere)
+        .push_back(process_text(process) +
+                   (process.wait_channel.empty() ? "" : " in " + process.wait_channel));
+  }
+  if (!on_gpu.empty()) {
+    const bool doomed = std::any_of(all.begin(), all.end(), [](auto& f) { return f.needs_reboot; });
+    add(all, severity::warning, "process_stuck",
+        count_text(on_gpu.size(), "GPU process", "es") + " stuck in state D", one_a_line(on_gpu),
+        doomed ? "No signal ends a process in this state; the reboot does."
+               : "No signal ends a process in this state. Check again in a minute, and reboot if "
+                 "it stays.");
+  }
+  if (!elsewhere.empty()) {
+    add(all, severity::note, "process_blocked",
+        count_text(elsewhere.size(), "other process", "es") + " in state D", one_a_line(elsewhere),
+        "If this lasts, check the disks and network file systems.");
+  }
+}
+
+inline void diagnose_processes(const report& node, findings& all) {
+  diagnose_orphaned_memory(node, all);
+  diagnose_stuck(node, all);
+  diagnose_users(node, all);
+}
+
+}  // namespace health::detail
+NCCLPP_END_NAMESPACE

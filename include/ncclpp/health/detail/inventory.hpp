@@ -1,0 +1,134 @@
+#pragma once
+
+/// \file
+/// Joins what /sys, NVML and CUDA each saw into one list of GPUs, and finds the links between them.
+
+#include <ncclpp/core/config.hpp>
+#include <ncclpp/health/limits.hpp>
+#include <ncclpp/health/report.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace health::detail {
+
+inline bool off_bus(const gpu_info& gpu) { return gpu.pci && gpu.pci->off_bus; }
+inline bool unreachable(const gpu_info& gpu) {
+  return off_bus(gpu) || gpu.nvml.bad() || gpu.cuda.bad();
+}
+inline bool usable(const gpu_info& gpu) {
+  return gpu.cuda.result == outcome::passed && !unreachable(gpu) && !gpu.copy.bad();
+}
+
+// Finds the row of each sighting, adding rows as needed. A broken GPU may not tell its bus id. It
+// is then taken for one that nobody has claimed: any that is known to be broken, or else the next,
+// provided that the numbers leave no choice.
+inline std::vector<std::size_t> rows_of(std::vector<gpu_info>& gpus,
+                                        const std::vector<gpu_info>& sightings) {
+  std::vector<std::size_t> unclaimed;
+  for (std::size_t row = 0; row < gpus.size(); ++row) {
+    const gpu_info& gpu = gpus[row];
+    const auto same = [&](const gpu_info& seen) { return seen.bus_id == gpu.bus_id; };
+    const bool claimed =
+        !gpu.bus_id.empty() && std::any_of(sightings.begin(), sightings.end(), same);
+    if (!claimed && (!gpu.pci || gpu.pci->driver == "nvidia" || off_bus(gpu)))
+      unclaimed.push_back(row);
+  }
+  const auto nameless = std::count_if(sightings.begin(), sightings.end(),
+                                      [](const gpu_info& seen) { return seen.bus_id.empty(); });
+  if (unclaimed.size() != static_cast<std::size_t>(nameless)) {
+    const auto sound = [&](std::size_t row) { return !unreachable(gpus[row]); };
+    unclaimed.erase(std::remove_if(unclaimed.begin(), unclaimed.end(), sound), unclaimed.end());
+  }
+
+  std::vector<std::size_t> rows;
+  auto next = unclaimed.begin();
+  for (const gpu_info& seen : sightings) {
+    const auto same = [&](const gpu_info& gpu) { return gpu.bus_id == seen.bus_id; };
+    std::size_t row = gpus.size();
+    if (!seen.bus_id.empty()) {
+      row = static_cast<std::size_t>(std::find_if(gpus.begin(), gpus.end(), same) - gpus.begin());
+    } else if (next != unclaimed.end()) {
+      row = *next++;
+    }
+    if (row == gpus.size()) gpus.emplace_back().bus_id = seen.bus_id;
+    rows.push_back(row);
+  }
+  return rows;
+}
+
+inline void fill_identity(gpu_info& gpu, const gpu_info& seen) {
+  if (gpu.name.empty()) gpu.name = seen.name;
+  if (gpu.uuid.empty()) gpu.uuid = seen.uuid;
+  if (!gpu.minor) gpu.minor = seen.minor;
+  if (!gpu.memory_total) gpu.memory_total = seen.memory_total;
+}
+
+inline void merge_nvml(std::vector<gpu_info>& gpus, std::vector<gpu_info> sightings) {
+  const auto withheld = [](const gpu_info& seen) { return seen.nvml.result == outcome::skipped; };
+  sightings.erase(std::remove_if(sightings.begin(), sightings.end(), withheld), sightings.end());
+  const std::vector<std::size_t> rows = rows_of(gpus, sightings);
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    gpu_info& gpu = gpus[rows[i]];
+    sightings[i].bus_id = gpu.bus_id;
+    sightings[i].pci = gpu.pci;
+    gpu = sightings[i];
+  }
+}
+
+inline void merge_cuda(std::vector<gpu_info>& gpus, const std::vector<gpu_info>& sightings) {
+  const std::vector<std::size_t> rows = rows_of(gpus, sightings);
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    gpu_info& gpu = gpus[rows[i]];
+    if (gpu.cuda_device) continue;  // another MIG instance of the same GPU
+    fill_identity(gpu, sightings[i]);
+    gpu.cuda = sightings[i].cuda;
+    gpu.cuda_device = sightings[i].cuda_device;
+    gpu.attributes = sightings[i].attributes;
+  }
+}
+
+inline device_limits limits_with_link(const gpu_info& gpu) {
+  device_limits limits = limits_of(gpu.attributes);
+  int nvlinks = 0;
+  for (const auto& [end, count] : gpu.nvlinks) nvlinks += count;
+  if (nvlinks > 0) {
+    limits.link_bandwidth = nvlink_bandwidth(gpu.attributes, nvlinks);
+  } else if (gpu.pci) {
+    limits.link_bandwidth = pcie_bandwidth(gpu.pci->gigatransfers, gpu.pci->lanes);
+  }
+  return limits;
+}
+
+inline link_info link_between(const std::vector<gpu_info>& gpus, std::size_t from, std::size_t to) {
+  const gpu_info& a = gpus[from];
+  const gpu_info& b = gpus[to];
+  const auto count = [](const gpu_info& gpu, const std::string& end) {
+    const auto found = gpu.nvlinks.find(end);
+    return found == gpu.nvlinks.end() ? 0 : found->second;
+  };
+  link_info link;
+  link.from = static_cast<int>(from);
+  link.to = static_cast<int>(to);
+  link.nvlinks = count(a, b.bus_id) + (std::min)(count(a, "switch"), count(b, "switch"));
+  if (link.nvlinks > 0) {
+    link.kind = link_kind::nvlink;
+  } else if (a.pci && b.pci && !a.pci->path.empty() && !b.pci->path.empty()) {
+    const auto& up = a.pci->path;
+    const auto shared =
+        std::mismatch(up.begin(), up.end(), b.pci->path.begin(), b.pci->path.end()).first -
+        up.begin();
+    const bool apart = a.pci->numa_node != b.pci->numa_node;
+    // Below one root port there can only be a switch.
+    link.kind = shared > 1 ? link_kind::pcie_switch
+                : apart    ? link_kind::cross_socket
+                           : link_kind::host_bridge;
+  }
+  return link;
+}
+
+}  // namespace health::detail
+NCCLPP_END_NAMESPACE

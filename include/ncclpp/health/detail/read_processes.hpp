@@ -1,0 +1,134 @@
+#pragma once
+
+/// \file
+/// Who has the GPUs' device files open, and who is stuck, from /proc.
+///
+/// Reading a process's "cmdline" or "maps" takes its memory lock, which a stuck process may hold
+/// for ever. So this reads only "stat", "status", "wchan" and the links under "fd".
+
+#include <ncclpp/core/config.hpp>
+#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/health/report.hpp>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace health::detail {
+
+struct task_stat {
+  std::string name;
+  char state = '?';
+  bool kernel_thread = false;
+};
+
+// "4711 (name) S 1 ...". The name may hold any byte, so it ends at the last parenthesis.
+inline std::optional<task_stat> parse_stat(const std::string& text) {
+  constexpr std::size_t flags = 6;  // field 9, counted from the state, field 3
+  constexpr std::uint64_t pf_kthread = 0x00200000;
+  const std::size_t open = text.find('(');
+  const std::size_t close = text.rfind(')');
+  if (close == std::string::npos || open > close) return std::nullopt;
+  const std::vector<std::string> fields = split(text.substr(close + 1), " \n");
+  if (fields.size() <= flags) return std::nullopt;
+  return task_stat{text.substr(open + 1, close - open - 1), fields[0][0],
+                   (number(fields[flags]).value_or(0) & pf_kthread) != 0};
+}
+
+inline std::optional<process_info> read_process(const file_tree& tree, int pid) {
+  const std::string directory = "/proc/" + std::to_string(pid);
+  const std::optional<task_stat> stat = parse_stat(tree.read(directory + "/stat"));
+  if (!stat || stat->kernel_thread) return std::nullopt;
+  process_info process;
+  process.pid = pid;
+  process.name = stat->name;
+  process.state = stat->state;
+  process.uid = number(field(tree.read(directory + "/status"), "Uid:"));
+  return process;
+}
+
+inline void add_device_files(const file_tree& tree, const std::string& task,
+                             std::set<std::string>& files, bool& denied) {
+  const std::string directory = task + "/fd/";
+  for (const std::string& descriptor : tree.list(directory, &denied)) {
+    const std::optional<std::string> target = tree.link(directory + descriptor);
+    if (!target && (errno == EACCES || errno == EPERM)) {
+      denied = true;
+      return;
+    }
+    if (target && starts_with(*target, "/dev/nvidia")) files.insert(split(*target, " ").front());
+  }
+}
+
+// How often a thread in uninterruptible sleep has gone to sleep; null in any other state.
+// Ordinary disk traffic passes through that state too, but it moves the count.
+inline std::optional<std::string> sleep_mark(const file_tree& tree, const std::string& task) {
+  const std::string status = tree.read(task + "/status");
+  if (!starts_with(field(status, "State:"), "D")) return std::nullopt;
+  return field(status, "voluntary_ctxt_switches:");
+}
+
+struct process_scan {
+  std::vector<process_info> processes;
+  bool denied = false;
+};
+
+// Blocks for `watch` if some thread is in uninterruptible sleep.
+inline process_scan scan_processes(const file_tree& tree, std::chrono::milliseconds watch) {
+  struct sleeper {
+    std::size_t process;
+    std::string task, mark;
+  };
+  process_scan scan;
+  std::vector<sleeper> sleepers;
+  const std::optional<int> self = number<int>(tree.link("/proc/self").value_or(""));
+
+  for (const std::string& entry : tree.list("/proc")) {
+    const std::optional<int> pid = number<int>(entry);
+    std::optional<process_info> process =
+        pid && pid != self ? read_process(tree, *pid) : std::nullopt;
+    if (!process) continue;
+
+    const std::string directory = "/proc/" + entry;
+    std::set<std::string> files;
+    add_device_files(tree, directory, files, scan.denied);
+    std::vector<std::string> tasks{directory};
+    // A zombie has no files, but its other threads may live on and keep them open.
+    const bool zombie = process->state == 'Z';
+    if (zombie || !files.empty()) {
+      const std::string threads = directory + "/task/";
+      for (const std::string& thread : tree.list(threads)) tasks.push_back(threads + thread);
+    }
+    for (const std::string& task : tasks) {
+      if (zombie && files.empty()) add_device_files(tree, task, files, scan.denied);
+      if (auto mark = sleep_mark(tree, task))
+        sleepers.push_back({scan.processes.size(), task, *mark});
+    }
+    process->device_files.assign(files.begin(), files.end());
+    scan.processes.push_back(std::move(*process));
+  }
+
+  if (!sleepers.empty()) std::this_thread::sleep_for(watch);
+  for (const sleeper& each : sleepers) {
+    if (sleep_mark(tree, each.task) != each.mark) continue;
+    process_info& process = scan.processes[each.process];
+    process.stuck = true;
+    const std::string channel = tree.line(each.task + "/wchan");
+    if (channel != "0") process.wait_channel = channel;
+  }
+
+  auto& all = scan.processes;
+  const auto bystander = [](const process_info& p) { return !p.stuck && p.device_files.empty(); };
+  all.erase(std::remove_if(all.begin(), all.end(), bystander), all.end());
+  std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) { return a.pid < b.pid; });
+  return scan;
+}
+
+}  // namespace health::detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,36 @@
+#pragma once
+
+/// \file
+/// From what was seen to what it means.
+
+#include <ncclpp/core/config.hpp>
+#include <ncclpp/health/detail/diagnose_gpus.hpp>
+#include <ncclpp/health/detail/diagnose_host.hpp>
+#include <ncclpp/health/detail/diagnose_links.hpp>
+#include <ncclpp/health/detail/diagnose_processes.hpp>
+#include <ncclpp/health/detail/diagnose_software.hpp>
+#include <ncclpp/health/report.hpp>
+
+#include <algorithm>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace health {
+
+/// The findings that follow from a report's facts, the most severe first. It reads nothing else,
+/// and `check_node` has called it already.
+[[nodiscard]] inline std::vector<finding> diagnose(const report& node) {
+  // Causes come before their effects, whose advice depends on them.
+  std::vector<finding> all;
+  detail::diagnose_gpus(node, all);
+  detail::diagnose_software(node, all);
+  detail::diagnose_links(node, all);
+  detail::diagnose_processes(node, all);
+  detail::diagnose_host(node, all);
+  std::stable_sort(all.begin(), all.end(),
+                   [](const finding& a, const finding& b) { return a.level > b.level; });
+  return all;
+}
+
+}  // namespace health
+NCCLPP_END_NAMESPACE
