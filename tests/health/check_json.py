@@ -1,0 +1,56 @@
+"""Checks the doctor's JSON for the wrecked node of doctor_test.cpp, and that docs/doctor.md covers it."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def keys_of(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield key
+            if key != "variables":
+                yield from keys_of(member)
+    elif isinstance(value, list):
+        for item in value:
+            yield from keys_of(item)
+
+
+def main(report_path: str, project: str) -> None:
+    report = json.loads(Path(report_path).read_text(encoding="ascii"))
+    assert (report["schema_version"], report["status"], report["needs_reboot"]) == (
+        1,
+        "unfit",
+        True,
+    )
+    assert [(each["code"], each["gpus"]) for each in report["findings"][:2]] == [
+        ("gpu_lost", [1]),
+        ("memory_orphaned", [0, 2, 3]),
+    ]
+    assert report["processes"][-1]["name"] == '"\\\n\x1b\ufffd\u00e9'
+    assert report["host"]["variables"] == {"NCCL_DEBUG": "INFO"}
+    assert report["gpus"][0]["limits"]["memory_bandwidth"] == {
+        "value": 3352.32e9,
+        "source": "derived",
+    }
+    assert report["gpus"][1]["limits"]["fp16"] == {"value": None, "source": "unknown"}
+
+    rules = "".join(
+        path.read_text()
+        for path in Path(project, "include/ncclpp/health").rglob("diagnose_*")
+    )
+    codes = set(
+        re.findall(r'(?:severity::\w+,\s+|fail\(|outcome::\w+, )"([a-z_]+)",', rules)
+    )
+    assert {"gpu_lost", "peer_copy_hung", "swap_full"} <= codes
+    documented = set(
+        re.findall(r"`(\w+)`", Path(project, "docs/doctor.md").read_text())
+    )
+    missing = (set(keys_of(report)) | codes) - documented
+    assert not missing, f"not in docs/doctor.md: {sorted(missing)}"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
