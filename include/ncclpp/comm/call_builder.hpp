@@ -5,13 +5,28 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
+#include <type_traits>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The optional last argument of a call.
-using stream_choice = std::optional<stream_ref>;
+/// The optional last argument of a call: whatever converts to a stream_ref.
+class stream_choice {
+ public:
+  stream_choice() noexcept = default;
+  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
+  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
+
+  explicit operator bool() const noexcept { return given_; }
+  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
+
+ private:
+  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
+
+  stream_info stream_;
+  bool given_ = false;
+};
 
 /// The stream that a call runs on: the one given, or else the communicator's own.
 inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
@@ -20,7 +35,7 @@ inline stream_info choose_stream(const comm_state& comm, const stream_choice& ch
     if (!comm.stream) refuse(context, "a borrowed communicator has no stream of its own; pass one");
     return info_of(*comm.stream);
   }
-  const stream_info& stream = access::state(*chosen);
+  const stream_info& stream = *chosen;
   if (stream.device >= 0 && stream.device != comm.device) {
     refuse<device_mismatch_error>(context, "stream is on GPU ", stream.device,
                                   ", communicator on GPU ", comm.device);

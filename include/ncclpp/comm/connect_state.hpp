@@ -9,6 +9,7 @@
 #include <ncclpp/watch/call_apart.hpp>
 #include <ncclpp/watch/teardown.hpp>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -31,13 +32,13 @@ struct comm_spec {
 
 /// Ends communicators together, and waits for that as long as is reasonable. Returns whether this
 /// was the call that ended any.
-inline bool end_together(const monitor_list& members, call_site where) {
+inline bool end_together(const monitor_list& members, patience mood, call_site where) {
   monitor_list ours;
   ours.reserve(members.size());
   for (const auto& m : members) {
     if (begin_teardown(m, where)) ours.push_back(m);
   }
-  await_teardown(ours);
+  await_teardown(ours, mood);
   return !ours.empty();
 }
 
@@ -47,7 +48,11 @@ inline void close_together(const monitor_list& members, call_site where) {
   const error_context context{"close", where};
   refuse_inside_group(context);
   if (thread_scopes.capture != nullptr) refuse(context, "this waits, and cannot be captured");
-  if (end_together(members, where)) throw_first_cause(members);
+  const bool had_failed =
+      std::any_of(members.begin(), members.end(), [](const auto& m) { return m->failed(); });
+  if (end_together(members, had_failed ? patience::normal : patience::brief, where)) {
+    throw_first_cause(members);
+  }
 }
 
 /// What a destructor does. An exception means that the other ranks may wait for calls that will
@@ -57,7 +62,7 @@ inline void dispose_together(monitor_list members, bool unwinding) noexcept {
     if (unwinding && !members.empty() && !members.front()->teardown_begun) {
       abort_together(members, "was unwound by an exception", /*cancelled=*/true, {});
     }
-    end_together(members, {});
+    end_together(members, patience::normal, {});
   });
 }
 
@@ -76,7 +81,7 @@ class opening {
   ~opening() {
     if (monitors_.empty()) return;
     abort_together(monitors_, "could not be set up", /*cancelled=*/true, context_.where);
-    end_together(monitors_, context_.where);
+    end_together(monitors_, patience::brief, context_.where);
     close_at_exit_from_now_on();
   }
 

@@ -40,7 +40,7 @@ class control {
   [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const {
     const detail::comm_state& comm = detail::checked(state_, "stream", where);
     return detail::access::construct<stream_ref>(
-        detail::choose_stream(comm, std::nullopt, comm.link->context("stream", where)));
+        detail::choose_stream(comm, {}, comm.link->context("stream", where)));
   }
 
   /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the

@@ -15,7 +15,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// How long NCCL and the driver get once nothing is outstanding.
-inline constexpr milliseconds teardown_grace{4000};
+inline constexpr milliseconds teardown_grace{3000};
 
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
 inline void drain(monitor& m, const error_context& context) {
@@ -115,11 +115,14 @@ inline bool begin_teardown(const std::shared_ptr<monitor>& m, call_site where,
   return true;
 }
 
+inline bool is_freeing(const monitor& m) noexcept {
+  return m.failed() ? m.flags_raised.is_open() : m.drained.is_open();
+}
+
 /// Whether freeing is waiting for another communicator's work. The last rank of a process frees
 /// for all of them, so that work may be on any GPU.
 inline bool is_crowded(const monitor& m) {
-  const bool freeing = m.failed() ? m.flags_raised.is_open() : m.drained.is_open();
-  return freeing && outstanding_work().busy(m.link.size > 1 ? -1 : m.link.device);
+  return is_freeing(m) && outstanding_work().busy(m.link.size > 1 ? -1 : m.link.device);
 }
 
 NCCLPP_COLD inline void abandon(monitor& m, milliseconds waited) {
@@ -152,30 +155,32 @@ inline bool is_working(monitor& m, clock::time_point start) {
          m.channel()->peers_busy();
 }
 
+/// When to leave a teardown to the background instead of waiting for it.
+enum class patience {
+  full,    ///< Never: the process is ending.
+  normal,  ///< Behind another communicator's work, which may need this thread to go on or abort it.
+  brief,   ///< Also soon after a failure, which the caller is waiting to throw.
+};
+
 /// Waits for teardowns that have begun. The grace runs only while none is working.
-///
-/// It does not wait behind another communicator's work, unless `patient`: that work may need this
-/// thread to go on, or to abort it.
-inline void await_teardown(const monitor_list& members, milliseconds grace = teardown_grace,
-                           bool patient = false) noexcept {
-  constexpr milliseconds step{20};
+inline void await_teardown(const monitor_list& members, patience mood = patience::normal,
+                           milliseconds grace = teardown_grace) noexcept {
   const clock::time_point start = clock::now();
   clock::time_point idle_since = start;
-  const auto others_drained = [&] {
-    return std::all_of(members.begin(), members.end(), [](const auto& m) {
-      return m->failed() ? m->flags_raised.is_open() : m->drained.is_open();
-    });
-  };
+  const auto any = [&](auto holds) { return std::any_of(members.begin(), members.end(), holds); };
   for (const auto& m : members) {
-    for (int crowded_steps = 0; !m->finished.wait_for(step);) {
-      const auto works = [&](const auto& member) { return is_working(*member, start); };
-      if (std::any_of(members.begin(), members.end(), works)) idle_since = clock::now();
-      crowded_steps = !patient && others_drained() && is_crowded(*m) ? crowded_steps + 1 : 0;
-      if (crowded_steps == 5) {
+    while (!m->finished.wait_for(milliseconds{10})) {
+      if (any([&](const auto& each) { return is_working(*each, start); })) {
+        idle_since = clock::now();
+      }
+      const milliseconds waited = elapsed_since(idle_since);
+      const bool may_go = mood != patience::full && waited >= milliseconds{100} &&
+                          !any([](const auto& each) { return !is_freeing(*each); });
+      if (may_go && (is_crowded(*m) || (mood == patience::brief && m->failed()))) {
         leave_to_background(m);
         break;
       }
-      if (const milliseconds waited = elapsed_since(idle_since); waited >= grace) {
+      if (waited >= grace) {
         abandon(*m, waited);
         break;
       }
@@ -191,15 +196,13 @@ inline void close_at_exit() noexcept {
   if (in_forked_child() || thread_scopes.in_failure_handler) return;
   exiting_thread = std::this_thread::get_id();
   monitor_list open;
-  monitor_list abandoned;
   for (const auto& m : shared_watchdog().watched()) {
     m->limits.timeout = (std::min)(m->limits.timeout.load(), milliseconds{2000});
     m->limits.connect_timeout = milliseconds{1};
     begin_teardown(m, {});
-    (m->abandoned ? abandoned : open).push_back(m);
+    if (!m->abandoned) open.push_back(m);
   }
-  await_teardown(open, milliseconds{2500}, /*patient=*/true);
-  await_teardown(abandoned, milliseconds{700}, /*patient=*/true);
+  await_teardown(open, patience::full, milliseconds{2500});
 }
 
 /// Call it after CUDA and NCCL have started, so that it runs before their exit handlers.
