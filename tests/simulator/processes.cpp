@@ -1,4 +1,5 @@
 #include <sched.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
@@ -27,6 +28,18 @@ NCCLPP_RANK_PROGRAM(isolated) {
     SKIP("may not make a network namespace");
   }
   join_and_sum(self);  // and leaves at once, while the others may still need its data
+}
+
+NCCLPP_RANK_PROGRAM(named_host) {
+  if (unshare(CLONE_NEWUTS) != 0) SKIP("may not make a UTS namespace");
+  const std::string name = "node" + std::to_string(self.rank());
+  REQUIRE(sethostname(name.data(), name.size()) == 0);
+  ncclComm_t comm = nullptr;
+  CHECK(ncclCommInitRank(&comm, 2, self.from_root(new_id), self.rank()) == ncclSuccess);
+}
+
+TEST_CASE("sim: hosts with different names each have a GPU 0") {
+  support::require_ranks("named_host", 2);
 }
 
 TEST_CASE("sim: eight processes sum") { support::require_ranks("isolated", 8); }

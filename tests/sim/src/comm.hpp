@@ -89,7 +89,7 @@ struct comm_state {
   std::uintptr_t last_capture = 0;
   std::set<std::size_t> last_captured_nodes;
 
-  std::map<int, premultiplier> ops;
+  std::map<int, std::shared_ptr<const premultiplier>> ops;
   std::set<std::uintptr_t> registrations;
   std::set<std::uintptr_t> windows;
 

@@ -1,7 +1,7 @@
 // NCCL's groups: what calls leave in them, and how it is run when the outermost one ends.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "comm.hpp"
@@ -18,7 +18,7 @@ struct data_call {
   std::size_t bytes = 0;  ///< of one rank's part
   ncclDataType_t type{};
   ncclRedOp_t op = ncclSum;
-  std::optional<premultiplier> factor{};
+  std::shared_ptr<const premultiplier> factor{};
   int peer = 0;  ///< or the root
 
   [[nodiscard]] bool is_collective() const { return what < operation::send; }

@@ -37,12 +37,13 @@ void resolve_op(const comm_state& comm, ncclRedOp_t op, data_call& call) {
     refuse(ncclInvalidArgument, "FP8 reduction support begins with sm90 capable devices.");
   }
   if (op == ncclAvg && is_floating(call.type)) {
-    call.factor = premultiplier{call.type, reciprocal(call.type, comm.size)};
+    call.factor =
+        std::make_shared<premultiplier>(premultiplier{call.type, reciprocal(call.type, comm.size)});
   } else if (static_cast<unsigned>(op) < ncclNumOps) {
     call.op = op;
   } else if (const auto own = comm.ops.find(op); own == comm.ops.end()) {
     refuse(ncclInvalidArgument, "reduction operation " + std::to_string(op) + " is unknown");
-  } else if (own->second.type != call.type) {
+  } else if (own->second->type != call.type) {
     refuse(ncclInvalidArgument, "Data type of the user-created ncclRedOp_t does not match");
   } else {
     call.factor = own->second;
@@ -229,7 +230,7 @@ NCCLPP_SIM_API ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scal
       std::memcpy(factor.value.data(), scalar, size_of(datatype));
     }
     static int last_op = ncclNumOps;
-    state->ops[++last_op] = factor;
+    state->ops[++last_op] = std::make_shared<premultiplier>(factor);
     *op = static_cast<ncclRedOp_t>(last_op);
   });
 }

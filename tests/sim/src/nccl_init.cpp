@@ -1,5 +1,8 @@
 // Making communicators: init, split and shrink.
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "call.hpp"
@@ -52,9 +55,16 @@ void apply_config(comm_state& comm, const ncclConfig_t* config) {
   if (forced == "0" || forced == "1") comm.blocking = forced == "1";
 }
 
+std::string host_identity() {
+  if (std::string given = environment("NCCL_HOSTID"); !given.empty()) return given;
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 member describe_rank(const comm_state& comm) {
   const device_state& device = device_at(comm.device);
-  const std::string host = device.host_id.empty() ? environment("NCCL_HOSTID") : device.host_id;
+  const std::string host = device.host_id.empty() ? host_identity() : device.host_id;
   return {own_address(false), comm.id,     std::hash<std::string>{}(host),
           device.physical,    comm.device, machine().nccl_version,
           comm.size};
