@@ -27,3 +27,4 @@
 #include <ncclpp/comm/team.hpp>
 
 #include <ncclpp/job/connect.hpp>
+#include <ncclpp/job/recover.hpp>

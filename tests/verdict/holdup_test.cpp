@@ -41,14 +41,15 @@ TEST_CASE("a frozen rank ends nothing before the deadline, and is then marked un
                  ContainsSubstring("silent for 29.1 s"));
 }
 
-TEST_CASE("a rank that is slow to answer is not accused beside one that never called") {
+TEST_CASE("a rank that is merely slow to answer is not accused") {
   mock_trial trial{4};
-  trial.all_hang_in(all_reduce(), {0});
+  const ranks absent = GENERATE(ranks{}, ranks{0});
+  trial.all_hang_in(all_reduce(), absent);
   trial.pass();
   trial[1].frozen = true;
   trial[2].complains();
   trial.pass(200ms);
-  trial.verdict(timeout, {0});
+  trial.verdict(timeout, absent);
 }
 
 TEST_CASE("a frozen bystander is not accused of a transfer between two others") {

@@ -122,6 +122,17 @@ TEST_CASE("a child has its own ranks and verdict, and outlives its parent and co
   CHECK(odd[1].verdict().suspects == ranks{0});
 }
 
+TEST_CASE("a rank that is stuck on another communicator is reported with that call") {
+  socket_job job{3};
+  std::vector<end_of_channel> pair;
+  for (const int rank : {1, 2}) pair.emplace_back(job[rank].channel->child(7, rank - 1, 2, {}));
+  pair[0].calls(recv_from(1), true);
+  for (const int rank : {0, 2}) job[rank].calls(all_reduce(), true);
+  job[0].channel->explain(timed_out());
+  CHECK_THAT(job[0].verdict().message,
+             ContainsSubstring("On another communicator it is waiting in recv #1"));
+}
+
 TEST_CASE("a rank that drops its channel without a word fails the others") {
   socket_job job{3};
   job[GENERATE(0, 1)].channel.reset();

@@ -145,6 +145,8 @@ class coordinator {
     if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
         end == link_end::wrong_key) {
       from.who.gone = estate_changed_ = true;
+      // It may have left in good order behind a partition, and the news be on its way.
+      if (silent) doubts_until_ = now + pace_.settle;
     } else if (now >= from.redial) {
       connect(node, detail::link::dial(job_[node].address, job_.key), now);
       redialing_ = redialing_ || from.wire.ended();
@@ -194,7 +196,7 @@ class coordinator {
 
   void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
                clock::time_point now) {
-    const directives orders = in.judge.step(now, settling_);
+    const directives orders = in.judge.step(now, settling_ || now < doubts_until_);
     const seating& seats = in.judge.seats();
     busy_ = busy_ || in.judge.busy();
     for (const auto& [rank, order] : orders) {
@@ -269,6 +271,7 @@ class coordinator {
   packet beat_;
   clock::time_point next_beat_;
   clock::time_point settles_;
+  clock::time_point doubts_until_;
   bool settling_ = true;
   bool busy_ = false;
   bool redialing_ = false;

@@ -94,11 +94,13 @@ class holdup {
         roots.push_back(rank);
       }
     }
-    // A frozen rank holds up calls that it has made, too. But one that is merely slow to answer
-    // is accused only if nobody else is.
+    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
+    // the wait is merely slow to answer.
     for (const int rank : known_.unanswered) {
       const bool involved = needs_all_ || waiting(origin_)->peer == rank;
-      if (involved && claims_.count(rank) == 0 && (queue.size() == 1 || seats_[rank].silent())) {
+      const bool explains_it = seats_[rank].silent() ||
+                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
+      if (involved && explains_it && claims_.count(rank) == 0) {
         claims_.emplace(rank, claim{origin_, debt::presence});
         roots.push_back(rank);
       }

@@ -86,7 +86,7 @@ class referee {
     now_ = now;
     if (!verdict_) compare(out, now);
     if (!verdict_) judge(out, now, settling);
-    if (!verdict_) answer_queries(out, now);
+    if (!verdict_ && !seats_.any(is_lost)) answer_queries(out, now);
     if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
     inform(out, settling);
     return out;
@@ -107,7 +107,7 @@ class referee {
     std::uint64_t query = 0;
   };
 
-  // A roll call, on behalf of a complaint or of queries.
+  // A roll call, on behalf of a complaint, a loss or queries.
   struct hearing {
     std::uint32_t roll;
     clock::time_point ends;
@@ -193,16 +193,23 @@ class referee {
         break;
       }
     }
-    const bool complained = hearing_ && hearing_->plaintiff >= 0;
-    const bool over = complained && now >= hearing_->ends;
-    const auto lost = seats_.where([](const seat& s) { return s.gone() && !s.state.left; });
-    if (!lost.empty() && (!settling || over)) return rule(crash_verdict(seats_, lost));
-    if (!complained) return;
+    // A loss gets a roll call too: it shows where the others stand, and who else has died.
+    const auto lost = seats_.where(is_lost);
+    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
+    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
     call_roll(out);
+    const bool over = now >= hearing_->ends;
+    if (!over && !unanswered().empty()) return;
+    if (!lost.empty()) {
+      if (over || !settling) rule(crash_verdict(seats_, lost));
+      return;
+    }
     const bool working = std::any_of(active_.begin(), active_.end(),
                                      [&](lane which) { return lanes_.at(which).working(); });
-    if (over || (lost.empty() && !working && unanswered().empty())) close_hearing(out, now);
+    if (over || !working) close_hearing(out, now);
   }
+
+  static bool is_lost(const seat& one) noexcept { return one.gone() && !one.state.left; }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {
