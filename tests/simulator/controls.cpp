@@ -122,7 +122,8 @@ TEST_CASE("sim: only the devices in use get a context") {
 }
 
 TEST_CASE("sim: peer access has NCCL, limits and bad links") {
-  rig team{4, [] { sim::set_peer_capable(3, 1, false); }};
+  rig team{4, recent_nccl};
+  sim::set_peer_capable(3, 1, false);
   CHECK_FALSE(sim::peer_access_enabled(3, 0));
   sim::set_peer_limit(1);
   ok(cudaDeviceEnablePeerAccess(2, 0));

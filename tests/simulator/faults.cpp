@@ -3,10 +3,6 @@
 namespace raw {
 namespace {
 
-void has_grouped_abort() {
-  if (nccl_version() < 22200) sim::set_nccl_version(22203);
-}
-
 /// Aborts in two phases, and returns what the stuck call gave.
 ncclResult_t abort_around(rig& team, const char* blocked_in,
                           const std::function<ncclResult_t()>& call) {
@@ -71,7 +67,7 @@ TEST_CASE("sim: an abort hands garbage to neighbours on the same host only") {
 }
 
 TEST_CASE("sim: a two-phase abort frees a call that is stuck on the host") {
-  rig team{2, has_grouped_abort};
+  rig team{2, recent_nccl};
   ncclComm_t comm = team[0].comm;
   SECTION("the first collective") {
     const auto call = [&] { return sum_in_place(team[0].x, comm, team[0].s); };
@@ -96,7 +92,7 @@ TEST_CASE("sim: a two-phase abort frees a call that is stuck on the host") {
 }
 
 TEST_CASE("sim: a plain abort under a blocked call is misuse") {
-  rig team{2, has_grouped_abort};
+  rig team{2, recent_nccl};
   auto stuck =
       in_background([&r = team[0], comm = team[0].comm] { return sum_in_place(r.x, comm, r.s); });
   REQUIRE(sim::wait_until_blocked("ncclAllReduce"));
@@ -118,7 +114,7 @@ TEST_CASE("sim: freeing a communicator waits for another's stuck kernel") {
 }
 
 TEST_CASE("sim: destroying a failed communicator frees nothing and leaves a group open") {
-  rig team{1, has_grouped_abort};
+  rig team{1, recent_nccl};
   sim::inject_async_error(team[0].comm);
   CHECK(ncclCommDestroy(team[0].comm) == ncclRemoteError);
   CHECK(sim::live().communicators == 1);

@@ -65,6 +65,11 @@ struct rig : immovable {
   std::deque<rank_state> ranks;
 };
 
+/// Lazy connection and grouped aborts, even when built against older headers.
+inline void recent_nccl() {
+  if (nccl_version() < 22200) sim::set_nccl_version(22203);
+}
+
 inline void one_host_each() {
   int count = 0;
   ok(cudaGetDeviceCount(&count));
