@@ -9,9 +9,10 @@ system_packages=(
 )
 python_tools=(gcovr==8.9 mypy==2.5.0 ruff==0.17.8)
 
-# The two ends of the supported range, from NVIDIA's wheels.
+# The two ends of the supported range, from NVIDIA's wheels. CCCL's wheels before 12.3 leave out
+# <nv/target>, which cuda_fp16.h includes.
 oldest_wheels=(nvidia-cuda-runtime-cu12==12.0.107 nvidia-cuda-nvcc-cu12==12.0.76
-  nvidia-cuda-cccl-cu12==12.0.90 nvidia-nvtx-cu12==12.0.76 nvidia-nccl-cu12==2.19.3)
+  nvidia-cuda-cccl-cu12==12.3.101.post1 nvidia-nvtx-cu12==12.0.76 nvidia-nccl-cu12==2.19.3)
 newest_wheels=(nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79
   nvidia-cuda-cccl==13.3.5.0.6 nvidia-nvtx==13.5.76 nvidia-nccl-cu13==2.32.7)
 
