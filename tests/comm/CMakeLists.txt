@@ -1,0 +1,5 @@
+# The same cases on simulated GPUs and on a real one.
+ncclpp_add_suite(collective_tests GPU MEMCHECK
+  SOURCES reference.cpp script.cpp data_cases.cpp usage_cases.cpp lifetime_cases.cpp collectives_test.cpp
+  ENVIRONMENT NCCLPP_SIM_DEVICES=8 NCCL_SOCKET_IFNAME==lo NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0
+  TIMEOUT 240)
