@@ -210,7 +210,7 @@ TEST_CASE("doctor: colour needs a terminal, and no NO_COLOR") {
   const auto on_terminal = [&](const std::optional<std::string>& no_color) {
     support::environment variables = node.environment();
     variables.insert({{"TERM", "xterm"}, {"NO_COLOR", no_color}});
-    const support::outcome result =
+    support::outcome result =
         support::run({"python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])", DOCTOR_SIM,
                       "--passive", "--root", node.root(), "--nvml", FAKE_NVML},
                      variables);
