@@ -1,13 +1,17 @@
 ncclpp_add_example(ncclpp-bench INSTALL LIBRARIES ${CMAKE_DL_LIBS}
-  SOURCES main.cpp arguments.cpp overhead.cpp scorecard.cpp world.cpp)
+  SOURCES main.cpp arguments.cpp call.cpp measurement.cpp overhead.cpp reference.cpp scorecard.cpp
+    sweep.cpp world.cpp)
 
 # Times of unoptimised code would mislead, whatever the build type.
 if(ncclpp_has_gpu)
-  target_compile_options(ncclpp-bench_objects PRIVATE -O2
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-error=maybe-uninitialized>)
+  target_compile_options(ncclpp-bench_objects PRIVATE -O2)
 endif()
 
 option(NCCLPP_BENCH_TORCH "Build ncclpp-bench-torch, which also times the active Python's PyTorch" OFF)
 if(NCCLPP_BENCH_TORCH)
   include(pytorch.cmake)
 endif()
+
+# The baseline of compile_time.py is a working program.
+ncclpp_add_example(quick_start_raw SOURCES quick_start_raw.cpp)
+ncclpp_add_test(example.quick_start_raw_sim COMMAND quick_start_raw_sim)

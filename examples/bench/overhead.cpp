@@ -44,6 +44,10 @@ class overhead {
     // Once a communicator has been captured, NCCL launches all its calls in a slower way.
     if (wanted("graph") && alone_) graph_replay();
     if (wanted("lifetime") && !alone_) lifetime();
+    if (card_.rows().empty()) {
+      throw bad_usage{
+          fmt::format("--only {} has no rows for this number of ranks and -e", chosen_.only)};
+    }
     return card_.rows();
   }
 

@@ -96,6 +96,11 @@ void world::barrier() const {
   wait();
 }
 
+void world::on_a_thread_each(const std::function<void(std::size_t)>& body) {
+  if (!team_) return body(0);
+  team_->run([&](const communicator& comm) { body(static_cast<std::size_t>(comm.rank())); });
+}
+
 void world::close() { team_ ? team_->close() : single_.close(); }
 
 void world::say(const std::string& line) const {

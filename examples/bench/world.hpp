@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdio>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,6 +36,8 @@ class world {
   void wait() const;
   /// Waits for the other processes too.
   void barrier() const;
+  /// Calls `body(index into local())` for all local ranks at once, each with its GPU current.
+  void on_a_thread_each(const std::function<void(std::size_t)>& body);
   void close();
 
   /// The reduction of every process's `value`.
