@@ -45,7 +45,11 @@ struct mishap {
 inline void hang_in_all_reduce(const stage& on) {
   static std::atomic<bool> released;
   released = false;
-  const auto hold = [](void*) { support::eventually([] { return released.load(); }, 10s); };
+  const auto hold = [](void*) {
+    support::eventually([] { return released.load(); }, 10s);
+    std::this_thread::sleep_for(
+        400ms);  // Or the call could finish after all, on a rank not yet told.
+  };
   const nc::detail::at_scope_exit release{[] { released = true; }};
   const nc::device_guard current{on.comm.device()};
   if (cudaLaunchHostFunc(on.comm.stream().native(), hold, nullptr) != cudaSuccess) {

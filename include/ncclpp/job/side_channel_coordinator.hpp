@@ -56,8 +56,9 @@ class coordinator {
     events.wake_at(now + milliseconds{redialing_ ? 20 : 100});
   }
 
-  /// Reads what has arrived, and sends what follows from it.
-  void step(clock::time_point now) {
+  /// Reads what has arrived, and sends what follows from it. Returns false, and sends no more, if
+  /// a lower node turns out to be a coordinator too.
+  [[nodiscard]] bool step(clock::time_point now) {
     const bool beating = now >= next_beat_;
     if (beating) next_beat_ = now + pace_.beat;
     bool all_heard = true;
@@ -66,6 +67,7 @@ class coordinator {
       serve(node, beating, now);
       all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
     }
+    if (outranked_) return false;
     settling_ = settling_ && !all_heard && now < settles_;
 
     busy_ = false;
@@ -77,6 +79,7 @@ class coordinator {
     // A rank may exit as soon as it has its farewell, so the heirs hear first.
     if (std::exchange(estate_changed_, false) || beating) bequeath();
     for (auto& [node, letter] : mail) peer(node).wire.send(std::move(letter));
+    return true;
   }
 
   [[nodiscard]] bool flushed() const noexcept {
@@ -157,6 +160,7 @@ class coordinator {
     const auto type = static_cast<side_frame>(message.type);
     if (type == side_frame::pulse) {
       peer(node).owes_pulse = false;
+      if (node < job_.rank && reader{message.payload}.u8() != 0) outranked_ = true;
       if (!std::exchange(peer(node).reported, true)) estate_changed_ = true;
     } else if (type == side_frame::record) {
       std::optional<seat_record> record = decode_record(message.payload, job_.size());
@@ -273,6 +277,7 @@ class coordinator {
   clock::time_point settles_;
   clock::time_point doubts_until_;
   bool settling_ = true;
+  bool outranked_ = false;
   bool busy_ = false;
   bool redialing_ = false;
   bool estate_changed_ = false;

@@ -69,7 +69,7 @@ class side_node {
       for (audience& each : audiences_) each.informed.erase(id);
     }
     consider_chair(now);
-    if (chair_) chair_->step(now);
+    if (chair_ && !chair_->step(now)) stand_down(now);
   }
 
   /// Whether the kernel has all that this node has said.
@@ -193,7 +193,9 @@ class side_node {
       to.wire.send(plea ? side_frame::plea : side_frame::statement,
                    encode_for({id, rank->size(), rank->rank()}, *said));
     }
-    if (std::exchange(to.owed_pulse, false)) to.wire.send(side_frame::pulse, {});
+    if (std::exchange(to.owed_pulse, false)) {
+      to.wire.send(side_frame::pulse, writer{}.u8(chair_ ? 1 : 0).take());
+    }
     const std::uint64_t bytes = to.wire.bytes_sent() + to.wire.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
@@ -231,6 +233,13 @@ class side_node {
       return orphaned_.reset();  // This node needs no coordinator, and will soon be gone.
     }
     if (now >= turn()) take_chair(now);
+  }
+
+  // The other coordinator's link to this node may not be proven yet.
+  void stand_down(clock::time_point now) {
+    chair_.reset();
+    audiences_.remove_if([&](const audience& each) { return each.node == job_.rank; });
+    orphaned_ = now + pace_.acknowledge;
   }
 
   void take_chair(clock::time_point now) {

@@ -19,7 +19,7 @@ namespace detail {
 /// The types of frame. A *node* is a process, named by its rank in the job's first communicator.
 enum class side_frame : std::uint8_t {
   beat,       ///< From a coordinator, with its node: first, and then as a heartbeat.
-  pulse,      ///< The answer to a beat. The first one follows all that the node had to say.
+  pulse,      ///< Follows the node's news after a beat, and says whether it coordinates too.
   statement,  ///< A `seat_address` and a `statement`.
   plea,       ///< The same, to be acknowledged at once with a beat.
   directive,  ///< A `seat_address` and a `directive`.

@@ -3,7 +3,7 @@
 /// \file
 /// Turns the statements of a communicator's ranks into one verdict for all of them.
 
-#include <ncclpp/watch/verdict/comparison.hpp>
+#include <ncclpp/watch/verdict/docket.hpp>
 #include <ncclpp/watch/verdict/holdup.hpp>
 #include <ncclpp/watch/verdict/quorum.hpp>
 
@@ -25,9 +25,7 @@ class referee {
   static constexpr milliseconds roll_patience{150};
   static constexpr milliseconds roll_extension{60};
 
-  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)) {
-    lanes_.try_emplace(lane{}, lane{}, size);
-  }
+  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
 
   [[nodiscard]] const seating& seats() const noexcept { return seats_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
@@ -42,14 +40,14 @@ class referee {
     seat& from = seats_[rank];
     if (said.first) {
       told_[static_cast<std::size_t>(rank)] = {};
-      if (from.spoke) for_lanes_of(rank, [](comparison& each) { each.restart(); });
+      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
     }
     if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
       hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
     }
     from.spoke = true;
     from.roll = said.roll;
-    for (excerpt& answer : said.answers) lane_at(answer.which).hear(rank, std::move(answer));
+    for (excerpt& answer : said.answers) lanes_.open(answer.which).hear(rank, std::move(answer));
     record(rank, std::move(said), now);
   }
 
@@ -70,21 +68,21 @@ class referee {
     will.doing.last_age = its.doing.last_age;
     will.verdict = verdict_;
     for (const auto& [which, tail] : its.tails) {
-      const auto found = lanes_.find(which);
-      if (found == lanes_.end()) continue;
-      will.tips.push_back({which, found->second.tip_of(rank)});
-      will.tails.push_back({which, 0, found->second.leads(rank) ? tail : std::vector<sample>{}});
+      const comparison* const used = lanes_.find(which);
+      if (used == nullptr) continue;
+      will.tips.push_back({which, used->tip_of(rank)});
+      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
     }
     return will;
   }
 
-  /// Returns what the ranks must be told. While `settling`, news of ranks that left under an
-  /// earlier referee may be on its way, so that an ended process is not yet a crash.
+  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
+  /// for that: there may be another referee, or news on its way of a rank that left under one.
   directives step(clock::time_point now, bool settling = false) {
     directives out;
     busy_ = false;
     now_ = now;
-    if (!verdict_) compare(out, now);
+    if (!verdict_ && (!settling || hearing_)) compare(out, now);
     if (!verdict_) judge(out, now, settling);
     if (!verdict_ && !seats_.any(is_lost)) answer_queries(out, now);
     if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
@@ -116,17 +114,6 @@ class referee {
 
   told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
 
-  comparison& lane_at(lane which) {
-    active_.insert(which);
-    return lanes_.try_emplace(which, which, seats_.size()).first->second;
-  }
-
-  template <class Action>
-  void for_lanes_of(int rank, Action action) {
-    action(lane_at({}));
-    for (const lane which : pairs_of_[rank]) action(lane_at(which));
-  }
-
   void record(int rank, statement said, clock::time_point now) {
     seat& from = seats_[rank];
     if (!verdict_) verdict_ = std::move(said.verdict);
@@ -137,17 +124,12 @@ class referee {
       from.stated = now;
     }
     for (const lane_tip& tip : said.tips) {
-      lane_at(tip.which).move(rank, tip.at);
-      if (tip.which.is_pair()) {
-        pairs_of_[tip.which.from].insert(tip.which);
-        pairs_of_[tip.which.to].insert(tip.which);
-      } else {
-        from.collectives = tip.at.number;
-      }
+      lanes_.open(tip.which).move(rank, tip.at);
+      if (!tip.which.is_pair()) from.collectives = tip.at.number;
     }
     for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
     if (said.state.left && !from.state.left) {
-      for_lanes_of(rank, [](comparison& each) { each.touch(); });
+      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
     }
     from.state = std::move(said.state);
     if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
@@ -156,23 +138,20 @@ class referee {
   void compare(directives& out, clock::time_point now) {
     const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
                                                now + roll_extension >= hearing_->ends);
-    for (auto next = active_.begin(); next != active_.end() && !verdict_;) {
-      comparison& each = lanes_.at(*next);
-      each.step({seats_, out, now, hurry});
-      weigh(each);
-      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
-    }
+    weigh(lanes_.step({seats_, out, now, hurry}));
   }
 
-  void weigh(const comparison& each) {
-    if (!each.found()) return;
+  void weigh(const std::vector<finding>& findings) {
+    if (findings.empty()) return;
     const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
-    if (difference_ && !enforced && each.found()->sides.size() > 1) return;
-    auto found = std::make_shared<const fault>(verdict_on(seats_, *each.found()));
-    if (enforced || found->kind == fault_kind::peer_lost) {
-      verdict_ = std::move(found);
-    } else if (!difference_) {
-      difference_ = std::move(found);
+    for (const finding& each : findings) {
+      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
+      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
+      if (enforced || found->kind == fault_kind::peer_lost) {
+        verdict_ = std::move(found);
+      } else if (!difference_) {
+        difference_ = std::move(found);
+      }
     }
   }
 
@@ -204,9 +183,7 @@ class referee {
       if (over || !settling) rule(crash_verdict(seats_, lost));
       return;
     }
-    const bool working = std::any_of(active_.begin(), active_.end(),
-                                     [&](lane which) { return lanes_.at(which).working(); });
-    if (over || !working) close_hearing(out, now);
+    if (over || !lanes_.working()) close_hearing(out, now);
   }
 
   static bool is_lost(const seat& one) noexcept { return one.gone() && !one.state.left; }
@@ -238,22 +215,11 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    holdup::evidence known{seats_, {}, unanswered(), now};
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      const std::uint64_t sent = each.tip_of(which.from).position;
-      const std::uint64_t received = each.tip_of(which.to).position;
-      if (sent > received) known.unmatched[which.from].push_back(which.to);
-      if (sent < received) known.unmatched[which.to].push_back(which.from);
-    }
-    return known;
+    return {seats_, lanes_.unmatched(), unanswered(), now};
   }
 
   void close_hearing(directives& out, clock::time_point now) {
-    for (auto next = active_.begin(); next != active_.end() && !verdict_; ++next) {
-      lanes_.at(*next).conclude(seats_);
-      weigh(lanes_.at(*next));
-    }
+    weigh(lanes_.conclude(seats_));
     const int plaintiff = hearing_->plaintiff;
     const fault* const seen = grievance_of(plaintiff);
     const holdup::evidence known = evidence(now);
@@ -314,22 +280,11 @@ class referee {
     }
   }
 
-  // Whether a rank's calls have all been compared. A leaver also waits for what its leaving shows.
-  bool cleared(int rank) const {
-    const auto clear = [&](lane which) {
-      const comparison& each = lanes_.at(which);
-      return each.cleared(rank) && (!seats_[rank].state.left || each.looked_since_touch());
-    };
-    const auto pairs = pairs_of_.find(rank);
-    return clear({}) && (pairs == pairs_of_.end() ||
-                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
-  }
-
   void inform(directives& out, bool settling) {
     const bool release = verdict_ && !seats_.any([](const seat& s) {
       return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
     });
-    const comparison& collectives = lanes_.at({});
+    const comparison& collectives = lanes_.collectives();
     const bool comparable = !any_hidden() && !collectives.found();
     std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
     for (int rank = 0; rank < seats_.size(); ++rank) {
@@ -344,14 +299,14 @@ class referee {
       if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
       if (news(!seats_[0].state.offer.empty(), knows.offer))
         out[rank].offer = seats_[0].state.offer;
-      if (its.left && !knows.farewell && !settling && (verdict_ || cleared(rank))) {
+      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
         out[rank].farewell = knows.farewell = true;
       }
       if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
       if (verdict_ || its.confirm <= knows.confirmed) continue;
       if (comparable && collectives.agreed() < its.confirm_up_to) {
         wanted = (std::max)(wanted, its.confirm_up_to);
-      } else if (cleared(rank)) {
+      } else if (lanes_.cleared(rank, its.left)) {
         out[rank].confirmed = knows.confirmed = its.confirm;
       }
     }
@@ -364,7 +319,7 @@ class referee {
     for (int rank = 0; rank < seats_.size(); ++rank) {
       const seat& its = seats_[rank];
       if (its.state.strict || !its.attends() || its.silent()) continue;
-      if (lanes_.at({}).tip_of(rank).position >= wanted) continue;
+      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
       busy_ = true;
       if (due) out[rank].questions.emplace_back();
     }
@@ -373,9 +328,7 @@ class referee {
 
   seating seats_;
   std::vector<told> told_;
-  std::map<lane, comparison> lanes_;
-  std::map<int, std::set<lane>> pairs_of_;
-  std::set<lane> active_;
+  docket lanes_;
   std::optional<hearing> hearing_;
   std::uint32_t rolls_ = 0;
   int first_failure_ = -1;
