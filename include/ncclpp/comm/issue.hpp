@@ -49,8 +49,11 @@ class issue {
     // Until `begin`, a refusal leaves every communicator as it was.
     enter_all();
     for_each_watched([&](batch& b, monitor& m) {
-      gpu_.enter(b.comm->device, b.context());
-      b.captured = prepare(m, b.calls, b.context());
+      const error_context context = b.context();
+      fail_on_device_fault(m, context, [&] {
+        gpu_.enter(b.comm->device, context);
+        b.captured = prepare(m, b.calls, context);
+      });
     });
     try {
       for_each_watched([&](batch& b, monitor& m) {

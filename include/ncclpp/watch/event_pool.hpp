@@ -4,6 +4,7 @@
 #include <ncclpp/watch/progress.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -54,6 +55,14 @@ class event_pool {
     return cudaSuccess;
   }
 
+  /// The GPU's sticky error, if it has one. Any thread may ask, in relaxed capture mode.
+  [[nodiscard]] cudaError_t sticky_error() {
+    const gate::pass inside{gate_};
+    cudaEvent_t event = any_event_;
+    const cudaError_t code = inside && event != nullptr ? cuda_.cudaEventQuery(event) : cudaSuccess;
+    return is_sticky(code) ? code : cudaSuccess;
+  }
+
   /// Once no call can be made any more.
   void destroy() noexcept {
     gate_.close();
@@ -85,11 +94,13 @@ class event_pool {
       all_.push_back(event);
       stock_.push_back(event);
     }
+    any_event_ = all_.front();
   }
 
   const cuda_table& cuda_;
   progress& progress_;
   gate gate_;
+  std::atomic<cudaEvent_t> any_event_{nullptr};
   std::vector<cudaEvent_t> all_;
   std::vector<cudaEvent_t> stock_;
 };

@@ -75,6 +75,20 @@ class wait_in_progress {
     m.throw_if_unusable(context);
     refuse_inside_group(context);
     if (limit) override_.emplace(m.limits, *limit);
+    fail_on_device_fault(m, context, [&] { mark(stream); });
+  }
+
+  /// Blocks, and leaves it to the caller to look for a failure.
+  void await() {
+    if (monitor_.failed()) return;
+    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
+    await_marks(monitor_, newest_, only_);
+  }
+
+ private:
+  void mark(const stream_info* stream) {
+    monitor& m = monitor_;
+    const error_context& context = context_;
     const device_scope scope{m.link.api, m.link.device, context};
     enter(m, context);
     const entered inside{m};
@@ -95,14 +109,6 @@ class wait_in_progress {
     }
   }
 
-  /// Blocks, and leaves it to the caller to look for a failure.
-  void await() {
-    if (monitor_.failed()) return;
-    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
-    await_marks(monitor_, newest_, only_);
-  }
-
- private:
   monitor& monitor_;
   error_context context_;
   std::optional<deadlines::override_scope> override_;

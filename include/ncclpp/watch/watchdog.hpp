@@ -169,14 +169,17 @@ class watchdog {
     const clock::time_point start = clock::now();
     // Teardown does its own looking, and exit() may be unloading CUDA by the time it is done.
     if (m.failed() || m.drained.is_open()) return;
-    if (m.calls.outstanding(any_ticket)) {
+    if (m.connected) {
       const cuda_table& cuda = m.link.api;
       // The GPU first: entering relaxed mode would make a context on GPU 0.
-      if (const cudaError_t code = cuda.cudaSetDevice(m.link.device)) {
-        return m.fail(cuda_fault(cuda, code, "cudaSetDevice", m.current_context()));
+      cudaError_t code = cuda.cudaSetDevice(m.link.device);
+      if (code == cudaSuccess) {
+        const relaxed_capture relaxed{cuda};
+        look_for_progress(m, /*thorough=*/true);
+        // The program's own kernel may have faulted, and the other ranks should not wait to learn.
+        code = m.events.sticky_error();
       }
-      const relaxed_capture relaxed{cuda};
-      look_for_progress(m, /*thorough=*/true);
+      if (code != cudaSuccess) m.fail(cuda_fault(cuda, code, "a kernel", m.current_context()));
     }
     m.probed_at = start;
     if (m.connected) look_for_async_error(m);

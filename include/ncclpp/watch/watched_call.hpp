@@ -100,6 +100,18 @@ inline bool prepare(monitor& m, call_range calls, const error_context& context) 
   return captured;
 }
 
+/// Runs checks that leave the communicator as it was, unless they find that its GPU is lost.
+template <class Checks>
+void fail_on_device_fault(monitor& m, const error_context& context, Checks checks) {
+  try {
+    checks();
+  } catch (const device_fault_error& caught) {
+    m.fail(fault_of(caught, context));
+    m.throw_if_failed();
+    throw;
+  }
+}
+
 /// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
 inline void begin(monitor& m, call_range calls, bool captured) {
   m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
@@ -144,9 +156,10 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
   const bool tracked = call.stream.device == link.device;
   call_streams.clear();
-  if (tracked && prepare(*this, {&call, 1}, context)) {
+  fail_on_device_fault(*this, context, [&] {
+    if (!tracked || !prepare(*this, {&call, 1}, context)) return;
     refuse(context, "a graph cannot be launched on a stream that is being captured");
-  }
+  });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});
   try {
