@@ -30,7 +30,8 @@ class any_span {
     writable_ = false;
   }
 
-  /// Views a typed buffer as the values that it is made of.
+  /// Views a typed buffer as the values that it is made of. It takes only the reductions that the
+  /// buffer would.
   template <class B, detail::if_buffer<B> = 0,
             std::enable_if_t<!std::is_same_v<detail::element_of<B>, detail::any_element> &&
                                  detail::is_lvalue_or_view<B>,
@@ -43,6 +44,7 @@ class any_span {
     size_ = view.size * view.lanes;
     location_ = view.location;
     type_ = view.type;
+    reductions_ = view.reductions;
     writable_ = detail::buffer_traits<B>::writable;
   }
 
@@ -56,6 +58,8 @@ class any_span {
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
   /// The type of its values.
   [[nodiscard]] datatype type() const noexcept { return type_; }
+  /// The reductions that make sense for it.
+  [[nodiscard]] reducible reductions() const noexcept { return reductions_; }
   /// Whether it may be an output.
   [[nodiscard]] bool writable() const noexcept { return writable_; }
   /// Its GPU, or nothing for pinned and managed memory.
@@ -80,6 +84,7 @@ class any_span {
   std::size_t size_ = 0;
   int location_ = detail::anywhere;
   datatype type_ = datatype::uint8;
+  reducible reductions_ = reducible::fully;
   bool writable_ = true;
 };
 
