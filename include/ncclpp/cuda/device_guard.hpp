@@ -33,13 +33,25 @@ class driver_contexts {
     return bound;
   }
 
+  /// The first GPU on which the process has a context, or -1.
+  [[nodiscard]] int first_in_use() const noexcept {
+    int handle = 0;
+    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
+      unsigned flags = 0;
+      int active = 0;
+      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
+    }
+    return -1;
+  }
+
   void unbind() const noexcept { set_current_(nullptr); }
 
  private:
   driver_contexts() noexcept
       : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
                   find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
-                  find("cuDevicePrimaryCtxRelease", release_)) {}
+                  find("cuDevicePrimaryCtxRelease", release_) &&
+                  find("cuDevicePrimaryCtxGetState", get_state_)) {}
 
   template <class Function>
   static bool find(const char* name, Function*& function) noexcept {
@@ -59,7 +71,27 @@ class driver_contexts {
   int (*device_get_)(int*, int) = nullptr;
   int (*retain_)(void**, int) = nullptr;
   int (*release_)(int) = nullptr;
+  int (*get_state_)(int, unsigned*, int*) = nullptr;
   bool complete_;
+};
+
+/// For asking which GPU a pointer or stream belongs to. The question needs a context, and any will
+/// do, so a thread that has none borrows one instead of making one on GPU 0.
+class any_context {
+ public:
+  any_context() noexcept {
+    const driver_contexts& driver = driver_contexts::get();
+    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
+    borrowed_ = lender > 0 && driver.bind(lender);
+  }
+  any_context(const any_context&) = delete;
+  any_context& operator=(const any_context&) = delete;
+  ~any_context() {
+    if (borrowed_) driver_contexts::get().unbind();
+  }
+
+ private:
+  bool borrowed_;
 };
 
 /// Makes one GPU after another current, and restores the thread's own at the end.

@@ -49,6 +49,7 @@ inline int locate(const void* data, std::size_t count, std::size_t element_size,
   if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
     refuse<pointer_error>(context, "the pointer is not aligned to ", alignment, " bytes");
   }
+  const any_context query;
   cudaPointerAttributes found{};
   NCCLPP_CALL(cuda_of<linked_api>, context, cudaPointerGetAttributes, &found, data);
   if (found.type == cudaMemoryTypeUnregistered) {
@@ -165,8 +166,8 @@ template <class B>
 memory_view unlocated_view(B& buffer) noexcept {
   memory_view view;
   if constexpr (std::is_same_v<plain<B>, any_span>) {
-    view = {buffer.data(),    buffer.size(),     1,   anywhere, buffer.type(),
-            reducible::fully, buffer.writable(), true};
+    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
+            buffer.reductions(), buffer.writable(), true};
   } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
     view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
                             static_cast<std::size_t>(buffer.size()));

@@ -35,8 +35,8 @@ class pinned_buffer {
       : device_(through.index()) {
     const error_context context{"pinned_buffer", where, -1, device_};
     const std::size_t bytes = detail::checked_bytes(count, sizeof(T), context);
-    if (bytes == 0) return;
     const detail::device_scope scope{cuda(), through, context};
+    if (bytes == 0) return;
     const detail::relaxed_capture relaxed{cuda()};
     void* memory = nullptr;
     const cudaError_t code =
@@ -59,6 +59,7 @@ class pinned_buffer {
     pinned_buffer made;
     if (data == nullptr && count == 0) return made;
     const error_context context{"pinned_buffer::adopt", where};
+    const detail::any_context query;
     cudaPointerAttributes found{};
     NCCLPP_CALL(cuda(), context, cudaPointerGetAttributes, &found, data);
     if (found.type != cudaMemoryTypeHost) {

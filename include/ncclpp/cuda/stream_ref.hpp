@@ -83,6 +83,7 @@ inline stream_info inspect(cudaStream_t handle) noexcept {
   stream_info found;
   if (handle != nullptr) found.handle = handle;
   if (found.is_implicit()) return found;
+  const any_context query;
   const cuda_table& cuda = found.cuda();
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   if (!succeeded(cuda, cuda.cudaStreamIsCapturing(handle, &status))) return found;
