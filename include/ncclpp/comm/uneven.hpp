@@ -55,9 +55,19 @@ inline share_layout lay_out(const call_builder& call, count_list counts) {
   return own;
 }
 
+/// The ranks compare their element types, so even one that moves nothing must have one.
+inline void check_typed(const call_builder& call, const memory_view& one,
+                        const memory_view& other = {}) {
+  if (one.typed || other.typed) return;
+  refuse<pointer_error>(call.context,
+                        "no_buffer does not say what the element type is; for a share of nothing, "
+                        "pass an empty buffer");
+}
+
 /// Checks a call in which `part` is this rank's share and `whole` holds them all.
 inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
                          const char* part_role, const memory_view& whole, const char* whole_role) {
+  check_typed(call, part, whole);
   const share_layout own = lay_out(call, counts);
   call.holds(part, part_role, own.count);
   call.holds(whole, whole_role, own.total);
@@ -98,6 +108,7 @@ inline void gather_v(call_builder& call, const memory_view& in, const memory_vie
     check_shares(call, counts, in, "input", out, "output");
   } else {
     call.reads(in);
+    check_typed(call, in);
     if (counts.size() != 0) call.holds(in, "input", lay_out(call, counts).count);
   }
   call.submit_in_parts(out.data, in.size, is_root ? out.size : 0,
@@ -111,6 +122,7 @@ inline void scatter_v(call_builder& call, const memory_view& in, const memory_vi
     check_shares(call, counts, out, "output", in, "input");
   } else {
     call.writes(out);
+    check_typed(call, out);
     if (counts.size() != 0) call.holds(out, "output", lay_out(call, counts).count);
   }
   call.submit_in_parts(out.data, out.size, out.size,
@@ -120,6 +132,7 @@ inline void scatter_v(call_builder& call, const memory_view& in, const memory_vi
 inline void all_to_all_v(call_builder& call, const memory_view& in, count_list send_counts,
                          const memory_view& out, count_list recv_counts) {
   call.reads_and_writes(in, out);
+  check_typed(call, in, out);
   const share_layout sent = lay_out(call, send_counts);
   const share_layout received = lay_out(call, recv_counts);
   call.holds(in, "input", sent.total);
