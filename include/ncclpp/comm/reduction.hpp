@@ -82,6 +82,11 @@ class premul_sum : public reduction {
   }
 };
 
+/// \cond
+template <class B, detail::if_buffer<B> = 0>
+premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
+/// \endcond
+
 namespace detail {
 
 /// Constrains a template parameter to reductions.

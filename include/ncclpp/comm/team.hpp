@@ -40,7 +40,7 @@ inline void wait_together(const monitor_list& members, std::optional<millisecond
     for (const auto& m : members) {
       waits.emplace_back(*m, nullptr, limit, m->link.context("wait", where));
     }
-  } catch (const comm_error&) {
+  } catch (const error&) {
     throw_first_cause(members);
     throw;
   }
@@ -165,6 +165,7 @@ class basic_team {
   }
   void set_timeout(std::chrono::milliseconds timeout,
                    call_site where = call_site::current()) const {
+    (void)monitors("set_timeout", where);
     for (const value_type& member : members_) member.set_timeout(timeout, where);
   }
   void abort(call_site where = call_site::current()) const {

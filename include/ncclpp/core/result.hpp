@@ -36,13 +36,22 @@ class [[nodiscard]] result {
     return *value_;
   }
   /// \copydoc value()&
+  const T& value() const& {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
   T value() && { return std::move(value()); }
   /// \copydoc value()&
   T& operator*() & { return value(); }
   /// \copydoc value()&
+  const T& operator*() const& { return value(); }
+  /// \copydoc value()&
   T operator*() && { return std::move(value()); }
   /// \copydoc value()&
   T* operator->() { return &value(); }
+  /// \copydoc value()&
+  const T* operator->() const { return &value(); }
 
   /// The error, valid while this result lives. Throws usage_error if there is a value.
   [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {

@@ -91,6 +91,7 @@ class device {
 class device_list {
  public:
   /// \cond
+  device_list() = default;
   device_list(std::initializer_list<device> devices) : devices_(devices) {}
   device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
   device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
