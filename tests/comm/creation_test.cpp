@@ -1,0 +1,132 @@
+#include <catch2/generators/catch_generators.hpp>
+#include <future>
+
+#include "rig.hpp"
+
+static_assert(std::is_trivially_copyable_v<nc::unique_id>);
+static_assert(!std::is_copy_constructible_v<nc::communicator> &&
+              std::is_nothrow_move_constructible_v<nc::communicator>);
+static_assert(!std::is_copy_constructible_v<nc::team> &&
+              std::is_nothrow_move_constructible_v<nc::team>);
+static_assert(!std::is_convertible_v<nc::communicator, nc::communicator_ref>);
+
+TEST_CASE_METHOD(machine, "a machine that cannot work is explained, by exception or by value") {
+  const auto [state, advice] = GENERATE(table<sim::driver, std::string>(
+      {{sim::driver::missing, "No NVIDIA driver was found: install one"},
+       {sim::driver::no_gpu, "No GPU is visible: check CUDA_VISIBLE_DEVICES"},
+       {sim::driver::too_old, "Update the driver, or build with an older toolkit"}}));
+  sim::set_driver(state);
+  const nc::unique_id id = nc::unique_id::generate();
+  const nc::device gpu{0};
+  CHECK_ERROR(nc::cuda_error, advice, nc::team(quiet()));
+  CHECK_ERROR(nc::cuda_error, advice, nc::team({0, 1}));
+  CHECK_ERROR(nc::cuda_error, advice, nc::communicator(id, 0, 1, gpu));
+  CHECK_ERROR(nc::cuda_error, advice, nc::team::try_create().value());
+  CHECK_ERROR(nc::cuda_error, advice, nc::communicator::try_create(id, 0, 1, gpu).value());
+  const auto attempt = nc::team::try_create({0});
+  REQUIRE_FALSE(attempt);
+  CHECK_THAT(attempt.error().what(), Catch::Matchers::ContainsSubstring(advice));
+}
+
+TEST_CASE_METHOD(machine, "try_create gives a working team or communicator") {
+  const auto all = nc::team::try_create();
+  REQUIRE(all);
+  CHECK(all->size() == 8);
+  check_usable(nc::team::try_create({3, 1}).value());
+  const auto alone = nc::communicator::try_create(nc::unique_id::generate(), 0, 1, nc::device{2});
+  CHECK(alone->all_reduce_value(4, nc::prod) == 4);
+}
+
+TEST_CASE_METHOD(machine, "wrong arguments to a constructor are refused before NCCL sees them") {
+  const nc::unique_id id = nc::unique_id::generate();
+  const nc::device gpu{0};
+  CHECK(id != nc::unique_id::generate());
+  CHECK(id == nc::unique_id{id.native()});
+  CHECK_ERROR(nc::usage_error, "duplicate GPU: GPU 1 is in the list twice", nc::team({1, 2, 1}));
+  CHECK_ERROR(nc::usage_error, "no GPU 8: this process sees 8", nc::team({0, 8}));
+  CHECK_ERROR(nc::usage_error, "at least one GPU", nc::team(nc::device_list{}));
+  CHECK_ERROR(nc::usage_error, "no GPU -1", nc::communicator(id, 0, 1, nc::device{-1}));
+  CHECK_ERROR(nc::usage_error, "blank", nc::communicator(nc::unique_id{}, 0, 1, gpu));
+  CHECK_ERROR(nc::rank_error, "no rank 2 among 2", nc::communicator(id, 2, 2, gpu));
+  CHECK_ERROR(nc::rank_error, "no rank -1 among 2", nc::communicator(id, -1, 2, gpu));
+  CHECK_ERROR(nc::rank_error, "no rank 0 among 0", nc::communicator(id, 0, 0, gpu));
+  CHECK(sim::calls("ncclCommInitRankConfig") == 0);
+}
+
+TEST_CASE_METHOD(machine, "two communicators on one GPU are told so") {
+  const nc::unique_id id = nc::unique_id::generate();
+  const auto join = [&](int rank) {
+    return nc::communicator::try_create(id, rank, 2, nc::device{1}, quiet());
+  };
+  auto other = std::async(std::launch::async, join, 1);
+  for (const auto& attempt : {join(0), other.get()}) {
+    REQUIRE_THROWS_AS(attempt.value(), nc::nccl_error);
+    CHECK_THAT(attempt.error().what(),
+               Catch::Matchers::ContainsSubstring("Two ranks are on one GPU: give each its own"));
+  }
+}
+
+TEST_CASE_METHOD(machine, "a failed init names the versions in use, and leaves nothing behind") {
+  sim::fail("ncclCommInitRankConfig", ncclSystemError, GENERATE(1, 3));
+  CHECK_ERROR(nc::nccl_error, "In use: NCCL 2.", nc::team({1, 2, 3}, quiet()));
+  check_usable(nc::team{{1, 2, 3}, quiet()});
+}
+
+TEST_CASE_METHOD(machine, "a team makes no context on other GPUs, and keeps the current one") {
+  const bool has_chosen = GENERATE(false, true);
+  if (has_chosen) REQUIRE(cudaSetDevice(4) == cudaSuccess);
+  {
+    nc::team team{{6, 2}, quiet()};
+    check_usable(team);
+    team.run([](const nc::communicator& comm) { (void)comm.all_reduce_value(1, nc::sum); });
+    floats x(team[0].device(), 1);
+    const nc::registration kept = team[0].register_buffer(x);
+    check_usable(team.split([](int) { return 0; }).at(0));
+  }
+  for (int gpu = 0; gpu < 8; ++gpu) {
+    CAPTURE(gpu);
+    CHECK(sim::has_context(gpu) == (gpu == 6 || gpu == 2 || (has_chosen && gpu == 4)));
+  }
+  CHECK(nc::device::current().index() == (has_chosen ? 4 : 0));
+}
+
+TEST_CASE_METHOD(machine, "error 704 from peer access that NCCL enabled harms nothing") {
+  const bool ours_first = GENERATE(true, false);
+  const nc::device from{7};
+  const nc::device to{0};
+  if (ours_first) CHECK(nc::enable_peer_access(from, to) == nc::peer_state::enabled);
+  const nc::team team;
+  CHECK(nc::peer_access{to, nc::device{1}});
+  check_usable(team);
+  REQUIRE(sim::peer_access_enabled(7, 0));
+
+  CHECK(nc::enable_peer_access(from, to) == nc::peer_state::already_enabled);
+  CHECK(nc::peer_access{from, to, nc::on_exit::restore}.state() == nc::peer_state::already_enabled);
+  CHECK(cudaGetLastError() == cudaSuccess);
+  CHECK(sim::peer_access_enabled(7, 0));
+  check_usable(team);
+}
+
+TEST_CASE_METHOD(machine, "eight threads race each other and NCCL to enable peer access") {
+  const bool with_nccl = GENERATE(false, true);
+  nc::team team{quiet()};
+  std::atomic<int> enabled{0};
+  std::atomic<int> already{0};
+  std::atomic<int> wrong{0};
+  team.run([&](const nc::communicator& comm) {
+    if (with_nccl && comm.rank() % 2 == 0) comm.barrier();
+    for (const nc::peer_link& link : nc::enable_peer_access(nc::device_list::all())) {
+      enabled += link.state == nc::peer_state::enabled;
+      already += link.state == nc::peer_state::already_enabled;
+    }
+    wrong += cudaGetLastError() != cudaSuccess || nc::device::current() != comm.device();
+    if (with_nccl && comm.rank() % 2 == 1) comm.barrier();
+  });
+  CHECK(enabled <= 56);
+  CHECK(enabled + already == 8 * 56);
+  CHECK(wrong == 0);
+  for (int pair = 0; pair < 64; ++pair) {
+    CHECK(sim::peer_access_enabled(pair / 8, pair % 8) == (pair / 8 != pair % 8));
+  }
+  check_usable(team);
+}

@@ -1,0 +1,209 @@
+#include <future>
+
+#include "rig.hpp"
+
+TEST_CASE_METHOD(two_ranks, "a group whose body throws issues nothing") {
+  CHECK_THROWS_AS(nc::group([&] {
+                    sum_all();
+                    team[0].broadcast(x[0], 9);
+                  }),
+                  nc::rank_error);
+  CHECK(sim::calls("ncclAllReduce") == 0);
+  CHECK(sim::group_depth() == 0);
+  nc::group([&] { sum_all(); });
+  CHECK(first_on(0) == 3);
+}
+
+TEST_CASE_METHOD(two_ranks, "nested groups are issued by the outermost, less those that threw") {
+  nc::group([&] {
+    nc::group([&] { sum_all(); });
+    const auto gives_up = [&] {
+      sum_all();
+      throw std::runtime_error("the program's own");
+    };
+    CHECK_THROWS_AS(nc::group(gives_up), std::runtime_error);
+    CHECK_THROWS_AS(team[0].send_recv(x[0].part(0, 2), 1, x[0].part(1, 2), 9), nc::rank_error);
+    sum_all();
+    CHECK(sim::calls("ncclAllReduce") == 0);
+  });
+  CHECK(first_on(1) == 6);
+  CHECK(sim::calls("ncclSend") == 0);
+  CHECK_NOTHROW(nc::group([] {}));
+}
+
+TEST_CASE_METHOD(two_ranks, "an owner destroyed in a group is released after the group is issued") {
+  check_usable(team);
+  const sim::resources before = sim::live();
+  nc::group([&] {
+    for (const nc::communicator& comm : team) {
+      const nc::stream stream{comm.device()};
+      const floats in(comm.device(), {5, 5, 5, 5});
+      const floats factor(comm.device(), {2});
+      comm.all_reduce(in, x[comm.rank()], nc::premul_sum{factor}, stream);
+    }
+    CHECK(sim::live().allocations == before.allocations + 4);
+  });
+  CHECK(first_on(0) == 20);
+  CHECK(sim::live().allocations == before.allocations);
+}
+
+TEST_CASE_METHOD(two_ranks, "a team destroyed in a group first makes its calls") {
+  nc::group([&] {
+    sum_all();
+    const nc::team last_owner = take(team);
+  });
+  CHECK(x[1].to_host(nc::stream_ref::null_stream())[0] == 3);
+}
+
+TEST_CASE_METHOD(two_ranks, "whatever waits is refused in a group, which goes on") {
+  using error = nc::usage_error;
+  nc::communicator& comm = team[0];
+  nc::group([&] {
+    sum_all();
+    CHECK_ERROR(error, "inside a group", team.wait());
+    CHECK_ERROR(error, "inside a group", team.run([](nc::communicator&) {}));
+    CHECK_ERROR(error, "inside a group", comm.wait());
+    CHECK_ERROR(error, "inside a group", comm.stream().synchronize());
+    CHECK_ERROR(error, "inside a group", x[0].to_host(comm.stream()));
+    CHECK_ERROR(error, "inside a group", comm.all_reduce_value(1, nc::sum));
+    CHECK_ERROR(error, "inside a group", comm.register_buffer(x[0]));
+    CHECK_ERROR(error, "inside a group", comm.split(0));
+    CHECK_ERROR(error, "inside a group", comm.close());
+    CHECK_ERROR(error, "inside a group", comm.release());
+    CHECK_ERROR(error, "inside a group", nc::team(quiet()));
+  });
+  CHECK(first_on(0) == 3);
+}
+
+TEST_CASE_METHOD(two_ranks, "a group belongs to its thread") {
+  const auto on_rank_one = [&] {
+    team[1].all_reduce(x[1], nc::sum);
+    team[1].wait();
+  };
+  std::future<void> other;
+  nc::group([&] {
+    team[0].all_reduce(x[0], nc::sum);
+    other = std::async(std::launch::async, on_rank_one);
+    CHECK(support::eventually([] { return sim::calls("ncclAllReduce") == 1; }));
+  });
+  other.get();
+  CHECK(first_on(0) == 3);
+}
+
+TEST_CASE_METHOD(two_ranks,
+                 "a share of nothing may be no_buffer, if another buffer gives the type") {
+  floats whole(nc::device{7}, 4);
+  floats nothing;
+  const auto none = nc::no_buffer;
+  CHECK_ERROR(nc::pointer_error, "pass an empty buffer", team[0].gather_v(none, none, {}, 1));
+  CHECK_ERROR(nc::pointer_error, "pass an empty buffer", team[0].scatter_v(none, none, {}, 1));
+  CHECK_ERROR(nc::pointer_error, "pass an empty buffer", team[0].all_gather_v(none, none, {0, 0}));
+  const auto exchange = [&](auto on_rank_0, auto on_rank_1) {
+    nc::group([&] {
+      on_rank_0(team[0]);
+      on_rank_1(team[1]);
+    });
+  };
+  exchange([&](auto& comm) { comm.gather_v(nothing, nc::no_buffer, {}, 1); },
+           [&](auto& comm) {
+             comm.gather_v(x[1], whole, {0, 4}, 1);
+           });
+  exchange(
+      [&](auto& comm) {
+        comm.all_gather_v(nc::no_buffer, x[0], {0, 4});
+      },
+      [&](auto& comm) {
+        comm.all_gather_v(whole, whole, {0, 4});
+      });
+  exchange(
+      [&](auto& comm) {
+        comm.reduce_scatter_v(x[0], nc::no_buffer, {0, 4}, nc::sum);
+      },
+      [&](auto& comm) {
+        comm.reduce_scatter_v(whole, whole, {0, 4}, nc::sum);
+      });
+  exchange([&](auto& comm) { comm.scatter_v(nc::no_buffer, nothing, {}, 1); },
+           [&](auto& comm) {
+             comm.scatter_v(whole, x[1], {0, 4}, 1);
+           });
+  CHECK(first_on(1) == 4);
+  // Ranks compare their calls within a second, and closing completes that.
+  CHECK_NOTHROW(team.close());
+}
+
+namespace {
+
+/// The program's own blocking communicators, with rank 0 adopted and rank 1 borrowed.
+struct half_ported : machine {
+  half_ported() {
+    const int devices[] = {5, 7};
+    REQUIRE(ncclCommInitAll(raw, 2, devices) == ncclSuccess);
+    owner = nc::communicator::adopt(raw[0], quiet());
+  }
+  half_ported(const half_ported&) = delete;
+  half_ported& operator=(const half_ported&) = delete;
+  ~half_ported() { (void)ncclCommDestroy(raw[1]); }
+
+  void raw_sum() {
+    REQUIRE(ncclAllReduce(y.data(), y.data(), 1, ncclFloat, ncclSum, raw[1], stream.native()) ==
+            ncclSuccess);
+  }
+
+  ncclComm_t raw[2] = {};
+  nc::stream stream{nc::device{7}};
+  floats x = floats(nc::device{5}, {1});
+  floats y = floats(nc::device{7}, {2});
+  nc::communicator owner;
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(half_ported, "raw calls and borrowed handles join a group") {
+  nc::group([&] {
+    owner.all_reduce(x, nc::sum);
+    raw_sum();
+  });
+  const nc::communicator_ref borrowed{raw[1]};
+  nc::group([&] {
+    owner.all_reduce(x, nc::sum);
+    borrowed.all_reduce(y, nc::sum, stream);
+  });
+  CHECK(x.to_host(owner.stream())[0] == 6);
+  CHECK(y.to_host(stream)[0] == 6);
+}
+
+TEST_CASE_METHOD(half_ported, "calls work inside the program's own group, and wait covers them") {
+  const nc::stream side{nc::device{5}};
+  sim::delay_collectives(std::chrono::milliseconds{100});
+  REQUIRE(ncclGroupStart() == ncclSuccess);
+  owner.all_reduce(x, nc::sum, side);
+  raw_sum();
+  REQUIRE(ncclGroupEnd() == ncclSuccess);
+  owner.wait();
+  CHECK(side.done());
+  CHECK(x.to_host(side)[0] == 3);
+
+  floats copy(nc::device{5}, 1);
+  REQUIRE(ncclGroupStart() == ncclSuccess);
+  owner.send(x, 0);
+  owner.recv(copy, 0);
+  REQUIRE(ncclGroupEnd() == ncclSuccess);
+  owner.wait();
+  CHECK(copy.to_host(side)[0] == 3);
+}
+
+TEST_CASE_METHOD(half_ported, "a borrowed handle refuses what only an owner can do") {
+  const nc::communicator_ref borrowed{raw[1]};
+  CHECK_ERROR(nc::usage_error, "no stream of its own", borrowed.all_reduce(y, nc::sum));
+  CHECK_ERROR(nc::usage_error, "no stream of its own", borrowed.wait());
+  CHECK_ERROR(nc::usage_error, "borrowed", borrowed.abort());
+  CHECK_ERROR(nc::usage_error, "borrowed", borrowed.history());
+  CHECK_ERROR(nc::usage_error, "the handle is null", nc::communicator_ref(ncclComm_t{}));
+  CHECK_ERROR(nc::usage_error, "the handle is null", nc::communicator::adopt(nullptr));
+  CHECK(borrowed.native() == raw[1]);
+  {
+    const nc::registration kept = borrowed.register_buffer(y);
+    CHECK(sim::live().registrations == 1);
+  }
+  CHECK(sim::live().registrations == 0);
+}

@@ -1,0 +1,104 @@
+#include "rig.hpp"
+
+namespace {
+
+/// Keeps the configuration that NCCL was last given.
+struct configured_api : nc::linked_api {
+  static inline ncclConfig_t given = {};
+
+  static ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                             ncclConfig_t* config) {
+    given = *config;
+    return ::ncclCommInitRankConfig(comm, size, id, rank, config);
+  }
+  static ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
+                                    ncclConfig_t* config) {
+    given = *config;
+    return ::ncclCommSplit(comm, color, key, child, config);
+  }
+};
+
+using configured_team = nc::basic_team<configured_api>;
+const ncclConfig_t& given = configured_api::given;
+
+}  // namespace
+
+TEST_CASE_METHOD(machine, "options that are not set are left to NCCL") {
+  const configured_team team{{0}};
+  const ncclConfig_t untouched = NCCL_CONFIG_INITIALIZER;
+  CHECK(given.magic == untouched.magic);
+  CHECK(given.minCTAs == untouched.minCTAs);
+  CHECK(given.maxCTAs == untouched.maxCTAs);
+  CHECK(given.cgaClusterSize == untouched.cgaClusterSize);
+  CHECK(given.splitShare == untouched.splitShare);
+  CHECK(given.netName == nullptr);
+  CHECK(given.blocking == (nc::nccl_version() >= 22200));
+}
+
+TEST_CASE_METHOD(machine, "each option reaches its field of NCCL's configuration") {
+  nc::options settings;
+  settings.blocking = false;
+  settings.cga_cluster_size = 2;
+  settings.min_ctas = 3;
+  settings.max_ctas = 5;
+  settings.net_name = "Socket";
+  settings.split_share = true;
+#if NCCL_VERSION_CODE >= 22800
+  settings.traffic_class = 6;
+  settings.name = "gradients";
+  settings.collnet_enable = false;
+  settings.cta_policy = 1;
+  settings.shrink_share = true;
+  settings.nvls_ctas = 7;
+  settings.channels_per_net_peer = 8;
+  settings.nvlink_centric_sched = true;
+#endif
+  // NCCL keeps pointers to the strings, which must outlive the program's options.
+  const configured_team team{{0}, std::exchange(settings, {})};
+  CHECK(given.blocking == 0);
+  CHECK(given.cgaClusterSize == 2);
+  CHECK(given.minCTAs == 3);
+  CHECK(given.maxCTAs == 5);
+  CHECK(given.netName == std::string{"Socket"});
+  CHECK(given.splitShare == 1);
+#if NCCL_VERSION_CODE >= 22800
+  CHECK(given.trafficClass == 6);
+  CHECK(given.commName == std::string{"gradients"});
+  CHECK(given.collnetEnable == 0);
+  CHECK(given.CTAPolicy == 1);
+  CHECK(given.shrinkShare == 1);
+  CHECK(given.nvlsCTAs == 7);
+  CHECK(given.nChannelsPerNetPeer == 8);
+  CHECK(given.nvlinkCentricSched == 1);
+#endif
+  check_usable(team);
+}
+
+TEST_CASE_METHOD(machine, "a child has its parent's options unless it is given others") {
+  nc::options settings;
+  settings.timeout = std::chrono::seconds{41};
+  settings.min_ctas = 4;
+  settings.configure = [](ncclConfig_t& config) { config.cgaClusterSize = 1; };
+  const configured_team team{{0}, settings};
+  // NCCL refuses a minimum without a maximum.
+  CHECK(given.maxCTAs >= 4);
+
+  configured_api::given = {};
+  CHECK(team[0].split(0).timeout() == settings.timeout);
+  CHECK(given.minCTAs == 4);
+  CHECK(given.cgaClusterSize == 1);
+  CHECK(team[0].split(0, 0, quiet()).timeout() == quiet().timeout);
+  CHECK(given.minCTAs == NCCL_CONFIG_UNDEF_INT);
+}
+
+TEST_CASE_METHOD(machine, "timeouts come from the environment, and nonsense is refused") {
+  CHECK(nc::options{}.timeout == std::chrono::minutes{10});
+  nc::options settings;
+  settings.timeout = {};
+  CHECK_ERROR(nc::usage_error, "must be positive", nc::team({0}, settings));
+
+  const expect::variable timeout{"NCCLPP_TIMEOUT", "1.5min"};
+  CHECK(nc::team{{0}}[0].timeout() == std::chrono::seconds{90});
+  const expect::variable connect_timeout{"NCCLPP_CONNECT_TIMEOUT", "soon"};
+  CHECK_ERROR(nc::usage_error, "NCCLPP_CONNECT_TIMEOUT is \"soon\"", nc::team({0}));
+}
