@@ -168,7 +168,7 @@ class monitor final : public channel_member,
 
   [[nodiscard]] rank_status status() const noexcept override {
     const progress::snapshot seen = calls.look();
-    rank_status now{seen.last, {}, {}, limits.timeout, native_taken};
+    rank_status now{seen.last, std::nullopt, milliseconds{}, limits.timeout, native_taken};
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
