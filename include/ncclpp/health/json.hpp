@@ -142,7 +142,7 @@ inline json pci_json(const pci_info& pci) {
 }
 
 inline json gpu_json(const gpu_info& gpu) {
-  const auto user = [](const auto& entry) {
+  const auto user = [](const std::pair<const int, std::optional<std::uint64_t>>& entry) {
     return json::object({{"pid", entry.first}, {"memory_used", entry.second}});
   };
   const device_attributes& is = gpu.attributes;
