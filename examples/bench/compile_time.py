@@ -20,7 +20,7 @@ LIMIT = 5
 
 
 def processor_seconds(command: list[str]) -> float:
-    """Unlike the time on the clock, this hardly depends on what else is running."""
+    """This depends less on what else is running than the time on the clock does."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     if subprocess.run(command, env={**os.environ, "CCACHE_DISABLE": "1"}).returncode != 0:
         sys.exit(f"error: this failed: {shlex.join(command)}")

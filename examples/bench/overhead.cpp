@@ -123,9 +123,9 @@ class overhead {
     const nc::device_span<float> out{out_.data(), small_count};
     const nc::stream_ref stream{stream_};
     const timings taken =
-        race(alone_ ? 0.6 : 3.5, {enqueueing(raw_side, [&] { raw_call(handle_); }),
-                                  enqueueing(our_side, [&] { our_call(comm_, in_, out_); }),
-                                  enqueueing("ref", [&] { our_call(borrowed, in, out, stream); })});
+        race(alone_ ? 0.4 : 3, {enqueueing(raw_side, [&] { raw_call(handle_); }),
+                                enqueueing(our_side, [&] { our_call(comm_, in_, out_); }),
+                                enqueueing("ref", [&] { our_call(borrowed, in, out, stream); })});
     card_.add({call_id_ + ".host", "Host time, " + call_title_, alone_ ? 1.10 : 1.08,
                alone_ ? 1.03 : 1.02},
               taken);
@@ -148,7 +148,7 @@ class overhead {
         });
       };
       card_.add({id, title, 100, 30, our_side, raw_side, unit::ns},
-                race(0.25, {enqueueing(raw_side, raw_group, 2, calls),
+                race(0.15, {enqueueing(raw_side, raw_group, 2, calls),
                             enqueueing(our_side, our_group, 2, calls)}));
     };
     measure(
@@ -182,8 +182,8 @@ class overhead {
         comm_.wait();
       };
       const std::size_t trips = shift <= 20 ? batch_calls : 1;
-      const timings taken =
-          race(0.25, {completing(raw_side, raw, trips), completing(our_side, ours, trips)});
+      const timings taken = race(shift <= 20 ? 0.12 : 0.25, {completing(raw_side, raw, trips),
+                                                             completing(our_side, ours, trips)});
       card_.add({fmt::format("completion.{}", bytes),
                  "Time to completion, one-rank send and receive, " + size_name(bytes),
                  shift >= 28 ? 1.02 : 1.10, 1.02},
@@ -207,7 +207,7 @@ class overhead {
          our_side,
          "synchronized",
          unit::us},
-        race(0.25, {completing(raw_side, raw, batch_calls), completing(our_side, ours, batch_calls),
+        race(0.15, {completing(raw_side, raw, batch_calls), completing(our_side, ours, batch_calls),
                     completing("synchronized", synchronized, batch_calls)}));
   }
 
@@ -229,7 +229,7 @@ class overhead {
     };
     card_.add(
         {"graph", "Time to completion, graph of 100 one-rank sends and receives", 1.02, 1.00},
-        race(0.4, {completing(raw_side, raw_replay, 2), completing(our_side, our_replay, 2)}));
+        race(0.3, {completing(raw_side, raw_replay, 2), completing(our_side, our_replay, 2)}));
   }
 
   [[nodiscard]] ncclUniqueId id_from_first_rank(const ncclUniqueId& own) const {
@@ -260,7 +260,7 @@ class overhead {
       contenders.push_back(enqueueing("torch", [&] { torch->all_reduce(true); }));
       contenders.push_back(enqueueing("torch_sync", [&] { torch->all_reduce(false); }));
     }
-    const timings taken = race(alone_ ? 0.3 : 1, contenders);
+    const timings taken = race(alone_ ? 0.2 : 1, contenders);
     settle(ncclCommFinalize(nonblocking), nonblocking);
     check_begun(ncclCommDestroy(nonblocking));
 
