@@ -1,0 +1,178 @@
+// Abort frees callers and kernels, from any thread and in any number.
+
+#include "machine.hpp"
+
+namespace watch_test {
+
+TEST_CASE_METHOD(machine, "abort wakes every blocked caller with aborted_error") {
+  nc::options options = patient();
+  options.blocking = GENERATE(true, false);
+  two_ranks two{options};
+  two.reduce_alone();
+  std::vector<std::future<ending>> callers;
+  callers.push_back(in_background([&] { two.comm.wait(); }));
+  callers.push_back(in_background([&] { two.comm.wait(two.comm.stream()); }));
+  callers.push_back(in_background([&] { two.comm.stream().synchronize(); }));
+  callers.push_back(in_background([&] { two.comm.send(two.x, 1); }));  // Connects, on the host.
+  callers.push_back(in_background([&] { (void)two.comm.split(0); }));
+  CHECK(still_blocked(callers[0]));
+  const clock::time_point aborted = clock::now();
+  two.comm.abort({"stop.cpp", 9});
+  for (auto& caller : callers) {
+    const ending woken = caller.get();
+    CHECK(woken.type == "aborted_error");
+    CHECK_THAT(woken.message,
+               ContainsSubstring("stop.cpp:9") && ContainsSubstring("all_reduce #2"));
+    check_within(between(aborted, woken.ended), allowed_lateness);
+  }
+}
+
+TEST_CASE_METHOD(machine, "abort wakes a close that waits for work") {
+  two_ranks two;
+  const nc::communicator_ref ref = two.comm;
+  two.reduce_alone();
+  auto closing = in_background([&] { two.comm.close(); });
+  CHECK(still_blocked(closing));
+  ref.abort();
+  CHECK(closing.get().type == "aborted_error");
+}
+
+TEST_CASE_METHOD(machine, "abort may be called often, at once, and on nothing") {
+  two_ranks two;
+  two.reduce_alone();
+  std::vector<std::future<ending>> aborts;
+  aborts.reserve(8);
+  for (int i = 0; i < 8; ++i) aborts.push_back(in_background([&] { two.comm.abort(); }));
+  for (auto& abort : aborts) CHECK(abort.get().type == "success");
+  CHECK(two.comm.failed());
+  CHECK_THROWS_AS(two.comm.close(), nc::aborted_error);
+  two.comm.abort();
+  two.peer.close();
+  two.peer.abort();
+  CHECK_FALSE(two.peer.failed());
+  nc::communicator{}.abort();
+  CHECK(sim::calls("ncclCommAbort") == 1);
+  CHECK(logged().size() == 1);
+}
+
+TEST_CASE_METHOD(machine, "abort inside a group frees the kernels without waiting for its end") {
+  two_ranks two;
+  two.reduce_alone();
+  const auto body = [&] {
+    two.reduce_alone();
+    two.comm.abort();
+    CHECK(cudaStreamSynchronize(two.comm.stream().native()) == cudaSuccess);
+  };
+  CHECK_THROWS_AS(nc::group(body), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(machine, "a handle that the program has taken stays valid until close") {
+  if (NCCL_VERSION_CODE < 22200) SKIP("an abort has two phases from NCCL 2.22");
+  two_ranks two;
+  ncclComm_t handle = two.comm.native();
+  two.get_stuck();
+  CHECK(cudaStreamSynchronize(two.comm.stream().native()) == cudaSuccess);
+  std::this_thread::sleep_for(brief);
+  int size = 0;
+  CHECK(ncclCommCount(handle, &size) == ncclSuccess);
+  CHECK(size == 2);
+  CHECK_THROWS_AS(two.comm.close(), nc::timeout_error);
+}
+
+TEST_CASE_METHOD(machine, "several stuck communicators on one GPU all get free") {
+  const bool together = GENERATE(true, false);
+  std::vector<two_ranks> all(3);
+  for (two_ranks& two : all) two.reduce_alone();
+  if (together) {
+    for (two_ranks& two : all) two.comm.set_timeout(brief);
+  }
+  // One by one, each abort's freeing waits for the kernels of those that are still stuck.
+  for (two_ranks& two : all) {
+    const ending freed = ending_of([&] { two.comm.wait(brief); });
+    CHECK(freed.type == "timeout_error");
+    check_within(freed.took(), brief + allowed_lateness);
+    CHECK(cudaStreamSynchronize(two.comm.stream().native()) == cudaSuccess);
+  }
+  check_within(ending_of([&] { all.clear(); }).took(), 1s);
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "aborting one communicator leaves another on its GPU working") {
+  two_ranks failing;
+  two_ranks healthy;
+  healthy.reduce_alone();
+  failing.get_stuck();
+  CHECK_THROWS_AS(failing.comm.wait(), nc::timeout_error);
+  // The freeing waits for the healthy one's kernel, which waits for this thread.
+  check_within(ending_of([&] { failing.comm = {}; }).took(), 1s);
+  healthy.peer_reduces();
+  healthy.check_works();
+}
+
+TEST_CASE_METHOD(machine, "a parent and its split child fail on their own") {
+  two_ranks parent;
+  two_ranks child{parent.split()};
+  const bool child_fails = GENERATE(true, false);
+  two_ranks& failing = child_fails ? child : parent;
+  failing.get_stuck();
+  CHECK_THROWS_AS(failing.comm.wait(), nc::timeout_error);
+  (child_fails ? parent : child).check_works();
+}
+
+TEST_CASE_METHOD(machine, "a stuck parent and child both get free, with or without split_share") {
+  nc::options options = patient();
+  options.split_share = GENERATE(false, true);
+  two_ranks parent{options};
+  two_ranks child{parent.split()};
+  CHECK(child.comm.timeout() == ample);
+  parent.get_stuck();
+  child.get_stuck();
+  CHECK_THROWS_AS(parent.comm.wait(), nc::timeout_error);
+  CHECK_THROWS_AS(child.comm.wait(), nc::timeout_error);
+  CHECK_THROWS_AS(parent.comm.close(), nc::timeout_error);
+  CHECK_THROWS_AS(child.comm.close(), nc::timeout_error);
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "with split_share an abort fails all who share NCCL's flags") {
+  nc::options options = patient();
+  options.split_share = true;
+  two_ranks parent{options};
+  two_ranks child{parent.split()};
+  const bool child_aborts = GENERATE(true, false);
+  two_ranks& bystander = child_aborts ? parent : child;
+  bystander.reduce_alone();
+  (child_aborts ? child : parent).comm.abort();
+  CHECK_THROWS_AS(bystander.x.to_host(bystander.comm.stream()), nc::aborted_error);
+  CHECK_THROWS_AS(bystander.comm.check(), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(machine, "a stuck team and the teams split from it all get free") {
+  whole_team all{{0, 1, 2, 3}};
+  std::vector<nc::team> halves = all.team.split([](int rank) { return rank / 2; });
+  sim::stall_collectives();
+  all.on_each([](auto& comm, auto& x) { comm.all_reduce(x, nc::max); });
+  for (nc::team& half : halves) {
+    nc::group([&] {
+      for (auto& comm : half) comm.barrier();
+    });
+  }
+  all.team.abort();
+  CHECK_THROWS_AS(all.team.wait(), nc::aborted_error);
+  for (nc::team& half : halves) CHECK_THROWS_AS(half.wait(brief), nc::timeout_error);
+  check_within(ending_of([&] { halves.clear(); }).took(), 1s);
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "an exception in one of a team's threads frees the others") {
+  whole_team all{{0, 1, 2}};
+  const auto body = [](nc::communicator& comm) {
+    if (comm.rank() == 1) throw std::logic_error{"bad batch"};
+    (void)comm.all_reduce_value(1, nc::sum);
+  };
+  check_within(ending_of([&] { CHECK_THROWS_AS(all.team.run(body), std::logic_error); }).took(),
+               1s);
+  CHECK(all.team.failed());
+}
+
+}  // namespace watch_test

@@ -1,0 +1,139 @@
+// Graphs: replays under the deadline, and lifetimes that hang nothing.
+
+#include "machine.hpp"
+
+namespace watch_test {
+namespace {
+
+nc::graph capture_sum(const nc::communicator& comm, nc::device_buffer<float>& data) {
+  return nc::capture(comm.stream(), [&] { comm.all_reduce(data, nc::sum); });
+}
+
+/// The same, in a capture that the program begins itself.
+cudaGraphExec_t capture_sum_by_hand(const nc::communicator& comm, nc::device_buffer<float>& data) {
+  cudaStream_t stream = comm.stream().native();
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+  comm.all_reduce(data, nc::sum);
+  CHECK_THROWS_AS(comm.wait(stream), nc::usage_error);
+  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
+  REQUIRE(cudaGraphInstantiate(&executable, graph, 0) == cudaSuccess);
+  REQUIRE(cudaGraphDestroy(graph) == cudaSuccess);
+  return executable;
+}
+
+}  // namespace
+
+TEST_CASE_METHOD(machine, "a capture runs nothing and has no deadline, and each launch runs it") {
+  nc::options options = patient();
+  options.blocking = GENERATE(true, false);
+  two_ranks two{options};
+  const nc::graph ours = capture_sum(two.comm, two.x);
+  const nc::graph theirs = capture_sum(two.peer, two.y);
+  two.comm.set_timeout(20ms);
+  std::this_thread::sleep_for(150ms);
+  two.comm.set_timeout(ample);
+  CHECK(two.x.to_host(two.comm.stream()) == floats(8, 2.0F));
+  for (int i = 0; i < 3; ++i) {
+    ours.launch(two.comm.stream());
+    theirs.launch(two.peer.stream());
+  }
+  two.comm.wait();
+  CHECK(two.x.to_host(two.comm.stream()) == floats(8, 16.0F));
+}
+
+TEST_CASE_METHOD(machine, "a launch has a deadline on any stream, with nobody waiting") {
+  two_ranks two;
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = capture_sum(two.comm, two.x);
+  two.comm.set_timeout(brief);
+  const std::string message = check_times_out(brief, [&] {
+    step.launch(stream, {"step.cpp", 12});
+    stream.synchronize();
+  });
+  CHECK_THAT(message, ContainsSubstring("graph_launch #1 at step.cpp:12"));
+  CHECK_THROWS_AS(step.launch(stream), nc::timeout_error);
+  CHECK(support::eventually([&] { return step.native() == nullptr; }));
+}
+
+TEST_CASE_METHOD(machine, "a graph of two communicators fails both") {
+  two_ranks first;
+  two_ranks second;
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = nc::capture(stream, [&] {
+    first.comm.all_reduce(first.x, nc::max, stream);
+    second.comm.all_reduce(second.x, nc::max, stream);
+  });
+  step.launch(stream);
+  CHECK_THROWS_AS(second.comm.wait(brief), nc::timeout_error);
+  CHECK(cudaStreamSynchronize(stream.native()) == cudaSuccess);
+  CHECK_THROWS_AS(first.comm.wait(), nc::timeout_error);
+}
+
+TEST_CASE_METHOD(machine, "a graph that outlives its communicator hangs nothing") {
+  two_ranks two;
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = capture_sum(two.comm, two.x);
+  check_within(ending_of([&] { two.comm = {}; }).took(), 1s);
+  CHECK(step.native() == nullptr);
+  CHECK_THROWS_AS(step.launch(stream), nc::usage_error);
+  CHECK(logged().empty());
+}
+
+TEST_CASE_METHOD(machine, "a capture that throws or waits leaves the communicator working") {
+  two_ranks two;
+  const auto capture_then = [&](const std::function<void()>& last) {
+    (void)nc::capture(two.comm.stream(), [&] {
+      two.reduce_alone();
+      last();
+    });
+  };
+  CHECK_THROWS_AS(capture_then([] { throw std::logic_error{"no"}; }), std::logic_error);
+  CHECK_THROWS_AS(capture_then([&] { two.comm.close(); }), nc::usage_error);
+  CHECK_THROWS_AS(capture_then([&] { two.comm.wait(two.comm.stream()); }), nc::usage_error);
+  CHECK_THROWS_AS(capture_then([&] { two.comm.wait(); }), nc::usage_error);
+  two.check_works();
+}
+
+TEST_CASE_METHOD(machine, "a communicator can fail in the middle of a capture") {
+  two_ranks two;
+  const nc::graph step = nc::capture(two.comm.stream(), [&] {
+    two.reduce_alone();
+    two.comm.abort();
+    std::this_thread::sleep_for(50ms);
+  });
+  CHECK_THROWS_AS(step.launch(two.comm.stream()), nc::aborted_error);
+  CHECK_THROWS_AS(two.comm.close(), nc::aborted_error);
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "the program's own graph replays under the deadline of a wait") {
+  two_ranks two;
+  const nc::stream stream{nc::device{0}};
+  cudaGraphExec_t step = capture_sum_by_hand(two.comm, two.x);
+  REQUIRE(cudaGraphLaunch(step, stream.native()) == cudaSuccess);
+  two.peer.all_reduce(two.y, nc::sum);
+  two.comm.wait(stream);
+  CHECK(two.x.to_host(stream) == floats(8, 4.0F));
+
+  REQUIRE(cudaGraphLaunch(step, stream.native()) == cudaSuccess);
+  check_times_out(brief, [&] { two.comm.wait(stream, brief); });
+  CHECK(cudaStreamSynchronize(stream.native()) == cudaSuccess);
+  CHECK_THROWS_AS(two.x.to_host(stream), nc::timeout_error);
+  CHECK(cudaGraphExecDestroy(step) == cudaSuccess);
+  CHECK_THROWS_AS(two.comm.close(), nc::timeout_error);
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "the program's own graph makes close abandon a healthy communicator") {
+  two_ranks two;
+  cudaGraphExec_t step = capture_sum_by_hand(two.comm, two.x);
+  two.peer.close();
+  check_within(ending_of([&] { two.comm.close(); }).took(), allowed_teardown);
+  REQUIRE(logged().size() == 1);
+  CHECK_THAT(logged()[0], ContainsSubstring("abandoned") && ContainsSubstring("graph"));
+  CHECK(cudaGraphExecDestroy(step) == cudaSuccess);
+}
+
+}  // namespace watch_test

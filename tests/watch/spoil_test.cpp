@@ -1,0 +1,175 @@
+// An aborted kernel looks like success, so streams, events and memory must say otherwise.
+
+#include "machine.hpp"
+
+namespace watch_test {
+namespace {
+
+void await_failure(const nc::communicator& comm) {
+  REQUIRE(support::eventually([&] { return comm.failed(); }));
+  const nc::device_guard guard{comm.device()};
+  REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
+}
+
+struct spoiling : machine {
+  nc::stream stream{nc::device{0}};
+  nc::stream other{nc::device{0}};
+  nc::device_buffer<float> input{nc::device{0}, floats(8, 5.0F)};
+  two_ranks two;
+
+  void enqueue_stuck() { two.comm.all_reduce(input, two.x, nc::max, stream); }
+  void fail() {
+    two.comm.abort();
+    await_failure(two.comm);
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(spoiling, "a stream that carried failed work throws, and others do not") {
+  enqueue_stuck();
+  auto blocked = in_background([&] { stream.synchronize(); });
+  CHECK(still_blocked(blocked));
+  fail();
+  CHECK(blocked.get().type == "aborted_error");
+  CHECK_THROWS_AS(stream.synchronize(), nc::aborted_error);
+  CHECK_THROWS_AS(stream.done(), nc::aborted_error);
+  CHECK_THROWS_AS(nc::stream_ref{stream.native()}.synchronize(), nc::aborted_error);
+  CHECK_THROWS_AS(input.to_host(stream), nc::aborted_error);
+  CHECK_NOTHROW(other.synchronize());
+  CHECK_NOTHROW(two.comm.stream().synchronize());
+}
+
+TEST_CASE_METHOD(spoiling, "the default streams are spoiled like any other") {
+  const nc::stream_ref on = GENERATE(nc::stream_ref::null_stream(), nc::stream_ref::per_thread());
+  two.comm.all_reduce(two.x, nc::max, on);
+  fail();
+  CHECK_THROWS_AS(input.to_host(on), nc::aborted_error);
+  CHECK(two.y.to_host(on) == floats(8, 2.0F));
+}
+
+TEST_CASE_METHOD(spoiling, "the output of failed work throws on any stream, its input on none") {
+  enqueue_stuck();
+  fail();
+  floats host(8);
+  CHECK_THROWS_AS(two.x.to_host(other), nc::aborted_error);
+  CHECK_THROWS_AS(two.x.subspan(7, 1).to_host(other), nc::aborted_error);
+  CHECK_THROWS_AS(nc::copy(two.x, host, other), nc::aborted_error);
+  CHECK(input.to_host(other) == floats(8, 5.0F));
+}
+
+TEST_CASE_METHOD(spoiling, "the output of a stuck call throws however many calls came after it") {
+  enqueue_stuck();
+  for (int i = 0; i < 1100; ++i) two.comm.barrier(stream);
+  fail();
+  CHECK_THROWS_AS(two.x.to_host(other), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(spoiling, "the output of a failed replay throws on any stream") {
+  const nc::graph step = nc::capture(stream, [&] { enqueue_stuck(); });
+  step.launch(stream);
+  fail();
+  CHECK_THROWS_AS(two.x.to_host(stream), nc::aborted_error);
+  CHECK_THROWS_AS(two.x.to_host(other), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(spoiling, "results that were complete before the failure can be read") {
+  two.both_reduce();
+  REQUIRE(cudaStreamSynchronize(two.comm.stream().native()) == cudaSuccess);
+  two.comm.all_reduce(input, nc::max, stream);
+  two.comm.set_timeout(brief);
+  await_failure(two.comm);
+  CHECK(two.x.to_host(two.comm.stream()) == floats(8, 2.0F));
+}
+
+TEST_CASE_METHOD(spoiling, "an event throws if it was recorded after the failed work") {
+  nc::event before{nc::device{0}};
+  nc::event after{nc::device{0}};
+  before.record(stream);
+  enqueue_stuck();
+  after.record(stream);
+  fail();
+  CHECK_NOTHROW(before.synchronize());
+  CHECK_THROWS_AS(after.synchronize(), nc::aborted_error);
+  CHECK_THROWS_AS(after.done(), nc::aborted_error);
+  other.wait_for(before);
+  CHECK_NOTHROW(other.synchronize());
+  other.wait_for(after);
+  CHECK_THROWS_AS(other.synchronize(), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(spoiling, "streams that wait for failed work throw, through any chain") {
+  const nc::stream too_early{nc::device{0}};
+  const nc::stream elsewhere{nc::device{2}};
+  too_early.wait_for(stream);
+  enqueue_stuck();
+  {
+    const nc::stream link{nc::device{0}};
+    link.wait_for(stream);
+    elsewhere.wait_for(link);
+  }
+  fail();
+  CHECK_THROWS_AS(elsewhere.synchronize(), nc::aborted_error);
+  CHECK_NOTHROW(too_early.synchronize());
+}
+
+TEST_CASE_METHOD(spoiling, "a dependency on failed work is kept among thousands of older ones") {
+  for (int i = 0; i < 4200; ++i) nc::stream{nc::device{0}}.wait_for(other);
+  enqueue_stuck();
+  other.wait_for(stream);
+  fail();
+  CHECK_THROWS_AS(other.synchronize(), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(spoiling, "another communicator does not pass garbage on") {
+  const nc::communicator next = lone_rank();
+  enqueue_stuck();
+  SECTION("a call that was already behind the failed work fails") {
+    next.all_reduce(two.x, input, nc::sum, stream);
+    fail();
+    CHECK_THROWS_AS(next.wait(), nc::aborted_error);
+    CHECK_THROWS_AS(input.to_host(other), nc::aborted_error);
+  }
+  SECTION("a later call on that stream is refused") {
+    fail();
+    CHECK_THROWS_AS(next.all_reduce(two.x, input, nc::sum, stream), nc::aborted_error);
+    CHECK_THROWS_AS(next.wait(stream), nc::aborted_error);
+    CHECK(next.all_reduce_value(3, nc::sum) == 3);
+  }
+  SECTION("a later call that reads the garbage on another stream is refused") {
+    fail();
+    CHECK_THROWS_AS(next.all_reduce(two.x, input, nc::sum, other), nc::aborted_error);
+  }
+}
+
+TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its communicator gone") {
+  enqueue_stuck();
+  fail();
+  SECTION("thrown first") {
+    CHECK_THROWS_AS(stream.synchronize(), nc::aborted_error);
+    CHECK_THROWS_AS(stream.synchronize(), nc::aborted_error);
+    two.comm = {};
+  }
+  SECTION("gone first") {
+    two.comm = {};
+    CHECK_THROWS_AS(two.x.to_host(stream), nc::aborted_error);
+  }
+  const nc::communicator recovered = lone_rank();
+  recovered.all_reduce(input, two.x, nc::sum, stream);
+  CHECK(two.x.to_host(stream) == floats(8, 5.0F));
+}
+
+TEST_CASE_METHOD(spoiling, "a new stream or buffer does not inherit a failure with an address") {
+  sim::reuse_stream_handles();
+  enqueue_stuck();
+  fail();
+  cudaStream_t old_handle = stream.native();
+  { const nc::stream destroyed = std::move(stream); }
+  { const nc::device_buffer<float> freed = std::move(two.x); }
+  const nc::stream fresh{nc::device{0}};
+  REQUIRE(fresh.native() == old_handle);
+  const nc::device_buffer<float> memory{nc::device{0}, floats(8, 7.0F)};
+  CHECK(memory.to_host(fresh) == floats(8, 7.0F));
+}
+
+}  // namespace watch_test

@@ -1,0 +1,206 @@
+// Teardown ends: in any order, during unwinding, and when NCCL or the driver will not return.
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "machine.hpp"
+
+namespace watch_test {
+
+TEST_CASE_METHOD(machine, "close and the destructor finish outstanding work") {
+  two_ranks two;
+  const nc::stream stream{nc::device{0}};
+  const bool closes = GENERATE(true, false);
+  two.comm.all_reduce(two.x, nc::sum, stream);
+  auto end = in_background([&] { closes ? two.comm.close() : void(two.comm = {}); });
+  CHECK(still_blocked(end));
+  two.peer.all_reduce(two.y, nc::sum);
+  CHECK(end.get().type == "success");
+  CHECK(stream.done());
+  CHECK(two.x.to_host(stream) == floats(8, 4.0F));
+  CHECK(sim::calls("ncclCommAbort") == 0);
+  CHECK(logged().empty());
+}
+
+TEST_CASE_METHOD(machine, "close reports a timeout once, and the destructor logs it") {
+  two_ranks two;
+  SECTION("close") {
+    check_times_out(brief, [&] {
+      two.get_stuck();
+      two.comm.close();
+    });
+    CHECK_NOTHROW(two.comm.close());
+  }
+  SECTION("the destructor") {
+    two.get_stuck();
+    const ending destroyed = ending_of([&] { two.comm = {}; });
+    CHECK(destroyed.type == "success");
+    check_within(destroyed.took(), brief + allowed_lateness);
+  }
+  CHECK(logged("all_reduce #2").size() == 1);
+}
+
+TEST_CASE_METHOD(machine, "close reports what NCCL says, and still frees") {
+  nc::communicator comm = lone_rank();
+  sim::fail(GENERATE("ncclCommFinalize", "ncclCommDestroy"), ncclInternalError);
+  CHECK_THROWS_AS(comm.close(), nc::nccl_error);
+}
+
+TEST_CASE_METHOD(machine, "a closed communicator and references to it refuse calls") {
+  two_ranks two;
+  const nc::communicator_ref ref = two.comm;
+  two.comm.close();
+  CHECK_FALSE(two.comm);
+  CHECK_THROWS_AS(two.reduce_alone(), nc::usage_error);
+  CHECK_THROWS_AS(two.comm.wait(), nc::usage_error);
+  two.comm = {};
+  CHECK_THROWS_AS(ref.barrier(), nc::usage_error);
+  CHECK(ref.history().size() == 1);
+}
+
+TEST_CASE_METHOD(machine, "a failed communicator is aborted without waiting for its peers") {
+  two_ranks two;
+  two.reduce_alone();
+  two.comm.abort();
+  check_within(ending_of([&] { two.comm = {}; }).took(), 1s);
+  CHECK(sim::calls("ncclCommFinalize") == 0);
+}
+
+TEST_CASE_METHOD(machine, "owners can be destroyed in any order, with work done or stuck") {
+  const bool stuck = GENERATE(false, true);
+  std::array<std::size_t, 4> order{};
+  std::iota(order.begin(), order.end(), 0);
+  do {
+    CAPTURE(stuck, order);
+    two_ranks two;
+    std::optional<nc::stream> stream{nc::device{0}};
+    std::optional<nc::device_buffer<float>> x{std::move(two.x)};
+    std::optional graph{nc::capture(*stream, [&] { two.comm.all_reduce(*x, nc::max, *stream); })};
+    graph->launch(*stream);
+    stuck ? two.comm.set_timeout(1ms) : two.peer_reduces();
+    const std::function<void()> destroy[] = {[&] { two.comm = {}; }, [&] { stream.reset(); },
+                                             [&] { x.reset(); }, [&] { graph.reset(); }};
+    for (const std::size_t next : order) check_within(ending_of(destroy[next]).took(), 1s);
+  } while (std::next_permutation(order.begin(), order.end()));
+  CHECK(logged().size() == (stuck ? 24 : 0));
+  CHECK(logged("abandoned").empty());
+}
+
+TEST_CASE_METHOD(machine, "one thread can destroy ranks, children and registrations in any order") {
+  std::array<std::size_t, 4> order{};
+  std::iota(order.begin(), order.end(), 0);
+  do {
+    CAPTURE(order);
+    two_ranks parent;
+    two_ranks child{parent.split()};
+    nc::registration registered = parent.comm.register_buffer(parent.x);
+    parent.both_reduce();
+    child.both_reduce();
+    const std::function<void()> destroy[] = {[&] { parent.comm = {}; }, [&] { parent.peer = {}; },
+                                             [&] { child.comm = {}; }, [&] { registered = {}; }};
+    for (const std::size_t next : order) check_within(ending_of(destroy[next]).took(), 1s);
+  } while (std::next_permutation(order.begin(), order.end()));
+  CHECK(logged().empty());
+}
+
+TEST_CASE_METHOD(machine, "unwinding aborts, and no owner waits out the deadline") {
+  const nc::memory_kind kind =
+      GENERATE(nc::memory_kind::standard, nc::memory_kind::pool, nc::memory_kind::nccl);
+  two_ranks two;
+  const auto train = [&] {
+    const nc::communicator comm = std::move(two.comm);
+    // All of these go before the communicator does.
+    nc::device_buffer<float> data{comm.device(), 8, kind};
+    const nc::pinned_buffer<float> staging(8);
+    const nc::registration registered = comm.register_buffer(data);
+    const nc::stream stream{comm.device()};
+    comm.all_reduce(data, nc::max, stream);
+    throw std::logic_error{"bad batch"};
+  };
+  check_within(ending_of([&] { CHECK_THROWS_AS(train(), std::logic_error); }).took(), 1s);
+  CHECK(sim::calls("ncclCommAbort") == 1);
+  CHECK(logged().empty());
+}
+
+TEST_CASE_METHOD(machine, "a buffer unwound under healthy work is freed only after that work") {
+  two_ranks two;
+  const std::size_t before = sim::live().allocations;
+  const auto step = [&] {
+    nc::device_buffer<float> data{nc::device{0}, floats(8, 9.0F)};
+    two.comm.all_reduce(data, nc::max);
+    throw std::logic_error{"caught nearby"};
+  };
+  CHECK_THROWS_AS(step(), std::logic_error);
+  CHECK(sim::live().allocations == before + 1);
+  two.peer_reduces();
+  CHECK(two.y.to_host(two.peer.stream()) == floats(8, 9.0F));
+  CHECK(support::eventually([&] { return sim::live().allocations == before; }));
+  CHECK_NOTHROW(two.comm.wait());
+}
+
+TEST_CASE_METHOD(machine, "a team is aborted by unwinding") {
+  const auto train = [] {
+    whole_team all{{0, 1, 2}};
+    all.team[1].all_reduce(all.x[1], nc::max);
+    throw std::logic_error{"bad batch"};
+  };
+  check_within(ending_of([&] { CHECK_THROWS_AS(train(), std::logic_error); }).took(), 2s);
+  CHECK(sim::calls("ncclCommAbort") == 3);
+}
+
+TEST_CASE_METHOD(machine, "a communicator made and ended within a destructor closes in order") {
+  struct cleanup {
+    ~cleanup() { lone_rank().barrier(); }
+  };
+  const auto unwind = [] {
+    const cleanup on_the_way;
+    throw std::logic_error{"unrelated"};
+  };
+  CHECK_THROWS_AS(unwind(), std::logic_error);
+  CHECK(sim::calls("ncclCommAbort") == 0);
+}
+
+TEST_CASE_METHOD(machine, "teardown abandons what will not return, says so, and frees it later") {
+  // Side by side on four GPUs, since each takes seconds.
+  const std::array<const char*, 4> stuck_in{"ncclCommFinalize", "ncclCommAbort", "cudaFree", "*"};
+  std::vector<nc::communicator> comms;
+  comms.reserve(4);
+  for (int gpu = 0; gpu < 4; ++gpu) comms.push_back(lone_rank(gpu));
+  std::vector<std::future<ending>> closes;
+  for (nc::communicator& comm : comms) {
+    const int gpu = comm.device().index();
+    sim::hang(stuck_in[static_cast<std::size_t>(gpu)], gpu);
+    if (gpu == 1) comm.abort();
+    closes.push_back(in_background([&comm] { comm.close(); }));
+  }
+  for (std::size_t gpu = 0; gpu < 4; ++gpu) {
+    CAPTURE(stuck_in[gpu], logged());
+    check_within(closes[gpu].get().took(), allowed_teardown);
+    const auto lines = logged("abandoned the communicator of rank 0 on GPU " + std::to_string(gpu));
+    REQUIRE(lines.size() == 1);
+    CHECK_THAT(lines[0], ContainsSubstring("has not returned"));
+  }
+  sim::release();
+}
+
+TEST_CASE_METHOD(machine, "a destructor goes on although the driver answers nothing") {
+  std::optional<nc::team> team{std::in_place, nc::device_list{0, 1, 2}, patient()};
+  sim::hang("*");
+  auto destroyed = in_background([&] { team.reset(); });
+  CHECK_FALSE(still_blocked(destroyed, support::under_sanitizer() ? ample : allowed_teardown));
+  CHECK(logged("abandoned").size() == 3);
+  sim::release();
+}
+
+TEST_CASE_METHOD(machine, "init gives up although NCCL does not return") {
+  nc::options options;
+  options.connect_timeout = brief;
+  sim::hang("ncclCommInitRankConfig");
+  const ending gave_up = ending_of([&] { lone_rank(0, options); });
+  CHECK(gave_up.type == "timeout_error");
+  check_within(gave_up.took(), brief + allowed_teardown);
+  CHECK(support::eventually([&] { return logged("abandoned").size() == 1; }));
+}
+
+}  // namespace watch_test
