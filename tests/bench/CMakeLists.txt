@@ -1,8 +1,9 @@
-if(NOT NCCLPP_BUILD_EXAMPLES)
+ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/bench/reference.cpp)
+
+ncclpp_is_selected(selected "${ncclpp_SOURCE_DIR}/examples/bench")
+if(NOT NCCLPP_BUILD_EXAMPLES OR NOT selected)
   return()
 endif()
-
-ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/bench/reference.cpp)
 
 find_package(Python3 3.9 COMPONENTS Interpreter)
 function(ncclpp_add_bench_test name case program)
