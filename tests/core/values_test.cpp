@@ -37,6 +37,8 @@ TEST_CASE("types and reductions have NCCL's numbers") {
   CHECK(is_nccl_type<__nv_fp8_e4m3>(ncclFloat8e4m3, "float8_e4m3"));
   CHECK(is_nccl_type<__nv_fp8_e5m2>(ncclFloat8e5m2, "float8_e5m2"));
 #endif
+  CHECK(nc::datatype_traits<__half2>::lanes == 2);
+  CHECK(nc::datatype_of<__nv_bfloat162> == nc::datatype::bfloat16);
   CHECK(is_only_moved<short>);
   CHECK(is_only_moved<long double>);
   CHECK(is_only_moved<std::byte>);

@@ -36,12 +36,13 @@ struct datatype_info {
   std::size_t size;
 };
 
-constexpr datatype_info info_of(datatype type) noexcept {
-  constexpr datatype_info table[] = {{"int8", 1},     {"uint8", 1},       {"int32", 4},
+inline constexpr datatype_info datatypes[] = {{"int8", 1},     {"uint8", 1},       {"int32", 4},
                                      {"uint32", 4},   {"int64", 8},       {"uint64", 8},
                                      {"float16", 2},  {"float32", 4},     {"float64", 8},
                                      {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
-  return type <= datatype::float8_e5m2 ? table[static_cast<std::size_t>(type)]
+
+constexpr datatype_info info_of(datatype type) noexcept {
+  return type <= datatype::float8_e5m2 ? datatypes[static_cast<std::size_t>(type)]
                                        : datatype_info{"unknown", 0};
 }
 
@@ -102,6 +103,10 @@ template <>
 struct datatype_traits<__nv_fp8_e4m3> : represented_as<datatype::float8_e4m3> {};
 template <>
 struct datatype_traits<__nv_fp8_e5m2> : represented_as<datatype::float8_e5m2> {};
+template <>
+struct datatype_traits<__half2> : represented_as<datatype::float16, 2> {};
+template <>
+struct datatype_traits<__nv_bfloat162> : represented_as<datatype::bfloat16, 2> {};
 /// \endcond
 
 /// The datatype that a `T` is made of.

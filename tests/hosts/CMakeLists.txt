@@ -1,0 +1,51 @@
+# ncclpp inside other people's programs.
+
+# The simulator again, with only the symbols that <name>.map lets out.
+function(ncclpp_add_partial_simulator name)
+  set(map "${CMAKE_CURRENT_SOURCE_DIR}/${name}.map")
+  add_library(${name} SHARED $<TARGET_OBJECTS:ncclpp_sim>)
+  add_dependencies(${name} ncclpp_sim)
+  target_link_libraries(${name} PUBLIC ncclpp_headers PRIVATE ${CMAKE_DL_LIBS})
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${map}" LINKER:-z,nodelete)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS "${map}"
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${name}")
+endfunction()
+
+ncclpp_add_partial_simulator(without_nccl)
+ncclpp_add_partial_simulator(oldest_nccl)
+# LD_LIBRARY_PATH puts this one in the simulator's place.
+set_target_properties(oldest_nccl PROPERTIES OUTPUT_NAME ncclpp_sim)
+
+ncclpp_add_objects(loading_program_objects loading_program.cpp)
+add_executable(loading_program_without_nccl)
+target_link_libraries(loading_program_without_nccl PRIVATE loading_program_objects without_nccl)
+add_executable(loading_program)
+target_link_libraries(loading_program PRIVATE loading_program_objects ncclpp_sim)
+
+# Two libraries of one source, built in different ways.
+foreach(name first_library second_library)
+  add_library(${name} SHARED library.cpp)
+  target_link_libraries(${name} PRIVATE ncclpp_sim)
+  target_compile_definitions(${name} PRIVATE NCCLPP_TEST_LIBRARY=${name})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endforeach()
+set_target_properties(first_library PROPERTIES CXX_STANDARD 17)
+set_target_properties(second_library PROPERTIES CXX_STANDARD 20)
+target_compile_options(first_library PRIVATE -UNDEBUG)
+target_compile_options(second_library PRIVATE -DNDEBUG)
+
+ncclpp_add_suite(hosts_tests SOURCES libraries_test.cpp loading_test.cpp shapes_test.cpp
+  LIBRARIES first_library second_library
+  DEPENDS loading_program loading_program_without_nccl oldest_nccl
+  DEFINITIONS LOADING_PROGRAM="$<TARGET_FILE:loading_program>"
+              LOADING_PROGRAM_WITHOUT_NCCL="$<TARGET_FILE:loading_program_without_nccl>"
+              OLDEST_NCCL_FOLDER="$<TARGET_FILE_DIR:oldest_nccl>")
+foreach(program hosts_tests loading_program)
+  target_link_options(${program} PRIVATE LINKER:--enable-new-dtags)
+endforeach()
+
+list(JOIN ncclpp_vendor_includes ":" vendor_includes)
+foreach(case misuse neighbours macros cccl)
+  ncclpp_add_test(hosts.${case} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/compile.sh" ${case}
+    SLOW TIMEOUT 600 ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER}" "VENDOR_INCLUDES=${vendor_includes}")
+endforeach()

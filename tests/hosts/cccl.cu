@@ -1,0 +1,43 @@
+// Must compile under nvcc, beside the real Thrust and libcu++.
+
+#include <thrust/complex.h>
+#include <thrust/device_vector.h>
+#include <thrust/extrema.h>
+
+#include <cuda/std/span>
+#if __has_include(<cuda/stream>)
+#include <cuda/stream>
+#else
+#include <cuda/stream_ref>
+#endif
+
+using namespace std;
+
+#include <ncclpp/ncclpp.hpp>
+
+namespace nc = ncclpp;
+
+template <>
+struct nc::datatype_traits<thrust::complex<float>>
+    : represented_as<datatype::float32, 2, reducible::additive> {};
+
+__global__ void clamp_all(float* values) {
+  values[threadIdx.x] = min(max(values[threadIdx.x], 0.0F), 1.0F);
+}
+
+void use(const nc::communicator& comm, cuda::stream_ref stream,
+         const thrust::device_vector<float>& in, thrust::device_vector<float>& out,
+         thrust::device_vector<thrust::complex<float>>& numbers, nc::device_buffer<__half2>& pairs,
+         cuda::std::span<float> span) {
+  comm.all_reduce(in, out, nc::min, stream);
+  comm.all_reduce(numbers, nc::sum, stream);
+  comm.reduce_scatter(cuda::std::span<const float>{span}, span.first(1), nc::max);
+  comm.all_gather_v(span, out, {1, 2}, cuda::stream_ref{comm.stream().native()});
+  comm.all_reduce(out, nc::premul_sum{span.first(1)});
+  nc::group([&] { comm.send_recv(in, 0, span, 0); });
+  nc::copy(in, span, stream);
+  const nc::device_span view{out};
+  clamp_all<<<1, 32, 0, nc::stream_ref{stream}.native()>>>(view.data());
+  comm.broadcast(pairs, 0);
+  comm.wait(stream);
+}
