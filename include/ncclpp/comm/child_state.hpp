@@ -26,22 +26,24 @@ constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
 /// Where NCCL puts a child. It may do so from another thread, after the caller has given up, and
 /// even when the call fails; a child that nobody takes is aborted.
 struct child_slot {
-  explicit child_slot(const connection& parent) noexcept : api(parent.api), device(parent.device) {}
+  explicit child_slot(std::shared_ptr<monitor> of) noexcept : parent(std::move(of)) {}
   child_slot(const child_slot&) = delete;
   child_slot& operator=(const child_slot&) = delete;
   ~child_slot() {
     if (handle == nullptr) return;
     const auto done = std::make_shared<latch>();
-    const auto abort = [&nccl = api, on = device, orphan = handle, done] {
-      succeeded(nccl, nccl.cudaSetDevice(on));
-      (void)nccl.ncclCommAbort(orphan);
+    const auto abort = [of = parent, orphan = handle, done] {
+      // After a failed split the parent still points to the child's flags, which its abort raises.
+      if (of->failed()) of->flags_raised.wait();
+      const api_table& api = of->link.api;
+      succeeded(api, api.cudaSetDevice(of->link.device));
+      (void)api.ncclCommAbort(orphan);
       done->open();
     };
-    if (start_thread("ncclpp-abort", abort)) done->wait_for(milliseconds{1000});
+    if (start_thread("ncclpp-abort", abort)) done->wait_for(milliseconds{100});
   }
 
-  const api_table& api;
-  const int device;
+  const std::shared_ptr<monitor> parent;
   ncclComm_t handle = nullptr;
   ncclConfig_t config = {};
   std::uint64_t tag = 0;  ///< The same on exactly the child's members.
@@ -60,7 +62,7 @@ std::shared_ptr<comm_state> derive_state(comm_state& parent, call_kind kind, con
   check_options(chosen, context);
   // The configuration points into the options, and NCCL may read it after the caller has left.
   const auto kept = std::make_shared<options>(chosen);
-  const auto slot = std::make_shared<child_slot>(*parent.link);
+  const auto slot = std::make_shared<child_slot>(parent.watch);
   slot->config = make_config(*kept, parent.link->version, context);
   slot->config.blocking = !parent.link->nonblocking;
   call_apart{parent.watch, kind, context.where, nccl_call,

@@ -93,7 +93,10 @@ class basic_communicator : public members::registering {
       watch->throw_if_unusable(context);
     }
     detail::await_teardown({watch});
+    // The wait above may have left the teardown's thread still using the handle.
+    const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
     watch->throw_if_failed();
+    if (!done) detail::refuse<timeout_error>(context, "NCCL or the driver has not returned");
     detail::drop_when_unused(state_);
     return handle;
   }

@@ -62,6 +62,9 @@ inline void dispose_together(monitor_list members, bool unwinding) noexcept {
     if (unwinding && !members.empty() && !members.front()->teardown_begun) {
       abort_together(members, "was unwound by an exception", /*cancelled=*/true, {});
     }
+    for (const auto& m : members) {
+      if (main_thread_ended) m->limits.hurry();
+    }
     end_together(members, patience::normal, {});
   });
 }
@@ -154,7 +157,7 @@ class opening {
                              error_context context) {
     connection& link = *state.link;
     context = link.context(context.operation, context.where);
-    state.stream = make_stream(link.api, link.device, 0, context);
+    state.watch->keeps_stream = state.stream = make_stream(link.api, link.device, 0, context);
     state.watch->calls.know(info_of(*state.stream));
     (void)link.scratch(0, context);
     state.watch->events.reserve(1, context);

@@ -14,7 +14,8 @@ NCCLPP_BEGIN_NAMESPACE
 /// class. Not for use by name.
 ///
 /// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
-/// one at a time), and throws usage_error on an empty or closed communicator.
+/// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
+/// it (rank, size, device, stream, timeout, history) still answers after close().
 namespace members {
 
 /// Identity, waiting and failure.

@@ -105,6 +105,10 @@ class open_group : public release_list {
       auto& [comm, calls, has_self_transfers] = storage_.recordings[i];
       if (calls.empty()) continue;
       if (has_self_transfers) check_self_transfers(*comm, calls);
+      if (!storage_.batches.empty() &&
+          storage_.batches.front().link().nonblocking != comm->link->nonblocking) {
+        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
+      }
       calls.front().grouped = recorded_ > 1;
       storage_.batches.push_back({comm.get(), {calls.data(), calls.size()}});
     }

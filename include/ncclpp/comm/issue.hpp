@@ -145,7 +145,7 @@ class issue {
 
   /// A non-blocking communicator has only begun the call. Returns whether it was launched.
   bool await_launch(batch& b) {
-    if (last_ - first_ == 1) b.link().nonblocking = true;
+    b.link().nonblocking = true;
     const milliseconds limit = b.watch() != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
     const clock::time_point deadline = after(clock::now(), limit);
     const ncclResult_t result =

@@ -75,6 +75,28 @@ class failure_registry {
     any_ = true;
   }
 
+  /// Spans a wait for the GPU. A failure that another thread is done with meanwhile is still found
+  /// by this one, when it wakes.
+  class wait_scope {
+   public:
+    explicit wait_scope(failure_registry& registry) : registry_(registry) {
+      if (registry.any()) registry.first([](const entry&) { return false; });
+      ++registry.waiters_;
+      outer_ = thread_scopes.waiting_since;
+      thread_scopes.waiting_since = (std::min)(outer_, registry.forgotten_.load());
+    }
+    wait_scope(const wait_scope&) = delete;
+    wait_scope& operator=(const wait_scope&) = delete;
+    ~wait_scope() {
+      thread_scopes.waiting_since = outer_;
+      --registry_.waiters_;
+    }
+
+   private:
+    failure_registry& registry_;
+    std::uint64_t outer_;
+  };
+
   /// The call path pays only for this.
   [[nodiscard]] bool any() const noexcept { return any_.load(std::memory_order_acquire); }
 
@@ -126,7 +148,7 @@ class failure_registry {
   void forget(byte_range freed) noexcept {
     if (!any()) return;
     first([&](entry& e) {
-      erase_if(e.outputs, [&](byte_range output) { return output.overlaps(freed); });
+      cut_out(e.outputs, freed);
       return false;
     });
   }
@@ -136,6 +158,7 @@ class failure_registry {
     std::shared_ptr<failure> what;
     std::vector<spoiled_stream> streams;
     std::vector<byte_range> outputs;
+    std::uint64_t forgotten_as = 0;  // counts from 1
   };
 
   // Nothing tells us when a program destroys a stream of its own, so old pairs age out.
@@ -149,12 +172,28 @@ class failure_registry {
   template <class Predicate>
   std::shared_ptr<failure> first(Predicate matches) {
     const std::lock_guard lock{mutex_};
-    erase_if(entries_, [](const entry& e) {
-      return e.what->orphaned && (e.what->thrown || (e.streams.empty() && e.outputs.empty()));
-    });
+    for (entry& e : entries_) {
+      const bool over = e.what->thrown || (e.streams.empty() && e.outputs.empty());
+      if (e.forgotten_as == 0 && e.what->orphaned && over) e.forgotten_as = ++forgotten_;
+    }
+    if (waiters_ == 0) erase_if(entries_, [](const entry& e) { return e.forgotten_as != 0; });
     any_ = !entries_.empty();
-    const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
+    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](entry& e) {
+      return (e.forgotten_as == 0 || e.forgotten_as > thread_scopes.waiting_since) && matches(e);
+    });
     return found != entries_.end() ? found->what : nullptr;
+  }
+
+  /// Neighbouring buffers can share a range, and the others are still spoiled.
+  static void cut_out(std::vector<byte_range>& ranges, byte_range hole) {
+    for (std::size_t i = 0, count = ranges.size(); i < count; ++i) {
+      if (!ranges[i].overlaps(hole)) continue;
+      byte_range above = ranges[i];
+      above.begin = hole.end;
+      ranges[i].end = hole.begin;
+      if (above.begin < above.end) ranges.push_back(above);
+    }
+    erase_if(ranges, [](byte_range range) { return range.begin >= range.end; });
   }
 
   bool reaches(entry& e, stream_id stream, clock::time_point as_of) const {
@@ -191,6 +230,8 @@ class failure_registry {
 
   std::mutex mutex_;
   std::atomic<bool> any_{false};
+  std::atomic<int> waiters_{0};
+  std::atomic<std::uint64_t> forgotten_{0};
   std::vector<entry> entries_;
   std::map<std::pair<stream_id, stream_id>, clock::time_point> dependencies_;  // source, waiter
 };

@@ -6,6 +6,7 @@
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/core/process.hpp>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -34,6 +35,8 @@ struct open_scopes {
   release_list* group = nullptr;    ///< The outermost open group.
   release_list* capture = nullptr;  ///< The graph that `capture` is making.
   bool in_failure_handler = false;
+  /// While it waits for the GPU: how many failures had been forgotten when it began.
+  std::uint64_t waiting_since = ~std::uint64_t{0};
 };
 
 // Trivial, so that it is still there when statics are destroyed.

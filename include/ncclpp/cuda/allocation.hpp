@@ -37,6 +37,14 @@ void free_when_unused(int device, byte_range memory, Free free) noexcept {
   });
 }
 
+/// Waits as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a capture on
+/// any thread, in any mode.
+inline void wait_for_gpu(const cuda_table& cuda) noexcept {
+  void* token = nullptr;
+  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
+  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
+}
+
 /// Device memory, and how to free it.
 struct allocation {
   void* data = nullptr;
@@ -51,7 +59,7 @@ struct allocation {
     const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
     if (ordered) return api.cudaFreeAsync(data, stream);
     // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) succeeded(api, api.cudaDeviceSynchronize());
+    if (kind != memory_kind::standard) wait_for_gpu(api);
     if (kind != memory_kind::nccl) return api.cudaFree(data);
     (void)api.ncclMemFree(data);
     return cudaSuccess;
@@ -106,6 +114,7 @@ inline allocation allocate(const api_table& api, device on, std::size_t bytes, m
     }
   }
   if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  failures().forget(byte_range{made.data, bytes});  // whatever was there before
 
   try {
     if (host != nullptr) {
@@ -135,6 +144,7 @@ inline allocation allocate_on(const api_table& api, const stream_info& stream, s
   made.captured = is_capturing(api, stream.handle, context);
   const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
   if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  failures().forget(byte_range{made.data, bytes});
   return made;
 }
 

@@ -121,6 +121,7 @@ class basic_event {
     if (state_.captured) detail::refuse(context, "the event was last recorded in a capture");
     const detail::device_scope scope{cuda(), state_.device, context};
     const detail::relaxed_capture relaxed{cuda()};
+    const detail::failure_registry::wait_scope waiting{detail::failures()};
     const cudaError_t code = question(state_.handle);
     if (code != cudaErrorNotReady) detail::succeeded(cuda(), code);
     detail::failures().throw_if_failed(state_.stream, state_.time);

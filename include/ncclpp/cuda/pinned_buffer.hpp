@@ -43,6 +43,7 @@ class pinned_buffer {
         cuda().cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
     if (code != cudaSuccess) detail::allocation_failed(cuda(), code, bytes, context);
     detail::watch_for_fork();
+    detail::failures().forget(detail::byte_range{memory, bytes});
     data_ = static_cast<T*>(memory);
     size_ = count;
   }

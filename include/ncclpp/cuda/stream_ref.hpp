@@ -112,6 +112,7 @@ inline void finish_wait(const stream_info& stream, cudaError_t code, const char*
 
 /// The GPU meant must be current.
 inline void synchronize(const stream_info& stream, const error_context& context) {
+  const failure_registry::wait_scope waiting{failures()};
   if (failures().any()) failures().throw_if_failed(stream.identify());
   const relaxed_capture relaxed{stream.cuda()};
   finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",

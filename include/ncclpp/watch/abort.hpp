@@ -96,8 +96,9 @@ inline void abort_handle(monitor& m) {
   if (two_phases) {
     enter_gpu();
     m.retire_graphs();
-    // The program may be inside NCCL where the gate cannot see it.
-    if (m.native_taken) m.closing.wait();
+    // The program may be inside NCCL where the gate cannot see it: for as long as it likes with the
+    // native handle, and otherwise only until a group of its own, now released, has ended.
+    m.closing.wait_for(m.native_taken ? no_timeout : milliseconds{1000});
     const relaxed_capture relaxed{api};
     const ncclResult_t freed = api.ncclGroupEnd();
     if (result == ncclSuccess) result = freed;

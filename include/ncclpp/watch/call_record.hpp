@@ -42,16 +42,20 @@ enum class call_kind : std::uint8_t {
   close,
 };
 
+namespace detail {
+// Not inside name_of, which would copy it on every call.
+// clang-format off
+inline constexpr const char* call_names[] = {
+    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
+    "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
+    "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
+    "register_buffer", "deregister", "shrink", "init", "wait", "close"};
+// clang-format on
+}  // namespace detail
+
 /// The enumerator's name, such as "all_reduce".
 constexpr const char* name_of(call_kind kind) noexcept {
-  // clang-format off
-  constexpr const char* names[] = {
-      "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
-      "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
-      "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
-      "register_buffer", "deregister", "shrink", "init", "wait", "close"};
-  // clang-format on
-  return kind <= call_kind::close ? names[static_cast<std::size_t>(kind)] : "unknown";
+  return kind <= call_kind::close ? detail::call_names[static_cast<std::size_t>(kind)] : "unknown";
 }
 
 /// How far a recorded call got.
@@ -76,15 +80,16 @@ struct call_record {
   std::uint64_t number = 0;
   /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
   std::size_t count = 0;
+  /// The caller's file and line.
   call_site where = {};
   /// When the call was made.
   std::chrono::steady_clock::time_point time = {};
   /// The root or the peer, or -1.
   int peer = -1;
-  call_kind kind = call_kind::init;
-  datatype type = datatype::uint8;
-  reduction_kind reduction = reduction_kind::none;
-  call_state state = call_state::issuing;
+  call_kind kind = call_kind::init;                 ///< What it did.
+  datatype type = datatype::uint8;                  ///< The type on the wire.
+  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
+  call_state state = call_state::issuing;           ///< How far it got.
 };
 
 namespace detail {

@@ -31,6 +31,10 @@ class deadlines {
   std::atomic<milliseconds> timeout;
   std::atomic<milliseconds> connect_timeout;
 
+  /// The process is exiting, and nobody will read a result any more. From now on, work that stands
+  /// still gets two seconds at most.
+  void hurry() noexcept { hurried_at_ = clock::now(); }
+
   /// Replaces `timeout` while a thread waits with a limit of its own.
   class override_scope {
    public:
@@ -65,6 +69,12 @@ class deadlines {
       const timed_call host = limited(*seen.on_host);
       if (!found || host.deadline() < found->deadline()) found = host;
     }
+    const clock::time_point hurried_at = hurried_at_;
+    if (found && hurried_at != clock::time_point{}) {
+      const timed_call soon{{found->call, (std::max)(found->since, hurried_at)},
+                            milliseconds{2000}};
+      if (soon.deadline() < found->deadline()) found = soon;
+    }
     return found;
   }
 
@@ -82,6 +92,7 @@ class deadlines {
 
   mutable std::mutex mutex_;
   override_scope* overrides_ = nullptr;
+  std::atomic<clock::time_point> hurried_at_{clock::time_point{}};
 };
 
 /// What a rank can say of a timeout without hearing from the others. `has_neighbours` says that

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ncclpp/watch/pending_call.hpp>
+#include <ncclpp/watch/range_set.hpp>
 
 #include <cstdint>
 #include <optional>
@@ -20,14 +21,30 @@ class flight_recorder {
   };
 
   /// Fills in each call's number, time and state. Parts share their collective's entry.
-  void add(call_range calls, clock::time_point now, call_state state) noexcept {
+  void add(call_range calls, clock::time_point now, call_state state) {
     for (pending_call& call : calls) {
       call.time = now;
       call.state = state;
       call.number = call.part ? collectives_ : next_number(call.kind);
-      if (!call.part) ring_[end_++ % capacity] = {call, {call.out, call.out_bytes}};
+      if (call.part) continue;
+      entry& slot = ring_[end_ % capacity];
+      if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+      slot = {static_cast<const call_record&>(call), {call.out, call.out_bytes}};
+      if (state == call_state::captured) captured_outputs_.add(slot.output);
+      ++end_;
     }
   }
+
+  /// Every call before this index has finished.
+  void note_finished(std::uint64_t index) noexcept {
+    finished_ = index;
+    if (index >= begin()) evicted_outputs_.clear();
+  }
+
+  /// What calls write that may be unfinished, and are too old for the ring.
+  [[nodiscard]] const range_set& evicted_outputs() const noexcept { return evicted_outputs_; }
+  /// What a replay may write.
+  [[nodiscard]] const range_set& captured_outputs() const noexcept { return captured_outputs_; }
 
   /// Entries are indexed by how many came before them.
   [[nodiscard]] std::uint64_t begin() const noexcept {
@@ -50,7 +67,10 @@ class flight_recorder {
   }
 
   std::vector<entry> ring_ = std::vector<entry>(capacity);
+  range_set evicted_outputs_;
+  range_set captured_outputs_;
   std::uint64_t end_ = 0;
+  std::uint64_t finished_ = 0;
   std::uint64_t collectives_ = 0;
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;

@@ -210,6 +210,9 @@ class monitor final : public channel_member,
     }
   }
 
+  /// Until the teardown ends, so that an owner who abandons it makes no further CUDA call.
+  std::shared_ptr<owned_stream> keeps_stream;
+
   /// The streams of the call in progress. Guarded by call_mutex, and kept for its capacity.
   std::vector<marked_stream> call_streams;
   std::vector<std::shared_ptr<owned_stream>> wait_streams;

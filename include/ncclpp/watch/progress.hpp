@@ -47,7 +47,8 @@ class progress {
     } else {
       recorder_.add(calls, now, state);
     }
-    if (!frozen_) on_host_ = span{*calls.first, first, recorder_.end()};
+    if (!frozen_)
+      on_host_ = span{static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
   }
 
   /// The host has made them, and recorded an event behind them on each of their streams.
@@ -102,9 +103,16 @@ class progress {
     std::vector<mark>& marks = lanes_[index].marks;
     const auto rest = first_after(marks, reached);
     if (frozen_ || rest == marks.begin()) return;
-    for (auto done = marks.cbegin(); done != rest; ++done) spare_events_.push_back(done->event);
+    for (auto done = marks.cbegin(); done != rest; ++done) {
+      spare_events_.push_back(done->event);
+      // Or waiting again and again for an idle stream would keep a stuck call alive.
+      if (done->calls.call.kind != call_kind::wait) last_progress_ = now;
+    }
     marks.erase(marks.begin(), rest);
-    last_progress_ = now;
+    const mark* const next = oldest();
+    recorder_.note_finished(next != nullptr ? next->calls.first
+                            : on_host_      ? on_host_->first
+                                            : recorder_.end());
   }
 
   /// Moves the events of retired marks to `stock`. `total` is the number that exist.
@@ -191,7 +199,10 @@ class progress {
     const std::lock_guard lock{mutex_};
     const at_scope_exit publish{[this] { frozen_.store(true, std::memory_order_release); }};
     frozen_at_ = recorder_.end();
+    const auto replays = [](const span& s) { return s.call.kind == call_kind::graph_launch; };
+    bool replaying = on_host_ && replays(*on_host_);
     for (const lane& l : lanes_) {
+      for (const mark& m : l.marks) replaying = replaying || replays(m.calls);
       if (everything) {
         streams.push_back({l.id, {}});
       } else if (!l.marks.empty()) {
@@ -205,6 +216,8 @@ class progress {
       const bool spoiled = everything || is_unfinished(state_of(i));
       if (spoiled && output.begin != output.end) outputs.push_back(output);
     }
+    recorder_.evicted_outputs().append_to(outputs);
+    if (everything || replaying) recorder_.captured_outputs().append_to(outputs);
     failures().add(what, std::move(streams), std::move(outputs));
   }
 

@@ -6,7 +6,11 @@
 
 #include <ncclpp/watch/watchdog.hpp>
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -98,6 +102,7 @@ inline void run_teardown(monitor& m, bool keep_handle, call_site where) noexcept
   m.scratch_gate.close();
   poll_until([&] { return m.scratch_gate.empty(); });
   m.link.free_helpers();
+  m.keeps_stream.reset();
   outstanding_work().release_parked(m.link.device);
 }
 
@@ -116,7 +121,7 @@ inline bool begin_teardown(const std::shared_ptr<monitor>& m, call_site where,
 }
 
 inline bool is_freeing(const monitor& m) noexcept {
-  return m.failed() ? m.flags_raised.is_open() : m.drained.is_open();
+  return m.failed() ? m.flags_raised.is_open() : m.drained.is_open() && (m.left || !m.channel());
 }
 
 /// Whether freeing is waiting for another communicator's work. The last rank of a process frees
@@ -146,13 +151,9 @@ inline void leave_to_background(const std::shared_ptr<monitor>& m) noexcept {
   });
 }
 
-/// Whether there is a good reason to wait: outstanding work, which the watchdog bounds, or a
-/// healthy rank that NCCL is waiting for.
-inline bool is_working(monitor& m, clock::time_point start) {
-  if (m.failed()) return false;
-  if (!m.drained.is_open()) return m.calls.busy();
-  return m.left && !m.captured_by_program && elapsed_since(start) < m.limits.timeout.load() &&
-         m.channel()->peers_busy();
+/// Whether it has outstanding work, which the watchdog bounds.
+inline bool is_working(const monitor& m) noexcept {
+  return !m.failed() && !m.drained.is_open() && m.calls.busy();
 }
 
 /// When to leave a teardown to the background instead of waiting for it.
@@ -165,12 +166,11 @@ enum class patience {
 /// Waits for teardowns that have begun. The grace runs only while none is working.
 inline void await_teardown(const monitor_list& members, patience mood = patience::normal,
                            milliseconds grace = teardown_grace) noexcept {
-  const clock::time_point start = clock::now();
-  clock::time_point idle_since = start;
+  clock::time_point idle_since = clock::now();
   const auto any = [&](auto holds) { return std::any_of(members.begin(), members.end(), holds); };
   for (const auto& m : members) {
     while (!m->finished.wait_for(milliseconds{10})) {
-      if (any([&](const auto& each) { return is_working(*each, start); })) {
+      if (any([&](const auto& each) { return is_working(*each); })) {
         idle_since = clock::now();
       }
       const milliseconds waited = elapsed_since(idle_since);
@@ -181,7 +181,10 @@ inline void await_teardown(const monitor_list& members, patience mood = patience
         break;
       }
       if (waited >= grace) {
-        abandon(*m, waited);
+        // NCCL waits for the other ranks on this host to close, and they may do so in any order.
+        if (m->failed() || !m->left || m->captured_by_program || !m->channel()->peers_busy()) {
+          abandon(*m, waited);
+        }
         break;
       }
     }
@@ -189,16 +192,17 @@ inline void await_teardown(const monitor_list& members, patience mood = patience
   }
 }
 
-/// Closes what is still open when the process exits, while CUDA is still there. Nobody will wait
-/// for the results any more, so work that stands still gets two seconds.
+/// Whether exit() has begun on the main thread, whose thread-locals it destroys before any static.
+NCCLPP_SHARED inline std::atomic<bool> main_thread_ended{false};
+
+/// Closes what is still open when the process exits, while CUDA is still there.
 inline void close_at_exit() noexcept {
   // A handler that exits wants the kernels to stay stuck.
   if (in_forked_child() || thread_scopes.in_failure_handler) return;
   exiting_thread = std::this_thread::get_id();
   monitor_list open;
   for (const auto& m : shared_watchdog().watched()) {
-    m->limits.timeout = (std::min)(m->limits.timeout.load(), milliseconds{2000});
-    m->limits.connect_timeout = milliseconds{1};
+    m->limits.hurry();
     begin_teardown(m, {});
     if (!m->abandoned) open.push_back(m);
   }
@@ -208,6 +212,9 @@ inline void close_at_exit() noexcept {
 /// Call it after CUDA and NCCL have started, so that it runs before their exit handlers.
 NCCLPP_SHARED inline void close_at_exit_from_now_on() noexcept {
   [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // Statics made from now on are destroyed before that handler runs.
+  if (syscall(SYS_gettid) != getpid()) return;
+  thread_local const at_scope_exit sentinel{+[] { main_thread_ended = true; }};
 }
 
 }  // namespace detail

@@ -74,6 +74,9 @@ class wait_in_progress {
       : monitor_(m), context_(context) {
     m.throw_if_unusable(context);
     refuse_inside_group(context);
+    if (thread_scopes.capture != nullptr && stream == nullptr) {
+      refuse(context, "this waits, and the calls of the open capture do not run yet");
+    }
     if (limit) override_.emplace(m.limits, *limit);
     fail_on_device_fault(m, context, [&] { mark(stream); });
   }

@@ -56,13 +56,31 @@ class entered {
   monitor& monitor_;
 };
 
-/// The failure, if any, of another communicator whose garbage the call in progress would pass on.
-/// One that an exception cancelled is left out: the program has dealt with it and is trying again.
+/// Not one that an exception cancelled: the program has dealt with that, and is trying again.
+inline bool stops_other_calls(const std::shared_ptr<failure>& found) noexcept {
+  return found && !(found->cancelled && found->orphaned);
+}
+
+/// Refuses to send the other ranks what a failed call left behind.
+NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range calls) {
+  for (const pending_call& call : calls) {
+    const bool root_only = call.kind == call_kind::broadcast || call.kind == call_kind::scatter;
+    if (call.in == nullptr || (root_only && call.peer != link.rank)) continue;
+    const bool every_share = call.kind == call_kind::reduce_scatter ||
+                             call.kind == call_kind::all_to_all || call.kind == call_kind::scatter;
+    const auto shares = static_cast<std::size_t>(every_share ? link.size : 1);
+    const auto found =
+        failures().find(byte_range{call.in, call.count * size_of(call.type) * shares});
+    if (stops_other_calls(found)) found->raise();
+  }
+}
+
+/// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
 inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
   if (!failures().any()) return nullptr;
   for (const marked_stream& marked : m.call_streams) {
     auto found = failures().find(marked.stream.id);
-    if (found && !(found->cancelled && found->orphaned)) return found;
+    if (stops_other_calls(found)) return found;
   }
   return nullptr;
 }
@@ -95,6 +113,7 @@ inline bool prepare(monitor& m, call_range calls, const error_context& context) 
     m.note_capture();
   } else {
     if (const auto upstream = upstream_failure(m)) upstream->raise();
+    if (failures().any()) refuse_spoiled_input(m.link, calls);
     m.events.reserve(m.call_streams.size(), context);
   }
   return captured;

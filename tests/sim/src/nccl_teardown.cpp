@@ -132,6 +132,8 @@ NCCLPP_SIM_API ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     if (state->in_progress || state->async_error != ncclSuccess) {
       early = guarded([&] { ready_comm(comm); });
     }
+    // The real function has no other way to fail.
+    if (early == ncclSuccess) early = static_cast<ncclResult_t>(this_thread().injected);
     if (early == ncclSuccess) return release_comm(state);
     // NCCL returns early here, frees nothing, and forgets to leave its own group.
     if (machine().nccl_version >= since_grouped_teardown) ++this_thread().group.depth;
