@@ -62,7 +62,8 @@ void reuse_stream_handles(bool reuse = true);
 
 /// Makes the nth next call of `function` return `code` (a cudaError_t or ncclResult_t) and do
 /// nothing. A function that frees, destroys, aborts or ends something still does so, which lets a
-/// sweep look for leaks; a failed ncclGroupEnd drops the group's calls.
+/// sweep look for leaks; a failed ncclGroupEnd drops the group's calls, and a failed
+/// ncclCommDestroy frees nothing, as in NCCL.
 void fail(std::string_view function, int code, int nth = 1);
 /// Fails the nth next call of any function that can fail, for a sweep over n.
 void fail_any(int nth, cudaError_t cuda_code = cudaErrorUnknown,
