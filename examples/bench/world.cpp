@@ -66,10 +66,12 @@ world::world(nc::job job, std::optional<int> gpus, std::FILE* table)
     seats_ = from_each_process(seats_.front());
   } else {
     const int visible = nc::device::count();
+    if (visible == 0) throw std::runtime_error{"no GPU is visible; ncclpp-doctor can say why"};
     if (gpus > visible) throw bad_usage{fmt::format("-g {}: only {} visible", *gpus, visible)};
     std::vector<int> devices(static_cast<std::size_t>(gpus.value_or(visible)));
     std::iota(devices.begin(), devices.end(), 0);
-    for (const communicator& comm : team_.emplace(devices)) add(comm);
+    team_ = nc::basic_team<tapped_api>{devices};
+    for (const communicator& comm : *team_) add(comm);
   }
   // As a program with one GPU would, so that neither side pays for switching to it.
   check(cudaSetDevice(local_.front().comm->device().index()));

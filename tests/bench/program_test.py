@@ -201,7 +201,7 @@ class CommandLine(Case):
 
     def test_failures(self) -> None:
         self.refused(bench(f"-g 1 --json {self.folder}/no/run.json"), 1, "cannot write")
-        self.refused(bench("", NCCLPP_SIM_DRIVER="no_gpu"), 1, "ncclpp-bench: ")
+        self.refused(bench("", NCCLPP_SIM_DRIVER="no_gpu"), 1, "no GPU is visible")
 
 
 class Launched(Case):
