@@ -129,9 +129,9 @@ class basic_team {
   }
   /// \endcond
 
-  /// \name The members, by rank
+  /// @{
+  /// The members, by rank.
   /// Indexing throws rank_error if there is no such rank.
-  ///@{
   [[nodiscard]] int size() const noexcept { return static_cast<int>(members_.size()); }
   template <class Integer>
   [[nodiscard]] value_type& operator[](Integer rank) {
@@ -145,11 +145,11 @@ class basic_team {
   [[nodiscard]] auto end() noexcept { return members_.end(); }
   [[nodiscard]] auto begin() const noexcept { return members_.begin(); }
   [[nodiscard]] auto end() const noexcept { return members_.end(); }
-  ///@}
+  /// @}
 
-  /// \name As for one communicator, on every member
+  /// @{
+  /// As for one communicator, on every member.
   /// Where several have failed, the error is that of the one who failed first.
-  ///@{
   void wait(call_site where = call_site::current()) const {
     detail::wait_together(monitors("wait", where), std::nullopt, where);
   }
@@ -173,7 +173,7 @@ class basic_team {
     detail::abort_together(monitors(), detail::text("was aborted at ", where), false, where);
   }
   void close(call_site where = call_site::current()) { detail::close_together(monitors(), where); }
-  ///@}
+  /// @}
 
   /// Calls `body(member)` for every member at once, each on a thread with its GPU current, and
   /// returns when all have. This is the place for calls that block until every rank has made them.

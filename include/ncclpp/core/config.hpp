@@ -3,9 +3,12 @@
 /// \file
 /// The library's version, namespace and symbol visibility.
 
+/// @{
+/// The version of ncclpp.
 #define NCCLPP_VERSION_MAJOR 0
 #define NCCLPP_VERSION_MINOR 1
 #define NCCLPP_VERSION_PATCH 0
+/// @}
 
 // The inline namespace keeps releases with different layouts apart in one process.
 #define NCCLPP_BEGIN_NAMESPACE \

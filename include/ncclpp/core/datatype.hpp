@@ -36,10 +36,10 @@ struct datatype_info {
   std::size_t size;
 };
 
-inline constexpr datatype_info datatypes[] = {{"int8", 1},     {"uint8", 1},       {"int32", 4},
-                                     {"uint32", 4},   {"int64", 8},       {"uint64", 8},
-                                     {"float16", 2},  {"float32", 4},     {"float64", 8},
-                                     {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
+inline constexpr datatype_info datatypes[] = {
+    {"int8", 1},    {"uint8", 1},    {"int32", 4},       {"uint32", 4},
+    {"int64", 8},   {"uint64", 8},   {"float16", 2},     {"float32", 4},
+    {"float64", 8}, {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
 
 constexpr datatype_info info_of(datatype type) noexcept {
   return type <= datatype::float8_e5m2 ? datatypes[static_cast<std::size_t>(type)]
@@ -66,9 +66,9 @@ enum class reducible : std::uint8_t {
 /// A base for datatype_traits: the type is `Lanes` values of `Type`, each reduced on its own.
 template <datatype Type, std::size_t Lanes = 1, reducible Reductions = reducible::fully>
 struct represented_as {
-  static constexpr datatype type = Type;
-  static constexpr std::size_t lanes = Lanes;
-  static constexpr reducible reductions = Reductions;
+  static constexpr datatype type = Type;               ///< What a lane is.
+  static constexpr std::size_t lanes = Lanes;          ///< How many there are.
+  static constexpr reducible reductions = Reductions;  ///< What makes sense.
 };
 
 /// How NCCL sees a `T`. A type that it does not know is moved as bytes and cannot be reduced.

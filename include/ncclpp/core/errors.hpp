@@ -17,14 +17,15 @@ NCCLPP_BEGIN_NAMESPACE
 /// What was being done when an error arose.
 struct error_context {
   const char* operation = "";  ///< A string literal, such as "all_reduce".
-  call_site where = {};
-  int rank = -1;    ///< Negative if unknown.
-  int device = -1;  ///< Negative if unknown.
+  call_site where = {};        ///< The caller's file and line.
+  int rank = -1;               ///< Negative if unknown.
+  int device = -1;             ///< Negative if unknown.
 };
 
 /// The base of everything that ncclpp throws, std::bad_alloc aside.
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
+  /// `message` becomes what().
   error(const std::string& message, const error_context& context)
       : std::runtime_error(message), context_(context) {}
 
@@ -48,6 +49,7 @@ class NCCLPP_SHARED error : public std::runtime_error {
 /// A CUDA runtime call failed.
 class NCCLPP_SHARED cuda_error : public error {
  public:
+  /// `message` becomes what().
   cuda_error(const std::string& message, const error_context& context, cudaError_t code)
       : error(message, context), code_(code) {}
 
@@ -73,6 +75,7 @@ class NCCLPP_SHARED device_fault_error : public cuda_error {
 /// An NCCL call failed.
 class NCCLPP_SHARED nccl_error : public error {
  public:
+  /// `message` becomes what().
   nccl_error(const std::string& message, const error_context& context, ncclResult_t code,
              std::string detail)
       : error(message, context), code_(code), detail_(std::move(detail)) {}
@@ -126,6 +129,7 @@ class NCCLPP_SHARED rank_error : public usage_error {
 /// The communicator has failed for good, and the outputs of its unfinished calls are garbage.
 class NCCLPP_SHARED comm_error : public error {
  public:
+  /// `message` becomes what().
   comm_error(const std::string& message, const error_context& context,
              std::vector<int> suspects = {})
       : error(message, context), suspects_(std::move(suspects)) {}
@@ -164,6 +168,7 @@ class NCCLPP_SHARED aborted_error : public comm_error {
 /// NCCL reported an asynchronous error, as a rule from the network.
 class NCCLPP_SHARED transport_error : public comm_error {
  public:
+  /// `message` becomes what().
   transport_error(const std::string& message, const error_context& context, ncclResult_t code,
                   std::string detail, std::vector<int> suspects = {})
       : comm_error(message, context, std::move(suspects)),
@@ -183,6 +188,7 @@ class NCCLPP_SHARED transport_error : public comm_error {
 /// The ranks of a job could not find each other, or disagree on what the job is.
 class NCCLPP_SHARED rendezvous_error : public error {
  public:
+  /// `message` becomes what().
   rendezvous_error(const std::string& message, const error_context& context,
                    std::vector<int> suspects = {})
       : error(message, context), suspects_(std::move(suspects)) {}

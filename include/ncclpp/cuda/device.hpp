@@ -30,6 +30,7 @@ inline void check_device(const cuda_table& cuda, int index, const error_context&
 /// A GPU, by its index in this process. Only a name: it is checked when it is used.
 class device {
  public:
+  /// The GPU of that index.
   constexpr explicit device(int index) noexcept : index_(index) {}
 
   /// The index that CUDA knows it by.
@@ -110,14 +111,14 @@ class device_list {
     return devices;
   }
 
-  /// \name As for a vector
-  ///@{
+  /// @{
+  /// As for a vector.
   [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
   [[nodiscard]] bool empty() const noexcept { return devices_.empty(); }
   [[nodiscard]] device operator[](std::size_t i) const noexcept { return devices_[i]; }
   [[nodiscard]] auto begin() const noexcept { return devices_.begin(); }
   [[nodiscard]] auto end() const noexcept { return devices_.end(); }
-  ///@}
+  /// @}
 
  private:
   std::vector<device> devices_;

@@ -73,8 +73,8 @@ class device_buffer {
   ~device_buffer() { memory_.free(api()); }
   /// \endcond
 
-  /// \name The elements, which the host cannot read
-  ///@{
+  /// @{
+  /// The elements, which the host cannot read.
   [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.data); }
   [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.data); }
   [[nodiscard]] T* native() noexcept { return data(); }
@@ -82,7 +82,7 @@ class device_buffer {
   [[nodiscard]] std::size_t size() const noexcept { return memory_.bytes / sizeof(T); }
   [[nodiscard]] std::size_t size_bytes() const noexcept { return memory_.bytes; }
   [[nodiscard]] bool empty() const noexcept { return memory_.bytes == 0; }
-  ///@}
+  /// @}
 
   /// Where its memory came from.
   [[nodiscard]] memory_kind kind() const noexcept { return memory_.kind; }
@@ -99,9 +99,9 @@ class device_buffer {
     return static_cast<T*>(std::exchange(memory_, {}).data);
   }
 
-  /// \name As for device_span
+  /// @{
+  /// As for device_span.
   /// A view of a temporary buffer does not compile.
-  ///@{
   [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
                                        call_site where = call_site::current()) & {
     return device_span<T>{*this, where}.subspan(offset, count, where);
@@ -125,7 +125,7 @@ class device_buffer {
     return detail::to_vector<T>(detail::unlocated_view(*this), detail::access::state(stream),
                                 where);
   }
-  ///@}
+  /// @}
 
  private:
   friend detail::access;

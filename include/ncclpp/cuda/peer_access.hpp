@@ -29,9 +29,9 @@ constexpr const char* name_of(peer_state state) noexcept {
 
 /// The outcome for one ordered pair of GPUs.
 struct peer_link {
-  device from;
-  device to;
-  peer_state state;
+  device from;       ///< Whose kernels.
+  device to;         ///< Whose memory.
+  peer_state state;  ///< What was found.
 };
 
 /// Whether kernels on `from` could be given access to the memory of `to`. Makes no context. Throws

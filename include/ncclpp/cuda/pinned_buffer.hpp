@@ -95,9 +95,9 @@ class pinned_buffer {
   }
   /// \endcond
 
-  /// \name As for a vector
+  /// @{
+  /// As for a vector.
   /// Wait for the streams that use the elements before touching them.
-  ///@{
   [[nodiscard]] T* data() noexcept { return data_; }
   [[nodiscard]] const T* data() const noexcept { return data_; }
   [[nodiscard]] T* native() noexcept { return data_; }
@@ -111,7 +111,7 @@ class pinned_buffer {
   [[nodiscard]] const T* begin() const noexcept { return data_; }
   [[nodiscard]] T* end() noexcept { return data_ + size_; }
   [[nodiscard]] const T* end() const noexcept { return data_ + size_; }
-  ///@}
+  /// @}
 
   /// Gives the memory up to the caller, who must free it with cudaFreeHost.
   [[nodiscard]] T* release() noexcept {
@@ -120,8 +120,8 @@ class pinned_buffer {
     return std::exchange(data_, nullptr);
   }
 
-  /// \name As for device_span
-  ///@{
+  /// @{
+  /// As for device_span.
   [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
                                        call_site where = call_site::current()) & {
     return device_span<T>{*this, where}.subspan(offset, count, where);
@@ -131,7 +131,7 @@ class pinned_buffer {
     return device_span<const T>{*this, where}.subspan(offset, count, where);
   }
   void subspan(std::size_t, std::size_t) const&& = delete;
-  ///@}
+  /// @}
 
  private:
   friend detail::access;

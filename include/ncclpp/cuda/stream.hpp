@@ -94,8 +94,8 @@ class basic_stream {
     return *ref({"device", where}).device();
   }
 
-  /// \name As for stream_ref
-  ///@{
+  /// @{
+  /// As for stream_ref.
   void synchronize(call_site where = call_site::current()) const {
     ref({"synchronize", where}).synchronize(where);
   }
@@ -112,7 +112,7 @@ class basic_stream {
   [[nodiscard]] int priority(call_site where = call_site::current()) const {
     return ref({"priority", where}).priority(where);
   }
-  ///@}
+  /// @}
 
  private:
   explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept

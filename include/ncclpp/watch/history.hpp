@@ -65,8 +65,8 @@ class call_history {
         ranks_(ranks),
         device_(device) {}
 
-  /// \name As for a vector
-  ///@{
+  /// @{
+  /// As for a vector.
   [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
   [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
   [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
@@ -74,7 +74,7 @@ class call_history {
   [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
   [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
   [[nodiscard]] auto end() const noexcept { return calls_.end(); }
-  ///@}
+  /// @}
 
   /// The calls as a JSON document.
   [[nodiscard]] std::string to_json() const {
