@@ -1,11 +1,12 @@
 #pragma once
 
 /// \file
-/// Every parser of the transport and the rendezvous behind one function, for fuzzing.
+/// Every parser of the job layer behind one function, for fuzzing.
 
 #include <ncclpp/job/attendance.hpp>
 #include <ncclpp/job/frame.hpp>
 #include <ncclpp/job/handshake.hpp>
+#include <ncclpp/job/side_channel_wire.hpp>
 #include <ncclpp/job/ticket.hpp>
 
 #include <stdexcept>
@@ -62,6 +63,15 @@ inline bool handshake(nd::handshake::role side, std::string_view bytes) {
   return end.state() == nd::handshake::status::wrong_key;
 }
 
+template <class Message>
+bool side_message(std::string_view bytes) {
+  nd::seat_address seat;
+  Message message;
+  if (!nd::decode_for(bytes, 4, seat, message)) return false;
+  expect(seat.rank >= 0 && seat.rank < seat.size && seat.size <= 4, "a seat is within the job");
+  return true;
+}
+
 /// The first byte picks a parser for the rest. Returns whether that read the input to its end, and
 /// throws if a property is broken.
 inline bool feed(std::string_view input) {
@@ -87,6 +97,12 @@ inline bool feed(std::string_view input) {
       return nd::first_slurm_node(bytes).has_value();
     case 'i':
       return nd::interface_selected("eth0", bytes);
+    case 'S':
+      return side_message<nd::statement>(bytes);
+    case 'D':
+      return side_message<nd::directive>(bytes);
+    case 'R':
+      return nd::decode_record(bytes, 4).has_value();
     default:
       return false;
   }
@@ -106,7 +122,12 @@ inline std::vector<std::string> samples() {
   }
   const std::string greeting =
       nd::handshake{nd::handshake::role::server, {}, {}}.take_output() + std::string(32, 'p');
+  nd::seat_record record;
+  record.seat.size = 4;
   return {'f' + stream,
+          'S' + nd::encode_for(record.seat, nd::statement{}),
+          'D' + nd::encode_for(record.seat, nd::directive{}),
+          'R' + nd::encode_record(record),
           'a' + nd::admission{{}, {}, {member, member}}.encode(),
           'r' + nd::rejection{"ranks 1-2 never arrived", {1, 2}}.encode(),
           's' + greeting,
