@@ -106,7 +106,7 @@ NCCLPP_RANK_PROGRAM(soak) {
   fmt::print("{} steps\n", steps);
 }
 
-TEST_CASE("skewed and bursty ranks on busy cores are never accused", "[serial]") {
+TEST_CASE("skewed and bursty ranks on busy cores are never accused", "[serial][slow]") {
   const std::string modes = GENERATE("------", "s-ob-s");
   support::launch_options launch = job_of(6, modes);
   launch.time_limit = 1h;

@@ -47,6 +47,7 @@ TEST_CASE("a GPU fault or a network error on one rank reaches the others with it
 }
 
 TEST_CASE("a GPU fault in a team reaches the other members with its cause") {
+  const nc::detail::at_scope_exit mend{[] { nc::sim::reset(); }};
   nc::team team{{0, 1, 2}, patient()};
   nc::device_buffer<float> x(team[1].device(), 8);
   inject("GPU fault", 1);

@@ -213,6 +213,20 @@ TEST_CASE("strict confirms a collective only once every rank has made the same o
   if (!same) trial.verdict(mismatch, {2});
 }
 
+TEST_CASE("strict compares a whole group, and does not wait for a rank that groups otherwise") {
+  mock_trial trial{2, nc::call_check::strict};
+  const auto group = [&](int rank, const std::vector<detail::noted_call>& calls) {
+    trial[rank].own.calls().note(calls.data(), calls.size(), sizeof calls[0]);
+    trial[rank].confirms();
+    trial.pass();
+  };
+  group(0, {all_reduce(1), all_reduce(2)});
+  const bool apart = GENERATE(false, true);
+  group(1, apart ? std::vector{all_reduce(1)} : std::vector{all_reduce(1), all_reduce(3)});
+  CHECK(trial[0].confirmed() == apart);
+  CHECK(trial[1].confirmed() == apart);
+}
+
 TEST_CASE("strict lets the first end of a transfer go, and stops a second that differs") {
   mock_trial trial{2, nc::call_check::strict};
   for (const int rank : {0, 1}) trial[rank].calls(send_to(1 - rank)).confirms();

@@ -45,7 +45,7 @@ class mock_trial {
       own.amend([&](detail::stance& s) { s.complaint = std::make_shared<detail::fault>(seen); });
     }
     void confirms() {
-      const std::uint64_t up_to = own.calls().last_uncaptured();
+      const std::uint64_t up_to = own.calls().meeting_point();
       own.amend([&](detail::stance& s) {
         ++s.confirm;
         s.confirm_up_to = up_to;

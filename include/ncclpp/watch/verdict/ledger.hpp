@@ -187,10 +187,12 @@ class ledger {
     return out;
   }
 
-  /// The position of the newest collective that did not go into a graph.
-  [[nodiscard]] std::uint64_t last_uncaptured() const {
+  /// The position that all ranks must reach before a strict one goes on: the first collective of
+  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
+  /// while it waits for the first.
+  [[nodiscard]] std::uint64_t meeting_point() const {
     const std::lock_guard lock{mutex_};
-    return last_uncaptured_;
+    return meeting_point_;
   }
 
   [[nodiscard]] std::uint64_t launches() const {
@@ -206,8 +208,10 @@ class ledger {
       return;  // Its own record says all that there is to compare.
     }
     if (is_collective(call.kind)) {
-      extend(lanes_.front(), call);
-      if (call.state != call_state::captured) last_uncaptured_ = lanes_.front().length();
+      lane_history& all = lanes_.front();
+      if (all.stamp != stamp_ && call.state != call_state::captured)
+        meeting_point_ = all.length() + 1;
+      extend(all, call);
     } else if (is_transfer(call.kind) && call.peer != rank_) {
       const bool sends = call.kind == call_kind::send;
       extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
@@ -245,7 +249,7 @@ class ledger {
   std::vector<lane_history> lanes_;   // The collectives come first.
   std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
   std::uint64_t stamp_ = 0;
-  std::uint64_t last_uncaptured_ = 0;
+  std::uint64_t meeting_point_ = 0;
   std::uint64_t launches_ = 0;
   call_kind whole_ = call_kind::init;
 };

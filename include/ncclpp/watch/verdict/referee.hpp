@@ -47,7 +47,10 @@ class referee {
     }
     from.spoke = true;
     from.roll = said.roll;
-    for (excerpt& answer : said.answers) lanes_.open(answer.which).hear(rank, std::move(answer));
+    for (excerpt& answer : said.answers) {
+      comparison& asker = lanes_.open(answer.which);
+      asker.hear(rank, std::move(answer));
+    }
     record(rank, std::move(said), now);
   }
 

@@ -72,7 +72,7 @@ class refereed_channel final : public peer_channel {
 
   void confirm() override {
     if (!venue_) return;
-    const std::uint64_t up_to = witness_->calls().last_uncaptured();
+    const std::uint64_t up_to = witness_->calls().meeting_point();
     say([&](stance& own) {
       ++own.confirm;
       own.confirm_up_to = up_to;
