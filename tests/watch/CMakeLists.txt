@@ -1,5 +1,5 @@
 # The faults that hang raw NCCL, in processes of their own, on the simulator and on a GPU.
-ncclpp_add_suite(watch_fault_tests GPU SOURCES drill.cpp fault_test.cpp)
+ncclpp_add_suite(watch_fault_tests GPU SOURCES drill.cpp fault_test.cpp freeing_test.cpp)
 
 ncclpp_add_suite(watch_tests
   SOURCES abort_test.cpp deadline_test.cpp failure_test.cpp graph_test.cpp history_test.cpp

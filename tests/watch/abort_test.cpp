@@ -175,4 +175,33 @@ TEST_CASE_METHOD(machine, "an exception in one of a team's threads frees the oth
   CHECK(all.team.failed());
 }
 
+TEST_CASE_METHOD(machine, "a failure frees nothing under the program's own open group") {
+  if (NCCL_VERSION_CODE < 22200) SKIP("an abort has two phases from NCCL 2.22");
+  two_ranks two;
+  REQUIRE(ncclGroupStart() == ncclSuccess);
+  SECTION("before its end") {
+    two.reduce_alone();
+    two.comm.abort();
+    std::this_thread::sleep_for(brief);
+    ncclGroupEnd();
+    CHECK_THROWS_AS(two.comm.wait(), nc::aborted_error);
+  }
+  SECTION("in its end, which connects") {
+    two.comm.send(two.x, 1);
+    auto aborter = in_background([&] {
+      sim::wait_until_blocked("ncclGroupEnd");
+      two.comm.abort();
+    });
+    CHECK(ncclGroupEnd() != ncclSuccess);
+    CHECK_THROWS_AS(two.comm.wait(), nc::aborted_error);
+  }
+  CHECK(sim::misuses() == 0);
+}
+
+TEST_CASE_METHOD(machine, "a failed communicator's handle is freed although nobody closes it") {
+  const nc::communicator comm = lone_rank();
+  comm.abort();
+  CHECK(support::eventually([] { return sim::live().communicators == 0; }, 10s));
+}
+
 }  // namespace watch_test

@@ -281,4 +281,16 @@ TEST_CASE_METHOD(machine, "a long wait is logged once, and is no failure") {
   CHECK_THAT(logged("all_reduce #2")[0], ContainsSubstring("on rank 0 has waited"));
 }
 
+TEST_CASE_METHOD(machine, "waits for an idle stream do not put off a stuck call's deadline") {
+  two_ranks two;
+  const nc::stream idle{nc::device{0}};
+  check_times_out(brief, [&] {
+    two.get_stuck();
+    for (int i = 0; i < 300; ++i) {
+      two.comm.wait(idle);
+      std::this_thread::sleep_for(10ms);
+    }
+  });
+}
+
 }  // namespace watch_test

@@ -206,4 +206,20 @@ TEST_CASE_METHOD(machine, "a reference from an owner shares its deadline and fai
   CHECK(two.comm.failed());
 }
 
+TEST_CASE_METHOD(machine, "a group refuses to mix blocking and non-blocking communicators") {
+  nc::options options = patient();
+  options.blocking = GENERATE(true, false);
+  const nc::communicator first = lone_rank(0, options);
+  options.blocking = !*options.blocking;
+  const nc::communicator second = lone_rank(1, options);
+  const auto both = [&] {
+    first.barrier();
+    second.barrier();
+  };
+  CHECK_THROWS_AS(nc::group(both), nc::usage_error);
+  CHECK(first.history().empty());
+  CHECK(first.all_reduce_value(3, nc::sum) == 3);
+  CHECK(second.all_reduce_value(4, nc::sum) == 4);
+}
+
 }  // namespace watch_test

@@ -3,6 +3,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <deque>
+
 #include "machine.hpp"
 
 namespace watch_test {
@@ -16,6 +19,16 @@ support::outcome run_alone(const std::string& program, const std::string& argume
   support::outcome ended = support::run_ranks(program, 1, options)[0];
   check_within(between(ended.started, ended.ended), allowed_teardown);
   return ended;
+}
+
+support::launch_options job_of_two() {
+  support::launch_options options;
+  options.env = {{"WORLD_SIZE", "2"},
+                 {"MASTER_ADDR", "127.0.0.1"},
+                 {"MASTER_PORT", std::to_string(support::free_port())}};
+  options.rank_env = {{0, {{"RANK", "0"}, {"LOCAL_RANK", "0"}}},
+                      {1, {{"RANK", "1"}, {"LOCAL_RANK", "1"}}}};
+  return options;
 }
 
 // Made before anything of CUDA's or ncclpp's, and so destroyed after it.
@@ -184,6 +197,43 @@ TEST_CASE("close goes on where NCCL waits for a rank that does not close") {
   const support::outcomes ended = support::require_ranks("closes_before_its_peer", 2, options);
   INFO(ended.report());
   CHECK(ended[0].printed("waiting for the other ranks"));
+}
+
+NCCLPP_RANK_PROGRAM(closes_in_opposite_orders) {
+  nc::communicator parent = nc::connect(nc::job::from_environment(), patient());
+  nc::communicator child = parent.split(0);
+  for (nc::communicator* comm : {&parent, &child}) CHECK(comm->all_reduce_value(1, nc::sum) == 2);
+  check_within(ending_of([&] { (self.rank() == 0 ? parent : child).close(); }).took(),
+               allowed_teardown);
+  CHECK_NOTHROW((self.rank() == 0 ? child : parent).close());
+}
+
+TEST_CASE("the ranks of a job may close their communicators in opposite orders") {
+  support::launch_options options = job_of_two();
+  options.env["NCCLPP_SIM_TEARDOWN_WAITS"] = "1";
+  const support::outcomes ended = support::require_ranks("closes_in_opposite_orders", 2, options);
+  INFO(ended.report());
+  CHECK_THAT(ended.report(), !ContainsSubstring("ncclpp: "));
+}
+
+NCCLPP_RANK_PROGRAM(closes_beside_other_work) {
+  nc::communicator comm = nc::connect(nc::job::from_environment(), patient());
+  nc::device_buffer<float> data{comm.device(), 8};
+  const nc::communicator busy = lone_rank(self.device());
+  sim::hold(busy.stream().native());
+  busy.barrier();
+  const ending closed = ending_of([&] {
+    self.rank() == 0 ? comm.all_reduce(data, nc::sum) : comm.all_reduce(data, nc::max);
+    if (self.rank() == 1) self.get("closed");
+    comm.close();
+  });
+  self.put("closed");
+  CHECK(closed.type == "call_mismatch_error");
+  sim::release();
+}
+
+TEST_CASE("close waits for a mismatch to be found although another communicator is busy") {
+  support::require_ranks("closes_beside_other_work", 2, job_of_two());
 }
 
 }  // namespace watch_test

@@ -172,4 +172,22 @@ TEST_CASE_METHOD(spoiling, "a new stream or buffer does not inherit a failure wi
   CHECK(memory.to_host(fresh) == floats(8, 7.0F));
 }
 
+TEST_CASE_METHOD(spoiling, "a wait that began before a failure was forgotten still throws it") {
+  nc::event after{nc::device{0}};
+  enqueue_stuck();
+  sim::hold(stream.native());  // A long kernel behind the collective.
+  after.record(stream);
+  std::vector<std::future<ending>> waits;
+  waits.push_back(in_background([&] { stream.synchronize(); }));
+  waits.push_back(in_background([&] { (void)two.x.to_host(stream); }));
+  waits.push_back(in_background([&] { after.synchronize(); }));
+  CHECK(still_blocked(waits[0], 2 * brief));
+  two.comm.abort();
+  CHECK_THROWS_AS(two.comm.close(), nc::aborted_error);
+  CHECK_NOTHROW(other.synchronize());
+  sim::release();
+  for (auto& wait : waits) CHECK(wait.get().type == "aborted_error");
+  CHECK_NOTHROW(stream.synchronize());
+}
+
 }  // namespace watch_test

@@ -23,6 +23,8 @@ const std::set<std::string> may_pass_unseen = {
     "cudaFree", "cudaFreeHost", "cudaFreeAsync", "cudaStreamDestroy", "cudaEventDestroy",
     "cudaGraphDestroy", "cudaGraphExecDestroy", "cudaDeviceSynchronize", "ncclMemFree",
     "cudaGetDevice", "cudaSetDevice",
+    // Also asked only to learn of a sticky fault, and to wait for the GPU before a free.
+    "cudaEventQuery", "cudaMalloc",
     // It only lifts a restriction that a capture may have imposed.
     "cudaThreadExchangeStreamCaptureMode"};
 

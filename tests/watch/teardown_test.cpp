@@ -161,6 +161,21 @@ TEST_CASE_METHOD(machine, "a communicator made and ended within a destructor clo
   CHECK(sim::calls("ncclCommAbort") == 0);
 }
 
+TEST_CASE_METHOD(machine, "release keeps the handle until teardown has stopped using it") {
+  two_ranks busy;
+  nc::communicator comm = lone_rank();
+  const nc::registration registered = comm.register_buffer(busy.x);
+  busy.reduce_alone();
+  sim::hang("ncclCommDeregister");
+  ncclComm_t handle = nullptr;
+  auto releasing = in_background([&] { handle = comm.release(); });
+  CHECK(still_blocked(releasing, 300ms));
+  sim::release();
+  CHECK(releasing.get().type == "success");
+  busy.peer_reduces();
+  CHECK(ncclCommDestroy(handle) == ncclSuccess);
+}
+
 TEST_CASE_METHOD(machine, "teardown abandons what will not return, says so, and frees it later") {
   // Side by side on four GPUs, since each takes seconds.
   const std::array<const char*, 4> stuck_in{"ncclCommFinalize", "ncclCommAbort", "cudaFree", "*"};
@@ -177,7 +192,10 @@ TEST_CASE_METHOD(machine, "teardown abandons what will not return, says so, and 
   for (std::size_t gpu = 0; gpu < 4; ++gpu) {
     CAPTURE(stuck_in[gpu], logged());
     check_within(closes[gpu].get().took(), allowed_teardown);
-    const auto lines = logged("abandoned the communicator of rank 0 on GPU " + std::to_string(gpu));
+    const std::string text = "abandoned the communicator of rank 0 on GPU " + std::to_string(gpu);
+    // A close that has a failure to throw does not wait for the freeing.
+    if (gpu == 1) support::eventually([&] { return !logged(text).empty(); }, 5s);
+    const auto lines = logged(text);
     REQUIRE(lines.size() == 1);
     CHECK_THAT(lines[0], ContainsSubstring("has not returned"));
   }
