@@ -26,10 +26,12 @@ def check_fields(new: Document, old: Document, varying: set[str]) -> None:
 def check_trace(trace: Document, dump: Document) -> None:
     assert trace["otherData"] == {key: value for key, value in dump.items() if key != "calls"}
     name, *events = trace["traceEvents"]
-    assert (name["ph"], name["name"], name["args"]) == ("M", "process_name", {"name": f"rank {dump['rank']}"})
+    assert (name["ph"], name["name"]) == ("M", "process_name")
+    assert name["args"] == {"name": f"rank {dump['rank']}"}
     for event, call in zip(events, dump["calls"], strict=True):
         assert (event["ph"], event["pid"], event["tid"]) == ("i", dump["rank"], 0)
-        assert (event["name"], event["ts"], event["args"]) == (call["operation"], call["time_us"], call)
+        assert (event["name"], event["ts"]) == (call["operation"], call["time_us"])
+        assert event["args"] == call
 
 
 def main(folder: Path) -> None:

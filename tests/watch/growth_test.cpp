@@ -51,18 +51,23 @@ TEST_CASE_METHOD(machine, "memory stays flat over ten million calls", "[slow]") 
 TEST_CASE_METHOD(machine, "memory stays flat over a thousand lives", "[slow]") {
   const auto life = [](int i) {
     whole_team all{{0, 1}};
-    const nc::stream side{nc::device{0}};
-    const nc::graph step = nc::capture(side, [&] { all.team[0].barrier(side); });
-    side.wait_for(all.team[0].stream());
+    std::vector<nc::graph> graphs;
+    for (auto& comm : all.team) {
+      const nc::stream side{comm.device()};
+      graphs.push_back(nc::capture(side, [&] { comm.barrier(side); }));
+      graphs.back().launch(side);
+    }
+    all.team.wait();
     if (i % 3 == 1) (void)all.team.split([](int) { return 0; });
     if (i % 3 != 2) return;
+    // Now a failure spoils every stream that was ever used, and every other one is never thrown.
+    (void)all.team[0].native();
     all.team[0].barrier();
     all.team.abort();
-    // Every other failure is never thrown.
     if (i % 2 == 0) CHECK_THROWS_AS(all.team.wait(), nc::aborted_error);
   };
   nc::set_log_handler([](std::string_view) {});
-  check_flat(1000, 128 << 10, life,
+  check_flat(1000, 64 << 10, life,
              [] { CHECK(support::eventually([] { return library_threads().empty(); })); });
 }
 
