@@ -32,9 +32,12 @@ SOFTWARE.
 /// \file
 /// The library's version, namespace and symbol visibility.
 
+/// @{
+/// The version of ncclpp.
 #define NCCLPP_VERSION_MAJOR 0
 #define NCCLPP_VERSION_MINOR 1
 #define NCCLPP_VERSION_PATCH 0
+/// @}
 
 // The inline namespace keeps releases with different layouts apart in one process.
 #define NCCLPP_BEGIN_NAMESPACE \
@@ -57,8 +60,8 @@ NCCLPP_BEGIN_NAMESPACE
 /// A place in the caller's source. Functions take one as a defaulted last argument; a wrapper of
 /// your own can do the same and pass it on, so that errors name *its* caller.
 struct call_site {
-  const char* file = "";
-  int line = 0;
+  const char* file = "";  ///< The path, as the compiler was given it.
+  int line = 0;           ///< From 1, or 0 if unknown.
 
   /// As a default argument, the place of the call.
   static constexpr call_site current(const char* file = __builtin_FILE(),
@@ -86,14 +89,15 @@ NCCLPP_BEGIN_NAMESPACE
 /// What was being done when an error arose.
 struct error_context {
   const char* operation = "";  ///< A string literal, such as "all_reduce".
-  call_site where = {};
-  int rank = -1;    ///< Negative if unknown.
-  int device = -1;  ///< Negative if unknown.
+  call_site where = {};        ///< The caller's file and line.
+  int rank = -1;               ///< Negative if unknown.
+  int device = -1;             ///< Negative if unknown.
 };
 
 /// The base of everything that ncclpp throws, std::bad_alloc aside.
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
+  /// `message` becomes what().
   error(const std::string& message, const error_context& context)
       : std::runtime_error(message), context_(context) {}
 
@@ -117,6 +121,7 @@ class NCCLPP_SHARED error : public std::runtime_error {
 /// A CUDA runtime call failed.
 class NCCLPP_SHARED cuda_error : public error {
  public:
+  /// `message` becomes what().
   cuda_error(const std::string& message, const error_context& context, cudaError_t code)
       : error(message, context), code_(code) {}
 
@@ -142,6 +147,7 @@ class NCCLPP_SHARED device_fault_error : public cuda_error {
 /// An NCCL call failed.
 class NCCLPP_SHARED nccl_error : public error {
  public:
+  /// `message` becomes what().
   nccl_error(const std::string& message, const error_context& context, ncclResult_t code,
              std::string detail)
       : error(message, context), code_(code), detail_(std::move(detail)) {}
@@ -195,6 +201,7 @@ class NCCLPP_SHARED rank_error : public usage_error {
 /// The communicator has failed for good, and the outputs of its unfinished calls are garbage.
 class NCCLPP_SHARED comm_error : public error {
  public:
+  /// `message` becomes what().
   comm_error(const std::string& message, const error_context& context,
              std::vector<int> suspects = {})
       : error(message, context), suspects_(std::move(suspects)) {}
@@ -233,6 +240,7 @@ class NCCLPP_SHARED aborted_error : public comm_error {
 /// NCCL reported an asynchronous error, as a rule from the network.
 class NCCLPP_SHARED transport_error : public comm_error {
  public:
+  /// `message` becomes what().
   transport_error(const std::string& message, const error_context& context, ncclResult_t code,
                   std::string detail, std::vector<int> suspects = {})
       : comm_error(message, context, std::move(suspects)),
@@ -252,6 +260,7 @@ class NCCLPP_SHARED transport_error : public comm_error {
 /// The ranks of a job could not find each other, or disagree on what the job is.
 class NCCLPP_SHARED rendezvous_error : public error {
  public:
+  /// `message` becomes what().
   rendezvous_error(const std::string& message, const error_context& context,
                    std::vector<int> suspects = {})
       : error(message, context), suspects_(std::move(suspects)) {}
@@ -961,12 +970,13 @@ struct datatype_info {
   std::size_t size;
 };
 
+inline constexpr datatype_info datatypes[] = {
+    {"int8", 1},    {"uint8", 1},    {"int32", 4},       {"uint32", 4},
+    {"int64", 8},   {"uint64", 8},   {"float16", 2},     {"float32", 4},
+    {"float64", 8}, {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
+
 constexpr datatype_info info_of(datatype type) noexcept {
-  constexpr datatype_info table[] = {{"int8", 1},     {"uint8", 1},       {"int32", 4},
-                                     {"uint32", 4},   {"int64", 8},       {"uint64", 8},
-                                     {"float16", 2},  {"float32", 4},     {"float64", 8},
-                                     {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
-  return type <= datatype::float8_e5m2 ? table[static_cast<std::size_t>(type)]
+  return type <= datatype::float8_e5m2 ? datatypes[static_cast<std::size_t>(type)]
                                        : datatype_info{"unknown", 0};
 }
 
@@ -990,9 +1000,9 @@ enum class reducible : std::uint8_t {
 /// A base for datatype_traits: the type is `Lanes` values of `Type`, each reduced on its own.
 template <datatype Type, std::size_t Lanes = 1, reducible Reductions = reducible::fully>
 struct represented_as {
-  static constexpr datatype type = Type;
-  static constexpr std::size_t lanes = Lanes;
-  static constexpr reducible reductions = Reductions;
+  static constexpr datatype type = Type;               ///< What a lane is.
+  static constexpr std::size_t lanes = Lanes;          ///< How many there are.
+  static constexpr reducible reductions = Reductions;  ///< What makes sense.
 };
 
 /// How NCCL sees a `T`. A type that it does not know is moved as bytes and cannot be reduced.
@@ -1027,6 +1037,10 @@ template <>
 struct datatype_traits<__nv_fp8_e4m3> : represented_as<datatype::float8_e4m3> {};
 template <>
 struct datatype_traits<__nv_fp8_e5m2> : represented_as<datatype::float8_e5m2> {};
+template <>
+struct datatype_traits<__half2> : represented_as<datatype::float16, 2> {};
+template <>
+struct datatype_traits<__nv_bfloat162> : represented_as<datatype::bfloat16, 2> {};
 /// \endcond
 
 /// The datatype that a `T` is made of.
@@ -1269,6 +1283,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// The group and the capture that a thread has open, which owners must not be released under.
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -1297,6 +1312,8 @@ struct open_scopes {
   release_list* group = nullptr;    ///< The outermost open group.
   release_list* capture = nullptr;  ///< The graph that `capture` is making.
   bool in_failure_handler = false;
+  /// While it waits for the GPU: how many failures had been forgotten when it began.
+  std::uint64_t waiting_since = ~std::uint64_t{0};
 };
 
 // Trivial, so that it is still there when statics are destroyed.
@@ -1413,6 +1430,28 @@ class failure_registry {
     any_ = true;
   }
 
+  /// Spans a wait for the GPU. A failure that another thread is done with meanwhile is still found
+  /// by this one, when it wakes.
+  class wait_scope {
+   public:
+    explicit wait_scope(failure_registry& registry) : registry_(registry) {
+      if (registry.any()) registry.first([](const entry&) { return false; });
+      ++registry.waiters_;
+      outer_ = thread_scopes.waiting_since;
+      thread_scopes.waiting_since = (std::min)(outer_, registry.forgotten_.load());
+    }
+    wait_scope(const wait_scope&) = delete;
+    wait_scope& operator=(const wait_scope&) = delete;
+    ~wait_scope() {
+      thread_scopes.waiting_since = outer_;
+      --registry_.waiters_;
+    }
+
+   private:
+    failure_registry& registry_;
+    std::uint64_t outer_;
+  };
+
   /// The call path pays only for this.
   [[nodiscard]] bool any() const noexcept { return any_.load(std::memory_order_acquire); }
 
@@ -1464,7 +1503,7 @@ class failure_registry {
   void forget(byte_range freed) noexcept {
     if (!any()) return;
     first([&](entry& e) {
-      erase_if(e.outputs, [&](byte_range output) { return output.overlaps(freed); });
+      cut_out(e.outputs, freed);
       return false;
     });
   }
@@ -1474,6 +1513,7 @@ class failure_registry {
     std::shared_ptr<failure> what;
     std::vector<spoiled_stream> streams;
     std::vector<byte_range> outputs;
+    std::uint64_t forgotten_as = 0;  // counts from 1
   };
 
   // Nothing tells us when a program destroys a stream of its own, so old pairs age out.
@@ -1487,12 +1527,28 @@ class failure_registry {
   template <class Predicate>
   std::shared_ptr<failure> first(Predicate matches) {
     const std::lock_guard lock{mutex_};
-    erase_if(entries_, [](const entry& e) {
-      return e.what->orphaned && (e.what->thrown || (e.streams.empty() && e.outputs.empty()));
-    });
+    for (entry& e : entries_) {
+      const bool over = e.what->thrown || (e.streams.empty() && e.outputs.empty());
+      if (e.forgotten_as == 0 && e.what->orphaned && over) e.forgotten_as = ++forgotten_;
+    }
+    if (waiters_ == 0) erase_if(entries_, [](const entry& e) { return e.forgotten_as != 0; });
     any_ = !entries_.empty();
-    const auto found = std::find_if(entries_.begin(), entries_.end(), matches);
+    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](entry& e) {
+      return (e.forgotten_as == 0 || e.forgotten_as > thread_scopes.waiting_since) && matches(e);
+    });
     return found != entries_.end() ? found->what : nullptr;
+  }
+
+  /// Neighbouring buffers can share a range, and the others are still spoiled.
+  static void cut_out(std::vector<byte_range>& ranges, byte_range hole) {
+    for (std::size_t i = 0, count = ranges.size(); i < count; ++i) {
+      if (!ranges[i].overlaps(hole)) continue;
+      byte_range above = ranges[i];
+      above.begin = hole.end;
+      ranges[i].end = hole.begin;
+      if (above.begin < above.end) ranges.push_back(above);
+    }
+    erase_if(ranges, [](byte_range range) { return range.begin >= range.end; });
   }
 
   bool reaches(entry& e, stream_id stream, clock::time_point as_of) const {
@@ -1529,6 +1585,8 @@ class failure_registry {
 
   std::mutex mutex_;
   std::atomic<bool> any_{false};
+  std::atomic<int> waiters_{0};
+  std::atomic<std::uint64_t> forgotten_{0};
   std::vector<entry> entries_;
   std::map<std::pair<stream_id, stream_id>, clock::time_point> dependencies_;  // source, waiter
 };
@@ -1572,6 +1630,7 @@ inline void check_device(const cuda_table& cuda, int index, const error_context&
 /// A GPU, by its index in this process. Only a name: it is checked when it is used.
 class device {
  public:
+  /// The GPU of that index.
   constexpr explicit device(int index) noexcept : index_(index) {}
 
   /// The index that CUDA knows it by.
@@ -1633,6 +1692,7 @@ class device {
 class device_list {
  public:
   /// \cond
+  device_list() = default;
   device_list(std::initializer_list<device> devices) : devices_(devices) {}
   device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
   device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
@@ -1651,14 +1711,14 @@ class device_list {
     return devices;
   }
 
-  /// \name As for a vector
-  ///@{
+  /// @{
+  /// As for a vector.
   [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
   [[nodiscard]] bool empty() const noexcept { return devices_.empty(); }
   [[nodiscard]] device operator[](std::size_t i) const noexcept { return devices_[i]; }
   [[nodiscard]] auto begin() const noexcept { return devices_.begin(); }
   [[nodiscard]] auto end() const noexcept { return devices_.end(); }
-  ///@}
+  /// @}
 
  private:
   std::vector<device> devices_;
@@ -1698,13 +1758,25 @@ class driver_contexts {
     return bound;
   }
 
+  /// The first GPU on which the process has a context, or -1.
+  [[nodiscard]] int first_in_use() const noexcept {
+    int handle = 0;
+    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
+      unsigned flags = 0;
+      int active = 0;
+      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
+    }
+    return -1;
+  }
+
   void unbind() const noexcept { set_current_(nullptr); }
 
  private:
   driver_contexts() noexcept
       : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
                   find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
-                  find("cuDevicePrimaryCtxRelease", release_)) {}
+                  find("cuDevicePrimaryCtxRelease", release_) &&
+                  find("cuDevicePrimaryCtxGetState", get_state_)) {}
 
   template <class Function>
   static bool find(const char* name, Function*& function) noexcept {
@@ -1724,7 +1796,27 @@ class driver_contexts {
   int (*device_get_)(int*, int) = nullptr;
   int (*retain_)(void**, int) = nullptr;
   int (*release_)(int) = nullptr;
+  int (*get_state_)(int, unsigned*, int*) = nullptr;
   bool complete_;
+};
+
+/// For asking which GPU a pointer or stream belongs to. The question needs a context, and any will
+/// do, so a thread that has none borrows one instead of making one on GPU 0.
+class any_context {
+ public:
+  any_context() noexcept {
+    const driver_contexts& driver = driver_contexts::get();
+    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
+    borrowed_ = lender > 0 && driver.bind(lender);
+  }
+  any_context(const any_context&) = delete;
+  any_context& operator=(const any_context&) = delete;
+  ~any_context() {
+    if (borrowed_) driver_contexts::get().unbind();
+  }
+
+ private:
+  bool borrowed_;
 };
 
 /// Makes one GPU after another current, and restores the thread's own at the end.
@@ -1932,6 +2024,7 @@ inline stream_info inspect(cudaStream_t handle) noexcept {
   stream_info found;
   if (handle != nullptr) found.handle = handle;
   if (found.is_implicit()) return found;
+  const any_context query;
   const cuda_table& cuda = found.cuda();
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   if (!succeeded(cuda, cuda.cudaStreamIsCapturing(handle, &status))) return found;
@@ -1960,6 +2053,7 @@ inline void finish_wait(const stream_info& stream, cudaError_t code, const char*
 
 /// The GPU meant must be current.
 inline void synchronize(const stream_info& stream, const error_context& context) {
+  const failure_registry::wait_scope waiting{failures()};
   if (failures().any()) failures().throw_if_failed(stream.identify());
   const relaxed_capture relaxed{stream.cuda()};
   finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
@@ -2143,6 +2237,7 @@ inline int locate(const void* data, std::size_t count, std::size_t element_size,
   if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
     refuse<pointer_error>(context, "the pointer is not aligned to ", alignment, " bytes");
   }
+  const any_context query;
   cudaPointerAttributes found{};
   NCCLPP_CALL(cuda_of<linked_api>, context, cudaPointerGetAttributes, &found, data);
   if (found.type == cudaMemoryTypeUnregistered) {
@@ -2259,8 +2354,8 @@ template <class B>
 memory_view unlocated_view(B& buffer) noexcept {
   memory_view view;
   if constexpr (std::is_same_v<plain<B>, any_span>) {
-    view = {buffer.data(),    buffer.size(),     1,   anywhere, buffer.type(),
-            reducible::fully, buffer.writable(), true};
+    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
+            buffer.reductions(), buffer.writable(), true};
   } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
     view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
                             static_cast<std::size_t>(buffer.size()));
@@ -2325,6 +2420,7 @@ inline void copy_memory(const memory_view& in, const memory_view& out, const str
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
   const bool captured = is_capturing(cuda, stream.handle, context);
+  const failure_registry::wait_scope waiting{failures()};
   // Pool memory needs the peer form, which cannot be captured.
   if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
     NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
@@ -2346,6 +2442,7 @@ inline void read_back(const memory_view& in, void* host, const stream_info& stre
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location), context};
   check_waitable(stream, context);
+  const failure_registry::wait_scope waiting{failures()};
   // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
   synchronize(stream, context);
   if (in.size != 0) {
@@ -2539,7 +2636,8 @@ class any_span {
     writable_ = false;
   }
 
-  /// Views a typed buffer as the values that it is made of.
+  /// Views a typed buffer as the values that it is made of. It takes only the reductions that the
+  /// buffer would.
   template <class B, detail::if_buffer<B> = 0,
             std::enable_if_t<!std::is_same_v<detail::element_of<B>, detail::any_element> &&
                                  detail::is_lvalue_or_view<B>,
@@ -2552,6 +2650,7 @@ class any_span {
     size_ = view.size * view.lanes;
     location_ = view.location;
     type_ = view.type;
+    reductions_ = view.reductions;
     writable_ = detail::buffer_traits<B>::writable;
   }
 
@@ -2565,6 +2664,8 @@ class any_span {
   [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
   /// The type of its values.
   [[nodiscard]] datatype type() const noexcept { return type_; }
+  /// The reductions that make sense for it.
+  [[nodiscard]] reducible reductions() const noexcept { return reductions_; }
   /// Whether it may be an output.
   [[nodiscard]] bool writable() const noexcept { return writable_; }
   /// Its GPU, or nothing for pinned and managed memory.
@@ -2589,6 +2690,7 @@ class any_span {
   std::size_t size_ = 0;
   int location_ = detail::anywhere;
   datatype type_ = datatype::uint8;
+  reducible reductions_ = reducible::fully;
   bool writable_ = true;
 };
 
@@ -2780,8 +2882,8 @@ class basic_stream {
     return *ref({"device", where}).device();
   }
 
-  /// \name As for stream_ref
-  ///@{
+  /// @{
+  /// As for stream_ref.
   void synchronize(call_site where = call_site::current()) const {
     ref({"synchronize", where}).synchronize(where);
   }
@@ -2798,7 +2900,7 @@ class basic_stream {
   [[nodiscard]] int priority(call_site where = call_site::current()) const {
     return ref({"priority", where}).priority(where);
   }
-  ///@}
+  /// @}
 
  private:
   explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept
@@ -2852,6 +2954,14 @@ void free_when_unused(int device, byte_range memory, Free free) noexcept {
   });
 }
 
+/// Waits as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a capture on
+/// any thread, in any mode.
+inline void wait_for_gpu(const cuda_table& cuda) noexcept {
+  void* token = nullptr;
+  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
+  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
+}
+
 /// Device memory, and how to free it.
 struct allocation {
   void* data = nullptr;
@@ -2866,7 +2976,7 @@ struct allocation {
     const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
     if (ordered) return api.cudaFreeAsync(data, stream);
     // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) succeeded(api, api.cudaDeviceSynchronize());
+    if (kind != memory_kind::standard) wait_for_gpu(api);
     if (kind != memory_kind::nccl) return api.cudaFree(data);
     (void)api.ncclMemFree(data);
     return cudaSuccess;
@@ -2921,6 +3031,7 @@ inline allocation allocate(const api_table& api, device on, std::size_t bytes, m
     }
   }
   if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  failures().forget(byte_range{made.data, bytes});  // whatever was there before
 
   try {
     if (host != nullptr) {
@@ -2950,6 +3061,7 @@ inline allocation allocate_on(const api_table& api, const stream_info& stream, s
   made.captured = is_capturing(api, stream.handle, context);
   const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
   if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  failures().forget(byte_range{made.data, bytes});
   return made;
 }
 
@@ -3028,8 +3140,8 @@ class device_buffer {
   ~device_buffer() { memory_.free(api()); }
   /// \endcond
 
-  /// \name The elements, which the host cannot read
-  ///@{
+  /// @{
+  /// The elements, which the host cannot read.
   [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.data); }
   [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.data); }
   [[nodiscard]] T* native() noexcept { return data(); }
@@ -3037,7 +3149,7 @@ class device_buffer {
   [[nodiscard]] std::size_t size() const noexcept { return memory_.bytes / sizeof(T); }
   [[nodiscard]] std::size_t size_bytes() const noexcept { return memory_.bytes; }
   [[nodiscard]] bool empty() const noexcept { return memory_.bytes == 0; }
-  ///@}
+  /// @}
 
   /// Where its memory came from.
   [[nodiscard]] memory_kind kind() const noexcept { return memory_.kind; }
@@ -3054,9 +3166,9 @@ class device_buffer {
     return static_cast<T*>(std::exchange(memory_, {}).data);
   }
 
-  /// \name As for device_span
+  /// @{
+  /// As for device_span.
   /// A view of a temporary buffer does not compile.
-  ///@{
   [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
                                        call_site where = call_site::current()) & {
     return device_span<T>{*this, where}.subspan(offset, count, where);
@@ -3080,7 +3192,7 @@ class device_buffer {
     return detail::to_vector<T>(detail::unlocated_view(*this), detail::access::state(stream),
                                 where);
   }
-  ///@}
+  /// @}
 
  private:
   friend detail::access;
@@ -3235,6 +3347,7 @@ class basic_event {
     if (state_.captured) detail::refuse(context, "the event was last recorded in a capture");
     const detail::device_scope scope{cuda(), state_.device, context};
     const detail::relaxed_capture relaxed{cuda()};
+    const detail::failure_registry::wait_scope waiting{detail::failures()};
     const cudaError_t code = question(state_.handle);
     if (code != cudaErrorNotReady) detail::succeeded(cuda(), code);
     detail::failures().throw_if_failed(state_.stream, state_.time);
@@ -3466,9 +3579,9 @@ constexpr const char* name_of(peer_state state) noexcept {
 
 /// The outcome for one ordered pair of GPUs.
 struct peer_link {
-  device from;
-  device to;
-  peer_state state;
+  device from;       ///< Whose kernels.
+  device to;         ///< Whose memory.
+  peer_state state;  ///< What was found.
 };
 
 /// Whether kernels on `from` could be given access to the memory of `to`. Makes no context. Throws
@@ -3638,14 +3751,15 @@ class pinned_buffer {
       : device_(through.index()) {
     const error_context context{"pinned_buffer", where, -1, device_};
     const std::size_t bytes = detail::checked_bytes(count, sizeof(T), context);
-    if (bytes == 0) return;
     const detail::device_scope scope{cuda(), through, context};
+    if (bytes == 0) return;
     const detail::relaxed_capture relaxed{cuda()};
     void* memory = nullptr;
     const cudaError_t code =
         cuda().cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
     if (code != cudaSuccess) detail::allocation_failed(cuda(), code, bytes, context);
     detail::watch_for_fork();
+    detail::failures().forget(detail::byte_range{memory, bytes});
     data_ = static_cast<T*>(memory);
     size_ = count;
   }
@@ -3662,6 +3776,7 @@ class pinned_buffer {
     pinned_buffer made;
     if (data == nullptr && count == 0) return made;
     const error_context context{"pinned_buffer::adopt", where};
+    const detail::any_context query;
     cudaPointerAttributes found{};
     NCCLPP_CALL(cuda(), context, cudaPointerGetAttributes, &found, data);
     if (found.type != cudaMemoryTypeHost) {
@@ -3696,9 +3811,9 @@ class pinned_buffer {
   }
   /// \endcond
 
-  /// \name As for a vector
+  /// @{
+  /// As for a vector.
   /// Wait for the streams that use the elements before touching them.
-  ///@{
   [[nodiscard]] T* data() noexcept { return data_; }
   [[nodiscard]] const T* data() const noexcept { return data_; }
   [[nodiscard]] T* native() noexcept { return data_; }
@@ -3712,7 +3827,7 @@ class pinned_buffer {
   [[nodiscard]] const T* begin() const noexcept { return data_; }
   [[nodiscard]] T* end() noexcept { return data_ + size_; }
   [[nodiscard]] const T* end() const noexcept { return data_ + size_; }
-  ///@}
+  /// @}
 
   /// Gives the memory up to the caller, who must free it with cudaFreeHost.
   [[nodiscard]] T* release() noexcept {
@@ -3721,8 +3836,8 @@ class pinned_buffer {
     return std::exchange(data_, nullptr);
   }
 
-  /// \name As for device_span
-  ///@{
+  /// @{
+  /// As for device_span.
   [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
                                        call_site where = call_site::current()) & {
     return device_span<T>{*this, where}.subspan(offset, count, where);
@@ -3732,7 +3847,7 @@ class pinned_buffer {
     return device_span<const T>{*this, where}.subspan(offset, count, where);
   }
   void subspan(std::size_t, std::size_t) const&& = delete;
-  ///@}
+  /// @}
 
  private:
   friend detail::access;
@@ -4101,16 +4216,20 @@ enum class call_kind : std::uint8_t {
   close,
 };
 
+namespace detail {
+// Not inside name_of, which would copy it on every call.
+// clang-format off
+inline constexpr const char* call_names[] = {
+    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
+    "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
+    "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
+    "register_buffer", "deregister", "shrink", "init", "wait", "close"};
+// clang-format on
+}  // namespace detail
+
 /// The enumerator's name, such as "all_reduce".
 constexpr const char* name_of(call_kind kind) noexcept {
-  // clang-format off
-  constexpr const char* names[] = {
-      "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
-      "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
-      "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
-      "register_buffer", "deregister", "shrink", "init", "wait", "close"};
-  // clang-format on
-  return kind <= call_kind::close ? names[static_cast<std::size_t>(kind)] : "unknown";
+  return kind <= call_kind::close ? detail::call_names[static_cast<std::size_t>(kind)] : "unknown";
 }
 
 /// How far a recorded call got.
@@ -4135,15 +4254,16 @@ struct call_record {
   std::uint64_t number = 0;
   /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
   std::size_t count = 0;
+  /// The caller's file and line.
   call_site where = {};
   /// When the call was made.
   std::chrono::steady_clock::time_point time = {};
   /// The root or the peer, or -1.
   int peer = -1;
-  call_kind kind = call_kind::init;
-  datatype type = datatype::uint8;
-  reduction_kind reduction = reduction_kind::none;
-  call_state state = call_state::issuing;
+  call_kind kind = call_kind::init;                 ///< What it did.
+  datatype type = datatype::uint8;                  ///< The type on the wire.
+  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
+  call_state state = call_state::issuing;           ///< How far it got.
 };
 
 namespace detail {
@@ -4218,8 +4338,8 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
 struct call_tracer {
-  void (*begin)(const call_record& call) noexcept = nullptr;
-  void (*end)() noexcept = nullptr;
+  void (*begin)(const call_record& call) noexcept = nullptr;  ///< Before, on the caller's thread.
+  void (*end)() noexcept = nullptr;                           ///< After, on the same.
 };
 
 /// The settings of a communicator.
@@ -4250,17 +4370,17 @@ struct options {
   /// \name The fields of ncclConfig_t
   /// Unset fields are left to NCCL. Setting one that it lacks gives unsupported_error.
   ///@{
-  std::optional<int> cga_cluster_size = {};
-  std::optional<int> min_ctas = {};
-  std::optional<int> max_ctas = {};
-  std::optional<std::string> net_name = {};
-  std::optional<bool> split_share = {};
-  std::optional<int> traffic_class = {};          ///< NCCL 2.26
-  std::optional<std::string> name = {};           ///< NCCL 2.27
-  std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
-  std::optional<int> cta_policy = {};             ///< NCCL 2.27
-  std::optional<bool> shrink_share = {};          ///< NCCL 2.27
-  std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
+  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize
+  std::optional<int> min_ctas = {};          ///< minCTAs
+  std::optional<int> max_ctas = {};          ///< maxCTAs
+  std::optional<std::string> net_name = {};  ///< netName
+  std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
+  std::optional<int> traffic_class = {};     ///< NCCL 2.26
+  std::optional<std::string> name = {};      ///< NCCL 2.27
+  std::optional<bool> collnet_enable = {};   ///< NCCL 2.27
+  std::optional<int> cta_policy = {};        ///< NCCL 2.27
+  std::optional<bool> shrink_share = {};     ///< NCCL 2.27
+  std::optional<int> nvls_ctas = {};         ///< NCCL 2.27
   std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
   std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
   /// Has the last word on the configuration, for fields that are newer than these.
@@ -4414,6 +4534,47 @@ inline pending_call call_without_data(call_kind kind, call_site where) noexcept 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/watch/range_set.hpp ----
+
+#include <algorithm>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A set of addresses. A program writes the same few buffers again and again, so it stays small.
+class range_set {
+ public:
+  void add(byte_range range) {
+    if (range.begin == range.end) return;
+    const auto first = std::partition_point(
+        ranges_.begin(), ranges_.end(), [&](byte_range known) { return known.end < range.begin; });
+    auto last = first;
+    for (; last != ranges_.end() && last->begin <= range.end; ++last) {
+      range.begin = (std::min)(range.begin, last->begin);
+      range.end = (std::max)(range.end, last->end);
+    }
+    if (first == last) {
+      ranges_.insert(first, range);
+    } else {
+      *first = range;
+      ranges_.erase(first + 1, last);
+    }
+  }
+
+  void clear() noexcept { ranges_.clear(); }
+
+  void append_to(std::vector<byte_range>& out) const {
+    out.insert(out.end(), ranges_.begin(), ranges_.end());
+  }
+
+ private:
+  std::vector<byte_range> ranges_;  // in order, with gaps between them
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/watch/flight_recorder.hpp ----
 
 #include <cstdint>
@@ -4434,14 +4595,30 @@ class flight_recorder {
   };
 
   /// Fills in each call's number, time and state. Parts share their collective's entry.
-  void add(call_range calls, clock::time_point now, call_state state) noexcept {
+  void add(call_range calls, clock::time_point now, call_state state) {
     for (pending_call& call : calls) {
       call.time = now;
       call.state = state;
       call.number = call.part ? collectives_ : next_number(call.kind);
-      if (!call.part) ring_[end_++ % capacity] = {call, {call.out, call.out_bytes}};
+      if (call.part) continue;
+      entry& slot = ring_[end_ % capacity];
+      if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+      slot = {static_cast<const call_record&>(call), {call.out, call.out_bytes}};
+      if (state == call_state::captured) captured_outputs_.add(slot.output);
+      ++end_;
     }
   }
+
+  /// Every call before this index has finished.
+  void note_finished(std::uint64_t index) noexcept {
+    finished_ = index;
+    if (index >= begin()) evicted_outputs_.clear();
+  }
+
+  /// What calls write that may be unfinished, and are too old for the ring.
+  [[nodiscard]] const range_set& evicted_outputs() const noexcept { return evicted_outputs_; }
+  /// What a replay may write.
+  [[nodiscard]] const range_set& captured_outputs() const noexcept { return captured_outputs_; }
 
   /// Entries are indexed by how many came before them.
   [[nodiscard]] std::uint64_t begin() const noexcept {
@@ -4464,7 +4641,10 @@ class flight_recorder {
   }
 
   std::vector<entry> ring_ = std::vector<entry>(capacity);
+  range_set evicted_outputs_;
+  range_set captured_outputs_;
   std::uint64_t end_ = 0;
+  std::uint64_t finished_ = 0;
   std::uint64_t collectives_ = 0;
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;
@@ -4520,7 +4700,8 @@ class progress {
     } else {
       recorder_.add(calls, now, state);
     }
-    if (!frozen_) on_host_ = span{*calls.first, first, recorder_.end()};
+    if (!frozen_)
+      on_host_ = span{static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
   }
 
   /// The host has made them, and recorded an event behind them on each of their streams.
@@ -4575,9 +4756,16 @@ class progress {
     std::vector<mark>& marks = lanes_[index].marks;
     const auto rest = first_after(marks, reached);
     if (frozen_ || rest == marks.begin()) return;
-    for (auto done = marks.cbegin(); done != rest; ++done) spare_events_.push_back(done->event);
+    for (auto done = marks.cbegin(); done != rest; ++done) {
+      spare_events_.push_back(done->event);
+      // Or waiting again and again for an idle stream would keep a stuck call alive.
+      if (done->calls.call.kind != call_kind::wait) last_progress_ = now;
+    }
     marks.erase(marks.begin(), rest);
-    last_progress_ = now;
+    const mark* const next = oldest();
+    recorder_.note_finished(next != nullptr ? next->calls.first
+                            : on_host_      ? on_host_->first
+                                            : recorder_.end());
   }
 
   /// Moves the events of retired marks to `stock`. `total` is the number that exist.
@@ -4664,7 +4852,10 @@ class progress {
     const std::lock_guard lock{mutex_};
     const at_scope_exit publish{[this] { frozen_.store(true, std::memory_order_release); }};
     frozen_at_ = recorder_.end();
+    const auto replays = [](const span& s) { return s.call.kind == call_kind::graph_launch; };
+    bool replaying = on_host_ && replays(*on_host_);
     for (const lane& l : lanes_) {
+      for (const mark& m : l.marks) replaying = replaying || replays(m.calls);
       if (everything) {
         streams.push_back({l.id, {}});
       } else if (!l.marks.empty()) {
@@ -4678,6 +4869,8 @@ class progress {
       const bool spoiled = everything || is_unfinished(state_of(i));
       if (spoiled && output.begin != output.end) outputs.push_back(output);
     }
+    recorder_.evicted_outputs().append_to(outputs);
+    if (everything || replaying) recorder_.captured_outputs().append_to(outputs);
     failures().add(what, std::move(streams), std::move(outputs));
   }
 
@@ -4816,6 +5009,10 @@ class deadlines {
   std::atomic<milliseconds> timeout;
   std::atomic<milliseconds> connect_timeout;
 
+  /// The process is exiting, and nobody will read a result any more. From now on, work that stands
+  /// still gets two seconds at most.
+  void hurry() noexcept { hurried_at_ = clock::now(); }
+
   /// Replaces `timeout` while a thread waits with a limit of its own.
   class override_scope {
    public:
@@ -4850,6 +5047,12 @@ class deadlines {
       const timed_call host = limited(*seen.on_host);
       if (!found || host.deadline() < found->deadline()) found = host;
     }
+    const clock::time_point hurried_at = hurried_at_;
+    if (found && hurried_at != clock::time_point{}) {
+      const timed_call soon{{found->call, (std::max)(found->since, hurried_at)},
+                            milliseconds{2000}};
+      if (soon.deadline() < found->deadline()) found = soon;
+    }
     return found;
   }
 
@@ -4867,6 +5070,7 @@ class deadlines {
 
   mutable std::mutex mutex_;
   override_scope* overrides_ = nullptr;
+  std::atomic<clock::time_point> hurried_at_{clock::time_point{}};
 };
 
 /// What a rank can say of a timeout without hearing from the others. `has_neighbours` says that
@@ -4915,6 +5119,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/watch/event_pool.hpp ----
 
 #include <algorithm>
+#include <atomic>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -4965,6 +5170,14 @@ class event_pool {
     return cudaSuccess;
   }
 
+  /// The GPU's sticky error, if it has one. Any thread may ask, in relaxed capture mode.
+  [[nodiscard]] cudaError_t sticky_error() {
+    const gate::pass inside{gate_};
+    cudaEvent_t event = any_event_;
+    const cudaError_t code = inside && event != nullptr ? cuda_.cudaEventQuery(event) : cudaSuccess;
+    return is_sticky(code) ? code : cudaSuccess;
+  }
+
   /// Once no call can be made any more.
   void destroy() noexcept {
     gate_.close();
@@ -4996,11 +5209,13 @@ class event_pool {
       all_.push_back(event);
       stock_.push_back(event);
     }
+    any_event_ = all_.front();
   }
 
   const cuda_table& cuda_;
   progress& progress_;
   gate gate_;
+  std::atomic<cudaEvent_t> any_event_{nullptr};
   std::vector<cudaEvent_t> all_;
   std::vector<cudaEvent_t> stock_;
 };
@@ -5171,7 +5386,7 @@ class monitor final : public channel_member,
 
   [[nodiscard]] rank_status status() const noexcept override {
     const progress::snapshot seen = calls.look();
-    rank_status now{seen.last, {}, {}, limits.timeout, native_taken};
+    rank_status now{seen.last, std::nullopt, milliseconds{}, limits.timeout, native_taken};
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
@@ -5212,6 +5427,9 @@ class monitor final : public channel_member,
       if (const auto graph = weak.lock()) graph->retire();
     }
   }
+
+  /// Until the teardown ends, so that an owner who abandons it makes no further CUDA call.
+  std::shared_ptr<owned_stream> keeps_stream;
 
   /// The streams of the call in progress. Guarded by call_mutex, and kept for its capacity.
   std::vector<marked_stream> call_streams;
@@ -5483,13 +5701,31 @@ class entered {
   monitor& monitor_;
 };
 
-/// The failure, if any, of another communicator whose garbage the call in progress would pass on.
-/// One that an exception cancelled is left out: the program has dealt with it and is trying again.
+/// Not one that an exception cancelled: the program has dealt with that, and is trying again.
+inline bool stops_other_calls(const std::shared_ptr<failure>& found) noexcept {
+  return found && !(found->cancelled && found->orphaned);
+}
+
+/// Refuses to send the other ranks what a failed call left behind.
+NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range calls) {
+  for (const pending_call& call : calls) {
+    const bool root_only = call.kind == call_kind::broadcast || call.kind == call_kind::scatter;
+    if (call.in == nullptr || (root_only && call.peer != link.rank)) continue;
+    const bool every_share = call.kind == call_kind::reduce_scatter ||
+                             call.kind == call_kind::all_to_all || call.kind == call_kind::scatter;
+    const auto shares = static_cast<std::size_t>(every_share ? link.size : 1);
+    const auto found =
+        failures().find(byte_range{call.in, call.count * size_of(call.type) * shares});
+    if (stops_other_calls(found)) found->raise();
+  }
+}
+
+/// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
 inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
   if (!failures().any()) return nullptr;
   for (const marked_stream& marked : m.call_streams) {
     auto found = failures().find(marked.stream.id);
-    if (found && !(found->cancelled && found->orphaned)) return found;
+    if (stops_other_calls(found)) return found;
   }
   return nullptr;
 }
@@ -5522,9 +5758,22 @@ inline bool prepare(monitor& m, call_range calls, const error_context& context) 
     m.note_capture();
   } else {
     if (const auto upstream = upstream_failure(m)) upstream->raise();
+    if (failures().any()) refuse_spoiled_input(m.link, calls);
     m.events.reserve(m.call_streams.size(), context);
   }
   return captured;
+}
+
+/// Runs checks that leave the communicator as it was, unless they find that its GPU is lost.
+template <class Checks>
+void fail_on_device_fault(monitor& m, const error_context& context, Checks checks) {
+  try {
+    checks();
+  } catch (const device_fault_error& caught) {
+    m.fail(fault_of(caught, context));
+    m.throw_if_failed();
+    throw;
+  }
 }
 
 /// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
@@ -5571,9 +5820,10 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
   const bool tracked = call.stream.device == link.device;
   call_streams.clear();
-  if (tracked && prepare(*this, {&call, 1}, context)) {
+  fail_on_device_fault(*this, context, [&] {
+    if (!tracked || !prepare(*this, {&call, 1}, context)) return;
     refuse(context, "a graph cannot be launched on a stream that is being captured");
-  }
+  });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});
   try {
@@ -5762,8 +6012,9 @@ inline void abort_handle(monitor& m) {
   if (two_phases) {
     enter_gpu();
     m.retire_graphs();
-    // The program may be inside NCCL where the gate cannot see it.
-    if (m.native_taken) m.closing.wait();
+    // The program may be inside NCCL where the gate cannot see it: for as long as it likes with the
+    // native handle, and otherwise only until a group of its own, now released, has ended.
+    m.closing.wait_for(m.native_taken ? no_timeout : milliseconds{1000});
     const relaxed_capture relaxed{api};
     const ncclResult_t freed = api.ncclGroupEnd();
     if (result == ncclSuccess) result = freed;
@@ -5859,7 +6110,24 @@ class wait_in_progress {
       : monitor_(m), context_(context) {
     m.throw_if_unusable(context);
     refuse_inside_group(context);
+    if (thread_scopes.capture != nullptr && stream == nullptr) {
+      refuse(context, "this waits, and the calls of the open capture do not run yet");
+    }
     if (limit) override_.emplace(m.limits, *limit);
+    fail_on_device_fault(m, context, [&] { mark(stream); });
+  }
+
+  /// Blocks, and leaves it to the caller to look for a failure.
+  void await() {
+    if (monitor_.failed()) return;
+    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
+    await_marks(monitor_, newest_, only_);
+  }
+
+ private:
+  void mark(const stream_info* stream) {
+    monitor& m = monitor_;
+    const error_context& context = context_;
     const device_scope scope{m.link.api, m.link.device, context};
     enter(m, context);
     const entered inside{m};
@@ -5880,14 +6148,6 @@ class wait_in_progress {
     }
   }
 
-  /// Blocks, and leaves it to the caller to look for a failure.
-  void await() {
-    if (monitor_.failed()) return;
-    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
-    await_marks(monitor_, newest_, only_);
-  }
-
- private:
   monitor& monitor_;
   error_context context_;
   std::optional<deadlines::override_scope> override_;
@@ -6093,14 +6353,17 @@ class watchdog {
     const clock::time_point start = clock::now();
     // Teardown does its own looking, and exit() may be unloading CUDA by the time it is done.
     if (m.failed() || m.drained.is_open()) return;
-    if (m.calls.outstanding(any_ticket)) {
+    if (m.connected) {
       const cuda_table& cuda = m.link.api;
       // The GPU first: entering relaxed mode would make a context on GPU 0.
-      if (const cudaError_t code = cuda.cudaSetDevice(m.link.device)) {
-        return m.fail(cuda_fault(cuda, code, "cudaSetDevice", m.current_context()));
+      cudaError_t code = cuda.cudaSetDevice(m.link.device);
+      if (code == cudaSuccess) {
+        const relaxed_capture relaxed{cuda};
+        look_for_progress(m, /*thorough=*/true);
+        // The program's own kernel may have faulted, and the other ranks should not wait to learn.
+        code = m.events.sticky_error();
       }
-      const relaxed_capture relaxed{cuda};
-      look_for_progress(m, /*thorough=*/true);
+      if (code != cudaSuccess) m.fail(cuda_fault(cuda, code, "a kernel", m.current_context()));
     }
     m.probed_at = start;
     if (m.connected) look_for_async_error(m);
@@ -6143,7 +6406,11 @@ NCCLPP_END_NAMESPACE
 /// Ending a communicator. Every step of it can block for ever, so it runs on a thread of its own,
 /// and the owner waits only for as long as there is a reason to.
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -6152,7 +6419,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// How long NCCL and the driver get once nothing is outstanding.
-inline constexpr milliseconds teardown_grace{4000};
+inline constexpr milliseconds teardown_grace{3000};
 
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
 inline void drain(monitor& m, const error_context& context) {
@@ -6235,6 +6502,7 @@ inline void run_teardown(monitor& m, bool keep_handle, call_site where) noexcept
   m.scratch_gate.close();
   poll_until([&] { return m.scratch_gate.empty(); });
   m.link.free_helpers();
+  m.keeps_stream.reset();
   outstanding_work().release_parked(m.link.device);
 }
 
@@ -6252,11 +6520,14 @@ inline bool begin_teardown(const std::shared_ptr<monitor>& m, call_site where,
   return true;
 }
 
+inline bool is_freeing(const monitor& m) noexcept {
+  return m.failed() ? m.flags_raised.is_open() : m.drained.is_open() && (m.left || !m.channel());
+}
+
 /// Whether freeing is waiting for another communicator's work. The last rank of a process frees
 /// for all of them, so that work may be on any GPU.
 inline bool is_crowded(const monitor& m) {
-  const bool freeing = m.failed() ? m.flags_raised.is_open() : m.drained.is_open();
-  return freeing && outstanding_work().busy(m.link.size > 1 ? -1 : m.link.device);
+  return is_freeing(m) && outstanding_work().busy(m.link.size > 1 ? -1 : m.link.device);
 }
 
 NCCLPP_COLD inline void abandon(monitor& m, milliseconds waited) {
@@ -6280,40 +6551,40 @@ inline void leave_to_background(const std::shared_ptr<monitor>& m) noexcept {
   });
 }
 
-/// Whether there is a good reason to wait: outstanding work, which the watchdog bounds, or a
-/// healthy rank that NCCL is waiting for.
-inline bool is_working(monitor& m, clock::time_point start) {
-  if (m.failed()) return false;
-  if (!m.drained.is_open()) return m.calls.busy();
-  return m.left && !m.captured_by_program && elapsed_since(start) < m.limits.timeout.load() &&
-         m.channel()->peers_busy();
+/// Whether it has outstanding work, which the watchdog bounds.
+inline bool is_working(const monitor& m) noexcept {
+  return !m.failed() && !m.drained.is_open() && m.calls.busy();
 }
 
+/// When to leave a teardown to the background instead of waiting for it.
+enum class patience {
+  full,    ///< Never: the process is ending.
+  normal,  ///< Behind another communicator's work, which may need this thread to go on or abort it.
+  brief,   ///< Also soon after a failure, which the caller is waiting to throw.
+};
+
 /// Waits for teardowns that have begun. The grace runs only while none is working.
-///
-/// It does not wait behind another communicator's work, unless `patient`: that work may need this
-/// thread to go on, or to abort it.
-inline void await_teardown(const monitor_list& members, milliseconds grace = teardown_grace,
-                           bool patient = false) noexcept {
-  constexpr milliseconds step{20};
-  const clock::time_point start = clock::now();
-  clock::time_point idle_since = start;
-  const auto others_drained = [&] {
-    return std::all_of(members.begin(), members.end(), [](const auto& m) {
-      return m->failed() ? m->flags_raised.is_open() : m->drained.is_open();
-    });
-  };
+inline void await_teardown(const monitor_list& members, patience mood = patience::normal,
+                           milliseconds grace = teardown_grace) noexcept {
+  clock::time_point idle_since = clock::now();
+  const auto any = [&](auto holds) { return std::any_of(members.begin(), members.end(), holds); };
   for (const auto& m : members) {
-    for (int crowded_steps = 0; !m->finished.wait_for(step);) {
-      const auto works = [&](const auto& member) { return is_working(*member, start); };
-      if (std::any_of(members.begin(), members.end(), works)) idle_since = clock::now();
-      crowded_steps = !patient && others_drained() && is_crowded(*m) ? crowded_steps + 1 : 0;
-      if (crowded_steps == 5) {
+    while (!m->finished.wait_for(milliseconds{10})) {
+      if (any([&](const auto& each) { return is_working(*each); })) {
+        idle_since = clock::now();
+      }
+      const milliseconds waited = elapsed_since(idle_since);
+      const bool may_go = mood != patience::full && waited >= milliseconds{100} &&
+                          !any([](const auto& each) { return !is_freeing(*each); });
+      if (may_go && (is_crowded(*m) || (mood == patience::brief && m->failed()))) {
         leave_to_background(m);
         break;
       }
-      if (const milliseconds waited = elapsed_since(idle_since); waited >= grace) {
-        abandon(*m, waited);
+      if (waited >= grace) {
+        // NCCL waits for the other ranks on this host to close, and they may do so in any order.
+        if (m->failed() || !m->left || m->captured_by_program || !m->channel()->peers_busy()) {
+          abandon(*m, waited);
+        }
         break;
       }
     }
@@ -6321,27 +6592,29 @@ inline void await_teardown(const monitor_list& members, milliseconds grace = tea
   }
 }
 
-/// Closes what is still open when the process exits, while CUDA is still there. Nobody will wait
-/// for the results any more, so work that stands still gets two seconds.
+/// Whether exit() has begun on the main thread, whose thread-locals it destroys before any static.
+NCCLPP_SHARED inline std::atomic<bool> main_thread_ended{false};
+
+/// Closes what is still open when the process exits, while CUDA is still there.
 inline void close_at_exit() noexcept {
   // A handler that exits wants the kernels to stay stuck.
   if (in_forked_child() || thread_scopes.in_failure_handler) return;
   exiting_thread = std::this_thread::get_id();
   monitor_list open;
-  monitor_list abandoned;
   for (const auto& m : shared_watchdog().watched()) {
-    m->limits.timeout = (std::min)(m->limits.timeout.load(), milliseconds{2000});
-    m->limits.connect_timeout = milliseconds{1};
+    m->limits.hurry();
     begin_teardown(m, {});
-    (m->abandoned ? abandoned : open).push_back(m);
+    if (!m->abandoned) open.push_back(m);
   }
-  await_teardown(open, milliseconds{2500}, /*patient=*/true);
-  await_teardown(abandoned, milliseconds{700}, /*patient=*/true);
+  await_teardown(open, patience::full, milliseconds{2500});
 }
 
 /// Call it after CUDA and NCCL have started, so that it runs before their exit handlers.
 NCCLPP_SHARED inline void close_at_exit_from_now_on() noexcept {
   [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // Statics made from now on are destroyed before that handler runs.
+  if (syscall(SYS_gettid) != getpid()) return;
+  thread_local const at_scope_exit sentinel{+[] { main_thread_ended = true; }};
 }
 
 }  // namespace detail
@@ -6352,6 +6625,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Bringing owned communicators into being, and letting go of them.
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -6374,13 +6648,13 @@ struct comm_spec {
 
 /// Ends communicators together, and waits for that as long as is reasonable. Returns whether this
 /// was the call that ended any.
-inline bool end_together(const monitor_list& members, call_site where) {
+inline bool end_together(const monitor_list& members, patience mood, call_site where) {
   monitor_list ours;
   ours.reserve(members.size());
   for (const auto& m : members) {
     if (begin_teardown(m, where)) ours.push_back(m);
   }
-  await_teardown(ours);
+  await_teardown(ours, mood);
   return !ours.empty();
 }
 
@@ -6390,7 +6664,11 @@ inline void close_together(const monitor_list& members, call_site where) {
   const error_context context{"close", where};
   refuse_inside_group(context);
   if (thread_scopes.capture != nullptr) refuse(context, "this waits, and cannot be captured");
-  if (end_together(members, where)) throw_first_cause(members);
+  const bool had_failed =
+      std::any_of(members.begin(), members.end(), [](const auto& m) { return m->failed(); });
+  if (end_together(members, had_failed ? patience::normal : patience::brief, where)) {
+    throw_first_cause(members);
+  }
 }
 
 /// What a destructor does. An exception means that the other ranks may wait for calls that will
@@ -6400,7 +6678,10 @@ inline void dispose_together(monitor_list members, bool unwinding) noexcept {
     if (unwinding && !members.empty() && !members.front()->teardown_begun) {
       abort_together(members, "was unwound by an exception", /*cancelled=*/true, {});
     }
-    end_together(members, {});
+    for (const auto& m : members) {
+      if (main_thread_ended) m->limits.hurry();
+    }
+    end_together(members, patience::normal, {});
   });
 }
 
@@ -6419,7 +6700,7 @@ class opening {
   ~opening() {
     if (monitors_.empty()) return;
     abort_together(monitors_, "could not be set up", /*cancelled=*/true, context_.where);
-    end_together(monitors_, context_.where);
+    end_together(monitors_, patience::brief, context_.where);
     close_at_exit_from_now_on();
   }
 
@@ -6492,7 +6773,7 @@ class opening {
                              error_context context) {
     connection& link = *state.link;
     context = link.context(context.operation, context.where);
-    state.stream = make_stream(link.api, link.device, 0, context);
+    state.watch->keeps_stream = state.stream = make_stream(link.api, link.device, 0, context);
     state.watch->calls.know(info_of(*state.stream));
     (void)link.scratch(0, context);
     state.watch->events.reserve(1, context);
@@ -6587,22 +6868,24 @@ constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
 /// Where NCCL puts a child. It may do so from another thread, after the caller has given up, and
 /// even when the call fails; a child that nobody takes is aborted.
 struct child_slot {
-  explicit child_slot(const connection& parent) noexcept : api(parent.api), device(parent.device) {}
+  explicit child_slot(std::shared_ptr<monitor> of) noexcept : parent(std::move(of)) {}
   child_slot(const child_slot&) = delete;
   child_slot& operator=(const child_slot&) = delete;
   ~child_slot() {
     if (handle == nullptr) return;
     const auto done = std::make_shared<latch>();
-    const auto abort = [&nccl = api, on = device, orphan = handle, done] {
-      succeeded(nccl, nccl.cudaSetDevice(on));
-      (void)nccl.ncclCommAbort(orphan);
+    const auto abort = [of = parent, orphan = handle, done] {
+      // After a failed split the parent still points to the child's flags, which its abort raises.
+      if (of->failed()) of->flags_raised.wait();
+      const api_table& api = of->link.api;
+      succeeded(api, api.cudaSetDevice(of->link.device));
+      (void)api.ncclCommAbort(orphan);
       done->open();
     };
-    if (start_thread("ncclpp-abort", abort)) done->wait_for(milliseconds{1000});
+    if (start_thread("ncclpp-abort", abort)) done->wait_for(milliseconds{100});
   }
 
-  const api_table& api;
-  const int device;
+  const std::shared_ptr<monitor> parent;
   ncclComm_t handle = nullptr;
   ncclConfig_t config = {};
   std::uint64_t tag = 0;  ///< The same on exactly the child's members.
@@ -6621,7 +6904,7 @@ std::shared_ptr<comm_state> derive_state(comm_state& parent, call_kind kind, con
   check_options(chosen, context);
   // The configuration points into the options, and NCCL may read it after the caller has left.
   const auto kept = std::make_shared<options>(chosen);
-  const auto slot = std::make_shared<child_slot>(*parent.link);
+  const auto slot = std::make_shared<child_slot>(parent.watch);
   slot->config = make_config(*kept, parent.link->version, context);
   slot->config.blocking = !parent.link->nonblocking;
   call_apart{parent.watch, kind, context.where, nccl_call,
@@ -6861,8 +7144,11 @@ class issue {
     // Until `begin`, a refusal leaves every communicator as it was.
     enter_all();
     for_each_watched([&](batch& b, monitor& m) {
-      gpu_.enter(b.comm->device, b.context());
-      b.captured = prepare(m, b.calls, b.context());
+      const error_context context = b.context();
+      fail_on_device_fault(m, context, [&] {
+        gpu_.enter(b.comm->device, context);
+        b.captured = prepare(m, b.calls, context);
+      });
     });
     try {
       for_each_watched([&](batch& b, monitor& m) {
@@ -6954,7 +7240,7 @@ class issue {
 
   /// A non-blocking communicator has only begun the call. Returns whether it was launched.
   bool await_launch(batch& b) {
-    if (last_ - first_ == 1) b.link().nonblocking = true;
+    b.link().nonblocking = true;
     const milliseconds limit = b.watch() != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
     const clock::time_point deadline = after(clock::now(), limit);
     const ncclResult_t result =
@@ -7121,6 +7407,10 @@ class open_group : public release_list {
       auto& [comm, calls, has_self_transfers] = storage_.recordings[i];
       if (calls.empty()) continue;
       if (has_self_transfers) check_self_transfers(*comm, calls);
+      if (!storage_.batches.empty() &&
+          storage_.batches.front().link().nonblocking != comm->link->nonblocking) {
+        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
+      }
       calls.front().grouped = recorded_ > 1;
       storage_.batches.push_back({comm.get(), {calls.data(), calls.size()}});
     }
@@ -7263,6 +7553,11 @@ class premul_sum : public reduction {
   }
 };
 
+/// \cond
+template <class B, detail::if_buffer<B> = 0>
+premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
+/// \endcond
+
 namespace detail {
 
 /// Constrains a template parameter to reductions.
@@ -7306,13 +7601,28 @@ NCCLPP_END_NAMESPACE
 
 #include <cstddef>
 #include <memory>
-#include <optional>
+#include <type_traits>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The optional last argument of a call.
-using stream_choice = std::optional<stream_ref>;
+/// The optional last argument of a call: whatever converts to a stream_ref.
+class stream_choice {
+ public:
+  stream_choice() noexcept = default;
+  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
+  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
+
+  explicit operator bool() const noexcept { return given_; }
+  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
+
+ private:
+  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
+
+  stream_info stream_;
+  bool given_ = false;
+};
 
 /// The stream that a call runs on: the one given, or else the communicator's own.
 inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
@@ -7321,7 +7631,7 @@ inline stream_info choose_stream(const comm_state& comm, const stream_choice& ch
     if (!comm.stream) refuse(context, "a borrowed communicator has no stream of its own; pass one");
     return info_of(*comm.stream);
   }
-  const stream_info& stream = access::state(*chosen);
+  const stream_info& stream = *chosen;
   if (stream.device >= 0 && stream.device != comm.device) {
     refuse<device_mismatch_error>(context, "stream is on GPU ", stream.device,
                                   ", communicator on GPU ", comm.device);
@@ -7589,8 +7899,8 @@ class call_history {
         ranks_(ranks),
         device_(device) {}
 
-  /// \name As for a vector
-  ///@{
+  /// @{
+  /// As for a vector.
   [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
   [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
   [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
@@ -7598,7 +7908,7 @@ class call_history {
   [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
   [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
   [[nodiscard]] auto end() const noexcept { return calls_.end(); }
-  ///@}
+  /// @}
 
   /// The calls as a JSON document.
   [[nodiscard]] std::string to_json() const {
@@ -7673,7 +7983,8 @@ NCCLPP_BEGIN_NAMESPACE
 /// class. Not for use by name.
 ///
 /// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
-/// one at a time), and throws usage_error on an empty or closed communicator.
+/// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
+/// it (rank, size, device, stream, timeout, history) still answers after close().
 namespace members {
 
 /// Identity, waiting and failure.
@@ -7699,7 +8010,7 @@ class control {
   [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const {
     const detail::comm_state& comm = detail::checked(state_, "stream", where);
     return detail::access::construct<stream_ref>(
-        detail::choose_stream(comm, std::nullopt, comm.link->context("stream", where)));
+        detail::choose_stream(comm, {}, comm.link->context("stream", where)));
   }
 
   /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
@@ -8243,9 +8554,19 @@ inline share_layout lay_out(const call_builder& call, count_list counts) {
   return own;
 }
 
+/// The ranks compare their element types, so even one that moves nothing must have one.
+inline void check_typed(const call_builder& call, const memory_view& one,
+                        const memory_view& other = {}) {
+  if (one.typed || other.typed) return;
+  refuse<pointer_error>(call.context,
+                        "no_buffer does not say what the element type is; for a share of nothing, "
+                        "pass an empty buffer");
+}
+
 /// Checks a call in which `part` is this rank's share and `whole` holds them all.
 inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
                          const char* part_role, const memory_view& whole, const char* whole_role) {
+  check_typed(call, part, whole);
   const share_layout own = lay_out(call, counts);
   call.holds(part, part_role, own.count);
   call.holds(whole, whole_role, own.total);
@@ -8286,6 +8607,7 @@ inline void gather_v(call_builder& call, const memory_view& in, const memory_vie
     check_shares(call, counts, in, "input", out, "output");
   } else {
     call.reads(in);
+    check_typed(call, in);
     if (counts.size() != 0) call.holds(in, "input", lay_out(call, counts).count);
   }
   call.submit_in_parts(out.data, in.size, is_root ? out.size : 0,
@@ -8299,6 +8621,7 @@ inline void scatter_v(call_builder& call, const memory_view& in, const memory_vi
     check_shares(call, counts, out, "output", in, "input");
   } else {
     call.writes(out);
+    check_typed(call, out);
     if (counts.size() != 0) call.holds(out, "output", lay_out(call, counts).count);
   }
   call.submit_in_parts(out.data, out.size, out.size,
@@ -8308,6 +8631,7 @@ inline void scatter_v(call_builder& call, const memory_view& in, const memory_vi
 inline void all_to_all_v(call_builder& call, const memory_view& in, count_list send_counts,
                          const memory_view& out, count_list recv_counts) {
   call.reads_and_writes(in, out);
+  check_typed(call, in, out);
   const share_layout sent = lay_out(call, send_counts);
   const share_layout received = lay_out(call, recv_counts);
   call.holds(in, "input", sent.total);
@@ -8709,13 +9033,22 @@ class [[nodiscard]] result {
     return *value_;
   }
   /// \copydoc value()&
+  const T& value() const& {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
   T value() && { return std::move(value()); }
   /// \copydoc value()&
   T& operator*() & { return value(); }
   /// \copydoc value()&
+  const T& operator*() const& { return value(); }
+  /// \copydoc value()&
   T operator*() && { return std::move(value()); }
   /// \copydoc value()&
   T* operator->() { return &value(); }
+  /// \copydoc value()&
+  const T* operator->() const { return &value(); }
 
   /// The error, valid while this result lives. Throws usage_error if there is a value.
   [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {
@@ -8824,7 +9157,10 @@ class basic_communicator : public members::registering {
       watch->throw_if_unusable(context);
     }
     detail::await_teardown({watch});
+    // The wait above may have left the teardown's thread still using the handle.
+    const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
     watch->throw_if_failed();
+    if (!done) detail::refuse<timeout_error>(context, "NCCL or the driver has not returned");
     detail::drop_when_unused(state_);
     return handle;
   }
@@ -9470,6 +9806,110 @@ class comparison {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/watch/verdict/docket.hpp ----
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <set>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The comparisons of all the lanes of a communicator. A step costs only for those with news.
+class docket {
+ public:
+  explicit docket(int size) : size_{size} { lanes_.try_emplace(lane{}, lane{}, size); }
+
+  [[nodiscard]] const comparison& collectives() const { return lanes_.at({}); }
+
+  /// Null if no rank has used the lane.
+  [[nodiscard]] const comparison* find(lane which) const {
+    const auto found = lanes_.find(which);
+    return found != lanes_.end() ? &found->second : nullptr;
+  }
+
+  /// A lane that is about to get news.
+  comparison& open(lane which) {
+    active_.insert(which);
+    const auto [found, is_new] = lanes_.try_emplace(which, which, size_);
+    if (is_new) {
+      pairs_of_[which.from].push_back(which);
+      pairs_of_[which.to].push_back(which);
+    }
+    return found->second;
+  }
+
+  /// Calls `action(comparison&)` for each lane that `rank` is a party to.
+  template <class Action>
+  void open_all_of(int rank, Action action) {
+    action(open({}));
+    for (const lane which : pairs_of_[rank]) action(open(which));
+  }
+
+  /// Advances every comparison that has work to do, and returns what they found.
+  std::vector<finding> step(const comparison::context& at) {
+    return advance([&](comparison& each) { each.step(at); });
+  }
+
+  /// The same, without waiting for any more answers.
+  std::vector<finding> conclude(const seating& seats) {
+    return advance([&](comparison& each) { each.conclude(seats); });
+  }
+
+  [[nodiscard]] bool working() const {
+    return std::any_of(active_.begin(), active_.end(),
+                       [&](lane which) { return lanes_.at(which).working(); });
+  }
+
+  /// Whether a rank's calls have all been compared. One that has `left` also waits for what its
+  /// leaving shows.
+  [[nodiscard]] bool cleared(int rank, bool left) const {
+    const auto clear = [&](lane which) {
+      const comparison& each = lanes_.at(which);
+      return each.cleared(rank) && (!left || each.looked_since_touch());
+    };
+    const auto pairs = pairs_of_.find(rank);
+    return clear({}) && (pairs == pairs_of_.end() ||
+                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
+  }
+
+  /// For each rank, the peers that have not matched all of its sends and receives.
+  [[nodiscard]] std::map<int, std::vector<int>> unmatched() const {
+    std::map<int, std::vector<int>> peers;
+    for (const auto& [which, each] : lanes_) {
+      if (!which.is_pair()) continue;
+      const std::uint64_t sent = each.tip_of(which.from).position;
+      const std::uint64_t received = each.tip_of(which.to).position;
+      if (sent > received) peers[which.from].push_back(which.to);
+      if (sent < received) peers[which.to].push_back(which.from);
+    }
+    return peers;
+  }
+
+ private:
+  template <class Action>
+  std::vector<finding> advance(Action action) {
+    std::vector<finding> findings;
+    for (auto next = active_.begin(); next != active_.end();) {
+      comparison& each = lanes_.at(*next);
+      action(each);
+      if (each.found()) findings.push_back(*each.found());
+      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
+    }
+    return findings;
+  }
+
+  int size_;
+  std::map<lane, comparison> lanes_;
+  std::map<int, std::vector<lane>> pairs_of_;
+  std::set<lane> active_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/watch/verdict/wording.hpp ----
 
 /// \file
@@ -9775,11 +10215,13 @@ class holdup {
         roots.push_back(rank);
       }
     }
-    // A frozen rank holds up calls that it has made, too. But one that is merely slow to answer
-    // is accused only if nobody else is.
+    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
+    // the wait is merely slow to answer.
     for (const int rank : known_.unanswered) {
       const bool involved = needs_all_ || waiting(origin_)->peer == rank;
-      if (involved && claims_.count(rank) == 0 && (queue.size() == 1 || seats_[rank].silent())) {
+      const bool explains_it = seats_[rank].silent() ||
+                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
+      if (involved && explains_it && claims_.count(rank) == 0) {
         claims_.emplace(rank, claim{origin_, debt::presence});
         roots.push_back(rank);
       }
@@ -10064,9 +10506,7 @@ class referee {
   static constexpr milliseconds roll_patience{150};
   static constexpr milliseconds roll_extension{60};
 
-  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)) {
-    lanes_.try_emplace(lane{}, lane{}, size);
-  }
+  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
 
   [[nodiscard]] const seating& seats() const noexcept { return seats_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
@@ -10081,14 +10521,17 @@ class referee {
     seat& from = seats_[rank];
     if (said.first) {
       told_[static_cast<std::size_t>(rank)] = {};
-      if (from.spoke) for_lanes_of(rank, [](comparison& each) { each.restart(); });
+      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
     }
     if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
       hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
     }
     from.spoke = true;
     from.roll = said.roll;
-    for (excerpt& answer : said.answers) lane_at(answer.which).hear(rank, std::move(answer));
+    for (excerpt& answer : said.answers) {
+      comparison& asker = lanes_.open(answer.which);
+      asker.hear(rank, std::move(answer));
+    }
     record(rank, std::move(said), now);
   }
 
@@ -10109,23 +10552,23 @@ class referee {
     will.doing.last_age = its.doing.last_age;
     will.verdict = verdict_;
     for (const auto& [which, tail] : its.tails) {
-      const auto found = lanes_.find(which);
-      if (found == lanes_.end()) continue;
-      will.tips.push_back({which, found->second.tip_of(rank)});
-      will.tails.push_back({which, 0, found->second.leads(rank) ? tail : std::vector<sample>{}});
+      const comparison* const used = lanes_.find(which);
+      if (used == nullptr) continue;
+      will.tips.push_back({which, used->tip_of(rank)});
+      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
     }
     return will;
   }
 
-  /// Returns what the ranks must be told. While `settling`, news of ranks that left under an
-  /// earlier referee may be on its way, so that an ended process is not yet a crash.
+  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
+  /// for that: there may be another referee, or news on its way of a rank that left under one.
   directives step(clock::time_point now, bool settling = false) {
     directives out;
     busy_ = false;
     now_ = now;
-    if (!verdict_) compare(out, now);
+    if (!verdict_ && (!settling || hearing_)) compare(out, now);
     if (!verdict_) judge(out, now, settling);
-    if (!verdict_) answer_queries(out, now);
+    if (!verdict_ && !seats_.any(is_lost)) answer_queries(out, now);
     if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
     inform(out, settling);
     return out;
@@ -10146,7 +10589,7 @@ class referee {
     std::uint64_t query = 0;
   };
 
-  // A roll call, on behalf of a complaint or of queries.
+  // A roll call, on behalf of a complaint, a loss or queries.
   struct hearing {
     std::uint32_t roll;
     clock::time_point ends;
@@ -10154,17 +10597,6 @@ class referee {
   };
 
   told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
-
-  comparison& lane_at(lane which) {
-    active_.insert(which);
-    return lanes_.try_emplace(which, which, seats_.size()).first->second;
-  }
-
-  template <class Action>
-  void for_lanes_of(int rank, Action action) {
-    action(lane_at({}));
-    for (const lane which : pairs_of_[rank]) action(lane_at(which));
-  }
 
   void record(int rank, statement said, clock::time_point now) {
     seat& from = seats_[rank];
@@ -10176,17 +10608,12 @@ class referee {
       from.stated = now;
     }
     for (const lane_tip& tip : said.tips) {
-      lane_at(tip.which).move(rank, tip.at);
-      if (tip.which.is_pair()) {
-        pairs_of_[tip.which.from].insert(tip.which);
-        pairs_of_[tip.which.to].insert(tip.which);
-      } else {
-        from.collectives = tip.at.number;
-      }
+      lanes_.open(tip.which).move(rank, tip.at);
+      if (!tip.which.is_pair()) from.collectives = tip.at.number;
     }
     for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
     if (said.state.left && !from.state.left) {
-      for_lanes_of(rank, [](comparison& each) { each.touch(); });
+      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
     }
     from.state = std::move(said.state);
     if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
@@ -10195,23 +10622,20 @@ class referee {
   void compare(directives& out, clock::time_point now) {
     const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
                                                now + roll_extension >= hearing_->ends);
-    for (auto next = active_.begin(); next != active_.end() && !verdict_;) {
-      comparison& each = lanes_.at(*next);
-      each.step({seats_, out, now, hurry});
-      weigh(each);
-      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
-    }
+    weigh(lanes_.step({seats_, out, now, hurry}));
   }
 
-  void weigh(const comparison& each) {
-    if (!each.found()) return;
+  void weigh(const std::vector<finding>& findings) {
+    if (findings.empty()) return;
     const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
-    if (difference_ && !enforced && each.found()->sides.size() > 1) return;
-    auto found = std::make_shared<const fault>(verdict_on(seats_, *each.found()));
-    if (enforced || found->kind == fault_kind::peer_lost) {
-      verdict_ = std::move(found);
-    } else if (!difference_) {
-      difference_ = std::move(found);
+    for (const finding& each : findings) {
+      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
+      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
+      if (enforced || found->kind == fault_kind::peer_lost) {
+        verdict_ = std::move(found);
+      } else if (!difference_) {
+        difference_ = std::move(found);
+      }
     }
   }
 
@@ -10232,16 +10656,21 @@ class referee {
         break;
       }
     }
-    const bool complained = hearing_ && hearing_->plaintiff >= 0;
-    const bool over = complained && now >= hearing_->ends;
-    const auto lost = seats_.where([](const seat& s) { return s.gone() && !s.state.left; });
-    if (!lost.empty() && (!settling || over)) return rule(crash_verdict(seats_, lost));
-    if (!complained) return;
+    // A loss gets a roll call too: it shows where the others stand, and who else has died.
+    const auto lost = seats_.where(is_lost);
+    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
+    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
     call_roll(out);
-    const bool working = std::any_of(active_.begin(), active_.end(),
-                                     [&](lane which) { return lanes_.at(which).working(); });
-    if (over || (lost.empty() && !working && unanswered().empty())) close_hearing(out, now);
+    const bool over = now >= hearing_->ends;
+    if (!over && !unanswered().empty()) return;
+    if (!lost.empty()) {
+      if (over || !settling) rule(crash_verdict(seats_, lost));
+      return;
+    }
+    if (over || !lanes_.working()) close_hearing(out, now);
   }
+
+  static bool is_lost(const seat& one) noexcept { return one.gone() && !one.state.left; }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {
@@ -10270,22 +10699,11 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    holdup::evidence known{seats_, {}, unanswered(), now};
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      const std::uint64_t sent = each.tip_of(which.from).position;
-      const std::uint64_t received = each.tip_of(which.to).position;
-      if (sent > received) known.unmatched[which.from].push_back(which.to);
-      if (sent < received) known.unmatched[which.to].push_back(which.from);
-    }
-    return known;
+    return {seats_, lanes_.unmatched(), unanswered(), now};
   }
 
   void close_hearing(directives& out, clock::time_point now) {
-    for (auto next = active_.begin(); next != active_.end() && !verdict_; ++next) {
-      lanes_.at(*next).conclude(seats_);
-      weigh(lanes_.at(*next));
-    }
+    weigh(lanes_.conclude(seats_));
     const int plaintiff = hearing_->plaintiff;
     const fault* const seen = grievance_of(plaintiff);
     const holdup::evidence known = evidence(now);
@@ -10346,22 +10764,11 @@ class referee {
     }
   }
 
-  // Whether a rank's calls have all been compared. A leaver also waits for what its leaving shows.
-  bool cleared(int rank) const {
-    const auto clear = [&](lane which) {
-      const comparison& each = lanes_.at(which);
-      return each.cleared(rank) && (!seats_[rank].state.left || each.looked_since_touch());
-    };
-    const auto pairs = pairs_of_.find(rank);
-    return clear({}) && (pairs == pairs_of_.end() ||
-                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
-  }
-
   void inform(directives& out, bool settling) {
     const bool release = verdict_ && !seats_.any([](const seat& s) {
       return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
     });
-    const comparison& collectives = lanes_.at({});
+    const comparison& collectives = lanes_.collectives();
     const bool comparable = !any_hidden() && !collectives.found();
     std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
     for (int rank = 0; rank < seats_.size(); ++rank) {
@@ -10376,14 +10783,14 @@ class referee {
       if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
       if (news(!seats_[0].state.offer.empty(), knows.offer))
         out[rank].offer = seats_[0].state.offer;
-      if (its.left && !knows.farewell && !settling && (verdict_ || cleared(rank))) {
+      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
         out[rank].farewell = knows.farewell = true;
       }
       if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
       if (verdict_ || its.confirm <= knows.confirmed) continue;
       if (comparable && collectives.agreed() < its.confirm_up_to) {
         wanted = (std::max)(wanted, its.confirm_up_to);
-      } else if (cleared(rank)) {
+      } else if (lanes_.cleared(rank, its.left)) {
         out[rank].confirmed = knows.confirmed = its.confirm;
       }
     }
@@ -10396,7 +10803,7 @@ class referee {
     for (int rank = 0; rank < seats_.size(); ++rank) {
       const seat& its = seats_[rank];
       if (its.state.strict || !its.attends() || its.silent()) continue;
-      if (lanes_.at({}).tip_of(rank).position >= wanted) continue;
+      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
       busy_ = true;
       if (due) out[rank].questions.emplace_back();
     }
@@ -10405,9 +10812,7 @@ class referee {
 
   seating seats_;
   std::vector<told> told_;
-  std::map<lane, comparison> lanes_;
-  std::map<int, std::set<lane>> pairs_of_;
-  std::set<lane> active_;
+  docket lanes_;
   std::optional<hearing> hearing_;
   std::uint32_t rolls_ = 0;
   int first_failure_ = -1;
@@ -10609,10 +11014,12 @@ class ledger {
     return out;
   }
 
-  /// The position of the newest collective that did not go into a graph.
-  [[nodiscard]] std::uint64_t last_uncaptured() const {
+  /// The position that all ranks must reach before a strict one goes on: the first collective of
+  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
+  /// while it waits for the first.
+  [[nodiscard]] std::uint64_t meeting_point() const {
     const std::lock_guard lock{mutex_};
-    return last_uncaptured_;
+    return meeting_point_;
   }
 
   [[nodiscard]] std::uint64_t launches() const {
@@ -10628,8 +11035,10 @@ class ledger {
       return;  // Its own record says all that there is to compare.
     }
     if (is_collective(call.kind)) {
-      extend(lanes_.front(), call);
-      if (call.state != call_state::captured) last_uncaptured_ = lanes_.front().length();
+      lane_history& all = lanes_.front();
+      if (all.stamp != stamp_ && call.state != call_state::captured)
+        meeting_point_ = all.length() + 1;
+      extend(all, call);
     } else if (is_transfer(call.kind) && call.peer != rank_) {
       const bool sends = call.kind == call_kind::send;
       extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
@@ -10667,7 +11076,7 @@ class ledger {
   std::vector<lane_history> lanes_;   // The collectives come first.
   std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
   std::uint64_t stamp_ = 0;
-  std::uint64_t last_uncaptured_ = 0;
+  std::uint64_t meeting_point_ = 0;
   std::uint64_t launches_ = 0;
   call_kind whole_ = call_kind::init;
 };
@@ -10955,7 +11364,7 @@ class refereed_channel final : public peer_channel {
 
   void confirm() override {
     if (!venue_) return;
-    const std::uint64_t up_to = witness_->calls().last_uncaptured();
+    const std::uint64_t up_to = witness_->calls().meeting_point();
     say([&](stance& own) {
       ++own.confirm;
       own.confirm_up_to = up_to;
@@ -11303,7 +11712,7 @@ inline void wait_together(const monitor_list& members, std::optional<millisecond
     for (const auto& m : members) {
       waits.emplace_back(*m, nullptr, limit, m->link.context("wait", where));
     }
-  } catch (const comm_error&) {
+  } catch (const error&) {
     throw_first_cause(members);
     throw;
   }
@@ -11392,9 +11801,9 @@ class basic_team {
   }
   /// \endcond
 
-  /// \name The members, by rank
+  /// @{
+  /// The members, by rank.
   /// Indexing throws rank_error if there is no such rank.
-  ///@{
   [[nodiscard]] int size() const noexcept { return static_cast<int>(members_.size()); }
   template <class Integer>
   [[nodiscard]] value_type& operator[](Integer rank) {
@@ -11408,11 +11817,11 @@ class basic_team {
   [[nodiscard]] auto end() noexcept { return members_.end(); }
   [[nodiscard]] auto begin() const noexcept { return members_.begin(); }
   [[nodiscard]] auto end() const noexcept { return members_.end(); }
-  ///@}
+  /// @}
 
-  /// \name As for one communicator, on every member
+  /// @{
+  /// As for one communicator, on every member.
   /// Where several have failed, the error is that of the one who failed first.
-  ///@{
   void wait(call_site where = call_site::current()) const {
     detail::wait_together(monitors("wait", where), std::nullopt, where);
   }
@@ -11428,6 +11837,7 @@ class basic_team {
   }
   void set_timeout(std::chrono::milliseconds timeout,
                    call_site where = call_site::current()) const {
+    (void)monitors("set_timeout", where);
     for (const value_type& member : members_) member.set_timeout(timeout, where);
   }
   void abort(call_site where = call_site::current()) const {
@@ -11435,7 +11845,7 @@ class basic_team {
     detail::abort_together(monitors(), detail::text("was aborted at ", where), false, where);
   }
   void close(call_site where = call_site::current()) { detail::close_together(monitors(), where); }
-  ///@}
+  /// @}
 
   /// Calls `body(member)` for every member at once, each on a thread with its GPU current, and
   /// returns when all have. This is the place for calls that block until every rank has made them.
@@ -14381,7 +14791,7 @@ namespace detail {
 /// The types of frame. A *node* is a process, named by its rank in the job's first communicator.
 enum class side_frame : std::uint8_t {
   beat,       ///< From a coordinator, with its node: first, and then as a heartbeat.
-  pulse,      ///< The answer to a beat. The first one follows all that the node had to say.
+  pulse,      ///< Follows the node's news after a beat, and says whether it coordinates too.
   statement,  ///< A `seat_address` and a `statement`.
   plea,       ///< The same, to be acknowledged at once with a beat.
   directive,  ///< A `seat_address` and a `directive`.
@@ -14501,7 +14911,7 @@ class side_layout {
     wire_.number(seat.id);
     wire_.number(seat.size);
     wire_.number(seat.rank);
-    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.rank < seat.size);
+    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.size > seat.rank);
     seat_ = seat;
   }
 
@@ -14749,8 +15159,9 @@ class coordinator {
     events.wake_at(now + milliseconds{redialing_ ? 20 : 100});
   }
 
-  /// Reads what has arrived, and sends what follows from it.
-  void step(clock::time_point now) {
+  /// Reads what has arrived, and sends what follows from it. Returns false, and sends no more, if
+  /// a lower node turns out to be a coordinator too.
+  [[nodiscard]] bool step(clock::time_point now) {
     const bool beating = now >= next_beat_;
     if (beating) next_beat_ = now + pace_.beat;
     bool all_heard = true;
@@ -14759,6 +15170,7 @@ class coordinator {
       serve(node, beating, now);
       all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
     }
+    if (outranked_) return false;
     settling_ = settling_ && !all_heard && now < settles_;
 
     busy_ = false;
@@ -14770,6 +15182,7 @@ class coordinator {
     // A rank may exit as soon as it has its farewell, so the heirs hear first.
     if (std::exchange(estate_changed_, false) || beating) bequeath();
     for (auto& [node, letter] : mail) peer(node).wire.send(std::move(letter));
+    return true;
   }
 
   [[nodiscard]] bool flushed() const noexcept {
@@ -14838,6 +15251,8 @@ class coordinator {
     if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
         end == link_end::wrong_key) {
       from.who.gone = estate_changed_ = true;
+      // It may have left in good order behind a partition, and the news be on its way.
+      if (silent) doubts_until_ = now + pace_.settle;
     } else if (now >= from.redial) {
       connect(node, detail::link::dial(job_[node].address, job_.key), now);
       redialing_ = redialing_ || from.wire.ended();
@@ -14848,6 +15263,7 @@ class coordinator {
     const auto type = static_cast<side_frame>(message.type);
     if (type == side_frame::pulse) {
       peer(node).owes_pulse = false;
+      if (node < job_.rank && reader{message.payload}.u8() != 0) outranked_ = true;
       if (!std::exchange(peer(node).reported, true)) estate_changed_ = true;
     } else if (type == side_frame::record) {
       std::optional<seat_record> record = decode_record(message.payload, job_.size());
@@ -14887,7 +15303,7 @@ class coordinator {
 
   void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
                clock::time_point now) {
-    const directives orders = in.judge.step(now, settling_);
+    const directives orders = in.judge.step(now, settling_ || now < doubts_until_);
     const seating& seats = in.judge.seats();
     busy_ = busy_ || in.judge.busy();
     for (const auto& [rank, order] : orders) {
@@ -14905,7 +15321,7 @@ class coordinator {
     // So that a survivor is missed even if it dies before it has joined the new communicator.
     const std::vector<int>& survivors = in.judge.plan()->survivors;
     seat_address seat{child_id(id, tag_of(*in.judge.plan())), static_cast<int>(survivors.size())};
-    for (; seat.size > 1 && seat.rank < seat.size; ++seat.rank) {
+    for (; seat.size > 1 && seat.size > seat.rank; ++seat.rank) {
       const int node = in.node_of(survivors[static_cast<std::size_t>(seat.rank)]);
       if (node >= 0) seat_in(seat, node);
     }
@@ -14962,7 +15378,9 @@ class coordinator {
   packet beat_;
   clock::time_point next_beat_;
   clock::time_point settles_;
+  clock::time_point doubts_until_;
   bool settling_ = true;
+  bool outranked_ = false;
   bool busy_ = false;
   bool redialing_ = false;
   bool estate_changed_ = false;
@@ -15039,7 +15457,7 @@ class side_node {
       for (audience& each : audiences_) each.informed.erase(id);
     }
     consider_chair(now);
-    if (chair_) chair_->step(now);
+    if (chair_ && !chair_->step(now)) stand_down(now);
   }
 
   /// Whether the kernel has all that this node has said.
@@ -15163,7 +15581,9 @@ class side_node {
       to.wire.send(plea ? side_frame::plea : side_frame::statement,
                    encode_for({id, rank->size(), rank->rank()}, *said));
     }
-    if (std::exchange(to.owed_pulse, false)) to.wire.send(side_frame::pulse, {});
+    if (std::exchange(to.owed_pulse, false)) {
+      to.wire.send(side_frame::pulse, writer{}.u8(chair_ ? 1 : 0).take());
+    }
     const std::uint64_t bytes = to.wire.bytes_sent() + to.wire.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
@@ -15201,6 +15621,13 @@ class side_node {
       return orphaned_.reset();  // This node needs no coordinator, and will soon be gone.
     }
     if (now >= turn()) take_chair(now);
+  }
+
+  // The other coordinator's link to this node may not be proven yet.
+  void stand_down(clock::time_point now) {
+    chair_.reset();
+    audiences_.remove_if([&](const audience& each) { return each.node == job_.rank; });
+    orphaned_ = now + pace_.acknowledge;
   }
 
   void take_chair(clock::time_point now) {
@@ -15677,6 +16104,8 @@ template <class Api>
                          context};
   detail::abort_together({old.watch}, detail::text("was given up for a recovery at ", where),
                          /*cancelled=*/true, where);
+  // The program knows, even if nothing has thrown. Its streams must not pass the failure on.
+  if (old.watch->failed()) old.watch->cause().thrown = true;
   comm = basic_communicator<Api>{};
   return detail::access::construct<basic_communicator<Api>>(
       detail::rejoin(detail::api_of<Api>, way, settings, context));
