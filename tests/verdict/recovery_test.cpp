@@ -172,6 +172,25 @@ TEST_CASE("a recovery in which nobody is lost keeps every rank and the options")
   support::require_ranks("nobody_lost", 3, job_of(3));
 }
 
+NCCLPP_RANK_PROGRAM(never_thrown) {
+  nc::communicator comm = join(self);
+  const nc::stream own{comm.device()};
+  nc::device_buffer<int> x(comm.device(), {1});
+  sum_of_ranks(comm);
+  if (self.rank() == 0) comm.all_reduce(x, nc::sum, own);
+  self.barrier();
+  if (self.rank() == 1) comm.abort();
+  REQUIRE(support::eventually([&] { return comm.failed(); }));
+  comm = nc::recover(std::move(comm));
+  nc::device_buffer<int> y(comm.device(), {1});
+  comm.all_reduce(y, nc::sum, own);
+  CHECK(y.to_host(own) == std::vector{2});
+}
+
+TEST_CASE("a failure that was polled for and never thrown ends with the recovery") {
+  support::require_ranks("never_thrown", 2, job_of(2));
+}
+
 TEST_CASE("recover refuses what has no side channel, and leaves it working") {
   nc::communicator bare{nc::unique_id::generate(), 0, 1, nc::device{0}};
   CHECK_THROWS_AS(nc::recover(std::move(bare)), nc::usage_error);

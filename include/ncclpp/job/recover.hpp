@@ -95,6 +95,8 @@ template <class Api>
                          context};
   detail::abort_together({old.watch}, detail::text("was given up for a recovery at ", where),
                          /*cancelled=*/true, where);
+  // The program knows, even if nothing has thrown. Its streams must not pass the failure on.
+  if (old.watch->failed()) old.watch->cause().thrown = true;
   comm = basic_communicator<Api>{};
   return detail::access::construct<basic_communicator<Api>>(
       detail::rejoin(detail::api_of<Api>, way, settings, context));

@@ -218,7 +218,7 @@ class coordinator {
     // So that a survivor is missed even if it dies before it has joined the new communicator.
     const std::vector<int>& survivors = in.judge.plan()->survivors;
     seat_address seat{child_id(id, tag_of(*in.judge.plan())), static_cast<int>(survivors.size())};
-    for (; seat.size > 1 && seat.rank < seat.size; ++seat.rank) {
+    for (; seat.size > 1 && seat.size > seat.rank; ++seat.rank) {
       const int node = in.node_of(survivors[static_cast<std::size_t>(seat.rank)]);
       if (node >= 0) seat_in(seat, node);
     }

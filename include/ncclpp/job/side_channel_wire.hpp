@@ -139,7 +139,7 @@ class side_layout {
     wire_.number(seat.id);
     wire_.number(seat.size);
     wire_.number(seat.rank);
-    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.rank < seat.size);
+    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.size > seat.rank);
     seat_ = seat;
   }
 
