@@ -49,7 +49,8 @@ TEST_CASE_METHOD(four_gpus, "owners release on their own GPU, whichever is curre
   (void)nc::pinned_buffer<int, watching_api>(own, 1);
   (void)nc::basic_stream<watching_api>(own);
   (void)nc::basic_event<watching_api>(own);
-  CHECK(watching_api::released_on == std::vector(5, 2));
+  // Freeing NCCL's memory first waits for the GPU, by freeing a byte of its own.
+  CHECK(watching_api::released_on == std::vector(6, 2));
   CHECK(nc::device::current() == nc::device{1});
 }
 
