@@ -6,7 +6,7 @@ namespace watch_test {
 
 TEST_CASE_METHOD(machine, "abort wakes every blocked caller with aborted_error") {
   nc::options options = patient();
-  options.blocking = GENERATE(true, false);
+  options.blocking = GENERATE(true, false) && abort_has_two_phases();
   two_ranks two{options};
   two.reduce_alone();
   std::vector<std::future<ending>> callers;
@@ -67,7 +67,7 @@ TEST_CASE_METHOD(machine, "abort inside a group frees the kernels without waitin
 }
 
 TEST_CASE_METHOD(machine, "a handle that the program has taken stays valid until close") {
-  if (NCCL_VERSION_CODE < 22200) SKIP("an abort has two phases from NCCL 2.22");
+  if (!abort_has_two_phases()) SKIP("an abort has two phases from NCCL 2.22");
   two_ranks two;
   ncclComm_t handle = two.comm.native();
   two.get_stuck();
@@ -176,7 +176,7 @@ TEST_CASE_METHOD(machine, "an exception in one of a team's threads frees the oth
 }
 
 TEST_CASE_METHOD(machine, "a failure frees nothing under the program's own open group") {
-  if (NCCL_VERSION_CODE < 22200) SKIP("an abort has two phases from NCCL 2.22");
+  if (!abort_has_two_phases()) SKIP("an abort has two phases from NCCL 2.22");
   two_ranks two;
   REQUIRE(ncclGroupStart() == ncclSuccess);
   SECTION("before its end") {

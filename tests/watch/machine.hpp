@@ -22,6 +22,13 @@ constexpr milliseconds brief = 100ms;
 /// A deadline that must not pass.
 constexpr milliseconds ample = 60s;
 
+/// Whether a thread that is blocked inside NCCL can be freed safely. Before NCCL 2.22 that takes a
+/// non-blocking communicator.
+inline bool abort_has_two_phases() {
+  int version = 0;
+  return ncclGetVersion(&version) == ncclSuccess && version >= 22200;
+}
+
 /// The names of the library's threads.
 inline std::vector<std::string> library_threads() {
   std::vector<std::string> found;

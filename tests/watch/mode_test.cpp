@@ -64,7 +64,7 @@ void check_deadlines_hold(const nc::options& options) {
 
 TEST_CASE_METHOD(machine, "deadlines hold when NCCL_COMM_BLOCKING overrides the options") {
   nc::options options = patient();
-  options.blocking = GENERATE(true, false);
+  options.blocking = GENERATE(true, false) || !abort_has_two_phases();
   CAPTURE(*options.blocking);
   const scoped_variable forced{"NCCL_COMM_BLOCKING", *options.blocking ? "0" : "1"};
   check_deadlines_hold(options);

@@ -235,7 +235,7 @@ class player {
 /// Returns how each rank ended.
 std::vector<ending> play_out(const schedule& plan) {
   nc::options options = patient();
-  options.blocking = plan.blocking;
+  options.blocking = plan.blocking && abort_has_two_phases();
   options.split_share = plan.split_share;
   std::vector<int> gpus;
   for (int gpu = 0; gpu < plan.size; ++gpu) {
