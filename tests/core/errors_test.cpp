@@ -87,7 +87,8 @@ TEST_CASE("a result holds a value or the error with its type") {
   CHECK(**good == 7);
   CHECK(*std::as_const(good)->get() == 7);
   CHECK_THROWS_AS(good.error(), nc::usage_error);
-  CHECK(**std::move(good) == 7);
+  const std::unique_ptr<int> taken = *std::move(good);
+  CHECK(*taken == 7);
 
   result first = result::of([]() -> std::unique_ptr<int> { throw nc::size_error{"too big", {}}; });
   const result bad = std::move(first);
