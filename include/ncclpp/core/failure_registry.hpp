@@ -71,6 +71,10 @@ class failure_registry {
            std::vector<byte_range> outputs) {
     if (streams.empty() && outputs.empty()) return;
     const std::lock_guard lock{mutex_};
+    const auto orphaned = [](const entry& e) { return e.what->orphaned.load(); };
+    if (std::count_if(entries_.begin(), entries_.end(), orphaned) >= orphan_limit) {
+      entries_.erase(std::find_if(entries_.begin(), entries_.end(), orphaned));
+    }
     entries_.push_back({std::move(what), std::move(streams), std::move(outputs)});
     any_ = true;
   }
@@ -161,7 +165,9 @@ class failure_registry {
     std::uint64_t forgotten_as = 0;  // counts from 1
   };
 
-  // Nothing tells us when a program destroys a stream of its own, so old pairs age out.
+  // Nothing tells us when a program destroys a stream or buffer of its own. So old pairs age out,
+  // and so do failures that nobody asked about before their communicator went.
+  static constexpr std::ptrdiff_t orphan_limit = 16;
   static constexpr std::size_t dependency_limit = 4096;
 
   template <class T, class Predicate>

@@ -53,6 +53,7 @@ NCCLPP_SHARED inline doorbell& watchdog_bell() {
 
 /// The state of an owned communicator that callers, the watchdog, the channel and teardown share.
 /// It only keeps the books: see abort.hpp and teardown.hpp for what ends a communicator.
+// NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): nothing derives from it
 class monitor final : public channel_member,
                       public work_source,
                       public std::enable_shared_from_this<monitor> {
