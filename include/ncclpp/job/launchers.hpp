@@ -130,7 +130,7 @@ class launcher_detector {
     placement place;
     place.rank = number(rank, 0, max_ranks - 1);
     place.size = number(size, 1, max_ranks);
-    agree(place.rank < place.size, rank, size);
+    agree(place.size > place.rank, rank, size);
     if (place.size > 1 || is_set(local_rank)) {
       place.local_rank = number(local_rank, 0, max_ranks - 1);
     }
