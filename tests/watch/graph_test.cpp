@@ -66,9 +66,9 @@ TEST_CASE_METHOD(machine, "a graph of two communicators fails both") {
     second.comm.all_reduce(second.x, nc::max, stream);
   });
   step.launch(stream);
-  CHECK_THROWS_AS(second.comm.wait(brief), nc::timeout_error);
-  CHECK(cudaStreamSynchronize(stream.native()) == cudaSuccess);
-  CHECK_THROWS_AS(first.comm.wait(), nc::timeout_error);
+  const bool first_fails = GENERATE(true, false);
+  (first_fails ? first : second).comm.abort();
+  CHECK_THROWS_AS((first_fails ? second : first).comm.wait(5s), nc::aborted_error);
 }
 
 TEST_CASE_METHOD(machine, "a graph that outlives its communicator hangs nothing") {

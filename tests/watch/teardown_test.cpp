@@ -186,6 +186,7 @@ TEST_CASE_METHOD(machine, "teardown abandons what will not return, says so, and 
   for (nc::communicator& comm : comms) {
     const int gpu = comm.device().index();
     sim::hang(stuck_in[static_cast<std::size_t>(gpu)], gpu);
+    if (gpu == 1) sim::hang("ncclGroupEnd", gpu);  // The second phase of an abort.
     if (gpu == 1) comm.abort();
     closes.push_back(in_background([&comm] { comm.close(); }));
   }
