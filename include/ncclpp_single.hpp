@@ -1426,6 +1426,10 @@ class failure_registry {
            std::vector<byte_range> outputs) {
     if (streams.empty() && outputs.empty()) return;
     const std::lock_guard lock{mutex_};
+    const auto orphaned = [](const entry& e) { return e.what->orphaned.load(); };
+    if (std::count_if(entries_.begin(), entries_.end(), orphaned) >= orphan_limit) {
+      entries_.erase(std::find_if(entries_.begin(), entries_.end(), orphaned));
+    }
     entries_.push_back({std::move(what), std::move(streams), std::move(outputs)});
     any_ = true;
   }
@@ -1516,7 +1520,9 @@ class failure_registry {
     std::uint64_t forgotten_as = 0;  // counts from 1
   };
 
-  // Nothing tells us when a program destroys a stream of its own, so old pairs age out.
+  // Nothing tells us when a program destroys a stream or buffer of its own. So old pairs age out,
+  // and so do failures that nobody asked about before their communicator went.
+  static constexpr std::ptrdiff_t orphan_limit = 16;
   static constexpr std::size_t dependency_limit = 4096;
 
   template <class T, class Predicate>
@@ -4712,7 +4718,9 @@ class progress {
       lane& on = lane_for(marked.stream);
       on.marks.push_back({*on_host_, marked.event, ++tickets_});
       on.issuing = false;
-      on.last_used = on_host_->call.time;
+      // The communicators of one graph begin its launch in turn, and each is behind all the others.
+      const bool shared = on_host_->call.kind == call_kind::graph_launch;
+      on.last_used = shared ? clock::now() : on_host_->call.time;
       on.unwaited = on_host_->call.kind != call_kind::wait;
     }
     on_host_.reset();
@@ -5103,7 +5111,11 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
   }
-  if (has_neighbours && on_host && !call.grouped && call.kind != call_kind::init) {
+  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
+  if (has_neighbours && cannot_group && call.kind != call_kind::init) {
+    made.detail +=
+        "Each rank of a team needs a thread for this call: see team::run and team::split.";
+  } else if (has_neighbours && on_host && !call.grouped && !cannot_group) {
     made.detail +=
         "A thread that drives several ranks must make their calls in one ncclpp::group, or the "
         "first waits for the others for ever.";
@@ -5271,6 +5283,7 @@ NCCLPP_SHARED inline doorbell& watchdog_bell() {
 
 /// The state of an owned communicator that callers, the watchdog, the channel and teardown share.
 /// It only keeps the books: see abort.hpp and teardown.hpp for what ends a communicator.
+// NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): nothing derives from it
 class monitor final : public channel_member,
                       public work_source,
                       public std::enable_shared_from_this<monitor> {
@@ -6582,8 +6595,10 @@ inline void await_teardown(const monitor_list& members, patience mood = patience
       }
       if (waited >= grace) {
         // NCCL waits for the other ranks on this host to close, and they may do so in any order.
-        if (m->failed() || !m->left || m->captured_by_program || !m->channel()->peers_busy()) {
+        if (m->failed() || !m->left || m->captured_by_program) {
           abandon(*m, waited);
+        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(milliseconds{700})) {
+          abandon(*m, elapsed_since(idle_since));  // the last of them did not leave just now
         }
         break;
       }
@@ -13005,7 +13020,7 @@ class launcher_detector {
     placement place;
     place.rank = number(rank, 0, max_ranks - 1);
     place.size = number(size, 1, max_ranks);
-    agree(place.rank < place.size, rank, size);
+    agree(place.size > place.rank, rank, size);
     if (place.size > 1 || is_set(local_rank)) {
       place.local_rank = number(local_rank, 0, max_ranks - 1);
     }

@@ -125,7 +125,11 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
   }
-  if (has_neighbours && on_host && !call.grouped && call.kind != call_kind::init) {
+  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
+  if (has_neighbours && cannot_group && call.kind != call_kind::init) {
+    made.detail +=
+        "Each rank of a team needs a thread for this call: see team::run and team::split.";
+  } else if (has_neighbours && on_host && !call.grouped && !cannot_group) {
     made.detail +=
         "A thread that drives several ranks must make their calls in one ncclpp::group, or the "
         "first waits for the others for ever.";

@@ -59,7 +59,9 @@ class progress {
       lane& on = lane_for(marked.stream);
       on.marks.push_back({*on_host_, marked.event, ++tickets_});
       on.issuing = false;
-      on.last_used = on_host_->call.time;
+      // The communicators of one graph begin its launch in turn, and each is behind all the others.
+      const bool shared = on_host_->call.kind == call_kind::graph_launch;
+      on.last_used = shared ? clock::now() : on_host_->call.time;
       on.unwaited = on_host_->call.kind != call_kind::wait;
     }
     on_host_.reset();
