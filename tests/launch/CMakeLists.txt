@@ -31,5 +31,6 @@ ncclpp_add_suite(launcher_tests GPU
     NCCLPP_TEST_SHARE_GPU="${ncclpp_SOURCE_DIR}/examples/share_gpu.sh"
     NCCLPP_TEST_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 
+list(TRANSFORM ncclpp_vendor_includes PREPEND "-isystem" OUTPUT_VARIABLE vendor_flags)
 ncclpp_add_test(launch.fuzz SLOW
-  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/fuzz.sh" 10 ${ncclpp_vendor_includes})
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/fuzz.sh" 10 ${vendor_flags})
