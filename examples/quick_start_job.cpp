@@ -11,6 +11,7 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <cmath>
 #include <vector>
 
 namespace nc = ncclpp;
@@ -28,8 +29,10 @@ int main() try {
   comm.wait();
 
   const float average = gradients.to_host(comm.stream()).front();
+  comm.close();  // A destructor could only log that the ranks had disagreed on a call.
+
   fmt::print("rank {} of {}: the average is {:g}\n", comm.rank(), comm.size(), average);
-  return 0;
+  return std::abs(2 * average - static_cast<float>(comm.size() + 1)) < 1e-3F * average ? 0 : 1;
 } catch (const nc::error& failure) {
   // If another rank crashed, stalled or made a different call, this says which, and where it runs.
   fmt::print(stderr, "{}\n", failure.what());

@@ -1,4 +1,4 @@
-"""Checks the doctor's JSON for the wrecked node of doctor_test.cpp, and that docs/doctor.md covers it."""
+"""Checks the doctor's JSON for doctor_test.cpp's wrecked node, and that the manual covers it."""
 
 import json
 import re

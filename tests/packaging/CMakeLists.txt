@@ -28,6 +28,7 @@ foreach(case system_layout cuda_layout conda_layout wheel_layouts nccl_root pare
              headers_only refusals)
   ncclpp_add_packaging_test(layouts.sh ${case} FIXTURES_REQUIRED packages)
 endforeach()
+ncclpp_add_packaging_test(example_names.sh example_names FIXTURES_REQUIRED packages)
 
 # Never built here; this puts the consumer's files where editors and clang-tidy find them.
 ncclpp_add_objects(packaging_consumer consumer/main.cpp consumer/sum.cpp)

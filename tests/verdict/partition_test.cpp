@@ -22,7 +22,14 @@ support::launch_options across(const support::two_hosts& net, const std::string&
 }
 
 NCCLPP_RANK_PROGRAM(cut_off) {
-  nc::communicator comm = join(self);
+  // Simulated NCCL does not use the network, so one side's abort would get through the partition.
+  nc::options settings = patient();
+  settings.on_failure = [&self](const nc::error& failure) {
+    nc::log_failure(failure);
+    self.put(fmt::format("failed{}", self.rank()));
+    for (int rank = 0; rank < self.size(); ++rank) self.get(fmt::format("failed{}", rank));
+  };
+  nc::communicator comm = join(self, settings);
   sum_of_ranks(comm);
   self.put(fmt::format("ready{}", self.rank()));
   self.get("cut");

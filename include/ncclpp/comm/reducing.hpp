@@ -134,7 +134,7 @@ class reducing : public control {
     static_assert(sizeof(T) <= detail::connection::value_size,
                   "ncclpp: all_reduce_value takes at most 128 bytes; use a buffer");
     detail::check_reduction<T>(&op);
-    detail::call_builder call{state_, call_kind::all_reduce, stream, where};
+    detail::call_builder call{state_, call_kind::all_reduce, stream, where, "all_reduce_value"};
     detail::all_reduce_on_host(call, detail::view_of_elements(&value, 1), op, [&] {
       wait_for(detail::access::construct<stream_ref>(call.stream()), {}, where);
     });
