@@ -56,9 +56,10 @@ constexpr std::pair<const char*, void (*)(participant&)> all_cases[] = {
     {"split and shrink", split_and_shrink},
     {"references", borrow_the_handle},
     {"send and recv for an older NCCL", fall_back_to_send_and_recv},
-    {"a raw rank", join_a_raw_rank},
     {"release and adopt", release_and_adopt},
-    {"a lone send", send_to_self_alone}};
+    {"a lone send", send_to_self_alone},
+    // Last, because a raw ncclCommDestroy would deadlock with the other threads' next collective.
+    {"a raw rank", join_a_raw_rank}};
 
 /// Prints as it goes, so that the log of a rank that was killed says how far it came.
 findings run_all_cases(nc::communicator& comm) {

@@ -86,7 +86,7 @@ void check_always_illegal() {
   check_codes("get device", in([&] { return cudaStreamGetDevice(s, &device); }), refused);
 #endif
   unsigned long long id = 0;
-  check_codes("get id", in([&] { return cudaStreamGetId(s, &id); }), allowed);
+  check_codes("get id", in([&] { return cudaStreamGetId(s, &id); }), refused);
   const call query_captured = [&] {
     ok(cudaEventRecord(inside, s));
     return cudaEventQuery(inside);

@@ -39,8 +39,9 @@ command torchrun(int ranks_per_host, const std::string& address, int port) {
 
 command torchrun(int size) { return torchrun(size, "127.0.0.1", support::free_port()); }
 
-// Keeps the launchers' own traffic on loopback.
-const support::environment on_loopback = {{"OMPI_MCA_oob_tcp_if_include", "lo"},
+// Keeps the launchers' own traffic on loopback. Open MPI insists on an ssh that it will not use.
+const support::environment on_loopback = {{"OMPI_MCA_plm_rsh_agent", "false"},
+                                          {"OMPI_MCA_oob_tcp_if_include", "lo"},
                                           {"OMPI_MCA_btl_tcp_if_include", "lo"}};
 const command hydra_on_loopback = {"-localhost", "127.0.0.1"};
 

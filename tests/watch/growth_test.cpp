@@ -11,7 +11,7 @@ namespace {
 /// In use on the heap, by the library and the simulator together.
 long long heap_bytes() {
   const struct mallinfo2 heap = mallinfo2();
-  return static_cast<long long>(heap.uordblks + heap.hblkhd);
+  return static_cast<long long>(heap.uordblks) + static_cast<long long>(heap.hblkhd);
 }
 
 /// Runs `round` a tenth of `rounds` times to warm up, and then the rest.

@@ -122,6 +122,8 @@ bool fail_one_call(path run, bool blocking, const std::string& function, int nth
 
 /// Fails up to `most` calls of each function, evenly spread from its first to its last.
 void sweep(path run, bool blocking, int most) {
+  if (blocking && !abort_has_two_phases())
+    SKIP("before NCCL 2.22 a blocking call cannot be aborted safely");
   int failed = 0;
   for (const auto& [function, calls] : count_calls(run, blocking)) {
     // A pool's hundreds of events come from one loop, and go in another.
@@ -140,11 +142,11 @@ void sweep(path run, bool blocking, int most) {
 }  // namespace
 
 TEST_CASE("a failure of any function on a team's path is a typed error and leaks nothing") {
-  sweep(team_path, true, 3);
+  sweep(team_path, abort_has_two_phases(), 3);
 }
 
 TEST_CASE("a failure of any function on a rank's path is a typed error and leaks nothing") {
-  sweep(rank_path, true, 3);
+  sweep(rank_path, abort_has_two_phases(), 3);
 }
 
 TEST_CASE("a failure of any call on a team's path is a typed error and leaks nothing", "[slow]") {

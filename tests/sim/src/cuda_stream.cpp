@@ -161,7 +161,7 @@ NCCLPP_SIM_API cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 NCCLPP_SIM_API cudaError_t cudaStreamGetId(cudaStream_t hStream, unsigned long long* streamId) {
   return cuda_call(__func__,
-                   [&] { store(streamId, use_stream(hStream)->id / 16 % (1ULL << 48U)); });
+                   [&] { store(streamId, uncaptured_stream(hStream)->id / 16 % (1ULL << 48U)); });
 }
 
 NCCLPP_SIM_API cudaError_t cudaStreamGetDevice(cudaStream_t hStream, int* device) {
