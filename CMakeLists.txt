@@ -57,6 +57,7 @@ if(NCCLPP_BUILD_TESTS)
 endif()
 
 include(cmake/own_targets.cmake)
+include(cmake/separate.cmake)
 include(cmake/suites.cmake)
 include(cmake/examples.cmake)
 

@@ -45,7 +45,7 @@ def visible_from(layer: str) -> list[str]:
 
 
 def main() -> int:
-    headers = sorted(ROOT.rglob("*.hpp"))
+    headers = sorted(ROOT.rglob("*.[hi]pp"))
     found = [f"{header} {problem}" for header in headers for problem in problems(header)]
     print(*found, f"{len(headers)} headers, {len(found)} problems", sep="\n")
     return 1 if found else 0

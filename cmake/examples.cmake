@@ -1,4 +1,4 @@
-# ncclpp_add_example(<name> SOURCES <file>... [LIBRARIES <target>...] [INSTALL])
+# ncclpp_add_example(<name> SOURCES [HEADER_ONLY] <file>... [LIBRARIES <target>...] [INSTALL])
 #
 # Compiles the sources once, as <name>_objects, and links them as <name> where CUDA's and NCCL's
 # libraries exist, and as <name>_sim where the simulator is built. INSTALL installs <name>.

@@ -25,6 +25,7 @@ write_basic_package_version_file("${generated}/ncclpp-config-version.cmake"
   COMPATIBILITY SameMinorVersion)
 install(FILES "${generated}/ncclpp-config.cmake" "${generated}/ncclpp-config-version.cmake"
   cmake/dependencies.cmake cmake/FindCUDARuntime.cmake cmake/FindNCCL.cmake cmake/wheels.cmake
+  cmake/separate.cmake cmake/separate.cpp
   DESTINATION "${package_dir}")
 
 # pkg-config cannot search, so these files name the CUDA and NCCL of this build, in variables that

@@ -78,11 +78,18 @@ function(ncclpp_add_subfolders)
   endforeach()
 endfunction()
 
-# Compiles sources once, as one translation unit, for linking with either backend.
+# ncclpp_add_objects(<name> [HEADER_ONLY] <source>...)
+#
+# Compiles sources once, as one translation unit, for linking with either backend. Unless they are
+# HEADER_ONLY, they share ncclpp::separate.
 function(ncclpp_add_objects name)
-  add_library(${name} OBJECT ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HEADER_ONLY" "" "")
+  add_library(${name} OBJECT ${arg_UNPARSED_ARGUMENTS})
   target_link_libraries(${name} PUBLIC ncclpp::fmt)
-  list(LENGTH ARGN count)
+  if(NOT arg_HEADER_ONLY)
+    target_link_libraries(${name} PUBLIC ncclpp::separate)
+  endif()
+  list(LENGTH arg_UNPARSED_ARGUMENTS count)
   if(count GREATER 1 AND NOT DEFINED CMAKE_UNITY_BUILD)
     set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   endif()

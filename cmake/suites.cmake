@@ -37,12 +37,13 @@ function(ncclpp_add_suite name)
   target_include_directories(${name}_objects PRIVATE "${ncclpp_SOURCE_DIR}/tests/sim/include")
 
   add_executable(${name})
-  target_link_libraries(${name} PRIVATE ${name}_objects ncclpp_test_on_sim ncclpp_sim)
+  target_link_libraries(${name} PRIVATE ${name}_objects ncclpp_test_on_sim ncclpp::separate ncclpp_sim)
   ncclpp_register_cases(${name} ${name} sim "")
 
   if(arg_GPU AND ncclpp_has_gpu)
     add_executable(${name}_gpu)
-    target_link_libraries(${name}_gpu PRIVATE ${name}_objects ncclpp_test_on_gpu ncclpp::ncclpp)
+    target_link_libraries(${name}_gpu
+      PRIVATE ${name}_objects ncclpp_test_on_gpu ncclpp::separate ncclpp::ncclpp)
     add_dependencies(gpu_tests ${name}_gpu)
     ncclpp_register_cases(${name}_gpu ${name}_gpu gpu "[gpu]")
     if(arg_MEMCHECK)

@@ -50,7 +50,19 @@ SOFTWARE.
 // Marks what all shared libraries of a process must agree on, even under -fvisibility=hidden.
 #define NCCLPP_SHARED __attribute__((visibility("default")))
 
-// Keeps the code that builds a message out of the call path.
+// Each x.ipp holds the function bodies of its x.hpp. By default they are inline, and in every file.
+// With NCCLPP_SEPARATE_COMPILATION they are only in the one that defines NCCLPP_IMPLEMENTATION.
+#if defined(NCCLPP_IMPLEMENTATION)
+#define NCCLPP_DEFINITIONS 1
+#define NCCLPP_INLINE
+#elif defined(NCCLPP_SEPARATE_COMPILATION)
+#define NCCLPP_DEFINITIONS 0
+#else
+#define NCCLPP_DEFINITIONS 1
+#define NCCLPP_INLINE inline
+#endif
+
+// Keeps what is seldom needed, such as building a message, out of the call path.
 #define NCCLPP_COLD __attribute__((cold))
 
 // ---- ncclpp/core/call_site.hpp ----
@@ -480,6 +492,7 @@ NCCLPP_END_NAMESPACE
 
 #include <chrono>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -487,54 +500,44 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void append(std::string& out, std::string_view piece) { out += piece; }
+/// One part of a message. It refers to a string, and is not for keeping.
+class piece {
+ public:
+  piece(std::string_view words) noexcept : words_(words) {}
+  piece(const std::string& words) noexcept : words_(words) {}
+  piece(const char* words) noexcept : words_(words) {}
+  piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
+  piece(std::chrono::milliseconds span) noexcept : piece(kind::span, span.count()) {}
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  piece(Integer number) noexcept
+      : piece(std::is_same_v<Integer, char> ? kind::letter
+              : std::is_signed_v<Integer>   ? kind::integer
+                                            : kind::natural,
+              static_cast<std::int64_t>(number)) {}
 
-template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-void append(std::string& out, Integer piece) {
-  if constexpr (std::is_same_v<Integer, char>) {
-    out += piece;
-  } else {
-    out += std::to_string(piece);
-  }
-}
+  void append_to(std::string& out) const;
 
-/// "train.cpp:637"
-inline void append(std::string& out, call_site where) {
-  const std::string_view path = where.file;
-  out += path.substr(path.rfind('/') + 1);
-  out += ':';
-  out += std::to_string(where.line);
-}
+ private:
+  enum class kind : std::uint8_t { words, letter, integer, natural, site, span };
 
-/// "250 ms", "1.5 s", "10 min". Built from integers, so the locale has no say.
-inline void append(std::string& out, std::chrono::milliseconds span) {
-  const std::int64_t ms = span.count();
-  if (ms < 1000) {
-    out += std::to_string(ms) + " ms";
-    return;
-  }
-  const bool minutes = ms >= 120'000;
-  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
-  out += std::to_string(tenths / 10);
-  if (tenths % 10 != 0) out += '.' + std::to_string(tenths % 10);
-  out += minutes ? " min" : " s";
-}
+  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
+      : words_(words), number_(number), kind_(what) {}
+
+  std::string_view words_;
+  std::int64_t number_ = 0;
+  kind kind_ = kind::words;
+};
+
+NCCLPP_COLD std::string join(std::initializer_list<piece> pieces);
 
 /// Joins strings, integers, call sites and milliseconds into a message.
 template <class... Pieces>
 NCCLPP_COLD std::string text(const Pieces&... pieces) {
-  std::string out;
-  (append(out, pieces), ...);
-  return out;
+  return join({piece{pieces}...});
 }
 
 /// `raw` without the white space around it.
-inline std::string_view trimmed(std::string_view raw) noexcept {
-  constexpr std::string_view space = " \t\r\n";
-  const auto first = raw.find_first_not_of(space);
-  if (first == std::string_view::npos) return {};
-  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
-}
+std::string_view trimmed(std::string_view raw) noexcept;
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -553,35 +556,10 @@ struct nccl_library : nccl_table {
   std::string path;
   std::string error;
 
-  nccl_library() : nccl_table{} {
-    void* const library = open();
-    if (!error.empty()) return;
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
-    NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
-    NCCLPP_X(ncclGetErrorString, void)
-    NCCLPP_X(ncclGetLastError, void)
-#undef NCCLPP_X
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
-    NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
-    Dl_info info{};
-    if (dladdr(reinterpret_cast<void*>(ncclGetVersion), &info) != 0) path = info.dli_fname;
-  }
+  nccl_library();
 
  private:
-  void* open() {
-    const char* const chosen = std::getenv("NCCLPP_NCCL_LIBRARY");
-    const bool named = chosen != nullptr && *chosen != '\0';
-    // Two copies of NCCL in one process cannot share handles or groups.
-    if (!named && dlsym(RTLD_DEFAULT, "ncclGetVersion") != nullptr) return RTLD_DEFAULT;
-    void* const library = dlopen(named ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) {
-      error = text("NCCL 2.19 or later is needed, and none could be loaded (", dlerror(),
-                   "). Install it, add its folder to LD_LIBRARY_PATH, or set NCCLPP_NCCL_LIBRARY "
-                   "to the file");
-    }
-    return library;
-  }
+  void* open();
 
   template <class Function>
   void bind(void* library, const char* name, Function*& slot, bool required) {
@@ -593,10 +571,7 @@ struct nccl_library : nccl_table {
 };
 
 // Never destroyed: communicators in statics may outlive any other static.
-inline const nccl_library& loaded_nccl() {
-  static const auto* const library = new nccl_library;
-  return *library;
-}
+const nccl_library& loaded_nccl();
 
 }  // namespace detail
 
@@ -635,12 +610,8 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/core/log.hpp ----
 
-#include <cstdio>
 #include <functional>
-#include <mutex>
-#include <string>
 #include <string_view>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -649,40 +620,13 @@ using log_handler = std::function<void(std::string_view message)>;
 
 namespace detail {
 
-struct log_sink {
-  std::mutex mutex;
-  log_handler handler;
-};
-
-NCCLPP_SHARED inline log_sink& shared_log_sink() {
-  static auto* const sink = new log_sink;  // never destroyed: statics log as they end
-  return *sink;
-}
-
-inline void log(std::string_view message) noexcept {
-  try {
-    log_sink& sink = shared_log_sink();
-    std::unique_lock lock{sink.mutex};
-    const log_handler handler = sink.handler;
-    lock.unlock();
-    if (handler) return handler(message);
-    // One write, so that the lines of several ranks do not mix.
-    const std::string line = "ncclpp: " + std::string{message} + '\n';
-    (void)std::fwrite(line.data(), 1, line.size(), stderr);
-  } catch (...) {
-    // There is nowhere left to report to.
-  }
-}
+void log(std::string_view message) noexcept;
 
 }  // namespace detail
 
 /// Sends ncclpp's messages (failures and long waits, nothing else) to `handler`, and returns the
 /// previous one. An empty handler writes to standard error. Thread-safe.
-inline log_handler set_log_handler(log_handler handler) {
-  detail::log_sink& sink = detail::shared_log_sink();
-  const std::lock_guard lock{sink.mutex};
-  return std::exchange(sink.handler, std::move(handler));
-}
+log_handler set_log_handler(log_handler handler);
 
 NCCLPP_END_NAMESPACE
 
@@ -724,43 +668,10 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   return false;
 }
 
-[[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
-  const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
-  switch (f.kind) {
-    case fault_kind::timeout:
-      throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost:
-      throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch:
-      throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted:
-      throw aborted_error(f.message, f.context, f.suspects);
-    case fault_kind::transport:
-      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
-    case fault_kind::nccl:
-      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
-    case fault_kind::cuda:
-      break;
-  }
-  const auto code = static_cast<cudaError_t>(f.code);
-  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
-  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
-  throw cuda_error(f.message, f.context, code);
-}
+[[noreturn]] NCCLPP_COLD void throw_fault(const fault& f);
 
 /// The way back, for an error of a CUDA or NCCL call that is caught on one of ncclpp's threads.
-NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
-  fault made{fault_kind::aborted, caught.what(), context};
-  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
-    made.kind = fault_kind::cuda;
-    made.code = cuda->code();
-  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
-    made.kind = fault_kind::nccl;
-    made.code = nccl->code();
-    made.detail = nccl->detail();
-  }
-  return made;
-}
+NCCLPP_COLD fault fault_of(const std::exception& caught, const error_context& context);
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -770,92 +681,48 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Turns return codes and broken preconditions into errors.
 
-#include <cstring>
 #include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// "all_reduce at train.cpp:637 on rank 2: "
-NCCLPP_COLD inline std::string heading(const error_context& context) {
-  std::string out = context.operation;
-  if (context.where.line != 0) out += text(" at ", context.where);
-  if (context.rank >= 0) out += text(" on rank ", context.rank);
-  return out + ": ";
-}
+NCCLPP_COLD std::string heading(const error_context& context);
+
+/// The heading, and then the pieces.
+NCCLPP_COLD std::string headed(const error_context& context, std::initializer_list<piece> pieces);
 
 /// Throws an `Error` whose message is the heading and then the pieces.
 template <class Error = usage_error, class... Pieces>
 [[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
-  throw Error(heading(context) + text(pieces...), context);
+  throw Error(headed(context, {piece{pieces}...}), context);
 }
 
-inline std::string cuda_version_text(int code) { return text(code / 1000, '.', code % 1000 / 10); }
+std::string cuda_version_text(int code);
 
-inline std::string nccl_version_text(int code) {
-  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
-}
-
-/// What to do about the errors that a wrong installation gives.
-NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
-  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
-  if (code == cudaErrorNoDevice) {
-    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
-           "started with GPUs";
-  }
-  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
-    int driver = 0;
-    int runtime = CUDART_VERSION;
-    (void)cuda.cudaDriverGetVersion(&driver);
-    if (driver == 0) {
-      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
-    }
-    (void)cuda.cudaRuntimeGetVersion(&runtime);
-    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
-                " and this program uses CUDA ", cuda_version_text(runtime),
-                ". Update the driver, or build with an older toolkit");
-  }
-  if (code == cudaErrorSystemDriverMismatch) {
-    return ". The driver's kernel module and libraries differ: reboot after a driver update";
-  }
-  return {};
-}
+std::string nccl_version_text(int code);
 
 /// Describes a failed CUDA call, and takes its code out of the thread's last-error slot.
-NCCLPP_COLD inline fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                                    const error_context& context) {
-  fault made{fault_kind::cuda, heading(context), context};
-  made.code = code;
-  made.message += text(call, " failed");
-  if (context.device >= 0) made.message += text(" on GPU ", context.device);
-  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
-                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
-  (void)cuda.cudaGetLastError();
-  return made;
-}
+NCCLPP_COLD fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                             const error_context& context);
 
-NCCLPP_COLD inline fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
-                                    std::string_view call, const error_context& context) {
-  fault made{fault_kind::nccl, heading(context), context};
-  made.code = code;
-  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
-  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
-    made.detail = trimmed({warning, strnlen(warning, 1023)});
-  }
-  made.message +=
-      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
-  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", made.detail);
-  return made;
-}
+NCCLPP_COLD fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
+                             const error_context& context);
+
+[[noreturn]] NCCLPP_COLD void throw_error(const cuda_table& cuda, cudaError_t code,
+                                          const char* call, const error_context& context);
+
+[[noreturn]] NCCLPP_COLD void throw_error(const nccl_table& nccl, ncclResult_t code,
+                                          const char* call, const error_context& context);
 
 inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
                   const error_context& context) {
-  if (code != cudaSuccess) throw_fault(cuda_fault(cuda, code, call, context));
+  if (code != cudaSuccess) throw_error(cuda, code, call, context);
 }
 
 inline void check(const nccl_table& nccl, ncclResult_t code, const char* call,
                   const error_context& context) {
-  if (code != ncclSuccess) throw_fault(nccl_fault(nccl, code, call, context));
+  if (code != ncclSuccess) throw_error(nccl, code, call, context);
 }
 
 /// For a call whose failure is tolerated: says whether it worked, and leaves no error behind.
@@ -895,33 +762,13 @@ inline constexpr int windows = 22700;
 inline constexpr int all_to_all = 22800;  // also gather and scatter
 }  // namespace since
 
-inline void require_nccl(int needed, int found, std::string_view feature,
-                         const error_context& context) {
-  if (found >= needed) return;
-  refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
-                            " or later, and found ", nccl_version_text(found));
-}
+void require_nccl(int needed, int found, std::string_view feature, const error_context& context);
 
 /// The version of the NCCL in use. Whatever needs NCCL starts here.
-inline int open_nccl(const nccl_table& nccl, const error_context& context) {
-  if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
-  int version = 0;
-  NCCLPP_CALL(nccl, context, ncclGetVersion, &version);
-  require_nccl(since::supported, version, "ncclpp", context);
-  return version;
-}
+int open_nccl(const nccl_table& nccl, const error_context& context);
 
 /// What a failed init ends with.
-NCCLPP_COLD inline std::string versions_in_use(const api_table& api, int nccl_version) {
-  int runtime = 0;
-  int driver = 0;
-  succeeded(api, api.cudaRuntimeGetVersion(&runtime));
-  succeeded(api, api.cudaDriverGetVersion(&driver));
-  return text("In use: NCCL ", nccl_version_text(nccl_version), " (built with ",
-              nccl_version_text(NCCL_VERSION_CODE), "), CUDA runtime ", cuda_version_text(runtime),
-              ", a driver for CUDA ", cuda_version_text(driver),
-              ". Run ncclpp-doctor to check this node.");
-}
+NCCLPP_COLD std::string versions_in_use(const api_table& api, int nccl_version);
 
 }  // namespace detail
 
@@ -932,6 +779,30 @@ template <class Api = linked_api>
   return detail::open_nccl(detail::api_of<Api>, {"nccl_version", where});
 }
 
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/byte_range.hpp ----
+
+#include <cstddef>
+#include <cstdint>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct byte_range {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  byte_range() = default;
+  byte_range(const void* data, std::size_t bytes) noexcept
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+
+  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
+    return begin < other.end && other.begin < end && begin < end && other.begin < other.end;
+  }
+};
+
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/core/datatype.hpp ----
@@ -1087,12 +958,115 @@ struct access {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/core/process.hpp ----
+
+/// \file
+/// Living in somebody else's process: forks and scopes.
+
+#include <pthread.h>
+
+#include <atomic>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_SHARED inline std::atomic<bool> forked_flag{false};
+
+/// Whether this is a child of a process that owned CUDA resources. They are the parent's: CUDA
+/// does not work here, our threads are gone and our locks may be held, so owners release nothing.
+inline bool in_forked_child() noexcept { return forked_flag.load(std::memory_order_relaxed); }
+
+/// Called by whatever first comes to own a CUDA resource.
+inline void watch_for_fork() noexcept {
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { forked_flag.store(true); });
+}
+
+/// Runs a function when the scope ends.
+template <class Function>
+class at_scope_exit {
+ public:
+  explicit at_scope_exit(Function function) : function_(std::move(function)) {}
+  at_scope_exit(const at_scope_exit&) = delete;
+  at_scope_exit& operator=(const at_scope_exit&) = delete;
+  ~at_scope_exit() { function_(); }
+
+ private:
+  Function function_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/open_scopes.hpp ----
+
+/// \file
+/// The group and the capture that a thread has open, which owners must not be released under.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <new>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class release_list;
+
+struct open_scopes {
+  release_list* group = nullptr;    ///< The outermost open group.
+  release_list* capture = nullptr;  ///< The graph that `capture` is making.
+  bool in_failure_handler = false;
+  /// While it waits for the GPU: how many failures had been forgotten when it began.
+  std::uint64_t waiting_since = ~std::uint64_t{0};
+};
+
+// Trivial, so that it is still there when statics are destroyed.
+NCCLPP_SHARED inline thread_local open_scopes thread_scopes;
+
+/// Adds to the releases of the open group, or else of the open capture.
+void bequeath(std::function<void()> release);
+
+/// What every owner's destructor does with its resource. Work recorded in an open group has not
+/// reached the GPU yet, and work in a capture runs for as long as its graph lives, so either one
+/// inherits the release. `release` must be copyable and must not throw.
+template <class Release>
+void release_when_unused(const Release& release) noexcept {
+  if (in_forked_child()) return;
+  if (thread_scopes.group == nullptr && thread_scopes.capture == nullptr) return release();
+  try {
+    bequeath(release);
+  } catch (const std::bad_alloc&) {
+    // A leak is the lesser harm.
+  }
+}
+
+/// Lets go of shared state in the same way. A forked child keeps its share for ever.
+void drop_when_unused(std::shared_ptr<const void> state) noexcept;
+
+void refuse_inside_group(const error_context& context);
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/stream_id.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// CUDA's id of a stream. Unlike a handle, it is never reused.
+using stream_id = unsigned long long;
+inline constexpr stream_id unknown_stream = ~stream_id{0};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/core/timeout.hpp ----
 
 #include <chrono>
-#include <cstdlib>
 #include <optional>
-#include <string>
+#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -1115,64 +1089,3762 @@ inline milliseconds elapsed_since(clock::time_point start) noexcept {
 }
 
 /// Reads "90", "90s", "1.5min" or "500ms", in any case, with spaces around number and unit.
-inline std::optional<milliseconds> parse_duration(std::string_view raw) {
-  raw = trimmed(raw);
-  double value = 0;
-  double scale = 1;
-  bool fraction = false;
-  for (; !raw.empty(); raw.remove_prefix(1)) {
-    if (raw.front() == '.' && !fraction) {
-      fraction = true;
-    } else if (raw.front() >= '0' && raw.front() <= '9') {
-      value = value * 10 + (raw.front() - '0');
-      if (fraction) scale *= 10;
-    } else {
-      break;
-    }
-  }
-  std::string unit{trimmed(raw)};
-  for (char& letter : unit) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  const double unit_ms = unit.empty() || unit == "s" ? 1e3 : unit == "min" ? 6e4 : unit == "ms";
-  const double total = value * unit_ms / scale;
-  if (!(total >= 1)) return std::nullopt;  // no digits, no such unit, or zero
-  return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
-}
-
-/// The default for a deadline, or nothing if the variable holds nonsense.
-inline std::optional<milliseconds> timeout_from(const char* variable) {
-  const char* const value = std::getenv(variable);
-  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
-  return parse_duration(value);
-}
+std::optional<milliseconds> parse_duration(std::string_view raw);
 
 /// Never refuses, so that making an `options` cannot; making a communicator does.
-inline milliseconds default_timeout(const char* variable) {
-  return timeout_from(variable).value_or(std::chrono::minutes{10});
-}
+milliseconds default_timeout(const char* variable);
 
-inline void check_timeout_variables(const error_context& context) {
-  for (const char* variable : {"NCCLPP_TIMEOUT", "NCCLPP_CONNECT_TIMEOUT"}) {
-    if (timeout_from(variable)) continue;
-    refuse(context, variable, " is \"", trimmed(std::getenv(variable)),
-           "\", which is not a positive duration such as 90, 90s, 1.5min or 500ms");
+void check_timeout_variables(const error_context& context);
+
+void check_timeout(milliseconds limit, const error_context& context);
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/device.hpp ----
+
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Throws an error that says what to do if there is no driver or no GPU.
+int count_devices(const cuda_table& cuda, error_context context);
+
+void check_device(const cuda_table& cuda, int index, const error_context& context);
+
+std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context);
+
+}  // namespace detail
+
+/// A GPU, by its index in this process. Only a name: it is checked when it is used.
+class device {
+ public:
+  /// The GPU of that index.
+  constexpr explicit device(int index) noexcept : index_(index) {}
+
+  /// The index that CUDA knows it by.
+  [[nodiscard]] constexpr int index() const noexcept { return index_; }
+
+  /// The number of GPUs that this process sees: 0 if there is none, or no driver. Throws
+  /// cuda_error if the driver is too old or broken.
+  template <class Api = linked_api>
+  [[nodiscard]] static int count(call_site where = call_site::current()) {
+    const detail::cuda_table& cuda = detail::cuda_of<Api>;
+    int found = 0;
+    int driver = 0;
+    const cudaError_t code = cuda.cudaGetDeviceCount(&found);
+    if (detail::succeeded(cuda, code)) return found;
+    detail::succeeded(cuda, cuda.cudaDriverGetVersion(&driver));
+    if (code == cudaErrorNoDevice || driver == 0) return 0;
+    detail::throw_fault(detail::cuda_fault(cuda, code, "cudaGetDeviceCount", {"count", where}));
   }
+
+  /// The calling thread's current GPU. Throws cuda_error.
+  template <class Api = linked_api>
+  [[nodiscard]] static device current(call_site where = call_site::current()) {
+    int index = 0;
+    NCCLPP_CALL(detail::cuda_of<Api>, (error_context{"current", where}), cudaGetDevice, &index);
+    return device{index};
+  }
+
+  /// One of its attributes. Makes no context. Throws usage_error or cuda_error.
+  template <class Api = linked_api>
+  [[nodiscard]] int attribute(cudaDeviceAttr which, call_site where = call_site::current()) const {
+    const error_context context{"attribute", where, -1, index_};
+    detail::check_device(detail::cuda_of<Api>, index_, context);
+    int value = 0;
+    NCCLPP_CALL(detail::cuda_of<Api>, context, cudaDeviceGetAttribute, &value, which, index_);
+    return value;
+  }
+
+  /// Its PCI address, such as "0000:1C:00.0". Makes no context. Throws usage_error or cuda_error.
+  template <class Api = linked_api>
+  [[nodiscard]] std::string bus_id(call_site where = call_site::current()) const {
+    return detail::bus_id_of(detail::cuda_of<Api>, index_, {"bus_id", where, -1, index_});
+  }
+
+  /// \cond
+  friend constexpr bool operator==(device a, device b) noexcept { return a.index_ == b.index_; }
+  friend constexpr bool operator!=(device a, device b) noexcept { return a.index_ != b.index_; }
+  friend constexpr bool operator<(device a, device b) noexcept { return a.index_ < b.index_; }
+  /// \endcond
+
+ private:
+  int index_;
+};
+
+/// Some GPUs, in order. Converts from a braced list or a vector of `int` or `device`.
+class device_list {
+ public:
+  /// \cond
+  device_list() = default;
+  device_list(std::initializer_list<device> devices) : devices_(devices) {}
+  device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
+  device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
+  device_list(const std::vector<int>& indices) {
+    for (const int index : indices) devices_.emplace_back(index);
+  }
+  /// \endcond
+
+  /// Every GPU that this process sees. Throws cuda_error, with advice, if there is none.
+  template <class Api = linked_api>
+  [[nodiscard]] static device_list all(call_site where = call_site::current()) {
+    const int count = detail::count_devices(detail::cuda_of<Api>, {"device_list::all", where});
+    std::vector<device> devices;
+    devices.reserve(static_cast<std::size_t>(count));
+    for (int index = 0; index < count; ++index) devices.emplace_back(index);
+    return devices;
+  }
+
+  /// @{
+  /// As for a vector.
+  [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
+  [[nodiscard]] bool empty() const noexcept { return devices_.empty(); }
+  [[nodiscard]] device operator[](std::size_t i) const noexcept { return devices_[i]; }
+  [[nodiscard]] auto begin() const noexcept { return devices_.begin(); }
+  [[nodiscard]] auto end() const noexcept { return devices_.end(); }
+  /// @}
+
+ private:
+  std::vector<device> devices_;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/device_guard.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Makes one GPU after another current, and restores the thread's own at the end.
+class device_scope {
+ public:
+  explicit device_scope(const cuda_table& cuda) noexcept : cuda_(cuda) {}
+  /// Leaves the thread as it is if `index` is negative.
+  device_scope(const cuda_table& cuda, int index, const error_context& context)
+      : device_scope(cuda) {
+    if (index >= 0) enter(index, context);
+  }
+  /// For a GPU that the program named, which may not exist.
+  device_scope(const cuda_table& cuda, device target, const error_context& context)
+      : device_scope(cuda) {
+    if (target.index() < 0) check_device(cuda, target.index(), context);
+    enter(target.index(), context);
+  }
+  device_scope(const device_scope&) = delete;
+  device_scope& operator=(const device_scope&) = delete;
+
+  ~device_scope() {
+    if (unbound_) {
+      unbind();
+    } else if (current_ != previous_) {
+      succeeded(cuda_, cuda_.cudaSetDevice(previous_));
+    }
+  }
+
+  void enter(int index, const error_context& context) {
+    if (const cudaError_t code = try_enter(index)) cannot_enter(index, code, context);
+  }
+
+  /// For a caller who knows which GPU is current, before it enters any.
+  void assume(int index) noexcept { previous_ = current_ = index; }
+
+  [[nodiscard]] cudaError_t try_enter(int index) noexcept {
+    if (previous_ < 0) {
+      int found = 0;
+      if (const cudaError_t code = cuda_.cudaGetDevice(&found)) return code;
+      previous_ = current_ = found;
+    }
+    return index == current_ ? cudaSuccess : change_to(index);
+  }
+
+  /// After code that may have left any GPU current: the program's, or an NCCL call that failed.
+  void resync() noexcept {
+    if (previous_ >= 0) succeeded(cuda_, cuda_.cudaGetDevice(&current_));
+  }
+
+ private:
+  [[noreturn]] NCCLPP_COLD void cannot_enter(int index, cudaError_t code,
+                                             const error_context& context) const;
+  static void unbind() noexcept;
+  cudaError_t change_to(int index) noexcept;
+
+  const cuda_table& cuda_;
+  int previous_ = -1;
+  int current_ = -1;
+  bool unbound_ = false;
+};
+
+/// Lets this thread allocate, free and query while any thread captures, without harm to the
+/// capture. Enter the GPU first: the exchange can make a context.
+class relaxed_capture {
+ public:
+  explicit relaxed_capture(const cuda_table& cuda) noexcept
+      : cuda_(cuda), entered_(succeeded(cuda, cuda.cudaThreadExchangeStreamCaptureMode(&mode_))) {}
+  relaxed_capture(const relaxed_capture&) = delete;
+  relaxed_capture& operator=(const relaxed_capture&) = delete;
+  ~relaxed_capture() {
+    if (entered_) succeeded(cuda_, cuda_.cudaThreadExchangeStreamCaptureMode(&mode_));
+  }
+
+ private:
+  const cuda_table& cuda_;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  bool entered_;
+};
+
+/// Runs a destructor's CUDA calls on their own GPU, or not at all once CUDA has shut down.
+template <class Release>
+void release_on(const cuda_table& cuda, int index, const Release& release) noexcept {
+  if (in_forked_child()) return;
+  device_scope scope{cuda};
+  if (index >= 0) {
+    const cudaError_t code = scope.try_enter(index);
+    // With UVA a release works from any GPU, so other errors are no reason to leak.
+    if (!succeeded(cuda, code) && code == cudaErrorCudartUnloading) return;
+  }
+  const relaxed_capture relaxed{cuda};
+  succeeded(cuda, release());
 }
 
-inline void check_timeout(milliseconds limit, const error_context& context) {
-  if (limit > milliseconds::zero()) return;
-  refuse(context, "a timeout must be positive, and this one is ", limit,
-         ". Use ncclpp::no_timeout to turn a deadline off");
+}  // namespace detail
+
+/// Makes a GPU current on this thread until the end of the scope. Restoring makes no context on a
+/// GPU that the thread had not used.
+template <class Api = linked_api>
+class basic_device_guard {
+ public:
+  /// Throws usage_error if there is no such GPU, and cuda_error.
+  explicit basic_device_guard(device target, call_site where = call_site::current())
+      : scope_(detail::cuda_of<Api>, target, {"device_guard", where, -1, target.index()}) {}
+
+  basic_device_guard(const basic_device_guard&) = delete;
+  basic_device_guard& operator=(const basic_device_guard&) = delete;
+
+  /// Restores the GPU even if the scope chose another with cudaSetDevice.
+  ~basic_device_guard() { scope_.resync(); }
+
+ private:
+  detail::device_scope scope_;
+};
+
+/// basic_device_guard for the linked libraries.
+using device_guard = basic_device_guard<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/stream_ref.hpp ----
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+template <class Api>
+class basic_event;
+
+namespace detail {
+
+/// A stream that ncclpp destroys. Whatever must use it later shares it or watches it.
+struct owned_stream : std::enable_shared_from_this<owned_stream> {
+  owned_stream(const cuda_table& table, int index) noexcept : cuda(table), device(index) {}
+  owned_stream(const owned_stream&) = delete;
+  owned_stream& operator=(const owned_stream&) = delete;
+  ~owned_stream();
+
+  const cuda_table& cuda;
+  const int device;
+  cudaStream_t handle = nullptr;
+  stream_id id = unknown_stream;
+  std::atomic<bool> released{false};  ///< The program has taken it, and may have destroyed it.
+};
+
+/// What is known of a stream.
+struct stream_info {
+  cudaStream_t handle = cudaStreamLegacy;
+  owned_stream* owner = nullptr;
+  stream_id id = unknown_stream;
+  int device = -1;
+
+  /// Whether the handle means another stream on each GPU or thread.
+  [[nodiscard]] bool is_implicit() const noexcept {
+    return handle == cudaStreamLegacy || handle == cudaStreamPerThread;
+  }
+
+  [[nodiscard]] const cuda_table& cuda() const noexcept {
+    return owner != nullptr ? owner->cuda : cuda_of<linked_api>;
+  }
+
+  /// Unknown during a capture, which the question would invalidate. For an implicit stream, the GPU
+  /// meant must be current.
+  [[nodiscard]] stream_id identify() const noexcept;
+};
+
+inline stream_info info_of(owned_stream& stream) noexcept {
+  return {stream.handle, &stream, stream.id, stream.device};
+}
+
+inline bool is_capturing(const cuda_table& cuda, cudaStream_t handle,
+                         const error_context& context) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  NCCLPP_CALL(cuda, context, cudaStreamIsCapturing, handle, &status);
+  return status != cudaStreamCaptureStatusNone;
+}
+
+/// Refuses a wait on the host that could never end, or would invalidate a capture.
+void check_waitable(const stream_info& stream, const error_context& context);
+
+/// Asks CUDA about a stream that the program owns.
+stream_info inspect(cudaStream_t handle) noexcept;
+
+/// A failure comes first: it is the cause of whatever CUDA has to say.
+void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
+                 const error_context& context);
+
+/// The GPU meant must be current.
+void synchronize(const stream_info& stream, const error_context& context);
+
+// Other libraries' streams, by their shape: cuda::stream_ref has get(), RMM's views have value().
+template <class T>
+auto foreign_stream(const T& stream, int) -> decltype(stream.get()) {
+  return stream.get();
+}
+template <class T>
+auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
+  return stream.value();
+}
+
+/// Whether a temporary `T` can be used without outliving what it refers to.
+template <class T>
+inline constexpr bool is_lvalue_or_view =
+    std::is_lvalue_reference_v<T> || std::is_trivially_destructible_v<std::remove_reference_t<T>>;
+
+}  // namespace detail
+
+/// A stream that somebody else owns. Cheap to copy, and usable from any thread.
+class stream_ref {
+ public:
+  /// Borrows `handle`, and asks CUDA about it once: keep the reference where speed matters. A null
+  /// handle is the legacy default stream, as it is to NCCL.
+  stream_ref(cudaStream_t handle) noexcept : state_(detail::inspect(handle)) {}
+
+  /// Borrows another library's stream: anything whose get() or value() is a cudaStream_t.
+  template <class Stream,
+            class Handle = decltype(detail::foreign_stream(std::declval<Stream>(), 0)),
+            std::enable_if_t<std::is_same_v<std::decay_t<Handle>, cudaStream_t> &&
+                                 detail::is_lvalue_or_view<Stream>,
+                             int> = 0>
+  stream_ref(Stream&& stream) : stream_ref(detail::foreign_stream(stream, 0)) {}
+
+  /// A literal 0 is too easily a misplaced root. Write null_stream().
+  stream_ref(int) = delete;
+  /// Write null_stream().
+  stream_ref(std::nullptr_t) = delete;
+
+  /// The legacy default stream of the GPU that it is used with, else of the current one.
+  [[nodiscard]] static stream_ref null_stream() noexcept { return cudaStreamLegacy; }
+  /// The calling thread's default stream on the GPU that it is used with, else on the current one.
+  [[nodiscard]] static stream_ref per_thread() noexcept { return cudaStreamPerThread; }
+
+  /// CUDA's handle.
+  [[nodiscard]] cudaStream_t native() const noexcept { return state_.handle; }
+
+  /// Its GPU. For a raw handle CUDA can tell only from 12.8 on, and not during capture.
+  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
+    return state_.device < 0 ? std::nullopt : std::optional{ncclpp::device{state_.device}};
+  }
+
+  /// Blocks until its work is done. Throws the failure of any communicator whose unfinished work
+  /// it carried or waited for, usage_error in a group or capture, and cuda_error.
+  void synchronize(call_site where = call_site::current()) const;
+
+  /// Whether its work is done. Does not block. Throws as synchronize() does.
+  [[nodiscard]] bool done(call_site where = call_site::current()) const;
+
+  /// Makes later work on this stream wait for what `other` holds now; the host does not wait. Works
+  /// across GPUs and in a capture. Throws cuda_error.
+  void wait_for(stream_ref other, call_site where = call_site::current()) const;
+
+  /// Makes later work on this stream wait for the event's last record. Throws cuda_error.
+  template <class Api>
+  void wait_for(const basic_event<Api>& event, call_site where = call_site::current()) const {
+    const error_context context{"wait_for", where, -1, state_.device};
+    const auto& recorded = event.checked(context);
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    follow(recorded.handle, recorded.stream, recorded.time, context);
+  }
+
+  /// Its priority; a lower number goes first. Throws cuda_error.
+  [[nodiscard]] int priority(call_site where = call_site::current()) const;
+
+  /// \cond
+  friend bool operator==(stream_ref a, stream_ref b) noexcept { return a.native() == b.native(); }
+  friend bool operator!=(stream_ref a, stream_ref b) noexcept { return a.native() != b.native(); }
+  /// \endcond
+
+ private:
+  friend detail::access;
+
+  explicit stream_ref(const detail::stream_info& info) noexcept : state_(info) {}
+
+  void follow(cudaEvent_t event, detail::stream_id source, detail::clock::time_point as_of,
+              const error_context& context) const;
+
+  detail::stream_info state_;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/memory_view.hpp ----
+
+/// \file
+/// What counts as a buffer, and the untyped form in which the checks see one.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The type of no_buffer.
+struct no_buffer_t {};
+/// Stands for an argument that this rank does not use, such as a broadcast's input off the root.
+inline constexpr no_buffer_t no_buffer{};
+
+class any_span;
+
+namespace detail {
+
+// A location is a GPU's index, or one of these.
+inline constexpr int anywhere = -1;  // pinned, managed or empty
+inline constexpr int moved_from = -2;
+
+inline std::size_t checked_bytes(std::size_t count, std::size_t element_size,
+                                 const error_context& context) {
+  std::ptrdiff_t bytes = 0;
+  if (__builtin_mul_overflow(count, element_size, &bytes)) {
+    refuse<size_error>(context, count, " elements of ", element_size, " bytes overflow a size");
+  }
+  return static_cast<std::size_t>(bytes);
+}
+
+inline void check_subrange(std::size_t offset, std::size_t count, std::size_t size,
+                           const error_context& context) {
+  if (offset <= size && count <= size - offset) return;
+  refuse<size_error>(context, count, " elements from offset ", offset, " do not fit in ", size);
+}
+
+/// Asks CUDA where memory is, and refuses what a collective cannot use.
+int locate(const void* data, std::size_t count, std::size_t element_size, std::size_t alignment,
+           const error_context& context);
+
+/// A buffer of any type.
+struct memory_view {
+  void* data = nullptr;
+  std::size_t size = 0;   ///< In the caller's elements.
+  std::size_t lanes = 1;  ///< Values of `type` in an element.
+  int location = anywhere;
+  datatype type = datatype::uint8;
+  reducible reductions = reducible::fully;
+  bool writable = true;
+  bool typed = false;  ///< False for no_buffer.
+
+  [[nodiscard]] std::size_t element_size() const noexcept { return lanes * size_of(type); }
+  [[nodiscard]] std::size_t bytes() const noexcept { return size * element_size(); }
+  [[nodiscard]] byte_range range() const noexcept { return {data, bytes()}; }
+  [[nodiscard]] void* at(std::size_t element) const noexcept {
+    return element == 0 ? data : static_cast<char*>(data) + element * element_size();
+  }
+};
+
+// data() gives a pointer, or in Thrust something whose get() does.
+template <class T>
+T* raw_pointer(T* pointer) noexcept {
+  return pointer;
+}
+template <class Fancy>
+auto raw_pointer(const Fancy& pointer) noexcept -> decltype(raw_pointer(pointer.get())) {
+  return pointer.get();
+}
+
+template <class B>
+using plain = std::remove_cv_t<std::remove_reference_t<B>>;
+
+template <class B>
+using pointee = std::remove_pointer_t<decltype(raw_pointer(std::declval<B&>().data()))>;
+
+/// The element of any_span and no_buffer, which goes with every other.
+struct any_element {};
+
+template <class B, class = void>
+struct buffer_traits {};
+
+template <class B>
+struct buffer_traits<B, std::void_t<pointee<B>, decltype(std::declval<B&>().size())>> {
+  static constexpr bool writable = !std::is_const_v<pointee<B>>;
+  using element = std::conditional_t<
+      std::is_same_v<plain<B>, any_span>, any_element,
+      std::conditional_t<std::is_void_v<pointee<B>>, std::byte, std::remove_cv_t<pointee<B>>>>;
+};
+
+template <class B>
+struct buffer_traits<B, std::enable_if_t<std::is_same_v<plain<B>, no_buffer_t>>> {
+  static constexpr bool writable = true;
+  using element = any_element;
+};
+
+template <class B>
+using element_of = typename buffer_traits<B>::element;
+
+/// Constrains a template parameter to buffers.
+template <class B>
+using if_buffer = std::enable_if_t<sizeof(element_of<B>) != 0, int>;
+
+template <class B, class = void>
+inline constexpr bool knows_location = false;
+template <class B>
+inline constexpr bool
+    knows_location<B, std::void_t<decltype(access::location(std::declval<B&>()))>> = true;
+
+template <class B>
+constexpr void check_input() noexcept {
+  static_assert(is_lvalue_or_view<B>,
+                "ncclpp: a temporary that owns memory would be freed while the GPU still uses it; "
+                "keep it in a variable");
+  static_assert(is_element<element_of<B>>, "ncclpp: the element type must be trivially copyable");
+}
+
+template <class B>
+constexpr void check_output() noexcept {
+  check_input<B>();
+  static_assert(buffer_traits<B>::writable, "ncclpp: the output buffer is const");
+}
+
+template <class In, class Out>
+constexpr void check_input_and_output() noexcept {
+  check_input<In>();
+  check_output<Out>();
+  static_assert(std::is_same_v<element_of<In>, element_of<Out>> ||
+                    std::is_same_v<element_of<In>, any_element> ||
+                    std::is_same_v<element_of<Out>, any_element>,
+                "ncclpp: the input and the output have different element types");
+}
+
+template <class T>
+memory_view view_of_elements(const T* data, std::size_t size) noexcept {
+  using traits = datatype_traits<T>;
+  static_assert(traits::lanes * size_of(traits::type) == sizeof(T),
+                "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
+  return {const_cast<T*>(data), size, traits::lanes, anywhere, traits::type,
+          traits::reductions,   true, true};
+}
+
+/// The view of a buffer whose location does not matter or is known.
+template <class B>
+memory_view unlocated_view(B& buffer) noexcept {
+  memory_view view;
+  if constexpr (std::is_same_v<plain<B>, any_span>) {
+    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
+            buffer.reductions(), buffer.writable(), true};
+  } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
+    view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
+                            static_cast<std::size_t>(buffer.size()));
+  }
+  if constexpr (knows_location<B>) view.location = access::location(buffer);
+  return view;
+}
+
+/// Another library's buffer costs a pointer query.
+template <class B>
+memory_view view_of(B& buffer, const error_context& context) {
+  memory_view view = unlocated_view(buffer);
+  if constexpr (!knows_location<B>) {
+    view.location = locate(view.data, view.size, view.element_size(), size_of(view.type), context);
+  }
+  return view;
+}
+
+inline void check_not_moved(int location, const char* role, const error_context& context) {
+  if (location == moved_from) refuse(context, role, " was moved from or released");
+}
+
+/// What static_assert cannot see in an any_span.
+inline void check_compatible(const memory_view& in, const memory_view& out,
+                             const error_context& context) {
+  if (!out.writable) refuse(context, "the output span was made from a pointer to const");
+  if (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes)) return;
+  refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
+         out.lanes, " x ", name_of(out.type));
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/process.hpp ----
+// ---- ncclpp/cuda/copy.hpp ----
+
+#include <type_traits>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
+                 const error_context& context);
+
+void zero_memory(const memory_view& out, const stream_info& stream, const error_context& context);
+
+/// Copies to the host, waits, and makes sure that what arrived is not garbage.
+void read_back(const memory_view& in, void* host, const stream_info& stream,
+               const error_context& context);
+
+template <class T>
+std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
+  const error_context context{"to_host", where, -1, in.location};
+  // A vector<bool> has no array to copy into.
+  std::vector<std::conditional_t<std::is_same_v<T, bool>, unsigned char, T>> host(in.size);
+  read_back(in, host.data(), stream, context);
+  if constexpr (std::is_same_v<T, bool>) {
+    return std::vector<bool>(host.begin(), host.end());
+  } else {
+    return host;
+  }
+}
+
+}  // namespace detail
+
+/// Enqueues a copy between buffers of one size and type, each on the host or on any GPU. Anything
+/// with data() and size() will do, a std::vector too; keep both alive until the stream is done.
+/// Throws size_error, overlap_error, cuda_error, and the failure of a communicator whose
+/// unfinished work the stream or the input carries. In a group it goes before the group's calls.
+template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+void copy(In&& in, Out&& out, stream_ref stream, call_site where = call_site::current()) {
+  detail::check_input_and_output<In, Out>();
+  detail::copy_memory(detail::unlocated_view(in), detail::unlocated_view(out),
+                      detail::access::state(stream), {"copy", where});
+}
+
+/// Enqueues setting every byte of a device buffer to 0. Throws usage_error and cuda_error.
+template <class Out, detail::if_buffer<Out> = 0>
+void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::current()) {
+  detail::check_output<Out>();
+  const error_context context{"fill_zero", where};
+  detail::zero_memory(detail::view_of(out, context), detail::access::state(stream), context);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/device_span.hpp ----
+
+#include <cstddef>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A location that needs no query.
+struct known_location {
+  int value;
+};
+
+inline std::optional<device> device_at(int location) noexcept {
+  return location < 0 ? std::nullopt : std::optional{device{location}};
+}
+
+}  // namespace detail
+
+/// Elements that a GPU can reach and somebody else owns: device, pinned or managed memory. It asks
+/// CUDA about its pointer once, when it is made; copies and subspans cost nothing.
+template <class T>
+class device_span {
+ public:
+  /// `T` without const.
+  using value_type = std::remove_cv_t<T>;
+
+  /// An empty span.
+  device_span() noexcept = default;
+
+  /// Throws pointer_error for a null, misaligned or pageable pointer, and size_error on overflow.
+  device_span(T* data, std::size_t count, call_site where = call_site::current())
+      : data_(data),
+        size_(count),
+        location_(detail::locate(data, count, sizeof(T), alignof(T), {"device_span", where})) {}
+
+  /// Views a span or buffer of ncclpp's, or anything else with data() and size(), which costs a
+  /// query. Throws as above, and usage_error for a moved-from buffer.
+  template <class B,
+            std::enable_if_t<!std::is_same_v<detail::plain<B>, device_span> &&
+                                 std::is_convertible_v<detail::pointee<B> (*)[], T (*)[]> &&
+                                 detail::is_lvalue_or_view<B>,
+                             int> = 0>
+  device_span(B&& buffer, call_site where = call_site::current())
+      : data_(detail::raw_pointer(buffer.data())),
+        size_(static_cast<std::size_t>(buffer.size())),
+        location_(detail::view_of(buffer, {"device_span", where}).location) {
+    detail::check_not_moved(location_, "the buffer", {"device_span", where});
+  }
+
+  /// The first element. Not for the host to read, unless it is pinned or managed.
+  [[nodiscard]] T* data() const noexcept { return data_; }
+  /// The number of elements.
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  /// The number of bytes.
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
+  /// Whether it has no elements.
+  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
+  /// Its GPU, or nothing for pinned and managed memory, which every GPU may use.
+  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
+    return detail::device_at(location_);
+  }
+
+  /// `count` elements from `offset` on. Throws size_error if they are not all inside.
+  [[nodiscard]] device_span subspan(std::size_t offset, std::size_t count,
+                                    call_site where = call_site::current()) const {
+    detail::check_subrange(offset, count, size_, {"subspan", where});
+    return {detail::known_location{location_}, data_ + offset, count};
+  }
+
+  /// Part `index` of `parts` equal ones, such as a rank's share. Throws size_error unless the size
+  /// divides and there is such a part.
+  [[nodiscard]] device_span part(int index, int parts,
+                                 call_site where = call_site::current()) const {
+    if (index < 0 || index >= parts || size_ % static_cast<std::size_t>(parts) != 0) {
+      detail::refuse<size_error>({"part", where}, size_, " elements have no part ", index, " of ",
+                                 parts, " equal ones");
+    }
+    const std::size_t each = size_ / static_cast<std::size_t>(parts);
+    return subspan(each * static_cast<std::size_t>(index), each);
+  }
+
+  /// Waits for `stream` and returns a copy. Throws the failure of a communicator whose unfinished
+  /// work the stream or this memory carries, usage_error in a group or capture, and cuda_error.
+  [[nodiscard]] std::vector<value_type> to_host(stream_ref stream,
+                                                call_site where = call_site::current()) const {
+    return detail::to_vector<value_type>(detail::unlocated_view(*this),
+                                         detail::access::state(stream), where);
+  }
+
+ private:
+  friend detail::access;
+
+  device_span(detail::known_location location, T* data, std::size_t count) noexcept
+      : data_(data), size_(count), location_(location.value) {}
+
+  T* data_ = nullptr;
+  std::size_t size_ = 0;
+  int location_ = detail::anywhere;
+};
+
+/// \cond
+template <class B, detail::if_buffer<B> = 0>
+device_span(B&&) -> device_span<detail::pointee<B>>;
+/// \endcond
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/any_span.hpp ----
+
+#include <cstddef>
+#include <optional>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A device_span whose element type is known only at run time, as a tensor's is. What would not
+/// compile for a typed span is a usage_error for this one.
+class any_span {
+ public:
+  /// An empty span of bytes.
+  any_span() noexcept = default;
+
+  /// `count` values of `type`. Throws as device_span does, and usage_error for an unknown type.
+  any_span(void* data, std::size_t count, datatype type, call_site where = call_site::current())
+      : data_(data), size_(count), type_(type) {
+    const error_context context{"any_span", where};
+    if (size_of(type) == 0) detail::refuse(context, "no datatype ", static_cast<int>(type));
+    location_ = detail::locate(data, count, size_of(type), size_of(type), context);
+  }
+
+  /// The same, for use as an input only.
+  template <class T, std::enable_if_t<std::is_const_v<T>, int> = 0>
+  any_span(T* data, std::size_t count, datatype type, call_site where = call_site::current())
+      : any_span(const_cast<void*>(static_cast<const void*>(data)), count, type, where) {
+    writable_ = false;
+  }
+
+  /// Views a typed buffer as the values that it is made of. It takes only the reductions that the
+  /// buffer would.
+  template <class B, detail::if_buffer<B> = 0,
+            std::enable_if_t<!std::is_same_v<detail::element_of<B>, detail::any_element> &&
+                                 detail::is_lvalue_or_view<B>,
+                             int> = 0>
+  any_span(B&& buffer, call_site where = call_site::current()) {
+    const error_context context{"any_span", where};
+    const detail::memory_view view = detail::view_of(buffer, context);
+    detail::check_not_moved(view.location, "the buffer", context);
+    data_ = view.data;
+    size_ = view.size * view.lanes;
+    location_ = view.location;
+    type_ = view.type;
+    reductions_ = view.reductions;
+    writable_ = detail::buffer_traits<B>::writable;
+  }
+
+  /// The first value.
+  [[nodiscard]] void* data() const noexcept { return data_; }
+  /// The number of values.
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  /// The number of bytes.
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * size_of(type_); }
+  /// Whether it has no values.
+  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
+  /// The type of its values.
+  [[nodiscard]] datatype type() const noexcept { return type_; }
+  /// The reductions that make sense for it.
+  [[nodiscard]] reducible reductions() const noexcept { return reductions_; }
+  /// Whether it may be an output.
+  [[nodiscard]] bool writable() const noexcept { return writable_; }
+  /// Its GPU, or nothing for pinned and managed memory.
+  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
+    return detail::device_at(location_);
+  }
+
+  /// `count` values from `offset` on. Throws size_error if they are not all inside.
+  [[nodiscard]] any_span subspan(std::size_t offset, std::size_t count,
+                                 call_site where = call_site::current()) const {
+    detail::check_subrange(offset, count, size_, {"subspan", where});
+    any_span part = *this;
+    part.data_ = static_cast<char*>(data_) + offset * size_of(type_);
+    part.size_ = count;
+    return part;
+  }
+
+ private:
+  friend detail::access;
+
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+  int location_ = detail::anywhere;
+  datatype type_ = datatype::uint8;
+  reducible reductions_ = reducible::fully;
+  bool writable_ = true;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/stream.hpp ----
+
+#include <memory>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Which stream's kernels a GPU starts first.
+enum class stream_priority { normal, high };
+
+namespace detail {
+
+/// A non-blocking stream. The GPU must be current.
+std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
+                                          const error_context& context);
+
+/// CUDA clamps a priority to the range that the GPU has.
+inline constexpr int highest_priority = -1024;
+
+}  // namespace detail
+
+/// Owns a stream that does not order itself against the default stream. Move-only. The destructor
+/// does not wait. Every use of a moved-from stream throws usage_error.
+template <class Api = linked_api>
+class basic_stream {
+ public:
+  /// Throws usage_error if there is no such GPU, and cuda_error.
+  explicit basic_stream(ncclpp::device on, stream_priority priority = stream_priority::normal,
+                        call_site where = call_site::current())
+      : basic_stream(on, priority == stream_priority::high ? detail::highest_priority : 0, where) {}
+
+  /// With one of CUDA's priorities: 0 is normal, and a lower number goes first.
+  basic_stream(ncclpp::device on, int priority, call_site where = call_site::current()) {
+    const error_context context{"stream", where, -1, on.index()};
+    const detail::device_scope scope{detail::cuda_of<Api>, on, context};
+    state_ = detail::make_stream(detail::cuda_of<Api>, on.index(), priority, context);
+  }
+
+  /// Takes over a stream on that GPU. Throws usage_error for a default stream or the wrong GPU.
+  [[nodiscard]] static basic_stream adopt(cudaStream_t handle, ncclpp::device on,
+                                          call_site where = call_site::current()) {
+    const error_context context{"stream::adopt", where, -1, on.index()};
+    const detail::device_scope scope{detail::cuda_of<Api>, on, context};
+    const detail::stream_info found = detail::inspect(handle);
+    if (found.is_implicit()) detail::refuse(context, "a default stream cannot be owned");
+    if (found.device >= 0 && found.device != on.index()) {
+      detail::refuse<device_mismatch_error>(context, "stream is on GPU ", found.device,
+                                            ", not on GPU ", on.index());
+    }
+    detail::watch_for_fork();
+    auto owned = std::make_shared<detail::owned_stream>(detail::cuda_of<Api>, on.index());
+    owned->handle = handle;
+    owned->id = found.id;
+    return basic_stream{std::move(owned)};
+  }
+
+  /// \cond
+  basic_stream(basic_stream&&) noexcept = default;
+  basic_stream& operator=(basic_stream&& other) noexcept {
+    basic_stream taken{std::move(other)};
+    state_.swap(taken.state_);
+    return *this;
+  }
+  ~basic_stream() { detail::drop_when_unused(std::move(state_)); }
+  /// \endcond
+
+  /// A reference, valid while this stream lives.
+  operator stream_ref() const& { return ref({"stream"}); }
+  /// A reference to a temporary would dangle.
+  operator stream_ref() const&& = delete;
+
+  /// CUDA's handle, or null if moved from.
+  [[nodiscard]] cudaStream_t native() const noexcept { return state_ ? state_->handle : nullptr; }
+
+  /// Gives the handle up to the caller, who must destroy it.
+  [[nodiscard]] cudaStream_t release() noexcept {
+    if (state_) state_->released = true;
+    return basic_stream{std::move(*this)}.native();
+  }
+
+  /// Its GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    return *ref({"device", where}).device();
+  }
+
+  /// @{
+  /// As for stream_ref.
+  void synchronize(call_site where = call_site::current()) const {
+    ref({"synchronize", where}).synchronize(where);
+  }
+  [[nodiscard]] bool done(call_site where = call_site::current()) const {
+    return ref({"done", where}).done(where);
+  }
+  void wait_for(stream_ref other, call_site where = call_site::current()) const {
+    ref({"wait_for", where}).wait_for(other, where);
+  }
+  template <class EventApi>
+  void wait_for(const basic_event<EventApi>& event, call_site where = call_site::current()) const {
+    ref({"wait_for", where}).wait_for(event, where);
+  }
+  [[nodiscard]] int priority(call_site where = call_site::current()) const {
+    return ref({"priority", where}).priority(where);
+  }
+  /// @}
+
+ private:
+  explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept
+      : state_(std::move(state)) {}
+
+  [[nodiscard]] stream_ref ref(const error_context& context) const {
+    if (!state_) detail::refuse(context, "the stream was moved from or released");
+    return detail::access::construct<stream_ref>(detail::info_of(*state_));
+  }
+
+  std::shared_ptr<detail::owned_stream> state_;
+};
+
+/// basic_stream for the linked libraries.
+using stream = basic_stream<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/allocation.hpp ----
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Where a device_buffer's memory comes from.
+enum class memory_kind : std::uint8_t {
+  standard,  ///< cudaMalloc.
+  pool,      ///< The GPU's stream-ordered pool. Other GPUs need grant_pool_access to reach it.
+  nccl,      ///< ncclMemAlloc, which suits registration.
+};
+
+namespace detail {
+
+/// Device memory, and how to free it.
+struct allocation {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  int device = -1;
+  memory_kind kind = memory_kind::standard;
+  cudaStream_t stream = nullptr;  ///< For memory that is freed in a stream's order.
+  std::shared_ptr<owned_stream> keeps_stream = {};
+  bool captured = false;  ///< It is a node of a graph, as its freeing must be.
+
+  cudaError_t free_now(const api_table& api) const noexcept;
+
+  void free(const api_table& api) noexcept;
+};
+
+/// Memory that is ready on every stream, filled from `host` unless that is null.
+allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
+                    const void* host, const error_context& context);
+
+/// Pool memory that is allocated and freed in the order of `stream`.
+allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+                       error_context context);
+
+/// Page-locked memory that every GPU can reach. Null for no bytes.
+void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
+                      const error_context& context);
+
+/// The GPU through whose context `data` was pinned. Refuses any other memory.
+int pinned_through(const cuda_table& cuda, const void* data, const error_context& context);
+
+void free_pinned(const cuda_table& cuda, int through, void* data, std::size_t bytes) noexcept;
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/device_buffer.hpp ----
+
+#include <cstddef>
+#include <initializer_list>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Owns an array in one GPU's memory. Move-only; a moved-from buffer is refused with usage_error.
+/// The constructors throw out_of_memory_error, size_error, usage_error for a GPU that does not
+/// exist, and cuda_error. The destructor waits for the GPU, as cudaFree does, unless the buffer is
+/// stream-ordered or an exception is unwinding past a busy communicator.
+template <class T, class Api = linked_api>
+class device_buffer {
+  static_assert(detail::is_element<T> && !std::is_const_v<T>,
+                "ncclpp: the element type must be trivially copyable and not const");
+
+ public:
+  /// `T`.
+  using value_type = T;
+
+  /// An empty buffer on no GPU.
+  device_buffer() noexcept = default;
+
+  /// `count` uninitialised elements, ready for use on any stream.
+  device_buffer(ncclpp::device on, std::size_t count, memory_kind kind = memory_kind::standard,
+                call_site where = call_site::current())
+      : device_buffer(allocate(on, count, kind, nullptr, where)) {}
+
+  /// A copy of `host`, ready for use on any stream.
+  device_buffer(ncclpp::device on, const std::vector<T>& host,
+                memory_kind kind = memory_kind::standard, call_site where = call_site::current())
+      : device_buffer(allocate(on, host.size(), kind, contiguous(host).data(), where)) {}
+
+  /// A copy of `values`, ready for use on any stream.
+  device_buffer(ncclpp::device on, std::initializer_list<T> values,
+                memory_kind kind = memory_kind::standard, call_site where = call_site::current())
+      : device_buffer(allocate(on, values.size(), kind, values.begin(), where)) {}
+
+  /// `count` uninitialised elements from the pool, allocated and freed in the order of `stream`
+  /// without waiting. Other streams must wait for it, and it for them. A raw stream must outlive
+  /// the buffer.
+  device_buffer(stream_ref stream, std::size_t count, call_site where = call_site::current())
+      : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
+                                          bytes_for(count, where), {"device_buffer", where})) {}
+
+  /// Takes over memory of that kind. Throws pointer_error unless it is device memory.
+  [[nodiscard]] static device_buffer adopt(T* data, std::size_t count,
+                                           memory_kind kind = memory_kind::standard,
+                                           call_site where = call_site::current()) {
+    const error_context context{"device_buffer::adopt", where};
+    if (data == nullptr && count == 0) return {};
+    const int on = detail::locate(data, count == 0 ? 1 : count, sizeof(T), alignof(T), context);
+    if (on < 0) detail::refuse<pointer_error>(context, "the memory is pinned or managed");
+    detail::watch_for_fork();
+    return device_buffer{detail::allocation{data, count * sizeof(T), on, kind}};
+  }
+
+  /// \cond
+  device_buffer(device_buffer&& other) noexcept
+      : memory_(std::exchange(other.memory_, {})),
+        location_(std::exchange(other.location_, detail::moved_from)) {}
+  device_buffer& operator=(device_buffer&& other) noexcept {
+    device_buffer taken{std::move(other)};
+    std::swap(memory_, taken.memory_);
+    std::swap(location_, taken.location_);
+    return *this;
+  }
+  ~device_buffer() { memory_.free(api()); }
+  /// \endcond
+
+  /// @{
+  /// The elements, which the host cannot read.
+  [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.data); }
+  [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.data); }
+  [[nodiscard]] T* native() noexcept { return data(); }
+  [[nodiscard]] const T* native() const noexcept { return data(); }
+  [[nodiscard]] std::size_t size() const noexcept { return memory_.bytes / sizeof(T); }
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return memory_.bytes; }
+  [[nodiscard]] bool empty() const noexcept { return memory_.bytes == 0; }
+  /// @}
+
+  /// Where its memory came from.
+  [[nodiscard]] memory_kind kind() const noexcept { return memory_.kind; }
+
+  /// Its GPU. Throws usage_error if it has none.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    if (location_ < 0) detail::refuse({"device", where}, "the buffer is on no GPU");
+    return ncclpp::device{location_};
+  }
+
+  /// Gives the memory up to the caller, who must free it as kind() said.
+  [[nodiscard]] T* release() noexcept {
+    location_ = detail::moved_from;
+    return static_cast<T*>(std::exchange(memory_, {}).data);
+  }
+
+  /// @{
+  /// As for device_span.
+  /// A view of a temporary buffer does not compile.
+  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
+                                       call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.subspan(offset, count, where);
+  }
+  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
+                                             call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.subspan(offset, count, where);
+  }
+  void subspan(std::size_t, std::size_t) const&& = delete;
+  [[nodiscard]] device_span<T> part(int index, int parts,
+                                    call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.part(index, parts, where);
+  }
+  [[nodiscard]] device_span<const T> part(int index, int parts,
+                                          call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.part(index, parts, where);
+  }
+  void part(int, int) const&& = delete;
+  [[nodiscard]] std::vector<T> to_host(stream_ref stream,
+                                       call_site where = call_site::current()) const {
+    return detail::to_vector<T>(detail::unlocated_view(*this), detail::access::state(stream),
+                                where);
+  }
+  /// @}
+
+ private:
+  friend detail::access;
+
+  explicit device_buffer(detail::allocation memory) noexcept
+      : memory_(std::move(memory)), location_(memory_.device) {}
+
+  static const detail::api_table& api() noexcept { return detail::api_of<Api>; }
+
+  static std::size_t bytes_for(std::size_t count, call_site where) {
+    return detail::checked_bytes(count, sizeof(T), {"device_buffer", where});
+  }
+
+  static detail::allocation allocate(ncclpp::device on, std::size_t count, memory_kind kind,
+                                     const void* host, call_site where) {
+    return detail::allocate(api(), on, bytes_for(count, where), kind, host,
+                            {"device_buffer", where, -1, on.index()});
+  }
+
+  static decltype(auto) contiguous(const std::vector<T>& host) {
+    if constexpr (std::is_same_v<T, bool>) {
+      return std::vector<unsigned char>(host.begin(), host.end());
+    } else {
+      return (host);
+    }
+  }
+
+  detail::allocation memory_;
+  int location_ = detail::anywhere;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/event.hpp ----
+
+#include <chrono>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Whether an event can be timed, which makes it slower to record and wait for.
+enum class event_timing { off, on };
+
+namespace detail {
+
+/// An event, and what it last marked.
+struct event_state {
+  cudaEvent_t handle = nullptr;
+  int device = -1;
+  bool captured = false;
+  stream_id stream = unknown_stream;
+  clock::time_point time = {};
+};
+
+/// Whether CUDA's `question` finds the event reached. Throws the failure of the work before it.
+bool ask_event(const cuda_table& cuda, const event_state& event,
+               cudaError_t (*question)(cudaEvent_t), const char* name,
+               const error_context& context);
+
+}  // namespace detail
+
+/// Owns an event: a point in a stream that the host or another stream can wait for. Move-only.
+/// Every use of a moved-from event throws usage_error. One thread may record it at a time.
+template <class Api = linked_api>
+class basic_event {
+ public:
+  /// Throws usage_error if there is no such GPU, and cuda_error.
+  explicit basic_event(ncclpp::device on, event_timing timing = event_timing::off,
+                       call_site where = call_site::current()) {
+    const error_context context{"event", where, -1, on.index()};
+    const detail::device_scope scope{cuda(), on, context};
+    cudaEvent_t handle = nullptr;
+    NCCLPP_CALL(cuda(), context, cudaEventCreateWithFlags, &handle,
+                timing == event_timing::on ? cudaEventDefault : cudaEventDisableTiming);
+    *this = adopt(handle, on);
+  }
+
+  /// Takes over an event that was made on that GPU.
+  [[nodiscard]] static basic_event adopt(cudaEvent_t handle, ncclpp::device on) noexcept {
+    detail::watch_for_fork();
+    return basic_event{state{handle, on.index()}};
+  }
+
+  /// \cond
+  basic_event(basic_event&& other) noexcept : state_(std::exchange(other.state_, {})) {}
+  basic_event& operator=(basic_event&& other) noexcept {
+    basic_event taken{std::move(other)};
+    std::swap(state_, taken.state_);
+    return *this;
+  }
+  ~basic_event() {
+    if (state_.handle == nullptr) return;
+    detail::release_when_unused([handle = state_.handle, on = state_.device] {
+      detail::release_on(cuda(), on, [&] { return cuda().cudaEventDestroy(handle); });
+    });
+  }
+  /// \endcond
+
+  /// CUDA's handle, or null if moved from.
+  [[nodiscard]] cudaEvent_t native() const noexcept { return state_.handle; }
+  /// Gives the handle up to the caller, who must destroy it.
+  [[nodiscard]] cudaEvent_t release() noexcept { return std::exchange(state_, {}).handle; }
+  /// Its GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    return ncclpp::device{checked({"device", where}).device};
+  }
+
+  /// Marks the end of what `stream` holds now. Throws device_mismatch_error and cuda_error.
+  void record(stream_ref stream, call_site where = call_site::current()) {
+    const error_context context{"record", where, -1, state_.device};
+    const detail::stream_info& on = detail::access::state(stream);
+    const detail::device_scope scope{cuda(), checked(context).device, context};
+    if (on.device >= 0 && on.device != state_.device) {
+      detail::refuse<device_mismatch_error>(context, "stream is on GPU ", on.device,
+                                            ", event on GPU ", state_.device);
+    }
+    NCCLPP_CALL(cuda(), context, cudaEventRecord, state_.handle, on.handle);
+    state_.captured = detail::is_capturing(cuda(), on.handle, context);
+    state_.stream = state_.captured ? detail::unknown_stream : on.identify();
+    state_.time = detail::clock::now();
+  }
+
+  /// Blocks until the recorded work is done. Throws the failure of a communicator whose unfinished
+  /// work it follows, usage_error in a group or capture, and cuda_error.
+  void synchronize(call_site where = call_site::current()) const {
+    ask(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
+  }
+
+  /// Whether the recorded work is done. Does not block. Throws as synchronize() does.
+  [[nodiscard]] bool done(call_site where = call_site::current()) const {
+    return ask(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
+  }
+
+  /// Waits for both events, and gives the GPU's time from `start` to this one. Both need
+  /// event_timing::on. Throws as synchronize() does.
+  [[nodiscard]] std::chrono::duration<double> since(const basic_event& start,
+                                                    call_site where = call_site::current()) const {
+    start.synchronize(where);
+    synchronize(where);
+    const error_context context{"since", where, -1, state_.device};
+    const detail::device_scope scope{cuda(), state_.device, context};
+    float ms = 0;
+    NCCLPP_CALL(cuda(), context, cudaEventElapsedTime, &ms, start.state_.handle, state_.handle);
+    return std::chrono::duration<double, std::milli>{ms};
+  }
+
+ private:
+  friend stream_ref;
+
+  using state = detail::event_state;
+
+  explicit basic_event(const state& adopted) noexcept : state_(adopted) {}
+
+  static const detail::cuda_table& cuda() noexcept { return detail::cuda_of<Api>; }
+
+  const state& checked(const error_context& context) const {
+    if (state_.handle == nullptr) detail::refuse(context, "the event was moved from or released");
+    return state_;
+  }
+
+  bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
+    context.device = checked(context).device;
+    return detail::ask_event(cuda(), state_, question, name, context);
+  }
+
+  state state_;
+};
+
+/// basic_event for the linked libraries.
+using event = basic_event<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/function_ref.hpp ----
+
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Refers to a lambda for the length of a call, so that the function called need not be a template.
+template <class... Args>
+class function_ref {
+ public:
+  template <class Lambda, std::enable_if_t<!std::is_same_v<Lambda, function_ref>, int> = 0>
+  function_ref(const Lambda& lambda) noexcept
+      : lambda_(&lambda), call_([](const void* self, Args... args) {
+          (*static_cast<const Lambda*>(self))(args...);
+        }) {}
+
+  void operator()(Args... args) const { call_(lambda_, args...); }
+
+ private:
+  const void* lambda_;
+  void (*call_)(const void*, Args...);
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/graph.hpp ----
+
+#include <memory>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class graph_state;
+
+std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
+                                           function_ref<> body, call_site where);
+
+void launch_graph(graph_state& graph, const stream_ref& stream, call_site where);
+
+cudaGraphExec_t executable_of(graph_state& graph) noexcept;
+
+}  // namespace detail
+
+/// Owns a captured graph. Move-only. It may outlive the communicators that it captured, but then
+/// cannot be launched.
+template <class Api = linked_api>
+class basic_graph {
+ public:
+  /// \cond
+  basic_graph(basic_graph&&) noexcept = default;
+  basic_graph& operator=(basic_graph&& other) noexcept {
+    basic_graph taken{std::move(other)};
+    state_.swap(taken.state_);
+    return *this;
+  }
+  ~basic_graph() { detail::drop_when_unused(std::move(state_)); }
+  /// \endcond
+
+  /// Enqueues one replay, under the deadline of the communicators that it captured. Throws their
+  /// failure, usage_error if one is closed, device_mismatch_error and cuda_error. Thread-safe.
+  void launch(stream_ref stream, call_site where = call_site::current()) const {
+    if (!state_) detail::refuse({"graph::launch", where}, "the graph was moved from");
+    detail::launch_graph(*state_, stream, where);
+  }
+
+  /// CUDA's handle. Null if moved from, and once a captured communicator has failed or closed.
+  [[nodiscard]] cudaGraphExec_t native() const noexcept {
+    return state_ ? detail::executable_of(*state_) : nullptr;
+  }
+
+ private:
+  friend detail::access;
+
+  explicit basic_graph(std::shared_ptr<detail::graph_state> state) noexcept
+      : state_(std::move(state)) {}
+
+  std::shared_ptr<detail::graph_state> state_;
+};
+
+/// basic_graph for the linked libraries.
+using graph = basic_graph<>;
+
+/// Records what `body` puts on `stream`, and on streams that wait for it, instead of running it.
+/// The stream's GPU is current in `body`. If `body` throws, the capture is ended and dropped. An
+/// owner destroyed in `body` lives as long as the graph. Throws usage_error and cuda_error.
+template <class Api = linked_api, class Body>
+[[nodiscard]] basic_graph<Api> capture(stream_ref stream, Body&& body,
+                                       call_site where = call_site::current()) {
+  return detail::access::construct<basic_graph<Api>>(detail::capture_graph(
+      detail::cuda_of<Api>, detail::access::state(stream), [&] { std::forward<Body>(body)(); },
+      where));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/peer_access.hpp ----
 
 /// \file
-/// Living in somebody else's process: forks, exit and background threads.
+/// Peer access is one bit per ordered pair of GPUs, which NCCL and other libraries also set and
+/// rely on. So nothing here keeps a copy of it: the driver is asked every time.
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What enabling peer access found.
+enum class peer_state : std::uint8_t {
+  enabled,          ///< This call enabled it.
+  already_enabled,  ///< Somebody else came first, which is as good.
+  same_device,      ///< A GPU reaches its own memory.
+  unsupported,      ///< The pair cannot. Copies and collectives still work, by another way.
+};
+
+/// The enumerator's name, such as "already_enabled".
+constexpr const char* name_of(peer_state state) noexcept {
+  constexpr const char* names[] = {"enabled", "already_enabled", "same_device", "unsupported"};
+  return names[static_cast<std::size_t>(state)];
+}
+
+/// The outcome for one ordered pair of GPUs.
+struct peer_link {
+  device from;       ///< Whose kernels.
+  device to;         ///< Whose memory.
+  peer_state state;  ///< What was found.
+};
+
+/// Whether kernels on `from` could be given access to the memory of `to`. Makes no context. Throws
+/// usage_error for a GPU that does not exist, and cuda_error.
+template <class Api = linked_api>
+[[nodiscard]] bool can_access_peer(device from, device to, call_site where = call_site::current()) {
+  const detail::cuda_table& cuda = detail::cuda_of<Api>;
+  const error_context context{"peer access", where, -1, from.index()};
+  detail::check_device(cuda, from.index(), context);
+  detail::check_device(cuda, to.index(), context);
+  int capable = 1;
+  if (from != to) {
+    NCCLPP_CALL(cuda, context, cudaDeviceCanAccessPeer, &capable, from.index(), to.index());
+  }
+  return capable != 0;
+}
+
+/// Lets kernels on `from` reach the memory of `to`, in that direction only. Idempotent whoever came
+/// first, thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
+/// does not exist, and cuda_error, as at the limit on peers.
+template <class Api = linked_api>
+peer_state enable_peer_access(device from, device to, call_site where = call_site::current()) {
+  if (!can_access_peer<Api>(from, to, where)) return peer_state::unsupported;
+  if (from == to) return peer_state::same_device;
+  const detail::cuda_table& cuda = detail::cuda_of<Api>;
+  const error_context context{"enable_peer_access", where, -1, from.index()};
+  const detail::device_scope scope{cuda, from, context};
+  const detail::relaxed_capture relaxed{cuda};
+  const cudaError_t code = cuda.cudaDeviceEnablePeerAccess(to.index(), 0);
+  if (detail::succeeded(cuda, code)) return peer_state::enabled;
+  if (code == cudaErrorPeerAccessAlreadyEnabled) return peer_state::already_enabled;
+  if (code == cudaErrorPeerAccessUnsupported) return peer_state::unsupported;
+  detail::fault why =
+      detail::cuda_fault(cuda, code, detail::text("enabling access to GPU ", to.index()), context);
+  if (code == cudaErrorTooManyPeers) {
+    why.message +=
+        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
+        "enable only the pairs that the program needs";
+  }
+  detail::throw_fault(why);
+}
+
+/// Enables every ordered pair of different GPUs in the list, and returns what it found for each.
+template <class Api = linked_api>
+std::vector<peer_link> enable_peer_access(const device_list& devices,
+                                          call_site where = call_site::current()) {
+  std::vector<peer_link> links;
+  for (const device from : devices) {
+    for (const device to : devices) {
+      if (from != to) links.push_back({from, to, enable_peer_access<Api>(from, to, where)});
+    }
+  }
+  return links;
+}
+
+/// Lets `from` reach what is allocated from `pool`, which lives on `to`: pools ignore peer access.
+/// Idempotent and thread-safe. Throws as enable_peer_access does.
+template <class Api = linked_api>
+peer_state grant_pool_access(device from, device to, cudaMemPool_t pool,
+                             call_site where = call_site::current()) {
+  // An unused pool would accept an incapable peer, and fail its next allocation.
+  if (!can_access_peer<Api>(from, to, where)) return peer_state::unsupported;
+  if (from == to) return peer_state::same_device;
+  const detail::cuda_table& cuda = detail::cuda_of<Api>;
+  const error_context context{"grant_pool_access", where, -1, to.index()};
+  const detail::device_scope scope{cuda, to, context};
+  if (pool == nullptr) NCCLPP_CALL(cuda, context, cudaDeviceGetMemPool, &pool, to.index());
+  cudaMemAccessDesc grant{};
+  grant.location.type = cudaMemLocationTypeDevice;
+  grant.location.id = from.index();
+  NCCLPP_CALL(cuda, context, cudaMemPoolGetAccess, &grant.flags, pool, &grant.location);
+  if (grant.flags == cudaMemAccessFlagsProtReadWrite) return peer_state::already_enabled;
+  grant.flags = cudaMemAccessFlagsProtReadWrite;
+  NCCLPP_CALL(cuda, context, cudaMemPoolSetAccess, pool, &grant, std::size_t{1});
+  return peer_state::enabled;
+}
+
+/// The same for the current pool of `to`, which memory_kind::pool uses.
+template <class Api = linked_api>
+peer_state grant_pool_access(device from, device to, call_site where = call_site::current()) {
+  return grant_pool_access<Api>(from, to, nullptr, where);
+}
+
+/// What a peer_access does when it is destroyed.
+enum class on_exit : std::uint8_t {
+  keep,     ///< Leaves access on: NCCL may have come to rely on it meanwhile.
+  restore,  ///< Turns it off if, and only if, this object turned it on.
+};
+
+/// Enables peer access as enable_peer_access does, and remembers what it found. Move-only.
+template <class Api = linked_api>
+class basic_peer_access {
+ public:
+  /// Throws as enable_peer_access does.
+  basic_peer_access(device from, device to, ncclpp::on_exit exit = ncclpp::on_exit::keep,
+                    call_site where = call_site::current())
+      : link_{from, to, enable_peer_access<Api>(from, to, where)},
+        restores_(exit == ncclpp::on_exit::restore && link_.state == peer_state::enabled) {
+    detail::watch_for_fork();
+  }
+
+  /// \cond
+  basic_peer_access(basic_peer_access&& other) noexcept
+      : link_(other.link_), restores_(std::exchange(other.restores_, false)) {}
+  basic_peer_access& operator=(basic_peer_access&& other) noexcept {
+    basic_peer_access taken{std::move(other)};
+    std::swap(link_, taken.link_);
+    std::swap(restores_, taken.restores_);
+    return *this;
+  }
+  ~basic_peer_access() {
+    if (!restores_) return;
+    detail::release_when_unused([link = link_] {
+      const detail::cuda_table& cuda = detail::cuda_of<Api>;
+      detail::release_on(cuda, link.from.index(),
+                         [&] { return cuda.cudaDeviceDisablePeerAccess(link.to.index()); });
+    });
+  }
+  /// \endcond
+
+  /// What the constructor found.
+  [[nodiscard]] peer_state state() const noexcept { return link_.state; }
+  /// Whether kernels on the first GPU can reach the second's memory.
+  explicit operator bool() const noexcept { return link_.state != peer_state::unsupported; }
+
+ private:
+  peer_link link_;
+  bool restores_;
+};
+
+/// basic_peer_access for the linked libraries.
+using peer_access = basic_peer_access<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/pinned_buffer.hpp ----
+
+#include <algorithm>
+#include <cstddef>
+#include <initializer_list>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Owns an array in page-locked host memory, which the host, copies and every GPU's collectives
+/// can use. Move-only; a moved-from buffer is refused with usage_error. The constructors throw
+/// out_of_memory_error, size_error and cuda_error. The destructor waits as device_buffer's does.
+template <class T, class Api = linked_api>
+class pinned_buffer {
+  static_assert(detail::is_element<T> && !std::is_const_v<T>,
+                "ncclpp: the element type must be trivially copyable and not const");
+
+ public:
+  /// `T`.
+  using value_type = T;
+
+  /// An empty buffer.
+  pinned_buffer() noexcept = default;
+
+  /// `count` uninitialised elements. CUDA makes a context on the current GPU if it has none.
+  explicit pinned_buffer(std::size_t count, call_site where = call_site::current())
+      : pinned_buffer(device::current<Api>(where), count, where) {}
+
+  /// The same, through the context of the GPU given.
+  pinned_buffer(device through, std::size_t count, call_site where = call_site::current())
+      : device_(through.index()) {
+    const error_context context{"pinned_buffer", where, -1, device_};
+    const std::size_t bytes = detail::checked_bytes(count, sizeof(T), context);
+    data_ = static_cast<T*>(detail::allocate_pinned(cuda(), through, bytes, context));
+    size_ = count;
+  }
+
+  /// A copy of `host`.
+  explicit pinned_buffer(const std::vector<T>& host, call_site where = call_site::current())
+      : pinned_buffer(host.size(), where) {
+    std::copy(host.begin(), host.end(), data_);
+  }
+
+  /// Takes over memory from cudaHostAlloc or cudaMallocHost. Throws pointer_error for any other.
+  [[nodiscard]] static pinned_buffer adopt(T* data, std::size_t count,
+                                           call_site where = call_site::current()) {
+    pinned_buffer made;
+    if (data == nullptr && count == 0) return made;
+    made.device_ = detail::pinned_through(cuda(), data, {"pinned_buffer::adopt", where});
+    detail::watch_for_fork();
+    made.data_ = data;
+    made.size_ = count;
+    return made;
+  }
+
+  /// \cond
+  pinned_buffer(pinned_buffer&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)),
+        device_(other.device_),
+        location_(std::exchange(other.location_, detail::moved_from)) {}
+  pinned_buffer& operator=(pinned_buffer&& other) noexcept {
+    pinned_buffer taken{std::move(other)};
+    std::swap(data_, taken.data_);
+    std::swap(size_, taken.size_);
+    std::swap(device_, taken.device_);
+    std::swap(location_, taken.location_);
+    return *this;
+  }
+  ~pinned_buffer() {
+    if (data_ != nullptr) detail::free_pinned(cuda(), device_, data_, size_bytes());
+  }
+  /// \endcond
+
+  /// @{
+  /// As for a vector.
+  /// Wait for the streams that use the elements before touching them.
+  [[nodiscard]] T* data() noexcept { return data_; }
+  [[nodiscard]] const T* data() const noexcept { return data_; }
+  [[nodiscard]] T* native() noexcept { return data_; }
+  [[nodiscard]] const T* native() const noexcept { return data_; }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
+  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
+  [[nodiscard]] T& operator[](std::size_t i) noexcept { return data_[i]; }
+  [[nodiscard]] const T& operator[](std::size_t i) const noexcept { return data_[i]; }
+  [[nodiscard]] T* begin() noexcept { return data_; }
+  [[nodiscard]] const T* begin() const noexcept { return data_; }
+  [[nodiscard]] T* end() noexcept { return data_ + size_; }
+  [[nodiscard]] const T* end() const noexcept { return data_ + size_; }
+  /// @}
+
+  /// Gives the memory up to the caller, who must free it with cudaFreeHost.
+  [[nodiscard]] T* release() noexcept {
+    location_ = detail::moved_from;
+    size_ = 0;
+    return std::exchange(data_, nullptr);
+  }
+
+  /// @{
+  /// As for device_span.
+  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
+                                       call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.subspan(offset, count, where);
+  }
+  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
+                                             call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.subspan(offset, count, where);
+  }
+  void subspan(std::size_t, std::size_t) const&& = delete;
+  /// @}
+
+ private:
+  friend detail::access;
+
+  static const detail::cuda_table& cuda() noexcept { return detail::cuda_of<Api>; }
+
+  T* data_ = nullptr;
+  std::size_t size_ = 0;
+  int device_ = -1;
+  int location_ = detail::anywhere;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/color.hpp ----
+
+#include <nccl.h>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The colour of a rank that takes part in a split and joins no child.
+inline constexpr int no_color = NCCL_SPLIT_NOCOLOR;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/group.hpp ----
+
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+void make_group(const nccl_table& nccl, function_ref<> body, call_site where);
+
+}  // namespace detail
+
+/// Runs `body`, and then issues the calls that it made as one. A thread that drives several ranks
+/// needs this, and so do transfers that depend on each other. Groups nest, and belong to a thread.
+///
+/// Each call is checked where it is made. If `body` throws, none of its calls is issued and the
+/// communicators still work. An owner destroyed in `body` is released after the calls are issued.
+/// Raw NCCL calls in `body` join the group, but go first and cannot be cancelled. Waiting in `body`
+/// is a usage_error. Blocks and throws as its calls would.
+template <class Api = linked_api, class Body>
+void group(Body&& body, call_site where = call_site::current()) {
+  detail::make_group(
+      detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, where);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/shared_state.hpp ----
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct comm_state;
+
+/// All that a communicator's class holds, and knows nothing of.
+using shared_state = std::shared_ptr<comm_state>;
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/reduction_kind.hpp ----
+
+#include <cstdint>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Which reduction a call makes. The first five values are those of ncclRedOp_t.
+enum class reduction_kind : std::uint8_t { sum, prod, max, min, avg, premul_sum, none };
+
+/// The enumerator's name, such as "sum".
+constexpr std::string_view name_of(reduction_kind kind) noexcept {
+  constexpr std::string_view names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
+  return kind < reduction_kind::none ? names[static_cast<std::size_t>(kind)] : "none";
+}
+
+namespace detail {
+
+constexpr bool allows(reducible type, reduction_kind kind) noexcept {
+  const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
+  switch (type) {
+    case reducible::ordered:
+      return compares;
+    case reducible::additive:
+      return !compares && kind != reduction_kind::prod;
+    default:
+      return type == reducible::fully;
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/call_record.hpp ----
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What a recorded call did.
+enum class call_kind : std::uint8_t {
+  // Every rank makes these, in the same order.
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  gather,
+  scatter,
+  barrier,
+  all_gather_v,
+  all_to_all_v,
+  gather_v,
+  scatter_v,
+  reduce_scatter_v,
+  split,
+  register_window,
+  // Between two ranks.
+  send,
+  recv,
+  // Nothing that ranks must agree on.
+  graph_launch,
+  register_buffer,
+  deregister,
+  shrink,
+  init,
+  wait,
+  close,
+};
+
+namespace detail {
+// Not inside name_of, which would copy it on every call.
+// clang-format off
+inline constexpr const char* call_names[] = {
+    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
+    "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
+    "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
+    "register_buffer", "deregister", "shrink", "init", "wait", "close"};
+// clang-format on
+}  // namespace detail
+
+/// The enumerator's name, such as "all_reduce".
+constexpr const char* name_of(call_kind kind) noexcept {
+  return kind <= call_kind::close ? detail::call_names[static_cast<std::size_t>(kind)] : "unknown";
+}
+
+/// How far a recorded call got.
+enum class call_state : std::uint8_t {
+  issuing,    ///< The host is inside the call.
+  enqueued,   ///< It is on a stream, and was not yet seen to finish.
+  completed,  ///< It was seen to finish.
+  captured,   ///< It went into a graph.
+  failed,     ///< It had not finished when the communicator failed.
+};
+
+/// The enumerator's name, such as "enqueued".
+constexpr const char* name_of(call_state state) noexcept {
+  constexpr const char* names[] = {"issuing", "enqueued", "completed", "captured", "failed"};
+  return state <= call_state::failed ? names[static_cast<std::size_t>(state)] : "unknown";
+}
+
+/// One entry of the flight recorder.
+struct call_record {
+  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
+  /// on their own, so a collective has the same number on every rank. Other calls have 0.
+  std::uint64_t number = 0;
+  /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
+  std::size_t count = 0;
+  /// The caller's file and line.
+  call_site where = {};
+  /// When the call was made.
+  std::chrono::steady_clock::time_point time = {};
+  /// The root or the peer, or -1.
+  int peer = -1;
+  call_kind kind = call_kind::init;                 ///< What it did.
+  datatype type = datatype::uint8;                  ///< The type on the wire.
+  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
+  call_state state = call_state::issuing;           ///< How far it got.
+};
+
+namespace detail {
+
+constexpr bool is_collective(call_kind kind) noexcept { return kind < call_kind::send; }
+
+constexpr bool is_transfer(call_kind kind) noexcept {
+  return kind == call_kind::send || kind == call_kind::recv;
+}
+
+/// Whether each rank may pass a different count.
+constexpr bool is_uneven(call_kind kind) noexcept {
+  return kind >= call_kind::all_gather_v && kind <= call_kind::reduce_scatter_v;
+}
+
+/// "1024 x float32, sum, root 0", or nothing for a call without data.
+std::string describe_arguments(const call_record& call);
+
+}  // namespace detail
+
+/// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
+std::string to_string(const call_record& call);
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/call_request.hpp ----
+
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The optional last argument of a call: whatever converts to a stream_ref.
+class stream_choice {
+ public:
+  stream_choice() noexcept = default;
+  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
+  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
+
+  explicit operator bool() const noexcept { return given_; }
+  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
+
+ private:
+  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
+
+  stream_info stream_;
+  bool given_ = false;
+};
+
+/// A call as the program made it, its buffers apart. This is all that a member template knows of.
+struct call_request {
+  const shared_state& state;
+  call_kind kind;
+  const stream_choice& stream;
+  call_site where;
+  const char* operation = name_of(kind);
+
+  template <class B>
+  [[nodiscard]] memory_view view(B& buffer) const {
+    if constexpr (knows_location<B>) {
+      return unlocated_view(buffer);
+    } else {
+      return view_of(buffer, context());
+    }
+  }
+
+  /// Refuses an empty communicator.
+  [[nodiscard]] error_context context() const;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/history.hpp ----
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.
+class call_history {
+ public:
+  /// The version of both JSON forms. A later one only adds fields.
+  static constexpr int format_version = 1;
+
+  /// `failure` is the communicator's report, or empty.
+  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
+      : calls_(std::move(calls)),
+        failure_(std::move(failure)),
+        rank_(rank),
+        ranks_(ranks),
+        device_(device) {}
+
+  /// @{
+  /// As for a vector.
+  [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
+  [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
+  [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
+  [[nodiscard]] const call_record& front() const noexcept { return calls_.front(); }
+  [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
+  [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
+  [[nodiscard]] auto end() const noexcept { return calls_.end(); }
+  /// @}
+
+  /// The calls as a JSON document.
+  [[nodiscard]] std::string to_json() const;
+
+  /// The calls in Chrome's trace format, which Perfetto opens. Each is an instant, at the time that
+  /// the host made it, on a track for the rank.
+  [[nodiscard]] std::string to_trace() const;
+
+ private:
+  [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
+
+  [[nodiscard]] std::string header() const;
+
+  [[nodiscard]] std::string fields(const call_record& call) const;
+
+  std::vector<call_record> calls_;
+  std::string failure_;
+  int rank_;
+  int ranks_;
+  int device_;
+  std::chrono::steady_clock::time_point steady_now_ = std::chrono::steady_clock::now();
+  std::chrono::system_clock::time_point wall_now_ = std::chrono::system_clock::now();
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/control.hpp ----
+
+#include <chrono>
+#include <memory>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The member functions that communicators and references to them have in common, one family to a
+/// class. Not for use by name.
+///
+/// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
+/// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
+/// it (rank, size, device, stream, timeout, history) still answers after close().
+namespace members {
+
+/// Identity, waiting and failure.
+class control {
+ public:
+  /// This rank, from 0.
+  [[nodiscard]] int rank(call_site where = call_site::current()) const;
+
+  /// The number of ranks.
+  [[nodiscard]] int size(call_site where = call_site::current()) const;
+
+  /// This rank's GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const;
+
+  /// The stream of calls that name none. It does not order itself against the default stream, and
+  /// lives until the communicator is destroyed. A borrowed handle has none: usage_error.
+  [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const;
+
+  /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
+  /// destructor, and calls are no longer compared between ranks unless options::check_calls is set.
+  [[nodiscard]] ncclComm_t native(call_site where = call_site::current()) const;
+
+  /// Whether it refers to a communicator that has not been closed.
+  explicit operator bool() const noexcept;
+
+  /// Blocks until all that it has enqueued is done, on whatever stream. Throws its failure, and
+  /// usage_error in a group or capture, or on a borrowed handle.
+  void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
+
+  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
+  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
+    wait_for({}, timeout, where);
+  }
+
+  /// Blocks until all that is on `stream` is done, under the deadline. This also covers raw NCCL
+  /// calls and the program's own graphs. On a borrowed handle a timeout_error frees nothing.
+  void wait(stream_ref stream, call_site where = call_site::current()) const {
+    wait_for(stream, {}, where);
+  }
+
+  /// The same, with `timeout` in place of the communicator's.
+  void wait(stream_ref stream, std::chrono::milliseconds timeout,
+            call_site where = call_site::current()) const {
+    wait_for(stream, timeout, where);
+  }
+
+  /// Throws its failure, if it has failed. Does not wait for the GPU.
+  void check(call_site where = call_site::current()) const;
+
+  /// Whether it has failed. Never throws.
+  [[nodiscard]] bool failed() const noexcept;
+
+  /// Fails it with aborted_error, which wakes blocked callers and frees its kernels, and tells the
+  /// other ranks. Returns without waiting for that. Does nothing if it is empty, closed or has
+  /// failed. A borrowed handle is not ours to abort: usage_error.
+  void abort(call_site where = call_site::current()) const;
+
+  /// How long outstanding work may make no progress.
+  [[nodiscard]] std::chrono::milliseconds timeout(call_site where = call_site::current()) const;
+
+  /// Changes that, for outstanding work too. Throws usage_error unless it is positive.
+  void set_timeout(std::chrono::milliseconds timeout, call_site where = call_site::current()) const;
+
+  /// Changes how long a split or shrink may take. Throws usage_error on a borrowed handle.
+  void set_connect_timeout(std::chrono::milliseconds timeout,
+                           call_site where = call_site::current()) const;
+
+  /// Its latest calls. Works after a failure and after close(). Throws usage_error on a borrowed
+  /// handle, which records nothing.
+  [[nodiscard]] call_history history(call_site where = call_site::current()) const;
+
+ protected:
+  /// \cond
+  friend detail::access;
+
+  control() noexcept = default;
+  explicit control(detail::shared_state state) noexcept : state_(std::move(state)) {}
+
+  void wait_for(const detail::stream_choice& chosen, std::optional<std::chrono::milliseconds> limit,
+                call_site where) const;
+
+  detail::shared_state state_;
+  /// \endcond
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/factor.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The factor of a pre-multiplied sum: its bytes, or its address on the GPU.
+struct factor {
+  alignas(8) unsigned char bytes[8] = {};
+  bool on_device = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/reduction.hpp ----
+
+#include <cstring>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The type of `sum`, `prod`, `min`, `max` and `avg`, with which a call is checked as it compiles.
+template <reduction_kind Kind>
+struct reduction_tag {};
+
+inline constexpr reduction_tag<reduction_kind::sum> sum{};    ///< Integers wrap around.
+inline constexpr reduction_tag<reduction_kind::prod> prod{};  ///< Integers wrap around.
+inline constexpr reduction_tag<reduction_kind::min> min{};    ///< The least.
+inline constexpr reduction_tag<reduction_kind::max> max{};    ///< The greatest.
+inline constexpr reduction_tag<reduction_kind::avg> avg{};    ///< Integers round towards zero.
+
+/// A reduction chosen at run time. One that makes no sense for the type is a usage_error.
+class reduction {
+ public:
+  /// From `sum`, `prod`, `min`, `max` or `avg`.
+  template <reduction_kind Kind>
+  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {}
+
+  /// Which one it is.
+  [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }
+
+ private:
+  friend detail::access;
+
+  struct scaling {
+    detail::factor factor;
+    datatype type = datatype::uint8;
+    int location = detail::anywhere;
+  };
+
+  template <class T>
+  friend class premul_sum;
+  explicit reduction(const scaling& state) noexcept
+      : kind_(reduction_kind::premul_sum), state_(state) {}
+
+  reduction_kind kind_;
+  scaling state_;
+};
+
+/// A sum in which each rank first multiplies its input by a factor of its own, whose type must be
+/// the element's: `comm.all_reduce(x, premul_sum{0.25f})`. A plain value, tied to no communicator.
+template <class T>
+class premul_sum : public reduction {
+  static_assert(datatype_traits<T>::lanes == 1 &&
+                    detail::allows(datatype_traits<T>::reductions, reduction_kind::premul_sum),
+                "ncclpp: the factor of a premul_sum must be one of NCCL's number types");
+
+ public:
+  /// With a factor that the host knows.
+  explicit premul_sum(T factor) noexcept : reduction(make(&factor, sizeof factor, false, -1)) {}
+
+  /// With a factor that the GPU reads when the call runs. Throws size_error unless there is
+  /// exactly one.
+  explicit premul_sum(device_span<const T> factor, call_site where = call_site::current())
+      : reduction(make(address(factor, where).bytes, 8, true, detail::access::location(factor))) {}
+
+ private:
+  static scaling make(const void* bytes, std::size_t size, bool on_device, int location) noexcept {
+    scaling made{{{}, on_device}, datatype_of<T>, location};
+    std::memcpy(made.factor.bytes, bytes, size);
+    return made;
+  }
+
+  static detail::factor address(device_span<const T> factor, call_site where) {
+    if (factor.size() != 1) {
+      detail::refuse<size_error>({"premul_sum", where}, "needs one factor, not ", factor.size());
+    }
+    detail::factor made;
+    const void* const pointer = factor.data();
+    std::memcpy(made.bytes, &pointer, sizeof pointer);
+    return made;
+  }
+};
+
+/// \cond
+template <class B, detail::if_buffer<B> = 0>
+premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
+/// \endcond
+
+namespace detail {
+
+/// Constrains a template parameter to reductions.
+template <class Op>
+using if_reduction = std::enable_if_t<std::is_convertible_v<Op, reduction>, int>;
+
+template <class T>
+constexpr void check_reduction(const reduction* /*op*/) noexcept {
+  static_assert(std::is_same_v<T, any_element> || datatype_traits<T>::reductions != reducible::none,
+                "ncclpp: NCCL cannot reduce this element type; specialise ncclpp::datatype_traits "
+                "if it is made of one that NCCL can");
+}
+
+template <class T, reduction_kind Kind>
+constexpr void check_reduction(const reduction_tag<Kind>* /*op*/) noexcept {
+  check_reduction<T>(static_cast<const reduction*>(nullptr));
+  constexpr reducible allowed = datatype_traits<T>::reductions;
+  static_assert(allowed == reducible::none || allows(allowed, Kind),
+                "ncclpp: this reduction makes no sense for the element type");
+}
+
+template <class T, class Factor>
+constexpr void check_reduction(const premul_sum<Factor>* /*op*/) noexcept {
+  check_reduction<T>(static_cast<const reduction_tag<reduction_kind::premul_sum>*>(nullptr));
+  static_assert(std::is_same_v<T, any_element> || datatype_of<T> == datatype_of<Factor>,
+                "ncclpp: the factor of a premul_sum must have the element's type");
+}
+
+/// All that can be checked of a reducing call as it compiles.
+template <class In, class Out, class Op>
+constexpr void check_reducing_call() noexcept {
+  check_input_and_output<In, Out>();
+  check_reduction<element_of<In>>(static_cast<const Op*>(nullptr));
+  check_reduction<element_of<Out>>(static_cast<const Op*>(nullptr));
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/reducing.hpp ----
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+void all_reduce(const call_request& request, const memory_view& in, const memory_view& out,
+                const reduction& op);
+
+void reduce(const call_request& request, const memory_view& in, const memory_view& out,
+            const reduction& op, int root);
+
+void reduce_scatter(const call_request& request, const memory_view& in, const memory_view& out,
+                    const reduction& op);
+
+/// The most bytes that all_reduce_value takes.
+inline constexpr std::size_t largest_value = 128;
+
+/// Reduces the one element at `host` in place, through the communicator's scratch memory.
+void all_reduce_on_host(const call_request& request, const memory_view& host, const reduction& op);
+
+void barrier(const call_request& request);
+
+}  // namespace detail
+
+namespace members {
+
+/// Collectives that combine the ranks' elements.
+///
+/// Like every collective, each is enqueued on `stream`, or on the communicator's own, and returns
+/// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
+/// covers that. It throws a usage_error if its arguments are wrong, with nothing enqueued, and the
+/// communicator's failure if it has one. Buffers must live until the call has finished.
+class reducing : public control {
+ public:
+  /// Gives every rank the reduction of all ranks' `in`. Both have one size.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void all_reduce(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
+                  call_site where = call_site::current()) const {
+    detail::check_reducing_call<In, Out, Op>();
+    const detail::call_request call{state_, call_kind::all_reduce, stream, where};
+    detail::all_reduce(call, call.view(in), call.view(out), op);
+  }
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void all_reduce(Data&& data, const Op& op, const detail::stream_choice& stream = {},
+                  call_site where = call_site::current()) const {
+    detail::check_reducing_call<Data, Data, Op>();
+    const detail::call_request call{state_, call_kind::all_reduce, stream, where};
+    const detail::memory_view both = call.view(data);
+    detail::all_reduce(call, both, both, op);
+  }
+
+  /// Gives `root` the reduction of all ranks' `in`. Other ranks' `out` is left alone.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce(In&& in, Out&& out, const Op& op, int root, const detail::stream_choice& stream = {},
+              call_site where = call_site::current()) const {
+    detail::check_reducing_call<In, Out, Op>();
+    const detail::call_request call{state_, call_kind::reduce, stream, where};
+    detail::reduce(call, call.view(in), call.view(out), op, root);
+  }
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void reduce(Data&& data, const Op& op, int root, const detail::stream_choice& stream = {},
+              call_site where = call_site::current()) const {
+    detail::check_reducing_call<Data, Data, Op>();
+    const detail::call_request call{state_, call_kind::reduce, stream, where};
+    const detail::memory_view both = call.view(data);
+    detail::reduce(call, both, both, op, root);
+  }
+
+  /// Reduces all ranks' `in`, and gives rank r part r of the result. `in` is size() times as large
+  /// as `out`. In place, `out` is this rank's part of `in`.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
+                      call_site where = call_site::current()) const {
+    detail::check_reducing_call<In, Out, Op>();
+    const detail::call_request call{state_, call_kind::reduce_scatter, stream, where};
+    detail::reduce_scatter(call, call.view(in), call.view(out), op);
+  }
+
+  /// Returns the reduction of all ranks' `value`. It waits for the stream, so it cannot be in a
+  /// group or capture, and each rank of a team needs a thread: see basic_team::run.
+  template <class T, class Op, detail::if_reduction<Op> = 0>
+  [[nodiscard]] T all_reduce_value(T value, const Op& op, const detail::stream_choice& stream = {},
+                                   call_site where = call_site::current()) const {
+    static_assert(sizeof(T) <= detail::largest_value,
+                  "ncclpp: all_reduce_value takes at most 128 bytes; use a buffer");
+    detail::check_reduction<T>(&op);
+    const detail::call_request call{state_, call_kind::all_reduce, stream, where,
+                                    "all_reduce_value"};
+    detail::all_reduce_on_host(call, detail::view_of_elements(&value, 1), op);
+    return value;
+  }
+
+  /// Holds back later work on each rank's stream until every rank's stream has come this far. The
+  /// host goes on: it waits with wait().
+  void barrier(const detail::stream_choice& stream = {},
+               call_site where = call_site::current()) const {
+    detail::barrier({state_, call_kind::barrier, stream, where});
+  }
+
+ protected:
+  using control::control;
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/moving.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+void broadcast(const call_request& request, const memory_view& in, const memory_view& out,
+               int root);
+
+void all_gather(const call_request& request, const memory_view& in, const memory_view& out);
+
+void all_to_all(const call_request& request, const memory_view& in, const memory_view& out);
+
+void gather(const call_request& request, const memory_view& in, const memory_view& out, int root);
+
+void scatter(const call_request& request, const memory_view& in, const memory_view& out, int root);
+
+}  // namespace detail
+
+namespace members {
+
+/// Collectives that only move elements, of any trivially copyable type. They behave as those of
+/// `reducing` do. A buffer that a rank does not use may be no_buffer, empty or real.
+class moving : public reducing {
+ public:
+  /// Copies the root's `in` to every rank's `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void broadcast(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
+                 call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::broadcast, stream, where};
+    detail::broadcast(call, call.view(in), call.view(out), root);
+  }
+
+  /// The same, in place.
+  template <class Data, detail::if_buffer<Data> = 0>
+  void broadcast(Data&& data, int root, const detail::stream_choice& stream = {},
+                 call_site where = call_site::current()) const {
+    detail::check_output<Data>();
+    const detail::call_request call{state_, call_kind::broadcast, stream, where};
+    const detail::memory_view both = call.view(data);
+    detail::broadcast(call, both, both, root);
+  }
+
+  /// Copies rank r's `in` to part r of every rank's `out`, which is size() times as large. In
+  /// place, `in` is this rank's part of `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather(In&& in, Out&& out, const detail::stream_choice& stream = {},
+                  call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::all_gather, stream, where};
+    detail::all_gather(call, call.view(in), call.view(out));
+  }
+
+  /// Copies part j of rank i's `in` to part i of rank j's `out`. NCCL has no in-place form.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all(In&& in, Out&& out, const detail::stream_choice& stream = {},
+                  call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::all_to_all, stream, where};
+    detail::all_to_all(call, call.view(in), call.view(out));
+  }
+
+  /// Copies rank r's `in` to part r of the root's `out`. In place, the root's `in` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
+              call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::gather, stream, where};
+    detail::gather(call, call.view(in), call.view(out), root);
+  }
+
+  /// Copies part r of the root's `in` to rank r's `out`. In place, the root's `out` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
+               call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::scatter, stream, where};
+    detail::scatter(call, call.view(in), call.view(out), root);
+  }
+
+ protected:
+  using reducing::reducing;
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/uneven.hpp ----
+
+#include <cstddef>
+#include <initializer_list>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// An argument that gives a number of elements for each rank: a braced list, or a vector or array
+/// of std::size_t. It refers to them, and is not for keeping.
+class count_list {
+ public:
+  /// \cond
+  count_list() noexcept = default;
+  count_list(const std::size_t* counts, std::size_t size, int) noexcept
+      : counts_(counts), size_(size) {}
+  count_list(std::initializer_list<std::size_t> counts) noexcept
+      : count_list(counts.begin(), counts.size(), 0) {}
+  template <
+      class Counts,
+      std::enable_if_t<std::is_same_v<detail::element_of<const Counts>, std::size_t>, int> = 0>
+  count_list(const Counts& counts) noexcept : count_list(counts.data(), counts.size(), 0) {}
+
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  std::size_t operator()(int rank) const noexcept { return counts_[rank]; }
+  /// \endcond
+
+ private:
+  const std::size_t* counts_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+namespace detail {
+
+void all_gather_v(const call_request& request, const memory_view& in, const memory_view& out,
+                  count_list counts);
+
+void reduce_scatter_v(const call_request& request, const memory_view& in, const memory_view& out,
+                      count_list counts, const reduction& op);
+
+void gather_v(const call_request& request, const memory_view& in, const memory_view& out,
+              count_list counts, int root);
+
+void scatter_v(const call_request& request, const memory_view& in, const memory_view& out,
+               count_list counts, int root);
+
+void all_to_all_v(const call_request& request, const memory_view& in, count_list send_counts,
+                  const memory_view& out, count_list recv_counts);
+
+}  // namespace detail
+
+namespace members {
+
+/// Collectives in which the ranks' shares differ in size, and may be empty. Rank r's has
+/// `counts[r]` elements, and a buffer that holds all shares has them in rank order, without gaps.
+/// Otherwise each behaves as the even form does.
+class uneven : public moving {
+ public:
+  /// all_gather. Every rank passes the same counts.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather_v(In&& in, Out&& out, count_list counts, const detail::stream_choice& stream = {},
+                    call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::all_gather_v, stream, where};
+    detail::all_gather_v(call, call.view(in), call.view(out), counts);
+  }
+
+  /// reduce_scatter. Every rank passes the same counts.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
+                        const detail::stream_choice& stream = {},
+                        call_site where = call_site::current()) const {
+    detail::check_reducing_call<In, Out, Op>();
+    const detail::call_request call{state_, call_kind::reduce_scatter_v, stream, where};
+    detail::reduce_scatter_v(call, call.view(in), call.view(out), counts, op);
+  }
+
+  /// gather. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather_v(In&& in, Out&& out, count_list counts, int root,
+                const detail::stream_choice& stream = {},
+                call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::gather_v, stream, where};
+    detail::gather_v(call, call.view(in), call.view(out), counts, root);
+  }
+
+  /// scatter. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter_v(In&& in, Out&& out, count_list counts, int root,
+                 const detail::stream_choice& stream = {},
+                 call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::scatter_v, stream, where};
+    detail::scatter_v(call, call.view(in), call.view(out), counts, root);
+  }
+
+  /// all_to_all. Rank i's `send_counts[j]` must be rank j's `recv_counts[i]`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all_v(In&& in, count_list send_counts, Out&& out, count_list recv_counts,
+                    const detail::stream_choice& stream = {},
+                    call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::all_to_all_v, stream, where};
+    detail::all_to_all_v(call, call.view(in), send_counts, call.view(out), recv_counts);
+  }
+
+ protected:
+  using moving::moving;
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/point_to_point.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+void send(const call_request& request, const memory_view& in, int peer);
+
+void recv(const call_request& request, const memory_view& out, int peer);
+
+void send_recv(const call_request& request, const memory_view& in, int to, const memory_view& out,
+               int from);
+
+}  // namespace detail
+
+namespace members {
+
+/// Transfers between two ranks, of any trivially copyable type. They behave as collectives do.
+/// Sends and receives of a pair match in order, and must have the same size. Each may wait for its
+/// partner, so transfers that must run at once go in one group.
+class point_to_point : public uneven {
+ public:
+  /// Sends `in` to `peer`.
+  template <class In, detail::if_buffer<In> = 0>
+  void send(In&& in, int peer, const detail::stream_choice& stream = {},
+            call_site where = call_site::current()) const {
+    detail::check_input<In>();
+    const detail::call_request call{state_, call_kind::send, stream, where};
+    detail::send(call, call.view(in), peer);
+  }
+
+  /// Receives `out` from `peer`.
+  template <class Out, detail::if_buffer<Out> = 0>
+  void recv(Out&& out, int peer, const detail::stream_choice& stream = {},
+            call_site where = call_site::current()) const {
+    detail::check_output<Out>();
+    const detail::call_request call{state_, call_kind::recv, stream, where};
+    detail::recv(call, call.view(out), peer);
+  }
+
+  /// Sends `in` to rank `to` while it receives `out` from rank `from`. The two must not overlap.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void send_recv(In&& in, int to, Out&& out, int from, const detail::stream_choice& stream = {},
+                 call_site where = call_site::current()) const {
+    detail::check_input_and_output<In, Out>();
+    const detail::call_request call{state_, call_kind::send, stream, where, "send_recv"};
+    detail::send_recv(call, call.view(in), to, call.view(out), from);
+  }
+
+ protected:
+  using uneven::uneven;
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/registered_memory.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A buffer or window that NCCL knows of.
+struct registered_memory {
+  void* handle = nullptr;
+  bool window = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/registration.hpp ----
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What a window is for.
+enum class window_kind : int {
+  plain = 0,
+  symmetric = 1,  ///< Every rank passes the same offsets, which allows NCCL's fastest kernels.
+};
+
+namespace detail {
+
+registered_memory register_memory(const call_request& request, const memory_view& memory,
+                                  std::optional<window_kind> window);
+
+}  // namespace detail
+
+/// Keeps memory registered with a communicator. Move-only. Destroy it before the memory is freed.
+/// The destructor waits for the communicator's work under the deadline; on a borrowed handle the
+/// program must have waited. It may outlive an owning communicator, and then does nothing.
+class [[nodiscard]] registration {
+ public:
+  /// Holds nothing.
+  registration() noexcept = default;
+
+  /// \cond
+  registration(registration&& other) noexcept
+      : comm_(std::move(other.comm_)), memory_(std::exchange(other.memory_, {})) {}
+  registration& operator=(registration&& other) noexcept {
+    registration taken{std::move(other)};
+    std::swap(comm_, taken.comm_);
+    std::swap(memory_, taken.memory_);
+    return *this;
+  }
+  ~registration();
+  /// \endcond
+
+  /// NCCL's handle, or ncclWindow_t. Null where NCCL found nothing to do.
+  [[nodiscard]] void* native() const noexcept { return memory_.handle; }
+
+ private:
+  friend detail::access;
+
+  registration(detail::shared_state comm, detail::registered_memory memory) noexcept
+      : comm_(std::move(comm)), memory_(memory) {}
+
+  detail::shared_state comm_;
+  detail::registered_memory memory_;
+};
+
+namespace members {
+
+/// Registration, which lets NCCL use memory without staging copies. It works best with
+/// memory_kind::nccl. Both calls block under the deadline, and cannot be in a group.
+class registering : public point_to_point {
+ public:
+  /// Local, but if one rank passes registered memory to a collective, all must. Throws a
+  /// usage_error, nccl_error, and the communicator's failure.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_buffer(Data&& data, call_site where = call_site::current()) const {
+    detail::check_input<Data>();
+    const detail::stream_choice unused{stream_ref::null_stream()};
+    const detail::call_request call{state_, call_kind::register_buffer, unused, where};
+    return detail::access::construct<registration>(
+        state_, detail::register_memory(call, call.view(data), std::nullopt));
+  }
+
+  /// A collective: every rank registers its window at the same point. Throws as above, and
+  /// unsupported_error before NCCL 2.27.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_window(Data&& data, window_kind kind = window_kind::symmetric,
+                               call_site where = call_site::current()) const {
+    detail::check_output<Data>();
+    const detail::stream_choice unused{stream_ref::null_stream()};
+    const detail::call_request call{state_, call_kind::register_window, unused, where};
+    return detail::access::construct<registration>(
+        state_, detail::register_memory(call, call.view(data), kind));
+  }
+
+ protected:
+  using point_to_point::point_to_point;
+};
+
+}  // namespace members
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/communicator_ref.hpp ----
+
+#include <memory>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site where);
+
+}  // namespace detail
+
+/// A communicator that somebody else owns. Cheap to copy.
+///
+/// One made from a basic_communicator shares its stream, deadlines and failure, and throws
+/// usage_error once that is closed. One that borrows a raw handle checks arguments and nothing
+/// else: it starts no thread, records nothing, and every call must name its stream.
+template <class Api = linked_api>
+class basic_communicator_ref : public members::registering {
+ public:
+  /// Borrows `handle`, which must outlive this and its copies. Throws usage_error if it is null,
+  /// and nccl_error if it has failed.
+  explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current())
+      : registering(detail::borrow_state(detail::api_of<Api>, handle, where)) {}
+
+ private:
+  friend detail::access;
+
+  explicit basic_communicator_ref(detail::shared_state state) noexcept
+      : registering(std::move(state)) {}
+};
+
+/// basic_communicator_ref for the linked libraries.
+using communicator_ref = basic_communicator_ref<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/unique_id.hpp ----
+
+#include <cstring>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclUniqueId generate_id(const nccl_table& nccl, const error_context& context) {
+  open_nccl(nccl, context);
+  ncclUniqueId made{};
+  NCCLPP_CALL(nccl, context, ncclGetUniqueId, &made);
+  return made;
+}
+
+}  // namespace detail
+
+/// What the ranks of one communicator find each other by. Trivially copyable: one rank generates it
+/// and sends its bytes to the others. It can be used once, and its maker must live until then.
+class unique_id {
+ public:
+  /// A blank, to receive an id into.
+  unique_id() noexcept = default;
+  /// From NCCL's own.
+  unique_id(const ncclUniqueId& id) noexcept : id_(id) {}
+
+  /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
+  template <class Api = linked_api>
+  [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
+    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
+  }
+
+  /// NCCL's own.
+  [[nodiscard]] const ncclUniqueId& native() const noexcept { return id_; }
+
+  /// \cond
+  friend bool operator==(const unique_id& a, const unique_id& b) noexcept {
+    return std::memcmp(a.id_.internal, b.id_.internal, sizeof a.id_.internal) == 0;
+  }
+  friend bool operator!=(const unique_id& a, const unique_id& b) noexcept { return !(a == b); }
+  /// \endcond
+
+ private:
+  ncclUniqueId id_ = {};
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/result.hpp ----
+
+#include <exception>
+#include <optional>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// What `try_create` returns: a value, or the error that its constructor would have thrown.
+template <class T>
+class [[nodiscard]] result {
+ public:
+  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
+  template <class Make>
+  static result of(Make&& make) {
+    result made;
+    try {
+      made.value_.emplace(std::forward<Make>(make)());
+    } catch (const ncclpp::error& thrown) {
+      made.exception_ = std::current_exception();
+      made.error_ = &thrown;
+    }
+    return made;
+  }
+
+  /// Whether there is a value.
+  [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
+  /// Whether there is a value.
+  explicit operator bool() const noexcept { return has_value(); }
+
+  /// The value. Throws the error, with its own type, if there is none.
+  T& value() & {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
+  const T& value() const& {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
+  T value() && { return std::move(value()); }
+  /// \copydoc value()&
+  T& operator*() & { return value(); }
+  /// \copydoc value()&
+  const T& operator*() const& { return value(); }
+  /// \copydoc value()&
+  T operator*() && { return std::move(value()); }
+  /// \copydoc value()&
+  T* operator->() { return &value(); }
+  /// \copydoc value()&
+  const T* operator->() const { return &value(); }
+
+  /// The error, valid while this result lives. Throws usage_error if there is a value.
+  [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {
+    if (error_ == nullptr) throw usage_error("this result holds no error", {"error", where});
+    return *error_;
+  }
+
+ private:
+  result() = default;
+
+  std::optional<T> value_;
+  std::exception_ptr exception_;  // keeps *error_ alive
+  const ncclpp::error* error_ = nullptr;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/options.hpp ----
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// How the ranks of a job or team compare their calls.
+enum class call_check : std::uint8_t {
+  off,         ///< Only to explain a timeout.
+  background,  ///< Off the call path. A mismatched call may run, and is reported within a second.
+  strict,      ///< Before each call is enqueued, which costs a round trip between the hosts.
+};
+
+/// The default failure handler: writes the report to the log.
+inline void log_failure(const error& failure) noexcept { detail::log(failure.what()); }
+
+/// A failure handler that writes the report and ends the process at once, with status 70. Use it
+/// where the program waits with raw CUDA calls, which report an aborted collective as success.
+[[noreturn]] void exit_on_failure(const error& failure) noexcept;
+
+/// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
+struct call_tracer {
+  void (*begin)(const call_record& call) noexcept = nullptr;  ///< Before, on the caller's thread.
+  void (*end)() noexcept = nullptr;                           ///< After, on the same.
+};
+
+/// The settings of a communicator.
+struct options {
+  /// How long outstanding work may make no progress. 10 minutes, or NCCLPP_TIMEOUT.
+  std::chrono::milliseconds timeout = detail::default_timeout("NCCLPP_TIMEOUT");
+  /// How long the rendezvous, init, a split or a shrink may take. 10 minutes, or
+  /// NCCLPP_CONNECT_TIMEOUT.
+  std::chrono::milliseconds connect_timeout = detail::default_timeout("NCCLPP_CONNECT_TIMEOUT");
+  /// A call that has waited this long logs, once, whom it is waiting for.
+  std::chrono::milliseconds warn_after = std::chrono::minutes{1};
+
+  /// Unset, it is `background` until a rank takes the native handle, and `off` from then on.
+  std::optional<call_check> check_calls = {};
+
+  /// Runs once, on a thread of ncclpp's, when the communicator or team fails and before its stuck
+  /// kernels are released. It gets two seconds, and must not wait for the GPU.
+  std::function<void(const error&)> on_failure = log_failure;
+
+  /// Off by default.
+  call_tracer tracer = {};
+
+  /// Whether NCCL's communicator is a blocking one. Deadlines hold either way, and non-blocking
+  /// calls cost several times more. Unset, it is blocking from NCCL 2.22 on. NCCL_COMM_BLOCKING
+  /// overrides it.
+  std::optional<bool> blocking = {};
+
+  /// \name The fields of ncclConfig_t
+  /// Unset fields are left to NCCL. Setting one that it lacks gives unsupported_error.
+  ///@{
+  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize
+  std::optional<int> min_ctas = {};          ///< minCTAs
+  std::optional<int> max_ctas = {};          ///< maxCTAs
+  std::optional<std::string> net_name = {};  ///< netName
+  std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
+  std::optional<int> traffic_class = {};     ///< NCCL 2.26
+  std::optional<std::string> name = {};      ///< NCCL 2.27
+  std::optional<bool> collnet_enable = {};   ///< NCCL 2.27
+  std::optional<int> cta_policy = {};        ///< NCCL 2.27
+  std::optional<bool> shrink_share = {};     ///< NCCL 2.27
+  std::optional<int> nvls_ctas = {};         ///< NCCL 2.27
+  std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
+  std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
+  /// Has the last word on the configuration, for fields that are newer than these.
+  std::function<void(ncclConfig_t&)> configure = {};
+  ///@}
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/communicator.hpp ----
+
+#include <exception>
+#include <memory>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state open_rank(const api_table& api, const unique_id& id, int rank, int size, device on,
+                       const options& settings, call_site where);
+shared_state adopt_state(const api_table& api, ncclComm_t handle, const options& settings,
+                         call_site where);
+void dispose(shared_state state, bool unwinding) noexcept;
+void close_state(const comm_state& comm, call_site where);
+void let_go_of_handle(const comm_state& comm, call_site where);
+/// With the parent's options if `settings` is null.
+shared_state split_off(const shared_state& parent, int color, int key, const options* settings,
+                       call_site where);
+shared_state shrink_off(const shared_state& parent, std::vector<int> excluded, call_site where);
+const std::vector<int>& previous_ranks_of(const shared_state& state, call_site where);
+
+}  // namespace detail
+
+/// Owns one rank of a communicator, with a stream, a deadline on every call and a flight recorder.
+/// Move-only. Its calls are those of the classes in `members`.
+///
+/// The destructor does what close() does, without throwing. During unwinding it aborts instead.
+template <class Api = linked_api>
+class basic_communicator : public members::registering {
+ public:
+  /// An empty communicator, to assign to.
+  basic_communicator() noexcept = default;
+
+  /// Joins the communicator of `id`, and blocks until all `size` ranks have. The others may use raw
+  /// NCCL. Throws timeout_error, a usage_error, nccl_error, cuda_error and unsupported_error.
+  basic_communicator(const unique_id& id, int rank, int size, ncclpp::device on,
+                     const options& settings = {}, call_site where = call_site::current())
+      : registering(detail::open_rank(detail::api_of<Api>, id, rank, size, on, settings, where)) {}
+
+  /// The same, but returns the error instead of throwing it.
+  static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
+                                               ncclpp::device on, const options& settings = {},
+                                               call_site where = call_site::current()) {
+    return result<basic_communicator>::of(
+        [&] { return basic_communicator{id, rank, size, on, settings, where}; });
+  }
+
+  /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` are
+  /// ignored, but do set `blocking` to false if it is non-blocking. After a usage_error or
+  /// nccl_error the handle is still the caller's; after any other it has been aborted.
+  [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
+                                                call_site where = call_site::current()) {
+    return basic_communicator{detail::adopt_state(detail::api_of<Api>, handle, settings, where)};
+  }
+
+  /// \cond
+  basic_communicator(basic_communicator&& other) noexcept : registering(std::move(other.state_)) {}
+  basic_communicator& operator=(basic_communicator&& other) noexcept {
+    basic_communicator taken{std::move(other)};
+    state_.swap(taken.state_);
+    return *this;
+  }
+  ~basic_communicator() {
+    detail::dispose(std::move(state_), std::uncaught_exceptions() > exceptions_);
+  }
+  /// \endcond
+
+  /// A reference that shares its stream, deadlines and failure.
+  operator basic_communicator_ref<Api>() const& {
+    return detail::access::construct<basic_communicator_ref<Api>>(state_);
+  }
+  /// A temporary would be closed before the reference could be used.
+  operator basic_communicator_ref<Api>() const&& = delete;
+
+  /// Finishes outstanding work under the deadline, frees the communicator, and then throws its
+  /// failure if it has one. If NCCL or the driver will not return, it logs what it abandons and
+  /// goes on within five seconds. Does nothing the second time. Not in a group or capture.
+  void close(call_site where = call_site::current()) {
+    if (state_) detail::close_state(*state_, where);
+  }
+
+  /// Finishes outstanding work, and gives the handle up to the caller, who must destroy it. Its
+  /// registrations and graphs end. Throws its failure, and then gives up nothing.
+  [[nodiscard]] ncclComm_t release(call_site where = call_site::current()) {
+    ncclComm_t handle = native(where);
+    detail::let_go_of_handle(*state_, where);
+    detail::drop_when_unused(std::move(state_));
+    return handle;
+  }
+
+  /// A collective that gives the ranks of each `color` a communicator of their own, ordered by
+  /// `key` and then by rank, with this one's options. For no_color the result is empty. Blocks
+  /// under the connect timeout, whose passing fails this communicator. For a team, see
+  /// basic_team::split.
+  [[nodiscard]] basic_communicator split(int color, int key = 0,
+                                         call_site where = call_site::current()) const {
+    return basic_communicator{detail::split_off(state_, color, key, nullptr, where)};
+  }
+
+  /// The same, with other options. The child is blocking if this one is.
+  [[nodiscard]] basic_communicator split(int color, int key, const options& settings,
+                                         call_site where = call_site::current()) const {
+    return basic_communicator{detail::split_off(state_, color, key, &settings, where)};
+  }
+
+  /// For a planned change: gives the ranks that stay, which all call this, a communicator without
+  /// the `excluded`, which do not. Waits for outstanding work first. Throws as split() does, and
+  /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.
+  [[nodiscard]] basic_communicator shrink(std::vector<int> excluded,
+                                          call_site where = call_site::current()) const {
+    return basic_communicator{detail::shrink_off(state_, std::move(excluded), where)};
+  }
+
+  /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
+  [[nodiscard]] const std::vector<int>& previous_ranks(
+      call_site where = call_site::current()) const {
+    return detail::previous_ranks_of(state_, where);
+  }
+
+ private:
+  friend detail::access;
+
+  explicit basic_communicator(detail::shared_state state) noexcept
+      : registering(std::move(state)) {}
+
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+/// basic_communicator for the linked libraries.
+using communicator = basic_communicator<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/team.hpp ----
+
+#include <algorithm>
+#include <exception>
+#include <optional>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// By rank. Null for a member that was moved out.
+using team_states = std::vector<shared_state>;
+
+team_states open_team(const api_table& api, const device_list& devices, const options& settings,
+                      call_site where);
+/// Refuses a team unless all its members are there, and open.
+void require_whole(const team_states& team, const error_context& context);
+void wait_team(const team_states& team, std::optional<milliseconds> limit, call_site where);
+void check_team(const team_states& team, call_site where);
+void abort_team(const team_states& team, call_site where);
+void close_team(const team_states& team, call_site where);
+void dispose_team(const team_states& team, bool unwinding) noexcept;
+void run_team(const team_states& team, function_ref<std::size_t> body, call_site where);
+/// The children, in the order of their colours.
+std::vector<team_states> split_team(const team_states& team, const std::vector<int>& colors,
+                                    call_site where);
+
+}  // namespace detail
+
+/// Owns one communicator whose ranks are all in this process, one for each GPU. Move-only.
+///
+/// Drive it from one thread, with the members' calls in a `group`, or from a thread for each rank,
+/// as run() does. The members compare their calls and fail together. The destructor does what
+/// close() does, without throwing; during unwinding it aborts instead.
+template <class Api = linked_api>
+class basic_team {
+ public:
+  /// The type of a member.
+  using value_type = basic_communicator<Api>;
+
+  /// Every GPU that this process sees.
+  basic_team() : basic_team(options{}, call_site{}) {}
+
+  /// Every GPU that this process sees.
+  explicit basic_team(const options& settings, call_site where = call_site::current())
+      : basic_team(device_list::all<Api>(where), settings, where) {}
+
+  /// Rank r is on `devices[r]`. Blocks while NCCL connects. Throws cuda_error with advice if there
+  /// is no driver or GPU, usage_error for a GPU that does not exist or is there twice, nccl_error,
+  /// timeout_error and unsupported_error.
+  explicit basic_team(const device_list& devices, const options& settings = {},
+                      call_site where = call_site::current())
+      : basic_team(detail::open_team(detail::api_of<Api>, devices, settings, where)) {}
+
+  /// A team of every GPU, or the error instead of an exception.
+  static result<basic_team> try_create(const options& settings = {},
+                                       call_site where = call_site::current()) {
+    return result<basic_team>::of([&] { return basic_team{settings, where}; });
+  }
+
+  /// A team of those GPUs, or the error instead of an exception.
+  static result<basic_team> try_create(const device_list& devices, const options& settings = {},
+                                       call_site where = call_site::current()) {
+    return result<basic_team>::of([&] { return basic_team{devices, settings, where}; });
+  }
+
+  /// \cond
+  basic_team(basic_team&& other) noexcept : members_(std::exchange(other.members_, {})) {}
+  basic_team& operator=(basic_team&& other) noexcept {
+    basic_team taken{std::move(other)};
+    members_.swap(taken.members_);
+    return *this;
+  }
+  ~basic_team() { detail::dispose_team(states(), std::uncaught_exceptions() > exceptions_); }
+  /// \endcond
+
+  /// @{
+  /// The members, by rank.
+  /// Indexing throws rank_error if there is no such rank.
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(members_.size()); }
+  template <class Integer>
+  [[nodiscard]] value_type& operator[](Integer rank) {
+    return members_[checked_rank(static_cast<long long>(rank))];
+  }
+  template <class Integer>
+  [[nodiscard]] const value_type& operator[](Integer rank) const {
+    return members_[checked_rank(static_cast<long long>(rank))];
+  }
+  [[nodiscard]] auto begin() noexcept { return members_.begin(); }
+  [[nodiscard]] auto end() noexcept { return members_.end(); }
+  [[nodiscard]] auto begin() const noexcept { return members_.begin(); }
+  [[nodiscard]] auto end() const noexcept { return members_.end(); }
+  /// @}
+
+  /// @{
+  /// As for one communicator, on every member.
+  /// Where several have failed, the error is that of the one who failed first.
+  void wait(call_site where = call_site::current()) const {
+    detail::wait_team(states(), std::nullopt, where);
+  }
+  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
+    detail::wait_team(states(), timeout, where);
+  }
+  void check(call_site where = call_site::current()) const {
+    detail::check_team(states(), where);
+    for (const value_type& member : members_) member.check(where);
+  }
+  [[nodiscard]] bool failed() const noexcept {
+    return std::any_of(begin(), end(), [](const value_type& member) { return member.failed(); });
+  }
+  void set_timeout(std::chrono::milliseconds timeout,
+                   call_site where = call_site::current()) const {
+    detail::require_whole(states(), {"set_timeout", where});
+    for (const value_type& member : members_) member.set_timeout(timeout, where);
+  }
+  void abort(call_site where = call_site::current()) const { detail::abort_team(states(), where); }
+  void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
+  /// @}
+
+  /// Calls `body(member)` for every member at once, each on a thread with its GPU current, and
+  /// returns when all have. This is the place for calls that block until every rank has made them.
+  /// If one throws, the team is aborted so that the others return, and that exception is rethrown.
+  template <class Body>
+  void run(const Body& body, call_site where = call_site::current()) {
+    detail::run_team(
+        states(), [&](std::size_t rank) { body(members_[rank]); }, where);
+  }
+
+  /// Makes a team of the members of each colour, in the order of the colours. `color_of(rank)` may
+  /// give no_color. Throws as basic_communicator::split does.
+  template <class ColorOf>
+  [[nodiscard]] std::vector<basic_team> split(const ColorOf& color_of,
+                                              call_site where = call_site::current()) {
+    std::vector<int> colors;
+    for (int rank = 0; rank < size(); ++rank) colors.push_back(color_of(rank));
+    std::vector<detail::team_states> children = detail::split_team(states(), colors, where);
+    std::vector<basic_team> teams;
+    teams.reserve(children.size());
+    for (detail::team_states& child : children) teams.push_back(basic_team{std::move(child)});
+    return teams;
+  }
+
+ private:
+  template <class States, std::enable_if_t<std::is_same_v<States, detail::team_states>, int> = 0>
+  explicit basic_team(States&& states) {
+    members_.reserve(states.size());
+    for (detail::shared_state& state : states) {
+      members_.push_back(detail::access::construct<value_type>(std::move(state)));
+    }
+  }
+
+  [[nodiscard]] std::size_t checked_rank(long long rank) const {
+    if (rank >= 0 && rank < size()) return static_cast<std::size_t>(rank);
+    detail::refuse<rank_error>({"team"}, "there is no rank ", rank, " among ", size());
+  }
+
+  [[nodiscard]] detail::team_states states() const {
+    detail::team_states all;
+    all.reserve(members_.size());
+    for (const value_type& member : members_) all.push_back(detail::access::state(member));
+    return all;
+  }
+
+  std::vector<value_type> members_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+/// basic_team for the linked libraries.
+using team = basic_team<>;
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/placement.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A process's place in its job.
+struct placement {
+  int rank = 0;        ///< From 0.
+  int size = 1;        ///< The number of ranks.
+  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
+  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/job.hpp ----
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+struct job_plan;
+}  // namespace detail
+
+/// Says which rank this process is and how to find the others; `connect` does the rest. A plain
+/// value: it holds no connection, and making one calls neither CUDA nor NCCL.
+class job {
+ public:
+  /// The job that torchrun, Open MPI, Hydra or srun started, or that RANK, WORLD_SIZE, LOCAL_RANK,
+  /// MASTER_ADDR and MASTER_PORT describe. With none of them, a job of one rank.
+  /// Throws a rendezvous_error that names a missing, malformed or contradictory variable.
+  [[nodiscard]] static job from_environment(call_site where = call_site::current());
+
+  /// A job whose rank 0 listens at `address`: "node7:29500", "10.0.0.7:29500" or "[fd00::7]:29500".
+  /// Throws usage_error for a bad argument.
+  [[nodiscard]] static job from_address(const placement& place, std::string_view address,
+                                        call_site where = call_site::current());
+
+  /// A job that meets through a file which every rank can see. Rank 0 writes it during `connect`
+  /// and removes it afterwards; one that a dead job left behind does no harm.
+  /// Throws usage_error for a bad argument.
+  [[nodiscard]] static job from_file(const placement& place, std::string path,
+                                     call_site where = call_site::current());
+
+  /// A job that meets through the program's own bootstrap. Every rank calls this, and it calls
+  /// `broadcast(data, size)` once, to copy rank 0's bytes to the other ranks. It blocks as long as
+  /// that does, and passes on what that throws. Throws usage_error for a bad argument, and
+  /// rendezvous_error if the bytes do not arrive.
+  [[nodiscard]] static job from_broadcast(const placement& place,
+                                          const std::function<void(void*, std::size_t)>& broadcast,
+                                          call_site where = call_site::current());
+
+  /// \cond
+  // No moves, so that a job is never empty.
+  job(const job&) = default;
+  job& operator=(const job&) = default;
+  /// \endcond
+
+  /// This process's rank, from 0.
+  [[nodiscard]] int rank() const noexcept;
+  /// The number of ranks.
+  [[nodiscard]] int size() const noexcept;
+  /// This process's index among the ranks of its host.
+  [[nodiscard]] int local_rank() const noexcept;
+  /// Where the above came from, for a log: "torchrun", "Open MPI", "Hydra", "Slurm", "environment",
+  /// "none", "address", "file" or "broadcast".
+  [[nodiscard]] std::string_view launcher() const noexcept;
+
+ private:
+  friend detail::access;
+
+  explicit job(detail::job_plan plan);
+
+  static detail::job_plan checked(std::string_view launcher, const placement& place,
+                                  std::string_view name, const error_context& context);
+
+  std::shared_ptr<const detail::job_plan> state_;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/connect.hpp ----
+
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state join_job(const api_table& api, const job_plan& plan, std::optional<device> chosen,
+                      const options& settings, call_site where);
+
+}  // namespace detail
+
+/// Meets the other ranks of a job and returns this rank's communicator, whose failures name the
+/// rank at fault. Its GPU is that of the local rank, or the only one that is visible.
+///
+/// All ranks make their calls of `connect` in the same order, one at a time. It blocks for
+/// `connect_timeout` at most in the rendezvous, plus a few seconds to tell who is at fault, and
+/// as long again in NCCL's init. Throws rendezvous_error if the ranks do not all arrive or do not
+/// fit together, and otherwise what the constructor of a communicator throws.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> connect(const job& ranks, const options& settings = {},
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(detail::join_job(
+      detail::api_of<Api>, *detail::access::state(ranks), std::nullopt, settings, where));
+}
+
+/// The same, on a GPU of the caller's choice.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> connect(const job& ranks, device gpu,
+                                              const options& settings = {},
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(
+      detail::join_job(detail::api_of<Api>, *detail::access::state(ranks), gpu, settings, where));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/recover.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// `let_go` empties the owner of `state`.
+shared_state recover_state(const api_table& api, const shared_state& state, function_ref<> let_go,
+                           call_site where);
+
+}  // namespace detail
+
+/// Ends `comm`, agrees with the other survivors on who is gone, and returns a new communicator of
+/// the survivors in their old order, on the same GPU and with the same options. Its
+/// `previous_ranks()` maps new ranks to those of `comm`. If `comm` has not failed, this fails it.
+///
+/// It needs a majority of the ranks that are not known to have exited; an exact half needs the
+/// lowest of them. Each attempt blocks for `connect_timeout` at most to agree and as long to
+/// connect, and a loss meanwhile starts another.
+///
+/// Throws rendezvous_error if there is no majority or the others have gone on without this rank,
+/// and cuda_error or nccl_error if this rank cannot connect. Throws usage_error, and leaves `comm`
+/// as it is, if that is closed, has no side channel or belongs to a team.
+template <class Api>
+[[nodiscard]] basic_communicator<Api> recover(basic_communicator<Api>&& comm,
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(detail::recover_state(
+      detail::api_of<Api>, detail::access::state(comm), [&] { comm = {}; }, where));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/ncclpp.hpp ----
+
+/// \file
+/// All of ncclpp that needs only CUDA and NCCL. The opt-in headers are fmt.hpp, health.hpp, mpi.hpp
+/// and nvtx.hpp.
+
+#if NCCLPP_DEFINITIONS
+
+// ---- ncclpp/core/loaded_api.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE nccl_library::nccl_library() : nccl_table{} {
+  void* const library = open();
+  if (!error.empty()) return;
+#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
+  NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_X(ncclGetErrorString, void)
+  NCCLPP_X(ncclGetLastError, void)
+#undef NCCLPP_X
+#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
+  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+  Dl_info info{};
+  if (dladdr(reinterpret_cast<void*>(ncclGetVersion), &info) != 0) path = info.dli_fname;
+}
+
+NCCLPP_INLINE void* nccl_library::open() {
+  const char* const chosen = std::getenv("NCCLPP_NCCL_LIBRARY");
+  const bool named = chosen != nullptr && *chosen != '\0';
+  // Two copies of NCCL in one process cannot share handles or groups.
+  if (!named && dlsym(RTLD_DEFAULT, "ncclGetVersion") != nullptr) return RTLD_DEFAULT;
+  void* const library = dlopen(named ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    error = text("NCCL 2.19 or later is needed, and none could be loaded (", dlerror(),
+                 "). Install it, add its folder to LD_LIBRARY_PATH, or set NCCLPP_NCCL_LIBRARY "
+                 "to the file");
+  }
+  return library;
+}
+
+NCCLPP_INLINE const nccl_library& loaded_nccl() {
+  static const auto* const library = new nccl_library;
+  return *library;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/text.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// "250 ms", "1.5 s", "10 min". Built from integers, so the locale has no say.
+inline void append_span(std::string& out, std::chrono::milliseconds span) {
+  const std::int64_t ms = span.count();
+  if (ms < 1000) {
+    out += std::to_string(ms) + " ms";
+    return;
+  }
+  const bool minutes = ms >= 120'000;
+  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
+  out += std::to_string(tenths / 10);
+  if (tenths % 10 != 0) out += '.' + std::to_string(tenths % 10);
+  out += minutes ? " min" : " s";
+}
+
+NCCLPP_INLINE void piece::append_to(std::string& out) const {
+  switch (kind_) {
+    case kind::words:
+      out += words_;
+      break;
+    case kind::letter:
+      out += static_cast<char>(number_);
+      break;
+    case kind::integer:
+      out += std::to_string(number_);
+      break;
+    case kind::natural:
+      out += std::to_string(static_cast<std::uint64_t>(number_));
+      break;
+    case kind::site:
+      out += words_.substr(words_.rfind('/') + 1);
+      out += ':';
+      out += std::to_string(number_);
+      break;
+    case kind::span:
+      append_span(out, std::chrono::milliseconds{number_});
+      break;
+  }
+}
+
+NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
+  std::string out;
+  for (const piece& each : pieces) each.append_to(out);
+  return out;
+}
+
+NCCLPP_INLINE std::string_view trimmed(std::string_view raw) noexcept {
+  constexpr std::string_view space = " \t\r\n";
+  const auto first = raw.find_first_not_of(space);
+  if (first == std::string_view::npos) return {};
+  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/log.ipp ----
+
+#include <cstdio>
+#include <mutex>
+#include <string>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct log_sink {
+  std::mutex mutex;
+  log_handler handler;
+};
+
+NCCLPP_SHARED inline log_sink& shared_log_sink() {
+  static auto* const sink = new log_sink;  // never destroyed: statics log as they end
+  return *sink;
+}
+
+NCCLPP_INLINE void log(std::string_view message) noexcept {
+  try {
+    log_sink& sink = shared_log_sink();
+    std::unique_lock lock{sink.mutex};
+    const log_handler handler = sink.handler;
+    lock.unlock();
+    if (handler) return handler(message);
+    // One write, so that the lines of several ranks do not mix.
+    const std::string line = "ncclpp: " + std::string{message} + '\n';
+    (void)std::fwrite(line.data(), 1, line.size(), stderr);
+  } catch (...) {
+    // There is nowhere left to report to.
+  }
+}
+
+}  // namespace detail
+
+NCCLPP_INLINE log_handler set_log_handler(log_handler handler) {
+  detail::log_sink& sink = detail::shared_log_sink();
+  const std::lock_guard lock{sink.mutex};
+  return std::exchange(sink.handler, std::move(handler));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/version.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
+                                const error_context& context) {
+  if (found >= needed) return;
+  refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
+                            " or later, and found ", nccl_version_text(found));
+}
+
+NCCLPP_INLINE int open_nccl(const nccl_table& nccl, const error_context& context) {
+  if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
+  int version = 0;
+  NCCLPP_CALL(nccl, context, ncclGetVersion, &version);
+  require_nccl(since::supported, version, "ncclpp", context);
+  return version;
+}
+
+NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
+  int runtime = 0;
+  int driver = 0;
+  succeeded(api, api.cudaRuntimeGetVersion(&runtime));
+  succeeded(api, api.cudaDriverGetVersion(&driver));
+  return text("In use: NCCL ", nccl_version_text(nccl_version), " (built with ",
+              nccl_version_text(NCCL_VERSION_CODE), "), CUDA runtime ", cuda_version_text(runtime),
+              ", a driver for CUDA ", cuda_version_text(driver),
+              ". Run ncclpp-doctor to check this node.");
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/check.ipp ----
+
+#include <cstring>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE std::string heading(const error_context& context) {
+  std::string out = context.operation;
+  if (context.where.line != 0) out += text(" at ", context.where);
+  if (context.rank >= 0) out += text(" on rank ", context.rank);
+  return out + ": ";
+}
+
+NCCLPP_INLINE std::string headed(const error_context& context,
+                                 std::initializer_list<piece> pieces) {
+  return heading(context) + join(pieces);
+}
+
+NCCLPP_INLINE std::string cuda_version_text(int code) {
+  return text(code / 1000, '.', code % 1000 / 10);
+}
+
+NCCLPP_INLINE std::string nccl_version_text(int code) {
+  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
+}
+
+/// What to do about the errors that a wrong installation gives.
+NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
+  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
+  if (code == cudaErrorNoDevice) {
+    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
+           "started with GPUs";
+  }
+  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
+    int driver = 0;
+    int runtime = CUDART_VERSION;
+    (void)cuda.cudaDriverGetVersion(&driver);
+    if (driver == 0) {
+      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
+    }
+    (void)cuda.cudaRuntimeGetVersion(&runtime);
+    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
+                " and this program uses CUDA ", cuda_version_text(runtime),
+                ". Update the driver, or build with an older toolkit");
+  }
+  if (code == cudaErrorSystemDriverMismatch) {
+    return ". The driver's kernel module and libraries differ: reboot after a driver update";
+  }
+  return {};
+}
+
+NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                               const error_context& context) {
+  fault made{fault_kind::cuda, heading(context), context};
+  made.code = code;
+  made.message += text(call, " failed");
+  if (context.device >= 0) made.message += text(" on GPU ", context.device);
+  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
+                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
+  (void)cuda.cudaGetLastError();
+  return made;
+}
+
+NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
+                               const error_context& context) {
+  fault made{fault_kind::nccl, heading(context), context};
+  made.code = code;
+  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
+  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
+    made.detail = trimmed({warning, strnlen(warning, 1023)});
+  }
+  made.message +=
+      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
+  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", made.detail);
+  return made;
+}
+
+NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
+                               const error_context& context) {
+  throw_fault(cuda_fault(cuda, code, call, context));
+}
+
+NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
+                               const error_context& context) {
+  throw_fault(nccl_fault(nccl, code, call, context));
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/fault.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE void throw_fault(const fault& f) {
+  const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
+  switch (f.kind) {
+    case fault_kind::timeout:
+      throw timeout_error(f.message, f.context, f.suspects);
+    case fault_kind::peer_lost:
+      throw peer_lost_error(f.message, f.context, f.suspects);
+    case fault_kind::mismatch:
+      throw call_mismatch_error(f.message, f.context, f.suspects);
+    case fault_kind::aborted:
+      throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::transport:
+      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
+    case fault_kind::nccl:
+      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
+    case fault_kind::cuda:
+      break;
+  }
+  const auto code = static_cast<cudaError_t>(f.code);
+  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
+  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
+  throw cuda_error(f.message, f.context, code);
+}
+
+NCCLPP_INLINE fault fault_of(const std::exception& caught, const error_context& context) {
+  fault made{fault_kind::aborted, caught.what(), context};
+  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
+    made.kind = fault_kind::cuda;
+    made.code = cuda->code();
+  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
+    made.kind = fault_kind::nccl;
+    made.code = nccl->code();
+    made.detail = nccl->detail();
+  }
+  return made;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/threads.hpp ----
+
+/// \file
+/// ncclpp's background threads, and how they wait for each other and for exit().
 
 #include <pthread.h>
 
@@ -1188,24 +4860,12 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_SHARED inline std::atomic<bool> forked_flag{false};
-
-/// Whether this is a child of a process that owned CUDA resources. They are the parent's: CUDA
-/// does not work here, our threads are gone and our locks may be held, so owners release nothing.
-inline bool in_forked_child() noexcept { return forked_flag.load(std::memory_order_relaxed); }
-
-/// Called by whatever first comes to own a CUDA resource.
-inline void watch_for_fork() noexcept {
-  [[maybe_unused]] static const int once =
-      pthread_atfork(nullptr, nullptr, [] { forked_flag.store(true); });
-}
-
 /// The thread that is running exit(), once ncclpp knows of it.
 NCCLPP_SHARED inline std::atomic<std::thread::id> exiting_thread{std::thread::id{}};
 
 /// Called before throwing because exit() has closed a communicator. On any other thread the
 /// exception may have no handler, and turn a clean exit into a crash, so it lets the exit go first.
-inline void yield_to_exit() noexcept {
+NCCLPP_COLD inline void yield_to_exit() noexcept {
   const std::thread::id exiting = exiting_thread;
   if (exiting == std::thread::id{} || exiting == std::this_thread::get_id()) return;
   std::this_thread::sleep_for(std::chrono::seconds{5});
@@ -1228,7 +4888,7 @@ class latch {
   }
 
   /// Returns whether it opened in time.
-  bool wait_for(milliseconds limit) const {
+  NCCLPP_COLD bool wait_for(milliseconds limit) const {
     std::unique_lock lock{mutex_};
     return opened_.wait_until(lock, after(clock::now(), limit), [this] { return is_open(); });
   }
@@ -1262,97 +4922,6 @@ class latch {
   return started;
 }
 
-/// Runs a function when the scope ends.
-template <class Function>
-class at_scope_exit {
- public:
-  explicit at_scope_exit(Function function) : function_(std::move(function)) {}
-  at_scope_exit(const at_scope_exit&) = delete;
-  at_scope_exit& operator=(const at_scope_exit&) = delete;
-  ~at_scope_exit() { function_(); }
-
- private:
-  Function function_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/open_scopes.hpp ----
-
-/// \file
-/// The group and the capture that a thread has open, which owners must not be released under.
-
-#include <cstdint>
-#include <functional>
-#include <memory>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Releases that have been put off. They run, in order, when this is destroyed.
-class release_list {
- public:
-  release_list() = default;
-  release_list(const release_list&) = delete;
-  release_list& operator=(const release_list&) = delete;
-  ~release_list() {
-    for (const auto& release : releases_) release();
-  }
-
-  void add(std::function<void()> release) { releases_.push_back(std::move(release)); }
-
- private:
-  std::vector<std::function<void()>> releases_;
-};
-
-struct open_scopes {
-  release_list* group = nullptr;    ///< The outermost open group.
-  release_list* capture = nullptr;  ///< The graph that `capture` is making.
-  bool in_failure_handler = false;
-  /// While it waits for the GPU: how many failures had been forgotten when it began.
-  std::uint64_t waiting_since = ~std::uint64_t{0};
-};
-
-// Trivial, so that it is still there when statics are destroyed.
-NCCLPP_SHARED inline thread_local open_scopes thread_scopes;
-
-/// What every owner's destructor does with its resource. Work recorded in an open group has not
-/// reached the GPU yet, and work in a capture runs for as long as its graph lives, so either one
-/// inherits the release. `release` must be copyable and must not throw.
-template <class Release>
-void release_when_unused(Release release) noexcept {
-  if (in_forked_child()) return;
-  release_list* const heir =
-      thread_scopes.group != nullptr ? thread_scopes.group : thread_scopes.capture;
-  if (heir == nullptr) return release();
-  try {
-    heir->add([release] { release_when_unused(release); });
-  } catch (const std::bad_alloc&) {
-    // A leak is the lesser harm.
-  }
-}
-
-/// Lets go of shared state in the same way. A forked child keeps its share for ever.
-template <class T>
-void drop_when_unused(std::shared_ptr<T>& state) noexcept {
-  if (state == nullptr) return;
-  if (in_forked_child()) {
-    alignas(std::shared_ptr<T>) unsigned char grave[sizeof(state)];
-    new (grave) std::shared_ptr<T>(std::move(state));
-    return;
-  }
-  release_when_unused([last = std::move(state)] {});
-}
-
-inline void refuse_inside_group(const error_context& context) {
-  if (thread_scopes.group == nullptr) return;
-  refuse(context,
-         "this waits, and cannot be called inside a group, whose calls start only when it ends");
-}
-
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
@@ -1372,23 +4941,6 @@ NCCLPP_END_NAMESPACE
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// CUDA's id of a stream. Unlike a handle, it is never reused.
-using stream_id = unsigned long long;
-inline constexpr stream_id unknown_stream = ~stream_id{0};
-
-struct byte_range {
-  std::uintptr_t begin = 0;
-  std::uintptr_t end = 0;
-
-  byte_range() = default;
-  byte_range(const void* data, std::size_t bytes) noexcept
-      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
-
-  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
-    return (std::max)(begin, other.begin) < (std::min)(end, other.end);
-  }
-};
 
 /// How long a failure handler may take.
 inline constexpr milliseconds handler_limit{2000};
@@ -1606,136 +5158,87 @@ NCCLPP_SHARED inline failure_registry& failures() {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/device.hpp ----
-
-#include <initializer_list>
-#include <string>
-#include <vector>
+// ---- ncclpp/cuda/copy.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Throws an error that says what to do if there is no driver or no GPU.
-inline int count_devices(const cuda_table& cuda, error_context context) {
-  int count = 0;
-  context.device = -1;
-  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
-  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
-  return count;
+/// The GPU whose default stream is meant, and on which to make the call.
+inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
+  if (stream.device >= 0) return stream.device;
+  return first >= 0 ? first : second;
 }
 
-inline void check_device(const cuda_table& cuda, int index, const error_context& context) {
-  const int count = count_devices(cuda, context);
-  if (index >= 0 && index < count) return;
-  refuse(context, "there is no GPU ", index, ": this process sees ", count,
-         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
+NCCLPP_INLINE void copy_memory(const memory_view& in, const memory_view& out,
+                               const stream_info& stream, const error_context& context) {
+  check_not_moved(in.location, "the input", context);
+  check_not_moved(out.location, "the output", context);
+  check_compatible(in, out, context);
+  if (in.size != out.size) {
+    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
+  }
+  if (in.size == 0 || in.data == out.data) return;
+  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
+  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
+
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
+  const bool captured = is_capturing(cuda, stream.handle, context);
+  const failure_registry::wait_scope waiting{failures()};
+  // Pool memory needs the peer form, which cannot be captured.
+  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
+    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
+                in.bytes(), stream.handle);
+  } else {
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+  }
+  // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (captured || !failures().any()) return;
+  failures().throw_if_failed(stream.identify());
+  failures().throw_if_failed(in.range());
+}
+
+NCCLPP_INLINE void zero_memory(const memory_view& out, const stream_info& stream,
+                               const error_context& context) {
+  check_not_moved(out.location, "the buffer", context);
+  check_compatible(out, out, context);
+  if (out.size == 0) return;
+  const device_scope scope{stream.cuda(), device_for(stream, out.location), context};
+  NCCLPP_CALL(stream.cuda(), context, cudaMemsetAsync, out.data, 0, out.bytes(), stream.handle);
+}
+
+NCCLPP_INLINE void read_back(const memory_view& in, void* host, const stream_info& stream,
+                             const error_context& context) {
+  check_not_moved(in.location, "the buffer", context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location), context};
+  check_waitable(stream, context);
+  const failure_registry::wait_scope waiting{failures()};
+  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
+  synchronize(stream, context);
+  if (in.size != 0) {
+    const relaxed_capture relaxed{cuda};
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+    synchronize(stream, context);
+  }
+  failures().throw_if_failed(in.range());
 }
 
 }  // namespace detail
-
-/// A GPU, by its index in this process. Only a name: it is checked when it is used.
-class device {
- public:
-  /// The GPU of that index.
-  constexpr explicit device(int index) noexcept : index_(index) {}
-
-  /// The index that CUDA knows it by.
-  [[nodiscard]] constexpr int index() const noexcept { return index_; }
-
-  /// The number of GPUs that this process sees: 0 if there is none, or no driver. Throws
-  /// cuda_error if the driver is too old or broken.
-  template <class Api = linked_api>
-  [[nodiscard]] static int count(call_site where = call_site::current()) {
-    const detail::cuda_table& cuda = detail::cuda_of<Api>;
-    int found = 0;
-    int driver = 0;
-    const cudaError_t code = cuda.cudaGetDeviceCount(&found);
-    if (detail::succeeded(cuda, code)) return found;
-    detail::succeeded(cuda, cuda.cudaDriverGetVersion(&driver));
-    if (code == cudaErrorNoDevice || driver == 0) return 0;
-    detail::throw_fault(detail::cuda_fault(cuda, code, "cudaGetDeviceCount", {"count", where}));
-  }
-
-  /// The calling thread's current GPU. Throws cuda_error.
-  template <class Api = linked_api>
-  [[nodiscard]] static device current(call_site where = call_site::current()) {
-    int index = 0;
-    NCCLPP_CALL(detail::cuda_of<Api>, (error_context{"current", where}), cudaGetDevice, &index);
-    return device{index};
-  }
-
-  /// One of its attributes. Makes no context. Throws usage_error or cuda_error.
-  template <class Api = linked_api>
-  [[nodiscard]] int attribute(cudaDeviceAttr which, call_site where = call_site::current()) const {
-    const error_context context{"attribute", where, -1, index_};
-    detail::check_device(detail::cuda_of<Api>, index_, context);
-    int value = 0;
-    NCCLPP_CALL(detail::cuda_of<Api>, context, cudaDeviceGetAttribute, &value, which, index_);
-    return value;
-  }
-
-  /// Its PCI address, such as "0000:1C:00.0". Makes no context. Throws usage_error or cuda_error.
-  template <class Api = linked_api>
-  [[nodiscard]] std::string bus_id(call_site where = call_site::current()) const {
-    const error_context context{"bus_id", where, -1, index_};
-    detail::check_device(detail::cuda_of<Api>, index_, context);
-    char id[32] = {};
-    NCCLPP_CALL(detail::cuda_of<Api>, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index_);
-    return id;
-  }
-
-  /// \cond
-  friend constexpr bool operator==(device a, device b) noexcept { return a.index_ == b.index_; }
-  friend constexpr bool operator!=(device a, device b) noexcept { return a.index_ != b.index_; }
-  friend constexpr bool operator<(device a, device b) noexcept { return a.index_ < b.index_; }
-  /// \endcond
-
- private:
-  int index_;
-};
-
-/// Some GPUs, in order. Converts from a braced list or a vector of `int` or `device`.
-class device_list {
- public:
-  /// \cond
-  device_list() = default;
-  device_list(std::initializer_list<device> devices) : devices_(devices) {}
-  device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
-  device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
-  device_list(const std::vector<int>& indices) {
-    for (const int index : indices) devices_.emplace_back(index);
-  }
-  /// \endcond
-
-  /// Every GPU that this process sees. Throws cuda_error, with advice, if there is none.
-  template <class Api = linked_api>
-  [[nodiscard]] static device_list all(call_site where = call_site::current()) {
-    const int count = detail::count_devices(detail::cuda_of<Api>, {"device_list::all", where});
-    std::vector<device> devices;
-    devices.reserve(static_cast<std::size_t>(count));
-    for (int index = 0; index < count; ++index) devices.emplace_back(index);
-    return devices;
-  }
-
-  /// @{
-  /// As for a vector.
-  [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
-  [[nodiscard]] bool empty() const noexcept { return devices_.empty(); }
-  [[nodiscard]] device operator[](std::size_t i) const noexcept { return devices_[i]; }
-  [[nodiscard]] auto begin() const noexcept { return devices_.begin(); }
-  [[nodiscard]] auto end() const noexcept { return devices_.end(); }
-  /// @}
-
- private:
-  std::vector<device> devices_;
-};
-
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/device_guard.hpp ----
+// ---- ncclpp/cuda/driver_contexts.hpp ----
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
+
+/// What every watched call asks of its stream. The driver's handles and codes are the runtime's.
+struct stream_calls {
+  cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
+  cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
+};
 
 /// The driver's view of which context a thread has, reached through the runtime so that nothing
 /// links to libcuda. A thread that never chose a GPU is on GPU 0 by the runtime's account, and
@@ -1745,6 +5248,17 @@ class driver_contexts {
   static const driver_contexts& get() noexcept {
     static const driver_contexts functions;
     return functions;
+  }
+
+  /// The calling thread's context. Null if it has none, or the driver cannot be asked.
+  [[nodiscard]] void* current() const noexcept {
+    void* context = nullptr;
+    return complete_ && get_current_(&context) == 0 ? context : nullptr;
+  }
+
+  /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
+  [[nodiscard]] const stream_calls* direct_calls() const noexcept {
+    return direct_ ? &calls_ : nullptr;
   }
 
   [[nodiscard]] bool thread_is_unbound() const noexcept {
@@ -1782,7 +5296,9 @@ class driver_contexts {
       : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
                   find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
                   find("cuDevicePrimaryCtxRelease", release_) &&
-                  find("cuDevicePrimaryCtxGetState", get_state_)) {}
+                  find("cuDevicePrimaryCtxGetState", get_state_)),
+        direct_(find("cuStreamIsCapturing", calls_.is_capturing) &&
+                find("cuEventRecord", calls_.record_event)) {}
 
   template <class Function>
   static bool find(const char* name, Function*& function) noexcept {
@@ -1803,7 +5319,9 @@ class driver_contexts {
   int (*retain_)(void**, int) = nullptr;
   int (*release_)(int) = nullptr;
   int (*get_state_)(int, unsigned*, int*) = nullptr;
+  stream_calls calls_;
   bool complete_;
+  bool direct_;
 };
 
 /// For asking which GPU a pointer or stream belongs to. The question needs a context, and any will
@@ -1825,419 +5343,16 @@ class any_context {
   bool borrowed_;
 };
 
-/// Makes one GPU after another current, and restores the thread's own at the end.
-class device_scope {
- public:
-  explicit device_scope(const cuda_table& cuda) noexcept : cuda_(cuda) {}
-  /// Leaves the thread as it is if `index` is negative.
-  device_scope(const cuda_table& cuda, int index, const error_context& context)
-      : device_scope(cuda) {
-    if (index >= 0) enter(index, context);
-  }
-  /// For a GPU that the program named, which may not exist.
-  device_scope(const cuda_table& cuda, device target, const error_context& context)
-      : device_scope(cuda) {
-    if (target.index() < 0) check_device(cuda, target.index(), context);
-    enter(target.index(), context);
-  }
-  device_scope(const device_scope&) = delete;
-  device_scope& operator=(const device_scope&) = delete;
-
-  ~device_scope() {
-    if (unbound_) {
-      driver_contexts::get().unbind();
-    } else if (current_ != previous_) {
-      succeeded(cuda_, cuda_.cudaSetDevice(previous_));
-    }
-  }
-
-  void enter(int index, const error_context& context) {
-    const cudaError_t code = try_enter(index);
-    if (code == cudaErrorInvalidDevice) {
-      succeeded(cuda_, code);
-      check_device(cuda_, index, context);
-    }
-    check(cuda_, code, "cudaSetDevice", context);
-  }
-
-  [[nodiscard]] cudaError_t try_enter(int index) noexcept {
-    if (previous_ < 0) {
-      int found = 0;
-      if (const cudaError_t code = cuda_.cudaGetDevice(&found)) return code;
-      previous_ = current_ = found;
-    }
-    return index == current_ ? cudaSuccess : change_to(index);
-  }
-
-  /// After code that may have left any GPU current: the program's, or an NCCL call that failed.
-  void resync() noexcept {
-    if (previous_ >= 0) succeeded(cuda_, cuda_.cudaGetDevice(&current_));
-  }
-
- private:
-  cudaError_t change_to(int index) noexcept {
-    const driver_contexts& driver = driver_contexts::get();
-    if (previous_ == 0 && current_ == 0 && driver.thread_is_unbound()) unbound_ = true;
-    if (!unbound_ || !driver.bind(index)) {
-      if (const cudaError_t code = cuda_.cudaSetDevice(index)) return code;
-    }
-    current_ = index;
-    return cudaSuccess;
-  }
-
-  const cuda_table& cuda_;
-  int previous_ = -1;
-  int current_ = -1;
-  bool unbound_ = false;
-};
-
-/// Lets this thread allocate, free and query while any thread captures, without harm to the
-/// capture. Enter the GPU first: the exchange can make a context.
-class relaxed_capture {
- public:
-  explicit relaxed_capture(const cuda_table& cuda) noexcept
-      : cuda_(cuda), entered_(succeeded(cuda, cuda.cudaThreadExchangeStreamCaptureMode(&mode_))) {}
-  relaxed_capture(const relaxed_capture&) = delete;
-  relaxed_capture& operator=(const relaxed_capture&) = delete;
-  ~relaxed_capture() {
-    if (entered_) succeeded(cuda_, cuda_.cudaThreadExchangeStreamCaptureMode(&mode_));
-  }
-
- private:
-  const cuda_table& cuda_;
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-  bool entered_;
-};
-
-/// Runs a destructor's CUDA calls on their own GPU, or not at all once CUDA has shut down.
-template <class Release>
-void release_on(const cuda_table& cuda, int index, const Release& release) noexcept {
-  if (in_forked_child()) return;
-  device_scope scope{cuda};
-  if (index >= 0) {
-    const cudaError_t code = scope.try_enter(index);
-    // With UVA a release works from any GPU, so other errors are no reason to leak.
-    if (!succeeded(cuda, code) && code == cudaErrorCudartUnloading) return;
-  }
-  const relaxed_capture relaxed{cuda};
-  succeeded(cuda, release());
-}
-
 }  // namespace detail
-
-/// Makes a GPU current on this thread until the end of the scope. Restoring makes no context on a
-/// GPU that the thread had not used.
-template <class Api = linked_api>
-class basic_device_guard {
- public:
-  /// Throws usage_error if there is no such GPU, and cuda_error.
-  explicit basic_device_guard(device target, call_site where = call_site::current())
-      : scope_(detail::cuda_of<Api>, target, {"device_guard", where, -1, target.index()}) {}
-
-  basic_device_guard(const basic_device_guard&) = delete;
-  basic_device_guard& operator=(const basic_device_guard&) = delete;
-
-  /// Restores the GPU even if the scope chose another with cudaSetDevice.
-  ~basic_device_guard() { scope_.resync(); }
-
- private:
-  detail::device_scope scope_;
-};
-
-/// basic_device_guard for the linked libraries.
-using device_guard = basic_device_guard<>;
-
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/stream_ref.hpp ----
-
-#include <atomic>
-#include <cstddef>
-#include <memory>
-#include <optional>
-#include <type_traits>
-#include <utility>
+// ---- ncclpp/cuda/memory_view.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
-
-template <class Api>
-class basic_event;
-
 namespace detail {
 
-/// A stream that ncclpp destroys. Whatever must use it later shares it or watches it.
-struct owned_stream : std::enable_shared_from_this<owned_stream> {
-  owned_stream(const cuda_table& table, int index) noexcept : cuda(table), device(index) {}
-  owned_stream(const owned_stream&) = delete;
-  owned_stream& operator=(const owned_stream&) = delete;
-  ~owned_stream() {
-    if (handle == nullptr || released || in_forked_child()) return;
-    failures().forget(id);
-    release_on(cuda, device, [this] { return cuda.cudaStreamDestroy(handle); });
-  }
-
-  const cuda_table& cuda;
-  const int device;
-  cudaStream_t handle = nullptr;
-  stream_id id = unknown_stream;
-  std::atomic<bool> released{false};  ///< The program has taken it, and may have destroyed it.
-};
-
-/// What is known of a stream.
-struct stream_info {
-  cudaStream_t handle = cudaStreamLegacy;
-  owned_stream* owner = nullptr;
-  stream_id id = unknown_stream;
-  int device = -1;
-
-  /// Whether the handle means another stream on each GPU or thread.
-  [[nodiscard]] bool is_implicit() const noexcept {
-    return handle == cudaStreamLegacy || handle == cudaStreamPerThread;
-  }
-
-  [[nodiscard]] const cuda_table& cuda() const noexcept {
-    return owner != nullptr ? owner->cuda : cuda_of<linked_api>;
-  }
-
-  /// Not during capture. For an implicit stream, the GPU meant must be current.
-  [[nodiscard]] stream_id identify() const noexcept {
-    stream_id found = id;
-    if (found != unknown_stream) return found;
-    return succeeded(cuda(), cuda().cudaStreamGetId(handle, &found)) ? found : unknown_stream;
-  }
-};
-
-inline stream_info info_of(owned_stream& stream) noexcept {
-  return {stream.handle, &stream, stream.id, stream.device};
-}
-
-inline bool is_capturing(const cuda_table& cuda, cudaStream_t handle,
-                         const error_context& context) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  NCCLPP_CALL(cuda, context, cudaStreamIsCapturing, handle, &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
-/// Refuses a wait on the host that could never end, or would invalidate a capture.
-inline void check_waitable(const stream_info& stream, const error_context& context) {
-  refuse_inside_group(context);
-  if (!is_capturing(stream.cuda(), stream.handle, context)) return;
-  refuse(context, "this waits, and the stream is being captured, so its work does not run yet");
-}
-
-/// Asks CUDA about a stream that the program owns.
-inline stream_info inspect(cudaStream_t handle) noexcept {
-  stream_info found;
-  if (handle != nullptr) found.handle = handle;
-  if (found.is_implicit()) return found;
-  const any_context query;
-  const cuda_table& cuda = found.cuda();
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (!succeeded(cuda, cuda.cudaStreamIsCapturing(handle, &status))) return found;
-  if (status != cudaStreamCaptureStatusNone) return found;
-  found.id = found.identify();
-  static const bool tells_device = [&] {
-    int runtime = 0;
-    return succeeded(cuda, cuda.cudaRuntimeGetVersion(&runtime)) && runtime >= 12080 &&
-           &weak_cudaStreamGetDevice != nullptr;
-  }();
-  if (tells_device && !succeeded(cuda, weak_cudaStreamGetDevice(handle, &found.device))) {
-    found.device = -1;
-  }
-  return found;
-}
-
-/// A failure comes first: it is the cause of whatever CUDA has to say.
-inline void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
-                        const error_context& context) {
-  if (failures().any()) {
-    succeeded(stream.cuda(), code);
-    failures().throw_if_failed(stream.identify());
-  }
-  check(stream.cuda(), code, call, context);
-}
-
-/// The GPU meant must be current.
-inline void synchronize(const stream_info& stream, const error_context& context) {
-  const failure_registry::wait_scope waiting{failures()};
-  if (failures().any()) failures().throw_if_failed(stream.identify());
-  const relaxed_capture relaxed{stream.cuda()};
-  finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
-              context);
-}
-
-// Other libraries' streams, by their shape: cuda::stream_ref has get(), RMM's views have value().
-template <class T>
-auto foreign_stream(const T& stream, int) -> decltype(stream.get()) {
-  return stream.get();
-}
-template <class T>
-auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
-  return stream.value();
-}
-
-/// Whether a temporary `T` can be used without outliving what it refers to.
-template <class T>
-inline constexpr bool is_lvalue_or_view =
-    std::is_lvalue_reference_v<T> || std::is_trivially_destructible_v<std::remove_reference_t<T>>;
-
-}  // namespace detail
-
-/// A stream that somebody else owns. Cheap to copy, and usable from any thread.
-class stream_ref {
- public:
-  /// Borrows `handle`, and asks CUDA about it once: keep the reference where speed matters. A null
-  /// handle is the legacy default stream, as it is to NCCL.
-  stream_ref(cudaStream_t handle) noexcept : state_(detail::inspect(handle)) {}
-
-  /// Borrows another library's stream: anything whose get() or value() is a cudaStream_t.
-  template <class Stream,
-            class Handle = decltype(detail::foreign_stream(std::declval<Stream>(), 0)),
-            std::enable_if_t<std::is_same_v<std::decay_t<Handle>, cudaStream_t> &&
-                                 detail::is_lvalue_or_view<Stream>,
-                             int> = 0>
-  stream_ref(Stream&& stream) : stream_ref(detail::foreign_stream(stream, 0)) {}
-
-  /// A literal 0 is too easily a misplaced root. Write null_stream().
-  stream_ref(int) = delete;
-  /// Write null_stream().
-  stream_ref(std::nullptr_t) = delete;
-
-  /// The legacy default stream of the GPU that it is used with, else of the current one.
-  [[nodiscard]] static stream_ref null_stream() noexcept { return cudaStreamLegacy; }
-  /// The calling thread's default stream on the GPU that it is used with, else on the current one.
-  [[nodiscard]] static stream_ref per_thread() noexcept { return cudaStreamPerThread; }
-
-  /// CUDA's handle.
-  [[nodiscard]] cudaStream_t native() const noexcept { return state_.handle; }
-
-  /// Its GPU. For a raw handle CUDA can tell only from 12.8 on, and not during capture.
-  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
-    return state_.device < 0 ? std::nullopt : std::optional{ncclpp::device{state_.device}};
-  }
-
-  /// Blocks until its work is done. Throws the failure of any communicator whose unfinished work
-  /// it carried or waited for, usage_error in a group or capture, and cuda_error.
-  void synchronize(call_site where = call_site::current()) const {
-    const error_context context{"synchronize", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    detail::check_waitable(state_, context);
-    detail::synchronize(state_, context);
-  }
-
-  /// Whether its work is done. Does not block. Throws as synchronize() does.
-  [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    const error_context context{"done", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    detail::check_waitable(state_, context);
-    const detail::relaxed_capture relaxed{state_.cuda()};
-    const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
-    detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
-                        context);
-    return code == cudaSuccess;
-  }
-
-  /// Makes later work on this stream wait for what `other` holds now; the host does not wait. Works
-  /// across GPUs and in a capture. Throws cuda_error.
-  void wait_for(stream_ref other, call_site where = call_site::current()) const {
-    const error_context context{"wait_for", where, -1, state_.device};
-    const detail::stream_info& source = other.state_;
-    const detail::cuda_table& cuda = state_.cuda();
-    const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
-                                     context};
-    cudaEvent_t event = nullptr;
-    NCCLPP_CALL(cuda, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-    const detail::at_scope_exit destroy{
-        [&] { detail::succeeded(cuda, cuda.cudaEventDestroy(event)); }};
-    NCCLPP_CALL(cuda, context, cudaEventRecord, event, source.handle);
-    const bool captured = detail::is_capturing(cuda, source.handle, context);
-    follow(event, captured ? detail::unknown_stream : source.identify(), detail::clock::now(),
-           context);
-  }
-
-  /// Makes later work on this stream wait for the event's last record. Throws cuda_error.
-  template <class Api>
-  void wait_for(const basic_event<Api>& event, call_site where = call_site::current()) const {
-    const error_context context{"wait_for", where, -1, state_.device};
-    const auto& recorded = event.checked(context);
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    follow(recorded.handle, recorded.stream, recorded.time, context);
-  }
-
-  /// Its priority; a lower number goes first. Throws cuda_error.
-  [[nodiscard]] int priority(call_site where = call_site::current()) const {
-    const error_context context{"priority", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    int found = 0;
-    NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
-    return found;
-  }
-
-  /// \cond
-  friend bool operator==(stream_ref a, stream_ref b) noexcept { return a.native() == b.native(); }
-  friend bool operator!=(stream_ref a, stream_ref b) noexcept { return a.native() != b.native(); }
-  /// \endcond
-
- private:
-  friend detail::access;
-
-  explicit stream_ref(const detail::stream_info& info) noexcept : state_(info) {}
-
-  void follow(cudaEvent_t event, detail::stream_id source, detail::clock::time_point as_of,
-              const error_context& context) const {
-    NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, event, 0U);
-    if (source == detail::unknown_stream) return;
-    detail::failures().note_dependency(state_.identify(), source, as_of);
-  }
-
-  detail::stream_info state_;
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/memory_view.hpp ----
-
-/// \file
-/// What counts as a buffer, and the untyped form in which the checks see one.
-
-#include <cstddef>
-#include <cstdint>
-#include <limits>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The type of no_buffer.
-struct no_buffer_t {};
-/// Stands for an argument that this rank does not use, such as a broadcast's input off the root.
-inline constexpr no_buffer_t no_buffer{};
-
-class any_span;
-
-namespace detail {
-
-// A location is a GPU's index, or one of these.
-inline constexpr int anywhere = -1;  // pinned, managed or empty
-inline constexpr int moved_from = -2;
-
-inline std::size_t checked_bytes(std::size_t count, std::size_t element_size,
-                                 const error_context& context) {
-  std::ptrdiff_t bytes = 0;
-  if (__builtin_mul_overflow(count, element_size, &bytes)) {
-    refuse<size_error>(context, count, " elements of ", element_size, " bytes overflow a size");
-  }
-  return static_cast<std::size_t>(bytes);
-}
-
-inline void check_subrange(std::size_t offset, std::size_t count, std::size_t size,
-                           const error_context& context) {
-  if (offset <= size && count <= size - offset) return;
-  refuse<size_error>(context, count, " elements from offset ", offset, " do not fit in ", size);
-}
-
-/// Asks CUDA where memory is, and refuses what a collective cannot use.
-inline int locate(const void* data, std::size_t count, std::size_t element_size,
-                  std::size_t alignment, const error_context& context) {
+NCCLPP_INLINE int locate(const void* data, std::size_t count, std::size_t element_size,
+                         std::size_t alignment, const error_context& context) {
   if (checked_bytes(count, element_size, context) == 0) return anywhere;
   if (data == nullptr) refuse<pointer_error>(context, "null pointer to ", count, " elements");
   if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
@@ -2254,452 +5369,304 @@ inline int locate(const void* data, std::size_t count, std::size_t element_size,
   return found.type == cudaMemoryTypeDevice ? found.device : anywhere;
 }
 
-/// A buffer of any type.
-struct memory_view {
-  void* data = nullptr;
-  std::size_t size = 0;   ///< In the caller's elements.
-  std::size_t lanes = 1;  ///< Values of `type` in an element.
-  int location = anywhere;
-  datatype type = datatype::uint8;
-  reducible reductions = reducible::fully;
-  bool writable = true;
-  bool typed = false;  ///< False for no_buffer.
-
-  [[nodiscard]] std::size_t element_size() const noexcept { return lanes * size_of(type); }
-  [[nodiscard]] std::size_t bytes() const noexcept { return size * element_size(); }
-  [[nodiscard]] byte_range range() const noexcept { return {data, bytes()}; }
-  [[nodiscard]] void* at(std::size_t element) const noexcept {
-    return element == 0 ? data : static_cast<char*>(data) + element * element_size();
-  }
-};
-
-// data() gives a pointer, or in Thrust something whose get() does.
-template <class T>
-T* raw_pointer(T* pointer) noexcept {
-  return pointer;
-}
-template <class Fancy>
-auto raw_pointer(const Fancy& pointer) noexcept -> decltype(raw_pointer(pointer.get())) {
-  return pointer.get();
-}
-
-template <class B>
-using plain = std::remove_cv_t<std::remove_reference_t<B>>;
-
-template <class B>
-using pointee = std::remove_pointer_t<decltype(raw_pointer(std::declval<B&>().data()))>;
-
-/// The element of any_span and no_buffer, which goes with every other.
-struct any_element {};
-
-template <class B, class = void>
-struct buffer_traits {};
-
-template <class B>
-struct buffer_traits<B, std::void_t<pointee<B>, decltype(std::declval<B&>().size())>> {
-  static constexpr bool writable = !std::is_const_v<pointee<B>>;
-  using element = std::conditional_t<
-      std::is_same_v<plain<B>, any_span>, any_element,
-      std::conditional_t<std::is_void_v<pointee<B>>, std::byte, std::remove_cv_t<pointee<B>>>>;
-};
-
-template <class B>
-struct buffer_traits<B, std::enable_if_t<std::is_same_v<plain<B>, no_buffer_t>>> {
-  static constexpr bool writable = true;
-  using element = any_element;
-};
-
-template <class B>
-using element_of = typename buffer_traits<B>::element;
-
-/// Constrains a template parameter to buffers.
-template <class B>
-using if_buffer = std::enable_if_t<sizeof(element_of<B>) != 0, int>;
-
-template <class B, class = void>
-inline constexpr bool knows_location = false;
-template <class B>
-inline constexpr bool
-    knows_location<B, std::void_t<decltype(access::location(std::declval<B&>()))>> = true;
-
-template <class B>
-constexpr void check_input() noexcept {
-  static_assert(is_lvalue_or_view<B>,
-                "ncclpp: a temporary that owns memory would be freed while the GPU still uses it; "
-                "keep it in a variable");
-  static_assert(is_element<element_of<B>>, "ncclpp: the element type must be trivially copyable");
-}
-
-template <class B>
-constexpr void check_output() noexcept {
-  check_input<B>();
-  static_assert(buffer_traits<B>::writable, "ncclpp: the output buffer is const");
-}
-
-template <class In, class Out>
-constexpr void check_input_and_output() noexcept {
-  check_input<In>();
-  check_output<Out>();
-  static_assert(std::is_same_v<element_of<In>, element_of<Out>> ||
-                    std::is_same_v<element_of<In>, any_element> ||
-                    std::is_same_v<element_of<Out>, any_element>,
-                "ncclpp: the input and the output have different element types");
-}
-
-template <class T>
-memory_view view_of_elements(const T* data, std::size_t size) noexcept {
-  using traits = datatype_traits<T>;
-  static_assert(traits::lanes * size_of(traits::type) == sizeof(T),
-                "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
-  return {const_cast<T*>(data), size, traits::lanes, anywhere, traits::type,
-          traits::reductions,   true, true};
-}
-
-/// The view of a buffer whose location does not matter or is known.
-template <class B>
-memory_view unlocated_view(B& buffer) noexcept {
-  memory_view view;
-  if constexpr (std::is_same_v<plain<B>, any_span>) {
-    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
-            buffer.reductions(), buffer.writable(), true};
-  } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
-    view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
-                            static_cast<std::size_t>(buffer.size()));
-  }
-  if constexpr (knows_location<B>) view.location = access::location(buffer);
-  return view;
-}
-
-/// Another library's buffer costs a pointer query.
-template <class B>
-memory_view view_of(B& buffer, const error_context& context) {
-  memory_view view = unlocated_view(buffer);
-  if constexpr (!knows_location<B>) {
-    view.location = locate(view.data, view.size, view.element_size(), size_of(view.type), context);
-  }
-  return view;
-}
-
-inline void check_not_moved(int location, const char* role, const error_context& context) {
-  if (location == moved_from) refuse(context, role, " was moved from or released");
-}
-
-/// What static_assert cannot see in an any_span.
-inline void check_compatible(const memory_view& in, const memory_view& out,
-                             const error_context& context) {
-  if (!out.writable) refuse(context, "the output span was made from a pointer to const");
-  if (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes)) return;
-  refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
-         out.lanes, " x ", name_of(out.type));
-}
-
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/copy.hpp ----
+// ---- ncclpp/cuda/stream_ref.ipp ----
 
-#include <memory>
-#include <type_traits>
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE owned_stream::~owned_stream() {
+  if (handle == nullptr || released || in_forked_child()) return;
+  failures().forget(id);
+  release_on(cuda, device, [this] { return cuda.cudaStreamDestroy(handle); });
+}
+
+NCCLPP_INLINE stream_id stream_info::identify() const noexcept {
+  stream_id found = id;
+  if (found != unknown_stream) return found;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (!succeeded(cuda(), cuda().cudaStreamIsCapturing(handle, &status))) return found;
+  if (status != cudaStreamCaptureStatusNone) return found;
+  return succeeded(cuda(), cuda().cudaStreamGetId(handle, &found)) ? found : unknown_stream;
+}
+
+NCCLPP_INLINE void check_waitable(const stream_info& stream, const error_context& context) {
+  refuse_inside_group(context);
+  if (!is_capturing(stream.cuda(), stream.handle, context)) return;
+  refuse(context, "this waits, and the stream is being captured, so its work does not run yet");
+}
+
+NCCLPP_INLINE stream_info inspect(cudaStream_t handle) noexcept {
+  stream_info found;
+  if (handle != nullptr) found.handle = handle;
+  if (found.is_implicit()) return found;
+  const any_context query;
+  const cuda_table& cuda = found.cuda();
+  found.id = found.identify();
+  if (found.id == unknown_stream) return found;
+  static const bool tells_device = [&] {
+    int runtime = 0;
+    return succeeded(cuda, cuda.cudaRuntimeGetVersion(&runtime)) && runtime >= 12080 &&
+           &weak_cudaStreamGetDevice != nullptr;
+  }();
+  if (tells_device && !succeeded(cuda, weak_cudaStreamGetDevice(handle, &found.device))) {
+    found.device = -1;
+  }
+  return found;
+}
+
+NCCLPP_INLINE void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
+                               const error_context& context) {
+  if (failures().any()) {
+    succeeded(stream.cuda(), code);
+    failures().throw_if_failed(stream.identify());
+  }
+  check(stream.cuda(), code, call, context);
+}
+
+NCCLPP_INLINE void synchronize(const stream_info& stream, const error_context& context) {
+  const failure_registry::wait_scope waiting{failures()};
+  if (failures().any()) failures().throw_if_failed(stream.identify());
+  const relaxed_capture relaxed{stream.cuda()};
+  finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
+              context);
+}
+
+}  // namespace detail
+
+NCCLPP_INLINE void stream_ref::synchronize(call_site where) const {
+  const error_context context{"synchronize", where, -1, state_.device};
+  const detail::device_scope scope{state_.cuda(), state_.device, context};
+  detail::check_waitable(state_, context);
+  detail::synchronize(state_, context);
+}
+
+NCCLPP_INLINE bool stream_ref::done(call_site where) const {
+  const error_context context{"done", where, -1, state_.device};
+  const detail::device_scope scope{state_.cuda(), state_.device, context};
+  detail::check_waitable(state_, context);
+  const detail::relaxed_capture relaxed{state_.cuda()};
+  const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
+  detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
+                      context);
+  return code == cudaSuccess;
+}
+
+NCCLPP_INLINE void stream_ref::wait_for(stream_ref other, call_site where) const {
+  const error_context context{"wait_for", where, -1, state_.device};
+  const detail::stream_info& source = other.state_;
+  const detail::cuda_table& cuda = state_.cuda();
+  const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
+                                   context};
+  cudaEvent_t event = nullptr;
+  NCCLPP_CALL(cuda, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  const detail::at_scope_exit destroy{
+      [&] { detail::succeeded(cuda, cuda.cudaEventDestroy(event)); }};
+  NCCLPP_CALL(cuda, context, cudaEventRecord, event, source.handle);
+  const bool captured = detail::is_capturing(cuda, source.handle, context);
+  follow(event, captured ? detail::unknown_stream : source.identify(), detail::clock::now(),
+         context);
+}
+
+NCCLPP_INLINE int stream_ref::priority(call_site where) const {
+  const error_context context{"priority", where, -1, state_.device};
+  const detail::device_scope scope{state_.cuda(), state_.device, context};
+  int found = 0;
+  NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
+  return found;
+}
+
+NCCLPP_INLINE void stream_ref::follow(cudaEvent_t event, detail::stream_id source,
+                                      detail::clock::time_point as_of,
+                                      const error_context& context) const {
+  NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, event, 0U);
+  if (source == detail::unknown_stream) return;
+  detail::failures().note_dependency(state_.identify(), source, as_of);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/release_list.hpp ----
+
+#include <functional>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The GPU whose default stream is meant, and on which to make the call.
-inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
-  if (stream.device >= 0) return stream.device;
-  return first >= 0 ? first : second;
-}
-
-inline void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
-                        const error_context& context) {
-  check_not_moved(in.location, "the input", context);
-  check_not_moved(out.location, "the output", context);
-  check_compatible(in, out, context);
-  if (in.size != out.size) {
-    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
-  }
-  if (in.size == 0 || in.data == out.data) return;
-  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
-  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
-
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
-  const bool captured = is_capturing(cuda, stream.handle, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // Pool memory needs the peer form, which cannot be captured.
-  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
-    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
-                in.bytes(), stream.handle);
-  } else {
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-  }
-  // Afterwards, because a copy to pageable memory has waited for the stream.
-  if (captured || !failures().any()) return;
-  failures().throw_if_failed(stream.identify());
-  failures().throw_if_failed(in.range());
-}
-
-/// Copies to the host, waits, and makes sure that what arrived is not garbage.
-inline void read_back(const memory_view& in, void* host, const stream_info& stream,
-                      const error_context& context) {
-  check_not_moved(in.location, "the buffer", context);
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location), context};
-  check_waitable(stream, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
-  synchronize(stream, context);
-  if (in.size != 0) {
-    const relaxed_capture relaxed{cuda};
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-    synchronize(stream, context);
-  }
-  failures().throw_if_failed(in.range());
-}
-
-template <class T>
-std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
-  const error_context context{"to_host", where, -1, in.location};
-  // A vector<bool> has no array to copy into.
-  std::vector<std::conditional_t<std::is_same_v<T, bool>, unsigned char, T>> host(in.size);
-  read_back(in, host.data(), stream, context);
-  if constexpr (std::is_same_v<T, bool>) {
-    return std::vector<bool>(host.begin(), host.end());
-  } else {
-    return host;
-  }
-}
-
-}  // namespace detail
-
-/// Enqueues a copy between buffers of one size and type, each on the host or on any GPU. Anything
-/// with data() and size() will do, a std::vector too; keep both alive until the stream is done.
-/// Throws size_error, overlap_error, cuda_error, and the failure of a communicator whose
-/// unfinished work the stream or the input carries. In a group it goes before the group's calls.
-template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-void copy(In&& in, Out&& out, stream_ref stream, call_site where = call_site::current()) {
-  detail::check_input_and_output<In, Out>();
-  detail::copy_memory(detail::unlocated_view(in), detail::unlocated_view(out),
-                      detail::access::state(stream), {"copy", where});
-}
-
-/// Enqueues setting every byte of a device buffer to 0. Throws usage_error and cuda_error.
-template <class Out, detail::if_buffer<Out> = 0>
-void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::current()) {
-  detail::check_output<Out>();
-  const error_context context{"fill_zero", where};
-  const detail::memory_view view = detail::view_of(out, context);
-  detail::check_not_moved(view.location, "the buffer", context);
-  detail::check_compatible(view, view, context);
-  if (view.size == 0) return;
-  const detail::stream_info& on = detail::access::state(stream);
-  const detail::device_scope scope{on.cuda(), detail::device_for(on, view.location), context};
-  NCCLPP_CALL(on.cuda(), context, cudaMemsetAsync, view.data, 0, view.bytes(), on.handle);
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/device_span.hpp ----
-
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A location that needs no query.
-struct known_location {
-  int value;
-};
-
-inline std::optional<device> device_at(int location) noexcept {
-  return location < 0 ? std::nullopt : std::optional{device{location}};
-}
-
-}  // namespace detail
-
-/// Elements that a GPU can reach and somebody else owns: device, pinned or managed memory. It asks
-/// CUDA about its pointer once, when it is made; copies and subspans cost nothing.
-template <class T>
-class device_span {
+/// Releases that have been put off. They run, in order, when this is destroyed.
+class release_list {
  public:
-  /// `T` without const.
-  using value_type = std::remove_cv_t<T>;
-
-  /// An empty span.
-  device_span() noexcept = default;
-
-  /// Throws pointer_error for a null, misaligned or pageable pointer, and size_error on overflow.
-  device_span(T* data, std::size_t count, call_site where = call_site::current())
-      : data_(data),
-        size_(count),
-        location_(detail::locate(data, count, sizeof(T), alignof(T), {"device_span", where})) {}
-
-  /// Views a span or buffer of ncclpp's, or anything else with data() and size(), which costs a
-  /// query. Throws as above, and usage_error for a moved-from buffer.
-  template <class B,
-            std::enable_if_t<!std::is_same_v<detail::plain<B>, device_span> &&
-                                 std::is_convertible_v<detail::pointee<B> (*)[], T (*)[]> &&
-                                 detail::is_lvalue_or_view<B>,
-                             int> = 0>
-  device_span(B&& buffer, call_site where = call_site::current())
-      : data_(detail::raw_pointer(buffer.data())),
-        size_(static_cast<std::size_t>(buffer.size())),
-        location_(detail::view_of(buffer, {"device_span", where}).location) {
-    detail::check_not_moved(location_, "the buffer", {"device_span", where});
+  release_list() = default;
+  release_list(const release_list&) = delete;
+  release_list& operator=(const release_list&) = delete;
+  ~release_list() {
+    for (const auto& release : releases_) release();
   }
 
-  /// The first element. Not for the host to read, unless it is pinned or managed.
-  [[nodiscard]] T* data() const noexcept { return data_; }
-  /// The number of elements.
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  /// The number of bytes.
-  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
-  /// Whether it has no elements.
-  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
-  /// Its GPU, or nothing for pinned and managed memory, which every GPU may use.
-  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
-    return detail::device_at(location_);
-  }
+  void add(std::function<void()> release) { releases_.push_back(std::move(release)); }
 
-  /// `count` elements from `offset` on. Throws size_error if they are not all inside.
-  [[nodiscard]] device_span subspan(std::size_t offset, std::size_t count,
-                                    call_site where = call_site::current()) const {
-    detail::check_subrange(offset, count, size_, {"subspan", where});
-    return {detail::known_location{location_}, data_ + offset, count};
-  }
+ private:
+  std::vector<std::function<void()>> releases_;
+};
 
-  /// Part `index` of `parts` equal ones, such as a rank's share. Throws size_error unless the size
-  /// divides and there is such a part.
-  [[nodiscard]] device_span part(int index, int parts,
-                                 call_site where = call_site::current()) const {
-    if (index < 0 || index >= parts || size_ % static_cast<std::size_t>(parts) != 0) {
-      detail::refuse<size_error>({"part", where}, size_, " elements have no part ", index, " of ",
-                                 parts, " equal ones");
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/open_scopes.ipp ----
+
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE void bequeath(std::function<void()> release) {
+  release_list* const heir =
+      thread_scopes.group != nullptr ? thread_scopes.group : thread_scopes.capture;
+  heir->add([later = std::move(release)] { release_when_unused(later); });
+}
+
+NCCLPP_INLINE void drop_when_unused(std::shared_ptr<const void> state) noexcept {
+  if (state == nullptr) return;
+  if (in_forked_child()) {
+    alignas(std::shared_ptr<const void>) unsigned char grave[sizeof(state)];
+    new (grave) std::shared_ptr<const void>(std::move(state));
+    return;
+  }
+  release_when_unused([last = std::move(state)] {});
+}
+
+NCCLPP_INLINE void refuse_inside_group(const error_context& context) {
+  if (thread_scopes.group == nullptr) return;
+  refuse(context,
+         "this waits, and cannot be called inside a group, whose calls start only when it ends");
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/timeout.ipp ----
+
+#include <cstdlib>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE std::optional<milliseconds> parse_duration(std::string_view raw) {
+  raw = trimmed(raw);
+  double value = 0;
+  double scale = 1;
+  bool fraction = false;
+  for (; !raw.empty(); raw.remove_prefix(1)) {
+    if (raw.front() == '.' && !fraction) {
+      fraction = true;
+    } else if (raw.front() >= '0' && raw.front() <= '9') {
+      value = value * 10 + (raw.front() - '0');
+      if (fraction) scale *= 10;
+    } else {
+      break;
     }
-    const std::size_t each = size_ / static_cast<std::size_t>(parts);
-    return subspan(each * static_cast<std::size_t>(index), each);
   }
-
-  /// Waits for `stream` and returns a copy. Throws the failure of a communicator whose unfinished
-  /// work the stream or this memory carries, usage_error in a group or capture, and cuda_error.
-  [[nodiscard]] std::vector<value_type> to_host(stream_ref stream,
-                                                call_site where = call_site::current()) const {
-    return detail::to_vector<value_type>(detail::unlocated_view(*this),
-                                         detail::access::state(stream), where);
+  std::string unit{trimmed(raw)};
+  for (char& letter : unit) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
+  const double unit_ms = unit.empty() || unit == "s" ? 1e3 : unit == "min" ? 6e4 : unit == "ms";
+  const double total = value * unit_ms / scale;
+  if (!(total >= 1)) return std::nullopt;  // no digits, no such unit, or zero
+  return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
+}
 
- private:
-  friend detail::access;
+/// The default for a deadline, or nothing if the variable holds nonsense.
+inline std::optional<milliseconds> timeout_from(const char* variable) {
+  const char* const value = std::getenv(variable);
+  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
+  return parse_duration(value);
+}
 
-  device_span(detail::known_location location, T* data, std::size_t count) noexcept
-      : data_(data), size_(count), location_(location.value) {}
+NCCLPP_INLINE milliseconds default_timeout(const char* variable) {
+  return timeout_from(variable).value_or(std::chrono::minutes{10});
+}
 
-  T* data_ = nullptr;
-  std::size_t size_ = 0;
-  int location_ = detail::anywhere;
-};
+NCCLPP_INLINE void check_timeout_variables(const error_context& context) {
+  for (const char* variable : {"NCCLPP_TIMEOUT", "NCCLPP_CONNECT_TIMEOUT"}) {
+    if (timeout_from(variable)) continue;
+    refuse(context, variable, " is \"", trimmed(std::getenv(variable)),
+           "\", which is not a positive duration such as 90, 90s, 1.5min or 500ms");
+  }
+}
 
-/// \cond
-template <class B, detail::if_buffer<B> = 0>
-device_span(B&&) -> device_span<detail::pointee<B>>;
-/// \endcond
+NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context) {
+  if (limit > milliseconds::zero()) return;
+  refuse(context, "a timeout must be positive, and this one is ", limit,
+         ". Use ncclpp::no_timeout to turn a deadline off");
+}
 
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/any_span.hpp ----
-
-#include <cstddef>
-#include <optional>
-#include <type_traits>
+// ---- ncclpp/cuda/device_guard.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
-/// A device_span whose element type is known only at run time, as a tensor's is. What would not
-/// compile for a typed span is a usage_error for this one.
-class any_span {
- public:
-  /// An empty span of bytes.
-  any_span() noexcept = default;
-
-  /// `count` values of `type`. Throws as device_span does, and usage_error for an unknown type.
-  any_span(void* data, std::size_t count, datatype type, call_site where = call_site::current())
-      : data_(data), size_(count), type_(type) {
-    const error_context context{"any_span", where};
-    if (size_of(type) == 0) detail::refuse(context, "no datatype ", static_cast<int>(type));
-    location_ = detail::locate(data, count, size_of(type), size_of(type), context);
+NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
+                                              const error_context& context) const {
+  if (code == cudaErrorInvalidDevice) {
+    succeeded(cuda_, code);
+    check_device(cuda_, index, context);
   }
+  throw_error(cuda_, code, "cudaSetDevice", context);
+}
 
-  /// The same, for use as an input only.
-  template <class T, std::enable_if_t<std::is_const_v<T>, int> = 0>
-  any_span(T* data, std::size_t count, datatype type, call_site where = call_site::current())
-      : any_span(const_cast<void*>(static_cast<const void*>(data)), count, type, where) {
-    writable_ = false;
+NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
+
+NCCLPP_INLINE cudaError_t device_scope::change_to(int index) noexcept {
+  const driver_contexts& driver = driver_contexts::get();
+  if (previous_ == 0 && current_ == 0 && driver.thread_is_unbound()) unbound_ = true;
+  if (!unbound_ || !driver.bind(index)) {
+    if (const cudaError_t code = cuda_.cudaSetDevice(index)) return code;
   }
+  current_ = index;
+  return cudaSuccess;
+}
 
-  /// Views a typed buffer as the values that it is made of. It takes only the reductions that the
-  /// buffer would.
-  template <class B, detail::if_buffer<B> = 0,
-            std::enable_if_t<!std::is_same_v<detail::element_of<B>, detail::any_element> &&
-                                 detail::is_lvalue_or_view<B>,
-                             int> = 0>
-  any_span(B&& buffer, call_site where = call_site::current()) {
-    const error_context context{"any_span", where};
-    const detail::memory_view view = detail::view_of(buffer, context);
-    detail::check_not_moved(view.location, "the buffer", context);
-    data_ = view.data;
-    size_ = view.size * view.lanes;
-    location_ = view.location;
-    type_ = view.type;
-    reductions_ = view.reductions;
-    writable_ = detail::buffer_traits<B>::writable;
-  }
+}  // namespace detail
+NCCLPP_END_NAMESPACE
 
-  /// The first value.
-  [[nodiscard]] void* data() const noexcept { return data_; }
-  /// The number of values.
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  /// The number of bytes.
-  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * size_of(type_); }
-  /// Whether it has no values.
-  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
-  /// The type of its values.
-  [[nodiscard]] datatype type() const noexcept { return type_; }
-  /// The reductions that make sense for it.
-  [[nodiscard]] reducible reductions() const noexcept { return reductions_; }
-  /// Whether it may be an output.
-  [[nodiscard]] bool writable() const noexcept { return writable_; }
-  /// Its GPU, or nothing for pinned and managed memory.
-  [[nodiscard]] std::optional<ncclpp::device> device() const noexcept {
-    return detail::device_at(location_);
-  }
+// ---- ncclpp/cuda/device.ipp ----
 
-  /// `count` values from `offset` on. Throws size_error if they are not all inside.
-  [[nodiscard]] any_span subspan(std::size_t offset, std::size_t count,
-                                 call_site where = call_site::current()) const {
-    detail::check_subrange(offset, count, size_, {"subspan", where});
-    any_span part = *this;
-    part.data_ = static_cast<char*>(data_) + offset * size_of(type_);
-    part.size_ = count;
-    return part;
-  }
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
- private:
-  friend detail::access;
+NCCLPP_INLINE int count_devices(const cuda_table& cuda, error_context context) {
+  int count = 0;
+  context.device = -1;
+  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
+  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
+  return count;
+}
 
-  void* data_ = nullptr;
-  std::size_t size_ = 0;
-  int location_ = detail::anywhere;
-  datatype type_ = datatype::uint8;
-  reducible reductions_ = reducible::fully;
-  bool writable_ = true;
-};
+NCCLPP_INLINE void check_device(const cuda_table& cuda, int index, const error_context& context) {
+  const int count = count_devices(cuda, context);
+  if (index >= 0 && index < count) return;
+  refuse(context, "there is no GPU ", index, ": this process sees ", count,
+         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
+}
 
+NCCLPP_INLINE std::string bus_id_of(const cuda_table& cuda, int index,
+                                    const error_context& context) {
+  check_device(cuda, index, context);
+  char id[32] = {};
+  NCCLPP_CALL(cuda, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index);
+  return id;
+}
+
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/core/work_registry.hpp ----
@@ -2794,152 +5761,12 @@ NCCLPP_SHARED inline work_registry& outstanding_work() {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/stream.hpp ----
+// ---- ncclpp/cuda/allocation.ipp ----
 
-#include <memory>
+#include <exception>
 #include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// Which stream's kernels a GPU starts first.
-enum class stream_priority { normal, high };
-
-namespace detail {
-
-/// A non-blocking stream. The GPU must be current.
-inline std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
-                                                 const error_context& context) {
-  watch_for_fork();
-  auto made = std::make_shared<owned_stream>(cuda, index);
-  cudaStream_t handle = nullptr;
-  NCCLPP_CALL(cuda, context, cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
-              priority);
-  made->handle = handle;
-  NCCLPP_CALL(cuda, context, cudaStreamGetId, handle, &made->id);
-  return made;
-}
-
-/// CUDA clamps a priority to the range that the GPU has.
-inline constexpr int highest_priority = -1024;
-
-}  // namespace detail
-
-/// Owns a stream that does not order itself against the default stream. Move-only. The destructor
-/// does not wait. Every use of a moved-from stream throws usage_error.
-template <class Api = linked_api>
-class basic_stream {
- public:
-  /// Throws usage_error if there is no such GPU, and cuda_error.
-  explicit basic_stream(ncclpp::device on, stream_priority priority = stream_priority::normal,
-                        call_site where = call_site::current())
-      : basic_stream(on, priority == stream_priority::high ? detail::highest_priority : 0, where) {}
-
-  /// With one of CUDA's priorities: 0 is normal, and a lower number goes first.
-  basic_stream(ncclpp::device on, int priority, call_site where = call_site::current()) {
-    const error_context context{"stream", where, -1, on.index()};
-    const detail::device_scope scope{detail::cuda_of<Api>, on, context};
-    state_ = detail::make_stream(detail::cuda_of<Api>, on.index(), priority, context);
-  }
-
-  /// Takes over a stream on that GPU. Throws usage_error for a default stream or the wrong GPU.
-  [[nodiscard]] static basic_stream adopt(cudaStream_t handle, ncclpp::device on,
-                                          call_site where = call_site::current()) {
-    const error_context context{"stream::adopt", where, -1, on.index()};
-    const detail::device_scope scope{detail::cuda_of<Api>, on, context};
-    const detail::stream_info found = detail::inspect(handle);
-    if (found.is_implicit()) detail::refuse(context, "a default stream cannot be owned");
-    if (found.device >= 0 && found.device != on.index()) {
-      detail::refuse<device_mismatch_error>(context, "stream is on GPU ", found.device,
-                                            ", not on GPU ", on.index());
-    }
-    detail::watch_for_fork();
-    auto owned = std::make_shared<detail::owned_stream>(detail::cuda_of<Api>, on.index());
-    owned->handle = handle;
-    owned->id = found.id;
-    return basic_stream{std::move(owned)};
-  }
-
-  /// \cond
-  basic_stream(basic_stream&&) noexcept = default;
-  basic_stream& operator=(basic_stream&& other) noexcept {
-    basic_stream taken{std::move(other)};
-    state_.swap(taken.state_);
-    return *this;
-  }
-  ~basic_stream() { detail::drop_when_unused(state_); }
-  /// \endcond
-
-  /// A reference, valid while this stream lives.
-  operator stream_ref() const& { return ref({"stream"}); }
-  /// A reference to a temporary would dangle.
-  operator stream_ref() const&& = delete;
-
-  /// CUDA's handle, or null if moved from.
-  [[nodiscard]] cudaStream_t native() const noexcept { return state_ ? state_->handle : nullptr; }
-
-  /// Gives the handle up to the caller, who must destroy it.
-  [[nodiscard]] cudaStream_t release() noexcept {
-    if (state_) state_->released = true;
-    return basic_stream{std::move(*this)}.native();
-  }
-
-  /// Its GPU.
-  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
-    return *ref({"device", where}).device();
-  }
-
-  /// @{
-  /// As for stream_ref.
-  void synchronize(call_site where = call_site::current()) const {
-    ref({"synchronize", where}).synchronize(where);
-  }
-  [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    return ref({"done", where}).done(where);
-  }
-  void wait_for(stream_ref other, call_site where = call_site::current()) const {
-    ref({"wait_for", where}).wait_for(other, where);
-  }
-  template <class EventApi>
-  void wait_for(const basic_event<EventApi>& event, call_site where = call_site::current()) const {
-    ref({"wait_for", where}).wait_for(event, where);
-  }
-  [[nodiscard]] int priority(call_site where = call_site::current()) const {
-    return ref({"priority", where}).priority(where);
-  }
-  /// @}
-
- private:
-  explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept
-      : state_(std::move(state)) {}
-
-  [[nodiscard]] stream_ref ref(const error_context& context) const {
-    if (!state_) detail::refuse(context, "the stream was moved from or released");
-    return detail::access::construct<stream_ref>(detail::info_of(*state_));
-  }
-
-  std::shared_ptr<detail::owned_stream> state_;
-};
-
-/// basic_stream for the linked libraries.
-using stream = basic_stream<>;
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/allocation.hpp ----
-
-#include <cstddef>
-#include <exception>
-#include <memory>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// Where a device_buffer's memory comes from.
-enum class memory_kind : std::uint8_t {
-  standard,  ///< cudaMalloc.
-  pool,      ///< The GPU's stream-ordered pool. Other GPUs need grant_pool_access to reach it.
-  nccl,      ///< ncclMemAlloc, which suits registration.
-};
-
 namespace detail {
 
 /// Frees memory as release_when_unused does. Freeing waits for the GPU, so an exception on its way
@@ -2968,41 +5795,30 @@ inline void wait_for_gpu(const cuda_table& cuda) noexcept {
   succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
 }
 
-/// Device memory, and how to free it.
-struct allocation {
-  void* data = nullptr;
-  std::size_t bytes = 0;
-  int device = -1;
-  memory_kind kind = memory_kind::standard;
-  cudaStream_t stream = nullptr;  ///< For memory that is freed in a stream's order.
-  std::shared_ptr<owned_stream> keeps_stream = {};
-  bool captured = false;  ///< It is a node of a graph, as its freeing must be.
+NCCLPP_INLINE cudaError_t allocation::free_now(const api_table& api) const noexcept {
+  const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
+  if (ordered) return api.cudaFreeAsync(data, stream);
+  // Only cudaMalloc's memory makes its free wait for the work that uses it.
+  if (kind != memory_kind::standard) wait_for_gpu(api);
+  if (kind != memory_kind::nccl) return api.cudaFree(data);
+  (void)api.ncclMemFree(data);
+  return cudaSuccess;
+}
 
-  cudaError_t free_now(const api_table& api) const noexcept {
-    const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
-    if (ordered) return api.cudaFreeAsync(data, stream);
-    // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) wait_for_gpu(api);
-    if (kind != memory_kind::nccl) return api.cudaFree(data);
-    (void)api.ncclMemFree(data);
-    return cudaSuccess;
-  }
-
-  void free(const api_table& api) noexcept {
-    if (data != nullptr && !in_forked_child()) {
-      const auto release = [&api, self = *this] {
-        release_on(api, self.device, [&] { return self.free_now(api); });
-      };
-      if (captured && thread_scopes.group == nullptr) {
-        release();
-      } else {
-        free_when_unused(device, {data, bytes}, release);
-      }
+NCCLPP_INLINE void allocation::free(const api_table& api) noexcept {
+  if (data != nullptr && !in_forked_child()) {
+    const auto release = [&api, self = *this] {
+      release_on(api, self.device, [&] { return self.free_now(api); });
+    };
+    if (captured && thread_scopes.group == nullptr) {
+      release();
+    } else {
+      free_when_unused(device, {data, bytes}, release);
     }
-    drop_when_unused(keeps_stream);
-    *this = {};
   }
-};
+  drop_when_unused(std::move(keeps_stream));
+  *this = {};
+}
 
 [[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
                                                        std::size_t bytes,
@@ -3010,9 +5826,9 @@ struct allocation {
   throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
 }
 
-/// Memory that is ready on every stream, filled from `host` unless that is null.
-inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
-                           const void* host, const error_context& context) {
+NCCLPP_INLINE allocation allocate(const api_table& api, device on, std::size_t bytes,
+                                  memory_kind kind, const void* host,
+                                  const error_context& context) {
   const device_scope scope{api, on, context};
   allocation made{nullptr, bytes, on.index(), kind};
   if (bytes == 0) return made;
@@ -3052,9 +5868,8 @@ inline allocation allocate(const api_table& api, device on, std::size_t bytes, m
   return made;
 }
 
-/// Pool memory that is allocated and freed in the order of `stream`.
-inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
-                              error_context context) {
+NCCLPP_INLINE allocation allocate_on(const api_table& api, const stream_info& stream,
+                                     std::size_t bytes, error_context context) {
   context.device = stream.device;
   if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
   const device_scope scope{api, context.device, context};
@@ -3071,305 +5886,85 @@ inline allocation allocate_on(const api_table& api, const stream_info& stream, s
   return made;
 }
 
+NCCLPP_INLINE void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
+                                    const error_context& context) {
+  const device_scope scope{cuda, through, context};
+  if (bytes == 0) return nullptr;
+  const relaxed_capture relaxed{cuda};
+  void* memory = nullptr;
+  const cudaError_t code =
+      cuda.cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
+  watch_for_fork();
+  failures().forget(byte_range{memory, bytes});
+  return memory;
+}
+
+NCCLPP_INLINE int pinned_through(const cuda_table& cuda, const void* data,
+                                 const error_context& context) {
+  const any_context query;
+  cudaPointerAttributes found{};
+  NCCLPP_CALL(cuda, context, cudaPointerGetAttributes, &found, data);
+  if (found.type != cudaMemoryTypeHost)
+    refuse<pointer_error>(context, "the memory is not pinned host memory");
+  return found.device;
+}
+
+NCCLPP_INLINE void free_pinned(const cuda_table& cuda, int through, void* data,
+                               std::size_t bytes) noexcept {
+  free_when_unused(/*device=*/-1, {data, bytes}, [&cuda, through, data] {
+    release_on(cuda, through, [&] { return cuda.cudaFreeHost(data); });
+  });
+}
+
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/device_buffer.hpp ----
-
-#include <cstddef>
-#include <initializer_list>
-#include <utility>
-#include <vector>
+// ---- ncclpp/cuda/stream.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
-/// Owns an array in one GPU's memory. Move-only; a moved-from buffer is refused with usage_error.
-/// The constructors throw out_of_memory_error, size_error, usage_error for a GPU that does not
-/// exist, and cuda_error. The destructor waits for the GPU, as cudaFree does, unless the buffer is
-/// stream-ordered or an exception is unwinding past a busy communicator.
-template <class T, class Api = linked_api>
-class device_buffer {
-  static_assert(detail::is_element<T> && !std::is_const_v<T>,
-                "ncclpp: the element type must be trivially copyable and not const");
+NCCLPP_INLINE std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index,
+                                                        int priority,
+                                                        const error_context& context) {
+  watch_for_fork();
+  auto made = std::make_shared<owned_stream>(cuda, index);
+  cudaStream_t handle = nullptr;
+  NCCLPP_CALL(cuda, context, cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
+              priority);
+  made->handle = handle;
+  NCCLPP_CALL(cuda, context, cudaStreamGetId, handle, &made->id);
+  return made;
+}
 
- public:
-  /// `T`.
-  using value_type = T;
-
-  /// An empty buffer on no GPU.
-  device_buffer() noexcept = default;
-
-  /// `count` uninitialised elements, ready for use on any stream.
-  device_buffer(ncclpp::device on, std::size_t count, memory_kind kind = memory_kind::standard,
-                call_site where = call_site::current())
-      : device_buffer(allocate(on, count, kind, nullptr, where)) {}
-
-  /// A copy of `host`, ready for use on any stream.
-  device_buffer(ncclpp::device on, const std::vector<T>& host,
-                memory_kind kind = memory_kind::standard, call_site where = call_site::current())
-      : device_buffer(allocate(on, host.size(), kind, contiguous(host).data(), where)) {}
-
-  /// A copy of `values`, ready for use on any stream.
-  device_buffer(ncclpp::device on, std::initializer_list<T> values,
-                memory_kind kind = memory_kind::standard, call_site where = call_site::current())
-      : device_buffer(allocate(on, values.size(), kind, values.begin(), where)) {}
-
-  /// `count` uninitialised elements from the pool, allocated and freed in the order of `stream`
-  /// without waiting. Other streams must wait for it, and it for them. A raw stream must outlive
-  /// the buffer.
-  device_buffer(stream_ref stream, std::size_t count, call_site where = call_site::current())
-      : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
-                                          bytes_for(count, where), {"device_buffer", where})) {}
-
-  /// Takes over memory of that kind. Throws pointer_error unless it is device memory.
-  [[nodiscard]] static device_buffer adopt(T* data, std::size_t count,
-                                           memory_kind kind = memory_kind::standard,
-                                           call_site where = call_site::current()) {
-    const error_context context{"device_buffer::adopt", where};
-    if (data == nullptr && count == 0) return {};
-    const int on = detail::locate(data, count == 0 ? 1 : count, sizeof(T), alignof(T), context);
-    if (on < 0) detail::refuse<pointer_error>(context, "the memory is pinned or managed");
-    detail::watch_for_fork();
-    return device_buffer{detail::allocation{data, count * sizeof(T), on, kind}};
-  }
-
-  /// \cond
-  device_buffer(device_buffer&& other) noexcept
-      : memory_(std::exchange(other.memory_, {})),
-        location_(std::exchange(other.location_, detail::moved_from)) {}
-  device_buffer& operator=(device_buffer&& other) noexcept {
-    device_buffer taken{std::move(other)};
-    std::swap(memory_, taken.memory_);
-    std::swap(location_, taken.location_);
-    return *this;
-  }
-  ~device_buffer() { memory_.free(api()); }
-  /// \endcond
-
-  /// @{
-  /// The elements, which the host cannot read.
-  [[nodiscard]] T* data() noexcept { return static_cast<T*>(memory_.data); }
-  [[nodiscard]] const T* data() const noexcept { return static_cast<const T*>(memory_.data); }
-  [[nodiscard]] T* native() noexcept { return data(); }
-  [[nodiscard]] const T* native() const noexcept { return data(); }
-  [[nodiscard]] std::size_t size() const noexcept { return memory_.bytes / sizeof(T); }
-  [[nodiscard]] std::size_t size_bytes() const noexcept { return memory_.bytes; }
-  [[nodiscard]] bool empty() const noexcept { return memory_.bytes == 0; }
-  /// @}
-
-  /// Where its memory came from.
-  [[nodiscard]] memory_kind kind() const noexcept { return memory_.kind; }
-
-  /// Its GPU. Throws usage_error if it has none.
-  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
-    if (location_ < 0) detail::refuse({"device", where}, "the buffer is on no GPU");
-    return ncclpp::device{location_};
-  }
-
-  /// Gives the memory up to the caller, who must free it as kind() said.
-  [[nodiscard]] T* release() noexcept {
-    location_ = detail::moved_from;
-    return static_cast<T*>(std::exchange(memory_, {}).data);
-  }
-
-  /// @{
-  /// As for device_span.
-  /// A view of a temporary buffer does not compile.
-  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
-                                       call_site where = call_site::current()) & {
-    return device_span<T>{*this, where}.subspan(offset, count, where);
-  }
-  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
-                                             call_site where = call_site::current()) const& {
-    return device_span<const T>{*this, where}.subspan(offset, count, where);
-  }
-  void subspan(std::size_t, std::size_t) const&& = delete;
-  [[nodiscard]] device_span<T> part(int index, int parts,
-                                    call_site where = call_site::current()) & {
-    return device_span<T>{*this, where}.part(index, parts, where);
-  }
-  [[nodiscard]] device_span<const T> part(int index, int parts,
-                                          call_site where = call_site::current()) const& {
-    return device_span<const T>{*this, where}.part(index, parts, where);
-  }
-  void part(int, int) const&& = delete;
-  [[nodiscard]] std::vector<T> to_host(stream_ref stream,
-                                       call_site where = call_site::current()) const {
-    return detail::to_vector<T>(detail::unlocated_view(*this), detail::access::state(stream),
-                                where);
-  }
-  /// @}
-
- private:
-  friend detail::access;
-
-  explicit device_buffer(detail::allocation memory) noexcept
-      : memory_(std::move(memory)), location_(memory_.device) {}
-
-  static const detail::api_table& api() noexcept { return detail::api_of<Api>; }
-
-  static std::size_t bytes_for(std::size_t count, call_site where) {
-    return detail::checked_bytes(count, sizeof(T), {"device_buffer", where});
-  }
-
-  static detail::allocation allocate(ncclpp::device on, std::size_t count, memory_kind kind,
-                                     const void* host, call_site where) {
-    return detail::allocate(api(), on, bytes_for(count, where), kind, host,
-                            {"device_buffer", where, -1, on.index()});
-  }
-
-  static decltype(auto) contiguous(const std::vector<T>& host) {
-    if constexpr (std::is_same_v<T, bool>) {
-      return std::vector<unsigned char>(host.begin(), host.end());
-    } else {
-      return (host);
-    }
-  }
-
-  detail::allocation memory_;
-  int location_ = detail::anywhere;
-};
-
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/event.hpp ----
-
-#include <chrono>
-#include <utility>
+// ---- ncclpp/cuda/event.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
-/// Whether an event can be timed, which makes it slower to record and wait for.
-enum class event_timing { off, on };
+NCCLPP_INLINE bool ask_event(const cuda_table& cuda, const event_state& event,
+                             cudaError_t (*question)(cudaEvent_t), const char* name,
+                             const error_context& context) {
+  refuse_inside_group(context);
+  if (event.captured) refuse(context, "the event was last recorded in a capture");
+  const device_scope scope{cuda, event.device, context};
+  const relaxed_capture relaxed{cuda};
+  const failure_registry::wait_scope waiting{failures()};
+  const cudaError_t code = question(event.handle);
+  if (code != cudaErrorNotReady) succeeded(cuda, code);
+  failures().throw_if_failed(event.stream, event.time);
+  if (code != cudaErrorNotReady) check(cuda, code, name, context);
+  return code == cudaSuccess;
+}
 
-/// Owns an event: a point in a stream that the host or another stream can wait for. Move-only.
-/// Every use of a moved-from event throws usage_error. One thread may record it at a time.
-template <class Api = linked_api>
-class basic_event {
- public:
-  /// Throws usage_error if there is no such GPU, and cuda_error.
-  explicit basic_event(ncclpp::device on, event_timing timing = event_timing::off,
-                       call_site where = call_site::current()) {
-    const error_context context{"event", where, -1, on.index()};
-    const detail::device_scope scope{cuda(), on, context};
-    cudaEvent_t handle = nullptr;
-    NCCLPP_CALL(cuda(), context, cudaEventCreateWithFlags, &handle,
-                timing == event_timing::on ? cudaEventDefault : cudaEventDisableTiming);
-    *this = adopt(handle, on);
-  }
-
-  /// Takes over an event that was made on that GPU.
-  [[nodiscard]] static basic_event adopt(cudaEvent_t handle, ncclpp::device on) noexcept {
-    detail::watch_for_fork();
-    return basic_event{state{handle, on.index()}};
-  }
-
-  /// \cond
-  basic_event(basic_event&& other) noexcept : state_(std::exchange(other.state_, {})) {}
-  basic_event& operator=(basic_event&& other) noexcept {
-    basic_event taken{std::move(other)};
-    std::swap(state_, taken.state_);
-    return *this;
-  }
-  ~basic_event() {
-    if (state_.handle == nullptr) return;
-    detail::release_when_unused([handle = state_.handle, on = state_.device] {
-      detail::release_on(cuda(), on, [&] { return cuda().cudaEventDestroy(handle); });
-    });
-  }
-  /// \endcond
-
-  /// CUDA's handle, or null if moved from.
-  [[nodiscard]] cudaEvent_t native() const noexcept { return state_.handle; }
-  /// Gives the handle up to the caller, who must destroy it.
-  [[nodiscard]] cudaEvent_t release() noexcept { return std::exchange(state_, {}).handle; }
-  /// Its GPU.
-  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
-    return ncclpp::device{checked({"device", where}).device};
-  }
-
-  /// Marks the end of what `stream` holds now. Throws device_mismatch_error and cuda_error.
-  void record(stream_ref stream, call_site where = call_site::current()) {
-    const error_context context{"record", where, -1, state_.device};
-    const detail::stream_info& on = detail::access::state(stream);
-    const detail::device_scope scope{cuda(), checked(context).device, context};
-    if (on.device >= 0 && on.device != state_.device) {
-      detail::refuse<device_mismatch_error>(context, "stream is on GPU ", on.device,
-                                            ", event on GPU ", state_.device);
-    }
-    NCCLPP_CALL(cuda(), context, cudaEventRecord, state_.handle, on.handle);
-    state_.captured = detail::is_capturing(cuda(), on.handle, context);
-    state_.stream = state_.captured ? detail::unknown_stream : on.identify();
-    state_.time = detail::clock::now();
-  }
-
-  /// Blocks until the recorded work is done. Throws the failure of a communicator whose unfinished
-  /// work it follows, usage_error in a group or capture, and cuda_error.
-  void synchronize(call_site where = call_site::current()) const {
-    ask(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
-  }
-
-  /// Whether the recorded work is done. Does not block. Throws as synchronize() does.
-  [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    return ask(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
-  }
-
-  /// Waits for both events, and gives the GPU's time from `start` to this one. Both need
-  /// event_timing::on. Throws as synchronize() does.
-  [[nodiscard]] std::chrono::duration<double> since(const basic_event& start,
-                                                    call_site where = call_site::current()) const {
-    start.synchronize(where);
-    synchronize(where);
-    const error_context context{"since", where, -1, state_.device};
-    const detail::device_scope scope{cuda(), state_.device, context};
-    float ms = 0;
-    NCCLPP_CALL(cuda(), context, cudaEventElapsedTime, &ms, start.state_.handle, state_.handle);
-    return std::chrono::duration<double, std::milli>{ms};
-  }
-
- private:
-  friend stream_ref;
-
-  struct state {
-    cudaEvent_t handle = nullptr;
-    int device = -1;
-    bool captured = false;
-    detail::stream_id stream = detail::unknown_stream;
-    detail::clock::time_point time = {};
-  };
-
-  explicit basic_event(const state& adopted) noexcept : state_(adopted) {}
-
-  static const detail::cuda_table& cuda() noexcept { return detail::cuda_of<Api>; }
-
-  const state& checked(const error_context& context) const {
-    if (state_.handle == nullptr) detail::refuse(context, "the event was moved from or released");
-    return state_;
-  }
-
-  bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
-    context.device = checked(context).device;
-    detail::refuse_inside_group(context);
-    if (state_.captured) detail::refuse(context, "the event was last recorded in a capture");
-    const detail::device_scope scope{cuda(), state_.device, context};
-    const detail::relaxed_capture relaxed{cuda()};
-    const detail::failure_registry::wait_scope waiting{detail::failures()};
-    const cudaError_t code = question(state_.handle);
-    if (code != cudaErrorNotReady) detail::succeeded(cuda(), code);
-    detail::failures().throw_if_failed(state_.stream, state_.time);
-    if (code != cudaErrorNotReady) detail::check(cuda(), code, name, context);
-    return code == cudaSuccess;
-  }
-
-  state state_;
-};
-
-/// basic_event for the linked libraries.
-using event = basic_event<>;
-
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/graph.hpp ----
+// ---- ncclpp/cuda/graph_state.hpp ----
 
 #include <algorithm>
 #include <memory>
@@ -3471,9 +6066,17 @@ class graph_state : public release_list, public std::enable_shared_from_this<gra
   bool retired_ = false;
 };
 
-template <class Body>
-std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
-                                           Body&& body, call_site where) {
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/graph.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda,
+                                                         const stream_info& stream,
+                                                         function_ref<> body, call_site where) {
   error_context context{"capture", where, -1, stream.device};
   if (thread_scopes.group != nullptr || thread_scopes.capture != nullptr) {
     refuse(context, "a capture cannot begin inside a group or another capture");
@@ -3490,7 +6093,7 @@ std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_
   cudaGraph_t captured = nullptr;
   thread_scopes.capture = made.get();
   try {
-    std::forward<Body>(body)();
+    body();
   } catch (...) {
     thread_scopes.capture = nullptr;
     if (succeeded(cuda, cuda.cudaStreamEndCapture(stream.handle, &captured))) {
@@ -3504,368 +6107,13 @@ std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_
   return made;
 }
 
+NCCLPP_INLINE void launch_graph(graph_state& graph, const stream_ref& stream, call_site where) {
+  graph.launch(stream, where);
+}
+
+NCCLPP_INLINE cudaGraphExec_t executable_of(graph_state& graph) noexcept { return graph.native(); }
+
 }  // namespace detail
-
-/// Owns a captured graph. Move-only. It may outlive the communicators that it captured, but then
-/// cannot be launched.
-template <class Api = linked_api>
-class basic_graph {
- public:
-  /// \cond
-  basic_graph(basic_graph&&) noexcept = default;
-  basic_graph& operator=(basic_graph&& other) noexcept {
-    basic_graph taken{std::move(other)};
-    state_.swap(taken.state_);
-    return *this;
-  }
-  ~basic_graph() { detail::drop_when_unused(state_); }
-  /// \endcond
-
-  /// Enqueues one replay, under the deadline of the communicators that it captured. Throws their
-  /// failure, usage_error if one is closed, device_mismatch_error and cuda_error. Thread-safe.
-  void launch(stream_ref stream, call_site where = call_site::current()) const {
-    if (!state_) detail::refuse({"graph::launch", where}, "the graph was moved from");
-    state_->launch(stream, where);
-  }
-
-  /// CUDA's handle. Null if moved from, and once a captured communicator has failed or closed.
-  [[nodiscard]] cudaGraphExec_t native() const noexcept {
-    return state_ ? state_->native() : nullptr;
-  }
-
- private:
-  friend detail::access;
-
-  explicit basic_graph(std::shared_ptr<detail::graph_state> state) noexcept
-      : state_(std::move(state)) {}
-
-  std::shared_ptr<detail::graph_state> state_;
-};
-
-/// basic_graph for the linked libraries.
-using graph = basic_graph<>;
-
-/// Records what `body` puts on `stream`, and on streams that wait for it, instead of running it.
-/// The stream's GPU is current in `body`. If `body` throws, the capture is ended and dropped. An
-/// owner destroyed in `body` lives as long as the graph. Throws usage_error and cuda_error.
-template <class Api = linked_api, class Body>
-[[nodiscard]] basic_graph<Api> capture(stream_ref stream, Body&& body,
-                                       call_site where = call_site::current()) {
-  return detail::access::construct<basic_graph<Api>>(detail::capture_graph(
-      detail::cuda_of<Api>, detail::access::state(stream), std::forward<Body>(body), where));
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/peer_access.hpp ----
-
-/// \file
-/// Peer access is one bit per ordered pair of GPUs, which NCCL and other libraries also set and
-/// rely on. So nothing here keeps a copy of it: the driver is asked every time.
-
-#include <cstdint>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// What enabling peer access found.
-enum class peer_state : std::uint8_t {
-  enabled,          ///< This call enabled it.
-  already_enabled,  ///< Somebody else came first, which is as good.
-  same_device,      ///< A GPU reaches its own memory.
-  unsupported,      ///< The pair cannot. Copies and collectives still work, by another way.
-};
-
-/// The enumerator's name, such as "already_enabled".
-constexpr const char* name_of(peer_state state) noexcept {
-  constexpr const char* names[] = {"enabled", "already_enabled", "same_device", "unsupported"};
-  return names[static_cast<std::size_t>(state)];
-}
-
-/// The outcome for one ordered pair of GPUs.
-struct peer_link {
-  device from;       ///< Whose kernels.
-  device to;         ///< Whose memory.
-  peer_state state;  ///< What was found.
-};
-
-/// Whether kernels on `from` could be given access to the memory of `to`. Makes no context. Throws
-/// usage_error for a GPU that does not exist, and cuda_error.
-template <class Api = linked_api>
-[[nodiscard]] bool can_access_peer(device from, device to, call_site where = call_site::current()) {
-  const detail::cuda_table& cuda = detail::cuda_of<Api>;
-  const error_context context{"peer access", where, -1, from.index()};
-  detail::check_device(cuda, from.index(), context);
-  detail::check_device(cuda, to.index(), context);
-  int capable = 1;
-  if (from != to) {
-    NCCLPP_CALL(cuda, context, cudaDeviceCanAccessPeer, &capable, from.index(), to.index());
-  }
-  return capable != 0;
-}
-
-/// Lets kernels on `from` reach the memory of `to`, in that direction only. Idempotent whoever came
-/// first, thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
-/// does not exist, and cuda_error, as at the limit on peers.
-template <class Api = linked_api>
-peer_state enable_peer_access(device from, device to, call_site where = call_site::current()) {
-  if (!can_access_peer<Api>(from, to, where)) return peer_state::unsupported;
-  if (from == to) return peer_state::same_device;
-  const detail::cuda_table& cuda = detail::cuda_of<Api>;
-  const error_context context{"enable_peer_access", where, -1, from.index()};
-  const detail::device_scope scope{cuda, from, context};
-  const detail::relaxed_capture relaxed{cuda};
-  const cudaError_t code = cuda.cudaDeviceEnablePeerAccess(to.index(), 0);
-  if (detail::succeeded(cuda, code)) return peer_state::enabled;
-  if (code == cudaErrorPeerAccessAlreadyEnabled) return peer_state::already_enabled;
-  if (code == cudaErrorPeerAccessUnsupported) return peer_state::unsupported;
-  detail::fault why =
-      detail::cuda_fault(cuda, code, detail::text("enabling access to GPU ", to.index()), context);
-  if (code == cudaErrorTooManyPeers) {
-    why.message +=
-        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
-        "enable only the pairs that the program needs";
-  }
-  detail::throw_fault(why);
-}
-
-/// Enables every ordered pair of different GPUs in the list, and returns what it found for each.
-template <class Api = linked_api>
-std::vector<peer_link> enable_peer_access(const device_list& devices,
-                                          call_site where = call_site::current()) {
-  std::vector<peer_link> links;
-  for (const device from : devices) {
-    for (const device to : devices) {
-      if (from != to) links.push_back({from, to, enable_peer_access<Api>(from, to, where)});
-    }
-  }
-  return links;
-}
-
-/// Lets `from` reach what is allocated from `pool`, which lives on `to`: pools ignore peer access.
-/// Idempotent and thread-safe. Throws as enable_peer_access does.
-template <class Api = linked_api>
-peer_state grant_pool_access(device from, device to, cudaMemPool_t pool,
-                             call_site where = call_site::current()) {
-  // An unused pool would accept an incapable peer, and fail its next allocation.
-  if (!can_access_peer<Api>(from, to, where)) return peer_state::unsupported;
-  if (from == to) return peer_state::same_device;
-  const detail::cuda_table& cuda = detail::cuda_of<Api>;
-  const error_context context{"grant_pool_access", where, -1, to.index()};
-  const detail::device_scope scope{cuda, to, context};
-  if (pool == nullptr) NCCLPP_CALL(cuda, context, cudaDeviceGetMemPool, &pool, to.index());
-  cudaMemAccessDesc grant{};
-  grant.location.type = cudaMemLocationTypeDevice;
-  grant.location.id = from.index();
-  NCCLPP_CALL(cuda, context, cudaMemPoolGetAccess, &grant.flags, pool, &grant.location);
-  if (grant.flags == cudaMemAccessFlagsProtReadWrite) return peer_state::already_enabled;
-  grant.flags = cudaMemAccessFlagsProtReadWrite;
-  NCCLPP_CALL(cuda, context, cudaMemPoolSetAccess, pool, &grant, std::size_t{1});
-  return peer_state::enabled;
-}
-
-/// The same for the current pool of `to`, which memory_kind::pool uses.
-template <class Api = linked_api>
-peer_state grant_pool_access(device from, device to, call_site where = call_site::current()) {
-  return grant_pool_access<Api>(from, to, nullptr, where);
-}
-
-/// What a peer_access does when it is destroyed.
-enum class on_exit : std::uint8_t {
-  keep,     ///< Leaves access on: NCCL may have come to rely on it meanwhile.
-  restore,  ///< Turns it off if, and only if, this object turned it on.
-};
-
-/// Enables peer access as enable_peer_access does, and remembers what it found. Move-only.
-template <class Api = linked_api>
-class basic_peer_access {
- public:
-  /// Throws as enable_peer_access does.
-  basic_peer_access(device from, device to, ncclpp::on_exit exit = ncclpp::on_exit::keep,
-                    call_site where = call_site::current())
-      : link_{from, to, enable_peer_access<Api>(from, to, where)},
-        restores_(exit == ncclpp::on_exit::restore && link_.state == peer_state::enabled) {
-    detail::watch_for_fork();
-  }
-
-  /// \cond
-  basic_peer_access(basic_peer_access&& other) noexcept
-      : link_(other.link_), restores_(std::exchange(other.restores_, false)) {}
-  basic_peer_access& operator=(basic_peer_access&& other) noexcept {
-    basic_peer_access taken{std::move(other)};
-    std::swap(link_, taken.link_);
-    std::swap(restores_, taken.restores_);
-    return *this;
-  }
-  ~basic_peer_access() {
-    if (!restores_) return;
-    detail::release_when_unused([link = link_] {
-      const detail::cuda_table& cuda = detail::cuda_of<Api>;
-      detail::release_on(cuda, link.from.index(),
-                         [&] { return cuda.cudaDeviceDisablePeerAccess(link.to.index()); });
-    });
-  }
-  /// \endcond
-
-  /// What the constructor found.
-  [[nodiscard]] peer_state state() const noexcept { return link_.state; }
-  /// Whether kernels on the first GPU can reach the second's memory.
-  explicit operator bool() const noexcept { return link_.state != peer_state::unsupported; }
-
- private:
-  peer_link link_;
-  bool restores_;
-};
-
-/// basic_peer_access for the linked libraries.
-using peer_access = basic_peer_access<>;
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/pinned_buffer.hpp ----
-
-#include <algorithm>
-#include <cstddef>
-#include <initializer_list>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// Owns an array in page-locked host memory, which the host, copies and every GPU's collectives
-/// can use. Move-only; a moved-from buffer is refused with usage_error. The constructors throw
-/// out_of_memory_error, size_error and cuda_error. The destructor waits as device_buffer's does.
-template <class T, class Api = linked_api>
-class pinned_buffer {
-  static_assert(detail::is_element<T> && !std::is_const_v<T>,
-                "ncclpp: the element type must be trivially copyable and not const");
-
- public:
-  /// `T`.
-  using value_type = T;
-
-  /// An empty buffer.
-  pinned_buffer() noexcept = default;
-
-  /// `count` uninitialised elements. CUDA makes a context on the current GPU if it has none.
-  explicit pinned_buffer(std::size_t count, call_site where = call_site::current())
-      : pinned_buffer(device::current<Api>(where), count, where) {}
-
-  /// The same, through the context of the GPU given.
-  pinned_buffer(device through, std::size_t count, call_site where = call_site::current())
-      : device_(through.index()) {
-    const error_context context{"pinned_buffer", where, -1, device_};
-    const std::size_t bytes = detail::checked_bytes(count, sizeof(T), context);
-    const detail::device_scope scope{cuda(), through, context};
-    if (bytes == 0) return;
-    const detail::relaxed_capture relaxed{cuda()};
-    void* memory = nullptr;
-    const cudaError_t code =
-        cuda().cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-    if (code != cudaSuccess) detail::allocation_failed(cuda(), code, bytes, context);
-    detail::watch_for_fork();
-    detail::failures().forget(detail::byte_range{memory, bytes});
-    data_ = static_cast<T*>(memory);
-    size_ = count;
-  }
-
-  /// A copy of `host`.
-  explicit pinned_buffer(const std::vector<T>& host, call_site where = call_site::current())
-      : pinned_buffer(host.size(), where) {
-    std::copy(host.begin(), host.end(), data_);
-  }
-
-  /// Takes over memory from cudaHostAlloc or cudaMallocHost. Throws pointer_error for any other.
-  [[nodiscard]] static pinned_buffer adopt(T* data, std::size_t count,
-                                           call_site where = call_site::current()) {
-    pinned_buffer made;
-    if (data == nullptr && count == 0) return made;
-    const error_context context{"pinned_buffer::adopt", where};
-    const detail::any_context query;
-    cudaPointerAttributes found{};
-    NCCLPP_CALL(cuda(), context, cudaPointerGetAttributes, &found, data);
-    if (found.type != cudaMemoryTypeHost) {
-      detail::refuse<pointer_error>(context, "the memory is not pinned host memory");
-    }
-    detail::watch_for_fork();
-    made.data_ = data;
-    made.size_ = count;
-    made.device_ = found.device;
-    return made;
-  }
-
-  /// \cond
-  pinned_buffer(pinned_buffer&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)),
-        size_(std::exchange(other.size_, 0)),
-        device_(other.device_),
-        location_(std::exchange(other.location_, detail::moved_from)) {}
-  pinned_buffer& operator=(pinned_buffer&& other) noexcept {
-    pinned_buffer taken{std::move(other)};
-    std::swap(data_, taken.data_);
-    std::swap(size_, taken.size_);
-    std::swap(device_, taken.device_);
-    std::swap(location_, taken.location_);
-    return *this;
-  }
-  ~pinned_buffer() {
-    if (data_ == nullptr) return;
-    detail::free_when_unused(detail::anywhere, {data_, size_bytes()}, [data = data_, on = device_] {
-      detail::release_on(cuda(), on, [&] { return cuda().cudaFreeHost(data); });
-    });
-  }
-  /// \endcond
-
-  /// @{
-  /// As for a vector.
-  /// Wait for the streams that use the elements before touching them.
-  [[nodiscard]] T* data() noexcept { return data_; }
-  [[nodiscard]] const T* data() const noexcept { return data_; }
-  [[nodiscard]] T* native() noexcept { return data_; }
-  [[nodiscard]] const T* native() const noexcept { return data_; }
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
-  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
-  [[nodiscard]] T& operator[](std::size_t i) noexcept { return data_[i]; }
-  [[nodiscard]] const T& operator[](std::size_t i) const noexcept { return data_[i]; }
-  [[nodiscard]] T* begin() noexcept { return data_; }
-  [[nodiscard]] const T* begin() const noexcept { return data_; }
-  [[nodiscard]] T* end() noexcept { return data_ + size_; }
-  [[nodiscard]] const T* end() const noexcept { return data_ + size_; }
-  /// @}
-
-  /// Gives the memory up to the caller, who must free it with cudaFreeHost.
-  [[nodiscard]] T* release() noexcept {
-    location_ = detail::moved_from;
-    size_ = 0;
-    return std::exchange(data_, nullptr);
-  }
-
-  /// @{
-  /// As for device_span.
-  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
-                                       call_site where = call_site::current()) & {
-    return device_span<T>{*this, where}.subspan(offset, count, where);
-  }
-  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
-                                             call_site where = call_site::current()) const& {
-    return device_span<const T>{*this, where}.subspan(offset, count, where);
-  }
-  void subspan(std::size_t, std::size_t) const&& = delete;
-  /// @}
-
- private:
-  friend detail::access;
-
-  static const detail::cuda_table& cuda() noexcept { return detail::cuda_of<Api>; }
-
-  T* data_ = nullptr;
-  std::size_t size_ = 0;
-  int device_ = -1;
-  int location_ = detail::anywhere;
-};
-
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/watch/gate.hpp ----
@@ -3966,6 +6214,45 @@ class doorbell {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/watch/shortcut.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Lets the call path skip the CUDA runtime, which would double the cost of the three things that
+/// it asks of CUDA. That is only for a thread which already has the communicator's context, and
+/// only where the `Api` does not replace those functions.
+class shortcut {
+ public:
+  /// Does nothing unless `device` is current. Before any thread calls applies().
+  void learn(const cuda_table& cuda, int device) noexcept {
+    const cuda_table& linked = cuda_of<linked_api>;
+    if (cuda.cudaGetDevice != linked.cudaGetDevice ||
+        cuda.cudaStreamIsCapturing != linked.cudaStreamIsCapturing ||
+        cuda.cudaEventRecord != linked.cudaEventRecord) {
+      return;
+    }
+    int current = -1;
+    if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
+    driver_ = &driver_contexts::get();
+    if (driver_->direct_calls() != nullptr) context_ = driver_->current();
+  }
+
+  /// Whether this thread has the communicator's GPU current, and may use calls().
+  [[nodiscard]] bool applies() const noexcept {
+    return context_ != nullptr && driver_->current() == context_;
+  }
+
+  [[nodiscard]] stream_calls calls() const noexcept { return *driver_->direct_calls(); }
+
+ private:
+  const driver_contexts* driver_ = nullptr;
+  void* context_ = nullptr;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/watch/connection.hpp ----
 
 #include <atomic>
@@ -3976,12 +6263,6 @@ NCCLPP_END_NAMESPACE
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// A buffer or window that NCCL knows of.
-struct registered_memory {
-  void* handle = nullptr;
-  bool window = false;
-};
 
 /// NCCL's communicator, owned or borrowed, and the few resources that calls on it need. Unless a
 /// function says otherwise, its GPU must be current and one thread uses it at a time.
@@ -4000,6 +6281,7 @@ struct connection {
   int device = -1;
   /// No call reports the mode. An owner learns it at init, others at the first ncclInProgress.
   std::atomic<bool> nonblocking{false};
+  shortcut direct;
 
   std::shared_ptr<const void> keeps_config;  ///< NCCL keeps a pointer to the name.
   std::mutex registered_mutex;
@@ -4013,6 +6295,10 @@ struct connection {
 
   [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
     return {operation, where, rank, device};
+  }
+
+  [[nodiscard]] stream_calls runtime_calls() const noexcept {
+    return {api.cudaStreamIsCapturing, api.cudaEventRecord};
   }
 
   /// Fills in the rank, size and GPU from the handle.
@@ -4075,14 +6361,14 @@ struct connection {
 
   /// A non-blocking communicator launches from another thread, where the per-thread stream is
   /// another stream. This returns a stand-in that follows the caller's.
-  [[nodiscard]] cudaStream_t enter_bridge(const error_context& context) {
+  [[nodiscard]] NCCLPP_COLD cudaStream_t enter_bridge(const error_context& context) {
     cudaStream_t bridge = lazily(bridge_stream_, context).handle;
     chain(cudaStreamPerThread, bridge, context);
     return bridge;
   }
 
   /// Makes the caller's per-thread stream follow the stand-in.
-  void leave_bridge(const error_context& context) {
+  NCCLPP_COLD void leave_bridge(const error_context& context) {
     chain(bridge_stream_->handle, cudaStreamPerThread, context);
   }
 
@@ -4146,254 +6432,6 @@ NCCLPP_COLD inline fault asynchronous_fault(const connection& link, ncclResult_t
 }
 
 }  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/reduction_kind.hpp ----
-
-#include <cstdint>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// Which reduction a call makes. The first five values are those of ncclRedOp_t.
-enum class reduction_kind : std::uint8_t { sum, prod, max, min, avg, premul_sum, none };
-
-/// The enumerator's name, such as "sum".
-constexpr std::string_view name_of(reduction_kind kind) noexcept {
-  constexpr std::string_view names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
-  return kind < reduction_kind::none ? names[static_cast<std::size_t>(kind)] : "none";
-}
-
-namespace detail {
-
-constexpr bool allows(reducible type, reduction_kind kind) noexcept {
-  const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
-  switch (type) {
-    case reducible::ordered:
-      return compares;
-    case reducible::additive:
-      return !compares && kind != reduction_kind::prod;
-    default:
-      return type == reducible::fully;
-  }
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/call_record.hpp ----
-
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// What a recorded call did.
-enum class call_kind : std::uint8_t {
-  // Every rank makes these, in the same order.
-  all_reduce,
-  reduce,
-  broadcast,
-  all_gather,
-  reduce_scatter,
-  all_to_all,
-  gather,
-  scatter,
-  barrier,
-  all_gather_v,
-  all_to_all_v,
-  gather_v,
-  scatter_v,
-  reduce_scatter_v,
-  split,
-  register_window,
-  // Between two ranks.
-  send,
-  recv,
-  // Nothing that ranks must agree on.
-  graph_launch,
-  register_buffer,
-  deregister,
-  shrink,
-  init,
-  wait,
-  close,
-};
-
-namespace detail {
-// Not inside name_of, which would copy it on every call.
-// clang-format off
-inline constexpr const char* call_names[] = {
-    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
-    "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
-    "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
-    "register_buffer", "deregister", "shrink", "init", "wait", "close"};
-// clang-format on
-}  // namespace detail
-
-/// The enumerator's name, such as "all_reduce".
-constexpr const char* name_of(call_kind kind) noexcept {
-  return kind <= call_kind::close ? detail::call_names[static_cast<std::size_t>(kind)] : "unknown";
-}
-
-/// How far a recorded call got.
-enum class call_state : std::uint8_t {
-  issuing,    ///< The host is inside the call.
-  enqueued,   ///< It is on a stream, and was not yet seen to finish.
-  completed,  ///< It was seen to finish.
-  captured,   ///< It went into a graph.
-  failed,     ///< It had not finished when the communicator failed.
-};
-
-/// The enumerator's name, such as "enqueued".
-constexpr const char* name_of(call_state state) noexcept {
-  constexpr const char* names[] = {"issuing", "enqueued", "completed", "captured", "failed"};
-  return state <= call_state::failed ? names[static_cast<std::size_t>(state)] : "unknown";
-}
-
-/// One entry of the flight recorder.
-struct call_record {
-  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
-  /// on their own, so a collective has the same number on every rank. Other calls have 0.
-  std::uint64_t number = 0;
-  /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
-  std::size_t count = 0;
-  /// The caller's file and line.
-  call_site where = {};
-  /// When the call was made.
-  std::chrono::steady_clock::time_point time = {};
-  /// The root or the peer, or -1.
-  int peer = -1;
-  call_kind kind = call_kind::init;                 ///< What it did.
-  datatype type = datatype::uint8;                  ///< The type on the wire.
-  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
-  call_state state = call_state::issuing;           ///< How far it got.
-};
-
-namespace detail {
-
-constexpr bool is_collective(call_kind kind) noexcept { return kind < call_kind::send; }
-
-constexpr bool is_transfer(call_kind kind) noexcept {
-  return kind == call_kind::send || kind == call_kind::recv;
-}
-
-/// Whether each rank may pass a different count.
-constexpr bool is_uneven(call_kind kind) noexcept {
-  return kind >= call_kind::all_gather_v && kind <= call_kind::reduce_scatter_v;
-}
-
-/// "1024 x float32, sum, root 0", or nothing for a call without data.
-inline std::string describe_arguments(const call_record& call) {
-  const bool has_data =
-      call.kind < call_kind::barrier || is_uneven(call.kind) || is_transfer(call.kind);
-  if (!has_data) return {};
-  std::string out = text(call.count, " x ", name_of(call.type));
-  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
-  if (call.peer < 0) return out;
-  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
-  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
-}
-
-}  // namespace detail
-
-/// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
-inline std::string to_string(const call_record& call) {
-  std::string out = name_of(call.kind);
-  if (call.number != 0) out += detail::text(" #", call.number);
-  const std::string arguments = detail::describe_arguments(call);
-  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
-  if (call.where.line != 0) out += detail::text(" at ", call.where);
-  return out;
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/options.hpp ----
-
-#include <chrono>
-#include <cstdio>
-#include <cstdlib>
-#include <functional>
-#include <optional>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// How the ranks of a job or team compare their calls.
-enum class call_check : std::uint8_t {
-  off,         ///< Only to explain a timeout.
-  background,  ///< Off the call path. A mismatched call may run, and is reported within a second.
-  strict,      ///< Before each call is enqueued, which costs a round trip between the hosts.
-};
-
-/// The default failure handler: writes the report to the log.
-inline void log_failure(const error& failure) noexcept { detail::log(failure.what()); }
-
-/// A failure handler that writes the report and ends the process at once, with status 70. Use it
-/// where the program waits with raw CUDA calls, which report an aborted collective as success.
-[[noreturn]] inline void exit_on_failure(const error& failure) noexcept {
-  log_failure(failure);
-  (void)std::fflush(stderr);
-  // Another thread may hold the lock for ever, and exit() would wait for the stuck kernels.
-  if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
-  std::_Exit(70);
-}
-
-/// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
-struct call_tracer {
-  void (*begin)(const call_record& call) noexcept = nullptr;  ///< Before, on the caller's thread.
-  void (*end)() noexcept = nullptr;                           ///< After, on the same.
-};
-
-/// The settings of a communicator.
-struct options {
-  /// How long outstanding work may make no progress. 10 minutes, or NCCLPP_TIMEOUT.
-  std::chrono::milliseconds timeout = detail::default_timeout("NCCLPP_TIMEOUT");
-  /// How long the rendezvous, init, a split or a shrink may take. 10 minutes, or
-  /// NCCLPP_CONNECT_TIMEOUT.
-  std::chrono::milliseconds connect_timeout = detail::default_timeout("NCCLPP_CONNECT_TIMEOUT");
-  /// A call that has waited this long logs, once, whom it is waiting for.
-  std::chrono::milliseconds warn_after = std::chrono::minutes{1};
-
-  /// Unset, it is `background` until a rank takes the native handle, and `off` from then on.
-  std::optional<call_check> check_calls = {};
-
-  /// Runs once, on a thread of ncclpp's, when the communicator or team fails and before its stuck
-  /// kernels are released. It gets two seconds, and must not wait for the GPU.
-  std::function<void(const error&)> on_failure = log_failure;
-
-  /// Off by default.
-  call_tracer tracer = {};
-
-  /// Whether NCCL's communicator is a blocking one. Deadlines hold either way, and non-blocking
-  /// calls cost several times more. Unset, it is blocking from NCCL 2.22 on. NCCL_COMM_BLOCKING
-  /// overrides it.
-  std::optional<bool> blocking = {};
-
-  /// \name The fields of ncclConfig_t
-  /// Unset fields are left to NCCL. Setting one that it lacks gives unsupported_error.
-  ///@{
-  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize
-  std::optional<int> min_ctas = {};          ///< minCTAs
-  std::optional<int> max_ctas = {};          ///< maxCTAs
-  std::optional<std::string> net_name = {};  ///< netName
-  std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
-  std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> name = {};      ///< NCCL 2.27
-  std::optional<bool> collnet_enable = {};   ///< NCCL 2.27
-  std::optional<int> cta_policy = {};        ///< NCCL 2.27
-  std::optional<bool> shrink_share = {};     ///< NCCL 2.27
-  std::optional<int> nvls_ctas = {};         ///< NCCL 2.27
-  std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
-  std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
-  /// Has the last word on the configuration, for fields that are newer than these.
-  std::function<void(ncclConfig_t&)> configure = {};
-  ///@}
-};
-
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/watch/peer_channel.hpp ----
@@ -4503,12 +6541,6 @@ NCCLPP_END_NAMESPACE
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// The factor of a pre-multiplied sum: its bytes, or its address on the GPU.
-struct factor {
-  alignas(8) unsigned char bytes[8] = {};
-  bool on_device = false;
-};
 
 /// A call that has passed its checks, with all that NCCL needs to make it.
 struct pending_call : noted_call {
@@ -4654,6 +6686,37 @@ class flight_recorder {
   std::uint64_t collectives_ = 0;
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/spin_lock.hpp ----
+
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A lock for books that every call writes and other threads seldom read. Uncontended, it costs one
+/// atomic instruction where a mutex costs two and two calls. A waiter soon yields, and then sleeps.
+class spin_lock {
+ public:
+  void lock() noexcept {
+    if (held_.exchange(true, std::memory_order_acquire)) wait_and_lock();
+  }
+
+  void unlock() noexcept { held_.store(false, std::memory_order_release); }
+
+ private:
+  NCCLPP_COLD void wait_and_lock() noexcept {
+    poll_until([this] {
+      return !held_.load(std::memory_order_relaxed) &&
+             !held_.exchange(true, std::memory_order_acquire);
+    });
+  }
+
+  std::atomic<bool> held_{false};
 };
 
 }  // namespace detail
@@ -4934,6 +6997,10 @@ class progress {
     for (lane& l : lanes_) {
       if (l.id == stream.id) return l;
     }
+    return new_lane(stream);
+  }
+
+  NCCLPP_COLD lane& new_lane(const stream_info& stream) {
     lane* chosen = nullptr;
     for (lane& l : lanes_) {
       const bool idle = l.marks.empty() && !l.issuing;
@@ -4971,7 +7038,7 @@ class progress {
     return call_state::completed;
   }
 
-  mutable std::mutex mutex_;
+  mutable spin_lock mutex_;
   flight_recorder recorder_;
   std::optional<span> on_host_;
   std::vector<lane> lanes_;  // never shrinks, so indices stay valid
@@ -5202,7 +7269,7 @@ class event_pool {
   // Large enough that a caller who has to poll does so rarely.
   static constexpr std::size_t first_size = 256;
 
-  void restock(std::size_t count, const error_context& context) {
+  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
     progress_.collect_events(stock_, all_.size());
     const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
     if (enough()) return;
@@ -5363,7 +7430,7 @@ class monitor final : public channel_member,
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
 
-  void fail(fault why, bool cancelled) noexcept {
+  NCCLPP_COLD void fail(fault why, bool cancelled) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     if (why.context.rank != link.rank || why.context.device != link.device) {
@@ -5415,11 +7482,11 @@ class monitor final : public channel_member,
   }
 
   // Defined in watched_call.hpp.
-  inline void replay(const stream_ref& stream, call_site where,
-                     const std::function<void()>& launch) override;
+  void replay(const stream_ref& stream, call_site where,
+              const std::function<void()>& launch) override;
 
   /// A call is going into a graph: this thread's `capture`, or one of the program's own.
-  void note_capture() {
+  NCCLPP_COLD void note_capture() {
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
@@ -5497,6 +7564,359 @@ inline void throw_first_cause(const monitor_list& members) {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/watch/watched_call.hpp ----
+
+/// \file
+/// The steps that put a call under its communicator's deadline, in order: enter, prepare, begin,
+/// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
+
+#include <algorithm>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Becomes the one thread that may call NCCL, unless the communicator has failed or, for all but
+/// its teardown, is closing.
+[[nodiscard]] inline bool try_enter(monitor& m, bool teardown = false) noexcept {
+  const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
+  if (in_forked_child() || !usable()) return false;
+  m.call_mutex.lock();
+  if (usable() && m.nccl_gate.enter()) return true;
+  m.call_mutex.unlock();
+  return false;
+}
+
+inline void enter(monitor& m, const error_context& context) {
+  // The gate closes only after a failure or a close, so this throws.
+  while (!try_enter(m)) m.throw_if_unusable(context);
+}
+
+inline void leave(monitor& m) noexcept {
+  m.nccl_gate.leave();
+  m.call_mutex.unlock();
+}
+
+/// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
+/// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
+inline void linger(monitor& m) noexcept {
+  if (m.link.nonblocking && m.failed() && !thread_scopes.in_failure_handler) {
+    m.flags_raised.wait_for(handler_limit + milliseconds{1000});
+  }
+}
+
+/// Leaves at the end of a scope.
+class entered {
+ public:
+  explicit entered(monitor& m) noexcept : monitor_(m) {}
+  entered(const entered&) = delete;
+  entered& operator=(const entered&) = delete;
+  ~entered() {
+    leave(monitor_);
+    linger(monitor_);
+  }
+
+ private:
+  monitor& monitor_;
+};
+
+/// Not one that an exception cancelled: the program has dealt with that, and is trying again.
+inline bool stops_other_calls(const std::shared_ptr<failure>& found) noexcept {
+  return found && !(found->cancelled && found->orphaned);
+}
+
+/// Refuses to send the other ranks what a failed call left behind.
+NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range calls) {
+  for (const pending_call& call : calls) {
+    const bool root_only = call.kind == call_kind::broadcast || call.kind == call_kind::scatter;
+    if (call.in == nullptr || (root_only && call.peer != link.rank)) continue;
+    const bool every_share = call.kind == call_kind::reduce_scatter ||
+                             call.kind == call_kind::all_to_all || call.kind == call_kind::scatter;
+    const auto shares = static_cast<std::size_t>(every_share ? link.size : 1);
+    const auto found =
+        failures().find(byte_range{call.in, call.count * size_of(call.type) * shares});
+    if (stops_other_calls(found)) found->raise();
+  }
+}
+
+/// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
+NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
+  for (const marked_stream& marked : m.call_streams) {
+    auto found = failures().find(marked.stream.id);
+    if (stops_other_calls(found)) return found;
+  }
+  return nullptr;
+}
+
+NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
+  if (const auto upstream = upstream_failure(m)) upstream->raise();
+  refuse_spoiled_input(m.link, calls);
+}
+
+inline void add_stream(monitor& m, stream_info stream, const error_context& context) {
+  if (stream.id == unknown_stream) {
+    NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
+  }
+  m.call_streams.push_back({stream});
+}
+
+/// All that can refuse the calls. Returns whether they are being captured.
+inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error_context& context) {
+  m.call_streams.clear();
+  bool captured = false;
+  cudaStream_t previous = nullptr;
+  for (const pending_call& call : calls) {
+    cudaStream_t handle = call.stream.handle;
+    if (handle == std::exchange(previous, handle)) continue;
+    const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
+    if (&call != calls.first && std::any_of(m.call_streams.begin(), m.call_streams.end(), same))
+      continue;
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(m.link.api, cuda.is_capturing(handle, &status), "cudaStreamIsCapturing", context);
+    const bool capturing = status != cudaStreamCaptureStatusNone;
+    if (&call != calls.first && capturing != captured) {
+      refuse(context, "some of the group's streams are being captured, and some are not");
+    }
+    captured = capturing;
+    if (!captured) add_stream(m, call.stream, context);
+  }
+  if (captured) {
+    m.note_capture();
+  } else {
+    if (failures().any()) refuse_spoiled(m, calls);
+    m.events.reserve(m.call_streams.size(), context);
+  }
+  return captured;
+}
+
+/// Runs checks that leave the communicator as it was, unless they find that its GPU is lost.
+template <class Checks>
+void fail_on_device_fault(monitor& m, const error_context& context, Checks checks) {
+  try {
+    checks();
+  } catch (const device_fault_error& caught) {
+    m.fail(fault_of(caught, context));
+    m.throw_if_failed();
+    throw;
+  }
+}
+
+/// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
+inline void begin(monitor& m, call_range calls, bool captured) {
+  m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
+}
+
+inline void tell_peers(monitor& m, call_range calls) {
+  if (m.channel()) m.channel()->note(calls.first, calls.size, sizeof(pending_call));
+}
+
+inline void confirm_with_peers(monitor& m) {
+  if (m.channel() && m.settings().check_calls == call_check::strict) m.channel()->confirm();
+}
+
+/// Marks the end of the calls on their streams. Returns the ticket of the last mark.
+inline ticket finish(monitor& m, stream_calls cuda, const error_context& context) {
+  for (marked_stream& marked : m.call_streams) {
+    marked.event = m.events.take();
+    const cudaError_t code = cuda.record_event(marked.event, marked.stream.handle);
+    if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
+  }
+  const ticket last = m.calls.end(m.call_streams);
+  // A failure from now on finds the marks; one since `prepare` has not.
+  if (!failures().any()) return last;
+  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  return last;
+}
+
+/// Sees a call that returned `result` through to its end, and fails the communicator on an error.
+NCCLPP_COLD inline void settle(monitor& m, ncclResult_t result, const char* call,
+                               const error_context& context) {
+  if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
+  if (result == ncclSuccess || m.failed()) return;
+  m.report(communicator_fault(m.link, result, call, context));
+}
+
+inline void monitor::replay(const stream_ref& stream, call_site where,
+                            const std::function<void()>& launch) {
+  const error_context context = link.context("graph::launch", where);
+  enter(*this, context);
+  const entered inside{*this};
+  pending_call call = call_without_data(call_kind::graph_launch, where);
+  call.stream = access::state(stream);
+  // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
+  const bool tracked = call.stream.device == link.device;
+  call_streams.clear();
+  fail_on_device_fault(*this, context, [&] {
+    if (!tracked || !prepare(*this, {&call, 1}, link.runtime_calls(), context)) return;
+    refuse(context, "a graph cannot be launched on a stream that is being captured");
+  });
+  begin(*this, {&call, 1}, /*captured=*/false);
+  tell_peers(*this, {&call, 1});
+  try {
+    launch();
+  } catch (const cuda_error& caught) {
+    fail(fault_of(caught, context));
+  } catch (...) {
+    // Another communicator in the graph refused, which leaves this one as it was.
+    finish(*this, link.runtime_calls(), context);
+    throw;
+  }
+  finish(*this, link.runtime_calls(), context);
+  throw_if_failed();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/wait.hpp ----
+
+#include <mutex>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Fails the communicator if NCCL has an asynchronous error. Any thread may call it.
+inline void look_for_async_error(monitor& m) {
+  ncclResult_t state = ncclSuccess;
+  {
+    // Asking a non-blocking communicator is no pure read, so it must not race with another asker.
+    std::unique_lock only_asker{m.call_mutex, std::defer_lock};
+    if (m.link.nonblocking && (m.native_taken || !only_asker.try_lock())) return;
+    const gate::pass inside{m.nccl_gate};
+    if (inside) state = m.link.state();
+  }
+  if (state == ncclSuccess || state == ncclInProgress || m.failed()) return;
+  m.report(asynchronous_fault(m.link, state, m.current_context()));
+}
+
+/// Retires finished marks, and fails the communicator on a CUDA error. Needs what poll() needs.
+inline void look_for_progress(monitor& m, bool thorough, ticket newest = any_ticket) {
+  const cudaError_t code = m.events.poll(thorough, newest);
+  if (code == cudaSuccess) return;
+  m.fail(cuda_fault(m.link.api, code, "the work on the stream", m.current_context()));
+}
+
+/// Puts a mark on each of m.call_streams, and with `fenced` one behind all that NCCL has launched.
+///
+/// The marks of the calls themselves will not do. Inside the program's own ncclGroupStart, which
+/// NCCL does not reveal, they went onto the stream before the kernels.
+inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
+  if (fenced) add_stream(m, m.link.fence_stream(context), context);
+  m.events.reserve(m.call_streams.size(), context);
+  pending_call call = call_without_data(call_kind::wait, context.where);
+  begin(m, {&call, 1}, /*captured=*/false);
+  if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", context);
+  if (fenced && !m.failed()) settle(m, m.link.enqueue_fence(), "ncclGroupEnd", context);
+  return finish(m, m.link.runtime_calls(), context);
+}
+
+/// Returns when the marks up to `newest` are reached, or the communicator has failed. The deadline
+/// is the watchdog's to keep.
+inline void await_marks(monitor& m, ticket newest, stream_id only = unknown_stream) {
+  const relaxed_capture relaxed{m.link.api};
+  poll_until([&] {
+    look_for_progress(m, /*thorough=*/false, newest);
+    return m.failed() || !m.calls.outstanding(newest, only);
+  });
+  look_for_async_error(m);
+}
+
+/// Lists in m.call_streams the streams to wait for. Returns whether others need a fence.
+inline bool choose_unwaited(monitor& m, const error_context& context) {
+  const bool complete = m.calls.take_unwaited(m.wait_streams);
+  for (const auto& stream : m.wait_streams) {
+    if (stream == nullptr || stream->released) continue;
+    check_waitable(info_of(*stream), context);
+    add_stream(m, info_of(*stream), context);
+  }
+  return !complete;
+}
+
+/// A wait in two halves, so that a team can start all of its members' before it blocks.
+class wait_in_progress {
+ public:
+  /// For `stream`, or for all that the communicator has enqueued if that is null.
+  wait_in_progress(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
+                   const error_context& context)
+      : monitor_(m), context_(context) {
+    m.throw_if_unusable(context);
+    refuse_inside_group(context);
+    if (thread_scopes.capture != nullptr && stream == nullptr) {
+      refuse(context, "this waits, and the calls of the open capture do not run yet");
+    }
+    if (limit) override_.emplace(m.limits, *limit);
+    fail_on_device_fault(m, context, [&] { mark(stream); });
+  }
+
+  /// Blocks, and leaves it to the caller to look for a failure.
+  void await() {
+    if (monitor_.failed()) return;
+    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
+    await_marks(monitor_, newest_, only_);
+  }
+
+ private:
+  void mark(const stream_info* stream) {
+    monitor& m = monitor_;
+    const error_context& context = context_;
+    const device_scope scope{m.link.api, m.link.device, context};
+    enter(m, context);
+    const entered inside{m};
+    const at_scope_exit unpin{[&] { m.wait_streams.clear(); }};
+    m.call_streams.clear();
+    try {
+      if (stream != nullptr) {
+        check_waitable(*stream, context);
+        add_stream(m, *stream, context);
+        only_ = m.call_streams.back().stream.id;
+      }
+      const bool fenced = stream == nullptr && choose_unwaited(m, context);
+      for (const auto& marked : m.call_streams) failures().throw_if_failed(marked.stream.id);
+      newest_ = mark_ends(m, fenced, context);
+    } catch (...) {
+      if (stream == nullptr) m.calls.distrust();
+      throw;
+    }
+  }
+
+  monitor& monitor_;
+  error_context context_;
+  std::optional<deadlines::override_scope> override_;
+  ticket newest_ = 0;
+  stream_id only_ = unknown_stream;
+};
+
+inline void wait(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
+                 const error_context& context) {
+  wait_in_progress{m, stream, limit, context}.await();
+  m.throw_if_failed();
+}
+
+/// The wait of a borrowed communicator. It can give up, but cannot free the GPU.
+inline void wait_unwatched(connection& link, const stream_info& stream, milliseconds limit,
+                           const error_context& context) {
+  const device_scope scope{link.api, link.device, context};
+  check_waitable(stream, context);
+  const relaxed_capture relaxed{link.api};
+  cudaError_t code = cudaErrorNotReady;
+  const auto done = [&] {
+    const ncclResult_t state = link.state();
+    if (state == ncclInProgress) return false;
+    if (state != ncclSuccess) throw_fault(asynchronous_fault(link, state, context));
+    code = link.api.cudaStreamQuery(stream.handle);
+    return code != cudaErrorNotReady;
+  };
+  if (poll_until(done, limit)) return finish_wait(stream, code, "cudaStreamQuery", context);
+  throw timeout_error(text(heading(context), "timed out after ", limit,
+                           ". The communicator is borrowed, so its work is still on the GPU: its "
+                           "owner must call ncclCommAbort"),
+                      context);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/comm/comm_state.hpp ----
 
 #include <atomic>
@@ -5504,6 +7924,7 @@ NCCLPP_END_NAMESPACE
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -5530,12 +7951,27 @@ struct comm_state {
   [[nodiscard]] std::atomic<milliseconds>& timeout() noexcept {
     return watch ? watch->limits.timeout : borrowed_timeout;
   }
+
+  /// For `only` or, on an owner, for all that it has enqueued if that is null.
+  void wait(const stream_info* only, std::optional<milliseconds> limit,
+            const error_context& context) const {
+    if (watch) return detail::wait(*watch, only, limit, context);
+    wait_unwatched(*link, *only, limit.value_or(borrowed_timeout), context);
+  }
 };
 
-inline comm_state& checked(const std::shared_ptr<comm_state>& state, const char* operation,
-                           call_site where) {
+inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
   if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
   return *state;
+}
+
+/// The monitor, for what a borrowed handle cannot do.
+inline monitor& owned(const shared_state& state, const char* operation, call_site where) {
+  const comm_state& comm = checked(state, operation, where);
+  const error_context context = comm.link->context(operation, where);
+  if (!comm.watch) refuse(context, "this needs an owning communicator, and the handle is borrowed");
+  if (in_forked_child()) comm.watch->throw_if_unusable(context);
+  return *comm.watch;
 }
 
 }  // namespace detail
@@ -5617,244 +8053,6 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/unique_id.hpp ----
-
-#include <cstring>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// What the ranks of one communicator find each other by. Trivially copyable: one rank generates it
-/// and sends its bytes to the others. It can be used once, and its maker must live until then.
-class unique_id {
- public:
-  /// A blank, to receive an id into.
-  unique_id() noexcept = default;
-  /// From NCCL's own.
-  unique_id(const ncclUniqueId& id) noexcept : id_(id) {}
-
-  /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
-  template <class Api = linked_api>
-  [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
-    const error_context context{"unique_id::generate", where};
-    detail::open_nccl(detail::api_of<Api>, context);
-    unique_id made;
-    NCCLPP_CALL(detail::api_of<Api>, context, ncclGetUniqueId, &made.id_);
-    return made;
-  }
-
-  /// NCCL's own.
-  [[nodiscard]] const ncclUniqueId& native() const noexcept { return id_; }
-
-  /// \cond
-  friend bool operator==(const unique_id& a, const unique_id& b) noexcept {
-    return std::memcmp(a.id_.internal, b.id_.internal, sizeof a.id_.internal) == 0;
-  }
-  friend bool operator!=(const unique_id& a, const unique_id& b) noexcept { return !(a == b); }
-  /// \endcond
-
- private:
-  ncclUniqueId id_ = {};
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/watched_call.hpp ----
-
-/// \file
-/// The steps that put a call under its communicator's deadline, in order: enter, prepare, begin,
-/// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
-
-#include <algorithm>
-#include <functional>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Becomes the one thread that may call NCCL, unless the communicator has failed or, for all but
-/// its teardown, is closing.
-[[nodiscard]] inline bool try_enter(monitor& m, bool teardown = false) noexcept {
-  const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
-  if (in_forked_child() || !usable()) return false;
-  m.call_mutex.lock();
-  if (usable() && m.nccl_gate.enter()) return true;
-  m.call_mutex.unlock();
-  return false;
-}
-
-inline void enter(monitor& m, const error_context& context) {
-  // The gate closes only after a failure or a close, so this throws.
-  while (!try_enter(m)) m.throw_if_unusable(context);
-}
-
-inline void leave(monitor& m) noexcept {
-  m.nccl_gate.leave();
-  m.call_mutex.unlock();
-}
-
-/// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
-/// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
-inline void linger(monitor& m) noexcept {
-  if (m.link.nonblocking && m.failed() && !thread_scopes.in_failure_handler) {
-    m.flags_raised.wait_for(handler_limit + milliseconds{1000});
-  }
-}
-
-/// Leaves at the end of a scope.
-class entered {
- public:
-  explicit entered(monitor& m) noexcept : monitor_(m) {}
-  entered(const entered&) = delete;
-  entered& operator=(const entered&) = delete;
-  ~entered() {
-    leave(monitor_);
-    linger(monitor_);
-  }
-
- private:
-  monitor& monitor_;
-};
-
-/// Not one that an exception cancelled: the program has dealt with that, and is trying again.
-inline bool stops_other_calls(const std::shared_ptr<failure>& found) noexcept {
-  return found && !(found->cancelled && found->orphaned);
-}
-
-/// Refuses to send the other ranks what a failed call left behind.
-NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range calls) {
-  for (const pending_call& call : calls) {
-    const bool root_only = call.kind == call_kind::broadcast || call.kind == call_kind::scatter;
-    if (call.in == nullptr || (root_only && call.peer != link.rank)) continue;
-    const bool every_share = call.kind == call_kind::reduce_scatter ||
-                             call.kind == call_kind::all_to_all || call.kind == call_kind::scatter;
-    const auto shares = static_cast<std::size_t>(every_share ? link.size : 1);
-    const auto found =
-        failures().find(byte_range{call.in, call.count * size_of(call.type) * shares});
-    if (stops_other_calls(found)) found->raise();
-  }
-}
-
-/// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
-inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
-  if (!failures().any()) return nullptr;
-  for (const marked_stream& marked : m.call_streams) {
-    auto found = failures().find(marked.stream.id);
-    if (stops_other_calls(found)) return found;
-  }
-  return nullptr;
-}
-
-inline void add_stream(monitor& m, stream_info stream, const error_context& context) {
-  if (stream.id == unknown_stream) {
-    NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
-  }
-  m.call_streams.push_back({stream});
-}
-
-/// All that can refuse the calls. Returns whether they are being captured.
-inline bool prepare(monitor& m, call_range calls, const error_context& context) {
-  m.call_streams.clear();
-  bool captured = false;
-  cudaStream_t previous = nullptr;
-  for (const pending_call& call : calls) {
-    cudaStream_t handle = call.stream.handle;
-    if (handle == std::exchange(previous, handle)) continue;
-    const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
-    if (std::any_of(m.call_streams.begin(), m.call_streams.end(), same)) continue;
-    const bool capturing = is_capturing(m.link.api, handle, context);
-    if (&call != calls.first && capturing != captured) {
-      refuse(context, "some of the group's streams are being captured, and some are not");
-    }
-    captured = capturing;
-    if (!captured) add_stream(m, call.stream, context);
-  }
-  if (captured) {
-    m.note_capture();
-  } else {
-    if (const auto upstream = upstream_failure(m)) upstream->raise();
-    if (failures().any()) refuse_spoiled_input(m.link, calls);
-    m.events.reserve(m.call_streams.size(), context);
-  }
-  return captured;
-}
-
-/// Runs checks that leave the communicator as it was, unless they find that its GPU is lost.
-template <class Checks>
-void fail_on_device_fault(monitor& m, const error_context& context, Checks checks) {
-  try {
-    checks();
-  } catch (const device_fault_error& caught) {
-    m.fail(fault_of(caught, context));
-    m.throw_if_failed();
-    throw;
-  }
-}
-
-/// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
-inline void begin(monitor& m, call_range calls, bool captured) {
-  m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
-}
-
-inline void tell_peers(monitor& m, call_range calls) {
-  if (m.channel()) m.channel()->note(calls.first, calls.size, sizeof(pending_call));
-}
-
-inline void confirm_with_peers(monitor& m) {
-  if (m.channel() && m.settings().check_calls == call_check::strict) m.channel()->confirm();
-}
-
-/// Marks the end of the calls on their streams. Returns the ticket of the last mark.
-inline ticket finish(monitor& m, const error_context& context) {
-  for (marked_stream& marked : m.call_streams) {
-    marked.event = m.events.take();
-    const cudaError_t code = m.link.api.cudaEventRecord(marked.event, marked.stream.handle);
-    if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
-  }
-  const ticket last = m.calls.end(m.call_streams);
-  // A failure from now on finds the marks; one since `prepare` has not.
-  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
-  return last;
-}
-
-/// Sees a call that returned `result` through to its end, and fails the communicator on an error.
-inline void settle(monitor& m, ncclResult_t result, const char* call,
-                   const error_context& context) {
-  if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
-  if (result == ncclSuccess || m.failed()) return;
-  m.report(communicator_fault(m.link, result, call, context));
-}
-
-inline void monitor::replay(const stream_ref& stream, call_site where,
-                            const std::function<void()>& launch) {
-  const error_context context = link.context("graph::launch", where);
-  enter(*this, context);
-  const entered inside{*this};
-  pending_call call = call_without_data(call_kind::graph_launch, where);
-  call.stream = access::state(stream);
-  // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
-  const bool tracked = call.stream.device == link.device;
-  call_streams.clear();
-  fail_on_device_fault(*this, context, [&] {
-    if (!tracked || !prepare(*this, {&call, 1}, context)) return;
-    refuse(context, "a graph cannot be launched on a stream that is being captured");
-  });
-  begin(*this, {&call, 1}, /*captured=*/false);
-  tell_peers(*this, {&call, 1});
-  try {
-    launch();
-  } catch (const cuda_error& caught) {
-    fail(fault_of(caught, context));
-  } catch (...) {
-    // Another communicator in the graph refused, which leaves this one as it was.
-    finish(*this, context);
-    throw;
-  }
-  finish(*this, context);
-  throw_if_failed();
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
 // ---- ncclpp/watch/call_apart.hpp ----
 
 /// \file
@@ -5889,7 +8087,7 @@ inline void run_apart(monitor& m, pending_call call, const char* nccl_call,
     // Some of these return success from a non-blocking communicator before they have finished.
     if (result == ncclSuccess && m.link.handle != nullptr) result = ncclInProgress;
     settle(m, result, nccl_call, context);
-    finish(m, context);
+    finish(m, m.link.runtime_calls(), context);
   } catch (const std::exception& caught) {
     m.fail(fault_of(caught, context));
   }
@@ -6044,155 +8242,6 @@ inline void run_abort(const std::shared_ptr<monitor>& m, monitor_list others) no
   if (ours) abort_handle(*m);
   m->flags_raised.open();
   if (ours) m->handle_gone.open();
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/wait.hpp ----
-
-#include <mutex>
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Fails the communicator if NCCL has an asynchronous error. Any thread may call it.
-inline void look_for_async_error(monitor& m) {
-  ncclResult_t state = ncclSuccess;
-  {
-    // Asking a non-blocking communicator is no pure read, so it must not race with another asker.
-    std::unique_lock only_asker{m.call_mutex, std::defer_lock};
-    if (m.link.nonblocking && (m.native_taken || !only_asker.try_lock())) return;
-    const gate::pass inside{m.nccl_gate};
-    if (inside) state = m.link.state();
-  }
-  if (state == ncclSuccess || state == ncclInProgress || m.failed()) return;
-  m.report(asynchronous_fault(m.link, state, m.current_context()));
-}
-
-/// Retires finished marks, and fails the communicator on a CUDA error. Needs what poll() needs.
-inline void look_for_progress(monitor& m, bool thorough, ticket newest = any_ticket) {
-  const cudaError_t code = m.events.poll(thorough, newest);
-  if (code == cudaSuccess) return;
-  m.fail(cuda_fault(m.link.api, code, "the work on the stream", m.current_context()));
-}
-
-/// Puts a mark on each of m.call_streams, and with `fenced` one behind all that NCCL has launched.
-///
-/// The marks of the calls themselves will not do. Inside the program's own ncclGroupStart, which
-/// NCCL does not reveal, they went onto the stream before the kernels.
-inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
-  if (fenced) add_stream(m, m.link.fence_stream(context), context);
-  m.events.reserve(m.call_streams.size(), context);
-  pending_call call = call_without_data(call_kind::wait, context.where);
-  begin(m, {&call, 1}, /*captured=*/false);
-  if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", context);
-  if (fenced && !m.failed()) settle(m, m.link.enqueue_fence(), "ncclGroupEnd", context);
-  return finish(m, context);
-}
-
-/// Returns when the marks up to `newest` are reached, or the communicator has failed. The deadline
-/// is the watchdog's to keep.
-inline void await_marks(monitor& m, ticket newest, stream_id only = unknown_stream) {
-  const relaxed_capture relaxed{m.link.api};
-  poll_until([&] {
-    look_for_progress(m, /*thorough=*/false, newest);
-    return m.failed() || !m.calls.outstanding(newest, only);
-  });
-  look_for_async_error(m);
-}
-
-/// Lists in m.call_streams the streams to wait for. Returns whether others need a fence.
-inline bool choose_unwaited(monitor& m, const error_context& context) {
-  const bool complete = m.calls.take_unwaited(m.wait_streams);
-  for (const auto& stream : m.wait_streams) {
-    if (stream == nullptr || stream->released) continue;
-    check_waitable(info_of(*stream), context);
-    add_stream(m, info_of(*stream), context);
-  }
-  return !complete;
-}
-
-/// A wait in two halves, so that a team can start all of its members' before it blocks.
-class wait_in_progress {
- public:
-  /// For `stream`, or for all that the communicator has enqueued if that is null.
-  wait_in_progress(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
-                   const error_context& context)
-      : monitor_(m), context_(context) {
-    m.throw_if_unusable(context);
-    refuse_inside_group(context);
-    if (thread_scopes.capture != nullptr && stream == nullptr) {
-      refuse(context, "this waits, and the calls of the open capture do not run yet");
-    }
-    if (limit) override_.emplace(m.limits, *limit);
-    fail_on_device_fault(m, context, [&] { mark(stream); });
-  }
-
-  /// Blocks, and leaves it to the caller to look for a failure.
-  void await() {
-    if (monitor_.failed()) return;
-    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
-    await_marks(monitor_, newest_, only_);
-  }
-
- private:
-  void mark(const stream_info* stream) {
-    monitor& m = monitor_;
-    const error_context& context = context_;
-    const device_scope scope{m.link.api, m.link.device, context};
-    enter(m, context);
-    const entered inside{m};
-    const at_scope_exit unpin{[&] { m.wait_streams.clear(); }};
-    m.call_streams.clear();
-    try {
-      if (stream != nullptr) {
-        check_waitable(*stream, context);
-        add_stream(m, *stream, context);
-        only_ = m.call_streams.back().stream.id;
-      }
-      const bool fenced = stream == nullptr && choose_unwaited(m, context);
-      for (const auto& marked : m.call_streams) failures().throw_if_failed(marked.stream.id);
-      newest_ = mark_ends(m, fenced, context);
-    } catch (...) {
-      if (stream == nullptr) m.calls.distrust();
-      throw;
-    }
-  }
-
-  monitor& monitor_;
-  error_context context_;
-  std::optional<deadlines::override_scope> override_;
-  ticket newest_ = 0;
-  stream_id only_ = unknown_stream;
-};
-
-inline void wait(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
-                 const error_context& context) {
-  wait_in_progress{m, stream, limit, context}.await();
-  m.throw_if_failed();
-}
-
-/// The wait of a borrowed communicator. It can give up, but cannot free the GPU.
-inline void wait_unwatched(connection& link, const stream_info& stream, milliseconds limit,
-                           const error_context& context) {
-  const device_scope scope{link.api, link.device, context};
-  check_waitable(stream, context);
-  const relaxed_capture relaxed{link.api};
-  cudaError_t code = cudaErrorNotReady;
-  const auto done = [&] {
-    const ncclResult_t state = link.state();
-    if (state == ncclInProgress) return false;
-    if (state != ncclSuccess) throw_fault(asynchronous_fault(link, state, context));
-    code = link.api.cudaStreamQuery(stream.handle);
-    return code != cudaErrorNotReady;
-  };
-  if (poll_until(done, limit)) return finish_wait(stream, code, "cudaStreamQuery", context);
-  throw timeout_error(text(heading(context), "timed out after ", limit,
-                           ". The communicator is borrowed, so its work is still on the GPU: its "
-                           "owner must call ncclCommAbort"),
-                      context);
 }
 
 }  // namespace detail
@@ -6720,8 +8769,8 @@ class opening {
   }
 
   /// Takes over the handle in `link`, if it has one, unless this throws.
-  std::shared_ptr<comm_state> add(const std::shared_ptr<connection>& link, const options& chosen,
-                                  std::shared_ptr<peer_channel> channel, kinship kin) {
+  shared_state add(const std::shared_ptr<connection>& link, const options& chosen,
+                   std::shared_ptr<peer_channel> channel, kinship kin) {
     auto state = std::make_shared<comm_state>(link);
     state->watch = std::make_shared<monitor>(link, chosen, std::move(channel), std::move(kin));
     if (link->handle != nullptr) state->watch->handle_known.open();
@@ -6738,7 +8787,7 @@ class opening {
   }
 
   /// Adds a rank that has yet to join its communicator.
-  std::shared_ptr<comm_state> add(const api_table& api, const comm_spec& spec, kinship kin) {
+  shared_state add(const api_table& api, const comm_spec& spec, kinship kin) {
     check_options(spec.options, context_);
     if (spec.size < 1 || spec.rank < 0 || spec.rank >= spec.size) {
       refuse<rank_error>(context_, "there is no rank ", spec.rank, " among ", spec.size);
@@ -6792,6 +8841,7 @@ class opening {
     state.watch->calls.know(info_of(*state.stream));
     (void)link.scratch(0, context);
     state.watch->events.reserve(1, context);
+    link.direct.learn(link.api, link.device);
     if (link.handle != nullptr) return ncclSuccess;
 
     // In a group NCCL gives the handle first and blocks later, so that an abort can reach it.
@@ -6825,14 +8875,14 @@ class opening {
 
   error_context context_;
   unique_id id_;
-  std::vector<std::shared_ptr<comm_state>> states_;
+  std::vector<shared_state> states_;
   monitor_list monitors_;
 };
 
 /// Joins a communicator. Throws what went wrong, with nothing left behind.
-inline std::shared_ptr<comm_state> open_state(const api_table& api, const comm_spec& spec) {
+inline shared_state open_state(const api_table& api, const comm_spec& spec) {
   opening open{spec.context};
-  std::shared_ptr<comm_state> state = open.add(api, spec, {});
+  shared_state state = open.add(api, spec, {});
   open.finish();
   return state;
 }
@@ -6869,10 +8919,6 @@ NCCLPP_END_NAMESPACE
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// The colour of a rank that takes part in a split and joins no child.
-inline constexpr int no_color = NCCL_SPLIT_NOCOLOR;
-
 namespace detail {
 
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
@@ -6910,9 +8956,8 @@ struct child_slot {
 
 /// `derive` makes NCCL's call, and fills in the slot's handle and tag.
 template <class Derive>
-std::shared_ptr<comm_state> derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
-                                         const options& chosen, const error_context& context,
-                                         Derive derive) {
+shared_state derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
+                          const options& chosen, const error_context& context, Derive derive) {
   const monitor& watch = *parent.watch;
   opening open{context};
   watch.throw_if_unusable(context);
@@ -6956,8 +9001,8 @@ inline void check_color(int color, const error_context& context) {
 }
 
 /// Null for no_color.
-inline std::shared_ptr<comm_state> split_state(comm_state& parent, int color, int key,
-                                               const options& chosen, call_site where) {
+inline shared_state split_state(comm_state& parent, int color, int key, const options& chosen,
+                                call_site where) {
   const error_context context = parent.link->context("split", where);
   check_color(color, context);
   const int joined = color == no_color ? spare_color : color;
@@ -6977,9 +9022,8 @@ inline std::shared_ptr<comm_state> split_state(comm_state& parent, int color, in
   return nullptr;
 }
 
-inline std::shared_ptr<comm_state> shrink_state(const std::shared_ptr<comm_state>& state,
-                                                std::vector<int> excluded, const options& chosen,
-                                                call_site where) {
+inline shared_state shrink_state(const shared_state& state, std::vector<int> excluded,
+                                 const options& chosen, call_site where) {
   comm_state& parent = *state;
   const error_context context = parent.link->context("shrink", where);
   require_nccl(since::shrink, parent.link->version, "shrink", context);
@@ -7013,6 +9057,89 @@ inline std::shared_ptr<comm_state> shrink_state(const std::shared_ptr<comm_state
     child->previous_ranks.push_back(rank);
   }
   return child;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/communicator.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE shared_state open_rank(const api_table& api, const unique_id& id, int rank, int size,
+                                     device on, const options& settings, call_site where) {
+  return open_state(api, {id, rank, size, on, settings, nullptr, {}, {"communicator", where}});
+}
+
+NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
+                                       const options& settings, call_site where) {
+  const error_context context{"communicator::adopt", where};
+  opening open{context};
+  check_options(settings, context);
+  const auto link = connect_to(api, handle, settings.connect_timeout, context);
+  if (settings.blocking == false) link->nonblocking = true;
+  shared_state state = open.add(link, settings, nullptr, {});
+  open.finish();
+  return state;
+}
+
+NCCLPP_INLINE void dispose(shared_state state, bool unwinding) noexcept {
+  if (state && !in_forked_child() && !state->watch->teardown_begun)
+    dispose_together({state->watch}, unwinding);
+  drop_when_unused(std::move(state));
+}
+
+NCCLPP_INLINE void close_state(const comm_state& comm, call_site where) {
+  close_together({comm.watch}, where);
+}
+
+NCCLPP_INLINE void let_go_of_handle(const comm_state& comm, call_site where) {
+  const std::shared_ptr<monitor> watch = comm.watch;
+  const error_context context = watch->link.context("release", where);
+  refuse_inside_group(context);
+  if (!begin_teardown(watch, where, /*keep_handle=*/true)) watch->throw_if_unusable(context);
+  await_teardown({watch});
+  // The wait above may have left the teardown's thread still using the handle.
+  const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
+  watch->throw_if_failed();
+  if (!done) refuse<timeout_error>(context, "NCCL or the driver has not returned");
+}
+
+NCCLPP_INLINE shared_state split_off(const shared_state& parent, int color, int key,
+                                     const options* settings, call_site where) {
+  const monitor& watch = owned(parent, "split", where);
+  return split_state(*parent, color, key,
+                     settings != nullptr ? *settings : watch.current_settings(), where);
+}
+
+NCCLPP_INLINE shared_state shrink_off(const shared_state& parent, std::vector<int> excluded,
+                                      call_site where) {
+  const options settings = owned(parent, "shrink", where).current_settings();
+  return shrink_state(parent, std::move(excluded), settings, where);
+}
+
+NCCLPP_INLINE const std::vector<int>& previous_ranks_of(const shared_state& state,
+                                                        call_site where) {
+  return checked(state, "previous_ranks", where).previous_ranks;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/communicator_ref.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site where) {
+  const error_context context{"communicator_ref", where};
+  check_timeout_variables(context);
+  auto state = std::make_shared<comm_state>(
+      connect_to(api, handle, default_timeout("NCCLPP_CONNECT_TIMEOUT"), context));
+  state->link->direct.learn(api, state->device);
+  state->borrowed_timeout = default_timeout("NCCLPP_TIMEOUT");
+  return state;
 }
 
 }  // namespace detail
@@ -7086,7 +9213,8 @@ inline ncclResult_t call_nccl(const connection& link, const pending_call& c,
   const bool pairs = c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
   if (c.composite || (c.count == 0 && !pairs)) return ncclSuccess;
   if (c.reduction == reduction_kind::premul_sum) return call_nccl_scaled(link, c, on);
-  return call_nccl(link, c, static_cast<ncclRedOp_t>(c.reduction), on);
+  // With one rank every reduction is a copy, and NCCL fails an average of fp8.
+  return call_nccl(link, c, link.size == 1 ? ncclSum : static_cast<ncclRedOp_t>(c.reduction), on);
 }
 
 /// NCCL's group on this thread. It is ended whatever happens: left open, it would swallow every
@@ -7125,81 +9253,122 @@ namespace detail {
 
 /// One communicator's share of a group, or a single call.
 struct batch {
+  batch(comm_state& of, call_range made) noexcept
+      : comm(&of),
+        link(*of.link),
+        watch(of.watch.get()),
+        calls(made),
+        context(link.context(name_of(made.first->kind), made.first->where)) {}
+
   comm_state* comm;
+  connection& link;
+  monitor* watch;  ///< Null for a borrowed handle.
   call_range calls;
+  error_context context;
   bool entered = false;
   bool captured = false;
   bool bridged = false;
-
-  [[nodiscard]] connection& link() const noexcept { return *comm->link; }
-  [[nodiscard]] monitor* watch() const noexcept { return comm->watch.get(); }
-  [[nodiscard]] error_context context() const noexcept {
-    return link().context(name_of(calls.first->kind), calls.first->where);
-  }
 };
 
 /// Issues batches together. With a `group`, which the caller has begun, it ends that.
 class issue {
  public:
   issue(batch* first, std::size_t count, nccl_group* group) noexcept
-      : first_(first), last_(first + count), group_(group), gpu_(first->link().api) {}
+      : first_(first),
+        last_(first + count),
+        group_(group),
+        gpu_(first->link.api),
+        direct_(count == 1 && first->link.direct.applies()) {
+    for_each_watched([this](batch&, monitor&) { watched_ = true; });
+    if (direct_) gpu_.assume(first->comm->device);
+  }
   issue(const issue&) = delete;
   issue& operator=(const issue&) = delete;
 
   ~issue() {
+    if (!watched_) return;
     for_each_watched([](batch& b, monitor& m) {
       if (b.entered) leave(m);
     });
-    for_each_watched([](batch& b, monitor& m) {
-      if (b.entered) linger(m);
-    });
+    if (!handed_over_) linger_all();
   }
 
   void run() {
-    // Until `begin`, a refusal leaves every communicator as it was.
-    enter_all();
-    for_each_watched([&](batch& b, monitor& m) {
-      const error_context context = b.context();
-      fail_on_device_fault(m, context, [&] {
-        gpu_.enter(b.comm->device, context);
-        b.captured = prepare(m, b.calls, context);
-      });
-    });
-    try {
-      for_each_watched([&](batch& b, monitor& m) {
-        detail::begin(m, b.calls, b.captured);
-        if (!is_lone_self_transfer()) tell_peers(m, b.calls);
-        if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", b.context());
-      });
-      for_each_watched([](batch&, monitor& m) { confirm_with_peers(m); });
-      if (!any_failed()) hand_over();
-      for_each_watched([&](batch& b, monitor& m) {
-        gpu_.enter(b.comm->device, b.context());
-        finish(m, b.context());
-      });
-    } catch (const std::exception& caught) {
-      fail_all(fault_of(caught, first_->context()));
+    if (watched_) {
+      hand_over_watched();
+    } else {
+      or_fail_all([this] { hand_over(); });
     }
     if (error_ || any_failed()) throw_failure();
   }
 
  private:
+  void hand_over_watched() {
+    // Until `begin`, a refusal leaves every communicator as it was.
+    enter_all();
+    for_each_watched([&](batch& b, monitor& m) {
+      fail_on_device_fault(m, b.context, [&] {
+        enter_gpu(b);
+        b.captured = prepare(m, b.calls, stream_calls_of(b), b.context);
+      });
+    });
+    or_fail_all([this] {
+      for_each_watched([&](batch& b, monitor& m) {
+        detail::begin(m, b.calls, b.captured);
+        if (!is_lone_self_transfer()) tell_peers(m, b.calls);
+        if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", b.context);
+      });
+      for_each_watched([](batch&, monitor& m) { confirm_with_peers(m); });
+      if (!any_failed()) hand_over();
+      for_each_watched([&](batch& b, monitor& m) {
+        enter_gpu(b);
+        finish(m, stream_calls_of(b), b.context);
+      });
+    });
+  }
+
+  template <class Steps>
+  void or_fail_all(Steps steps) {
+    try {
+      steps();
+    } catch (const std::exception& caught) {
+      fail_all(fault_of(caught, first_->context));
+    }
+  }
+
+  NCCLPP_COLD void linger_all() noexcept {
+    for_each_watched([](batch& b, monitor& m) {
+      if (b.entered) linger(m);
+    });
+  }
+
+  [[nodiscard]] batch* begin() const noexcept { return first_; }
+  [[nodiscard]] batch* end() const noexcept { return last_; }
+
   template <class Function>
   void for_each_watched(Function function) {
-    for (batch* b = first_; b != last_; ++b) {
-      if (monitor* const m = b->watch()) function(*b, *m);
+    for (batch& b : *this) {
+      if (monitor* const m = b.watch) function(b, *m);
     }
+  }
+
+  void enter_gpu(const batch& b) {
+    if (!direct_) gpu_.enter(b.comm->device, b.context);
+  }
+
+  [[nodiscard]] stream_calls stream_calls_of(const batch& b) const noexcept {
+    return direct_ ? b.link.direct.calls() : b.link.runtime_calls();
   }
 
   /// In address order, so that two threads cannot each hold what the other needs.
   void enter_all() {
-    for (;;) {
+    for (auto left = last_ - first_; left > 0; --left) {
       batch* next = nullptr;
       for_each_watched([&](batch& b, monitor& m) {
-        if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch()))) next = &b;
+        if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch))) next = &b;
       });
       if (next == nullptr) return;
-      enter(*next->watch(), next->context());
+      enter(*next->watch, next->context);
       next->entered = true;
     }
   }
@@ -7217,7 +9386,7 @@ class issue {
   }
 
   void hand_over() {
-    const monitor* const traced = first_->watch();
+    const monitor* const traced = first_->watch;
     const call_tracer tracer = traced != nullptr ? traced->settings().tracer : call_tracer{};
     if (tracer.begin != nullptr) tracer.begin(*first_->calls.first);
     const at_scope_exit end_trace{[&] {
@@ -7225,47 +9394,47 @@ class issue {
     }};
 
     ncclResult_t result = ncclSuccess;
-    for (batch* b = first_; b != last_; ++b) {
-      gpu_.enter(b->comm->device, b->context());
-      for (const pending_call& call : b->calls) {
-        result = call_nccl(b->link(), call, stream_for(*b, call));
+    for (batch& b : *this) {
+      enter_gpu(b);
+      for (const pending_call& call : b.calls) {
+        result = call_nccl(b.link, call, stream_for(b, call));
         // The communicators fail before the group ends, in case what NCCL has of it blocks.
-        if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*b, result);
+        if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(b, result);
       }
     }
     if (group_ != nullptr) result = group_->end();
     if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*first_, result);
 
-    for (batch* b = first_; b != last_; ++b) {
-      if (result == ncclInProgress && !await_launch(*b)) return;
-      if (!b->bridged) continue;
-      gpu_.enter(b->comm->device, b->context());
-      b->link().leave_bridge(b->context());
+    for (batch& b : *this) {
+      if (result == ncclInProgress && !await_launch(b)) return;
+      if (!b.bridged) continue;
+      enter_gpu(b);
+      b.link.leave_bridge(b.context);
     }
     handed_over_ = true;
   }
 
   static cudaStream_t stream_for(batch& b, const pending_call& call) {
-    if (call.stream.handle != cudaStreamPerThread || !b.link().nonblocking) {
+    if (call.stream.handle != cudaStreamPerThread || !b.link.nonblocking) {
       return call.stream.handle;
     }
     b.bridged = true;
-    return b.link().enter_bridge(b.context());
+    return b.link.enter_bridge(b.context);
   }
 
   /// A non-blocking communicator has only begun the call. Returns whether it was launched.
-  bool await_launch(batch& b) {
-    b.link().nonblocking = true;
-    const milliseconds limit = b.watch() != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
+  NCCLPP_COLD bool await_launch(batch& b) {
+    b.link.nonblocking = true;
+    const milliseconds limit = b.watch != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
     const clock::time_point deadline = after(clock::now(), limit);
     const ncclResult_t result =
-        b.link().settle([&] { return any_failed() || clock::now() >= deadline; });
+        b.link.settle([&] { return any_failed() || clock::now() >= deadline; });
     if (result == ncclSuccess) return true;
     if (result == ncclInProgress && !any_failed()) {
       fail_all({fault_kind::timeout,
-                text(heading(b.context()), "NCCL has not enqueued it after ", limit,
+                text(heading(b.context), "NCCL has not enqueued it after ", limit,
                      ". The communicator is borrowed: its owner must call ncclCommAbort"),
-                b.context()});
+                b.context});
     } else {
       nccl_failed(b, result);
     }
@@ -7274,7 +9443,7 @@ class issue {
 
   NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result) {
     gpu_.resync();
-    if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link().nonblocking) {
+    if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link.nonblocking) {
       error_ = fault{};
       unmatched_ = true;
       return;
@@ -7283,9 +9452,9 @@ class issue {
     first_cause earlier{/*told=*/false};
     for_each_watched([&](batch&, monitor& m) { earlier.consider(m); });
     if (earlier.get() != nullptr) return fail_all(earlier.get()->cause);
-    const fault seen = communicator_fault(b.link(), result, "the call", b.context());
-    if (b.watch() != nullptr) b.watch()->report(seen);
-    fail_all(b.watch() != nullptr ? b.watch()->cause().cause : seen);
+    const fault seen = communicator_fault(b.link, result, "the call", b.context);
+    if (b.watch != nullptr) b.watch->report(seen);
+    fail_all(b.watch != nullptr ? b.watch->cause().cause : seen);
   }
 
   /// NCCL drops a whole group for one error, so no communicator in it is in step any more.
@@ -7301,7 +9470,7 @@ class issue {
     if (group_ != nullptr) (void)group_->end();
     first.throw_if_any();
     if (!unmatched_) throw_fault(*error_);
-    refuse(first_->context(),
+    refuse(first_->context,
            "a rank's send to itself and the matching recv must be in one group; use send_recv");
   }
 
@@ -7309,7 +9478,9 @@ class issue {
   batch* const last_;
   nccl_group* const group_;
   device_scope gpu_;
+  const bool direct_;  // The one GPU is current already.
   std::optional<fault> error_;
+  bool watched_ = false;
   bool handed_over_ = false;
   bool unmatched_ = false;
 };
@@ -7317,7 +9488,7 @@ class issue {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/group.hpp ----
+// ---- ncclpp/comm/open_group.hpp ----
 
 /// \file
 /// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and issues them once
@@ -7334,7 +9505,7 @@ namespace detail {
 
 struct group_storage {
   struct recording {
-    std::shared_ptr<comm_state> comm;
+    shared_state comm;
     std::vector<pending_call> calls;
     bool has_self_transfers = false;
   };
@@ -7342,24 +9513,23 @@ struct group_storage {
   std::vector<batch> batches;
 };
 
-/// The storage of this thread's last group, so that the next allocates nothing. Null once the
-/// thread has begun to end.
-inline group_storage* spare_group_storage() noexcept {
+/// The storage that this thread's groups use in turn, so that they allocate nothing. Once the
+/// thread has begun to end, `otherwise`.
+inline group_storage& thread_group_storage(group_storage& otherwise) noexcept {
   thread_local bool ended = false;
   struct keeper : group_storage {
     ~keeper() { ended = true; }
   };
-  if (ended) return nullptr;
+  if (ended) return otherwise;
   thread_local keeper spare;
-  return &spare;
+  return spare;
 }
 
 /// NCCL would fail the whole group for a transfer to the rank itself that has no partner.
 inline void check_self_transfers(const comm_state& comm, const std::vector<pending_call>& calls) {
   const auto next = [&](auto from, call_kind kind) {
-    return std::find_if(from, calls.end(), [&](const pending_call& call) {
-      return call.kind == kind && call.peer == comm.rank;
-    });
+    while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
+    return from;
   };
   const auto bytes = [](auto call) { return call->count * size_of(call->type); };
   const auto context = [&](auto call) {
@@ -7381,8 +9551,7 @@ inline void check_self_transfers(const comm_state& comm, const std::vector<pendi
 /// The outermost group of a thread. Inherits the owners that are destroyed while it is open.
 class open_group : public release_list {
  public:
-  open_group() noexcept : spare_(spare_group_storage()) {
-    if (spare_ != nullptr) std::swap(storage_, *spare_);
+  open_group() noexcept : storage_(thread_group_storage(last_resort_)) {
     thread_scopes.group = this;
   }
   open_group(const open_group&) = delete;
@@ -7394,12 +9563,11 @@ class open_group : public release_list {
       storage_.recordings[i].calls.clear();
     }
     storage_.batches.clear();
-    if (spare_ != nullptr) std::swap(storage_, *spare_);
   }
 
   static open_group* current() noexcept { return static_cast<open_group*>(thread_scopes.group); }
 
-  void add(const std::shared_ptr<comm_state>& comm, const pending_call& call) {
+  void add(const shared_state& comm, const pending_call& call) {
     group_storage::recording& into = recording_for(comm);
     into.calls.push_back(call);
     into.calls.back().order = recorded_++;
@@ -7423,11 +9591,11 @@ class open_group : public release_list {
       if (calls.empty()) continue;
       if (has_self_transfers) check_self_transfers(*comm, calls);
       if (!storage_.batches.empty() &&
-          storage_.batches.front().link().nonblocking != comm->link->nonblocking) {
+          storage_.batches.front().link.nonblocking != comm->link->nonblocking) {
         refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
       }
       calls.front().grouped = recorded_ > 1;
-      storage_.batches.push_back({comm.get(), {calls.data(), calls.size()}});
+      storage_.batches.emplace_back(*comm, call_range{calls.data(), calls.size()});
     }
     if (!storage_.batches.empty()) {
       return issue{storage_.batches.data(), storage_.batches.size(), &group}.run();
@@ -7437,7 +9605,7 @@ class open_group : public release_list {
   }
 
  private:
-  group_storage::recording& recording_for(const std::shared_ptr<comm_state>& comm) {
+  group_storage::recording& recording_for(const shared_state& comm) {
     auto& all = storage_.recordings;
     for (std::size_t i = 0; i < used_; ++i) {
       if (all[i].comm == comm) return all[i];
@@ -7448,8 +9616,8 @@ class open_group : public release_list {
     return all[used_++];
   }
 
-  group_storage* spare_;
-  group_storage storage_;
+  group_storage last_resort_;
+  group_storage& storage_;
   std::size_t used_ = 0;
   std::uint32_t recorded_ = 0;
 };
@@ -7473,140 +9641,15 @@ void run_group(const nccl_table& nccl, Body&& body, const error_context& context
 }
 
 }  // namespace detail
-
-/// Runs `body`, and then issues the calls that it made as one. A thread that drives several ranks
-/// needs this, and so do transfers that depend on each other. Groups nest, and belong to a thread.
-///
-/// Each call is checked where it is made. If `body` throws, none of its calls is issued and the
-/// communicators still work. An owner destroyed in `body` is released after the calls are issued.
-/// Raw NCCL calls in `body` join the group, but go first and cannot be cancelled. Waiting in `body`
-/// is a usage_error. Blocks and throws as its calls would.
-template <class Api = linked_api, class Body>
-void group(Body&& body, call_site where = call_site::current()) {
-  detail::run_group(detail::api_of<Api>, std::forward<Body>(body), {"group", where});
-}
-
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/reduction.hpp ----
-
-#include <cstring>
-#include <type_traits>
+// ---- ncclpp/comm/group.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// The type of `sum`, `prod`, `min`, `max` and `avg`, with which a call is checked as it compiles.
-template <reduction_kind Kind>
-struct reduction_tag {};
-
-inline constexpr reduction_tag<reduction_kind::sum> sum{};    ///< Integers wrap around.
-inline constexpr reduction_tag<reduction_kind::prod> prod{};  ///< Integers wrap around.
-inline constexpr reduction_tag<reduction_kind::min> min{};    ///< The least.
-inline constexpr reduction_tag<reduction_kind::max> max{};    ///< The greatest.
-inline constexpr reduction_tag<reduction_kind::avg> avg{};    ///< Integers round towards zero.
-
-/// A reduction chosen at run time. One that makes no sense for the type is a usage_error.
-class reduction {
- public:
-  /// From `sum`, `prod`, `min`, `max` or `avg`.
-  template <reduction_kind Kind>
-  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {}
-
-  /// Which one it is.
-  [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }
-
- private:
-  friend detail::access;
-
-  struct scaling {
-    detail::factor factor;
-    datatype type = datatype::uint8;
-    int location = detail::anywhere;
-  };
-
-  template <class T>
-  friend class premul_sum;
-  explicit reduction(const scaling& state) noexcept
-      : kind_(reduction_kind::premul_sum), state_(state) {}
-
-  reduction_kind kind_;
-  scaling state_;
-};
-
-/// A sum in which each rank first multiplies its input by a factor of its own, whose type must be
-/// the element's: `comm.all_reduce(x, premul_sum{0.25f})`. A plain value, tied to no communicator.
-template <class T>
-class premul_sum : public reduction {
-  static_assert(datatype_traits<T>::lanes == 1 &&
-                    detail::allows(datatype_traits<T>::reductions, reduction_kind::premul_sum),
-                "ncclpp: the factor of a premul_sum must be one of NCCL's number types");
-
- public:
-  /// With a factor that the host knows.
-  explicit premul_sum(T factor) noexcept : reduction(make(&factor, sizeof factor, false, -1)) {}
-
-  /// With a factor that the GPU reads when the call runs. Throws size_error unless there is
-  /// exactly one.
-  explicit premul_sum(device_span<const T> factor, call_site where = call_site::current())
-      : reduction(make(address(factor, where).bytes, 8, true, detail::access::location(factor))) {}
-
- private:
-  static scaling make(const void* bytes, std::size_t size, bool on_device, int location) noexcept {
-    scaling made{{{}, on_device}, datatype_of<T>, location};
-    std::memcpy(made.factor.bytes, bytes, size);
-    return made;
-  }
-
-  static detail::factor address(device_span<const T> factor, call_site where) {
-    if (factor.size() != 1) {
-      detail::refuse<size_error>({"premul_sum", where}, "needs one factor, not ", factor.size());
-    }
-    detail::factor made;
-    const void* const pointer = factor.data();
-    std::memcpy(made.bytes, &pointer, sizeof pointer);
-    return made;
-  }
-};
-
-/// \cond
-template <class B, detail::if_buffer<B> = 0>
-premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
-/// \endcond
-
 namespace detail {
 
-/// Constrains a template parameter to reductions.
-template <class Op>
-using if_reduction = std::enable_if_t<std::is_convertible_v<Op, reduction>, int>;
-
-template <class T>
-constexpr void check_reduction(const reduction* /*op*/) noexcept {
-  static_assert(std::is_same_v<T, any_element> || datatype_traits<T>::reductions != reducible::none,
-                "ncclpp: NCCL cannot reduce this element type; specialise ncclpp::datatype_traits "
-                "if it is made of one that NCCL can");
-}
-
-template <class T, reduction_kind Kind>
-constexpr void check_reduction(const reduction_tag<Kind>* /*op*/) noexcept {
-  check_reduction<T>(static_cast<const reduction*>(nullptr));
-  constexpr reducible allowed = datatype_traits<T>::reductions;
-  static_assert(allowed == reducible::none || allows(allowed, Kind),
-                "ncclpp: this reduction makes no sense for the element type");
-}
-
-template <class T, class Factor>
-constexpr void check_reduction(const premul_sum<Factor>* /*op*/) noexcept {
-  check_reduction<T>(static_cast<const reduction_tag<reduction_kind::premul_sum>*>(nullptr));
-  static_assert(std::is_same_v<T, any_element> || datatype_of<T> == datatype_of<Factor>,
-                "ncclpp: the factor of a premul_sum must have the element's type");
-}
-
-/// All that can be checked of a reducing call as it compiles.
-template <class In, class Out, class Op>
-constexpr void check_reducing_call() noexcept {
-  check_input_and_output<In, Out>();
-  check_reduction<element_of<In>>(static_cast<const Op*>(nullptr));
-  check_reduction<element_of<Out>>(static_cast<const Op*>(nullptr));
+NCCLPP_INLINE void make_group(const nccl_table& nccl, function_ref<> body, call_site where) {
+  run_group(nccl, body, {"group", where});
 }
 
 }  // namespace detail
@@ -7616,28 +9659,9 @@ NCCLPP_END_NAMESPACE
 
 #include <cstddef>
 #include <memory>
-#include <type_traits>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// The optional last argument of a call: whatever converts to a stream_ref.
-class stream_choice {
- public:
-  stream_choice() noexcept = default;
-  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
-  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
-
-  explicit operator bool() const noexcept { return given_; }
-  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
-
- private:
-  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
-
-  stream_info stream_;
-  bool given_ = false;
-};
 
 /// The stream that a call runs on: the one given, or else the communicator's own.
 inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
@@ -7657,29 +9681,18 @@ inline stream_info choose_stream(const comm_state& comm, const stream_choice& ch
 /// Checks one call's arguments, and then submits it. Every check only compares integers.
 class call_builder {
  public:
-  call_builder(const std::shared_ptr<comm_state>& state, call_kind kind,
-               const stream_choice& stream, call_site where)
-      : call_builder(state, kind, stream, where, name_of(kind)) {}
-
-  /// For a call that is half of `operation`.
-  call_builder(const std::shared_ptr<comm_state>& state, call_kind kind,
-               const stream_choice& stream, call_site where, const char* operation)
-      : comm(checked(state, operation, where)),
-        context(comm.link->context(operation, where)),
-        state_(state) {
+  explicit call_builder(const call_request& request)
+      : comm(checked(request.state, request.operation, request.where)),
+        context(comm.link->context(request.operation, request.where)),
+        state_(request.state) {
     if (comm.watch) comm.watch->throw_if_unusable(context);
-    call_.kind = kind;
-    call_.where = where;
-    call_.stream = choose_stream(comm, stream, context);
+    call_.kind = request.kind;
+    call_.where = request.where;
+    call_.stream = choose_stream(comm, request.stream, context);
   }
 
   comm_state& comm;
   const error_context context;
-
-  template <class B>
-  [[nodiscard]] memory_view view(B& buffer) const {
-    return view_of(buffer, context);
-  }
 
   [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm.size); }
 
@@ -7751,7 +9764,7 @@ class call_builder {
     if (call_.reduction == reduction_kind::premul_sum) {
       return in_group([&] { open_group::current()->add(state_, call_); });
     }
-    batch alone{&comm, {&call_, 1}};
+    batch alone{comm, {&call_, 1}};
     issue{&alone, 1, nullptr}.run();
   }
 
@@ -7824,6 +9837,9 @@ class call_builder {
 
   void require_fp8() const {
     require_nccl(since::fp8, comm.link->version, "reducing fp8", context);
+    if (comm.size == 1 && call_.reduction == reduction_kind::premul_sum) {
+      refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
+    }
     int major = 0;
     NCCLPP_CALL(comm.link->api, context, cudaDeviceGetAttribute, &major,
                 cudaDevAttrComputeCapabilityMajor, comm.device);
@@ -7840,7 +9856,7 @@ class call_builder {
     call.out_bytes = written * element_size_;
   }
 
-  const std::shared_ptr<comm_state>& state_;
+  const shared_state& state_;
   pending_call call_;
   std::size_t lanes_ = 1;
   std::size_t element_size_ = 1;
@@ -7849,965 +9865,12 @@ class call_builder {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/history.hpp ----
-
-#include <chrono>
-#include <cstdint>
-#include <string>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The length of the well-formed UTF-8 sequence of two or more bytes that `raw` starts with, or 0.
-inline std::size_t multibyte_length(std::string_view raw) noexcept {
-  const auto byte = [&](std::size_t i) {
-    return i < raw.size() ? static_cast<unsigned char>(raw[i]) : 0U;
-  };
-  const unsigned lead = byte(0);
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  const unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  if (byte(1) < low || byte(1) > high) return 0;
-  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  for (std::size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xC0U) != 0x80) return 0;
-  }
-  return length;
-}
-
-/// A JSON string, whatever the bytes.
-inline std::string json_string(std::string_view raw) {
-  std::string out = "\"";
-  for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
-    const auto byte = static_cast<unsigned char>(raw.front());
-    step = 1;
-    if (byte == '"' || byte == '\\') {
-      out += {'\\', raw.front()};
-    } else if (byte < 0x20 || byte == 0x7F) {
-      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
-    } else if (byte < 0x80) {
-      out += raw.front();
-    } else if (const std::size_t length = multibyte_length(raw)) {
-      out += raw.substr(0, step = length);
-    } else {
-      out += "\\ufffd";
-    }
-  }
-  return out + '"';
-}
-
-}  // namespace detail
-
-/// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.
-class call_history {
- public:
-  /// The version of both JSON forms. A later one only adds fields.
-  static constexpr int format_version = 1;
-
-  /// `failure` is the communicator's report, or empty.
-  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
-      : calls_(std::move(calls)),
-        failure_(std::move(failure)),
-        rank_(rank),
-        ranks_(ranks),
-        device_(device) {}
-
-  /// @{
-  /// As for a vector.
-  [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
-  [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
-  [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
-  [[nodiscard]] const call_record& front() const noexcept { return calls_.front(); }
-  [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
-  [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
-  [[nodiscard]] auto end() const noexcept { return calls_.end(); }
-  /// @}
-
-  /// The calls as a JSON document.
-  [[nodiscard]] std::string to_json() const {
-    std::string out = '{' + header() + ",\n\"calls\":[";
-    for (const call_record& call : calls_) {
-      out += detail::text(&call == calls_.data() ? "\n{" : ",\n{", fields(call), '}');
-    }
-    return out + "\n]}\n";
-  }
-
-  /// The calls in Chrome's trace format, which Perfetto opens. Each is an instant, at the time that
-  /// the host made it, on a track for the rank.
-  [[nodiscard]] std::string to_trace() const {
-    const std::string track = detail::text(R"("pid":)", rank_, R"(,"tid":0)");
-    std::string out = detail::text(R"({"otherData":{)", header(), "},\n\"traceEvents\":[\n",
-                                   R"({"name":"process_name","ph":"M",)", track,
-                                   R"(,"args":{"name":"rank )", rank_, "\"}}");
-    for (const call_record& call : calls_) {
-      out += detail::text(",\n", R"({"name":")", name_of(call.kind),
-                          R"(","cat":"ncclpp","ph":"i","s":"t",)", track, R"(,"ts":)",
-                          unix_microseconds(call), R"(,"args":{)", fields(call), "}}");
-    }
-    return out + "\n]}\n";
-  }
-
- private:
-  [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept {
-    const auto time = wall_now_.time_since_epoch() - (steady_now_ - call.time);
-    return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
-  }
-
-  [[nodiscard]] std::string header() const {
-    return detail::text(R"("format":"ncclpp-history","version":)", format_version, R"(,"rank":)",
-                        rank_, R"(,"size":)", ranks_, R"(,"device":)", device_, R"(,"failure":)",
-                        failure_.empty() ? "null" : detail::json_string(failure_));
-  }
-
-  [[nodiscard]] std::string fields(const call_record& call) const {
-    using detail::json_string;
-    const bool has_data = !detail::describe_arguments(call).empty();
-    const bool reduces = has_data && call.reduction != reduction_kind::none;
-    return detail::text(R"("number":)", call.number, R"(,"operation":")", name_of(call.kind),
-                        R"(","count":)", has_data ? call.count : 0, R"(,"type":)",
-                        has_data ? json_string(name_of(call.type)) : "null", R"(,"reduction":)",
-                        reduces ? json_string(name_of(call.reduction)) : "null", R"(,"peer":)",
-                        call.peer < 0 ? "null" : std::to_string(call.peer), R"(,"file":)",
-                        json_string(call.where.file), R"(,"line":)", call.where.line,
-                        R"(,"time_us":)", unix_microseconds(call), R"(,"state":")",
-                        name_of(call.state), '"');
-  }
-
-  std::vector<call_record> calls_;
-  std::string failure_;
-  int rank_;
-  int ranks_;
-  int device_;
-  std::chrono::steady_clock::time_point steady_now_ = std::chrono::steady_clock::now();
-  std::chrono::system_clock::time_point wall_now_ = std::chrono::system_clock::now();
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/control.hpp ----
-
-#include <chrono>
-#include <memory>
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The member functions that communicators and references to them have in common, one family to a
-/// class. Not for use by name.
-///
-/// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
-/// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
-/// it (rank, size, device, stream, timeout, history) still answers after close().
-namespace members {
-
-/// Identity, waiting and failure.
-class control {
- public:
-  /// This rank, from 0.
-  [[nodiscard]] int rank(call_site where = call_site::current()) const {
-    return detail::checked(state_, "rank", where).rank;
-  }
-
-  /// The number of ranks.
-  [[nodiscard]] int size(call_site where = call_site::current()) const {
-    return detail::checked(state_, "size", where).size;
-  }
-
-  /// This rank's GPU.
-  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
-    return ncclpp::device{detail::checked(state_, "device", where).device};
-  }
-
-  /// The stream of calls that name none. It does not order itself against the default stream, and
-  /// lives until the communicator is destroyed. A borrowed handle has none: usage_error.
-  [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const {
-    const detail::comm_state& comm = detail::checked(state_, "stream", where);
-    return detail::access::construct<stream_ref>(
-        detail::choose_stream(comm, {}, comm.link->context("stream", where)));
-  }
-
-  /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
-  /// destructor, and calls are no longer compared between ranks unless options::check_calls is set.
-  [[nodiscard]] ncclComm_t native(call_site where = call_site::current()) const {
-    const detail::comm_state& comm = detail::checked(state_, "native", where);
-    if (!comm.watch) return comm.link->handle;
-    // An abort looks at the flag after the failure, so one of the two sees the other.
-    const bool first = !comm.watch->native_taken.exchange(true);
-    comm.watch->throw_if_unusable(comm.link->context("native", where));
-    if (first && comm.watch->channel()) comm.watch->channel()->note_native();
-    return comm.link->handle;
-  }
-
-  /// Whether it refers to a communicator that has not been closed.
-  explicit operator bool() const noexcept {
-    return state_ && !(state_->watch && state_->watch->closing.is_open());
-  }
-
-  /// Blocks until all that it has enqueued is done, on whatever stream. Throws its failure, and
-  /// usage_error in a group or capture, or on a borrowed handle.
-  void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
-
-  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
-  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
-    wait_for({}, timeout, where);
-  }
-
-  /// Blocks until all that is on `stream` is done, under the deadline. This also covers raw NCCL
-  /// calls and the program's own graphs. On a borrowed handle a timeout_error frees nothing.
-  void wait(stream_ref stream, call_site where = call_site::current()) const {
-    wait_for(stream, {}, where);
-  }
-
-  /// The same, with `timeout` in place of the communicator's.
-  void wait(stream_ref stream, std::chrono::milliseconds timeout,
-            call_site where = call_site::current()) const {
-    wait_for(stream, timeout, where);
-  }
-
-  /// Throws its failure, if it has failed. Does not wait for the GPU.
-  void check(call_site where = call_site::current()) const {
-    const detail::comm_state& comm = detail::checked(state_, "check", where);
-    const error_context context = comm.link->context("check", where);
-    if (comm.watch) {
-      comm.watch->throw_if_unusable(context);
-      detail::look_for_async_error(*comm.watch);
-      return comm.watch->throw_if_failed();
-    }
-    if (!failed()) return;
-    detail::throw_fault(detail::asynchronous_fault(*comm.link, comm.link->state(), context));
-  }
-
-  /// Whether it has failed. Never throws.
-  [[nodiscard]] bool failed() const noexcept {
-    if (!state_) return false;
-    if (state_->watch) return state_->watch->failed();
-    const ncclResult_t state = state_->link->state();
-    return state != ncclSuccess && state != ncclInProgress;
-  }
-
-  /// Fails it with aborted_error, which wakes blocked callers and frees its kernels, and tells the
-  /// other ranks. Returns without waiting for that. Does nothing if it is empty, closed or has
-  /// failed. A borrowed handle is not ours to abort: usage_error.
-  void abort(call_site where = call_site::current()) const {
-    if (!state_ || detail::in_forked_child()) return;
-    owned("abort", where);
-    detail::abort_together({state_->watch}, detail::text("was aborted at ", where),
-                           /*cancelled=*/false, where);
-  }
-
-  /// How long outstanding work may make no progress.
-  [[nodiscard]] std::chrono::milliseconds timeout(call_site where = call_site::current()) const {
-    return detail::checked(state_, "timeout", where).timeout();
-  }
-
-  /// Changes that, for outstanding work too. Throws usage_error unless it is positive.
-  void set_timeout(std::chrono::milliseconds timeout,
-                   call_site where = call_site::current()) const {
-    detail::check_timeout(timeout, {"set_timeout", where});
-    detail::checked(state_, "set_timeout", where).timeout() = timeout;
-  }
-
-  /// Changes how long a split or shrink may take. Throws usage_error on a borrowed handle.
-  void set_connect_timeout(std::chrono::milliseconds timeout,
-                           call_site where = call_site::current()) const {
-    detail::check_timeout(timeout, {"set_connect_timeout", where});
-    owned("set_connect_timeout", where).limits.connect_timeout = timeout;
-  }
-
-  /// Its latest calls. Works after a failure and after close(). Throws usage_error on a borrowed
-  /// handle, which records nothing.
-  [[nodiscard]] call_history history(call_site where = call_site::current()) const {
-    const detail::monitor& watch = owned("history", where);
-    detail::shared_watchdog().catch_up(watch);
-    const bool has_failed = watch.failed();
-    return {watch.calls.history(), state_->rank, state_->size, state_->device,
-            has_failed ? watch.cause().cause.message : ""};
-  }
-
- protected:
-  /// \cond
-  friend detail::access;
-
-  control() noexcept = default;
-  explicit control(std::shared_ptr<detail::comm_state> state) noexcept : state_(std::move(state)) {}
-
-  detail::monitor& owned(const char* operation, call_site where) const {
-    const detail::comm_state& comm = detail::checked(state_, operation, where);
-    const error_context context = comm.link->context(operation, where);
-    if (!comm.watch) {
-      detail::refuse(context, "this needs an owning communicator, and the handle is borrowed");
-    }
-    if (detail::in_forked_child()) comm.watch->throw_if_unusable(context);
-    return *comm.watch;
-  }
-
-  void wait_for(const detail::stream_choice& chosen, std::optional<std::chrono::milliseconds> limit,
-                call_site where) const {
-    detail::comm_state& comm = detail::checked(state_, "wait", where);
-    const error_context context = comm.link->context("wait", where);
-    if (limit) detail::check_timeout(*limit, context);
-    const detail::stream_info stream = detail::choose_stream(comm, chosen, context);
-    if (comm.watch) return detail::wait(*comm.watch, chosen ? &stream : nullptr, limit, context);
-    detail::wait_unwatched(*comm.link, stream, limit.value_or(comm.timeout()), context);
-  }
-
-  std::shared_ptr<detail::comm_state> state_;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/reducing.hpp ----
-
-#include <mutex>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline void all_reduce(call_builder& call, const memory_view& in, const memory_view& out,
-                       const reduction& op) {
-  call.reads_and_writes(in, out);
-  call.holds(out, "output", in.size);
-  call.apart_or_at(in, out, 0);
-  call.reduces(op, in);
-  call.submit(in.data, out.data, in.size, out.size);
-}
-
-inline void reduce(call_builder& call, const memory_view& in, const memory_view& out,
-                   const reduction& op, int root) {
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size);
-    call.apart_or_at(in, out, 0);
-  } else {
-    call.reads(in);
-  }
-  call.reduces(op, in);
-  call.submit(in.data, is_root ? out.data : nullptr, in.size, is_root ? out.size : 0);
-}
-
-inline void reduce_scatter(call_builder& call, const memory_view& in, const memory_view& out,
-                           const reduction& op) {
-  call.reads_and_writes(in, out);
-  call.holds(in, "input", out.size, call.ranks());
-  call.apart_or_at(out, in, out.size * static_cast<std::size_t>(call.comm.rank));
-  call.reduces(op, in);
-  call.submit(in.data, out.data, out.size, out.size);
-}
-
-/// Reduces the one element at `host` in place, through the communicator's scratch memory. `wait`
-/// waits for the call's stream under the deadline.
-template <class Wait>
-void all_reduce_on_host(call_builder& call, const memory_view& host, const reduction& op,
-                        Wait wait) {
-  connection& link = *call.comm.link;
-  const device_scope scope{link.api, link.device, call.context};
-  check_waitable(call.stream(), call.context);
-  const std::lock_guard lock{call.comm.value_mutex};
-  // Teardown frees the scratch memory only once this gate is empty.
-  gate unwatched;
-  const gate::pass inside{call.comm.watch ? call.comm.watch->scratch_gate : unwatched};
-  if (!inside) call.comm.watch->throw_if_unusable(call.context);
-
-  memory_view scratch = host;
-  scratch.data = link.scratch(connection::value_offset, call.context);
-  scratch.location = link.device;
-  copy_memory(host, scratch, call.stream(), call.context);
-  all_reduce(call, scratch, scratch, op);
-  wait();
-  read_back(scratch, host.data, call.stream(), call.context);
-}
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives that combine the ranks' elements.
-///
-/// Like every collective, each is enqueued on `stream`, or on the communicator's own, and returns
-/// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
-/// covers that. It throws a usage_error if its arguments are wrong, with nothing enqueued, and the
-/// communicator's failure if it has one. Buffers must live until the call has finished.
-class reducing : public control {
- public:
-  /// Gives every rank the reduction of all ranks' `in`. Both have one size.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void all_reduce(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    detail::call_builder call{state_, call_kind::all_reduce, stream, where};
-    detail::all_reduce(call, call.view(in), call.view(out), op);
-  }
-
-  /// The same, in place.
-  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
-  void all_reduce(Data&& data, const Op& op, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_reducing_call<Data, Data, Op>();
-    detail::call_builder call{state_, call_kind::all_reduce, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::all_reduce(call, both, both, op);
-  }
-
-  /// Gives `root` the reduction of all ranks' `in`. Other ranks' `out` is left alone.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce(In&& in, Out&& out, const Op& op, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    detail::call_builder call{state_, call_kind::reduce, stream, where};
-    detail::reduce(call, call.view(in), call.view(out), op, root);
-  }
-
-  /// The same, in place.
-  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
-  void reduce(Data&& data, const Op& op, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_reducing_call<Data, Data, Op>();
-    detail::call_builder call{state_, call_kind::reduce, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::reduce(call, both, both, op, root);
-  }
-
-  /// Reduces all ranks' `in`, and gives rank r part r of the result. `in` is size() times as large
-  /// as `out`. In place, `out` is this rank's part of `in`.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce_scatter(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
-                      call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    detail::call_builder call{state_, call_kind::reduce_scatter, stream, where};
-    detail::reduce_scatter(call, call.view(in), call.view(out), op);
-  }
-
-  /// Returns the reduction of all ranks' `value`. It waits for the stream, so it cannot be in a
-  /// group or capture, and each rank of a team needs a thread: see basic_team::run.
-  template <class T, class Op, detail::if_reduction<Op> = 0>
-  [[nodiscard]] T all_reduce_value(T value, const Op& op, const detail::stream_choice& stream = {},
-                                   call_site where = call_site::current()) const {
-    static_assert(sizeof(T) <= detail::connection::value_size,
-                  "ncclpp: all_reduce_value takes at most 128 bytes; use a buffer");
-    detail::check_reduction<T>(&op);
-    detail::call_builder call{state_, call_kind::all_reduce, stream, where, "all_reduce_value"};
-    detail::all_reduce_on_host(call, detail::view_of_elements(&value, 1), op, [&] {
-      wait_for(detail::access::construct<stream_ref>(call.stream()), {}, where);
-    });
-    return value;
-  }
-
-  /// Holds back later work on each rank's stream until every rank's stream has come this far. The
-  /// host goes on: it waits with wait().
-  void barrier(const detail::stream_choice& stream = {},
-               call_site where = call_site::current()) const {
-    detail::call_builder call{state_, call_kind::barrier, stream, where};
-    char* const byte = call.comm.link->scratch(detail::connection::barrier_offset, call.context);
-    call.submit(byte, byte, 0, 0);
-  }
-
- protected:
-  using control::control;
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/moving.hpp ----
-
-#include <cstddef>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Calls `visit(rank, offset, count)` for each rank's share of a buffer that holds them in order.
-template <class CountOf, class Visit>
-void for_each_share(int ranks, CountOf count_of, Visit visit) {
-  std::size_t offset = 0;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::size_t count = count_of(rank);
-    visit(rank, offset, count);
-    offset += count;
-  }
-}
-
-/// A gather as sends and receives. A root that works in place keeps its share where it is.
-template <class CountOf>
-void add_gather_parts(const call_builder& call, const memory_view& in, const memory_view& out,
-                      int root, CountOf count_of) {
-  if (root != call.comm.rank) return call.send_part(in.data, in.size, root);
-  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
-    if (rank == root && in.data == out.at(offset)) return;
-    if (rank == root) call.send_part(in.data, count, root);
-    call.recv_part(out.at(offset), count, rank);
-  });
-}
-
-template <class CountOf>
-void add_scatter_parts(const call_builder& call, const memory_view& in, const memory_view& out,
-                       int root, CountOf count_of) {
-  if (root != call.comm.rank) return call.recv_part(out.data, out.size, root);
-  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
-    if (rank == root && out.data == in.at(offset)) return;
-    if (rank == root) call.recv_part(out.data, count, root);
-    call.send_part(in.at(offset), count, rank);
-  });
-}
-
-template <class SendCount, class RecvCount>
-void add_all_to_all_parts(const call_builder& call, const memory_view& in, SendCount send_count,
-                          const memory_view& out, RecvCount recv_count) {
-  for_each_share(call.comm.size, send_count, [&](int rank, std::size_t offset, std::size_t count) {
-    call.send_part(in.at(offset), count, rank);
-  });
-  for_each_share(call.comm.size, recv_count, [&](int rank, std::size_t offset, std::size_t count) {
-    call.recv_part(out.at(offset), count, rank);
-  });
-}
-
-inline bool has_all_to_all(const call_builder& call) noexcept {
-  return call.comm.link->version >= since::all_to_all;
-}
-
-inline void broadcast(call_builder& call, const memory_view& in, const memory_view& out, int root) {
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size);
-    call.apart_or_at(in, out, 0);
-  } else {
-    call.writes(out);
-  }
-  call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
-}
-
-inline void all_gather(call_builder& call, const memory_view& in, const memory_view& out) {
-  call.reads_and_writes(in, out);
-  call.holds(out, "output", in.size, call.ranks());
-  call.apart_or_at(in, out, in.size * static_cast<std::size_t>(call.comm.rank));
-  call.submit(in.data, out.data, in.size, out.size);
-}
-
-inline void all_to_all(call_builder& call, const memory_view& in, const memory_view& out) {
-  call.reads_and_writes(in, out);
-  if (in.size % call.ranks() != 0) {
-    refuse<size_error>(call.context, "input has ", in.size, " elements, which ", call.ranks(),
-                       " ranks cannot share equally");
-  }
-  call.holds(out, "output", in.size);
-  call.apart(in, out);
-  const std::size_t share = in.size / call.ranks();
-  if (has_all_to_all(call)) return call.submit(in.data, out.data, share, out.size);
-  const auto each = [=](int) { return share; };
-  call.submit_in_parts(out.data, share, out.size,
-                       [&] { add_all_to_all_parts(call, in, each, out, each); });
-}
-
-// With NCCL_CHECK_POINTERS, NCCL's gather and scatter demand the buffer that they ignore off the
-// root. The other one stands in.
-
-inline void gather(call_builder& call, const memory_view& in, const memory_view& out, int root) {
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size, call.ranks());
-    call.apart_or_at(in, out, in.size * static_cast<std::size_t>(root));
-  } else {
-    call.reads(in);
-  }
-  void* const target = is_root ? out.data : in.data;
-  const std::size_t written = is_root ? out.size : 0;
-  if (has_all_to_all(call)) return call.submit(in.data, target, in.size, written);
-  call.submit_in_parts(target, in.size, written, [&] {
-    add_gather_parts(call, in, out, root, [&](int) { return in.size; });
-  });
-}
-
-inline void scatter(call_builder& call, const memory_view& in, const memory_view& out, int root) {
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(in, "input", out.size, call.ranks());
-    call.apart_or_at(out, in, out.size * static_cast<std::size_t>(root));
-  } else {
-    call.writes(out);
-  }
-  if (has_all_to_all(call)) {
-    return call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
-  }
-  call.submit_in_parts(out.data, out.size, out.size, [&] {
-    add_scatter_parts(call, in, out, root, [&](int) { return out.size; });
-  });
-}
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives that only move elements, of any trivially copyable type. They behave as those of
-/// `reducing` do. A buffer that a rank does not use may be no_buffer, empty or real.
-class moving : public reducing {
- public:
-  /// Copies the root's `in` to every rank's `out`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void broadcast(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::broadcast, stream, where};
-    detail::broadcast(call, call.view(in), call.view(out), root);
-  }
-
-  /// The same, in place.
-  template <class Data, detail::if_buffer<Data> = 0>
-  void broadcast(Data&& data, int root, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_output<Data>();
-    detail::call_builder call{state_, call_kind::broadcast, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::broadcast(call, both, both, root);
-  }
-
-  /// Copies rank r's `in` to part r of every rank's `out`, which is size() times as large. In
-  /// place, `in` is this rank's part of `out`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_gather(In&& in, Out&& out, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::all_gather, stream, where};
-    detail::all_gather(call, call.view(in), call.view(out));
-  }
-
-  /// Copies part j of rank i's `in` to part i of rank j's `out`. NCCL has no in-place form.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_to_all(In&& in, Out&& out, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::all_to_all, stream, where};
-    detail::all_to_all(call, call.view(in), call.view(out));
-  }
-
-  /// Copies rank r's `in` to part r of the root's `out`. In place, the root's `in` is its part.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void gather(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::gather, stream, where};
-    detail::gather(call, call.view(in), call.view(out), root);
-  }
-
-  /// Copies part r of the root's `in` to rank r's `out`. In place, the root's `out` is its part.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void scatter(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-               call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::scatter, stream, where};
-    detail::scatter(call, call.view(in), call.view(out), root);
-  }
-
- protected:
-  using reducing::reducing;
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/uneven.hpp ----
-
-#include <cstddef>
-#include <initializer_list>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// An argument that gives a number of elements for each rank: a braced list, or a vector or array
-/// of std::size_t. It refers to them, and is not for keeping.
-class count_list {
- public:
-  /// \cond
-  count_list() noexcept = default;
-  count_list(const std::size_t* counts, std::size_t size, int) noexcept
-      : counts_(counts), size_(size) {}
-  count_list(std::initializer_list<std::size_t> counts) noexcept
-      : count_list(counts.begin(), counts.size(), 0) {}
-  template <
-      class Counts,
-      std::enable_if_t<std::is_same_v<detail::element_of<const Counts>, std::size_t>, int> = 0>
-  count_list(const Counts& counts) noexcept : count_list(counts.data(), counts.size(), 0) {}
-
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  std::size_t operator()(int rank) const noexcept { return counts_[rank]; }
-  /// \endcond
-
- private:
-  const std::size_t* counts_ = nullptr;
-  std::size_t size_ = 0;
-};
-
-namespace detail {
-
-/// Where this rank's share lies among all the shares.
-struct share_layout {
-  std::size_t offset = 0;
-  std::size_t count = 0;
-  std::size_t total = 0;
-};
-
-inline share_layout lay_out(const call_builder& call, count_list counts) {
-  if (counts.size() != call.ranks()) {
-    refuse<size_error>(call.context, counts.size(), " counts for ", call.ranks(), " ranks");
-  }
-  share_layout own;
-  for (int rank = 0; rank < call.comm.size; ++rank) {
-    if (rank == call.comm.rank) own = {own.total, counts(rank), own.total};
-    if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
-      refuse<size_error>(call.context, "the sum of the counts overflows");
-    }
-  }
-  return own;
-}
-
-/// The ranks compare their element types, so even one that moves nothing must have one.
-inline void check_typed(const call_builder& call, const memory_view& one,
-                        const memory_view& other = {}) {
-  if (one.typed || other.typed) return;
-  refuse<pointer_error>(call.context,
-                        "no_buffer does not say what the element type is; for a share of nothing, "
-                        "pass an empty buffer");
-}
-
-/// Checks a call in which `part` is this rank's share and `whole` holds them all.
-inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
-                         const char* part_role, const memory_view& whole, const char* whole_role) {
-  check_typed(call, part, whole);
-  const share_layout own = lay_out(call, counts);
-  call.holds(part, part_role, own.count);
-  call.holds(whole, whole_role, own.total);
-  call.apart_or_at(part, whole, own.offset);
-}
-
-inline void all_gather_v(call_builder& call, const memory_view& in, const memory_view& out,
-                         count_list counts) {
-  call.reads_and_writes(in, out);
-  check_shares(call, counts, in, "input", out, "output");
-  call.submit_in_parts(out.data, in.size, out.size, [&] {
-    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
-      void* const share = out.at(offset);
-      call.add_part(call_kind::broadcast, root == call.comm.rank ? in.data : share, share, count,
-                    root);
-    });
-  });
-}
-
-inline void reduce_scatter_v(call_builder& call, const memory_view& in, const memory_view& out,
-                             count_list counts, const reduction& op) {
-  call.reads_and_writes(in, out);
-  check_shares(call, counts, out, "output", in, "input");
-  call.reduces(op, in);
-  call.submit_in_parts(out.data, out.size, out.size, [&] {
-    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
-      call.add_part(call_kind::reduce, in.at(offset), root == call.comm.rank ? out.data : nullptr,
-                    count, root);
-    });
-  });
-}
-
-inline void gather_v(call_builder& call, const memory_view& in, const memory_view& out,
-                     count_list counts, int root) {
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    check_shares(call, counts, in, "input", out, "output");
-  } else {
-    call.reads(in);
-    check_typed(call, in);
-    if (counts.size() != 0) call.holds(in, "input", lay_out(call, counts).count);
-  }
-  call.submit_in_parts(out.data, in.size, is_root ? out.size : 0,
-                       [&] { add_gather_parts(call, in, out, root, counts); });
-}
-
-inline void scatter_v(call_builder& call, const memory_view& in, const memory_view& out,
-                      count_list counts, int root) {
-  if (call.with_rank(root, "root")) {
-    call.reads_and_writes(in, out);
-    check_shares(call, counts, out, "output", in, "input");
-  } else {
-    call.writes(out);
-    check_typed(call, out);
-    if (counts.size() != 0) call.holds(out, "output", lay_out(call, counts).count);
-  }
-  call.submit_in_parts(out.data, out.size, out.size,
-                       [&] { add_scatter_parts(call, in, out, root, counts); });
-}
-
-inline void all_to_all_v(call_builder& call, const memory_view& in, count_list send_counts,
-                         const memory_view& out, count_list recv_counts) {
-  call.reads_and_writes(in, out);
-  check_typed(call, in, out);
-  const share_layout sent = lay_out(call, send_counts);
-  const share_layout received = lay_out(call, recv_counts);
-  call.holds(in, "input", sent.total);
-  call.holds(out, "output", received.total);
-  if (sent.count != received.count) {
-    refuse<size_error>(call.context, "the rank sends itself ", sent.count,
-                       " elements, and receives ", received.count);
-  }
-  call.apart(in, out);
-  call.submit_in_parts(out.data, in.size, out.size,
-                       [&] { add_all_to_all_parts(call, in, send_counts, out, recv_counts); });
-}
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives in which the ranks' shares differ in size, and may be empty. Rank r's has
-/// `counts[r]` elements, and a buffer that holds all shares has them in rank order, without gaps.
-/// Otherwise each behaves as the even form does.
-class uneven : public moving {
- public:
-  /// all_gather. Every rank passes the same counts.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_gather_v(In&& in, Out&& out, count_list counts, const detail::stream_choice& stream = {},
-                    call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::all_gather_v, stream, where};
-    detail::all_gather_v(call, call.view(in), call.view(out), counts);
-  }
-
-  /// reduce_scatter. Every rank passes the same counts.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
-                        const detail::stream_choice& stream = {},
-                        call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    detail::call_builder call{state_, call_kind::reduce_scatter_v, stream, where};
-    detail::reduce_scatter_v(call, call.view(in), call.view(out), counts, op);
-  }
-
-  /// gather. Off the root, `counts` may be empty.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void gather_v(In&& in, Out&& out, count_list counts, int root,
-                const detail::stream_choice& stream = {},
-                call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::gather_v, stream, where};
-    detail::gather_v(call, call.view(in), call.view(out), counts, root);
-  }
-
-  /// scatter. Off the root, `counts` may be empty.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void scatter_v(In&& in, Out&& out, count_list counts, int root,
-                 const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::scatter_v, stream, where};
-    detail::scatter_v(call, call.view(in), call.view(out), counts, root);
-  }
-
-  /// all_to_all. Rank i's `send_counts[j]` must be rank j's `recv_counts[i]`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_to_all_v(In&& in, count_list send_counts, Out&& out, count_list recv_counts,
-                    const detail::stream_choice& stream = {},
-                    call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder call{state_, call_kind::all_to_all_v, stream, where};
-    detail::all_to_all_v(call, call.view(in), send_counts, call.view(out), recv_counts);
-  }
-
- protected:
-  using moving::moving;
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/point_to_point.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline void send(call_builder& call, const memory_view& in, int peer) {
-  call.with_rank(peer, "peer");
-  call.reads(in);
-  call.submit(in.data, nullptr, in.size, 0);
-}
-
-inline void recv(call_builder& call, const memory_view& out, int peer) {
-  call.with_rank(peer, "peer");
-  call.writes(out);
-  call.submit(nullptr, out.data, out.size, out.size);
-}
-
-}  // namespace detail
-
-namespace members {
-
-/// Transfers between two ranks, of any trivially copyable type. They behave as collectives do.
-/// Sends and receives of a pair match in order, and must have the same size. Each may wait for its
-/// partner, so transfers that must run at once go in one group.
-class point_to_point : public uneven {
- public:
-  /// Sends `in` to `peer`.
-  template <class In, detail::if_buffer<In> = 0>
-  void send(In&& in, int peer, const detail::stream_choice& stream = {},
-            call_site where = call_site::current()) const {
-    detail::check_input<In>();
-    detail::call_builder call{state_, call_kind::send, stream, where};
-    detail::send(call, call.view(in), peer);
-  }
-
-  /// Receives `out` from `peer`.
-  template <class Out, detail::if_buffer<Out> = 0>
-  void recv(Out&& out, int peer, const detail::stream_choice& stream = {},
-            call_site where = call_site::current()) const {
-    detail::check_output<Out>();
-    detail::call_builder call{state_, call_kind::recv, stream, where};
-    detail::recv(call, call.view(out), peer);
-  }
-
-  /// Sends `in` to rank `to` while it receives `out` from rank `from`. The two must not overlap.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void send_recv(In&& in, int to, Out&& out, int from, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    detail::call_builder sending{state_, call_kind::send, stream, where, "send_recv"};
-    detail::call_builder receiving{state_, call_kind::recv, stream, where, "send_recv"};
-    const detail::memory_view sent = sending.view(in);
-    const detail::memory_view received = sending.view(out);
-    sending.apart(sent, received);
-    sending.in_group([&] {
-      detail::send(sending, sent, to);
-      detail::recv(receiving, received, from);
-    });
-  }
-
- protected:
-  using uneven::uneven;
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/registration.hpp ----
+// ---- ncclpp/comm/registration.ipp ----
 
 #include <algorithm>
 #include <exception>
-#include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// What a window is for.
-enum class window_kind : int {
-  plain = 0,
-  symmetric = 1,  ///< Every rank passes the same offsets, which allows NCCL's fastest kernels.
-};
-
 namespace detail {
 
 /// Makes a set-up call: under the deadline on an owner, and directly on a borrowed handle.
@@ -8827,8 +9890,10 @@ inline void make_setup_call(comm_state& comm, call_kind kind, const char* nccl_c
   check(comm.link->api, result, nccl_call, context);
 }
 
-inline registered_memory register_memory(call_builder& call, const memory_view& memory,
-                                         std::optional<window_kind> window) {
+NCCLPP_INLINE registered_memory register_memory(const call_request& request,
+                                                const memory_view& memory,
+                                                std::optional<window_kind> window) {
+  call_builder call{request};
   call.reads(memory);
   const std::shared_ptr<connection> link = call.comm.link;
   if (window) {
@@ -8900,332 +9965,660 @@ inline void deregister_memory(comm_state& comm, registered_memory memory, bool u
 
 }  // namespace detail
 
-/// Keeps memory registered with a communicator. Move-only. Destroy it before the memory is freed.
-/// The destructor waits for the communicator's work under the deadline; on a borrowed handle the
-/// program must have waited. It may outlive an owning communicator, and then does nothing.
-class [[nodiscard]] registration {
- public:
-  /// Holds nothing.
-  registration() noexcept = default;
-
-  /// \cond
-  registration(registration&& other) noexcept
-      : comm_(std::move(other.comm_)), memory_(std::exchange(other.memory_, {})) {}
-  registration& operator=(registration&& other) noexcept {
-    registration taken{std::move(other)};
-    std::swap(comm_, taken.comm_);
-    std::swap(memory_, taken.memory_);
-    return *this;
+NCCLPP_INLINE registration::~registration() {
+  if (memory_.handle != nullptr) {
+    detail::release_when_unused(
+        [comm = comm_, memory = memory_, unwinding = std::uncaught_exceptions() > 0] {
+          detail::deregister_memory(*comm, memory, unwinding);
+        });
   }
-  ~registration() {
-    if (memory_.handle != nullptr) {
-      detail::release_when_unused(
-          [comm = comm_, memory = memory_, unwinding = std::uncaught_exceptions() > 0] {
-            detail::deregister_memory(*comm, memory, unwinding);
-          });
-    }
-    detail::drop_when_unused(comm_);
+  detail::drop_when_unused(std::move(comm_));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/point_to_point.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
+  call_builder call{request};
+  call.with_rank(peer, "peer");
+  call.reads(in);
+  call.submit(in.data, nullptr, in.size, 0);
+}
+
+NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
+  call_builder call{request};
+  call.with_rank(peer, "peer");
+  call.writes(out);
+  call.submit(nullptr, out.data, out.size, out.size);
+}
+
+NCCLPP_INLINE void send_recv(const call_request& request, const memory_view& in, int to,
+                             const memory_view& out, int from) {
+  call_builder call{request};
+  call.apart(in, out);
+  call_request receiving = request;
+  receiving.kind = call_kind::recv;
+  call.in_group([&] {
+    send(request, in, to);
+    recv(receiving, out, from);
+  });
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/parts.hpp ----
+
+/// \file
+/// Collectives built from sends and receives.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Calls `visit(rank, offset, count)` for each rank's share of a buffer that holds them in order.
+template <class CountOf, class Visit>
+void for_each_share(int ranks, CountOf count_of, Visit visit) {
+  std::size_t offset = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const std::size_t count = count_of(rank);
+    visit(rank, offset, count);
+    offset += count;
   }
-  /// \endcond
+}
 
-  /// NCCL's handle, or ncclWindow_t. Null where NCCL found nothing to do.
-  [[nodiscard]] void* native() const noexcept { return memory_.handle; }
+/// A gather as sends and receives. A root that works in place keeps its share where it is.
+template <class CountOf>
+void add_gather_parts(const call_builder& call, const memory_view& in, const memory_view& out,
+                      int root, CountOf count_of) {
+  if (root != call.comm.rank) return call.send_part(in.data, in.size, root);
+  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
+    if (rank == root && in.data == out.at(offset)) return;
+    if (rank == root) call.send_part(in.data, count, root);
+    call.recv_part(out.at(offset), count, rank);
+  });
+}
 
- private:
-  friend detail::access;
+template <class CountOf>
+void add_scatter_parts(const call_builder& call, const memory_view& in, const memory_view& out,
+                       int root, CountOf count_of) {
+  if (root != call.comm.rank) return call.recv_part(out.data, out.size, root);
+  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
+    if (rank == root && out.data == in.at(offset)) return;
+    if (rank == root) call.recv_part(out.data, count, root);
+    call.send_part(in.at(offset), count, rank);
+  });
+}
 
-  registration(std::shared_ptr<detail::comm_state> comm, detail::registered_memory memory) noexcept
-      : comm_(std::move(comm)), memory_(memory) {}
+template <class SendCount, class RecvCount>
+void add_all_to_all_parts(const call_builder& call, const memory_view& in, SendCount send_count,
+                          const memory_view& out, RecvCount recv_count) {
+  for_each_share(call.comm.size, send_count, [&](int rank, std::size_t offset, std::size_t count) {
+    call.send_part(in.at(offset), count, rank);
+  });
+  for_each_share(call.comm.size, recv_count, [&](int rank, std::size_t offset, std::size_t count) {
+    call.recv_part(out.at(offset), count, rank);
+  });
+}
 
-  std::shared_ptr<detail::comm_state> comm_;
-  detail::registered_memory memory_;
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/uneven.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Where this rank's share lies among all the shares.
+struct share_layout {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+  std::size_t total = 0;
 };
 
+inline share_layout lay_out(const call_builder& call, count_list counts) {
+  if (counts.size() != call.ranks()) {
+    refuse<size_error>(call.context, counts.size(), " counts for ", call.ranks(), " ranks");
+  }
+  share_layout own;
+  for (int rank = 0; rank < call.comm.size; ++rank) {
+    if (rank == call.comm.rank) own = {own.total, counts(rank), own.total};
+    if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
+      refuse<size_error>(call.context, "the sum of the counts overflows");
+    }
+  }
+  return own;
+}
+
+/// The ranks compare their element types, so even one that moves nothing must have one.
+inline void check_typed(const call_builder& call, const memory_view& one,
+                        const memory_view& other = {}) {
+  if (one.typed || other.typed) return;
+  refuse<pointer_error>(call.context,
+                        "no_buffer does not say what the element type is; for a share of nothing, "
+                        "pass an empty buffer");
+}
+
+/// Checks a call in which `part` is this rank's share and `whole` holds them all.
+inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
+                         const char* part_role, const memory_view& whole, const char* whole_role) {
+  check_typed(call, part, whole);
+  const share_layout own = lay_out(call, counts);
+  call.holds(part, part_role, own.count);
+  call.holds(whole, whole_role, own.total);
+  call.apart_or_at(part, whole, own.offset);
+}
+
+NCCLPP_INLINE void all_gather_v(const call_request& request, const memory_view& in,
+                                const memory_view& out, count_list counts) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  check_shares(call, counts, in, "input", out, "output");
+  call.submit_in_parts(out.data, in.size, out.size, [&] {
+    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
+      void* const share = out.at(offset);
+      call.add_part(call_kind::broadcast, root == call.comm.rank ? in.data : share, share, count,
+                    root);
+    });
+  });
+}
+
+NCCLPP_INLINE void reduce_scatter_v(const call_request& request, const memory_view& in,
+                                    const memory_view& out, count_list counts,
+                                    const reduction& op) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  check_shares(call, counts, out, "output", in, "input");
+  call.reduces(op, in);
+  call.submit_in_parts(out.data, out.size, out.size, [&] {
+    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
+      call.add_part(call_kind::reduce, in.at(offset), root == call.comm.rank ? out.data : nullptr,
+                    count, root);
+    });
+  });
+}
+
+NCCLPP_INLINE void gather_v(const call_request& request, const memory_view& in,
+                            const memory_view& out, count_list counts, int root) {
+  call_builder call{request};
+  const bool is_root = call.with_rank(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    check_shares(call, counts, in, "input", out, "output");
+  } else {
+    call.reads(in);
+    check_typed(call, in);
+    if (counts.size() != 0) call.holds(in, "input", lay_out(call, counts).count);
+  }
+  call.submit_in_parts(out.data, in.size, is_root ? out.size : 0,
+                       [&] { add_gather_parts(call, in, out, root, counts); });
+}
+
+NCCLPP_INLINE void scatter_v(const call_request& request, const memory_view& in,
+                             const memory_view& out, count_list counts, int root) {
+  call_builder call{request};
+  if (call.with_rank(root, "root")) {
+    call.reads_and_writes(in, out);
+    check_shares(call, counts, out, "output", in, "input");
+  } else {
+    call.writes(out);
+    check_typed(call, out);
+    if (counts.size() != 0) call.holds(out, "output", lay_out(call, counts).count);
+  }
+  call.submit_in_parts(out.data, out.size, out.size,
+                       [&] { add_scatter_parts(call, in, out, root, counts); });
+}
+
+NCCLPP_INLINE void all_to_all_v(const call_request& request, const memory_view& in,
+                                count_list send_counts, const memory_view& out,
+                                count_list recv_counts) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  check_typed(call, in, out);
+  const share_layout sent = lay_out(call, send_counts);
+  const share_layout received = lay_out(call, recv_counts);
+  call.holds(in, "input", sent.total);
+  call.holds(out, "output", received.total);
+  if (sent.count != received.count) {
+    refuse<size_error>(call.context, "the rank sends itself ", sent.count,
+                       " elements, and receives ", received.count);
+  }
+  call.apart(in, out);
+  call.submit_in_parts(out.data, in.size, out.size,
+                       [&] { add_all_to_all_parts(call, in, send_counts, out, recv_counts); });
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/moving.ipp ----
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline bool has_all_to_all(const call_builder& call) noexcept {
+  return call.comm.link->version >= since::all_to_all;
+}
+
+NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
+                             const memory_view& out, int root) {
+  call_builder call{request};
+  const bool is_root = call.with_rank(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.holds(out, "output", in.size);
+    call.apart_or_at(in, out, 0);
+  } else {
+    call.writes(out);
+  }
+  call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
+}
+
+NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
+                              const memory_view& out) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  call.holds(out, "output", in.size, call.ranks());
+  call.apart_or_at(in, out, in.size * static_cast<std::size_t>(call.comm.rank));
+  call.submit(in.data, out.data, in.size, out.size);
+}
+
+NCCLPP_INLINE void all_to_all(const call_request& request, const memory_view& in,
+                              const memory_view& out) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  if (in.size % call.ranks() != 0) {
+    refuse<size_error>(call.context, "input has ", in.size, " elements, which ", call.ranks(),
+                       " ranks cannot share equally");
+  }
+  call.holds(out, "output", in.size);
+  call.apart(in, out);
+  const std::size_t share = in.size / call.ranks();
+  if (has_all_to_all(call)) return call.submit(in.data, out.data, share, out.size);
+  const auto each = [=](int) { return share; };
+  call.submit_in_parts(out.data, share, out.size,
+                       [&] { add_all_to_all_parts(call, in, each, out, each); });
+}
+
+// With NCCL_CHECK_POINTERS, NCCL's gather and scatter demand the buffer that they ignore off the
+// root. The other one stands in.
+
+NCCLPP_INLINE void gather(const call_request& request, const memory_view& in,
+                          const memory_view& out, int root) {
+  call_builder call{request};
+  const bool is_root = call.with_rank(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.holds(out, "output", in.size, call.ranks());
+    call.apart_or_at(in, out, in.size * static_cast<std::size_t>(root));
+  } else {
+    call.reads(in);
+  }
+  void* const target = is_root ? out.data : in.data;
+  const std::size_t written = is_root ? out.size : 0;
+  if (has_all_to_all(call)) return call.submit(in.data, target, in.size, written);
+  call.submit_in_parts(target, in.size, written, [&] {
+    add_gather_parts(call, in, out, root, [&](int) { return in.size; });
+  });
+}
+
+NCCLPP_INLINE void scatter(const call_request& request, const memory_view& in,
+                           const memory_view& out, int root) {
+  call_builder call{request};
+  const bool is_root = call.with_rank(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.holds(in, "input", out.size, call.ranks());
+    call.apart_or_at(out, in, out.size * static_cast<std::size_t>(root));
+  } else {
+    call.writes(out);
+  }
+  if (has_all_to_all(call)) {
+    return call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
+  }
+  call.submit_in_parts(out.data, out.size, out.size, [&] {
+    add_scatter_parts(call, in, out, root, [&](int) { return out.size; });
+  });
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/reducing.ipp ----
+
+#include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
+                              const memory_view& out, const reduction& op) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  call.holds(out, "output", in.size);
+  call.apart_or_at(in, out, 0);
+  call.reduces(op, in);
+  call.submit(in.data, out.data, in.size, out.size);
+}
+
+NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
+                          const memory_view& out, const reduction& op, int root) {
+  call_builder call{request};
+  const bool is_root = call.with_rank(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.holds(out, "output", in.size);
+    call.apart_or_at(in, out, 0);
+  } else {
+    call.reads(in);
+  }
+  call.reduces(op, in);
+  call.submit(in.data, is_root ? out.data : nullptr, in.size, is_root ? out.size : 0);
+}
+
+NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
+                                  const memory_view& out, const reduction& op) {
+  call_builder call{request};
+  call.reads_and_writes(in, out);
+  call.holds(in, "input", out.size, call.ranks());
+  call.apart_or_at(out, in, out.size * static_cast<std::size_t>(call.comm.rank));
+  call.reduces(op, in);
+  call.submit(in.data, out.data, out.size, out.size);
+}
+
+NCCLPP_INLINE void all_reduce_on_host(const call_request& request, const memory_view& host,
+                                      const reduction& op) {
+  call_builder call{request};
+  static_assert(largest_value <= connection::value_size);
+  connection& link = *call.comm.link;
+  const device_scope scope{link.api, link.device, call.context};
+  check_waitable(call.stream(), call.context);
+  const std::lock_guard lock{call.comm.value_mutex};
+  // Teardown frees the scratch memory only once this gate is empty.
+  gate unwatched;
+  const gate::pass inside{call.comm.watch ? call.comm.watch->scratch_gate : unwatched};
+  if (!inside) call.comm.watch->throw_if_unusable(call.context);
+
+  memory_view scratch = host;
+  scratch.data = link.scratch(connection::value_offset, call.context);
+  scratch.location = link.device;
+  copy_memory(host, scratch, call.stream(), call.context);
+  all_reduce(request, scratch, scratch, op);
+  call.comm.wait(&call.stream(), std::nullopt, link.context("wait", request.where));
+  read_back(scratch, host.data, call.stream(), call.context);
+}
+
+NCCLPP_INLINE void barrier(const call_request& request) {
+  call_builder call{request};
+  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context);
+  call.submit(byte, byte, 0, 0);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/control.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
 namespace members {
 
-/// Registration, which lets NCCL use memory without staging copies. It works best with
-/// memory_kind::nccl. Both calls block under the deadline, and cannot be in a group.
-class registering : public point_to_point {
- public:
-  /// Local, but if one rank passes registered memory to a collective, all must. Throws a
-  /// usage_error, nccl_error, and the communicator's failure.
-  template <class Data, detail::if_buffer<Data> = 0>
-  registration register_buffer(Data&& data, call_site where = call_site::current()) const {
-    detail::check_input<Data>();
-    detail::call_builder call{state_, call_kind::register_buffer, stream_ref::null_stream(), where};
-    return detail::access::construct<registration>(
-        state_, detail::register_memory(call, call.view(data), std::nullopt));
-  }
+NCCLPP_INLINE int control::rank(call_site where) const {
+  return detail::checked(state_, "rank", where).rank;
+}
 
-  /// A collective: every rank registers its window at the same point. Throws as above, and
-  /// unsupported_error before NCCL 2.27.
-  template <class Data, detail::if_buffer<Data> = 0>
-  registration register_window(Data&& data, window_kind kind = window_kind::symmetric,
-                               call_site where = call_site::current()) const {
-    detail::check_output<Data>();
-    detail::call_builder call{state_, call_kind::register_window, stream_ref::null_stream(), where};
-    return detail::access::construct<registration>(
-        state_, detail::register_memory(call, call.view(data), kind));
-  }
+NCCLPP_INLINE int control::size(call_site where) const {
+  return detail::checked(state_, "size", where).size;
+}
 
- protected:
-  using point_to_point::point_to_point;
-};
+NCCLPP_INLINE ncclpp::device control::device(call_site where) const {
+  return ncclpp::device{detail::checked(state_, "device", where).device};
+}
+
+NCCLPP_INLINE stream_ref control::stream(call_site where) const {
+  const detail::comm_state& comm = detail::checked(state_, "stream", where);
+  return detail::access::construct<stream_ref>(
+      detail::choose_stream(comm, {}, comm.link->context("stream", where)));
+}
+
+NCCLPP_INLINE ncclComm_t control::native(call_site where) const {
+  const detail::comm_state& comm = detail::checked(state_, "native", where);
+  if (!comm.watch) return comm.link->handle;
+  // An abort looks at the flag after the failure, so one of the two sees the other.
+  const bool first = !comm.watch->native_taken.exchange(true);
+  comm.watch->throw_if_unusable(comm.link->context("native", where));
+  if (first && comm.watch->channel()) comm.watch->channel()->note_native();
+  return comm.link->handle;
+}
+
+NCCLPP_INLINE control::operator bool() const noexcept {
+  return state_ && !(state_->watch && state_->watch->closing.is_open());
+}
+
+NCCLPP_INLINE void control::check(call_site where) const {
+  const detail::comm_state& comm = detail::checked(state_, "check", where);
+  const error_context context = comm.link->context("check", where);
+  if (comm.watch) {
+    comm.watch->throw_if_unusable(context);
+    detail::look_for_async_error(*comm.watch);
+    return comm.watch->throw_if_failed();
+  }
+  if (!failed()) return;
+  detail::throw_fault(detail::asynchronous_fault(*comm.link, comm.link->state(), context));
+}
+
+NCCLPP_INLINE bool control::failed() const noexcept {
+  if (!state_) return false;
+  if (state_->watch) return state_->watch->failed();
+  const ncclResult_t state = state_->link->state();
+  return state != ncclSuccess && state != ncclInProgress;
+}
+
+NCCLPP_INLINE void control::abort(call_site where) const {
+  if (!state_ || detail::in_forked_child()) return;
+  detail::owned(state_, "abort", where);
+  detail::abort_together({state_->watch}, detail::text("was aborted at ", where),
+                         /*cancelled=*/false, where);
+}
+
+NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const {
+  return detail::checked(state_, "timeout", where).timeout();
+}
+
+NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
+  detail::check_timeout(timeout, {"set_timeout", where});
+  detail::checked(state_, "set_timeout", where).timeout() = timeout;
+}
+
+NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
+                                                call_site where) const {
+  detail::check_timeout(timeout, {"set_connect_timeout", where});
+  detail::owned(state_, "set_connect_timeout", where).limits.connect_timeout = timeout;
+}
+
+NCCLPP_INLINE call_history control::history(call_site where) const {
+  const detail::monitor& watch = detail::owned(state_, "history", where);
+  detail::shared_watchdog().catch_up(watch);
+  const bool has_failed = watch.failed();
+  return {watch.calls.history(), state_->rank, state_->size, state_->device,
+          has_failed ? watch.cause().cause.message : ""};
+}
+
+NCCLPP_INLINE void control::wait_for(const detail::stream_choice& chosen,
+                                     std::optional<std::chrono::milliseconds> limit,
+                                     call_site where) const {
+  detail::comm_state& comm = detail::checked(state_, "wait", where);
+  const error_context context = comm.link->context("wait", where);
+  if (limit) detail::check_timeout(*limit, context);
+  const detail::stream_info stream = detail::choose_stream(comm, chosen, context);
+  comm.wait(chosen ? &stream : nullptr, limit, context);
+}
 
 }  // namespace members
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/communicator_ref.hpp ----
-
-#include <memory>
-#include <utility>
+// ---- ncclpp/comm/call_request.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
-/// A communicator that somebody else owns. Cheap to copy.
-///
-/// One made from a basic_communicator shares its stream, deadlines and failure, and throws
-/// usage_error once that is closed. One that borrows a raw handle checks arguments and nothing
-/// else: it starts no thread, records nothing, and every call must name its stream.
-template <class Api = linked_api>
-class basic_communicator_ref : public members::registering {
- public:
-  /// Borrows `handle`, which must outlive this and its copies. Throws usage_error if it is null,
-  /// and nccl_error if it has failed.
-  explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current()) {
-    const error_context context{"communicator_ref", where};
-    detail::check_timeout_variables(context);
-    state_ = std::make_shared<detail::comm_state>(detail::connect_to(
-        detail::api_of<Api>, handle, detail::default_timeout("NCCLPP_CONNECT_TIMEOUT"), context));
-    state_->borrowed_timeout = detail::default_timeout("NCCLPP_TIMEOUT");
-  }
+NCCLPP_INLINE error_context call_request::context() const {
+  return checked(state, operation, where).link->context(operation, where);
+}
 
- private:
-  friend detail::access;
+}  // namespace detail
+NCCLPP_END_NAMESPACE
 
-  explicit basic_communicator_ref(std::shared_ptr<detail::comm_state> state) noexcept
-      : registering(std::move(state)) {}
-};
+// ---- ncclpp/watch/call_record.ipp ----
 
-/// basic_communicator_ref for the linked libraries.
-using communicator_ref = basic_communicator_ref<>;
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE std::string describe_arguments(const call_record& call) {
+  const bool has_data =
+      call.kind < call_kind::barrier || is_uneven(call.kind) || is_transfer(call.kind);
+  if (!has_data) return {};
+  std::string out = text(call.count, " x ", name_of(call.type));
+  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
+  if (call.peer < 0) return out;
+  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
+  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
+}
+
+}  // namespace detail
+
+NCCLPP_INLINE std::string to_string(const call_record& call) {
+  std::string out = name_of(call.kind);
+  if (call.number != 0) out += detail::text(" #", call.number);
+  const std::string arguments = detail::describe_arguments(call);
+  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
+  if (call.where.line != 0) out += detail::text(" at ", call.where);
+  return out;
+}
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/result.hpp ----
+// ---- ncclpp/core/json_string.hpp ----
 
-#include <exception>
-#include <optional>
-#include <utility>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The length of the well-formed UTF-8 sequence of two or more bytes that `raw` starts with, or 0.
+inline std::size_t multibyte_length(std::string_view raw) noexcept {
+  const auto byte = [&](std::size_t i) {
+    return i < raw.size() ? static_cast<unsigned char>(raw[i]) : 0U;
+  };
+  const unsigned lead = byte(0);
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  const unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  const unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  if (byte(1) < low || byte(1) > high) return 0;
+  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  for (std::size_t i = 2; i < length; ++i) {
+    if ((byte(i) & 0xC0U) != 0x80) return 0;
+  }
+  return length;
+}
+
+/// A JSON string, whatever the bytes.
+inline std::string json_string(std::string_view raw) {
+  std::string out = "\"";
+  for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
+    const auto byte = static_cast<unsigned char>(raw.front());
+    step = 1;
+    if (byte == '"' || byte == '\\') {
+      out += {'\\', raw.front()};
+    } else if (byte < 0x20 || byte == 0x7F) {
+      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
+    } else if (byte < 0x80) {
+      out += raw.front();
+    } else if (const std::size_t length = multibyte_length(raw)) {
+      out += raw.substr(0, step = length);
+    } else {
+      out += "\\ufffd";
+    }
+  }
+  return out + '"';
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/history.ipp ----
 
 NCCLPP_BEGIN_NAMESPACE
 
-/// What `try_create` returns: a value, or the error that its constructor would have thrown.
-template <class T>
-class [[nodiscard]] result {
- public:
-  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
-  template <class Make>
-  static result of(Make&& make) {
-    result made;
-    try {
-      made.value_.emplace(std::forward<Make>(make)());
-    } catch (const ncclpp::error& thrown) {
-      made.exception_ = std::current_exception();
-      made.error_ = &thrown;
-    }
-    return made;
+NCCLPP_INLINE std::string call_history::to_json() const {
+  std::string out = '{' + header() + ",\n\"calls\":[";
+  for (const call_record& call : calls_) {
+    out += detail::text(&call == calls_.data() ? "\n{" : ",\n{", fields(call), '}');
   }
+  return out + "\n]}\n";
+}
 
-  /// Whether there is a value.
-  [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
-  /// Whether there is a value.
-  explicit operator bool() const noexcept { return has_value(); }
-
-  /// The value. Throws the error, with its own type, if there is none.
-  T& value() & {
-    if (!value_) std::rethrow_exception(exception_);
-    return *value_;
+NCCLPP_INLINE std::string call_history::to_trace() const {
+  const std::string track = detail::text(R"("pid":)", rank_, R"(,"tid":0)");
+  std::string out = detail::text(R"({"otherData":{)", header(), "},\n\"traceEvents\":[\n",
+                                 R"({"name":"process_name","ph":"M",)", track,
+                                 R"(,"args":{"name":"rank )", rank_, "\"}}");
+  for (const call_record& call : calls_) {
+    out += detail::text(",\n", R"({"name":")", name_of(call.kind),
+                        R"(","cat":"ncclpp","ph":"i","s":"t",)", track, R"(,"ts":)",
+                        unix_microseconds(call), R"(,"args":{)", fields(call), "}}");
   }
-  /// \copydoc value()&
-  const T& value() const& {
-    if (!value_) std::rethrow_exception(exception_);
-    return *value_;
-  }
-  /// \copydoc value()&
-  T value() && { return std::move(value()); }
-  /// \copydoc value()&
-  T& operator*() & { return value(); }
-  /// \copydoc value()&
-  const T& operator*() const& { return value(); }
-  /// \copydoc value()&
-  T operator*() && { return std::move(value()); }
-  /// \copydoc value()&
-  T* operator->() { return &value(); }
-  /// \copydoc value()&
-  const T* operator->() const { return &value(); }
+  return out + "\n]}\n";
+}
 
-  /// The error, valid while this result lives. Throws usage_error if there is a value.
-  [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {
-    if (error_ == nullptr) throw usage_error("this result holds no error", {"error", where});
-    return *error_;
-  }
+NCCLPP_INLINE std::int64_t call_history::unix_microseconds(const call_record& call) const noexcept {
+  const auto time = wall_now_.time_since_epoch() - (steady_now_ - call.time);
+  return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
+}
 
- private:
-  result() = default;
+NCCLPP_INLINE std::string call_history::header() const {
+  return detail::text(R"("format":"ncclpp-history","version":)", format_version, R"(,"rank":)",
+                      rank_, R"(,"size":)", ranks_, R"(,"device":)", device_, R"(,"failure":)",
+                      failure_.empty() ? "null" : detail::json_string(failure_));
+}
 
-  std::optional<T> value_;
-  std::exception_ptr exception_;  // keeps *error_ alive
-  const ncclpp::error* error_ = nullptr;
-};
+NCCLPP_INLINE std::string call_history::fields(const call_record& call) const {
+  using detail::json_string;
+  const bool has_data = !detail::describe_arguments(call).empty();
+  const bool reduces = has_data && call.reduction != reduction_kind::none;
+  return detail::text(
+      R"("number":)", call.number, R"(,"operation":")", name_of(call.kind), R"(","count":)",
+      has_data ? call.count : 0, R"(,"type":)", has_data ? json_string(name_of(call.type)) : "null",
+      R"(,"reduction":)", reduces ? json_string(name_of(call.reduction)) : "null", R"(,"peer":)",
+      call.peer < 0 ? "null" : std::to_string(call.peer), R"(,"file":)",
+      json_string(call.where.file), R"(,"line":)", call.where.line, R"(,"time_us":)",
+      unix_microseconds(call), R"(,"state":")", name_of(call.state), '"');
+}
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/communicator.hpp ----
+// ---- ncclpp/watch/options.ipp ----
 
-#include <exception>
-#include <memory>
-#include <utility>
-#include <vector>
+#include <cstdio>
+#include <cstdlib>
 
 NCCLPP_BEGIN_NAMESPACE
 
-/// Owns one rank of a communicator, with a stream, a deadline on every call and a flight recorder.
-/// Move-only. Its calls are those of the classes in `members`.
-///
-/// The destructor does what close() does, without throwing. During unwinding it aborts instead.
-template <class Api = linked_api>
-class basic_communicator : public members::registering {
- public:
-  /// An empty communicator, to assign to.
-  basic_communicator() noexcept = default;
-
-  /// Joins the communicator of `id`, and blocks until all `size` ranks have. The others may use raw
-  /// NCCL. Throws timeout_error, a usage_error, nccl_error, cuda_error and unsupported_error.
-  basic_communicator(const unique_id& id, int rank, int size, ncclpp::device on,
-                     const options& settings = {}, call_site where = call_site::current())
-      : registering(detail::open_state(
-            detail::api_of<Api>,
-            {id, rank, size, on, settings, nullptr, {}, {"communicator", where}})) {}
-
-  /// The same, but returns the error instead of throwing it.
-  static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
-                                               ncclpp::device on, const options& settings = {},
-                                               call_site where = call_site::current()) {
-    return result<basic_communicator>::of(
-        [&] { return basic_communicator{id, rank, size, on, settings, where}; });
-  }
-
-  /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` are
-  /// ignored, but do set `blocking` to false if it is non-blocking. After a usage_error or
-  /// nccl_error the handle is still the caller's; after any other it has been aborted.
-  [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
-                                                call_site where = call_site::current()) {
-    const error_context context{"communicator::adopt", where};
-    detail::opening open{context};
-    detail::check_options(settings, context);
-    const auto link =
-        detail::connect_to(detail::api_of<Api>, handle, settings.connect_timeout, context);
-    if (settings.blocking == false) link->nonblocking = true;
-    auto state = open.add(link, settings, nullptr, {});
-    open.finish();
-    return basic_communicator{std::move(state)};
-  }
-
-  /// \cond
-  basic_communicator(basic_communicator&& other) noexcept : registering(std::move(other.state_)) {}
-  basic_communicator& operator=(basic_communicator&& other) noexcept {
-    basic_communicator taken{std::move(other)};
-    state_.swap(taken.state_);
-    return *this;
-  }
-  ~basic_communicator() {
-    if (state_ && !detail::in_forked_child() && !state_->watch->teardown_begun) {
-      detail::dispose_together({state_->watch}, std::uncaught_exceptions() > exceptions_);
-    }
-    detail::drop_when_unused(state_);
-  }
-  /// \endcond
-
-  /// A reference that shares its stream, deadlines and failure.
-  operator basic_communicator_ref<Api>() const& {
-    return detail::access::construct<basic_communicator_ref<Api>>(state_);
-  }
-  /// A temporary would be closed before the reference could be used.
-  operator basic_communicator_ref<Api>() const&& = delete;
-
-  /// Finishes outstanding work under the deadline, frees the communicator, and then throws its
-  /// failure if it has one. If NCCL or the driver will not return, it logs what it abandons and
-  /// goes on within five seconds. Does nothing the second time. Not in a group or capture.
-  void close(call_site where = call_site::current()) {
-    if (state_) detail::close_together({state_->watch}, where);
-  }
-
-  /// Finishes outstanding work, and gives the handle up to the caller, who must destroy it. Its
-  /// registrations and graphs end. Throws its failure, and then gives up nothing.
-  [[nodiscard]] ncclComm_t release(call_site where = call_site::current()) {
-    ncclComm_t handle = native(where);
-    const std::shared_ptr<detail::monitor> watch = state_->watch;
-    const error_context context = watch->link.context("release", where);
-    detail::refuse_inside_group(context);
-    if (!detail::begin_teardown(watch, where, /*keep_handle=*/true)) {
-      watch->throw_if_unusable(context);
-    }
-    detail::await_teardown({watch});
-    // The wait above may have left the teardown's thread still using the handle.
-    const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
-    watch->throw_if_failed();
-    if (!done) detail::refuse<timeout_error>(context, "NCCL or the driver has not returned");
-    detail::drop_when_unused(state_);
-    return handle;
-  }
-
-  /// A collective that gives the ranks of each `color` a communicator of their own, ordered by
-  /// `key` and then by rank, with this one's options. For no_color the result is empty. Blocks
-  /// under the connect timeout, whose passing fails this communicator. For a team, see
-  /// basic_team::split.
-  [[nodiscard]] basic_communicator split(int color, int key = 0,
-                                         call_site where = call_site::current()) const {
-    return split(color, key, current_options("split", where), where);
-  }
-
-  /// The same, with other options. The child is blocking if this one is.
-  [[nodiscard]] basic_communicator split(int color, int key, const options& settings,
-                                         call_site where = call_site::current()) const {
-    return basic_communicator{
-        detail::split_state(detail::checked(state_, "split", where), color, key, settings, where)};
-  }
-
-  /// For a planned change: gives the ranks that stay, which all call this, a communicator without
-  /// the `excluded`, which do not. Waits for outstanding work first. Throws as split() does, and
-  /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.
-  [[nodiscard]] basic_communicator shrink(std::vector<int> excluded,
-                                          call_site where = call_site::current()) const {
-    const options settings = current_options("shrink", where);
-    return basic_communicator{detail::shrink_state(state_, std::move(excluded), settings, where)};
-  }
-
-  /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
-  [[nodiscard]] const std::vector<int>& previous_ranks(
-      call_site where = call_site::current()) const {
-    return detail::checked(state_, "previous_ranks", where).previous_ranks;
-  }
-
- private:
-  friend detail::access;
-
-  explicit basic_communicator(std::shared_ptr<detail::comm_state> state) noexcept
-      : registering(std::move(state)) {}
-
-  [[nodiscard]] options current_options(const char* operation, call_site where) const {
-    return owned(operation, where).current_settings();
-  }
-
-  int exceptions_ = std::uncaught_exceptions();
-};
-
-/// basic_communicator for the linked libraries.
-using communicator = basic_communicator<>;
+NCCLPP_INLINE void exit_on_failure(const error& failure) noexcept {
+  log_failure(failure);
+  (void)std::fflush(stderr);
+  // Another thread may hold the lock for ever, and exit() would wait for the stuck kernels.
+  if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
+  std::_Exit(70);
+}
 
 NCCLPP_END_NAMESPACE
 
@@ -11087,7 +12480,7 @@ class ledger {
   int rank_;
   int size_;
   std::size_t pair_ring_ = ring_size;
-  mutable std::mutex mutex_;
+  mutable spin_lock mutex_;
   std::vector<lane_history> lanes_;   // The collectives come first.
   std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
   std::uint64_t stamp_ = 0;
@@ -11688,19 +13081,14 @@ inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/team.hpp ----
+// ---- ncclpp/comm/team.ipp ----
 
-#include <algorithm>
 #include <deque>
-#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <thread>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -11718,10 +13106,55 @@ inline void check_team_devices(const cuda_table& cuda, const device_list& device
   }
 }
 
-/// Starts every member's wait before it blocks in any, so that all are under their deadline.
-inline void wait_together(const monitor_list& members, std::optional<milliseconds> limit,
-                          call_site where) {
+/// Of the members that have not been moved out.
+inline monitor_list monitors_of(const team_states& team) {
+  monitor_list all;
+  all.reserve(team.size());
+  for (const shared_state& member : team) {
+    if (member) all.push_back(member->watch);
+  }
+  return all;
+}
+
+NCCLPP_INLINE team_states open_team(const api_table& api, const device_list& devices,
+                                    const options& settings, call_site where) {
+  const error_context context{"team", where};
+  opening open{context};
+  check_options(settings, context);
+  check_team_devices(api, devices, context);
+  std::vector<std::string> bus_ids;
+  for (const device on : devices) bus_ids.push_back(bus_id_of(api, on.index(), context));
+  const unique_id id = generate_id(api, context);
+  const auto channels = make_team_channels(bus_ids, settings);
+  const auto alarm = std::make_shared<failure_alarm>();
+
+  team_states team;
+  const auto size = static_cast<int>(devices.size());
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    kinship kin;
+    kin.alarm = alarm;
+    const comm_spec spec{id,       static_cast<int>(i), size, devices[i],
+                         settings, channels[i],         {},   context};
+    team.push_back(open.add(api, spec, kin));
+  }
+  open.finish();
+  return team;
+}
+
+NCCLPP_INLINE void require_whole(const team_states& team, const error_context& context) {
+  const auto is_open = [](const shared_state& member) {
+    return member && !member->watch->closing.is_open();
+  };
+  if (!team.empty() && std::all_of(team.begin(), team.end(), is_open)) return;
+  refuse(context, "the team, or a member, was moved from or closed");
+}
+
+NCCLPP_INLINE void wait_team(const team_states& team, std::optional<milliseconds> limit,
+                             call_site where) {
+  require_whole(team, {"wait", where});
   if (limit) check_timeout(*limit, {"wait", where});
+  const monitor_list members = monitors_of(team);
+  // Every member's wait starts before any blocks, so that all are under their deadline.
   std::deque<wait_in_progress> waits;
   try {
     for (const auto& m : members) {
@@ -11735,232 +13168,84 @@ inline void wait_together(const monitor_list& members, std::optional<millisecond
   throw_first_cause(members);
 }
 
-}  // namespace detail
+NCCLPP_INLINE void check_team(const team_states& team, call_site where) {
+  require_whole(team, {"check", where});
+  throw_first_cause(monitors_of(team));
+}
 
-/// Owns one communicator whose ranks are all in this process, one for each GPU. Move-only.
-///
-/// Drive it from one thread, with the members' calls in a `group`, or from a thread for each rank,
-/// as run() does. The members compare their calls and fail together. The destructor does what
-/// close() does, without throwing; during unwinding it aborts instead.
-template <class Api = linked_api>
-class basic_team {
- public:
-  /// The type of a member.
-  using value_type = basic_communicator<Api>;
+NCCLPP_INLINE void abort_team(const team_states& team, call_site where) {
+  if (in_forked_child()) return;
+  abort_together(monitors_of(team), text("was aborted at ", where), /*cancelled=*/false, where);
+}
 
-  /// Every GPU that this process sees.
-  basic_team() : basic_team(options{}, call_site{}) {}
+NCCLPP_INLINE void close_team(const team_states& team, call_site where) {
+  close_together(monitors_of(team), where);
+}
 
-  /// Every GPU that this process sees.
-  explicit basic_team(const options& settings, call_site where = call_site::current())
-      : basic_team(device_list::all<Api>(where), settings, where) {}
+NCCLPP_INLINE void dispose_team(const team_states& team, bool unwinding) noexcept {
+  if (!in_forked_child()) dispose_together(monitors_of(team), unwinding);
+}
 
-  /// Rank r is on `devices[r]`. Blocks while NCCL connects. Throws cuda_error with advice if there
-  /// is no driver or GPU, usage_error for a GPU that does not exist or is there twice, nccl_error,
-  /// timeout_error and unsupported_error.
-  explicit basic_team(const device_list& devices, const options& settings = {},
-                      call_site where = call_site::current()) {
-    const error_context context{"team", where};
-    detail::opening open{context};
-    detail::check_options(settings, context);
-    detail::check_team_devices(detail::cuda_of<Api>, devices, context);
-    std::vector<std::string> bus_ids;
-    for (const device on : devices) bus_ids.push_back(on.bus_id<Api>(where));
-    const unique_id id = unique_id::generate<Api>(where);
-    const auto channels = detail::make_team_channels(bus_ids, settings);
-    const auto alarm = std::make_shared<detail::failure_alarm>();
-
-    std::vector<std::shared_ptr<detail::comm_state>> states;
-    for (std::size_t i = 0; i < devices.size(); ++i) {
-      detail::kinship kin;
-      kin.alarm = alarm;
-      const detail::comm_spec spec{id,
-                                   static_cast<int>(i),
-                                   static_cast<int>(devices.size()),
-                                   devices[i],
-                                   settings,
-                                   channels[i],
-                                   {},
-                                   context};
-      states.push_back(open.add(detail::api_of<Api>, spec, kin));
-    }
-    members_.reserve(states.size());
-    open.finish();
-    for (auto& state : states) {
-      members_.push_back(detail::access::construct<value_type>(std::move(state)));
-    }
-  }
-
-  /// A team of every GPU, or the error instead of an exception.
-  static result<basic_team> try_create(const options& settings = {},
-                                       call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{settings, where}; });
-  }
-
-  /// A team of those GPUs, or the error instead of an exception.
-  static result<basic_team> try_create(const device_list& devices, const options& settings = {},
-                                       call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{devices, settings, where}; });
-  }
-
-  /// \cond
-  basic_team(basic_team&& other) noexcept : members_(std::exchange(other.members_, {})) {}
-  basic_team& operator=(basic_team&& other) noexcept {
-    basic_team taken{std::move(other)};
-    members_.swap(taken.members_);
-    return *this;
-  }
-  ~basic_team() {
-    if (detail::in_forked_child()) return;
-    detail::dispose_together(monitors(), std::uncaught_exceptions() > exceptions_);
-  }
-  /// \endcond
-
-  /// @{
-  /// The members, by rank.
-  /// Indexing throws rank_error if there is no such rank.
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(members_.size()); }
-  template <class Integer>
-  [[nodiscard]] value_type& operator[](Integer rank) {
-    return members_[checked_rank(static_cast<long long>(rank))];
-  }
-  template <class Integer>
-  [[nodiscard]] const value_type& operator[](Integer rank) const {
-    return members_[checked_rank(static_cast<long long>(rank))];
-  }
-  [[nodiscard]] auto begin() noexcept { return members_.begin(); }
-  [[nodiscard]] auto end() noexcept { return members_.end(); }
-  [[nodiscard]] auto begin() const noexcept { return members_.begin(); }
-  [[nodiscard]] auto end() const noexcept { return members_.end(); }
-  /// @}
-
-  /// @{
-  /// As for one communicator, on every member.
-  /// Where several have failed, the error is that of the one who failed first.
-  void wait(call_site where = call_site::current()) const {
-    detail::wait_together(monitors("wait", where), std::nullopt, where);
-  }
-  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
-    detail::wait_together(monitors("wait", where), timeout, where);
-  }
-  void check(call_site where = call_site::current()) const {
-    detail::throw_first_cause(monitors("check", where));
-    for (const value_type& member : members_) member.check(where);
-  }
-  [[nodiscard]] bool failed() const noexcept {
-    return std::any_of(begin(), end(), [](const value_type& member) { return member.failed(); });
-  }
-  void set_timeout(std::chrono::milliseconds timeout,
-                   call_site where = call_site::current()) const {
-    (void)monitors("set_timeout", where);
-    for (const value_type& member : members_) member.set_timeout(timeout, where);
-  }
-  void abort(call_site where = call_site::current()) const {
-    if (detail::in_forked_child()) return;
-    detail::abort_together(monitors(), detail::text("was aborted at ", where), false, where);
-  }
-  void close(call_site where = call_site::current()) { detail::close_together(monitors(), where); }
-  /// @}
-
-  /// Calls `body(member)` for every member at once, each on a thread with its GPU current, and
-  /// returns when all have. This is the place for calls that block until every rank has made them.
-  /// If one throws, the team is aborted so that the others return, and that exception is rethrown.
-  template <class Body>
-  void run(const Body& body, call_site where = call_site::current()) {
-    const detail::monitor_list all = monitors("run", where);
-    detail::refuse_inside_group({"run", where});
-    std::mutex mutex;
-    std::exception_ptr first;
-    const auto note_exception = [&](std::size_t rank) {
-      const std::lock_guard lock{mutex};
-      if (first) return;
-      first = std::current_exception();
-      detail::abort_together({all[rank]}, "was unwound by an exception", true, where);
-    };
-    std::vector<std::thread> threads;
+NCCLPP_INLINE void run_team(const team_states& team, function_ref<std::size_t> body,
+                            call_site where) {
+  require_whole(team, {"run", where});
+  refuse_inside_group({"run", where});
+  std::mutex mutex;
+  std::exception_ptr first;
+  const auto note_exception = [&](std::size_t rank) {
+    const std::lock_guard lock{mutex};
+    if (first) return;
+    first = std::current_exception();
+    abort_together({team[rank]->watch}, "was unwound by an exception", /*cancelled=*/true, where);
+  };
+  const auto run = [&](std::size_t rank) {
     try {
-      for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-        threads.emplace_back([&, rank] {
-          try {
-            const basic_device_guard<Api> guard{members_[rank].device(), where};
-            body(members_[rank]);
-          } catch (...) {
-            note_exception(rank);
-          }
-        });
-      }
+      const connection& link = *team[rank]->link;
+      device_scope scope{link.api, link.device, link.context("run", where)};
+      const at_scope_exit resync{[&] { scope.resync(); }};
+      body(rank);
     } catch (...) {
-      note_exception(threads.size());
+      note_exception(rank);
     }
-    for (std::thread& thread : threads) thread.join();
-    if (first) std::rethrow_exception(first);
+  };
+  std::vector<std::thread> threads;
+  try {
+    while (threads.size() < team.size()) threads.emplace_back(run, threads.size());
+  } catch (...) {
+    note_exception(threads.size());
   }
+  for (std::thread& thread : threads) thread.join();
+  if (first) std::rethrow_exception(first);
+}
 
-  /// Makes a team of the members of each colour, in the order of the colours. `color_of(rank)` may
-  /// give no_color. Throws as basic_communicator::split does.
-  template <class ColorOf>
-  [[nodiscard]] std::vector<basic_team> split(const ColorOf& color_of,
-                                              call_site where = call_site::current()) {
-    std::vector<int> colors;
-    for (int rank = 0; rank < size(); ++rank) {
-      colors.push_back(color_of(rank));
-      detail::check_color(colors.back(), {"split", where, rank});
-    }
-    basic_team children{std::vector<value_type>(members_.size())};
-    run(
-        [&](value_type& member) {
-          const auto rank = static_cast<std::size_t>(member.rank());
-          children.members_[rank] = member.split(colors[rank], 0, where);
+NCCLPP_INLINE std::vector<team_states> split_team(const team_states& team,
+                                                  const std::vector<int>& colors, call_site where) {
+  for (std::size_t rank = 0; rank < colors.size(); ++rank) {
+    check_color(colors[rank], {"split", where, static_cast<int>(rank)});
+  }
+  team_states children(team.size());
+  try {
+    run_team(
+        team,
+        [&](std::size_t rank) {
+          children[rank] = split_off(team[rank], colors[rank], 0, nullptr, where);
         },
         where);
-
-    std::map<int, std::vector<value_type>> by_color;
-    for (std::size_t rank = 0; rank < colors.size(); ++rank) {
-      if (colors[rank] == no_color) continue;
-      by_color[colors[rank]].push_back(std::move(children.members_[rank]));
-    }
-    std::vector<basic_team> teams;
-    teams.reserve(by_color.size());
-    for (auto& colored : by_color) teams.push_back(basic_team{std::move(colored.second)});
-    return teams;
+  } catch (...) {
+    dispose_team(children, /*unwinding=*/true);
+    throw;
   }
-
- private:
-  template <class Members,
-            std::enable_if_t<std::is_same_v<Members, std::vector<value_type>>, int> = 0>
-  explicit basic_team(Members&& members) noexcept : members_(std::forward<Members>(members)) {}
-
-  [[nodiscard]] std::size_t checked_rank(long long rank) const {
-    if (rank >= 0 && rank < size()) return static_cast<std::size_t>(rank);
-    detail::refuse<rank_error>({"team"}, "there is no rank ", rank, " among ", size());
+  std::map<int, team_states> by_color;
+  for (std::size_t rank = 0; rank < colors.size(); ++rank) {
+    if (colors[rank] != no_color) by_color[colors[rank]].push_back(std::move(children[rank]));
   }
+  std::vector<team_states> teams;
+  teams.reserve(by_color.size());
+  for (auto& colored : by_color) teams.push_back(std::move(colored.second));
+  return teams;
+}
 
-  /// Of the members that have not been moved out.
-  [[nodiscard]] detail::monitor_list monitors() const {
-    detail::monitor_list all;
-    all.reserve(members_.size());
-    for (const value_type& member : members_) {
-      if (const auto& state = detail::access::state(member)) all.push_back(state->watch);
-    }
-    return all;
-  }
-
-  /// Of all members, which must be there and open.
-  [[nodiscard]] detail::monitor_list monitors(const char* operation, call_site where) const {
-    const auto is_open = [](const value_type& member) { return static_cast<bool>(member); };
-    if (members_.empty() || !std::all_of(begin(), end(), is_open)) {
-      detail::refuse({operation, where}, "the team, or a member, was moved from or closed");
-    }
-    return monitors();
-  }
-
-  std::vector<value_type> members_;
-  int exceptions_ = std::uncaught_exceptions();
-};
-
-/// basic_team for the linked libraries.
-using team = basic_team<>;
-
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/job/wire.hpp ----
@@ -12828,23 +14113,11 @@ class ticket_file {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/placement.hpp ----
-
-/// \file
-/// Who a process is in its job, and how it finds the others.
+// ---- ncclpp/job/job_plan.hpp ----
 
 #include <string>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// A process's place in its job.
-struct placement {
-  int rank = 0;        ///< From 0.
-  int size = 1;        ///< The number of ranks.
-  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
-  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
-};
-
 namespace detail {
 
 /// Every way of starting a job comes down to this.
@@ -12891,327 +14164,6 @@ struct job_plan {
 };
 
 }  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/launchers.hpp ----
-
-/// \file
-/// Reads a job from the variables that its launcher set.
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Every value comes from one launcher. Throws a rendezvous_error that names the variable at fault.
-class launcher_detector {
- public:
-  explicit launcher_detector(const error_context& context) : context_{context} {}
-
-  /// Launchers nest, as when srun starts torchrun, so the one that is usually innermost is tried
-  /// first. A job script may export WORLD_SIZE for its own ends, so that alone decides nothing.
-  job_plan detect() const {
-    if (is_set("TORCHELASTIC_RUN_ID") || is_set("TORCHELASTIC_USE_AGENT_STORE")) return torchrun();
-    if (is_set("RANK") && is_set("WORLD_SIZE")) return by_hand();
-    if (is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE")) return open_mpi();
-    if (is_set("MPI_LOCALRANKID")) return hydra();  // Not PMI_RANK: srun --mpi=pmi2 sets that too.
-    if (in_slurm_step()) return slurm();
-    if (is_set("PMI_RANK") || is_set("PMI_SIZE")) return hydra();
-    if (is_set("RANK") || is_set("WORLD_SIZE") || is_set("LOCAL_RANK")) return by_hand();
-    return job_plan::named("none", {}, {});
-  }
-
- private:
-  job_plan torchrun() const {
-    const placement place = read_place("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
-    if (place.size == 1) return job_plan::named("torchrun", place, {});
-
-    // The run id is "none" by default, but no two agents on a host share a MASTER_PORT. Each agent
-    // counts only the restarts that it caused, so the count agrees within one host only.
-    const host_and_port master = master_address();
-    const bool one_agent = place.local_size == place.size;
-    job_plan plan =
-        job_plan::named("torchrun", place,
-                        text("torchrun ", master.port, ' ', setting("TORCHELASTIC_RUN_ID"), ' ',
-                             one_agent ? setting("TORCHELASTIC_RESTART_COUNT") : ""));
-    // MASTER_PORT is taken: by the agent's store, or else by rank 0's.
-    if (!apply_override(plan)) plan.meet_at({master.host}, "MASTER_ADDR");
-    return plan;
-  }
-
-  job_plan by_hand() const {
-    const placement place = read_place("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
-    if (place.size == 1) return job_plan::named("environment", place, {});
-
-    const bool overridden = is_set("NCCLPP_ADDR");
-    host_and_port where = overridden ? address("NCCLPP_ADDR") : master_address();
-    if (where.port == 0) where.port = port("MASTER_PORT");
-    job_plan plan = job_plan::named("environment", place, text("port ", where.port));
-    plan.meet_at(where, overridden ? "NCCLPP_ADDR" : "MASTER_ADDR and MASTER_PORT");
-    return plan;
-  }
-
-  job_plan open_mpi() const {
-    const placement place = read_place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                       "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
-    // Before Open MPI 5 the namespace holds a 16-bit hash; the second variable is random.
-    job_plan plan = job_plan::named("Open MPI", place,
-                                    text("ompi ", setting("PMIX_NAMESPACE"), ' ',
-                                         setting("OMPI_MCA_orte_precondition_transports")));
-    if (!plan.one_host) ask_for_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
-    return plan;
-  }
-
-  // Hydra gives a job no name. On one host its proxy process serves as one.
-  job_plan hydra() const {
-    const placement place =
-        read_place("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
-    if (place.size == 1 || place.local_size == place.size) {
-      return job_plan::named("Hydra", place, text("hydra ", launcher_process("PMI_RANK")));
-    }
-    const char* const variable = is_set("NCCLPP_ADDR") ? "NCCLPP_ADDR" : "MASTER_ADDR";
-    std::uint16_t number = is_set(variable) ? address(variable).port : std::uint16_t{0};
-    if (number == 0 && is_set("MASTER_PORT")) number = port("MASTER_PORT");
-
-    job_plan plan = job_plan::named("Hydra", place, text("hydra port ", number));
-    ask_for_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
-    if (number == 0 && !is_set("NCCLPP_JOB_ID")) {
-      fail("Hydra gives a job no name, so two jobs could mix. Add a port to ", variable,
-           ", or set NCCLPP_JOB_ID");
-    }
-    return plan;
-  }
-
-  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved one.
-  bool in_slurm_step() const {
-    constexpr std::int64_t last_ordinary_step = 0xfffffff0;
-    if (!is_set("SLURM_STEP_ID")) return false;
-    const std::int64_t step = integer("SLURM_STEP_ID", -16, 0xffffffff);
-    return step >= 0 && step <= last_ordinary_step;
-  }
-
-  job_plan slurm() const {
-    const char* const tasks = is_set("SLURM_STEP_NUM_TASKS") || !is_set("SLURM_NTASKS")
-                                  ? "SLURM_STEP_NUM_TASKS"
-                                  : "SLURM_NTASKS";
-    placement place = read_place("SLURM_PROCID", tasks, "SLURM_LOCALID", nullptr);
-    if (place.size == 1 || integer("SLURM_STEP_NUM_NODES", 1, max_ranks) == 1) {
-      place.local_size = place.size;
-    }
-    job_plan plan =
-        job_plan::named("Slurm", place,
-                        text("slurm ", required("SLURM_JOB_ID"), '.', setting("SLURM_STEP_ID"), ' ',
-                             setting("SLURM_RESTART_COUNT")));
-    if (plan.one_host || apply_override(plan)) return plan;
-
-    const auto first = first_slurm_node(required("SLURM_STEP_NODELIST"));
-    if (!first) malformed("SLURM_STEP_NODELIST", "a list of nodes");
-    plan.meet_at({*first}, "SLURM_STEP_NODELIST");
-    return plan;
-  }
-
-  placement read_place(const char* rank, const char* size, const char* local_rank,
-                       const char* local_size) const {
-    const auto number = [&](const char* name, int low, int high) {
-      return static_cast<int>(integer(name, low, high));
-    };
-    const auto agree = [&](bool consistent, const char* one, const char* other) {
-      if (consistent) return;
-      fail(one, " is ", setting(one), ", which contradicts ", other, '=', setting(other));
-    };
-    placement place;
-    place.rank = number(rank, 0, max_ranks - 1);
-    place.size = number(size, 1, max_ranks);
-    agree(place.size > place.rank, rank, size);
-    if (place.size > 1 || is_set(local_rank)) {
-      place.local_rank = number(local_rank, 0, max_ranks - 1);
-    }
-    // By hand, LOCAL_RANK is also how people choose a GPU, so `size` does not bound it.
-    if (local_size != nullptr && is_set(local_size)) {
-      place.local_size = number(local_size, 1, max_ranks);
-      agree(place.local_size <= place.size, local_size, size);
-      agree(place.local_rank < place.local_size, local_rank, local_size);
-    }
-    return place;
-  }
-
-  host_and_port master_address() const {
-    host_and_port master = address("MASTER_ADDR");
-    if (master.port != 0 && !is_set("MASTER_PORT")) return master;
-    const std::uint16_t given = port("MASTER_PORT");
-    if (master.port != 0 && master.port != given) {
-      fail("MASTER_ADDR names port ", master.port, ", which contradicts MASTER_PORT=", given);
-    }
-    return {master.host, given};
-  }
-
-  bool apply_override(job_plan& plan) const {
-    if (!is_set("NCCLPP_ADDR")) return false;
-    plan.meet_at(address("NCCLPP_ADDR"), "NCCLPP_ADDR");
-    return true;
-  }
-
-  // MASTER_PORT is left free for whatever else in the program it was exported for.
-  void ask_for_address(job_plan& plan, std::string_view example) const {
-    if (apply_override(plan)) return;
-    if (!is_set("MASTER_ADDR")) {
-      fail("the job spans several hosts and mpirun does not say where rank 0 is. Set NCCLPP_ADDR (",
-           example, "), or use ncclpp/mpi.hpp");
-    }
-    plan.meet_at({address("MASTER_ADDR").host}, "MASTER_ADDR");
-  }
-
-  static bool is_set(const char* name) { return !setting(name).empty(); }
-
-  std::string required(const char* name) const {
-    if (!is_set(name)) fail(name, " is not set, though other variables of the job are");
-    return setting(name);
-  }
-
-  std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
-    const auto value = parse_integer(required(name), low, high);
-    if (!value) malformed(name, text("a whole number from ", low, " to ", high));
-    return *value;
-  }
-
-  std::uint16_t port(const char* name) const {
-    return static_cast<std::uint16_t>(integer(name, 1, 65535));
-  }
-
-  host_and_port address(const char* name) const {
-    const auto parsed = parse_address(required(name));
-    if (!parsed) malformed(name, "a host name or an IP address, with an optional port");
-    return *parsed;
-  }
-
-  [[noreturn]] void malformed(const char* name, std::string_view expected) const {
-    fail(name, " is \"", setting(name), "\", which is not ", expected);
-  }
-
-  template <class... Pieces>
-  [[noreturn]] void fail(const Pieces&... pieces) const {
-    refuse<rendezvous_error>(context_, pieces...);
-  }
-
-  error_context context_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/job.hpp ----
-
-#include <cstddef>
-#include <functional>
-#include <string>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-
-class job;
-
-namespace detail {
-inline const job_plan& plan_of(const job& described) noexcept;
-}  // namespace detail
-
-/// Says which rank this process is and how to find the others; `connect` does the rest. A plain
-/// value: it holds no connection, and making one calls neither CUDA nor NCCL.
-class job {
- public:
-  /// The job that torchrun, Open MPI, Hydra or srun started, or that RANK, WORLD_SIZE, LOCAL_RANK,
-  /// MASTER_ADDR and MASTER_PORT describe. With none of them, a job of one rank.
-  /// Throws a rendezvous_error that names a missing, malformed or contradictory variable.
-  [[nodiscard]] static job from_environment(call_site where = call_site::current()) {
-    return job{detail::launcher_detector{{"job::from_environment", where}}.detect()};
-  }
-
-  /// A job whose rank 0 listens at `address`: "node7:29500", "10.0.0.7:29500" or "[fd00::7]:29500".
-  /// Throws usage_error for a bad argument.
-  [[nodiscard]] static job from_address(const placement& place, std::string_view address,
-                                        call_site where = call_site::current()) {
-    const error_context context{"job::from_address", where};
-    const auto parsed = detail::parse_address(address);
-    if (!parsed || parsed->port == 0) {
-      detail::refuse(context, '"', detail::trimmed(address), "\" is not of the form HOST:PORT");
-    }
-    auto plan = checked("address", place, detail::text("port ", parsed->port), context);
-    plan.meet_at(*parsed, "job::from_address");
-    return job{std::move(plan)};
-  }
-
-  /// A job that meets through a file which every rank can see. Rank 0 writes it during `connect`
-  /// and removes it afterwards; one that a dead job left behind does no harm.
-  /// Throws usage_error for a bad argument.
-  [[nodiscard]] static job from_file(const placement& place, std::string path,
-                                     call_site where = call_site::current()) {
-    const error_context context{"job::from_file", where};
-    if (path.empty()) detail::refuse(context, "the path is empty");
-    auto plan = checked("file", place, {}, context);
-    plan.file = std::move(path);
-    plan.one_host = plan.one_host || detail::job_ticket::own_addresses().empty();
-    return job{std::move(plan)};
-  }
-
-  /// A job that meets through the program's own bootstrap. Every rank calls this, and it calls
-  /// `broadcast(data, size)` once, to copy rank 0's bytes to the other ranks. It blocks as long as
-  /// that does, and passes on what that throws. Throws usage_error for a bad argument, and
-  /// rendezvous_error if the bytes do not arrive.
-  [[nodiscard]] static job from_broadcast(const placement& place,
-                                          const std::function<void(void*, std::size_t)>& broadcast,
-                                          call_site where = call_site::current()) {
-    const error_context context{"job::from_broadcast", where};
-    if (!broadcast) detail::refuse(context, "the callback is empty");
-    auto plan = checked("broadcast", place, {}, context);
-    std::string bytes = place.rank == 0 ? detail::job_ticket::issue(plan.one_host).encode()
-                                        : std::string(detail::ticket_bytes, '\0');
-    broadcast(bytes.data(), bytes.size());
-
-    std::string why;
-    const auto received = detail::job_ticket::decode(bytes, why);
-    if (!received)
-      detail::refuse<rendezvous_error>(context, "cannot use what was broadcast: ", why);
-    plan.pass = *received;
-    plan.one_host = received->addresses.empty();
-    return job{std::move(plan)};
-  }
-
-  /// This process's rank, from 0.
-  [[nodiscard]] int rank() const noexcept { return plan_.place.rank; }
-  /// The number of ranks.
-  [[nodiscard]] int size() const noexcept { return plan_.place.size; }
-  /// This process's index among the ranks of its host.
-  [[nodiscard]] int local_rank() const noexcept { return plan_.place.local_rank; }
-  /// Where the above came from, for a log: "torchrun", "Open MPI", "Hydra", "Slurm", "environment",
-  /// "none", "address", "file" or "broadcast".
-  [[nodiscard]] std::string_view launcher() const noexcept { return plan_.launcher; }
-
- private:
-  explicit job(detail::job_plan plan) : plan_{std::move(plan)} {}
-
-  static detail::job_plan checked(std::string_view launcher, const placement& place,
-                                  std::string_view name, const error_context& context) {
-    if (place.size < 1 || place.size > detail::max_ranks) {
-      detail::refuse<size_error>(context, "a job has 1 to ", detail::max_ranks, " ranks, not ",
-                                 place.size);
-    }
-    if (place.rank < 0 || place.rank >= place.size) {
-      detail::refuse<rank_error>(context, "a job of ", place.size, " has no rank ", place.rank);
-    }
-    if (place.local_rank < 0 || place.local_size < 0 || place.local_size > place.size ||
-        (place.local_size != 0 && place.local_rank >= place.local_size)) {
-      detail::refuse<rank_error>(context, "local rank ", place.local_rank, " and local size ",
-                                 place.local_size, " do not fit a job of ", place.size);
-    }
-    return detail::job_plan::named(launcher, place, name);
-  }
-
-  friend const detail::job_plan& detail::plan_of(const job& described) noexcept;
-
-  detail::job_plan plan_;
-};
-
-inline const detail::job_plan& detail::plan_of(const job& described) noexcept {
-  return described.plan_;
-}
-
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/job/frame.hpp ----
@@ -15791,10 +16743,10 @@ inline std::shared_ptr<peer_channel> make_side_channel(roster&& job, const optio
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/connect.hpp ----
+// ---- ncclpp/job/connect.ipp ----
 
+#include <array>
 #include <cstring>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -15827,9 +16779,9 @@ inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds
   }
 }
 
-inline std::shared_ptr<comm_state> join_job(const api_table& api, const job_plan& plan,
-                                            std::optional<device> chosen, const options& settings,
-                                            call_site where) {
+NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
+                                    std::optional<device> chosen, const options& settings,
+                                    call_site where) {
   error_context context{"connect", where, plan.place.rank};
   opening open{context};  // Refuses a call inside a group before any rank has waited for it.
   check_options(settings, context);
@@ -15868,34 +16820,293 @@ inline std::shared_ptr<comm_state> join_job(const api_table& api, const job_plan
                        make_side_channel(std::move(met), settings),
                        {},
                        context};
-  std::shared_ptr<comm_state> state = open.add(api, spec, {});
+  shared_state state = open.add(api, spec, {});
   open.finish();
   return state;
 }
 
 }  // namespace detail
+NCCLPP_END_NAMESPACE
 
-/// Meets the other ranks of a job and returns this rank's communicator, whose failures name the
-/// rank at fault. Its GPU is that of the local rank, or the only one that is visible.
-///
-/// All ranks make their calls of `connect` in the same order, one at a time. It blocks for
-/// `connect_timeout` at most in the rendezvous, plus a few seconds to tell who is at fault, and
-/// as long again in NCCL's init. Throws rendezvous_error if the ranks do not all arrive or do not
-/// fit together, and otherwise what the constructor of a communicator throws.
-template <class Api = linked_api>
-[[nodiscard]] basic_communicator<Api> connect(const job& ranks, const options& settings = {},
-                                              call_site where = call_site::current()) {
-  return detail::access::construct<basic_communicator<Api>>(
-      detail::join_job(detail::api_of<Api>, detail::plan_of(ranks), std::nullopt, settings, where));
+// ---- ncclpp/job/launchers.hpp ----
+
+/// \file
+/// Reads a job from the variables that its launcher set.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Every value comes from one launcher. Throws a rendezvous_error that names the variable at fault.
+class launcher_detector {
+ public:
+  explicit launcher_detector(const error_context& context) : context_{context} {}
+
+  /// Launchers nest, as when srun starts torchrun, so the one that is usually innermost is tried
+  /// first. A job script may export WORLD_SIZE for its own ends, so that alone decides nothing.
+  job_plan detect() const {
+    if (is_set("TORCHELASTIC_RUN_ID") || is_set("TORCHELASTIC_USE_AGENT_STORE")) return torchrun();
+    if (is_set("RANK") && is_set("WORLD_SIZE")) return by_hand();
+    if (is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE")) return open_mpi();
+    if (is_set("MPI_LOCALRANKID")) return hydra();  // Not PMI_RANK: srun --mpi=pmi2 sets that too.
+    if (in_slurm_step()) return slurm();
+    if (is_set("PMI_RANK") || is_set("PMI_SIZE")) return hydra();
+    if (is_set("RANK") || is_set("WORLD_SIZE") || is_set("LOCAL_RANK")) return by_hand();
+    return job_plan::named("none", {}, {});
+  }
+
+ private:
+  job_plan torchrun() const {
+    const placement place = read_place("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+    if (place.size == 1) return job_plan::named("torchrun", place, {});
+
+    // The run id is "none" by default, but no two agents on a host share a MASTER_PORT. Each agent
+    // counts only the restarts that it caused, so the count agrees within one host only.
+    const host_and_port master = master_address();
+    const bool one_agent = place.local_size == place.size;
+    job_plan plan =
+        job_plan::named("torchrun", place,
+                        text("torchrun ", master.port, ' ', setting("TORCHELASTIC_RUN_ID"), ' ',
+                             one_agent ? setting("TORCHELASTIC_RESTART_COUNT") : ""));
+    // MASTER_PORT is taken: by the agent's store, or else by rank 0's.
+    if (!apply_override(plan)) plan.meet_at({master.host}, "MASTER_ADDR");
+    return plan;
+  }
+
+  job_plan by_hand() const {
+    const placement place = read_place("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+    if (place.size == 1) return job_plan::named("environment", place, {});
+
+    const bool overridden = is_set("NCCLPP_ADDR");
+    host_and_port where = overridden ? address("NCCLPP_ADDR") : master_address();
+    if (where.port == 0) where.port = port("MASTER_PORT");
+    job_plan plan = job_plan::named("environment", place, text("port ", where.port));
+    plan.meet_at(where, overridden ? "NCCLPP_ADDR" : "MASTER_ADDR and MASTER_PORT");
+    return plan;
+  }
+
+  job_plan open_mpi() const {
+    const placement place = read_place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                       "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+    // Before Open MPI 5 the namespace holds a 16-bit hash; the second variable is random.
+    job_plan plan = job_plan::named("Open MPI", place,
+                                    text("ompi ", setting("PMIX_NAMESPACE"), ' ',
+                                         setting("OMPI_MCA_orte_precondition_transports")));
+    if (!plan.one_host) ask_for_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
+    return plan;
+  }
+
+  // Hydra gives a job no name. On one host its proxy process serves as one.
+  job_plan hydra() const {
+    const placement place =
+        read_place("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
+    if (place.size == 1 || place.local_size == place.size) {
+      return job_plan::named("Hydra", place, text("hydra ", launcher_process("PMI_RANK")));
+    }
+    const char* const variable = is_set("NCCLPP_ADDR") ? "NCCLPP_ADDR" : "MASTER_ADDR";
+    std::uint16_t number = is_set(variable) ? address(variable).port : std::uint16_t{0};
+    if (number == 0 && is_set("MASTER_PORT")) number = port("MASTER_PORT");
+
+    job_plan plan = job_plan::named("Hydra", place, text("hydra port ", number));
+    ask_for_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
+    if (number == 0 && !is_set("NCCLPP_JOB_ID")) {
+      fail("Hydra gives a job no name, so two jobs could mix. Add a port to ", variable,
+           ", or set NCCLPP_JOB_ID");
+    }
+    return plan;
+  }
+
+  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved one.
+  bool in_slurm_step() const {
+    constexpr std::int64_t last_ordinary_step = 0xfffffff0;
+    if (!is_set("SLURM_STEP_ID")) return false;
+    const std::int64_t step = integer("SLURM_STEP_ID", -16, 0xffffffff);
+    return step >= 0 && step <= last_ordinary_step;
+  }
+
+  job_plan slurm() const {
+    const char* const tasks = is_set("SLURM_STEP_NUM_TASKS") || !is_set("SLURM_NTASKS")
+                                  ? "SLURM_STEP_NUM_TASKS"
+                                  : "SLURM_NTASKS";
+    placement place = read_place("SLURM_PROCID", tasks, "SLURM_LOCALID", nullptr);
+    if (place.size == 1 || integer("SLURM_STEP_NUM_NODES", 1, max_ranks) == 1) {
+      place.local_size = place.size;
+    }
+    job_plan plan =
+        job_plan::named("Slurm", place,
+                        text("slurm ", required("SLURM_JOB_ID"), '.', setting("SLURM_STEP_ID"), ' ',
+                             setting("SLURM_RESTART_COUNT")));
+    if (plan.one_host || apply_override(plan)) return plan;
+
+    const auto first = first_slurm_node(required("SLURM_STEP_NODELIST"));
+    if (!first) malformed("SLURM_STEP_NODELIST", "a list of nodes");
+    plan.meet_at({*first}, "SLURM_STEP_NODELIST");
+    return plan;
+  }
+
+  placement read_place(const char* rank, const char* size, const char* local_rank,
+                       const char* local_size) const {
+    const auto number = [&](const char* name, int low, int high) {
+      return static_cast<int>(integer(name, low, high));
+    };
+    const auto agree = [&](bool consistent, const char* one, const char* other) {
+      if (consistent) return;
+      fail(one, " is ", setting(one), ", which contradicts ", other, '=', setting(other));
+    };
+    placement place;
+    place.rank = number(rank, 0, max_ranks - 1);
+    place.size = number(size, 1, max_ranks);
+    agree(place.size > place.rank, rank, size);
+    if (place.size > 1 || is_set(local_rank)) {
+      place.local_rank = number(local_rank, 0, max_ranks - 1);
+    }
+    // By hand, LOCAL_RANK is also how people choose a GPU, so `size` does not bound it.
+    if (local_size != nullptr && is_set(local_size)) {
+      place.local_size = number(local_size, 1, max_ranks);
+      agree(place.local_size <= place.size, local_size, size);
+      agree(place.local_rank < place.local_size, local_rank, local_size);
+    }
+    return place;
+  }
+
+  host_and_port master_address() const {
+    host_and_port master = address("MASTER_ADDR");
+    if (master.port != 0 && !is_set("MASTER_PORT")) return master;
+    const std::uint16_t given = port("MASTER_PORT");
+    if (master.port != 0 && master.port != given) {
+      fail("MASTER_ADDR names port ", master.port, ", which contradicts MASTER_PORT=", given);
+    }
+    return {master.host, given};
+  }
+
+  bool apply_override(job_plan& plan) const {
+    if (!is_set("NCCLPP_ADDR")) return false;
+    plan.meet_at(address("NCCLPP_ADDR"), "NCCLPP_ADDR");
+    return true;
+  }
+
+  // MASTER_PORT is left free for whatever else in the program it was exported for.
+  void ask_for_address(job_plan& plan, std::string_view example) const {
+    if (apply_override(plan)) return;
+    if (!is_set("MASTER_ADDR")) {
+      fail("the job spans several hosts and mpirun does not say where rank 0 is. Set NCCLPP_ADDR (",
+           example, "), or use ncclpp/mpi.hpp");
+    }
+    plan.meet_at({address("MASTER_ADDR").host}, "MASTER_ADDR");
+  }
+
+  static bool is_set(const char* name) { return !setting(name).empty(); }
+
+  std::string required(const char* name) const {
+    if (!is_set(name)) fail(name, " is not set, though other variables of the job are");
+    return setting(name);
+  }
+
+  std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
+    const auto value = parse_integer(required(name), low, high);
+    if (!value) malformed(name, text("a whole number from ", low, " to ", high));
+    return *value;
+  }
+
+  std::uint16_t port(const char* name) const {
+    return static_cast<std::uint16_t>(integer(name, 1, 65535));
+  }
+
+  host_and_port address(const char* name) const {
+    const auto parsed = parse_address(required(name));
+    if (!parsed) malformed(name, "a host name or an IP address, with an optional port");
+    return *parsed;
+  }
+
+  [[noreturn]] void malformed(const char* name, std::string_view expected) const {
+    fail(name, " is \"", setting(name), "\", which is not ", expected);
+  }
+
+  template <class... Pieces>
+  [[noreturn]] void fail(const Pieces&... pieces) const {
+    refuse<rendezvous_error>(context_, pieces...);
+  }
+
+  error_context context_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/job.ipp ----
+
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+NCCLPP_INLINE job job::from_environment(call_site where) {
+  return job{detail::launcher_detector{{"job::from_environment", where}}.detect()};
 }
 
-/// The same, on a GPU of the caller's choice.
-template <class Api = linked_api>
-[[nodiscard]] basic_communicator<Api> connect(const job& ranks, device gpu,
-                                              const options& settings = {},
-                                              call_site where = call_site::current()) {
-  return detail::access::construct<basic_communicator<Api>>(
-      detail::join_job(detail::api_of<Api>, detail::plan_of(ranks), gpu, settings, where));
+NCCLPP_INLINE job job::from_address(const placement& place, std::string_view address,
+                                    call_site where) {
+  const error_context context{"job::from_address", where};
+  const auto parsed = detail::parse_address(address);
+  if (!parsed || parsed->port == 0) {
+    detail::refuse(context, '"', detail::trimmed(address), "\" is not of the form HOST:PORT");
+  }
+  auto plan = checked("address", place, detail::text("port ", parsed->port), context);
+  plan.meet_at(*parsed, "job::from_address");
+  return job{std::move(plan)};
+}
+
+NCCLPP_INLINE job job::from_file(const placement& place, std::string path, call_site where) {
+  const error_context context{"job::from_file", where};
+  if (path.empty()) detail::refuse(context, "the path is empty");
+  auto plan = checked("file", place, {}, context);
+  plan.file = std::move(path);
+  plan.one_host = plan.one_host || detail::job_ticket::own_addresses().empty();
+  return job{std::move(plan)};
+}
+
+NCCLPP_INLINE job job::from_broadcast(const placement& place,
+                                      const std::function<void(void*, std::size_t)>& broadcast,
+                                      call_site where) {
+  const error_context context{"job::from_broadcast", where};
+  if (!broadcast) detail::refuse(context, "the callback is empty");
+  auto plan = checked("broadcast", place, {}, context);
+  std::string bytes = place.rank == 0 ? detail::job_ticket::issue(plan.one_host).encode()
+                                      : std::string(detail::ticket_bytes, '\0');
+  broadcast(bytes.data(), bytes.size());
+
+  std::string why;
+  const auto received = detail::job_ticket::decode(bytes, why);
+  if (!received) detail::refuse<rendezvous_error>(context, "cannot use what was broadcast: ", why);
+  plan.pass = *received;
+  plan.one_host = received->addresses.empty();
+  return job{std::move(plan)};
+}
+
+NCCLPP_INLINE int job::rank() const noexcept { return state_->place.rank; }
+
+NCCLPP_INLINE int job::size() const noexcept { return state_->place.size; }
+
+NCCLPP_INLINE int job::local_rank() const noexcept { return state_->place.local_rank; }
+
+NCCLPP_INLINE std::string_view job::launcher() const noexcept { return state_->launcher; }
+
+NCCLPP_INLINE job::job(detail::job_plan plan)
+    : state_{std::make_shared<detail::job_plan>(std::move(plan))} {}
+
+NCCLPP_INLINE detail::job_plan job::checked(std::string_view launcher, const placement& place,
+                                            std::string_view name, const error_context& context) {
+  if (place.size < 1 || place.size > detail::max_ranks) {
+    detail::refuse<size_error>(context, "a job has 1 to ", detail::max_ranks, " ranks, not ",
+                               place.size);
+  }
+  if (place.rank < 0 || place.rank >= place.size) {
+    detail::refuse<rank_error>(context, "a job of ", place.size, " has no rank ", place.rank);
+  }
+  if (place.local_rank < 0 || place.local_size < 0 || place.local_size > place.size ||
+      (place.local_size != 0 && place.local_rank >= place.local_size)) {
+    detail::refuse<rank_error>(context, "local rank ", place.local_rank, " and local size ",
+                               place.local_size, " do not fit a job of ", place.size);
+  }
+  return detail::job_plan::named(launcher, place, name);
 }
 
 NCCLPP_END_NAMESPACE
@@ -16025,13 +17236,12 @@ class regrouping {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/recover.hpp ----
+// ---- ncclpp/job/recover.ipp ----
 
 #include <exception>
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16056,9 +17266,8 @@ inline std::shared_ptr<refereed_channel> channel_to_recover(const comm_state& co
 }
 
 /// Null if the attempt failed before NCCL was asked.
-inline std::shared_ptr<comm_state> try_to_rejoin(const api_table& api, regrouping& way,
-                                                 const options& settings,
-                                                 const error_context& context) {
+inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const options& settings,
+                                  const error_context& context) {
   ncclUniqueId id{};
   const std::optional<std::string> bytes = way.share([&] {
     NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
@@ -16070,8 +17279,8 @@ inline std::shared_ptr<comm_state> try_to_rejoin(const api_table& api, regroupin
                           way.channel(), way.previous_ranks(), context});
 }
 
-inline std::shared_ptr<comm_state> rejoin(const api_table& api, regrouping& way,
-                                          const options& settings, const error_context& context) {
+inline shared_state rejoin(const api_table& api, regrouping& way, const options& settings,
+                           const error_context& context) {
   way.next_attempt();
   for (int in_vain = 0;;) {
     std::exception_ptr own_fault;
@@ -16096,43 +17305,23 @@ inline std::shared_ptr<comm_state> rejoin(const api_table& api, regrouping& way,
   }
 }
 
-}  // namespace detail
-
-/// Ends `comm`, agrees with the other survivors on who is gone, and returns a new communicator of
-/// the survivors in their old order, on the same GPU and with the same options. Its
-/// `previous_ranks()` maps new ranks to those of `comm`. If `comm` has not failed, this fails it.
-///
-/// It needs a majority of the ranks that are not known to have exited; an exact half needs the
-/// lowest of them. Each attempt blocks for `connect_timeout` at most to agree and as long to
-/// connect, and a loss meanwhile starts another.
-///
-/// Throws rendezvous_error if there is no majority or the others have gone on without this rank,
-/// and cuda_error or nccl_error if this rank cannot connect. Throws usage_error, and leaves `comm`
-/// as it is, if that is closed, has no side channel or belongs to a team.
-template <class Api>
-[[nodiscard]] basic_communicator<Api> recover(basic_communicator<Api>&& comm,
-                                              call_site where = call_site::current()) {
-  const detail::comm_state& old = detail::checked(detail::access::state(comm), "recover", where);
+NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
+                                         function_ref<> let_go, call_site where) {
+  const comm_state& old = checked(state, "recover", where);
   const error_context context = old.link->context("recover", where);
   const options settings = old.watch->current_settings();
-  detail::regrouping way{detail::channel_to_recover(old, context), settings.connect_timeout,
-                         context};
-  detail::abort_together({old.watch}, detail::text("was given up for a recovery at ", where),
-                         /*cancelled=*/true, where);
+  regrouping way{channel_to_recover(old, context), settings.connect_timeout, context};
+  abort_together({old.watch}, text("was given up for a recovery at ", where), /*cancelled=*/true,
+                 where);
   // The program knows, even if nothing has thrown. Its streams must not pass the failure on.
   if (old.watch->failed()) old.watch->cause().thrown = true;
-  comm = basic_communicator<Api>{};
-  return detail::access::construct<basic_communicator<Api>>(
-      detail::rejoin(detail::api_of<Api>, way, settings, context));
+  let_go();
+  return rejoin(api, way, settings, context);
 }
 
+}  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/ncclpp.hpp ----
-
-/// \file
-/// All of ncclpp that needs only CUDA and NCCL. The opt-in headers are fmt.hpp, health.hpp, mpi.hpp
-/// and nvtx.hpp.
-
+#endif  // NCCLPP_DEFINITIONS
 
 #endif  // NCCLPP_SINGLE_HPP

@@ -1,6 +1,6 @@
 ncclpp_add_example(ncclpp-bench INSTALL LIBRARIES ${CMAKE_DL_LIBS}
-  SOURCES main.cpp arguments.cpp call.cpp measurement.cpp overhead.cpp reference.cpp scorecard.cpp
-    sweep.cpp world.cpp)
+  SOURCES HEADER_ONLY main.cpp arguments.cpp call.cpp measurement.cpp overhead.cpp reference.cpp
+    scorecard.cpp sweep.cpp world.cpp)
 
 # Times of unoptimised code would mislead, whatever the build type.
 if(ncclpp_has_gpu)
@@ -13,5 +13,5 @@ if(NCCLPP_BENCH_TORCH)
 endif()
 
 # The baseline of compile_time.py is a working program.
-ncclpp_add_example(quick_start_raw SOURCES quick_start_raw.cpp)
+ncclpp_add_example(quick_start_raw SOURCES HEADER_ONLY quick_start_raw.cpp)
 ncclpp_add_test(example.quick_start_raw_sim COMMAND quick_start_raw_sim)

@@ -21,7 +21,7 @@ target_link_libraries(workload_kernels INTERFACE ncclpp::cudart)
 
 foreach(name IN ITEMS tensor_parallel jacobi training)
   add_executable(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE workload_kernels ncclpp::ncclpp ncclpp::fmt)
+  target_link_libraries(${name} PRIVATE workload_kernels ncclpp::separate ncclpp::ncclpp ncclpp::fmt)
 endforeach()
 target_link_libraries(tensor_parallel PRIVATE "${NCCLPP_CUBLAS}")
 

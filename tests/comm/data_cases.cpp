@@ -229,7 +229,8 @@ struct nccl_2_27 : nc::linked_api {
 template <class T>
 void add_scaled(author& a, std::vector<nc::device_buffer<unsigned char>>& factors) {
   a.type = nc::datatype_of<T>;
-  if (!can_reduce(a.type)) return;
+  // NCCL cannot do the second, and ncclpp's refusal has a test of its own.
+  if (!can_reduce(a.type) || (reference::is_fp8(a.type) && a.comm.size() == 1)) return;
   const std::uint64_t bits = reference::encode(a.type, reference::factor_of(a.type, a.comm.rank()));
   std::vector<unsigned char> bytes(sizeof(T));
   std::memcpy(bytes.data(), &bits, sizeof(T));

@@ -1,5 +1,6 @@
 // Once warm, a call allocates nothing and asks nothing about its buffers.
 
+#include <atomic>
 #include <catch2/generators/catch_generators.hpp>
 #include <cstdlib>
 #include <new>
@@ -89,4 +90,40 @@ TEST_CASE_METHOD(machine, "a call in steady state allocates nothing and queries 
   // Enough for the flight recorder to come round.
   CHECK(allocations_in(200) == 0);
   CHECK(sim::calls("cudaPointerGetAttributes") == 0);
+}
+
+TEST_CASE_METHOD(machine, "a call does not ask the runtime for a GPU that is current already") {
+  const nc::team team{{1}, quiet()};
+  floats x(nc::device{1}, std::vector<float>(4));
+  const auto questions_from = [&](int current) {
+    const nc::device_guard guard{nc::device{current}};
+    const auto before = sim::calls("cudaGetDevice");
+    team[0].all_reduce(x, nc::sum);
+    const auto asked = sim::calls("cudaGetDevice") - before;
+    CHECK(nc::device::current() == nc::device{current});
+    return asked;
+  };
+  CHECK(questions_from(1) == 0);
+  CHECK(questions_from(2) == 1);
+  team.wait();
+}
+
+namespace {
+struct counting_marks : nc::linked_api {
+  static inline std::atomic<int> marks{0};
+  static cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    ++marks;
+    return linked_api::cudaEventRecord(event, stream);
+  }
+};
+}  // namespace
+
+TEST_CASE_METHOD(machine, "an Api that replaces a function of the call path sees every call") {
+  const nc::basic_team<counting_marks> team{{1}, quiet()};
+  floats x(nc::device{1}, std::vector<float>(4));
+  const nc::device_guard guard{nc::device{1}};
+  const int before = counting_marks::marks;
+  for (int i = 0; i < 3; ++i) team[0].all_reduce(x, nc::sum);
+  CHECK(counting_marks::marks == before + 3);
+  team.wait();
 }

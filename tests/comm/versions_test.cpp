@@ -46,6 +46,15 @@ TEST_CASE_METHOD(machine, "what an older NCCL cannot do names both versions") {
   CHECK_ERROR(error, "needs NCCL 2.19.0 or later, and found 2.18.5", nc::team({0}));
 }
 
+TEST_CASE_METHOD(machine, "one rank cannot scale fp8") {
+  if (nc::nccl_version() < 22400) SKIP("fp8 needs NCCL 2.24");
+  const nc::team team{{1}, quiet()};
+  nc::device_buffer<__nv_fp8_e4m3> x(nc::device{1}, 4);
+  CHECK_ERROR(nc::unsupported_error, "needs two ranks or more",
+              team[0].all_reduce(x, nc::premul_sum{__nv_fp8_e4m3{2.0F}}));
+  check_usable(team);
+}
+
 TEST_CASE_METHOD(machine, "a GPU before Hopper cannot reduce fp8") {
   if (nc::nccl_version() < 22400) SKIP("fp8 needs NCCL 2.24");
   sim::set_device_attribute(1, cudaDevAttrComputeCapabilityMajor, 8);

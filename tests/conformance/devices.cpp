@@ -19,6 +19,27 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
+/// The driver takes the runtime's streams and events, and gives the same answers.
+void check_direct_calls() {
+  const auto record = driver_function<decltype(cudaEventRecord)>("cuEventRecord");
+  const auto is_capturing = driver_function<decltype(cudaStreamIsCapturing)>("cuStreamIsCapturing");
+  const stream own;
+  const event reached;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusInvalidated;
+  for (cudaStream_t s : {cudaStream_t{own}, cudaStreamLegacy, cudaStreamPerThread}) {
+    ok(is_capturing(s, &status));
+    CHECK(status == cudaStreamCaptureStatusNone);
+    ok(record(reached, s));
+    ok(cudaEventSynchronize(reached));
+  }
+  cudaGraph_t graph = nullptr;
+  ok(cudaStreamBeginCapture(own, cudaStreamCaptureModeRelaxed));
+  ok(is_capturing(own, &status));
+  CHECK(status == cudaStreamCaptureStatusActive);
+  ok(cudaStreamEndCapture(own, &graph));
+  ok(cudaGraphDestroy(graph));
+}
+
 void check_contexts() {
   const auto get_current = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   const auto set_current = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
@@ -112,6 +133,7 @@ NCCLPP_RANK_PROGRAM(fresh_process) {
   // Registered before CUDA starts, so it runs after CUDA has shut down.
   std::atexit([] { std::printf("at exit: %s\n", cudaGetErrorName(cudaSetDevice(0))); });
   check_contexts();
+  check_direct_calls();
   check_last_error();
   check_own_peer();
   check_identity();

@@ -44,6 +44,10 @@ void check_premultiplied(ncclComm_t comm) {
   ok(ncclAllReduce(x, x, 2, ncclFloat, op, comm, s));
   ok(ncclRedOpDestroy(op, comm));
   CHECK(x.read(s) == floats{3, 6});
+#if NCCL_VERSION_CODE >= 22400
+  // An average is a pre-multiplied sum too, and one rank has no kernel for it in fp8.
+  CHECK(ncclAllReduce(x, x, 8, ncclFloat8e4m3, ncclAvg, comm, s) == ncclInvalidArgument);
+#endif
 }
 
 void check_serialized(ncclComm_t comm) {

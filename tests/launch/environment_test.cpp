@@ -1,6 +1,7 @@
 #include "variables.hpp"
 
 #include <ncclpp/job/job.hpp>
+#include <ncclpp/job/launchers.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_exception.hpp>
@@ -36,7 +37,8 @@ const variables::table slurm_set = {
 
 nd::job_plan plan_under(const variables::table& values) {
   variables::replace(values);
-  return nd::plan_of(nc::job::from_environment());
+  const nc::job job = nc::job::from_environment();
+  return *nd::access::state(job);
 }
 
 // "Slurm 6/12 local 0 at gpu09:0"

@@ -9,6 +9,7 @@
 //     crash                          rank 1 dies before connecting, until torchrun has restarted it
 //     hold=PATH                      once connected, wait for that file and all-reduce again
 
+#include <ncclpp/job/host.hpp>
 #include <ncclpp/ncclpp.hpp>
 
 #ifdef NCCLPP_TEST_MPI
@@ -16,6 +17,7 @@
 #endif
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <map>
 #include <thread>

@@ -26,7 +26,7 @@ struct meeting {
 // A rank, played by a thread. A test changes what it will claim, and then starts it.
 struct player {
   explicit player(const nc::job& job)
-      : plan{nd::plan_of(job)},
+      : plan{*nd::access::state(job)},
         self{nd::describe_rank(plan.place, nd::text("gpu", job.rank()), 22809)} {}
 
   meeting meet() const {

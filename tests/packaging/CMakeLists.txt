@@ -21,7 +21,8 @@ function(ncclpp_add_packaging_test script case)
 endfunction()
 
 ncclpp_add_packaging_test(routes.sh build_packages FIXTURES_SETUP packages)
-foreach(case moved_prefix add_subdirectory fetch_content single_header nvcc pkg_config tarball deb)
+foreach(case moved_prefix add_subdirectory fetch_content single_header separate
+             separate_single_header nvcc pkg_config tarball deb)
   ncclpp_add_packaging_test(routes.sh ${case} FIXTURES_REQUIRED packages)
 endforeach()
 foreach(case system_layout cuda_layout conda_layout wheel_layouts nccl_root parent_target

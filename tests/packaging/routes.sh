@@ -67,6 +67,22 @@ single_header() {
   LD_LIBRARY_PATH=$(dirname "${simulator[0]}") prints "$sum" ./program
 }
 
+separate() {
+  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$PACKAGES/prefix" -DALSO=separate
+  prints "$sum" build/simulated
+  nm --demangle "$(find build/CMakeFiles/program.dir -name '*.o')" >symbols
+  grep -q 'U ncclpp::v1::detail::all_reduce' symbols || fail "the program has its own all_reduce"
+  if grep watchdog symbols; then fail "the program compiled the watchdog"; fi
+}
+
+separate_single_header() {
+  add_single_header
+  printf '#define NCCLPP_IMPLEMENTATION\n#include "ncclpp.hpp"\n' >consumer/ncclpp.cpp
+  "$CXX" -std=c++17 -DNCCLPP_SEPARATE_COMPILATION "${vendor_flags[@]}" consumer/*.cpp \
+    "${simulator[0]}" -o program
+  LD_LIBRARY_PATH=$(dirname "${simulator[0]}") prints "$sum" ./program
+}
+
 nvcc() {
   type -P nvcc >/dev/null || skip "nvcc is not installed"
   add_single_header

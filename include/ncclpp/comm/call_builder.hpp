@@ -1,32 +1,14 @@
 #pragma once
 
-#include <ncclpp/comm/group.hpp>
+#include <ncclpp/comm/call_request.hpp>
+#include <ncclpp/comm/open_group.hpp>
 #include <ncclpp/comm/reduction.hpp>
 
 #include <cstddef>
 #include <memory>
-#include <type_traits>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// The optional last argument of a call: whatever converts to a stream_ref.
-class stream_choice {
- public:
-  stream_choice() noexcept = default;
-  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
-  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
-
-  explicit operator bool() const noexcept { return given_; }
-  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
-
- private:
-  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
-
-  stream_info stream_;
-  bool given_ = false;
-};
 
 /// The stream that a call runs on: the one given, or else the communicator's own.
 inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
@@ -46,29 +28,18 @@ inline stream_info choose_stream(const comm_state& comm, const stream_choice& ch
 /// Checks one call's arguments, and then submits it. Every check only compares integers.
 class call_builder {
  public:
-  call_builder(const std::shared_ptr<comm_state>& state, call_kind kind,
-               const stream_choice& stream, call_site where)
-      : call_builder(state, kind, stream, where, name_of(kind)) {}
-
-  /// For a call that is half of `operation`.
-  call_builder(const std::shared_ptr<comm_state>& state, call_kind kind,
-               const stream_choice& stream, call_site where, const char* operation)
-      : comm(checked(state, operation, where)),
-        context(comm.link->context(operation, where)),
-        state_(state) {
+  explicit call_builder(const call_request& request)
+      : comm(checked(request.state, request.operation, request.where)),
+        context(comm.link->context(request.operation, request.where)),
+        state_(request.state) {
     if (comm.watch) comm.watch->throw_if_unusable(context);
-    call_.kind = kind;
-    call_.where = where;
-    call_.stream = choose_stream(comm, stream, context);
+    call_.kind = request.kind;
+    call_.where = request.where;
+    call_.stream = choose_stream(comm, request.stream, context);
   }
 
   comm_state& comm;
   const error_context context;
-
-  template <class B>
-  [[nodiscard]] memory_view view(B& buffer) const {
-    return view_of(buffer, context);
-  }
 
   [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm.size); }
 
@@ -140,7 +111,7 @@ class call_builder {
     if (call_.reduction == reduction_kind::premul_sum) {
       return in_group([&] { open_group::current()->add(state_, call_); });
     }
-    batch alone{&comm, {&call_, 1}};
+    batch alone{comm, {&call_, 1}};
     issue{&alone, 1, nullptr}.run();
   }
 
@@ -213,6 +184,9 @@ class call_builder {
 
   void require_fp8() const {
     require_nccl(since::fp8, comm.link->version, "reducing fp8", context);
+    if (comm.size == 1 && call_.reduction == reduction_kind::premul_sum) {
+      refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
+    }
     int major = 0;
     NCCLPP_CALL(comm.link->api, context, cudaDeviceGetAttribute, &major,
                 cudaDevAttrComputeCapabilityMajor, comm.device);
@@ -229,7 +203,7 @@ class call_builder {
     call.out_bytes = written * element_size_;
   }
 
-  const std::shared_ptr<comm_state>& state_;
+  const shared_state& state_;
   pending_call call_;
   std::size_t lanes_ = 1;
   std::size_t element_size_ = 1;

@@ -3,6 +3,7 @@
 /// \file
 /// Communicators made from another: split and shrink.
 
+#include <ncclpp/comm/color.hpp>
 #include <ncclpp/comm/connect_state.hpp>
 
 #include <algorithm>
@@ -12,10 +13,6 @@
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// The colour of a rank that takes part in a split and joins no child.
-inline constexpr int no_color = NCCL_SPLIT_NOCOLOR;
-
 namespace detail {
 
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
@@ -53,9 +50,8 @@ struct child_slot {
 
 /// `derive` makes NCCL's call, and fills in the slot's handle and tag.
 template <class Derive>
-std::shared_ptr<comm_state> derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
-                                         const options& chosen, const error_context& context,
-                                         Derive derive) {
+shared_state derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
+                          const options& chosen, const error_context& context, Derive derive) {
   const monitor& watch = *parent.watch;
   opening open{context};
   watch.throw_if_unusable(context);
@@ -99,8 +95,8 @@ inline void check_color(int color, const error_context& context) {
 }
 
 /// Null for no_color.
-inline std::shared_ptr<comm_state> split_state(comm_state& parent, int color, int key,
-                                               const options& chosen, call_site where) {
+inline shared_state split_state(comm_state& parent, int color, int key, const options& chosen,
+                                call_site where) {
   const error_context context = parent.link->context("split", where);
   check_color(color, context);
   const int joined = color == no_color ? spare_color : color;
@@ -120,9 +116,8 @@ inline std::shared_ptr<comm_state> split_state(comm_state& parent, int color, in
   return nullptr;
 }
 
-inline std::shared_ptr<comm_state> shrink_state(const std::shared_ptr<comm_state>& state,
-                                                std::vector<int> excluded, const options& chosen,
-                                                call_site where) {
+inline shared_state shrink_state(const shared_state& state, std::vector<int> excluded,
+                                 const options& chosen, call_site where) {
   comm_state& parent = *state;
   const error_context context = parent.link->context("shrink", where);
   require_nccl(since::shrink, parent.link->version, "shrink", context);

@@ -1,12 +1,14 @@
 #pragma once
 
-#include <ncclpp/watch/monitor.hpp>
+#include <ncclpp/comm/shared_state.hpp>
+#include <ncclpp/watch/wait.hpp>
 
 #include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -33,12 +35,27 @@ struct comm_state {
   [[nodiscard]] std::atomic<milliseconds>& timeout() noexcept {
     return watch ? watch->limits.timeout : borrowed_timeout;
   }
+
+  /// For `only` or, on an owner, for all that it has enqueued if that is null.
+  void wait(const stream_info* only, std::optional<milliseconds> limit,
+            const error_context& context) const {
+    if (watch) return detail::wait(*watch, only, limit, context);
+    wait_unwatched(*link, *only, limit.value_or(borrowed_timeout), context);
+  }
 };
 
-inline comm_state& checked(const std::shared_ptr<comm_state>& state, const char* operation,
-                           call_site where) {
+inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
   if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
   return *state;
+}
+
+/// The monitor, for what a borrowed handle cannot do.
+inline monitor& owned(const shared_state& state, const char* operation, call_site where) {
+  const comm_state& comm = checked(state, operation, where);
+  const error_context context = comm.link->context(operation, where);
+  if (!comm.watch) refuse(context, "this needs an owning communicator, and the handle is borrowed");
+  if (in_forked_child()) comm.watch->throw_if_unusable(context);
+  return *comm.watch;
 }
 
 }  // namespace detail

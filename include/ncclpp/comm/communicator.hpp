@@ -1,8 +1,10 @@
 #pragma once
 
-#include <ncclpp/comm/child_state.hpp>
+#include <ncclpp/comm/color.hpp>
 #include <ncclpp/comm/communicator_ref.hpp>
+#include <ncclpp/comm/unique_id.hpp>
 #include <ncclpp/core/result.hpp>
+#include <ncclpp/watch/options.hpp>
 
 #include <exception>
 #include <memory>
@@ -10,6 +12,22 @@
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state open_rank(const api_table& api, const unique_id& id, int rank, int size, device on,
+                       const options& settings, call_site where);
+shared_state adopt_state(const api_table& api, ncclComm_t handle, const options& settings,
+                         call_site where);
+void dispose(shared_state state, bool unwinding) noexcept;
+void close_state(const comm_state& comm, call_site where);
+void let_go_of_handle(const comm_state& comm, call_site where);
+/// With the parent's options if `settings` is null.
+shared_state split_off(const shared_state& parent, int color, int key, const options* settings,
+                       call_site where);
+shared_state shrink_off(const shared_state& parent, std::vector<int> excluded, call_site where);
+const std::vector<int>& previous_ranks_of(const shared_state& state, call_site where);
+
+}  // namespace detail
 
 /// Owns one rank of a communicator, with a stream, a deadline on every call and a flight recorder.
 /// Move-only. Its calls are those of the classes in `members`.
@@ -25,9 +43,7 @@ class basic_communicator : public members::registering {
   /// NCCL. Throws timeout_error, a usage_error, nccl_error, cuda_error and unsupported_error.
   basic_communicator(const unique_id& id, int rank, int size, ncclpp::device on,
                      const options& settings = {}, call_site where = call_site::current())
-      : registering(detail::open_state(
-            detail::api_of<Api>,
-            {id, rank, size, on, settings, nullptr, {}, {"communicator", where}})) {}
+      : registering(detail::open_rank(detail::api_of<Api>, id, rank, size, on, settings, where)) {}
 
   /// The same, but returns the error instead of throwing it.
   static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
@@ -42,15 +58,7 @@ class basic_communicator : public members::registering {
   /// nccl_error the handle is still the caller's; after any other it has been aborted.
   [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
                                                 call_site where = call_site::current()) {
-    const error_context context{"communicator::adopt", where};
-    detail::opening open{context};
-    detail::check_options(settings, context);
-    const auto link =
-        detail::connect_to(detail::api_of<Api>, handle, settings.connect_timeout, context);
-    if (settings.blocking == false) link->nonblocking = true;
-    auto state = open.add(link, settings, nullptr, {});
-    open.finish();
-    return basic_communicator{std::move(state)};
+    return basic_communicator{detail::adopt_state(detail::api_of<Api>, handle, settings, where)};
   }
 
   /// \cond
@@ -61,10 +69,7 @@ class basic_communicator : public members::registering {
     return *this;
   }
   ~basic_communicator() {
-    if (state_ && !detail::in_forked_child() && !state_->watch->teardown_begun) {
-      detail::dispose_together({state_->watch}, std::uncaught_exceptions() > exceptions_);
-    }
-    detail::drop_when_unused(state_);
+    detail::dispose(std::move(state_), std::uncaught_exceptions() > exceptions_);
   }
   /// \endcond
 
@@ -79,25 +84,15 @@ class basic_communicator : public members::registering {
   /// failure if it has one. If NCCL or the driver will not return, it logs what it abandons and
   /// goes on within five seconds. Does nothing the second time. Not in a group or capture.
   void close(call_site where = call_site::current()) {
-    if (state_) detail::close_together({state_->watch}, where);
+    if (state_) detail::close_state(*state_, where);
   }
 
   /// Finishes outstanding work, and gives the handle up to the caller, who must destroy it. Its
   /// registrations and graphs end. Throws its failure, and then gives up nothing.
   [[nodiscard]] ncclComm_t release(call_site where = call_site::current()) {
     ncclComm_t handle = native(where);
-    const std::shared_ptr<detail::monitor> watch = state_->watch;
-    const error_context context = watch->link.context("release", where);
-    detail::refuse_inside_group(context);
-    if (!detail::begin_teardown(watch, where, /*keep_handle=*/true)) {
-      watch->throw_if_unusable(context);
-    }
-    detail::await_teardown({watch});
-    // The wait above may have left the teardown's thread still using the handle.
-    const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
-    watch->throw_if_failed();
-    if (!done) detail::refuse<timeout_error>(context, "NCCL or the driver has not returned");
-    detail::drop_when_unused(state_);
+    detail::let_go_of_handle(*state_, where);
+    detail::drop_when_unused(std::move(state_));
     return handle;
   }
 
@@ -107,14 +102,13 @@ class basic_communicator : public members::registering {
   /// basic_team::split.
   [[nodiscard]] basic_communicator split(int color, int key = 0,
                                          call_site where = call_site::current()) const {
-    return split(color, key, current_options("split", where), where);
+    return basic_communicator{detail::split_off(state_, color, key, nullptr, where)};
   }
 
   /// The same, with other options. The child is blocking if this one is.
   [[nodiscard]] basic_communicator split(int color, int key, const options& settings,
                                          call_site where = call_site::current()) const {
-    return basic_communicator{
-        detail::split_state(detail::checked(state_, "split", where), color, key, settings, where)};
+    return basic_communicator{detail::split_off(state_, color, key, &settings, where)};
   }
 
   /// For a planned change: gives the ranks that stay, which all call this, a communicator without
@@ -122,25 +116,20 @@ class basic_communicator : public members::registering {
   /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.
   [[nodiscard]] basic_communicator shrink(std::vector<int> excluded,
                                           call_site where = call_site::current()) const {
-    const options settings = current_options("shrink", where);
-    return basic_communicator{detail::shrink_state(state_, std::move(excluded), settings, where)};
+    return basic_communicator{detail::shrink_off(state_, std::move(excluded), where)};
   }
 
   /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
   [[nodiscard]] const std::vector<int>& previous_ranks(
       call_site where = call_site::current()) const {
-    return detail::checked(state_, "previous_ranks", where).previous_ranks;
+    return detail::previous_ranks_of(state_, where);
   }
 
  private:
   friend detail::access;
 
-  explicit basic_communicator(std::shared_ptr<detail::comm_state> state) noexcept
+  explicit basic_communicator(detail::shared_state state) noexcept
       : registering(std::move(state)) {}
-
-  [[nodiscard]] options current_options(const char* operation, call_site where) const {
-    return owned(operation, where).current_settings();
-  }
 
   int exceptions_ = std::uncaught_exceptions();
 };
@@ -149,3 +138,7 @@ class basic_communicator : public members::registering {
 using communicator = basic_communicator<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/comm/communicator.ipp>
+#endif

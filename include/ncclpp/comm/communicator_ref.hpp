@@ -1,12 +1,17 @@
 #pragma once
 
-#include <ncclpp/comm/connect_state.hpp>
+#include <ncclpp/comm/group.hpp>
 #include <ncclpp/comm/registration.hpp>
 
 #include <memory>
 #include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site where);
+
+}  // namespace detail
 
 /// A communicator that somebody else owns. Cheap to copy.
 ///
@@ -18,18 +23,13 @@ class basic_communicator_ref : public members::registering {
  public:
   /// Borrows `handle`, which must outlive this and its copies. Throws usage_error if it is null,
   /// and nccl_error if it has failed.
-  explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current()) {
-    const error_context context{"communicator_ref", where};
-    detail::check_timeout_variables(context);
-    state_ = std::make_shared<detail::comm_state>(detail::connect_to(
-        detail::api_of<Api>, handle, detail::default_timeout("NCCLPP_CONNECT_TIMEOUT"), context));
-    state_->borrowed_timeout = detail::default_timeout("NCCLPP_TIMEOUT");
-  }
+  explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current())
+      : registering(detail::borrow_state(detail::api_of<Api>, handle, where)) {}
 
  private:
   friend detail::access;
 
-  explicit basic_communicator_ref(std::shared_ptr<detail::comm_state> state) noexcept
+  explicit basic_communicator_ref(detail::shared_state state) noexcept
       : registering(std::move(state)) {}
 };
 
@@ -37,3 +37,7 @@ class basic_communicator_ref : public members::registering {
 using communicator_ref = basic_communicator_ref<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/comm/communicator_ref.ipp>
+#endif

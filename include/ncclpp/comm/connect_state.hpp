@@ -89,8 +89,8 @@ class opening {
   }
 
   /// Takes over the handle in `link`, if it has one, unless this throws.
-  std::shared_ptr<comm_state> add(const std::shared_ptr<connection>& link, const options& chosen,
-                                  std::shared_ptr<peer_channel> channel, kinship kin) {
+  shared_state add(const std::shared_ptr<connection>& link, const options& chosen,
+                   std::shared_ptr<peer_channel> channel, kinship kin) {
     auto state = std::make_shared<comm_state>(link);
     state->watch = std::make_shared<monitor>(link, chosen, std::move(channel), std::move(kin));
     if (link->handle != nullptr) state->watch->handle_known.open();
@@ -107,7 +107,7 @@ class opening {
   }
 
   /// Adds a rank that has yet to join its communicator.
-  std::shared_ptr<comm_state> add(const api_table& api, const comm_spec& spec, kinship kin) {
+  shared_state add(const api_table& api, const comm_spec& spec, kinship kin) {
     check_options(spec.options, context_);
     if (spec.size < 1 || spec.rank < 0 || spec.rank >= spec.size) {
       refuse<rank_error>(context_, "there is no rank ", spec.rank, " among ", spec.size);
@@ -161,6 +161,7 @@ class opening {
     state.watch->calls.know(info_of(*state.stream));
     (void)link.scratch(0, context);
     state.watch->events.reserve(1, context);
+    link.direct.learn(link.api, link.device);
     if (link.handle != nullptr) return ncclSuccess;
 
     // In a group NCCL gives the handle first and blocks later, so that an abort can reach it.
@@ -194,14 +195,14 @@ class opening {
 
   error_context context_;
   unique_id id_;
-  std::vector<std::shared_ptr<comm_state>> states_;
+  std::vector<shared_state> states_;
   monitor_list monitors_;
 };
 
 /// Joins a communicator. Throws what went wrong, with nothing left behind.
-inline std::shared_ptr<comm_state> open_state(const api_table& api, const comm_spec& spec) {
+inline shared_state open_state(const api_table& api, const comm_spec& spec) {
   opening open{spec.context};
-  std::shared_ptr<comm_state> state = open.add(api, spec, {});
+  shared_state state = open.add(api, spec, {});
   open.finish();
   return state;
 }

@@ -69,7 +69,8 @@ inline ncclResult_t call_nccl(const connection& link, const pending_call& c,
   const bool pairs = c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
   if (c.composite || (c.count == 0 && !pairs)) return ncclSuccess;
   if (c.reduction == reduction_kind::premul_sum) return call_nccl_scaled(link, c, on);
-  return call_nccl(link, c, static_cast<ncclRedOp_t>(c.reduction), on);
+  // With one rank every reduction is a copy, and NCCL fails an average of fp8.
+  return call_nccl(link, c, link.size == 1 ? ncclSum : static_cast<ncclRedOp_t>(c.reduction), on);
 }
 
 /// NCCL's group on this thread. It is ended whatever happens: left open, it would swallow every

@@ -5,17 +5,12 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void send(call_builder& call, const memory_view& in, int peer) {
-  call.with_rank(peer, "peer");
-  call.reads(in);
-  call.submit(in.data, nullptr, in.size, 0);
-}
+void send(const call_request& request, const memory_view& in, int peer);
 
-inline void recv(call_builder& call, const memory_view& out, int peer) {
-  call.with_rank(peer, "peer");
-  call.writes(out);
-  call.submit(nullptr, out.data, out.size, out.size);
-}
+void recv(const call_request& request, const memory_view& out, int peer);
+
+void send_recv(const call_request& request, const memory_view& in, int to, const memory_view& out,
+               int from);
 
 }  // namespace detail
 
@@ -31,7 +26,7 @@ class point_to_point : public uneven {
   void send(In&& in, int peer, const detail::stream_choice& stream = {},
             call_site where = call_site::current()) const {
     detail::check_input<In>();
-    detail::call_builder call{state_, call_kind::send, stream, where};
+    const detail::call_request call{state_, call_kind::send, stream, where};
     detail::send(call, call.view(in), peer);
   }
 
@@ -40,7 +35,7 @@ class point_to_point : public uneven {
   void recv(Out&& out, int peer, const detail::stream_choice& stream = {},
             call_site where = call_site::current()) const {
     detail::check_output<Out>();
-    detail::call_builder call{state_, call_kind::recv, stream, where};
+    const detail::call_request call{state_, call_kind::recv, stream, where};
     detail::recv(call, call.view(out), peer);
   }
 
@@ -49,15 +44,8 @@ class point_to_point : public uneven {
   void send_recv(In&& in, int to, Out&& out, int from, const detail::stream_choice& stream = {},
                  call_site where = call_site::current()) const {
     detail::check_input_and_output<In, Out>();
-    detail::call_builder sending{state_, call_kind::send, stream, where, "send_recv"};
-    detail::call_builder receiving{state_, call_kind::recv, stream, where, "send_recv"};
-    const detail::memory_view sent = sending.view(in);
-    const detail::memory_view received = sending.view(out);
-    sending.apart(sent, received);
-    sending.in_group([&] {
-      detail::send(sending, sent, to);
-      detail::recv(receiving, received, from);
-    });
+    const detail::call_request call{state_, call_kind::send, stream, where, "send_recv"};
+    detail::send_recv(call, call.view(in), to, call.view(out), from);
   }
 
  protected:
@@ -66,3 +54,7 @@ class point_to_point : public uneven {
 
 }  // namespace members
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/comm/point_to_point.ipp>
+#endif

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <ncclpp/core/factor.hpp>
 #include <ncclpp/core/reduction_kind.hpp>
 #include <ncclpp/cuda/device_span.hpp>
-#include <ncclpp/watch/pending_call.hpp>
 
 #include <cstring>
 #include <type_traits>

@@ -1,52 +1,33 @@
 #pragma once
 
 #include <ncclpp/comm/communicator.hpp>
-#include <ncclpp/watch/team_channel.hpp>
+#include <ncclpp/core/function_ref.hpp>
 
 #include <algorithm>
-#include <deque>
 #include <exception>
-#include <map>
-#include <memory>
-#include <mutex>
 #include <optional>
-#include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void check_team_devices(const cuda_table& cuda, const device_list& devices,
-                               const error_context& context) {
-  if (devices.empty()) refuse(context, "a team needs at least one GPU");
-  const bool may_share = nccl_switch("NCCL_MULTI_RANK_GPU_ENABLE").value_or(false);
-  for (auto one = devices.begin(); one != devices.end(); ++one) {
-    check_device(cuda, one->index(), context);
-    if (may_share || std::find(devices.begin(), one, *one) == one) continue;
-    refuse(context, "duplicate GPU: GPU ", one->index(),
-           " is in the list twice. Give each rank its "
-           "own, or from NCCL 2.30.3 on set NCCL_MULTI_RANK_GPU_ENABLE=1");
-  }
-}
+/// By rank. Null for a member that was moved out.
+using team_states = std::vector<shared_state>;
 
-/// Starts every member's wait before it blocks in any, so that all are under their deadline.
-inline void wait_together(const monitor_list& members, std::optional<milliseconds> limit,
-                          call_site where) {
-  if (limit) check_timeout(*limit, {"wait", where});
-  std::deque<wait_in_progress> waits;
-  try {
-    for (const auto& m : members) {
-      waits.emplace_back(*m, nullptr, limit, m->link.context("wait", where));
-    }
-  } catch (const error&) {
-    throw_first_cause(members);
-    throw;
-  }
-  for (wait_in_progress& wait : waits) wait.await();
-  throw_first_cause(members);
-}
+team_states open_team(const api_table& api, const device_list& devices, const options& settings,
+                      call_site where);
+/// Refuses a team unless all its members are there, and open.
+void require_whole(const team_states& team, const error_context& context);
+void wait_team(const team_states& team, std::optional<milliseconds> limit, call_site where);
+void check_team(const team_states& team, call_site where);
+void abort_team(const team_states& team, call_site where);
+void close_team(const team_states& team, call_site where);
+void dispose_team(const team_states& team, bool unwinding) noexcept;
+void run_team(const team_states& team, function_ref<std::size_t> body, call_site where);
+/// The children, in the order of their colours.
+std::vector<team_states> split_team(const team_states& team, const std::vector<int>& colors,
+                                    call_site where);
 
 }  // namespace detail
 
@@ -72,37 +53,8 @@ class basic_team {
   /// is no driver or GPU, usage_error for a GPU that does not exist or is there twice, nccl_error,
   /// timeout_error and unsupported_error.
   explicit basic_team(const device_list& devices, const options& settings = {},
-                      call_site where = call_site::current()) {
-    const error_context context{"team", where};
-    detail::opening open{context};
-    detail::check_options(settings, context);
-    detail::check_team_devices(detail::cuda_of<Api>, devices, context);
-    std::vector<std::string> bus_ids;
-    for (const device on : devices) bus_ids.push_back(on.bus_id<Api>(where));
-    const unique_id id = unique_id::generate<Api>(where);
-    const auto channels = detail::make_team_channels(bus_ids, settings);
-    const auto alarm = std::make_shared<detail::failure_alarm>();
-
-    std::vector<std::shared_ptr<detail::comm_state>> states;
-    for (std::size_t i = 0; i < devices.size(); ++i) {
-      detail::kinship kin;
-      kin.alarm = alarm;
-      const detail::comm_spec spec{id,
-                                   static_cast<int>(i),
-                                   static_cast<int>(devices.size()),
-                                   devices[i],
-                                   settings,
-                                   channels[i],
-                                   {},
-                                   context};
-      states.push_back(open.add(detail::api_of<Api>, spec, kin));
-    }
-    members_.reserve(states.size());
-    open.finish();
-    for (auto& state : states) {
-      members_.push_back(detail::access::construct<value_type>(std::move(state)));
-    }
-  }
+                      call_site where = call_site::current())
+      : basic_team(detail::open_team(detail::api_of<Api>, devices, settings, where)) {}
 
   /// A team of every GPU, or the error instead of an exception.
   static result<basic_team> try_create(const options& settings = {},
@@ -123,10 +75,7 @@ class basic_team {
     members_.swap(taken.members_);
     return *this;
   }
-  ~basic_team() {
-    if (detail::in_forked_child()) return;
-    detail::dispose_together(monitors(), std::uncaught_exceptions() > exceptions_);
-  }
+  ~basic_team() { detail::dispose_team(states(), std::uncaught_exceptions() > exceptions_); }
   /// \endcond
 
   /// @{
@@ -151,13 +100,13 @@ class basic_team {
   /// As for one communicator, on every member.
   /// Where several have failed, the error is that of the one who failed first.
   void wait(call_site where = call_site::current()) const {
-    detail::wait_together(monitors("wait", where), std::nullopt, where);
+    detail::wait_team(states(), std::nullopt, where);
   }
   void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
-    detail::wait_together(monitors("wait", where), timeout, where);
+    detail::wait_team(states(), timeout, where);
   }
   void check(call_site where = call_site::current()) const {
-    detail::throw_first_cause(monitors("check", where));
+    detail::check_team(states(), where);
     for (const value_type& member : members_) member.check(where);
   }
   [[nodiscard]] bool failed() const noexcept {
@@ -165,14 +114,11 @@ class basic_team {
   }
   void set_timeout(std::chrono::milliseconds timeout,
                    call_site where = call_site::current()) const {
-    (void)monitors("set_timeout", where);
+    detail::require_whole(states(), {"set_timeout", where});
     for (const value_type& member : members_) member.set_timeout(timeout, where);
   }
-  void abort(call_site where = call_site::current()) const {
-    if (detail::in_forked_child()) return;
-    detail::abort_together(monitors(), detail::text("was aborted at ", where), false, where);
-  }
-  void close(call_site where = call_site::current()) { detail::close_together(monitors(), where); }
+  void abort(call_site where = call_site::current()) const { detail::abort_team(states(), where); }
+  void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
   /// @}
 
   /// Calls `body(member)` for every member at once, each on a thread with its GPU current, and
@@ -180,33 +126,8 @@ class basic_team {
   /// If one throws, the team is aborted so that the others return, and that exception is rethrown.
   template <class Body>
   void run(const Body& body, call_site where = call_site::current()) {
-    const detail::monitor_list all = monitors("run", where);
-    detail::refuse_inside_group({"run", where});
-    std::mutex mutex;
-    std::exception_ptr first;
-    const auto note_exception = [&](std::size_t rank) {
-      const std::lock_guard lock{mutex};
-      if (first) return;
-      first = std::current_exception();
-      detail::abort_together({all[rank]}, "was unwound by an exception", true, where);
-    };
-    std::vector<std::thread> threads;
-    try {
-      for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-        threads.emplace_back([&, rank] {
-          try {
-            const basic_device_guard<Api> guard{members_[rank].device(), where};
-            body(members_[rank]);
-          } catch (...) {
-            note_exception(rank);
-          }
-        });
-      }
-    } catch (...) {
-      note_exception(threads.size());
-    }
-    for (std::thread& thread : threads) thread.join();
-    if (first) std::rethrow_exception(first);
+    detail::run_team(
+        states(), [&](std::size_t rank) { body(members_[rank]); }, where);
   }
 
   /// Makes a team of the members of each colour, in the order of the colours. `color_of(rank)` may
@@ -215,56 +136,33 @@ class basic_team {
   [[nodiscard]] std::vector<basic_team> split(const ColorOf& color_of,
                                               call_site where = call_site::current()) {
     std::vector<int> colors;
-    for (int rank = 0; rank < size(); ++rank) {
-      colors.push_back(color_of(rank));
-      detail::check_color(colors.back(), {"split", where, rank});
-    }
-    basic_team children{std::vector<value_type>(members_.size())};
-    run(
-        [&](value_type& member) {
-          const auto rank = static_cast<std::size_t>(member.rank());
-          children.members_[rank] = member.split(colors[rank], 0, where);
-        },
-        where);
-
-    std::map<int, std::vector<value_type>> by_color;
-    for (std::size_t rank = 0; rank < colors.size(); ++rank) {
-      if (colors[rank] == no_color) continue;
-      by_color[colors[rank]].push_back(std::move(children.members_[rank]));
-    }
+    for (int rank = 0; rank < size(); ++rank) colors.push_back(color_of(rank));
+    std::vector<detail::team_states> children = detail::split_team(states(), colors, where);
     std::vector<basic_team> teams;
-    teams.reserve(by_color.size());
-    for (auto& colored : by_color) teams.push_back(basic_team{std::move(colored.second)});
+    teams.reserve(children.size());
+    for (detail::team_states& child : children) teams.push_back(basic_team{std::move(child)});
     return teams;
   }
 
  private:
-  template <class Members,
-            std::enable_if_t<std::is_same_v<Members, std::vector<value_type>>, int> = 0>
-  explicit basic_team(Members&& members) noexcept : members_(std::forward<Members>(members)) {}
+  template <class States, std::enable_if_t<std::is_same_v<States, detail::team_states>, int> = 0>
+  explicit basic_team(States&& states) {
+    members_.reserve(states.size());
+    for (detail::shared_state& state : states) {
+      members_.push_back(detail::access::construct<value_type>(std::move(state)));
+    }
+  }
 
   [[nodiscard]] std::size_t checked_rank(long long rank) const {
     if (rank >= 0 && rank < size()) return static_cast<std::size_t>(rank);
     detail::refuse<rank_error>({"team"}, "there is no rank ", rank, " among ", size());
   }
 
-  /// Of the members that have not been moved out.
-  [[nodiscard]] detail::monitor_list monitors() const {
-    detail::monitor_list all;
+  [[nodiscard]] detail::team_states states() const {
+    detail::team_states all;
     all.reserve(members_.size());
-    for (const value_type& member : members_) {
-      if (const auto& state = detail::access::state(member)) all.push_back(state->watch);
-    }
+    for (const value_type& member : members_) all.push_back(detail::access::state(member));
     return all;
-  }
-
-  /// Of all members, which must be there and open.
-  [[nodiscard]] detail::monitor_list monitors(const char* operation, call_site where) const {
-    const auto is_open = [](const value_type& member) { return static_cast<bool>(member); };
-    if (members_.empty() || !std::all_of(begin(), end(), is_open)) {
-      detail::refuse({operation, where}, "the team, or a member, was moved from or closed");
-    }
-    return monitors();
   }
 
   std::vector<value_type> members_;
@@ -275,3 +173,7 @@ class basic_team {
 using team = basic_team<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/comm/team.ipp>
+#endif

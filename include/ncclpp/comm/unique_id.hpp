@@ -5,6 +5,16 @@
 #include <cstring>
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclUniqueId generate_id(const nccl_table& nccl, const error_context& context) {
+  open_nccl(nccl, context);
+  ncclUniqueId made{};
+  NCCLPP_CALL(nccl, context, ncclGetUniqueId, &made);
+  return made;
+}
+
+}  // namespace detail
 
 /// What the ranks of one communicator find each other by. Trivially copyable: one rank generates it
 /// and sends its bytes to the others. It can be used once, and its maker must live until then.
@@ -18,11 +28,7 @@ class unique_id {
   /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
   template <class Api = linked_api>
   [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
-    const error_context context{"unique_id::generate", where};
-    detail::open_nccl(detail::api_of<Api>, context);
-    unique_id made;
-    NCCLPP_CALL(detail::api_of<Api>, context, ncclGetUniqueId, &made.id_);
-    return made;
+    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
   }
 
   /// NCCL's own.

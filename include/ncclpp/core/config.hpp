@@ -21,5 +21,17 @@
 // Marks what all shared libraries of a process must agree on, even under -fvisibility=hidden.
 #define NCCLPP_SHARED __attribute__((visibility("default")))
 
-// Keeps the code that builds a message out of the call path.
+// Each x.ipp holds the function bodies of its x.hpp. By default they are inline, and in every file.
+// With NCCLPP_SEPARATE_COMPILATION they are only in the one that defines NCCLPP_IMPLEMENTATION.
+#if defined(NCCLPP_IMPLEMENTATION)
+#define NCCLPP_DEFINITIONS 1
+#define NCCLPP_INLINE
+#elif defined(NCCLPP_SEPARATE_COMPILATION)
+#define NCCLPP_DEFINITIONS 0
+#else
+#define NCCLPP_DEFINITIONS 1
+#define NCCLPP_INLINE inline
+#endif
+
+// Keeps what is seldom needed, such as building a message, out of the call path.
 #define NCCLPP_COLD __attribute__((cold))

@@ -4,8 +4,11 @@
 /// An aborted collective leaves garbage behind a stream that reports success. This is how streams
 /// and buffers, which know nothing of communicators, learn that they carry such work.
 
+#include <ncclpp/core/byte_range.hpp>
 #include <ncclpp/core/fault.hpp>
 #include <ncclpp/core/open_scopes.hpp>
+#include <ncclpp/core/stream_id.hpp>
+#include <ncclpp/core/threads.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -17,23 +20,6 @@
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// CUDA's id of a stream. Unlike a handle, it is never reused.
-using stream_id = unsigned long long;
-inline constexpr stream_id unknown_stream = ~stream_id{0};
-
-struct byte_range {
-  std::uintptr_t begin = 0;
-  std::uintptr_t end = 0;
-
-  byte_range() = default;
-  byte_range(const void* data, std::size_t bytes) noexcept
-      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
-
-  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
-    return (std::max)(begin, other.begin) < (std::min)(end, other.end);
-  }
-};
 
 /// How long a failure handler may take.
 inline constexpr milliseconds handler_limit{2000};

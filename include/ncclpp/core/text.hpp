@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -11,54 +12,48 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void append(std::string& out, std::string_view piece) { out += piece; }
+/// One part of a message. It refers to a string, and is not for keeping.
+class piece {
+ public:
+  piece(std::string_view words) noexcept : words_(words) {}
+  piece(const std::string& words) noexcept : words_(words) {}
+  piece(const char* words) noexcept : words_(words) {}
+  piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
+  piece(std::chrono::milliseconds span) noexcept : piece(kind::span, span.count()) {}
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  piece(Integer number) noexcept
+      : piece(std::is_same_v<Integer, char> ? kind::letter
+              : std::is_signed_v<Integer>   ? kind::integer
+                                            : kind::natural,
+              static_cast<std::int64_t>(number)) {}
 
-template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-void append(std::string& out, Integer piece) {
-  if constexpr (std::is_same_v<Integer, char>) {
-    out += piece;
-  } else {
-    out += std::to_string(piece);
-  }
-}
+  void append_to(std::string& out) const;
 
-/// "train.cpp:637"
-inline void append(std::string& out, call_site where) {
-  const std::string_view path = where.file;
-  out += path.substr(path.rfind('/') + 1);
-  out += ':';
-  out += std::to_string(where.line);
-}
+ private:
+  enum class kind : std::uint8_t { words, letter, integer, natural, site, span };
 
-/// "250 ms", "1.5 s", "10 min". Built from integers, so the locale has no say.
-inline void append(std::string& out, std::chrono::milliseconds span) {
-  const std::int64_t ms = span.count();
-  if (ms < 1000) {
-    out += std::to_string(ms) + " ms";
-    return;
-  }
-  const bool minutes = ms >= 120'000;
-  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
-  out += std::to_string(tenths / 10);
-  if (tenths % 10 != 0) out += '.' + std::to_string(tenths % 10);
-  out += minutes ? " min" : " s";
-}
+  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
+      : words_(words), number_(number), kind_(what) {}
+
+  std::string_view words_;
+  std::int64_t number_ = 0;
+  kind kind_ = kind::words;
+};
+
+NCCLPP_COLD std::string join(std::initializer_list<piece> pieces);
 
 /// Joins strings, integers, call sites and milliseconds into a message.
 template <class... Pieces>
 NCCLPP_COLD std::string text(const Pieces&... pieces) {
-  std::string out;
-  (append(out, pieces), ...);
-  return out;
+  return join({piece{pieces}...});
 }
 
 /// `raw` without the white space around it.
-inline std::string_view trimmed(std::string_view raw) noexcept {
-  constexpr std::string_view space = " \t\r\n";
-  const auto first = raw.find_first_not_of(space);
-  if (first == std::string_view::npos) return {};
-  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
-}
+std::string_view trimmed(std::string_view raw) noexcept;
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/core/text.ipp>
+#endif

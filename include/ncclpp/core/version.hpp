@@ -24,33 +24,13 @@ inline constexpr int windows = 22700;
 inline constexpr int all_to_all = 22800;  // also gather and scatter
 }  // namespace since
 
-inline void require_nccl(int needed, int found, std::string_view feature,
-                         const error_context& context) {
-  if (found >= needed) return;
-  refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
-                            " or later, and found ", nccl_version_text(found));
-}
+void require_nccl(int needed, int found, std::string_view feature, const error_context& context);
 
 /// The version of the NCCL in use. Whatever needs NCCL starts here.
-inline int open_nccl(const nccl_table& nccl, const error_context& context) {
-  if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
-  int version = 0;
-  NCCLPP_CALL(nccl, context, ncclGetVersion, &version);
-  require_nccl(since::supported, version, "ncclpp", context);
-  return version;
-}
+int open_nccl(const nccl_table& nccl, const error_context& context);
 
 /// What a failed init ends with.
-NCCLPP_COLD inline std::string versions_in_use(const api_table& api, int nccl_version) {
-  int runtime = 0;
-  int driver = 0;
-  succeeded(api, api.cudaRuntimeGetVersion(&runtime));
-  succeeded(api, api.cudaDriverGetVersion(&driver));
-  return text("In use: NCCL ", nccl_version_text(nccl_version), " (built with ",
-              nccl_version_text(NCCL_VERSION_CODE), "), CUDA runtime ", cuda_version_text(runtime),
-              ", a driver for CUDA ", cuda_version_text(driver),
-              ". Run ncclpp-doctor to check this node.");
-}
+NCCLPP_COLD std::string versions_in_use(const api_table& api, int nccl_version);
 
 }  // namespace detail
 
@@ -62,3 +42,7 @@ template <class Api = linked_api>
 }
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/core/version.ipp>
+#endif

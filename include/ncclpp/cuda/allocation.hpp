@@ -1,11 +1,9 @@
 #pragma once
 
-#include <ncclpp/core/version.hpp>
-#include <ncclpp/core/work_registry.hpp>
 #include <ncclpp/cuda/stream.hpp>
 
 #include <cstddef>
-#include <exception>
+#include <cstdint>
 #include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -19,32 +17,6 @@ enum class memory_kind : std::uint8_t {
 
 namespace detail {
 
-/// Frees memory as release_when_unused does. Freeing waits for the GPU, so an exception on its way
-/// to the handler that would abort a stuck collective leaves the freeing to the watchdog.
-template <class Free>
-void free_when_unused(int device, byte_range memory, Free free) noexcept {
-  release_when_unused([device, memory, free] {
-    const auto release = [memory, free] {
-      free();
-      failures().forget(memory);
-    };
-    try {
-      if (std::uncaught_exceptions() > 0 && outstanding_work().park(device, release)) return;
-    } catch (const std::bad_alloc&) {
-      // Wait after all.
-    }
-    release();
-  });
-}
-
-/// Waits as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a capture on
-/// any thread, in any mode.
-inline void wait_for_gpu(const cuda_table& cuda) noexcept {
-  void* token = nullptr;
-  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
-  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
-}
-
 /// Device memory, and how to free it.
 struct allocation {
   void* data = nullptr;
@@ -55,98 +27,31 @@ struct allocation {
   std::shared_ptr<owned_stream> keeps_stream = {};
   bool captured = false;  ///< It is a node of a graph, as its freeing must be.
 
-  cudaError_t free_now(const api_table& api) const noexcept {
-    const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
-    if (ordered) return api.cudaFreeAsync(data, stream);
-    // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) wait_for_gpu(api);
-    if (kind != memory_kind::nccl) return api.cudaFree(data);
-    (void)api.ncclMemFree(data);
-    return cudaSuccess;
-  }
+  cudaError_t free_now(const api_table& api) const noexcept;
 
-  void free(const api_table& api) noexcept {
-    if (data != nullptr && !in_forked_child()) {
-      const auto release = [&api, self = *this] {
-        release_on(api, self.device, [&] { return self.free_now(api); });
-      };
-      if (captured && thread_scopes.group == nullptr) {
-        release();
-      } else {
-        free_when_unused(device, {data, bytes}, release);
-      }
-    }
-    drop_when_unused(keeps_stream);
-    *this = {};
-  }
+  void free(const api_table& api) noexcept;
 };
 
-[[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
-                                                       std::size_t bytes,
-                                                       const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
-}
-
 /// Memory that is ready on every stream, filled from `host` unless that is null.
-inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
-                           const void* host, const error_context& context) {
-  const device_scope scope{api, on, context};
-  allocation made{nullptr, bytes, on.index(), kind};
-  if (bytes == 0) return made;
-  watch_for_fork();
-  const relaxed_capture relaxed{api};
-  // A stream of its own neither waits for the program's work nor joins its capture.
-  const bool needs_stream = host != nullptr || kind == memory_kind::pool;
-  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
-
-  cudaError_t code = cudaSuccess;
-  if (kind == memory_kind::standard) {
-    code = api.cudaMalloc(&made.data, bytes);
-  } else if (kind == memory_kind::pool) {
-    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
-  } else {
-    open_nccl(api, context);
-    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
-    if (result != ncclSuccess) {
-      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
-      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
-      code = cudaErrorMemoryAllocation;
-    }
-  }
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
-  failures().forget(byte_range{made.data, bytes});  // whatever was there before
-
-  try {
-    if (host != nullptr) {
-      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
-                  own->handle);
-    }
-    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
-  } catch (...) {
-    made.free(api);
-    throw;
-  }
-  return made;
-}
+allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
+                    const void* host, const error_context& context);
 
 /// Pool memory that is allocated and freed in the order of `stream`.
-inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
-                              error_context context) {
-  context.device = stream.device;
-  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
-  const device_scope scope{api, context.device, context};
-  allocation made{nullptr, bytes, context.device, memory_kind::pool};
-  if (bytes == 0) return made;
-  watch_for_fork();
-  // The per-thread stream may be another one by the time of the free.
-  if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
-  if (stream.owner != nullptr) made.keeps_stream = stream.owner->shared_from_this();
-  made.captured = is_capturing(api, stream.handle, context);
-  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
-  failures().forget(byte_range{made.data, bytes});
-  return made;
-}
+allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+                       error_context context);
+
+/// Page-locked memory that every GPU can reach. Null for no bytes.
+void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
+                      const error_context& context);
+
+/// The GPU through whose context `data` was pinned. Refuses any other memory.
+int pinned_through(const cuda_table& cuda, const void* data, const error_context& context);
+
+void free_pinned(const cuda_table& cuda, int through, void* data, std::size_t bytes) noexcept;
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/allocation.ipp>
+#endif

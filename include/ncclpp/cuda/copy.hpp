@@ -2,67 +2,20 @@
 
 #include <ncclpp/cuda/memory_view.hpp>
 
-#include <memory>
 #include <type_traits>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The GPU whose default stream is meant, and on which to make the call.
-inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
-  if (stream.device >= 0) return stream.device;
-  return first >= 0 ? first : second;
-}
+void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
+                 const error_context& context);
 
-inline void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
-                        const error_context& context) {
-  check_not_moved(in.location, "the input", context);
-  check_not_moved(out.location, "the output", context);
-  check_compatible(in, out, context);
-  if (in.size != out.size) {
-    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
-  }
-  if (in.size == 0 || in.data == out.data) return;
-  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
-  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
-
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
-  const bool captured = is_capturing(cuda, stream.handle, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // Pool memory needs the peer form, which cannot be captured.
-  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
-    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
-                in.bytes(), stream.handle);
-  } else {
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-  }
-  // Afterwards, because a copy to pageable memory has waited for the stream.
-  if (captured || !failures().any()) return;
-  failures().throw_if_failed(stream.identify());
-  failures().throw_if_failed(in.range());
-}
+void zero_memory(const memory_view& out, const stream_info& stream, const error_context& context);
 
 /// Copies to the host, waits, and makes sure that what arrived is not garbage.
-inline void read_back(const memory_view& in, void* host, const stream_info& stream,
-                      const error_context& context) {
-  check_not_moved(in.location, "the buffer", context);
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location), context};
-  check_waitable(stream, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
-  synchronize(stream, context);
-  if (in.size != 0) {
-    const relaxed_capture relaxed{cuda};
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-    synchronize(stream, context);
-  }
-  failures().throw_if_failed(in.range());
-}
+void read_back(const memory_view& in, void* host, const stream_info& stream,
+               const error_context& context);
 
 template <class T>
 std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
@@ -95,13 +48,11 @@ template <class Out, detail::if_buffer<Out> = 0>
 void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::current()) {
   detail::check_output<Out>();
   const error_context context{"fill_zero", where};
-  const detail::memory_view view = detail::view_of(out, context);
-  detail::check_not_moved(view.location, "the buffer", context);
-  detail::check_compatible(view, view, context);
-  if (view.size == 0) return;
-  const detail::stream_info& on = detail::access::state(stream);
-  const detail::device_scope scope{on.cuda(), detail::device_for(on, view.location), context};
-  NCCLPP_CALL(on.cuda(), context, cudaMemsetAsync, view.data, 0, view.bytes(), on.handle);
+  detail::zero_memory(detail::view_of(out, context), detail::access::state(stream), context);
 }
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/copy.ipp>
+#endif

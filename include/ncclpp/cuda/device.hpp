@@ -10,20 +10,11 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Throws an error that says what to do if there is no driver or no GPU.
-inline int count_devices(const cuda_table& cuda, error_context context) {
-  int count = 0;
-  context.device = -1;
-  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
-  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
-  return count;
-}
+int count_devices(const cuda_table& cuda, error_context context);
 
-inline void check_device(const cuda_table& cuda, int index, const error_context& context) {
-  const int count = count_devices(cuda, context);
-  if (index >= 0 && index < count) return;
-  refuse(context, "there is no GPU ", index, ": this process sees ", count,
-         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
-}
+void check_device(const cuda_table& cuda, int index, const error_context& context);
+
+std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context);
 
 }  // namespace detail
 
@@ -71,11 +62,7 @@ class device {
   /// Its PCI address, such as "0000:1C:00.0". Makes no context. Throws usage_error or cuda_error.
   template <class Api = linked_api>
   [[nodiscard]] std::string bus_id(call_site where = call_site::current()) const {
-    const error_context context{"bus_id", where, -1, index_};
-    detail::check_device(detail::cuda_of<Api>, index_, context);
-    char id[32] = {};
-    NCCLPP_CALL(detail::cuda_of<Api>, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index_);
-    return id;
+    return detail::bus_id_of(detail::cuda_of<Api>, index_, {"bus_id", where, -1, index_});
   }
 
   /// \cond
@@ -125,3 +112,7 @@ class device_list {
 };
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/device.ipp>
+#endif

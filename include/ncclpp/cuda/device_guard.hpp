@@ -6,94 +6,6 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The driver's view of which context a thread has, reached through the runtime so that nothing
-/// links to libcuda. A thread that never chose a GPU is on GPU 0 by the runtime's account, and
-/// putting it back with cudaSetDevice(0) would cost that GPU a context of hundreds of megabytes.
-class driver_contexts {
- public:
-  static const driver_contexts& get() noexcept {
-    static const driver_contexts functions;
-    return functions;
-  }
-
-  [[nodiscard]] bool thread_is_unbound() const noexcept {
-    void* context = nullptr;
-    return complete_ && get_current_(&context) == 0 && context == nullptr;
-  }
-
-  /// Makes a GPU current without the runtime remembering it as the thread's choice.
-  [[nodiscard]] bool bind(int index) const noexcept {
-    int handle = 0;
-    void* context = nullptr;
-    // The runtime's own reference keeps the context alive after ours is released.
-    if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
-    if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
-    const bool bound = set_current_(context) == 0;
-    release_(handle);
-    return bound;
-  }
-
-  /// The first GPU on which the process has a context, or -1.
-  [[nodiscard]] int first_in_use() const noexcept {
-    int handle = 0;
-    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
-      unsigned flags = 0;
-      int active = 0;
-      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
-    }
-    return -1;
-  }
-
-  void unbind() const noexcept { set_current_(nullptr); }
-
- private:
-  driver_contexts() noexcept
-      : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
-                  find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
-                  find("cuDevicePrimaryCtxRelease", release_) &&
-                  find("cuDevicePrimaryCtxGetState", get_state_)) {}
-
-  template <class Function>
-  static bool find(const char* name, Function*& function) noexcept {
-    void* address = nullptr;
-#if CUDART_VERSION >= 13000
-    const cudaError_t code =
-        cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
-#else
-    const cudaError_t code = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
-#endif
-    function = reinterpret_cast<Function*>(address);
-    return succeeded(cuda_of<linked_api>, code) && address != nullptr;
-  }
-
-  int (*get_current_)(void**) = nullptr;
-  int (*set_current_)(void*) = nullptr;
-  int (*device_get_)(int*, int) = nullptr;
-  int (*retain_)(void**, int) = nullptr;
-  int (*release_)(int) = nullptr;
-  int (*get_state_)(int, unsigned*, int*) = nullptr;
-  bool complete_;
-};
-
-/// For asking which GPU a pointer or stream belongs to. The question needs a context, and any will
-/// do, so a thread that has none borrows one instead of making one on GPU 0.
-class any_context {
- public:
-  any_context() noexcept {
-    const driver_contexts& driver = driver_contexts::get();
-    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
-    borrowed_ = lender > 0 && driver.bind(lender);
-  }
-  any_context(const any_context&) = delete;
-  any_context& operator=(const any_context&) = delete;
-  ~any_context() {
-    if (borrowed_) driver_contexts::get().unbind();
-  }
-
- private:
-  bool borrowed_;
-};
-
 /// Makes one GPU after another current, and restores the thread's own at the end.
 class device_scope {
  public:
@@ -114,20 +26,18 @@ class device_scope {
 
   ~device_scope() {
     if (unbound_) {
-      driver_contexts::get().unbind();
+      unbind();
     } else if (current_ != previous_) {
       succeeded(cuda_, cuda_.cudaSetDevice(previous_));
     }
   }
 
   void enter(int index, const error_context& context) {
-    const cudaError_t code = try_enter(index);
-    if (code == cudaErrorInvalidDevice) {
-      succeeded(cuda_, code);
-      check_device(cuda_, index, context);
-    }
-    check(cuda_, code, "cudaSetDevice", context);
+    if (const cudaError_t code = try_enter(index)) cannot_enter(index, code, context);
   }
+
+  /// For a caller who knows which GPU is current, before it enters any.
+  void assume(int index) noexcept { previous_ = current_ = index; }
 
   [[nodiscard]] cudaError_t try_enter(int index) noexcept {
     if (previous_ < 0) {
@@ -144,15 +54,10 @@ class device_scope {
   }
 
  private:
-  cudaError_t change_to(int index) noexcept {
-    const driver_contexts& driver = driver_contexts::get();
-    if (previous_ == 0 && current_ == 0 && driver.thread_is_unbound()) unbound_ = true;
-    if (!unbound_ || !driver.bind(index)) {
-      if (const cudaError_t code = cuda_.cudaSetDevice(index)) return code;
-    }
-    current_ = index;
-    return cudaSuccess;
-  }
+  [[noreturn]] NCCLPP_COLD void cannot_enter(int index, cudaError_t code,
+                                             const error_context& context) const;
+  static void unbind() noexcept;
+  cudaError_t change_to(int index) noexcept;
 
   const cuda_table& cuda_;
   int previous_ = -1;
@@ -217,3 +122,7 @@ class basic_device_guard {
 using device_guard = basic_device_guard<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/device_guard.ipp>
+#endif

@@ -10,6 +10,24 @@ NCCLPP_BEGIN_NAMESPACE
 /// Whether an event can be timed, which makes it slower to record and wait for.
 enum class event_timing { off, on };
 
+namespace detail {
+
+/// An event, and what it last marked.
+struct event_state {
+  cudaEvent_t handle = nullptr;
+  int device = -1;
+  bool captured = false;
+  stream_id stream = unknown_stream;
+  clock::time_point time = {};
+};
+
+/// Whether CUDA's `question` finds the event reached. Throws the failure of the work before it.
+bool ask_event(const cuda_table& cuda, const event_state& event,
+               cudaError_t (*question)(cudaEvent_t), const char* name,
+               const error_context& context);
+
+}  // namespace detail
+
 /// Owns an event: a point in a stream that the host or another stream can wait for. Move-only.
 /// Every use of a moved-from event throws usage_error. One thread may record it at a time.
 template <class Api = linked_api>
@@ -98,13 +116,7 @@ class basic_event {
  private:
   friend stream_ref;
 
-  struct state {
-    cudaEvent_t handle = nullptr;
-    int device = -1;
-    bool captured = false;
-    detail::stream_id stream = detail::unknown_stream;
-    detail::clock::time_point time = {};
-  };
+  using state = detail::event_state;
 
   explicit basic_event(const state& adopted) noexcept : state_(adopted) {}
 
@@ -117,16 +129,7 @@ class basic_event {
 
   bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
     context.device = checked(context).device;
-    detail::refuse_inside_group(context);
-    if (state_.captured) detail::refuse(context, "the event was last recorded in a capture");
-    const detail::device_scope scope{cuda(), state_.device, context};
-    const detail::relaxed_capture relaxed{cuda()};
-    const detail::failure_registry::wait_scope waiting{detail::failures()};
-    const cudaError_t code = question(state_.handle);
-    if (code != cudaErrorNotReady) detail::succeeded(cuda(), code);
-    detail::failures().throw_if_failed(state_.stream, state_.time);
-    if (code != cudaErrorNotReady) detail::check(cuda(), code, name, context);
-    return code == cudaSuccess;
+    return detail::ask_event(cuda(), state_, question, name, context);
   }
 
   state state_;
@@ -136,3 +139,7 @@ class basic_event {
 using event = basic_event<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/event.ipp>
+#endif

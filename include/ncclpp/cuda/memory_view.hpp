@@ -3,12 +3,12 @@
 /// \file
 /// What counts as a buffer, and the untyped form in which the checks see one.
 
+#include <ncclpp/core/byte_range.hpp>
 #include <ncclpp/core/datatype.hpp>
 #include <ncclpp/cuda/stream_ref.hpp>
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -42,23 +42,8 @@ inline void check_subrange(std::size_t offset, std::size_t count, std::size_t si
 }
 
 /// Asks CUDA where memory is, and refuses what a collective cannot use.
-inline int locate(const void* data, std::size_t count, std::size_t element_size,
-                  std::size_t alignment, const error_context& context) {
-  if (checked_bytes(count, element_size, context) == 0) return anywhere;
-  if (data == nullptr) refuse<pointer_error>(context, "null pointer to ", count, " elements");
-  if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
-    refuse<pointer_error>(context, "the pointer is not aligned to ", alignment, " bytes");
-  }
-  const any_context query;
-  cudaPointerAttributes found{};
-  NCCLPP_CALL(cuda_of<linked_api>, context, cudaPointerGetAttributes, &found, data);
-  if (found.type == cudaMemoryTypeUnregistered) {
-    refuse<pointer_error>(context,
-                          "the pointer is to pageable host memory, or to memory that was freed, "
-                          "and a GPU needs device, pinned or managed memory");
-  }
-  return found.type == cudaMemoryTypeDevice ? found.device : anywhere;
-}
+int locate(const void* data, std::size_t count, std::size_t element_size, std::size_t alignment,
+           const error_context& context);
 
 /// A buffer of any type.
 struct memory_view {
@@ -201,3 +186,7 @@ inline void check_compatible(const memory_view& in, const memory_view& out,
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/memory_view.ipp>
+#endif

@@ -35,16 +35,7 @@ class pinned_buffer {
       : device_(through.index()) {
     const error_context context{"pinned_buffer", where, -1, device_};
     const std::size_t bytes = detail::checked_bytes(count, sizeof(T), context);
-    const detail::device_scope scope{cuda(), through, context};
-    if (bytes == 0) return;
-    const detail::relaxed_capture relaxed{cuda()};
-    void* memory = nullptr;
-    const cudaError_t code =
-        cuda().cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-    if (code != cudaSuccess) detail::allocation_failed(cuda(), code, bytes, context);
-    detail::watch_for_fork();
-    detail::failures().forget(detail::byte_range{memory, bytes});
-    data_ = static_cast<T*>(memory);
+    data_ = static_cast<T*>(detail::allocate_pinned(cuda(), through, bytes, context));
     size_ = count;
   }
 
@@ -59,17 +50,10 @@ class pinned_buffer {
                                            call_site where = call_site::current()) {
     pinned_buffer made;
     if (data == nullptr && count == 0) return made;
-    const error_context context{"pinned_buffer::adopt", where};
-    const detail::any_context query;
-    cudaPointerAttributes found{};
-    NCCLPP_CALL(cuda(), context, cudaPointerGetAttributes, &found, data);
-    if (found.type != cudaMemoryTypeHost) {
-      detail::refuse<pointer_error>(context, "the memory is not pinned host memory");
-    }
+    made.device_ = detail::pinned_through(cuda(), data, {"pinned_buffer::adopt", where});
     detail::watch_for_fork();
     made.data_ = data;
     made.size_ = count;
-    made.device_ = found.device;
     return made;
   }
 
@@ -88,10 +72,7 @@ class pinned_buffer {
     return *this;
   }
   ~pinned_buffer() {
-    if (data_ == nullptr) return;
-    detail::free_when_unused(detail::anywhere, {data_, size_bytes()}, [data = data_, on = device_] {
-      detail::release_on(cuda(), on, [&] { return cuda().cudaFreeHost(data); });
-    });
+    if (data_ != nullptr) detail::free_pinned(cuda(), device_, data_, size_bytes());
   }
   /// \endcond
 

@@ -13,17 +13,8 @@ enum class stream_priority { normal, high };
 namespace detail {
 
 /// A non-blocking stream. The GPU must be current.
-inline std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
-                                                 const error_context& context) {
-  watch_for_fork();
-  auto made = std::make_shared<owned_stream>(cuda, index);
-  cudaStream_t handle = nullptr;
-  NCCLPP_CALL(cuda, context, cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
-              priority);
-  made->handle = handle;
-  NCCLPP_CALL(cuda, context, cudaStreamGetId, handle, &made->id);
-  return made;
-}
+std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
+                                          const error_context& context);
 
 /// CUDA clamps a priority to the range that the GPU has.
 inline constexpr int highest_priority = -1024;
@@ -72,7 +63,7 @@ class basic_stream {
     state_.swap(taken.state_);
     return *this;
   }
-  ~basic_stream() { detail::drop_when_unused(state_); }
+  ~basic_stream() { detail::drop_when_unused(std::move(state_)); }
   /// \endcond
 
   /// A reference, valid while this stream lives.
@@ -130,3 +121,7 @@ class basic_stream {
 using stream = basic_stream<>;
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/stream.ipp>
+#endif

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <ncclpp/core/access.hpp>
-#include <ncclpp/core/failure_registry.hpp>
+#include <ncclpp/core/open_scopes.hpp>
+#include <ncclpp/core/stream_id.hpp>
+#include <ncclpp/core/timeout.hpp>
 #include <ncclpp/cuda/device_guard.hpp>
 
 #include <atomic>
@@ -23,11 +25,7 @@ struct owned_stream : std::enable_shared_from_this<owned_stream> {
   owned_stream(const cuda_table& table, int index) noexcept : cuda(table), device(index) {}
   owned_stream(const owned_stream&) = delete;
   owned_stream& operator=(const owned_stream&) = delete;
-  ~owned_stream() {
-    if (handle == nullptr || released || in_forked_child()) return;
-    failures().forget(id);
-    release_on(cuda, device, [this] { return cuda.cudaStreamDestroy(handle); });
-  }
+  ~owned_stream();
 
   const cuda_table& cuda;
   const int device;
@@ -52,12 +50,9 @@ struct stream_info {
     return owner != nullptr ? owner->cuda : cuda_of<linked_api>;
   }
 
-  /// Not during capture. For an implicit stream, the GPU meant must be current.
-  [[nodiscard]] stream_id identify() const noexcept {
-    stream_id found = id;
-    if (found != unknown_stream) return found;
-    return succeeded(cuda(), cuda().cudaStreamGetId(handle, &found)) ? found : unknown_stream;
-  }
+  /// Unknown during a capture, which the question would invalidate. For an implicit stream, the GPU
+  /// meant must be current.
+  [[nodiscard]] stream_id identify() const noexcept;
 };
 
 inline stream_info info_of(owned_stream& stream) noexcept {
@@ -72,52 +67,17 @@ inline bool is_capturing(const cuda_table& cuda, cudaStream_t handle,
 }
 
 /// Refuses a wait on the host that could never end, or would invalidate a capture.
-inline void check_waitable(const stream_info& stream, const error_context& context) {
-  refuse_inside_group(context);
-  if (!is_capturing(stream.cuda(), stream.handle, context)) return;
-  refuse(context, "this waits, and the stream is being captured, so its work does not run yet");
-}
+void check_waitable(const stream_info& stream, const error_context& context);
 
 /// Asks CUDA about a stream that the program owns.
-inline stream_info inspect(cudaStream_t handle) noexcept {
-  stream_info found;
-  if (handle != nullptr) found.handle = handle;
-  if (found.is_implicit()) return found;
-  const any_context query;
-  const cuda_table& cuda = found.cuda();
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (!succeeded(cuda, cuda.cudaStreamIsCapturing(handle, &status))) return found;
-  if (status != cudaStreamCaptureStatusNone) return found;
-  found.id = found.identify();
-  static const bool tells_device = [&] {
-    int runtime = 0;
-    return succeeded(cuda, cuda.cudaRuntimeGetVersion(&runtime)) && runtime >= 12080 &&
-           &weak_cudaStreamGetDevice != nullptr;
-  }();
-  if (tells_device && !succeeded(cuda, weak_cudaStreamGetDevice(handle, &found.device))) {
-    found.device = -1;
-  }
-  return found;
-}
+stream_info inspect(cudaStream_t handle) noexcept;
 
 /// A failure comes first: it is the cause of whatever CUDA has to say.
-inline void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
-                        const error_context& context) {
-  if (failures().any()) {
-    succeeded(stream.cuda(), code);
-    failures().throw_if_failed(stream.identify());
-  }
-  check(stream.cuda(), code, call, context);
-}
+void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
+                 const error_context& context);
 
 /// The GPU meant must be current.
-inline void synchronize(const stream_info& stream, const error_context& context) {
-  const failure_registry::wait_scope waiting{failures()};
-  if (failures().any()) failures().throw_if_failed(stream.identify());
-  const relaxed_capture relaxed{stream.cuda()};
-  finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
-              context);
-}
+void synchronize(const stream_info& stream, const error_context& context);
 
 // Other libraries' streams, by their shape: cuda::stream_ref has get(), RMM's views have value().
 template <class T>
@@ -171,42 +131,14 @@ class stream_ref {
 
   /// Blocks until its work is done. Throws the failure of any communicator whose unfinished work
   /// it carried or waited for, usage_error in a group or capture, and cuda_error.
-  void synchronize(call_site where = call_site::current()) const {
-    const error_context context{"synchronize", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    detail::check_waitable(state_, context);
-    detail::synchronize(state_, context);
-  }
+  void synchronize(call_site where = call_site::current()) const;
 
   /// Whether its work is done. Does not block. Throws as synchronize() does.
-  [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    const error_context context{"done", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    detail::check_waitable(state_, context);
-    const detail::relaxed_capture relaxed{state_.cuda()};
-    const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
-    detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
-                        context);
-    return code == cudaSuccess;
-  }
+  [[nodiscard]] bool done(call_site where = call_site::current()) const;
 
   /// Makes later work on this stream wait for what `other` holds now; the host does not wait. Works
   /// across GPUs and in a capture. Throws cuda_error.
-  void wait_for(stream_ref other, call_site where = call_site::current()) const {
-    const error_context context{"wait_for", where, -1, state_.device};
-    const detail::stream_info& source = other.state_;
-    const detail::cuda_table& cuda = state_.cuda();
-    const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
-                                     context};
-    cudaEvent_t event = nullptr;
-    NCCLPP_CALL(cuda, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-    const detail::at_scope_exit destroy{
-        [&] { detail::succeeded(cuda, cuda.cudaEventDestroy(event)); }};
-    NCCLPP_CALL(cuda, context, cudaEventRecord, event, source.handle);
-    const bool captured = detail::is_capturing(cuda, source.handle, context);
-    follow(event, captured ? detail::unknown_stream : source.identify(), detail::clock::now(),
-           context);
-  }
+  void wait_for(stream_ref other, call_site where = call_site::current()) const;
 
   /// Makes later work on this stream wait for the event's last record. Throws cuda_error.
   template <class Api>
@@ -218,13 +150,7 @@ class stream_ref {
   }
 
   /// Its priority; a lower number goes first. Throws cuda_error.
-  [[nodiscard]] int priority(call_site where = call_site::current()) const {
-    const error_context context{"priority", where, -1, state_.device};
-    const detail::device_scope scope{state_.cuda(), state_.device, context};
-    int found = 0;
-    NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
-    return found;
-  }
+  [[nodiscard]] int priority(call_site where = call_site::current()) const;
 
   /// \cond
   friend bool operator==(stream_ref a, stream_ref b) noexcept { return a.native() == b.native(); }
@@ -237,13 +163,13 @@ class stream_ref {
   explicit stream_ref(const detail::stream_info& info) noexcept : state_(info) {}
 
   void follow(cudaEvent_t event, detail::stream_id source, detail::clock::time_point as_of,
-              const error_context& context) const {
-    NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, event, 0U);
-    if (source == detail::unknown_stream) return;
-    detail::failures().note_dependency(state_.identify(), source, as_of);
-  }
+              const error_context& context) const;
 
   detail::stream_info state_;
 };
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/cuda/stream_ref.ipp>
+#endif

@@ -5,6 +5,7 @@
 
 #include <ncclpp/core/process.hpp>
 #include <ncclpp/core/text.hpp>
+#include <ncclpp/core/threads.hpp>
 #include <ncclpp/job/endpoint.hpp>
 
 #include <ifaddrs.h>

@@ -3,7 +3,7 @@
 /// \file
 /// The other ranks' side of the rendezvous.
 
-#include <ncclpp/job/placement.hpp>
+#include <ncclpp/job/job_plan.hpp>
 #include <ncclpp/job/poller.hpp>
 #include <ncclpp/job/rendezvous_wire.hpp>
 #include <ncclpp/job/wait_limit.hpp>

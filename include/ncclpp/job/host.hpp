@@ -3,6 +3,7 @@
 /// \file
 /// What a process can learn about where it runs.
 
+#include <ncclpp/core/process.hpp>
 #include <ncclpp/core/text.hpp>
 #include <ncclpp/job/address.hpp>
 #include <ncclpp/job/descriptor.hpp>

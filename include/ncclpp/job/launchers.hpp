@@ -6,7 +6,7 @@
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/core/errors.hpp>
 #include <ncclpp/job/host.hpp>
-#include <ncclpp/job/placement.hpp>
+#include <ncclpp/job/job_plan.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -4,7 +4,7 @@
 /// The `peer_channel` of a job: one thread in each process, which all the communicators split from
 /// the job or recovered from it share. docs/verdicts.md describes the protocol.
 
-#include <ncclpp/core/process.hpp>
+#include <ncclpp/core/threads.hpp>
 #include <ncclpp/job/side_channel_node.hpp>
 
 #include <atomic>

@@ -34,7 +34,7 @@ inline void run_apart(monitor& m, pending_call call, const char* nccl_call,
     // Some of these return success from a non-blocking communicator before they have finished.
     if (result == ncclSuccess && m.link.handle != nullptr) result = ncclInProgress;
     settle(m, result, nccl_call, context);
-    finish(m, context);
+    finish(m, m.link.runtime_calls(), context);
   } catch (const std::exception& caught) {
     m.fail(fault_of(caught, context));
   }

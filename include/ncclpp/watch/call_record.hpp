@@ -106,27 +106,15 @@ constexpr bool is_uneven(call_kind kind) noexcept {
 }
 
 /// "1024 x float32, sum, root 0", or nothing for a call without data.
-inline std::string describe_arguments(const call_record& call) {
-  const bool has_data =
-      call.kind < call_kind::barrier || is_uneven(call.kind) || is_transfer(call.kind);
-  if (!has_data) return {};
-  std::string out = text(call.count, " x ", name_of(call.type));
-  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
-  if (call.peer < 0) return out;
-  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
-  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
-}
+std::string describe_arguments(const call_record& call);
 
 }  // namespace detail
 
 /// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
-inline std::string to_string(const call_record& call) {
-  std::string out = name_of(call.kind);
-  if (call.number != 0) out += detail::text(" #", call.number);
-  const std::string arguments = detail::describe_arguments(call);
-  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
-  if (call.where.line != 0) out += detail::text(" at ", call.where);
-  return out;
-}
+std::string to_string(const call_record& call);
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/watch/call_record.ipp>
+#endif

@@ -3,6 +3,8 @@
 #include <ncclpp/core/version.hpp>
 #include <ncclpp/cuda/stream.hpp>
 #include <ncclpp/watch/gate.hpp>
+#include <ncclpp/watch/registered_memory.hpp>
+#include <ncclpp/watch/shortcut.hpp>
 
 #include <atomic>
 #include <cstddef>
@@ -12,12 +14,6 @@
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// A buffer or window that NCCL knows of.
-struct registered_memory {
-  void* handle = nullptr;
-  bool window = false;
-};
 
 /// NCCL's communicator, owned or borrowed, and the few resources that calls on it need. Unless a
 /// function says otherwise, its GPU must be current and one thread uses it at a time.
@@ -36,6 +32,7 @@ struct connection {
   int device = -1;
   /// No call reports the mode. An owner learns it at init, others at the first ncclInProgress.
   std::atomic<bool> nonblocking{false};
+  shortcut direct;
 
   std::shared_ptr<const void> keeps_config;  ///< NCCL keeps a pointer to the name.
   std::mutex registered_mutex;
@@ -49,6 +46,10 @@ struct connection {
 
   [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
     return {operation, where, rank, device};
+  }
+
+  [[nodiscard]] stream_calls runtime_calls() const noexcept {
+    return {api.cudaStreamIsCapturing, api.cudaEventRecord};
   }
 
   /// Fills in the rank, size and GPU from the handle.
@@ -111,14 +112,14 @@ struct connection {
 
   /// A non-blocking communicator launches from another thread, where the per-thread stream is
   /// another stream. This returns a stand-in that follows the caller's.
-  [[nodiscard]] cudaStream_t enter_bridge(const error_context& context) {
+  [[nodiscard]] NCCLPP_COLD cudaStream_t enter_bridge(const error_context& context) {
     cudaStream_t bridge = lazily(bridge_stream_, context).handle;
     chain(cudaStreamPerThread, bridge, context);
     return bridge;
   }
 
   /// Makes the caller's per-thread stream follow the stand-in.
-  void leave_bridge(const error_context& context) {
+  NCCLPP_COLD void leave_bridge(const error_context& context) {
     chain(bridge_stream_->handle, cudaStreamPerThread, context);
   }
 

@@ -75,7 +75,7 @@ class event_pool {
   // Large enough that a caller who has to poll does so rarely.
   static constexpr std::size_t first_size = 256;
 
-  void restock(std::size_t count, const error_context& context) {
+  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
     progress_.collect_events(stock_, all_.size());
     const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
     if (enough()) return;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ncclpp/core/work_registry.hpp>
-#include <ncclpp/cuda/graph.hpp>
+#include <ncclpp/cuda/graph_state.hpp>
 #include <ncclpp/watch/connection.hpp>
 #include <ncclpp/watch/deadline.hpp>
 #include <ncclpp/watch/event_pool.hpp>
@@ -133,7 +133,7 @@ class monitor final : public channel_member,
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
 
-  void fail(fault why, bool cancelled) noexcept {
+  NCCLPP_COLD void fail(fault why, bool cancelled) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     if (why.context.rank != link.rank || why.context.device != link.device) {
@@ -185,11 +185,11 @@ class monitor final : public channel_member,
   }
 
   // Defined in watched_call.hpp.
-  inline void replay(const stream_ref& stream, call_site where,
-                     const std::function<void()>& launch) override;
+  void replay(const stream_ref& stream, call_site where,
+              const std::function<void()>& launch) override;
 
   /// A call is going into a graph: this thread's `capture`, or one of the program's own.
-  void note_capture() {
+  NCCLPP_COLD void note_capture() {
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;

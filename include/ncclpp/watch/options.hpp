@@ -6,8 +6,6 @@
 #include <ncclpp/watch/call_record.hpp>
 
 #include <chrono>
-#include <cstdio>
-#include <cstdlib>
 #include <functional>
 #include <optional>
 #include <string>
@@ -26,13 +24,7 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// A failure handler that writes the report and ends the process at once, with status 70. Use it
 /// where the program waits with raw CUDA calls, which report an aborted collective as success.
-[[noreturn]] inline void exit_on_failure(const error& failure) noexcept {
-  log_failure(failure);
-  (void)std::fflush(stderr);
-  // Another thread may hold the lock for ever, and exit() would wait for the stuck kernels.
-  if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
-  std::_Exit(70);
-}
+[[noreturn]] void exit_on_failure(const error& failure) noexcept;
 
 /// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
 struct call_tracer {
@@ -87,3 +79,7 @@ struct options {
 };
 
 NCCLPP_END_NAMESPACE
+
+#if NCCLPP_DEFINITIONS
+#include <ncclpp/watch/options.ipp>
+#endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/core/factor.hpp>
 #include <ncclpp/cuda/stream_ref.hpp>
 #include <ncclpp/watch/peer_channel.hpp>
 
@@ -8,12 +9,6 @@
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// The factor of a pre-multiplied sum: its bytes, or its address on the GPU.
-struct factor {
-  alignas(8) unsigned char bytes[8] = {};
-  bool on_device = false;
-};
 
 /// A call that has passed its checks, with all that NCCL needs to make it.
 struct pending_call : noted_call {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <ncclpp/core/failure_registry.hpp>
 #include <ncclpp/watch/flight_recorder.hpp>
+#include <ncclpp/watch/spin_lock.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -275,6 +277,10 @@ class progress {
     for (lane& l : lanes_) {
       if (l.id == stream.id) return l;
     }
+    return new_lane(stream);
+  }
+
+  NCCLPP_COLD lane& new_lane(const stream_info& stream) {
     lane* chosen = nullptr;
     for (lane& l : lanes_) {
       const bool idle = l.marks.empty() && !l.issuing;
@@ -312,7 +318,7 @@ class progress {
     return call_state::completed;
   }
 
-  mutable std::mutex mutex_;
+  mutable spin_lock mutex_;
   flight_recorder recorder_;
   std::optional<span> on_host_;
   std::vector<lane> lanes_;  // never shrinks, so indices stay valid

@@ -3,7 +3,7 @@
 /// \file
 /// The channels of a team: witnesses and referees in one process, with function calls between them.
 
-#include <ncclpp/core/process.hpp>
+#include <ncclpp/core/threads.hpp>
 #include <ncclpp/watch/verdict/referee.hpp>
 #include <ncclpp/watch/verdict/refereed_channel.hpp>
 

@@ -40,7 +40,7 @@ inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
   begin(m, {&call, 1}, /*captured=*/false);
   if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", context);
   if (fenced && !m.failed()) settle(m, m.link.enqueue_fence(), "ncclGroupEnd", context);
-  return finish(m, context);
+  return finish(m, m.link.runtime_calls(), context);
 }
 
 /// Returns when the marks up to `newest` are reached, or the communicator has failed. The deadline

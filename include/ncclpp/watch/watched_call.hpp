@@ -76,13 +76,17 @@ NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range 
 }
 
 /// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
-inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
-  if (!failures().any()) return nullptr;
+NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
   for (const marked_stream& marked : m.call_streams) {
     auto found = failures().find(marked.stream.id);
     if (stops_other_calls(found)) return found;
   }
   return nullptr;
+}
+
+NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
+  if (const auto upstream = upstream_failure(m)) upstream->raise();
+  refuse_spoiled_input(m.link, calls);
 }
 
 inline void add_stream(monitor& m, stream_info stream, const error_context& context) {
@@ -93,7 +97,7 @@ inline void add_stream(monitor& m, stream_info stream, const error_context& cont
 }
 
 /// All that can refuse the calls. Returns whether they are being captured.
-inline bool prepare(monitor& m, call_range calls, const error_context& context) {
+inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error_context& context) {
   m.call_streams.clear();
   bool captured = false;
   cudaStream_t previous = nullptr;
@@ -101,8 +105,11 @@ inline bool prepare(monitor& m, call_range calls, const error_context& context) 
     cudaStream_t handle = call.stream.handle;
     if (handle == std::exchange(previous, handle)) continue;
     const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
-    if (std::any_of(m.call_streams.begin(), m.call_streams.end(), same)) continue;
-    const bool capturing = is_capturing(m.link.api, handle, context);
+    if (&call != calls.first && std::any_of(m.call_streams.begin(), m.call_streams.end(), same))
+      continue;
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check(m.link.api, cuda.is_capturing(handle, &status), "cudaStreamIsCapturing", context);
+    const bool capturing = status != cudaStreamCaptureStatusNone;
     if (&call != calls.first && capturing != captured) {
       refuse(context, "some of the group's streams are being captured, and some are not");
     }
@@ -112,8 +119,7 @@ inline bool prepare(monitor& m, call_range calls, const error_context& context) 
   if (captured) {
     m.note_capture();
   } else {
-    if (const auto upstream = upstream_failure(m)) upstream->raise();
-    if (failures().any()) refuse_spoiled_input(m.link, calls);
+    if (failures().any()) refuse_spoiled(m, calls);
     m.events.reserve(m.call_streams.size(), context);
   }
   return captured;
@@ -145,21 +151,22 @@ inline void confirm_with_peers(monitor& m) {
 }
 
 /// Marks the end of the calls on their streams. Returns the ticket of the last mark.
-inline ticket finish(monitor& m, const error_context& context) {
+inline ticket finish(monitor& m, stream_calls cuda, const error_context& context) {
   for (marked_stream& marked : m.call_streams) {
     marked.event = m.events.take();
-    const cudaError_t code = m.link.api.cudaEventRecord(marked.event, marked.stream.handle);
+    const cudaError_t code = cuda.record_event(marked.event, marked.stream.handle);
     if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
   }
   const ticket last = m.calls.end(m.call_streams);
   // A failure from now on finds the marks; one since `prepare` has not.
+  if (!failures().any()) return last;
   if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
   return last;
 }
 
 /// Sees a call that returned `result` through to its end, and fails the communicator on an error.
-inline void settle(monitor& m, ncclResult_t result, const char* call,
-                   const error_context& context) {
+NCCLPP_COLD inline void settle(monitor& m, ncclResult_t result, const char* call,
+                               const error_context& context) {
   if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
   if (result == ncclSuccess || m.failed()) return;
   m.report(communicator_fault(m.link, result, call, context));
@@ -176,7 +183,7 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   const bool tracked = call.stream.device == link.device;
   call_streams.clear();
   fail_on_device_fault(*this, context, [&] {
-    if (!tracked || !prepare(*this, {&call, 1}, context)) return;
+    if (!tracked || !prepare(*this, {&call, 1}, link.runtime_calls(), context)) return;
     refuse(context, "a graph cannot be launched on a stream that is being captured");
   });
   begin(*this, {&call, 1}, /*captured=*/false);
@@ -187,10 +194,10 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
     fail(fault_of(caught, context));
   } catch (...) {
     // Another communicator in the graph refused, which leaves this one as it was.
-    finish(*this, context);
+    finish(*this, link.runtime_calls(), context);
     throw;
   }
-  finish(*this, context);
+  finish(*this, link.runtime_calls(), context);
   throw_if_failed();
 }
 

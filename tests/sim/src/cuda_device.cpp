@@ -133,6 +133,9 @@ cudaError_t entry_point(const char* name, const char* symbol, void** function,
 void* driver_symbol(std::string_view name) {
   if (name == "cuCtxGetCurrent") return reinterpret_cast<void*>(&get_current_context);
   if (name == "cuCtxSetCurrent") return reinterpret_cast<void*>(&set_current_context);
+  // These two are counted and fail under the runtime's names, whichever way they are called.
+  if (name == "cuEventRecord") return reinterpret_cast<void*>(&cudaEventRecord);
+  if (name == "cuStreamIsCapturing") return reinterpret_cast<void*>(&cudaStreamIsCapturing);
   if (name == "cuDeviceGet") return reinterpret_cast<void*>(&get_device);
   if (name == "cuDevicePrimaryCtxRetain") return reinterpret_cast<void*>(&retain_context);
   if (name == "cuDevicePrimaryCtxRelease") return reinterpret_cast<void*>(&release_context);

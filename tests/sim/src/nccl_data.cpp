@@ -68,6 +68,8 @@ data_call checked(const comm_state& comm, operation what, const request& r) {
 /// With one rank a collective is a copy, made at once, whatever group is open.
 void copy_alone(const comm_state& comm, const data_call& call, const request& r) {
   if (!call.factor && r.in == r.out) return;
+  // NCCL's host code leaves out the kernels that would scale these.
+  if (call.factor && is_fp8(call.type)) throw nccl_failure{ncclInvalidArgument};
   require_driver();
   const stream_ptr stream = use_stream(r.stream);
   if (!call.factor) return enqueue_copy(stream, r.out, r.in, call.bytes, cudaMemcpyDefault);

@@ -4,6 +4,7 @@
 /// One rank's record of the calls on which it must agree with others.
 
 #include <ncclpp/watch/peer_channel.hpp>
+#include <ncclpp/watch/spin_lock.hpp>
 #include <ncclpp/watch/verdict/messages.hpp>
 
 #include <algorithm>
@@ -245,7 +246,7 @@ class ledger {
   int rank_;
   int size_;
   std::size_t pair_ring_ = ring_size;
-  mutable std::mutex mutex_;
+  mutable spin_lock mutex_;
   std::vector<lane_history> lanes_;   // The collectives come first.
   std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
   std::uint64_t stamp_ = 0;

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ncclpp/cuda/driver_contexts.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Lets the call path skip the CUDA runtime, which would double the cost of the three things that
+/// it asks of CUDA. That is only for a thread which already has the communicator's context, and
+/// only where the `Api` does not replace those functions.
+class shortcut {
+ public:
+  /// Does nothing unless `device` is current. Before any thread calls applies().
+  void learn(const cuda_table& cuda, int device) noexcept {
+    const cuda_table& linked = cuda_of<linked_api>;
+    if (cuda.cudaGetDevice != linked.cudaGetDevice ||
+        cuda.cudaStreamIsCapturing != linked.cudaStreamIsCapturing ||
+        cuda.cudaEventRecord != linked.cudaEventRecord) {
+      return;
+    }
+    int current = -1;
+    if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
+    driver_ = &driver_contexts::get();
+    if (driver_->direct_calls() != nullptr) context_ = driver_->current();
+  }
+
+  /// Whether this thread has the communicator's GPU current, and may use calls().
+  [[nodiscard]] bool applies() const noexcept {
+    return context_ != nullptr && driver_->current() == context_;
+  }
+
+  [[nodiscard]] stream_calls calls() const noexcept { return *driver_->direct_calls(); }
+
+ private:
+  const driver_contexts* driver_ = nullptr;
+  void* context_ = nullptr;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
