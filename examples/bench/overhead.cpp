@@ -3,6 +3,8 @@
 #include "pytorch.hpp"
 #include "scorecard.hpp"
 
+#include <ncclpp/cuda/driver_contexts.hpp>
+
 #include <unistd.h>
 
 #include <filesystem>
@@ -69,11 +71,13 @@ class overhead {
     });
   }
 
-  /// The host time of one `call`, in a batch that starts on an empty queue.
+  /// The host time of one `call`, in a batch that starts on an empty queue. A fifth as many go
+  /// first, untimed: every contender keeps NCCL's code in the caches, but not the others' own.
   template <class Call>
   [[nodiscard]] contender enqueueing(const char* name, Call call, std::size_t calls = batch_calls,
                                      double parts = 1) const {
     return {name, [this, call, calls, parts] {
+              for (std::size_t i = 0; i < calls / 5; ++i) call();
               const double time = time_us([&] {
                 for (std::size_t i = 0; i < calls; ++i) call();
               });
@@ -122,16 +126,34 @@ class overhead {
     const nc::device_span<float> in{in_.data(), small_count};
     const nc::device_span<float> out{out_.data(), small_count};
     const nc::stream_ref stream{stream_};
+    const nc::event mark{comm_.device()};
+    const auto* const driver = nc::detail::driver_contexts::get().direct_calls();
+    if (driver == nullptr) throw bad_usage{"the driver does not give out cuEventRecord"};
+    const auto marked_raw_call = [&] {
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      check(driver->is_capturing(stream_, &status));
+      (void)std::chrono::steady_clock::now();
+      raw_call(handle_);
+      check(driver->record_event(mark.native(), stream_));
+    };
     const timings taken =
-        race(alone_ ? 0.4 : 3, {enqueueing(raw_side, [&] { raw_call(handle_); }),
+        race(alone_ ? 0.4 : 4, {enqueueing(raw_side, [&] { raw_call(handle_); }),
                                 enqueueing(our_side, [&] { our_call(comm_, in_, out_); }),
-                                enqueueing("ref", [&] { our_call(borrowed, in, out, stream); })});
+                                enqueueing("ref", [&] { our_call(borrowed, in, out, stream); }),
+                                enqueueing("floor", marked_raw_call)});
     card_.add({call_id_ + ".host", "Host time, " + call_title_, alone_ ? 1.10 : 1.08,
                alone_ ? 1.03 : 1.02},
               taken);
     card_.add({call_id_ + ".host_ref", "Host time, " + call_title_ + ", raw-handle reference", 1.04,
                1.01, "ref"},
               taken);
+    card_.add(
+        {call_id_ + ".host_floor",
+         "Host time, " + call_title_ + ", raw with a clock read, a capture query and an event",
+         {},
+         {},
+         "floor"},
+        taken);
   }
 
   void large_groups() {

@@ -78,6 +78,8 @@ class Row:
 
     def verdict(self) -> str:
         result = median(self.each("result"))
+        if self["must"] is None:
+            return ""
         if result > self["must"]:
             return "**missed**"
         return "aim met" if self["aim"] is not None and result <= self["aim"] else "met"
@@ -159,7 +161,8 @@ class Axis:
 
 
 def overhead_chart(documents: list[Document]) -> str:
-    rows = [row for row in overhead_rows(documents) if row["unit"] == "ratio" and row["must"] >= 1]
+    rows = overhead_rows(documents)
+    rows = [row for row in rows if row["unit"] == "ratio" and (row["must"] or 0) >= 1]
     if not rows:
         raise Unusable("no row is a ratio to raw NCCL")
     shown = [v for row in rows for v in (row["must"], *row.each("result"), *row.each("control"))]

@@ -228,7 +228,7 @@ class Overhead(Case):
         self.refused(report("table", *paths), 1, "simulator")
 
         alone, pair = (json.loads(path.read_text()) for path in paths)
-        calls = ["host", "host_ref", "vs_nonblocking"]
+        calls = ["host", "host_ref", "host_floor", "vs_nonblocking"]
         self.assertCountEqual(
             [row["id"] for row in alone["rows"] + pair["rows"]],
             [f"{call}.{row}" for call in ("send_recv", "all_reduce") for row in calls]
