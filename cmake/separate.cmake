@@ -4,8 +4,8 @@ if(NOT TARGET ncclpp::separate)
   add_library(ncclpp_separate STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/separate.cpp")
   target_link_libraries(ncclpp_separate PUBLIC ncclpp::headers)
   target_compile_definitions(ncclpp_separate PUBLIC NCCLPP_SEPARATE_COMPILATION)
-  # Without the option, position-independent code would not inline the call path.
-  set_target_properties(ncclpp_separate PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  target_compile_options(ncclpp_separate PRIVATE -fno-semantic-interposition)
+  # Each shared library that links it keeps a copy of its own, as it would of inline code.
+  set_target_properties(ncclpp_separate PROPERTIES POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   add_library(ncclpp::separate ALIAS ncclpp_separate)
 endif()

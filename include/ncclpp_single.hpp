@@ -62,8 +62,11 @@ SOFTWARE.
 #define NCCLPP_INLINE inline
 #endif
 
-// Keeps what is seldom needed, such as building a message, out of the call path.
-#define NCCLPP_COLD __attribute__((cold))
+// NCCL and the driver empty the processor's first caches in every call, so the call path is laid
+// out as a few straight pieces. A FLAT function has all that it calls inlined, except what is COLD
+// or FLAT itself. Both go on definitions only.
+#define NCCLPP_FLAT __attribute__((flatten, noinline))
+#define NCCLPP_COLD __attribute__((cold, noinline))
 
 // ---- ncclpp/core/call_site.hpp ----
 
@@ -528,7 +531,7 @@ class piece {
   kind kind_ = kind::words;
 };
 
-NCCLPP_COLD std::string join(std::initializer_list<piece> pieces);
+std::string join(std::initializer_list<piece> pieces);
 
 /// Joins strings, integers, call sites and milliseconds into a message.
 template <class... Pieces>
@@ -668,10 +671,10 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   return false;
 }
 
-[[noreturn]] NCCLPP_COLD void throw_fault(const fault& f);
+[[noreturn]] void throw_fault(const fault& f);
 
 /// The way back, for an error of a CUDA or NCCL call that is caught on one of ncclpp's threads.
-NCCLPP_COLD fault fault_of(const std::exception& caught, const error_context& context);
+fault fault_of(const std::exception& caught, const error_context& context);
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -687,10 +690,10 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// "all_reduce at train.cpp:637 on rank 2: "
-NCCLPP_COLD std::string heading(const error_context& context);
+std::string heading(const error_context& context);
 
 /// The heading, and then the pieces.
-NCCLPP_COLD std::string headed(const error_context& context, std::initializer_list<piece> pieces);
+std::string headed(const error_context& context, std::initializer_list<piece> pieces);
 
 /// Throws an `Error` whose message is the heading and then the pieces.
 template <class Error = usage_error, class... Pieces>
@@ -703,17 +706,17 @@ std::string cuda_version_text(int code);
 std::string nccl_version_text(int code);
 
 /// Describes a failed CUDA call, and takes its code out of the thread's last-error slot.
-NCCLPP_COLD fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                             const error_context& context);
+fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                 const error_context& context);
 
-NCCLPP_COLD fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
-                             const error_context& context);
+fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
+                 const error_context& context);
 
-[[noreturn]] NCCLPP_COLD void throw_error(const cuda_table& cuda, cudaError_t code,
-                                          const char* call, const error_context& context);
+[[noreturn]] void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
+                              const error_context& context);
 
-[[noreturn]] NCCLPP_COLD void throw_error(const nccl_table& nccl, ncclResult_t code,
-                                          const char* call, const error_context& context);
+[[noreturn]] void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
+                              const error_context& context);
 
 inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
                   const error_context& context) {
@@ -768,7 +771,7 @@ void require_nccl(int needed, int found, std::string_view feature, const error_c
 int open_nccl(const nccl_table& nccl, const error_context& context);
 
 /// What a failed init ends with.
-NCCLPP_COLD std::string versions_in_use(const api_table& api, int nccl_version);
+std::string versions_in_use(const api_table& api, int nccl_version);
 
 }  // namespace detail
 
@@ -813,7 +816,6 @@ NCCLPP_END_NAMESPACE
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 #include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -837,7 +839,7 @@ enum class datatype : std::uint8_t {
 namespace detail {
 
 struct datatype_info {
-  std::string_view name;
+  const char* name;
   std::size_t size;
 };
 
@@ -858,7 +860,7 @@ constexpr bool is_fp8(datatype type) noexcept { return type >= datatype::float8_
 /// The bytes in one element.
 constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
 /// The enumerator's name, such as "float32".
-constexpr std::string_view name_of(datatype type) noexcept { return detail::info_of(type).name; }
+constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
 
 /// The reductions that make sense for a type.
 enum class reducible : std::uint8_t {
@@ -942,6 +944,11 @@ struct access {
   template <class T, class... Args>
   static T construct(Args&&... args) {
     return T(std::forward<Args>(args)...);
+  }
+
+  template <class Result, class Make>
+  static Result attempt(Make&& make) {
+    return Result::of(std::forward<Make>(make));
   }
 
   template <class T>
@@ -1249,6 +1256,8 @@ class device_scope {
     if (const cudaError_t code = try_enter(index)) cannot_enter(index, code, context);
   }
 
+  [[nodiscard]] bool is_on(int index) const noexcept { return current_ == index; }
+
   /// For a caller who knows which GPU is current, before it enters any.
   void assume(int index) noexcept { previous_ = current_ = index; }
 
@@ -1267,8 +1276,7 @@ class device_scope {
   }
 
  private:
-  [[noreturn]] NCCLPP_COLD void cannot_enter(int index, cudaError_t code,
-                                             const error_context& context) const;
+  [[noreturn]] void cannot_enter(int index, cudaError_t code, const error_context& context) const;
   static void unbind() noexcept;
   cudaError_t change_to(int index) noexcept;
 
@@ -1421,10 +1429,18 @@ auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
   return stream.value();
 }
 
+// A std::array owns its elements although it has no destructor.
+template <class T, class = void>
+inline constexpr bool is_array_class = false;
+template <class T>
+inline constexpr bool is_array_class<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
+
 /// Whether a temporary `T` can be used without outliving what it refers to.
 template <class T>
 inline constexpr bool is_lvalue_or_view =
-    std::is_lvalue_reference_v<T> || std::is_trivially_destructible_v<std::remove_reference_t<T>>;
+    std::is_lvalue_reference_v<T> ||
+    (std::is_trivially_destructible_v<std::remove_reference_t<T>> &&
+     !is_array_class<std::decay_t<T>>);
 
 }  // namespace detail
 
@@ -1759,6 +1775,14 @@ inline std::optional<device> device_at(int location) noexcept {
   return location < 0 ? std::nullopt : std::optional{device{location}};
 }
 
+inline std::size_t part_size(std::size_t size, int index, int parts, call_site where) {
+  if (index < 0 || index >= parts || size % static_cast<std::size_t>(parts) != 0) {
+    refuse<size_error>({"part", where}, size, " elements have no part ", index, " of ", parts,
+                       " equal ones");
+  }
+  return size / static_cast<std::size_t>(parts);
+}
+
 }  // namespace detail
 
 /// Elements that a GPU can reach and somebody else owns: device, pinned or managed memory. It asks
@@ -1816,11 +1840,7 @@ class device_span {
   /// divides and there is such a part.
   [[nodiscard]] device_span part(int index, int parts,
                                  call_site where = call_site::current()) const {
-    if (index < 0 || index >= parts || size_ % static_cast<std::size_t>(parts) != 0) {
-      detail::refuse<size_error>({"part", where}, size_, " elements have no part ", index, " of ",
-                                 parts, " equal ones");
-    }
-    const std::size_t each = size_ / static_cast<std::size_t>(parts);
+    const std::size_t each = detail::part_size(size_, index, parts, where);
     return subspan(each * static_cast<std::size_t>(index), each);
   }
 
@@ -1925,6 +1945,12 @@ class any_span {
     part.data_ = static_cast<char*>(data_) + offset * size_of(type_);
     part.size_ = count;
     return part;
+  }
+
+  /// As for device_span.
+  [[nodiscard]] any_span part(int index, int parts, call_site where = call_site::current()) const {
+    const std::size_t each = detail::part_size(size_, index, parts, where);
+    return subspan(each * static_cast<std::size_t>(index), each);
   }
 
  private:
@@ -2160,6 +2186,9 @@ class device_buffer {
   device_buffer(stream_ref stream, std::size_t count, call_site where = call_site::current())
       : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
                                           bytes_for(count, where), {"device_buffer", where})) {}
+
+  /// `(stream, {3})` would look like a copy of one value, and make three uninitialised ones.
+  device_buffer(stream_ref, std::initializer_list<T>) = delete;
 
   /// Takes over memory of that kind. Throws pointer_error unless it is device memory.
   [[nodiscard]] static device_buffer adopt(T* data, std::size_t count,
@@ -2720,6 +2749,17 @@ class pinned_buffer {
     std::copy(host.begin(), host.end(), data_);
   }
 
+  /// The same, through the context of the GPU given.
+  pinned_buffer(device through, const std::vector<T>& host, call_site where = call_site::current())
+      : pinned_buffer(through, host.size(), where) {
+    std::copy(host.begin(), host.end(), data_);
+  }
+
+  /// A copy of `values`, through the context of the GPU given.
+  pinned_buffer(device through, std::initializer_list<T> values,
+                call_site where = call_site::current())
+      : pinned_buffer(through, std::vector<T>(values), where) {}
+
   /// Takes over memory from cudaHostAlloc or cudaMallocHost. Throws pointer_error for any other.
   [[nodiscard]] static pinned_buffer adopt(T* data, std::size_t count,
                                            call_site where = call_site::current()) {
@@ -2787,6 +2827,15 @@ class pinned_buffer {
     return device_span<const T>{*this, where}.subspan(offset, count, where);
   }
   void subspan(std::size_t, std::size_t) const&& = delete;
+  [[nodiscard]] device_span<T> part(int index, int parts,
+                                    call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.part(index, parts, where);
+  }
+  [[nodiscard]] device_span<const T> part(int index, int parts,
+                                          call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.part(index, parts, where);
+  }
+  void part(int, int) const&& = delete;
   /// @}
 
  private:
@@ -2820,7 +2869,7 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-void make_group(const nccl_table& nccl, function_ref<> body, call_site where);
+void run_group(const nccl_table& nccl, function_ref<> body, const error_context& context);
 
 }  // namespace detail
 
@@ -2833,8 +2882,7 @@ void make_group(const nccl_table& nccl, function_ref<> body, call_site where);
 /// is a usage_error. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  detail::make_group(
-      detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, where);
+  detail::run_group(detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, {"group", where});
 }
 
 NCCLPP_END_NAMESPACE
@@ -2857,7 +2905,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/core/reduction_kind.hpp ----
 
 #include <cstdint>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -2865,8 +2912,8 @@ NCCLPP_BEGIN_NAMESPACE
 enum class reduction_kind : std::uint8_t { sum, prod, max, min, avg, premul_sum, none };
 
 /// The enumerator's name, such as "sum".
-constexpr std::string_view name_of(reduction_kind kind) noexcept {
-  constexpr std::string_view names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
+constexpr const char* name_of(reduction_kind kind) noexcept {
+  constexpr const char* names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
   return kind < reduction_kind::none ? names[static_cast<std::size_t>(kind)] : "none";
 }
 
@@ -3043,7 +3090,7 @@ struct call_request {
     }
   }
 
-  /// Refuses an empty communicator.
+  /// Refuses a communicator that cannot be used, before CUDA is asked anything on its behalf.
   [[nodiscard]] error_context context() const;
 };
 
@@ -3066,14 +3113,6 @@ class call_history {
   /// The version of both JSON forms. A later one only adds fields.
   static constexpr int format_version = 1;
 
-  /// `failure` is the communicator's report, or empty.
-  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
-      : calls_(std::move(calls)),
-        failure_(std::move(failure)),
-        rank_(rank),
-        ranks_(ranks),
-        device_(device) {}
-
   /// @{
   /// As for a vector.
   [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
@@ -3093,6 +3132,16 @@ class call_history {
   [[nodiscard]] std::string to_trace() const;
 
  private:
+  friend detail::access;
+
+  /// `failure` is the communicator's report, or empty.
+  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
+      : calls_(std::move(calls)),
+        failure_(std::move(failure)),
+        rank_(rank),
+        ranks_(ranks),
+        device_(device) {}
+
   [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
 
   [[nodiscard]] std::string header() const;
@@ -3123,7 +3172,7 @@ NCCLPP_BEGIN_NAMESPACE
 ///
 /// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
 /// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
-/// it (rank, size, device, stream, timeout, history) still answers after close().
+/// it (rank, size, device, stream, timeout, history, previous_ranks) still answers after close().
 namespace members {
 
 /// Identity, waiting and failure.
@@ -3201,6 +3250,7 @@ class control {
 
   control() noexcept = default;
   explicit control(detail::shared_state state) noexcept : state_(std::move(state)) {}
+  ~control() = default;  // Protected in each of these classes, so that an owner cannot be sliced.
 
   void wait_for(const detail::stream_choice& chosen, std::optional<std::chrono::milliseconds> limit,
                 call_site where) const;
@@ -3248,7 +3298,17 @@ class reduction {
  public:
   /// From `sum`, `prod`, `min`, `max` or `avg`.
   template <reduction_kind Kind>
-  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {}
+  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {
+    static_assert(Kind <= reduction_kind::avg, "ncclpp: this kind of reduction has no tag");
+  }
+
+  /// From NCCL's ncclSum, ncclProd, ncclMin, ncclMax or ncclAvg. Throws usage_error for any other.
+  explicit reduction(ncclRedOp_t op, call_site where = call_site::current())
+      : kind_(static_cast<reduction_kind>(op)) {
+    if (static_cast<unsigned>(op) <= static_cast<unsigned>(ncclAvg)) return;
+    detail::refuse({"reduction", where}, static_cast<int>(op),
+                   " is not one of NCCL's own reductions");
+  }
 
   /// Which one it is.
   [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }
@@ -3459,7 +3519,10 @@ class reducing : public control {
   }
 
  protected:
+  /// \cond
   using control::control;
+  ~reducing() = default;
+  /// \endcond
 };
 
 }  // namespace members
@@ -3546,7 +3609,10 @@ class moving : public reducing {
   }
 
  protected:
+  /// \cond
   using reducing::reducing;
+  ~moving() = default;
+  /// \endcond
 };
 
 }  // namespace members
@@ -3560,20 +3626,26 @@ NCCLPP_END_NAMESPACE
 
 NCCLPP_BEGIN_NAMESPACE
 
-/// An argument that gives a number of elements for each rank: a braced list, or a vector or array
-/// of std::size_t. It refers to them, and is not for keeping.
+/// An argument that gives a number of elements for each rank: a braced list, or a vector or
+/// std::array of std::size_t. It refers to them, and is not for keeping.
 class count_list {
  public:
+  /// For counts in a C array.
+  [[nodiscard]] static count_list from(const std::size_t* counts, std::size_t size) noexcept {
+    count_list made;
+    made.counts_ = counts;
+    made.size_ = size;
+    return made;
+  }
+
   /// \cond
   count_list() noexcept = default;
-  count_list(const std::size_t* counts, std::size_t size, int) noexcept
-      : counts_(counts), size_(size) {}
   count_list(std::initializer_list<std::size_t> counts) noexcept
-      : count_list(counts.begin(), counts.size(), 0) {}
+      : count_list(from(counts.begin(), counts.size())) {}
   template <
       class Counts,
       std::enable_if_t<std::is_same_v<detail::element_of<const Counts>, std::size_t>, int> = 0>
-  count_list(const Counts& counts) noexcept : count_list(counts.data(), counts.size(), 0) {}
+  count_list(const Counts& counts) noexcept : count_list(from(counts.data(), counts.size())) {}
 
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   std::size_t operator()(int rank) const noexcept { return counts_[rank]; }
@@ -3661,7 +3733,10 @@ class uneven : public moving {
   }
 
  protected:
+  /// \cond
   using moving::moving;
+  ~uneven() = default;
+  /// \endcond
 };
 
 }  // namespace members
@@ -3716,7 +3791,10 @@ class point_to_point : public uneven {
   }
 
  protected:
+  /// \cond
   using uneven::uneven;
+  ~point_to_point() = default;
+  /// \endcond
 };
 
 }  // namespace members
@@ -3820,7 +3898,10 @@ class registering : public point_to_point {
   }
 
  protected:
+  /// \cond
   using point_to_point::point_to_point;
+  ~registering() = default;
+  /// \endcond
 };
 
 }  // namespace members
@@ -3850,6 +3931,17 @@ class basic_communicator_ref : public members::registering {
   /// and nccl_error if it has failed.
   explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current())
       : registering(detail::borrow_state(detail::api_of<Api>, handle, where)) {}
+
+  /// \cond
+  basic_communicator_ref(const basic_communicator_ref& other) noexcept
+      : registering(other.state_) {}
+  basic_communicator_ref(basic_communicator_ref&& other) noexcept
+      : registering(std::move(other.state_)) {}
+  basic_communicator_ref& operator=(basic_communicator_ref other) noexcept {
+    state_.swap(other.state_);
+    return *this;
+  }
+  /// \endcond
 
  private:
   friend detail::access;
@@ -3922,19 +4014,6 @@ NCCLPP_BEGIN_NAMESPACE
 template <class T>
 class [[nodiscard]] result {
  public:
-  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
-  template <class Make>
-  static result of(Make&& make) {
-    result made;
-    try {
-      made.value_.emplace(std::forward<Make>(make)());
-    } catch (const ncclpp::error& thrown) {
-      made.exception_ = std::current_exception();
-      made.error_ = &thrown;
-    }
-    return made;
-  }
-
   /// Whether there is a value.
   [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
   /// Whether there is a value.
@@ -3970,7 +4049,22 @@ class [[nodiscard]] result {
   }
 
  private:
+  friend detail::access;
+
   result() = default;
+
+  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
+  template <class Make>
+  static result of(Make&& make) {
+    result made;
+    try {
+      made.value_.emplace(std::forward<Make>(make)());
+    } catch (const ncclpp::error& thrown) {
+      made.exception_ = std::current_exception();
+      made.error_ = &thrown;
+    }
+    return made;
+  }
 
   std::optional<T> value_;
   std::exception_ptr exception_;  // keeps *error_ alive
@@ -4004,8 +4098,12 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
 struct call_tracer {
-  void (*begin)(const call_record& call) noexcept = nullptr;  ///< Before, on the caller's thread.
-  void (*end)() noexcept = nullptr;                           ///< After, on the same.
+  /// Before, on the caller's thread.
+  void (*begin)(const call_record& call, void* context) noexcept = nullptr;
+  /// After, on the same.
+  void (*end)(const call_record& call, void* context) noexcept = nullptr;
+  /// Passed to both.
+  void* context = nullptr;
 };
 
 /// The settings of a communicator.
@@ -4042,11 +4140,11 @@ struct options {
   std::optional<std::string> net_name = {};  ///< netName
   std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
   std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> name = {};      ///< NCCL 2.27
-  std::optional<bool> collnet_enable = {};   ///< NCCL 2.27
-  std::optional<int> cta_policy = {};        ///< NCCL 2.27
-  std::optional<bool> shrink_share = {};     ///< NCCL 2.27
-  std::optional<int> nvls_ctas = {};         ///< NCCL 2.27
+  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
+  std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
+  std::optional<int> cta_policy = {};             ///< NCCL 2.27
+  std::optional<bool> shrink_share = {};          ///< NCCL 2.27
+  std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
   std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
   std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
   /// Has the last word on the configuration, for fields that are newer than these.
@@ -4070,7 +4168,7 @@ shared_state open_rank(const api_table& api, const unique_id& id, int rank, int 
                        const options& settings, call_site where);
 shared_state adopt_state(const api_table& api, ncclComm_t handle, const options& settings,
                          call_site where);
-void dispose(shared_state state, bool unwinding) noexcept;
+void dispose(const shared_state& state, bool unwinding) noexcept;
 void close_state(const comm_state& comm, call_site where);
 void let_go_of_handle(const comm_state& comm, call_site where);
 /// With the parent's options if `settings` is null.
@@ -4101,7 +4199,7 @@ class basic_communicator : public members::registering {
   static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
                                                ncclpp::device on, const options& settings = {},
                                                call_site where = call_site::current()) {
-    return result<basic_communicator>::of(
+    return detail::access::attempt<result<basic_communicator>>(
         [&] { return basic_communicator{id, rank, size, on, settings, where}; });
   }
 
@@ -4121,7 +4219,9 @@ class basic_communicator : public members::registering {
     return *this;
   }
   ~basic_communicator() {
-    detail::dispose(std::move(state_), std::uncaught_exceptions() > exceptions_);
+    // The failure handler may still ask it for its history.
+    detail::dispose(state_, std::uncaught_exceptions() > exceptions_);
+    detail::drop_when_unused(std::move(state_));
   }
   /// \endcond
 
@@ -4249,13 +4349,15 @@ class basic_team {
   /// A team of every GPU, or the error instead of an exception.
   static result<basic_team> try_create(const options& settings = {},
                                        call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{settings, where}; });
+    return detail::access::attempt<result<basic_team>>([&] { return basic_team{settings, where}; });
   }
 
   /// A team of those GPUs, or the error instead of an exception.
   static result<basic_team> try_create(const device_list& devices, const options& settings = {},
                                        call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{devices, settings, where}; });
+    return detail::access::attempt<result<basic_team>>([&] {
+      return basic_team{devices, settings, where};
+    });
   }
 
   /// \cond
@@ -4610,7 +4712,7 @@ NCCLPP_INLINE void piece::append_to(std::string& out) const {
   }
 }
 
-NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
+NCCLPP_COLD NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
   std::string out;
   for (const piece& each : pieces) each.append_to(out);
   return out;
@@ -4676,8 +4778,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
-                                const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
+                                            const error_context& context) {
   if (found >= needed) return;
   refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
                             " or later, and found ", nccl_version_text(found));
@@ -4691,7 +4793,7 @@ NCCLPP_INLINE int open_nccl(const nccl_table& nccl, const error_context& context
   return version;
 }
 
-NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
+NCCLPP_COLD NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
   int runtime = 0;
   int driver = 0;
   succeeded(api, api.cudaRuntimeGetVersion(&runtime));
@@ -4712,15 +4814,15 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE std::string heading(const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE std::string heading(const error_context& context) {
   std::string out = context.operation;
   if (context.where.line != 0) out += text(" at ", context.where);
   if (context.rank >= 0) out += text(" on rank ", context.rank);
   return out + ": ";
 }
 
-NCCLPP_INLINE std::string headed(const error_context& context,
-                                 std::initializer_list<piece> pieces) {
+NCCLPP_COLD NCCLPP_INLINE std::string headed(const error_context& context,
+                                             std::initializer_list<piece> pieces) {
   return heading(context) + join(pieces);
 }
 
@@ -4757,8 +4859,8 @@ NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t c
   return {};
 }
 
-NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code,
+                                           std::string_view call, const error_context& context) {
   fault made{fault_kind::cuda, heading(context), context};
   made.code = code;
   made.message += text(call, " failed");
@@ -4769,8 +4871,8 @@ NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::st
   return made;
 }
 
-NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
+                                           std::string_view call, const error_context& context) {
   fault made{fault_kind::nccl, heading(context), context};
   made.code = code;
   // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
@@ -4783,13 +4885,13 @@ NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::s
   return made;
 }
 
-NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code,
+                                           const char* call, const error_context& context) {
   throw_fault(cuda_fault(cuda, code, call, context));
 }
 
-NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code,
+                                           const char* call, const error_context& context) {
   throw_fault(nccl_fault(nccl, code, call, context));
 }
 
@@ -4801,7 +4903,7 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void throw_fault(const fault& f) {
+NCCLPP_COLD NCCLPP_INLINE void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
     case fault_kind::timeout:
@@ -4825,7 +4927,8 @@ NCCLPP_INLINE void throw_fault(const fault& f) {
   throw cuda_error(f.message, f.context, code);
 }
 
-NCCLPP_INLINE fault fault_of(const std::exception& caught, const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault fault_of(const std::exception& caught,
+                                         const error_context& context) {
   fault made{fault_kind::aborted, caught.what(), context};
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;
@@ -5614,8 +5717,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
-                                              const error_context& context) const {
+NCCLPP_COLD NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
+                                                          const error_context& context) const {
   if (code == cudaErrorInvalidDevice) {
     succeeded(cuda_, code);
     check_device(cuda_, index, context);
@@ -5623,7 +5726,7 @@ NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
   throw_error(cuda_, code, "cudaSetDevice", context);
 }
 
-NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
+NCCLPP_COLD NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
 
 NCCLPP_INLINE cudaError_t device_scope::change_to(int index) noexcept {
   const driver_contexts& driver = driver_contexts::get();
@@ -6434,6 +6537,25 @@ NCCLPP_COLD inline fault asynchronous_fault(const connection& link, ncclResult_t
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/core/prefetch.hpp ----
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Starts to fetch a record that will soon be written. The call path's rings are too large for the
+/// first caches, and other threads read them; this way the wait passes while NCCL is at work.
+template <class T>
+void prefetch(const T* record) noexcept {
+  const auto* const bytes = reinterpret_cast<const char*>(record);
+  for (std::size_t at = 0; at < sizeof(T); at += 64) __builtin_prefetch(bytes + at, /*write=*/1);
+  __builtin_prefetch(bytes + sizeof(T) - 1, /*write=*/1);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/watch/peer_channel.hpp ----
 
 /// \file
@@ -6645,6 +6767,7 @@ class flight_recorder {
       if (state == call_state::captured) captured_outputs_.add(slot.output);
       ++end_;
     }
+    prefetch(&ring_[end_ % capacity]);
   }
 
   /// Every call before this index has finished.
@@ -6760,7 +6883,11 @@ class progress {
     const clock::time_point now = clock::now();
     const std::lock_guard lock{mutex_};
     if (!frozen_) {
-      for (const marked_stream& marked : streams) lane_for(marked.stream).issuing = true;
+      for (const marked_stream& marked : streams) {
+        lane& on = lane_for(marked.stream);
+        on.issuing = true;
+        if (on.marks.size() < on.marks.capacity()) prefetch(on.marks.data() + on.marks.size());
+      }
     }
     const std::uint64_t first = recorder_.end();
     // Waits would crowd the calls out of the recorder.
@@ -7088,16 +7215,20 @@ class deadlines {
   /// still gets two seconds at most.
   void hurry() noexcept { hurried_at_ = clock::now(); }
 
-  /// Replaces `timeout` while a thread waits with a limit of its own.
+  /// Replaces `timeout` while a thread waits, if it has a limit of its own.
   class override_scope {
    public:
-    override_scope(deadlines& owner, milliseconds limit) : owner_(owner), limit_(limit) {
+    override_scope(deadlines& owner, std::optional<milliseconds> limit)
+        : owner_(owner), limit_(limit.value_or(no_timeout)), listed_(limit.has_value()) {
+      if (!listed_) return;
+      start_ = clock::now();
       const std::lock_guard lock{owner_.mutex_};
       next_ = std::exchange(owner_.overrides_, this);
     }
     override_scope(const override_scope&) = delete;
     override_scope& operator=(const override_scope&) = delete;
     ~override_scope() {
+      if (!listed_) return;
       const std::lock_guard lock{owner_.mutex_};
       override_scope** link = &owner_.overrides_;
       while (*link != this) link = &(*link)->next_;
@@ -7108,7 +7239,8 @@ class deadlines {
     friend deadlines;
     deadlines& owner_;
     milliseconds limit_;
-    clock::time_point start_ = clock::now();
+    bool listed_;
+    clock::time_point start_;
     override_scope* next_ = nullptr;
   };
 
@@ -7215,6 +7347,9 @@ class event_pool {
   void reserve(std::size_t count, const error_context& context) {
     if (stock_.size() < count) restock(count, context);
   }
+
+  /// Makes the events that are free again the next to be taken, while they are still in the caches.
+  void recycle() { progress_.collect_events(stock_, all_.size()); }
 
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
@@ -7449,7 +7584,7 @@ class monitor final : public channel_member,
   }
 
   /// Fails with what this rank saw or, if the other ranks know better, with their verdict.
-  void report(const fault& seen) noexcept {
+  NCCLPP_COLD void report(const fault& seen) noexcept {
     if (failed()) return;
     const bool others_may_know = seen.kind == fault_kind::timeout ||
                                  seen.kind == fault_kind::transport ||
@@ -7803,6 +7938,7 @@ inline void look_for_progress(monitor& m, bool thorough, ticket newest = any_tic
 /// NCCL does not reveal, they went onto the stream before the kernels.
 inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
   if (fenced) add_stream(m, m.link.fence_stream(context), context);
+  m.events.recycle();
   m.events.reserve(m.call_streams.size(), context);
   pending_call call = call_without_data(call_kind::wait, context.where);
   begin(m, {&call, 1}, /*captured=*/false);
@@ -7839,13 +7975,12 @@ class wait_in_progress {
   /// For `stream`, or for all that the communicator has enqueued if that is null.
   wait_in_progress(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
                    const error_context& context)
-      : monitor_(m), context_(context) {
+      : monitor_(m), context_(context), override_(m.limits, limit) {
     m.throw_if_unusable(context);
     refuse_inside_group(context);
     if (thread_scopes.capture != nullptr && stream == nullptr) {
       refuse(context, "this waits, and the calls of the open capture do not run yet");
     }
-    if (limit) override_.emplace(m.limits, *limit);
     fail_on_device_fault(m, context, [&] { mark(stream); });
   }
 
@@ -7882,7 +8017,7 @@ class wait_in_progress {
 
   monitor& monitor_;
   error_context context_;
-  std::optional<deadlines::override_scope> override_;
+  deadlines::override_scope override_;
   ticket newest_ = 0;
   stream_id only_ = unknown_stream;
 };
@@ -8026,13 +8161,13 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
   set(config.trafficClass, chosen.traffic_class);
 #endif
 
-  needs(22700, chosen.name, "name");
+  needs(22700, chosen.comm_name, "comm_name");
   needs(22700, chosen.collnet_enable, "collnet_enable");
   needs(22700, chosen.cta_policy, "cta_policy");
   needs(22700, chosen.shrink_share, "shrink_share");
   needs(22700, chosen.nvls_ctas, "nvls_ctas");
 #if NCCL_VERSION_CODE >= 22700
-  if (chosen.name) config.commName = chosen.name->c_str();
+  if (chosen.comm_name) config.commName = chosen.comm_name->c_str();
   set(config.collnetEnable, chosen.collnet_enable);
   set(config.CTAPolicy, chosen.cta_policy);
   set(config.shrinkShare, chosen.shrink_share);
@@ -9084,10 +9219,9 @@ NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
   return state;
 }
 
-NCCLPP_INLINE void dispose(shared_state state, bool unwinding) noexcept {
+NCCLPP_INLINE void dispose(const shared_state& state, bool unwinding) noexcept {
   if (state && !in_forked_child() && !state->watch->teardown_begun)
     dispose_together({state->watch}, unwinding);
-  drop_when_unused(std::move(state));
 }
 
 NCCLPP_INLINE void close_state(const comm_state& comm, call_site where) {
@@ -9192,8 +9326,8 @@ inline ncclResult_t call_nccl(const connection& link, const pending_call& c, ncc
 
 /// NCCL copies the operator into the call, so it need not outlive it. In a group only: outside
 /// one, a non-blocking communicator would refuse to destroy it.
-inline ncclResult_t call_nccl_scaled(const connection& link, const pending_call& c,
-                                     cudaStream_t on) noexcept {
+NCCLPP_COLD inline ncclResult_t call_nccl_scaled(const connection& link, const pending_call& c,
+                                                 cudaStream_t on) noexcept {
   factor scale = c.scale;
   void* scalar = scale.bytes;
   if (scale.on_device) std::memcpy(&scalar, scale.bytes, sizeof scalar);
@@ -9247,6 +9381,7 @@ NCCLPP_END_NAMESPACE
 
 #include <functional>
 #include <optional>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -9270,7 +9405,9 @@ struct batch {
   bool bridged = false;
 };
 
-/// Issues batches together. With a `group`, which the caller has begun, it ends that.
+/// Issues batches together. With a `group`, which the caller has begun, it ends that. `Alone` says
+/// that there is one batch, which spares the usual call a dozen loops.
+template <bool Alone>
 class issue {
  public:
   issue(batch* first, std::size_t count, nccl_group* group) noexcept
@@ -9278,7 +9415,7 @@ class issue {
         last_(first + count),
         group_(group),
         gpu_(first->link.api),
-        direct_(count == 1 && first->link.direct.applies()) {
+        direct_(Alone && first->link.direct.applies()) {
     for_each_watched([this](batch&, monitor&) { watched_ = true; });
     if (direct_) gpu_.assume(first->comm->device);
   }
@@ -9343,7 +9480,7 @@ class issue {
   }
 
   [[nodiscard]] batch* begin() const noexcept { return first_; }
-  [[nodiscard]] batch* end() const noexcept { return last_; }
+  [[nodiscard]] batch* end() const noexcept { return Alone ? first_ + 1 : last_; }
 
   template <class Function>
   void for_each_watched(Function function) {
@@ -9353,7 +9490,7 @@ class issue {
   }
 
   void enter_gpu(const batch& b) {
-    if (!direct_) gpu_.enter(b.comm->device, b.context);
+    if (!gpu_.is_on(b.comm->device)) gpu_.enter(b.comm->device, b.context);
   }
 
   [[nodiscard]] stream_calls stream_calls_of(const batch& b) const noexcept {
@@ -9362,7 +9499,7 @@ class issue {
 
   /// In address order, so that two threads cannot each hold what the other needs.
   void enter_all() {
-    for (auto left = last_ - first_; left > 0; --left) {
+    for (auto left = end() - begin(); left > 0; --left) {
       batch* next = nullptr;
       for_each_watched([&](batch& b, monitor& m) {
         if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch))) next = &b;
@@ -9388,9 +9525,9 @@ class issue {
   void hand_over() {
     const monitor* const traced = first_->watch;
     const call_tracer tracer = traced != nullptr ? traced->settings().tracer : call_tracer{};
-    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first);
+    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first, tracer.context);
     const at_scope_exit end_trace{[&] {
-      if (tracer.end != nullptr) tracer.end();
+      if (tracer.end != nullptr) tracer.end(*first_->calls.first, tracer.context);
     }};
 
     ncclResult_t result = ncclSuccess;
@@ -9485,6 +9622,15 @@ class issue {
   bool unmatched_ = false;
 };
 
+NCCLPP_FLAT inline void issue_alone(comm_state& comm, call_range calls, nccl_group* group) {
+  batch alone{comm, calls};
+  issue<true>{&alone, 1, group}.run();
+}
+
+[[gnu::noinline]] inline void issue_together(std::vector<batch>& batches, nccl_group& group) {
+  issue<false>{batches.data(), batches.size(), &group}.run();
+}
+
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
@@ -9497,6 +9643,7 @@ NCCLPP_END_NAMESPACE
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -9516,13 +9663,17 @@ struct group_storage {
 /// The storage that this thread's groups use in turn, so that they allocate nothing. Once the
 /// thread has begun to end, `otherwise`.
 inline group_storage& thread_group_storage(group_storage& otherwise) noexcept {
+  thread_local group_storage* kept = nullptr;
   thread_local bool ended = false;
-  struct keeper : group_storage {
-    ~keeper() { ended = true; }
-  };
+  if (kept != nullptr) return *kept;
   if (ended) return otherwise;
-  thread_local keeper spare;
-  return spare;
+  kept = new (std::nothrow) group_storage;
+  thread_local const at_scope_exit end{+[] {
+    ended = true;
+    // After exit() in a group's body, the destructors of statics still record into it.
+    if (thread_scopes.group == nullptr) delete std::exchange(kept, nullptr);
+  }};
+  return kept != nullptr ? *kept : otherwise;
 }
 
 /// NCCL would fail the whole group for a transfer to the rank itself that has no partner.
@@ -9595,11 +9746,10 @@ class open_group : public release_list {
         refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
       }
       calls.front().grouped = recorded_ > 1;
+      if (used_ == 1) return issue_alone(*comm, {calls.data(), calls.size()}, &group);
       storage_.batches.emplace_back(*comm, call_range{calls.data(), calls.size()});
     }
-    if (!storage_.batches.empty()) {
-      return issue{storage_.batches.data(), storage_.batches.size(), &group}.run();
-    }
+    if (!storage_.batches.empty()) return issue_together(storage_.batches, group);
     const ncclResult_t result = group.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
@@ -9622,24 +9772,6 @@ class open_group : public release_list {
   std::uint32_t recorded_ = 0;
 };
 
-template <class Body>
-void run_group(const nccl_table& nccl, Body&& body, const error_context& context) {
-  if (open_group* const outer = open_group::current()) {
-    const std::uint32_t before = outer->recorded();
-    try {
-      std::forward<Body>(body)();
-    } catch (...) {
-      outer->roll_back(before);
-      throw;
-    }
-    return;
-  }
-  open_group ours;
-  nccl_group theirs{nccl, context};  // begun now, so that raw calls in the body join
-  std::forward<Body>(body)();
-  ours.issue_all(nccl, theirs, context);
-}
-
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
@@ -9648,8 +9780,22 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void make_group(const nccl_table& nccl, function_ref<> body, call_site where) {
-  run_group(nccl, body, {"group", where});
+NCCLPP_FLAT NCCLPP_INLINE void run_group(const nccl_table& nccl, function_ref<> body,
+                                         const error_context& context) {
+  if (open_group* const outer = open_group::current()) {
+    const std::uint32_t before = outer->recorded();
+    try {
+      body();
+    } catch (...) {
+      outer->roll_back(before);
+      throw;
+    }
+    return;
+  }
+  open_group ours;
+  nccl_group theirs{nccl, context};  // begun now, so that raw calls in the body join
+  body();
+  ours.issue_all(nccl, theirs, context);
 }
 
 }  // namespace detail
@@ -9764,8 +9910,7 @@ class call_builder {
     if (call_.reduction == reduction_kind::premul_sum) {
       return in_group([&] { open_group::current()->add(state_, call_); });
     }
-    batch alone{comm, {&call_, 1}};
-    issue{&alone, 1, nullptr}.run();
+    issue_alone(comm, {&call_, 1}, nullptr);
   }
 
   /// Submits the call as the parts that `add_parts` gives with add_part.
@@ -9796,10 +9941,7 @@ class call_builder {
     add_part(call_kind::recv, nullptr, out, count, from);
   }
 
-  template <class Body>
-  void in_group(Body body) const {
-    run_group(comm.link->api, body, context);
-  }
+  void in_group(function_ref<> body) const { run_group(comm.link->api, body, context); }
 
   [[nodiscard]] const stream_info& stream() const noexcept { return call_.stream; }
 
@@ -9835,7 +9977,7 @@ class call_builder {
     call_.scale = scaling.factor;
   }
 
-  void require_fp8() const {
+  NCCLPP_COLD void require_fp8() const {
     require_nccl(since::fp8, comm.link->version, "reducing fp8", context);
     if (comm.size == 1 && call_.reduction == reduction_kind::premul_sum) {
       refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
@@ -9982,14 +10124,14 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
+NCCLPP_FLAT NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
   call_builder call{request};
   call.with_rank(peer, "peer");
   call.reads(in);
   call.submit(in.data, nullptr, in.size, 0);
 }
 
-NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
+NCCLPP_FLAT NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
   call_builder call{request};
   call.with_rank(peer, "peer");
   call.writes(out);
@@ -10207,8 +10349,8 @@ inline bool has_all_to_all(const call_builder& call) noexcept {
   return call.comm.link->version >= since::all_to_all;
 }
 
-NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
-                             const memory_view& out, int root) {
+NCCLPP_FLAT NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
+                                         const memory_view& out, int root) {
   call_builder call{request};
   const bool is_root = call.with_rank(root, "root");
   if (is_root) {
@@ -10221,8 +10363,8 @@ NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
   call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
 }
 
-NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
-                              const memory_view& out) {
+NCCLPP_FLAT NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
+                                          const memory_view& out) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(out, "output", in.size, call.ranks());
@@ -10298,8 +10440,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
-                              const memory_view& out, const reduction& op) {
+NCCLPP_FLAT NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
+                                          const memory_view& out, const reduction& op) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(out, "output", in.size);
@@ -10308,8 +10450,8 @@ NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in
   call.submit(in.data, out.data, in.size, out.size);
 }
 
-NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
-                          const memory_view& out, const reduction& op, int root) {
+NCCLPP_FLAT NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
+                                      const memory_view& out, const reduction& op, int root) {
   call_builder call{request};
   const bool is_root = call.with_rank(root, "root");
   if (is_root) {
@@ -10323,8 +10465,8 @@ NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
   call.submit(in.data, is_root ? out.data : nullptr, in.size, is_root ? out.size : 0);
 }
 
-NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
-                                  const memory_view& out, const reduction& op) {
+NCCLPP_FLAT NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
+                                              const memory_view& out, const reduction& op) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(in, "input", out.size, call.ranks());
@@ -10433,12 +10575,15 @@ NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const 
 
 NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
   detail::check_timeout(timeout, {"set_timeout", where});
+  if (state_ && !*this) detail::refuse({"set_timeout", where}, "the communicator has been closed");
   detail::checked(state_, "set_timeout", where).timeout() = timeout;
 }
 
 NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
                                                 call_site where) const {
   detail::check_timeout(timeout, {"set_connect_timeout", where});
+  if (state_ && !*this)
+    detail::refuse({"set_connect_timeout", where}, "the communicator has been closed");
   detail::owned(state_, "set_connect_timeout", where).limits.connect_timeout = timeout;
 }
 
@@ -10446,8 +10591,9 @@ NCCLPP_INLINE call_history control::history(call_site where) const {
   const detail::monitor& watch = detail::owned(state_, "history", where);
   detail::shared_watchdog().catch_up(watch);
   const bool has_failed = watch.failed();
-  return {watch.calls.history(), state_->rank, state_->size, state_->device,
-          has_failed ? watch.cause().cause.message : ""};
+  return detail::access::construct<call_history>(watch.calls.history(), state_->rank, state_->size,
+                                                 state_->device,
+                                                 has_failed ? watch.cause().cause.message : "");
 }
 
 NCCLPP_INLINE void control::wait_for(const detail::stream_choice& chosen,
@@ -10469,7 +10615,10 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 NCCLPP_INLINE error_context call_request::context() const {
-  return checked(state, operation, where).link->context(operation, where);
+  const comm_state& comm = checked(state, operation, where);
+  const error_context made = comm.link->context(operation, where);
+  if (comm.watch) comm.watch->throw_if_unusable(made);
+  return made;
 }
 
 }  // namespace detail
@@ -12272,6 +12421,7 @@ class lane_history {
         call.number, call.count, call.where.file, call.where.line, call.peer,
         hash,        call.kind,  whole,           call.type,       call.reduction};
     if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
+    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
   }
 
   [[nodiscard]] lane which() const noexcept { return which_; }

@@ -29,7 +29,7 @@ health::text_style style_of_output() {
     const char* const value = std::getenv(name);
     return value != nullptr ? value : "";
   };
-  style.colour = variable("NO_COLOR").empty() && variable("TERM") != "dumb";
+  style.color = variable("NO_COLOR").empty() && variable("TERM") != "dumb";
   winsize window{};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0) {
     style.width = std::min<std::size_t>(window.ws_col, 120);

@@ -211,3 +211,34 @@ TEST_CASE_METHOD(machine, "an empty, moved-from or closed communicator is refuse
   }
   CHECK_ERROR(nc::usage_error, "closed", reference.all_reduce(x, nc::sum));
 }
+
+TEST_CASE_METHOD(two_ranks, "a failed communicator asks CUDA nothing about a foreign buffer") {
+  struct {
+    float* first;
+    [[nodiscard]] float* data() const { return first; }
+    [[nodiscard]] static std::size_t size() { return 4; }
+  } foreign{x[0].data()};
+  team[0].abort();
+  const auto queries = sim::calls("cudaPointerGetAttributes");
+  CHECK_THROWS_AS(team[0].all_reduce(foreign, nc::sum), nc::aborted_error);
+  CHECK(sim::calls("cudaPointerGetAttributes") == queries);
+}
+
+TEST_CASE_METHOD(two_ranks, "a closed communicator takes no new deadline") {
+  team.close();
+  CHECK_ERROR(nc::usage_error, "has been closed", team[0].set_timeout(nc::no_timeout));
+  CHECK_ERROR(nc::usage_error, "has been closed", team[0].set_connect_timeout(nc::no_timeout));
+}
+
+TEST_CASE_METHOD(two_ranks, "NCCL's own reductions and C arrays of counts are taken as they are") {
+  const std::size_t counts[] = {1, 3};
+  nc::group([&] {
+    for (const nc::communicator& comm : team) {
+      floats& own = x[comm.rank()];
+      comm.reduce_scatter_v(own, comm.rank() == 0 ? own.subspan(0, 1) : own.subspan(1, 3),
+                            nc::count_list::from(counts, 2), nc::reduction{ncclMax});
+    }
+  });
+  CHECK(first_on(0) == 2);
+  CHECK_ERROR(nc::usage_error, "5 is not one of", nc::reduction{static_cast<ncclRedOp_t>(5)});
+}

@@ -45,7 +45,7 @@ TEST_CASE_METHOD(machine, "each option reaches its field of NCCL's configuration
   settings.split_share = true;
 #if NCCL_VERSION_CODE >= 22800
   settings.traffic_class = 6;
-  settings.name = "gradients";
+  settings.comm_name = "gradients";
   settings.collnet_enable = false;
   settings.cta_policy = 1;
   settings.shrink_share = true;

@@ -82,7 +82,7 @@ TEST_CASE("a kept fault is thrown again with its own type and fields") {
 
 TEST_CASE("a result holds a value or the error with its type") {
   using result = nc::result<std::unique_ptr<int>>;
-  result good = result::of([] { return std::make_unique<int>(7); });
+  result good = nc::detail::access::attempt<result>([] { return std::make_unique<int>(7); });
   REQUIRE(good);
   CHECK(**good == 7);
   CHECK(*std::as_const(good)->get() == 7);
@@ -90,14 +90,17 @@ TEST_CASE("a result holds a value or the error with its type") {
   const std::unique_ptr<int> taken = *std::move(good);
   CHECK(*taken == 7);
 
-  result first = result::of([]() -> std::unique_ptr<int> { throw nc::size_error{"too big", {}}; });
+  result first = nc::detail::access::attempt<result>([]() -> std::unique_ptr<int> {
+    throw nc::size_error{"too big", {}};
+  });
   const result bad = std::move(first);
   CHECK_FALSE(bad.has_value());
   CHECK(bad.error().what() == std::string{"too big"});
   CHECK_THROWS_AS(*bad, nc::size_error);
 
-  CHECK_THROWS_AS(result::of([]() -> std::unique_ptr<int> { throw std::bad_alloc{}; }),
-                  std::bad_alloc);
+  CHECK_THROWS_AS(
+      nc::detail::access::attempt<result>([]() -> std::unique_ptr<int> { throw std::bad_alloc{}; }),
+      std::bad_alloc);
 }
 
 TEST_CASE("the log goes to the program's handler, which may throw") {

@@ -11,7 +11,8 @@ namespace {
 template <class T>
 constexpr bool is_nccl_type(int code, std::string_view name) {
   constexpr nc::datatype type = nc::datatype_of<const T>;
-  return static_cast<int>(type) == code && size_of(type) == sizeof(T) && name_of(type) == name &&
+  return static_cast<int>(type) == code && size_of(type) == sizeof(T) &&
+         std::string_view{name_of(type)} == name &&
          nc::datatype_traits<T>::reductions == nc::reducible::fully;
 }
 
@@ -46,7 +47,7 @@ TEST_CASE("types and reductions have NCCL's numbers") {
   const std::pair<std::string_view, ncclRedOp_t> reductions[] = {
       {"sum", ncclSum}, {"prod", ncclProd}, {"max", ncclMax}, {"min", ncclMin}, {"avg", ncclAvg}};
   for (const auto& [name, code] : reductions) {
-    CHECK(name_of(static_cast<nc::reduction_kind>(code)) == name);
+    CHECK(std::string_view{name_of(static_cast<nc::reduction_kind>(code))} == name);
   }
 }
 

@@ -147,3 +147,14 @@ TEST_CASE("copies go between any kinds of memory, and are checked", "[gpu]") {
   pinned = nc::pinned_buffer<int>::adopt(moved.release(), 3);
   CHECK(std::as_const(pinned)[2] == 3);
 }
+
+TEST_CASE("pinned and untyped memory is made from lists, and has parts", "[gpu]") {
+  const nc::stream stream{gpu};
+  nc::pinned_buffer<int> host(gpu, {1, 2, 3, 4});
+  CHECK(host.part(1, 2).to_host(stream) == std::vector{3, 4});
+  CHECK(nc::pinned_buffer<int>(gpu, {3}).size() == 1);
+  const nc::any_span last = nc::any_span{host}.part(3, 4);
+  CHECK(last.data() == host.data() + 3);
+  CHECK(last.size() == 1);
+  CHECK_ERROR(nc::size_error, "no part 0 of 3", nc::any_span{host}.part(0, 3));
+}

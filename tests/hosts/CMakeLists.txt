@@ -31,6 +31,7 @@ foreach(name first_library second_library)
 endforeach()
 set_target_properties(first_library PROPERTIES CXX_STANDARD 17)
 set_target_properties(second_library PROPERTIES CXX_STANDARD 20)
+target_link_libraries(first_library PRIVATE ncclpp::separate)
 target_compile_options(first_library PRIVATE -UNDEBUG)
 target_compile_options(second_library PRIVATE -DNDEBUG)
 

@@ -1,5 +1,7 @@
 #include "library.hpp"
 
+#include <ncclpp/comm/open_group.hpp>
+
 #include <ncclpp/ncclpp.hpp>
 #include <typeinfo>
 

@@ -2,6 +2,7 @@
 // above it is what the compiler must say. A message is given once for a set of types, so no two
 // mistakes share theirs.
 
+#include <array>
 #include <complex>
 #include <ncclpp/ncclpp.hpp>
 
@@ -53,6 +54,14 @@ void use(nc::communicator& comm, nc::device gpu, nc::stream& s, nc::device_span<
   EITHER(comm.recv(fixed, 0), comm.send(fixed, 0));
   // error: a temporary that owns memory would be freed
   EITHER(comm.send(nc::device_buffer<int>(gpu, 1), 0), comm.send(x.subspan(0, 1), 0));
+  // error: a temporary that owns memory would be freed
+  EITHER(nc::copy(x, std::array<float, 2>(), s), nc::copy(x, x, s));
+  // error: this kind of reduction has no tag
+  EITHER(nc::reduction{nc::reduction_tag<nc::reduction_kind::none>{}}, nc::reduction{nc::sum});
+  // error: protected
+  EITHER(nc::members::registering{std::move(comm)}, nc::communicator{std::move(comm)});
+  // error: deleted
+  EITHER(nc::device_buffer<int>(s, {3}), nc::device_buffer<int>(s, 3));
   // error: the element type must be trivially copyable
   EITHER(comm.send(text, 0), comm.send(made<point>, 0));
   // error: must be trivially copyable and not const

@@ -122,16 +122,19 @@ TEST_CASE_METHOD(machine, "both JSON forms parse, and hold all that version 1 di
 TEST_CASE_METHOD(machine, "a tracer is told of each call or group, around NCCL's call") {
   traced.clear();
   nc::options options = patient();
-  options.tracer.begin = [](const nc::call_record& call) noexcept {
+  options.tracer.begin = [](const nc::call_record& call, void*) noexcept {
     traced.push_back(name_of(call.kind) + std::to_string(sim::calls("ncclAllReduce")));
   };
-  options.tracer.end = []() noexcept {
-    traced.push_back("end" + std::to_string(sim::calls("ncclAllReduce")));
+  options.tracer.context = &traced;
+  options.tracer.end = [](const nc::call_record& call, void* log) noexcept {
+    static_cast<decltype(traced)*>(log)->push_back(std::string{"end "} + name_of(call.kind) +
+                                                   std::to_string(sim::calls("ncclAllReduce")));
   };
   two_ranks two{options};
   sim::fail("ncclBroadcast", ncclInternalError);
   CHECK_THROWS_AS(two.comm.broadcast(two.x, 0), nc::nccl_error);
-  CHECK(traced == std::vector<std::string>{"all_reduce0", "end2", "broadcast2", "end2"});
+  CHECK(traced ==
+        std::vector<std::string>{"all_reduce0", "end all_reduce2", "broadcast2", "end broadcast2"});
 }
 
 TEST_CASE_METHOD(machine, "NVTX ranges are opt-in, and named as errors name the call") {

@@ -43,6 +43,13 @@ NCCLPP_RANK_PROGRAM(ends_with_communicators) {
   } else if (how == "a local static") {
     static whole_team all{{0, 1}};
     all.on_each([](auto& comm, auto& x) { comm.all_reduce(x, nc::sum); });
+  } else if (how == "exit in a group") {
+    static const nc::communicator comm = lone_rank();
+    static const nc::detail::at_scope_exit last_call{[] { comm.barrier(); }};
+    nc::group([] {
+      comm.barrier();
+      std::exit(0);
+    });
   } else {
     two_ranks two;
     two.both_reduce();
@@ -51,7 +58,7 @@ NCCLPP_RANK_PROGRAM(ends_with_communicators) {
 }
 
 TEST_CASE("a process with open communicators ends cleanly and silently") {
-  const std::string how = GENERATE("a global", "a local static", "exit");
+  const std::string how = GENERATE("a global", "a local static", "exit", "exit in a group");
   const support::outcome ended = run_alone("ends_with_communicators", how);
   INFO(how << ": " << ended.report());
   CHECK(ended.ok());

@@ -222,4 +222,19 @@ TEST_CASE_METHOD(machine, "init gives up although NCCL does not return") {
   CHECK(support::eventually([&] { return logged("abandoned").size() == 1; }));
 }
 
+TEST_CASE_METHOD(machine, "the handler can read the history of a communicator that is going") {
+  const nc::communicator* going = nullptr;
+  std::atomic<std::size_t> calls{0};
+  nc::options options = patient();
+  options.on_failure = [&](const nc::error&) { calls = going->history().size(); };
+  two_ranks two{options};
+  {
+    const nc::communicator comm = std::move(two.comm);
+    going = &comm;
+    comm.all_reduce(two.x, nc::max);
+    comm.set_timeout(brief);
+  }
+  CHECK(calls == 2);
+}
+
 }  // namespace watch_test

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ncclpp/comm/call_request.hpp>
+#include <ncclpp/comm/group.hpp>
 #include <ncclpp/comm/open_group.hpp>
 #include <ncclpp/comm/reduction.hpp>
 
@@ -111,8 +112,7 @@ class call_builder {
     if (call_.reduction == reduction_kind::premul_sum) {
       return in_group([&] { open_group::current()->add(state_, call_); });
     }
-    batch alone{comm, {&call_, 1}};
-    issue{&alone, 1, nullptr}.run();
+    issue_alone(comm, {&call_, 1}, nullptr);
   }
 
   /// Submits the call as the parts that `add_parts` gives with add_part.
@@ -143,10 +143,7 @@ class call_builder {
     add_part(call_kind::recv, nullptr, out, count, from);
   }
 
-  template <class Body>
-  void in_group(Body body) const {
-    run_group(comm.link->api, body, context);
-  }
+  void in_group(function_ref<> body) const { run_group(comm.link->api, body, context); }
 
   [[nodiscard]] const stream_info& stream() const noexcept { return call_.stream; }
 
@@ -182,7 +179,7 @@ class call_builder {
     call_.scale = scaling.factor;
   }
 
-  void require_fp8() const {
+  NCCLPP_COLD void require_fp8() const {
     require_nccl(since::fp8, comm.link->version, "reducing fp8", context);
     if (comm.size == 1 && call_.reduction == reduction_kind::premul_sum) {
       refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");

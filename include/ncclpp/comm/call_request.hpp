@@ -44,7 +44,7 @@ struct call_request {
     }
   }
 
-  /// Refuses an empty communicator.
+  /// Refuses a communicator that cannot be used, before CUDA is asked anything on its behalf.
   [[nodiscard]] error_context context() const;
 };
 

@@ -7,7 +7,10 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 NCCLPP_INLINE error_context call_request::context() const {
-  return checked(state, operation, where).link->context(operation, where);
+  const comm_state& comm = checked(state, operation, where);
+  const error_context made = comm.link->context(operation, where);
+  if (comm.watch) comm.watch->throw_if_unusable(made);
+  return made;
 }
 
 }  // namespace detail

@@ -18,7 +18,7 @@ shared_state open_rank(const api_table& api, const unique_id& id, int rank, int 
                        const options& settings, call_site where);
 shared_state adopt_state(const api_table& api, ncclComm_t handle, const options& settings,
                          call_site where);
-void dispose(shared_state state, bool unwinding) noexcept;
+void dispose(const shared_state& state, bool unwinding) noexcept;
 void close_state(const comm_state& comm, call_site where);
 void let_go_of_handle(const comm_state& comm, call_site where);
 /// With the parent's options if `settings` is null.
@@ -49,7 +49,7 @@ class basic_communicator : public members::registering {
   static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
                                                ncclpp::device on, const options& settings = {},
                                                call_site where = call_site::current()) {
-    return result<basic_communicator>::of(
+    return detail::access::attempt<result<basic_communicator>>(
         [&] { return basic_communicator{id, rank, size, on, settings, where}; });
   }
 
@@ -69,7 +69,9 @@ class basic_communicator : public members::registering {
     return *this;
   }
   ~basic_communicator() {
-    detail::dispose(std::move(state_), std::uncaught_exceptions() > exceptions_);
+    // The failure handler may still ask it for its history.
+    detail::dispose(state_, std::uncaught_exceptions() > exceptions_);
+    detail::drop_when_unused(std::move(state_));
   }
   /// \endcond
 

@@ -23,10 +23,9 @@ NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
   return state;
 }
 
-NCCLPP_INLINE void dispose(shared_state state, bool unwinding) noexcept {
+NCCLPP_INLINE void dispose(const shared_state& state, bool unwinding) noexcept {
   if (state && !in_forked_child() && !state->watch->teardown_begun)
     dispose_together({state->watch}, unwinding);
-  drop_when_unused(std::move(state));
 }
 
 NCCLPP_INLINE void close_state(const comm_state& comm, call_site where) {

@@ -26,6 +26,17 @@ class basic_communicator_ref : public members::registering {
   explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current())
       : registering(detail::borrow_state(detail::api_of<Api>, handle, where)) {}
 
+  /// \cond
+  basic_communicator_ref(const basic_communicator_ref& other) noexcept
+      : registering(other.state_) {}
+  basic_communicator_ref(basic_communicator_ref&& other) noexcept
+      : registering(std::move(other.state_)) {}
+  basic_communicator_ref& operator=(basic_communicator_ref other) noexcept {
+    state_.swap(other.state_);
+    return *this;
+  }
+  /// \endcond
+
  private:
   friend detail::access;
 

@@ -14,7 +14,7 @@ NCCLPP_BEGIN_NAMESPACE
 ///
 /// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
 /// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
-/// it (rank, size, device, stream, timeout, history) still answers after close().
+/// it (rank, size, device, stream, timeout, history, previous_ranks) still answers after close().
 namespace members {
 
 /// Identity, waiting and failure.
@@ -92,6 +92,7 @@ class control {
 
   control() noexcept = default;
   explicit control(detail::shared_state state) noexcept : state_(std::move(state)) {}
+  ~control() = default;  // Protected in each of these classes, so that an owner cannot be sliced.
 
   void wait_for(const detail::stream_choice& chosen, std::optional<std::chrono::milliseconds> limit,
                 call_site where) const;

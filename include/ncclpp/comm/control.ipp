@@ -71,12 +71,15 @@ NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const 
 
 NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
   detail::check_timeout(timeout, {"set_timeout", where});
+  if (state_ && !*this) detail::refuse({"set_timeout", where}, "the communicator has been closed");
   detail::checked(state_, "set_timeout", where).timeout() = timeout;
 }
 
 NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
                                                 call_site where) const {
   detail::check_timeout(timeout, {"set_connect_timeout", where});
+  if (state_ && !*this)
+    detail::refuse({"set_connect_timeout", where}, "the communicator has been closed");
   detail::owned(state_, "set_connect_timeout", where).limits.connect_timeout = timeout;
 }
 
@@ -84,8 +87,9 @@ NCCLPP_INLINE call_history control::history(call_site where) const {
   const detail::monitor& watch = detail::owned(state_, "history", where);
   detail::shared_watchdog().catch_up(watch);
   const bool has_failed = watch.failed();
-  return {watch.calls.history(), state_->rank, state_->size, state_->device,
-          has_failed ? watch.cause().cause.message : ""};
+  return detail::access::construct<call_history>(watch.calls.history(), state_->rank, state_->size,
+                                                 state_->device,
+                                                 has_failed ? watch.cause().cause.message : "");
 }
 
 NCCLPP_INLINE void control::wait_for(const detail::stream_choice& chosen,

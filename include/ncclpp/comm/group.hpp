@@ -1,7 +1,7 @@
 #pragma once
 
 #include <ncclpp/core/api.hpp>
-#include <ncclpp/core/call_site.hpp>
+#include <ncclpp/core/errors.hpp>
 #include <ncclpp/core/function_ref.hpp>
 
 #include <utility>
@@ -9,7 +9,7 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-void make_group(const nccl_table& nccl, function_ref<> body, call_site where);
+void run_group(const nccl_table& nccl, function_ref<> body, const error_context& context);
 
 }  // namespace detail
 
@@ -22,8 +22,7 @@ void make_group(const nccl_table& nccl, function_ref<> body, call_site where);
 /// is a usage_error. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  detail::make_group(
-      detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, where);
+  detail::run_group(detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, {"group", where});
 }
 
 NCCLPP_END_NAMESPACE

@@ -6,8 +6,22 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void make_group(const nccl_table& nccl, function_ref<> body, call_site where) {
-  run_group(nccl, body, {"group", where});
+NCCLPP_FLAT NCCLPP_INLINE void run_group(const nccl_table& nccl, function_ref<> body,
+                                         const error_context& context) {
+  if (open_group* const outer = open_group::current()) {
+    const std::uint32_t before = outer->recorded();
+    try {
+      body();
+    } catch (...) {
+      outer->roll_back(before);
+      throw;
+    }
+    return;
+  }
+  open_group ours;
+  nccl_group theirs{nccl, context};  // begun now, so that raw calls in the body join
+  body();
+  ours.issue_all(nccl, theirs, context);
 }
 
 }  // namespace detail

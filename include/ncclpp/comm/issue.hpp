@@ -9,6 +9,7 @@
 
 #include <functional>
 #include <optional>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -32,7 +33,9 @@ struct batch {
   bool bridged = false;
 };
 
-/// Issues batches together. With a `group`, which the caller has begun, it ends that.
+/// Issues batches together. With a `group`, which the caller has begun, it ends that. `Alone` says
+/// that there is one batch, which spares the usual call a dozen loops.
+template <bool Alone>
 class issue {
  public:
   issue(batch* first, std::size_t count, nccl_group* group) noexcept
@@ -40,7 +43,7 @@ class issue {
         last_(first + count),
         group_(group),
         gpu_(first->link.api),
-        direct_(count == 1 && first->link.direct.applies()) {
+        direct_(Alone && first->link.direct.applies()) {
     for_each_watched([this](batch&, monitor&) { watched_ = true; });
     if (direct_) gpu_.assume(first->comm->device);
   }
@@ -105,7 +108,7 @@ class issue {
   }
 
   [[nodiscard]] batch* begin() const noexcept { return first_; }
-  [[nodiscard]] batch* end() const noexcept { return last_; }
+  [[nodiscard]] batch* end() const noexcept { return Alone ? first_ + 1 : last_; }
 
   template <class Function>
   void for_each_watched(Function function) {
@@ -115,7 +118,7 @@ class issue {
   }
 
   void enter_gpu(const batch& b) {
-    if (!direct_) gpu_.enter(b.comm->device, b.context);
+    if (!gpu_.is_on(b.comm->device)) gpu_.enter(b.comm->device, b.context);
   }
 
   [[nodiscard]] stream_calls stream_calls_of(const batch& b) const noexcept {
@@ -124,7 +127,7 @@ class issue {
 
   /// In address order, so that two threads cannot each hold what the other needs.
   void enter_all() {
-    for (auto left = last_ - first_; left > 0; --left) {
+    for (auto left = end() - begin(); left > 0; --left) {
       batch* next = nullptr;
       for_each_watched([&](batch& b, monitor& m) {
         if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch))) next = &b;
@@ -150,9 +153,9 @@ class issue {
   void hand_over() {
     const monitor* const traced = first_->watch;
     const call_tracer tracer = traced != nullptr ? traced->settings().tracer : call_tracer{};
-    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first);
+    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first, tracer.context);
     const at_scope_exit end_trace{[&] {
-      if (tracer.end != nullptr) tracer.end();
+      if (tracer.end != nullptr) tracer.end(*first_->calls.first, tracer.context);
     }};
 
     ncclResult_t result = ncclSuccess;
@@ -246,6 +249,15 @@ class issue {
   bool handed_over_ = false;
   bool unmatched_ = false;
 };
+
+NCCLPP_FLAT inline void issue_alone(comm_state& comm, call_range calls, nccl_group* group) {
+  batch alone{comm, calls};
+  issue<true>{&alone, 1, group}.run();
+}
+
+[[gnu::noinline]] inline void issue_together(std::vector<batch>& batches, nccl_group& group) {
+  issue<false>{batches.data(), batches.size(), &group}.run();
+}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -81,7 +81,10 @@ class moving : public reducing {
   }
 
  protected:
+  /// \cond
   using reducing::reducing;
+  ~moving() = default;
+  /// \endcond
 };
 
 }  // namespace members

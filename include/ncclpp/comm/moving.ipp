@@ -12,8 +12,8 @@ inline bool has_all_to_all(const call_builder& call) noexcept {
   return call.comm.link->version >= since::all_to_all;
 }
 
-NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
-                             const memory_view& out, int root) {
+NCCLPP_FLAT NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
+                                         const memory_view& out, int root) {
   call_builder call{request};
   const bool is_root = call.with_rank(root, "root");
   if (is_root) {
@@ -26,8 +26,8 @@ NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
   call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
 }
 
-NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
-                              const memory_view& out) {
+NCCLPP_FLAT NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
+                                          const memory_view& out) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(out, "output", in.size, call.ranks());

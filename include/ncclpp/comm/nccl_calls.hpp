@@ -48,8 +48,8 @@ inline ncclResult_t call_nccl(const connection& link, const pending_call& c, ncc
 
 /// NCCL copies the operator into the call, so it need not outlive it. In a group only: outside
 /// one, a non-blocking communicator would refuse to destroy it.
-inline ncclResult_t call_nccl_scaled(const connection& link, const pending_call& c,
-                                     cudaStream_t on) noexcept {
+NCCLPP_COLD inline ncclResult_t call_nccl_scaled(const connection& link, const pending_call& c,
+                                                 cudaStream_t on) noexcept {
   factor scale = c.scale;
   void* scalar = scale.bytes;
   if (scale.on_device) std::memcpy(&scalar, scale.bytes, sizeof scalar);

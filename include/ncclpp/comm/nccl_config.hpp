@@ -50,13 +50,13 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
   set(config.trafficClass, chosen.traffic_class);
 #endif
 
-  needs(22700, chosen.name, "name");
+  needs(22700, chosen.comm_name, "comm_name");
   needs(22700, chosen.collnet_enable, "collnet_enable");
   needs(22700, chosen.cta_policy, "cta_policy");
   needs(22700, chosen.shrink_share, "shrink_share");
   needs(22700, chosen.nvls_ctas, "nvls_ctas");
 #if NCCL_VERSION_CODE >= 22700
-  if (chosen.name) config.commName = chosen.name->c_str();
+  if (chosen.comm_name) config.commName = chosen.comm_name->c_str();
   set(config.collnetEnable, chosen.collnet_enable);
   set(config.CTAPolicy, chosen.cta_policy);
   set(config.shrinkShare, chosen.shrink_share);

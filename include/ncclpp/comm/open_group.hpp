@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -29,13 +30,17 @@ struct group_storage {
 /// The storage that this thread's groups use in turn, so that they allocate nothing. Once the
 /// thread has begun to end, `otherwise`.
 inline group_storage& thread_group_storage(group_storage& otherwise) noexcept {
+  thread_local group_storage* kept = nullptr;
   thread_local bool ended = false;
-  struct keeper : group_storage {
-    ~keeper() { ended = true; }
-  };
+  if (kept != nullptr) return *kept;
   if (ended) return otherwise;
-  thread_local keeper spare;
-  return spare;
+  kept = new (std::nothrow) group_storage;
+  thread_local const at_scope_exit end{+[] {
+    ended = true;
+    // After exit() in a group's body, the destructors of statics still record into it.
+    if (thread_scopes.group == nullptr) delete std::exchange(kept, nullptr);
+  }};
+  return kept != nullptr ? *kept : otherwise;
 }
 
 /// NCCL would fail the whole group for a transfer to the rank itself that has no partner.
@@ -108,11 +113,10 @@ class open_group : public release_list {
         refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
       }
       calls.front().grouped = recorded_ > 1;
+      if (used_ == 1) return issue_alone(*comm, {calls.data(), calls.size()}, &group);
       storage_.batches.emplace_back(*comm, call_range{calls.data(), calls.size()});
     }
-    if (!storage_.batches.empty()) {
-      return issue{storage_.batches.data(), storage_.batches.size(), &group}.run();
-    }
+    if (!storage_.batches.empty()) return issue_together(storage_.batches, group);
     const ncclResult_t result = group.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
@@ -134,24 +138,6 @@ class open_group : public release_list {
   std::size_t used_ = 0;
   std::uint32_t recorded_ = 0;
 };
-
-template <class Body>
-void run_group(const nccl_table& nccl, Body&& body, const error_context& context) {
-  if (open_group* const outer = open_group::current()) {
-    const std::uint32_t before = outer->recorded();
-    try {
-      std::forward<Body>(body)();
-    } catch (...) {
-      outer->roll_back(before);
-      throw;
-    }
-    return;
-  }
-  open_group ours;
-  nccl_group theirs{nccl, context};  // begun now, so that raw calls in the body join
-  std::forward<Body>(body)();
-  ours.issue_all(nccl, theirs, context);
-}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

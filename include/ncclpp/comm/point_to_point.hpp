@@ -49,7 +49,10 @@ class point_to_point : public uneven {
   }
 
  protected:
+  /// \cond
   using uneven::uneven;
+  ~point_to_point() = default;
+  /// \endcond
 };
 
 }  // namespace members

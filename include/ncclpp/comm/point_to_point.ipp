@@ -6,14 +6,14 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
+NCCLPP_FLAT NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
   call_builder call{request};
   call.with_rank(peer, "peer");
   call.reads(in);
   call.submit(in.data, nullptr, in.size, 0);
 }
 
-NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
+NCCLPP_FLAT NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
   call_builder call{request};
   call.with_rank(peer, "peer");
   call.writes(out);

@@ -110,7 +110,10 @@ class reducing : public control {
   }
 
  protected:
+  /// \cond
   using control::control;
+  ~reducing() = default;
+  /// \endcond
 };
 
 }  // namespace members

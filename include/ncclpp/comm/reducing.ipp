@@ -9,8 +9,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
-                              const memory_view& out, const reduction& op) {
+NCCLPP_FLAT NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
+                                          const memory_view& out, const reduction& op) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(out, "output", in.size);
@@ -19,8 +19,8 @@ NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in
   call.submit(in.data, out.data, in.size, out.size);
 }
 
-NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
-                          const memory_view& out, const reduction& op, int root) {
+NCCLPP_FLAT NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
+                                      const memory_view& out, const reduction& op, int root) {
   call_builder call{request};
   const bool is_root = call.with_rank(root, "root");
   if (is_root) {
@@ -34,8 +34,8 @@ NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
   call.submit(in.data, is_root ? out.data : nullptr, in.size, is_root ? out.size : 0);
 }
 
-NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
-                                  const memory_view& out, const reduction& op) {
+NCCLPP_FLAT NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
+                                              const memory_view& out, const reduction& op) {
   call_builder call{request};
   call.reads_and_writes(in, out);
   call.holds(in, "input", out.size, call.ranks());

@@ -24,7 +24,17 @@ class reduction {
  public:
   /// From `sum`, `prod`, `min`, `max` or `avg`.
   template <reduction_kind Kind>
-  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {}
+  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {
+    static_assert(Kind <= reduction_kind::avg, "ncclpp: this kind of reduction has no tag");
+  }
+
+  /// From NCCL's ncclSum, ncclProd, ncclMin, ncclMax or ncclAvg. Throws usage_error for any other.
+  explicit reduction(ncclRedOp_t op, call_site where = call_site::current())
+      : kind_(static_cast<reduction_kind>(op)) {
+    if (static_cast<unsigned>(op) <= static_cast<unsigned>(ncclAvg)) return;
+    detail::refuse({"reduction", where}, static_cast<int>(op),
+                   " is not one of NCCL's own reductions");
+  }
 
   /// Which one it is.
   [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }

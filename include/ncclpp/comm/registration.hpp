@@ -85,7 +85,10 @@ class registering : public point_to_point {
   }
 
  protected:
+  /// \cond
   using point_to_point::point_to_point;
+  ~registering() = default;
+  /// \endcond
 };
 
 }  // namespace members

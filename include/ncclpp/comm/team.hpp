@@ -59,13 +59,15 @@ class basic_team {
   /// A team of every GPU, or the error instead of an exception.
   static result<basic_team> try_create(const options& settings = {},
                                        call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{settings, where}; });
+    return detail::access::attempt<result<basic_team>>([&] { return basic_team{settings, where}; });
   }
 
   /// A team of those GPUs, or the error instead of an exception.
   static result<basic_team> try_create(const device_list& devices, const options& settings = {},
                                        call_site where = call_site::current()) {
-    return result<basic_team>::of([&] { return basic_team{devices, settings, where}; });
+    return detail::access::attempt<result<basic_team>>([&] {
+      return basic_team{devices, settings, where};
+    });
   }
 
   /// \cond

@@ -14,6 +14,11 @@ struct access {
     return T(std::forward<Args>(args)...);
   }
 
+  template <class Result, class Make>
+  static Result attempt(Make&& make) {
+    return Result::of(std::forward<Make>(make));
+  }
+
   template <class T>
   static auto state(T& object) noexcept -> decltype((object.state_)) {
     return object.state_;

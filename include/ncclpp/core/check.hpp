@@ -13,10 +13,10 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// "all_reduce at train.cpp:637 on rank 2: "
-NCCLPP_COLD std::string heading(const error_context& context);
+std::string heading(const error_context& context);
 
 /// The heading, and then the pieces.
-NCCLPP_COLD std::string headed(const error_context& context, std::initializer_list<piece> pieces);
+std::string headed(const error_context& context, std::initializer_list<piece> pieces);
 
 /// Throws an `Error` whose message is the heading and then the pieces.
 template <class Error = usage_error, class... Pieces>
@@ -29,17 +29,17 @@ std::string cuda_version_text(int code);
 std::string nccl_version_text(int code);
 
 /// Describes a failed CUDA call, and takes its code out of the thread's last-error slot.
-NCCLPP_COLD fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                             const error_context& context);
+fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                 const error_context& context);
 
-NCCLPP_COLD fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
-                             const error_context& context);
+fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
+                 const error_context& context);
 
-[[noreturn]] NCCLPP_COLD void throw_error(const cuda_table& cuda, cudaError_t code,
-                                          const char* call, const error_context& context);
+[[noreturn]] void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
+                              const error_context& context);
 
-[[noreturn]] NCCLPP_COLD void throw_error(const nccl_table& nccl, ncclResult_t code,
-                                          const char* call, const error_context& context);
+[[noreturn]] void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
+                              const error_context& context);
 
 inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
                   const error_context& context) {

@@ -7,15 +7,15 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE std::string heading(const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE std::string heading(const error_context& context) {
   std::string out = context.operation;
   if (context.where.line != 0) out += text(" at ", context.where);
   if (context.rank >= 0) out += text(" on rank ", context.rank);
   return out + ": ";
 }
 
-NCCLPP_INLINE std::string headed(const error_context& context,
-                                 std::initializer_list<piece> pieces) {
+NCCLPP_COLD NCCLPP_INLINE std::string headed(const error_context& context,
+                                             std::initializer_list<piece> pieces) {
   return heading(context) + join(pieces);
 }
 
@@ -52,8 +52,8 @@ NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t c
   return {};
 }
 
-NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code,
+                                           std::string_view call, const error_context& context) {
   fault made{fault_kind::cuda, heading(context), context};
   made.code = code;
   made.message += text(call, " failed");
@@ -64,8 +64,8 @@ NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::st
   return made;
 }
 
-NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
+                                           std::string_view call, const error_context& context) {
   fault made{fault_kind::nccl, heading(context), context};
   made.code = code;
   // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
@@ -78,13 +78,13 @@ NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::s
   return made;
 }
 
-NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code,
+                                           const char* call, const error_context& context) {
   throw_fault(cuda_fault(cuda, code, call, context));
 }
 
-NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
-                               const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code,
+                                           const char* call, const error_context& context) {
   throw_fault(nccl_fault(nccl, code, call, context));
 }
 

@@ -33,5 +33,8 @@
 #define NCCLPP_INLINE inline
 #endif
 
-// Keeps what is seldom needed, such as building a message, out of the call path.
-#define NCCLPP_COLD __attribute__((cold))
+// NCCL and the driver empty the processor's first caches in every call, so the call path is laid
+// out as a few straight pieces. A FLAT function has all that it calls inlined, except what is COLD
+// or FLAT itself. Both go on definitions only.
+#define NCCLPP_FLAT __attribute__((flatten, noinline))
+#define NCCLPP_COLD __attribute__((cold, noinline))

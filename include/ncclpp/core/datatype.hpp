@@ -8,7 +8,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 #include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -32,7 +31,7 @@ enum class datatype : std::uint8_t {
 namespace detail {
 
 struct datatype_info {
-  std::string_view name;
+  const char* name;
   std::size_t size;
 };
 
@@ -53,7 +52,7 @@ constexpr bool is_fp8(datatype type) noexcept { return type >= datatype::float8_
 /// The bytes in one element.
 constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
 /// The enumerator's name, such as "float32".
-constexpr std::string_view name_of(datatype type) noexcept { return detail::info_of(type).name; }
+constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
 
 /// The reductions that make sense for a type.
 enum class reducible : std::uint8_t {

@@ -38,10 +38,10 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   return false;
 }
 
-[[noreturn]] NCCLPP_COLD void throw_fault(const fault& f);
+[[noreturn]] void throw_fault(const fault& f);
 
 /// The way back, for an error of a CUDA or NCCL call that is caught on one of ncclpp's threads.
-NCCLPP_COLD fault fault_of(const std::exception& caught, const error_context& context);
+fault fault_of(const std::exception& caught, const error_context& context);
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

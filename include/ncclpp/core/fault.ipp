@@ -5,7 +5,7 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void throw_fault(const fault& f) {
+NCCLPP_COLD NCCLPP_INLINE void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
     case fault_kind::timeout:
@@ -29,7 +29,8 @@ NCCLPP_INLINE void throw_fault(const fault& f) {
   throw cuda_error(f.message, f.context, code);
 }
 
-NCCLPP_INLINE fault fault_of(const std::exception& caught, const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE fault fault_of(const std::exception& caught,
+                                         const error_context& context) {
   fault made{fault_kind::aborted, caught.what(), context};
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;

@@ -3,7 +3,6 @@
 #include <ncclpp/core/datatype.hpp>
 
 #include <cstdint>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -11,8 +10,8 @@ NCCLPP_BEGIN_NAMESPACE
 enum class reduction_kind : std::uint8_t { sum, prod, max, min, avg, premul_sum, none };
 
 /// The enumerator's name, such as "sum".
-constexpr std::string_view name_of(reduction_kind kind) noexcept {
-  constexpr std::string_view names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
+constexpr const char* name_of(reduction_kind kind) noexcept {
+  constexpr const char* names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
   return kind < reduction_kind::none ? names[static_cast<std::size_t>(kind)] : "none";
 }
 

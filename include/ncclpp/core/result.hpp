@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/core/access.hpp>
 #include <ncclpp/core/errors.hpp>
 
 #include <exception>
@@ -12,19 +13,6 @@ NCCLPP_BEGIN_NAMESPACE
 template <class T>
 class [[nodiscard]] result {
  public:
-  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
-  template <class Make>
-  static result of(Make&& make) {
-    result made;
-    try {
-      made.value_.emplace(std::forward<Make>(make)());
-    } catch (const ncclpp::error& thrown) {
-      made.exception_ = std::current_exception();
-      made.error_ = &thrown;
-    }
-    return made;
-  }
-
   /// Whether there is a value.
   [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
   /// Whether there is a value.
@@ -60,7 +48,22 @@ class [[nodiscard]] result {
   }
 
  private:
+  friend detail::access;
+
   result() = default;
+
+  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
+  template <class Make>
+  static result of(Make&& make) {
+    result made;
+    try {
+      made.value_.emplace(std::forward<Make>(make)());
+    } catch (const ncclpp::error& thrown) {
+      made.exception_ = std::current_exception();
+      made.error_ = &thrown;
+    }
+    return made;
+  }
 
   std::optional<T> value_;
   std::exception_ptr exception_;  // keeps *error_ alive

@@ -40,7 +40,7 @@ class piece {
   kind kind_ = kind::words;
 };
 
-NCCLPP_COLD std::string join(std::initializer_list<piece> pieces);
+std::string join(std::initializer_list<piece> pieces);
 
 /// Joins strings, integers, call sites and milliseconds into a message.
 template <class... Pieces>

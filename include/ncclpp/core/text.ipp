@@ -44,7 +44,7 @@ NCCLPP_INLINE void piece::append_to(std::string& out) const {
   }
 }
 
-NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
+NCCLPP_COLD NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
   std::string out;
   for (const piece& each : pieces) each.append_to(out);
   return out;

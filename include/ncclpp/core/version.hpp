@@ -30,7 +30,7 @@ void require_nccl(int needed, int found, std::string_view feature, const error_c
 int open_nccl(const nccl_table& nccl, const error_context& context);
 
 /// What a failed init ends with.
-NCCLPP_COLD std::string versions_in_use(const api_table& api, int nccl_version);
+std::string versions_in_use(const api_table& api, int nccl_version);
 
 }  // namespace detail
 

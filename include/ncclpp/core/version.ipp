@@ -5,8 +5,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
-                                const error_context& context) {
+NCCLPP_COLD NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
+                                            const error_context& context) {
   if (found >= needed) return;
   refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
                             " or later, and found ", nccl_version_text(found));
@@ -20,7 +20,7 @@ NCCLPP_INLINE int open_nccl(const nccl_table& nccl, const error_context& context
   return version;
 }
 
-NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
+NCCLPP_COLD NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
   int runtime = 0;
   int driver = 0;
   succeeded(api, api.cudaRuntimeGetVersion(&runtime));

@@ -77,6 +77,12 @@ class any_span {
     return part;
   }
 
+  /// As for device_span.
+  [[nodiscard]] any_span part(int index, int parts, call_site where = call_site::current()) const {
+    const std::size_t each = detail::part_size(size_, index, parts, where);
+    return subspan(each * static_cast<std::size_t>(index), each);
+  }
+
  private:
   friend detail::access;
 

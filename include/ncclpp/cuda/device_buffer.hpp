@@ -48,6 +48,9 @@ class device_buffer {
       : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
                                           bytes_for(count, where), {"device_buffer", where})) {}
 
+  /// `(stream, {3})` would look like a copy of one value, and make three uninitialised ones.
+  device_buffer(stream_ref, std::initializer_list<T>) = delete;
+
   /// Takes over memory of that kind. Throws pointer_error unless it is device memory.
   [[nodiscard]] static device_buffer adopt(T* data, std::size_t count,
                                            memory_kind kind = memory_kind::standard,

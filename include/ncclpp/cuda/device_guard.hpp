@@ -36,6 +36,8 @@ class device_scope {
     if (const cudaError_t code = try_enter(index)) cannot_enter(index, code, context);
   }
 
+  [[nodiscard]] bool is_on(int index) const noexcept { return current_ == index; }
+
   /// For a caller who knows which GPU is current, before it enters any.
   void assume(int index) noexcept { previous_ = current_ = index; }
 
@@ -54,8 +56,7 @@ class device_scope {
   }
 
  private:
-  [[noreturn]] NCCLPP_COLD void cannot_enter(int index, cudaError_t code,
-                                             const error_context& context) const;
+  [[noreturn]] void cannot_enter(int index, cudaError_t code, const error_context& context) const;
   static void unbind() noexcept;
   cudaError_t change_to(int index) noexcept;
 

@@ -6,8 +6,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
-                                              const error_context& context) const {
+NCCLPP_COLD NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
+                                                          const error_context& context) const {
   if (code == cudaErrorInvalidDevice) {
     succeeded(cuda_, code);
     check_device(cuda_, index, context);
@@ -15,7 +15,7 @@ NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
   throw_error(cuda_, code, "cudaSetDevice", context);
 }
 
-NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
+NCCLPP_COLD NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
 
 NCCLPP_INLINE cudaError_t device_scope::change_to(int index) noexcept {
   const driver_contexts& driver = driver_contexts::get();

@@ -19,6 +19,14 @@ inline std::optional<device> device_at(int location) noexcept {
   return location < 0 ? std::nullopt : std::optional{device{location}};
 }
 
+inline std::size_t part_size(std::size_t size, int index, int parts, call_site where) {
+  if (index < 0 || index >= parts || size % static_cast<std::size_t>(parts) != 0) {
+    refuse<size_error>({"part", where}, size, " elements have no part ", index, " of ", parts,
+                       " equal ones");
+  }
+  return size / static_cast<std::size_t>(parts);
+}
+
 }  // namespace detail
 
 /// Elements that a GPU can reach and somebody else owns: device, pinned or managed memory. It asks
@@ -76,11 +84,7 @@ class device_span {
   /// divides and there is such a part.
   [[nodiscard]] device_span part(int index, int parts,
                                  call_site where = call_site::current()) const {
-    if (index < 0 || index >= parts || size_ % static_cast<std::size_t>(parts) != 0) {
-      detail::refuse<size_error>({"part", where}, size_, " elements have no part ", index, " of ",
-                                 parts, " equal ones");
-    }
-    const std::size_t each = size_ / static_cast<std::size_t>(parts);
+    const std::size_t each = detail::part_size(size_, index, parts, where);
     return subspan(each * static_cast<std::size_t>(index), each);
   }
 

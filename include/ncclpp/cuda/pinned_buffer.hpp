@@ -45,6 +45,17 @@ class pinned_buffer {
     std::copy(host.begin(), host.end(), data_);
   }
 
+  /// The same, through the context of the GPU given.
+  pinned_buffer(device through, const std::vector<T>& host, call_site where = call_site::current())
+      : pinned_buffer(through, host.size(), where) {
+    std::copy(host.begin(), host.end(), data_);
+  }
+
+  /// A copy of `values`, through the context of the GPU given.
+  pinned_buffer(device through, std::initializer_list<T> values,
+                call_site where = call_site::current())
+      : pinned_buffer(through, std::vector<T>(values), where) {}
+
   /// Takes over memory from cudaHostAlloc or cudaMallocHost. Throws pointer_error for any other.
   [[nodiscard]] static pinned_buffer adopt(T* data, std::size_t count,
                                            call_site where = call_site::current()) {
@@ -112,6 +123,15 @@ class pinned_buffer {
     return device_span<const T>{*this, where}.subspan(offset, count, where);
   }
   void subspan(std::size_t, std::size_t) const&& = delete;
+  [[nodiscard]] device_span<T> part(int index, int parts,
+                                    call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.part(index, parts, where);
+  }
+  [[nodiscard]] device_span<const T> part(int index, int parts,
+                                          call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.part(index, parts, where);
+  }
+  void part(int, int) const&& = delete;
   /// @}
 
  private:

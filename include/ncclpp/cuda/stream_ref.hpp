@@ -89,10 +89,18 @@ auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
   return stream.value();
 }
 
+// A std::array owns its elements although it has no destructor.
+template <class T, class = void>
+inline constexpr bool is_array_class = false;
+template <class T>
+inline constexpr bool is_array_class<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
+
 /// Whether a temporary `T` can be used without outliving what it refers to.
 template <class T>
 inline constexpr bool is_lvalue_or_view =
-    std::is_lvalue_reference_v<T> || std::is_trivially_destructible_v<std::remove_reference_t<T>>;
+    std::is_lvalue_reference_v<T> ||
+    (std::is_trivially_destructible_v<std::remove_reference_t<T>> &&
+     !is_array_class<std::decay_t<T>>);
 
 }  // namespace detail
 

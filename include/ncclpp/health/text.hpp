@@ -23,7 +23,7 @@ namespace health {
 /// How `to_text` lays a report out.
 struct text_style {
   std::size_t width = 100;  ///< Where sentences wrap. Tables and long words may run over.
-  bool colour = false;      ///< Whether to use ANSI colours.
+  bool color = false;       ///< Whether to use ANSI colours.
 };
 
 namespace detail {
@@ -223,7 +223,7 @@ inline void write_verdict(page& out, const report& node) {
 /// The report for people; its layout may change. Bytes that would steer a terminal are escaped.
 /// The last line is the verdict.
 [[nodiscard]] inline std::string to_text(const report& node, const text_style& style = {}) {
-  detail::page out{style.width, style.colour};
+  detail::page out{style.width, style.color};
   out.paragraph({"Node", detail::ink::bold},
                 {(node.host.name.empty() ? "unnamed" : node.host.name) +
                  (node.host.container ? ", in a container" : "") +

@@ -35,16 +35,20 @@ class deadlines {
   /// still gets two seconds at most.
   void hurry() noexcept { hurried_at_ = clock::now(); }
 
-  /// Replaces `timeout` while a thread waits with a limit of its own.
+  /// Replaces `timeout` while a thread waits, if it has a limit of its own.
   class override_scope {
    public:
-    override_scope(deadlines& owner, milliseconds limit) : owner_(owner), limit_(limit) {
+    override_scope(deadlines& owner, std::optional<milliseconds> limit)
+        : owner_(owner), limit_(limit.value_or(no_timeout)), listed_(limit.has_value()) {
+      if (!listed_) return;
+      start_ = clock::now();
       const std::lock_guard lock{owner_.mutex_};
       next_ = std::exchange(owner_.overrides_, this);
     }
     override_scope(const override_scope&) = delete;
     override_scope& operator=(const override_scope&) = delete;
     ~override_scope() {
+      if (!listed_) return;
       const std::lock_guard lock{owner_.mutex_};
       override_scope** link = &owner_.overrides_;
       while (*link != this) link = &(*link)->next_;
@@ -55,7 +59,8 @@ class deadlines {
     friend deadlines;
     deadlines& owner_;
     milliseconds limit_;
-    clock::time_point start_ = clock::now();
+    bool listed_;
+    clock::time_point start_;
     override_scope* next_ = nullptr;
   };
 

@@ -22,6 +22,9 @@ class event_pool {
     if (stock_.size() < count) restock(count, context);
   }
 
+  /// Makes the events that are free again the next to be taken, while they are still in the caches.
+  void recycle() { progress_.collect_events(stock_, all_.size()); }
+
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/core/prefetch.hpp>
 #include <ncclpp/watch/pending_call.hpp>
 #include <ncclpp/watch/range_set.hpp>
 
@@ -33,6 +34,7 @@ class flight_recorder {
       if (state == call_state::captured) captured_outputs_.add(slot.output);
       ++end_;
     }
+    prefetch(&ring_[end_ % capacity]);
   }
 
   /// Every call before this index has finished.

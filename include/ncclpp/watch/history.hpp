@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/core/access.hpp>
 #include <ncclpp/watch/call_record.hpp>
 
 #include <chrono>
@@ -15,14 +16,6 @@ class call_history {
  public:
   /// The version of both JSON forms. A later one only adds fields.
   static constexpr int format_version = 1;
-
-  /// `failure` is the communicator's report, or empty.
-  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
-      : calls_(std::move(calls)),
-        failure_(std::move(failure)),
-        rank_(rank),
-        ranks_(ranks),
-        device_(device) {}
 
   /// @{
   /// As for a vector.
@@ -43,6 +36,16 @@ class call_history {
   [[nodiscard]] std::string to_trace() const;
 
  private:
+  friend detail::access;
+
+  /// `failure` is the communicator's report, or empty.
+  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
+      : calls_(std::move(calls)),
+        failure_(std::move(failure)),
+        rank_(rank),
+        ranks_(ranks),
+        device_(device) {}
+
   [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
 
   [[nodiscard]] std::string header() const;

@@ -152,7 +152,7 @@ class monitor final : public channel_member,
   }
 
   /// Fails with what this rank saw or, if the other ranks know better, with their verdict.
-  void report(const fault& seen) noexcept {
+  NCCLPP_COLD void report(const fault& seen) noexcept {
     if (failed()) return;
     const bool others_may_know = seen.kind == fault_kind::timeout ||
                                  seen.kind == fault_kind::transport ||

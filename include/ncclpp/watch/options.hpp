@@ -28,8 +28,12 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
 struct call_tracer {
-  void (*begin)(const call_record& call) noexcept = nullptr;  ///< Before, on the caller's thread.
-  void (*end)() noexcept = nullptr;                           ///< After, on the same.
+  /// Before, on the caller's thread.
+  void (*begin)(const call_record& call, void* context) noexcept = nullptr;
+  /// After, on the same.
+  void (*end)(const call_record& call, void* context) noexcept = nullptr;
+  /// Passed to both.
+  void* context = nullptr;
 };
 
 /// The settings of a communicator.
@@ -66,11 +70,11 @@ struct options {
   std::optional<std::string> net_name = {};  ///< netName
   std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
   std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> name = {};      ///< NCCL 2.27
-  std::optional<bool> collnet_enable = {};   ///< NCCL 2.27
-  std::optional<int> cta_policy = {};        ///< NCCL 2.27
-  std::optional<bool> shrink_share = {};     ///< NCCL 2.27
-  std::optional<int> nvls_ctas = {};         ///< NCCL 2.27
+  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
+  std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
+  std::optional<int> cta_policy = {};             ///< NCCL 2.27
+  std::optional<bool> shrink_share = {};          ///< NCCL 2.27
+  std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
   std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
   std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
   /// Has the last word on the configuration, for fields that are newer than these.

@@ -40,7 +40,11 @@ class progress {
     const clock::time_point now = clock::now();
     const std::lock_guard lock{mutex_};
     if (!frozen_) {
-      for (const marked_stream& marked : streams) lane_for(marked.stream).issuing = true;
+      for (const marked_stream& marked : streams) {
+        lane& on = lane_for(marked.stream);
+        on.issuing = true;
+        if (on.marks.size() < on.marks.capacity()) prefetch(on.marks.data() + on.marks.size());
+      }
     }
     const std::uint64_t first = recorder_.end();
     // Waits would crowd the calls out of the recorder.

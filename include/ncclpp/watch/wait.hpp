@@ -35,6 +35,7 @@ inline void look_for_progress(monitor& m, bool thorough, ticket newest = any_tic
 /// NCCL does not reveal, they went onto the stream before the kernels.
 inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
   if (fenced) add_stream(m, m.link.fence_stream(context), context);
+  m.events.recycle();
   m.events.reserve(m.call_streams.size(), context);
   pending_call call = call_without_data(call_kind::wait, context.where);
   begin(m, {&call, 1}, /*captured=*/false);
@@ -71,13 +72,12 @@ class wait_in_progress {
   /// For `stream`, or for all that the communicator has enqueued if that is null.
   wait_in_progress(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
                    const error_context& context)
-      : monitor_(m), context_(context) {
+      : monitor_(m), context_(context), override_(m.limits, limit) {
     m.throw_if_unusable(context);
     refuse_inside_group(context);
     if (thread_scopes.capture != nullptr && stream == nullptr) {
       refuse(context, "this waits, and the calls of the open capture do not run yet");
     }
-    if (limit) override_.emplace(m.limits, *limit);
     fail_on_device_fault(m, context, [&] { mark(stream); });
   }
 
@@ -114,7 +114,7 @@ class wait_in_progress {
 
   monitor& monitor_;
   error_context context_;
-  std::optional<deadlines::override_scope> override_;
+  deadlines::override_scope override_;
   ticket newest_ = 0;
   stream_id only_ = unknown_stream;
 };

@@ -3,6 +3,7 @@
 /// \file
 /// One rank's record of the calls on which it must agree with others.
 
+#include <ncclpp/core/prefetch.hpp>
 #include <ncclpp/watch/peer_channel.hpp>
 #include <ncclpp/watch/spin_lock.hpp>
 #include <ncclpp/watch/verdict/messages.hpp>
@@ -38,6 +39,7 @@ class lane_history {
         call.number, call.count, call.where.file, call.where.line, call.peer,
         hash,        call.kind,  whole,           call.type,       call.reduction};
     if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
+    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
   }
 
   [[nodiscard]] lane which() const noexcept { return which_; }

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ncclpp/core/config.hpp>
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Starts to fetch a record that will soon be written. The call path's rings are too large for the
+/// first caches, and other threads read them; this way the wait passes while NCCL is at work.
+template <class T>
+void prefetch(const T* record) noexcept {
+  const auto* const bytes = reinterpret_cast<const char*>(record);
+  for (std::size_t at = 0; at < sizeof(T); at += 64) __builtin_prefetch(bytes + at, /*write=*/1);
+  __builtin_prefetch(bytes + sizeof(T) - 1, /*write=*/1);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
