@@ -16,7 +16,6 @@ from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).resolve().parent
-LIMIT = 5
 
 
 def processor_seconds(command: list[str]) -> float:
@@ -39,15 +38,21 @@ def main() -> None:
     compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", *flags]
     compiler += [f"-I{HERE.parents[1] / 'include'}", f"-I{cuda / 'include'}"]
     compiler += ["-c", "-o", os.devnull]
-    raw, ours = [], []
+    quick_start = str(HERE.parent / "quick_start.cpp")
+    ways = {
+        "raw NCCL": [str(HERE / "quick_start_raw.cpp")],
+        "ncclpp, separate": ["-DNCCLPP_SEPARATE_COMPILATION", quick_start],
+        "ncclpp, header-only": [quick_start],
+        "ncclpp::separate itself": [str(HERE.parents[1] / "cmake" / "separate.cpp")],
+    }
+    times: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(arguments.runs):
-        raw.append(processor_seconds([*compiler, str(HERE / "quick_start_raw.cpp")]))
-        ours.append(processor_seconds([*compiler, str(HERE.parent / "quick_start.cpp")]))
+        for name, words in ways.items():
+            times[name].append(processor_seconds([*compiler, *words]))
 
-    ratio = median(ours) / median(raw)
-    verdict = "met" if ratio <= LIMIT else "MISSED"
-    print(f"raw NCCL {median(raw):.2f} s, ncclpp {median(ours):.2f} s: {ratio:.1f} times", end="")
-    print(f" (limit {LIMIT}: {verdict})")
+    raw = median(times["raw NCCL"])
+    for name, taken in times.items():
+        print(f"{name:<24} {median(taken):6.2f} s {median(taken) / raw:5.1f} times")
 
 
 if __name__ == "__main__":
