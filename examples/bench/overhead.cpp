@@ -137,7 +137,7 @@ class overhead {
       check(driver->record_event(mark.native(), stream_));
     };
     const timings taken =
-        race(alone_ ? 0.4 : 6, {enqueueing(raw_side, [&] { raw_call(handle_); }),
+        race(alone_ ? 0.4 : 9, {enqueueing(raw_side, [&] { raw_call(handle_); }),
                                 enqueueing(our_side, [&] { our_call(comm_, in_, out_); }),
                                 enqueueing("ref", [&] { our_call(borrowed, in, out, stream); }),
                                 enqueueing("floor", marked_raw_call)});

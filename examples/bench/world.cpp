@@ -48,10 +48,8 @@ constexpr const char* compiler = "g++ " __VERSION__;
 
 }  // namespace
 
-world::world(nc::job job, std::optional<int> gpus, std::FILE* table)
-    : job_(std::move(job)),
-      table_(table),
-      simulated_(dlsym(RTLD_DEFAULT, "ncclpp_simulator") != nullptr) {
+world::world(const nc::job& job, std::optional<int> gpus, std::FILE* table)
+    : job_(job), table_(table), simulated_(dlsym(RTLD_DEFAULT, "ncclpp_simulator") != nullptr) {
   const auto add = [&](const communicator& comm) {
     local_.push_back(
         {&comm, tapped_api::latest_handle(comm.rank()), comm.stream().native(), comm.rank()});

@@ -25,7 +25,7 @@ struct local_rank {
 class world {
  public:
   /// Without a launcher it takes `gpus` GPUs, or all. The table goes to `table`.
-  world(nc::job job, std::optional<int> gpus, std::FILE* table);
+  world(const nc::job& job, std::optional<int> gpus, std::FILE* table);
 
   [[nodiscard]] const nc::job& job() const { return job_; }
   [[nodiscard]] int size() const { return local_.front().comm->size(); }

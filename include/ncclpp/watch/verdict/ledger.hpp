@@ -21,7 +21,7 @@ class lane_history {
  public:
   static constexpr std::uint64_t mark_stride = 64;
 
-  /// `capacity` is a power of two. The memory stays untouched until calls fill it.
+  /// `capacity` is a power of two. The memory stays untouched until the first call.
   lane_history(lane which, std::size_t capacity)
       : which_{which},
         capacity_{capacity},
@@ -30,6 +30,7 @@ class lane_history {
 
   /// `whole` is the collective that `call` is a part of, or else its own kind.
   void add(const call_record& call, call_kind whole) noexcept {
+    if (length_ == 0) touch();
     const bool has_count = call.kind < call_kind::barrier || is_transfer(call.kind);
     hash_ = (hash_ ^ (has_count ? call.count : 0)) * 0x9e3779b97f4a7c15;
     hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
@@ -88,6 +89,12 @@ class lane_history {
     std::uint64_t number;
     std::uint32_t hash;
   };
+
+  // Or every hundredth call would take a page fault, which in a virtual machine outlasts the call.
+  NCCLPP_COLD void touch() noexcept {
+    std::fill_n(entries_.get(), capacity_, entry{});
+    std::fill_n(marks_.get(), capacity_ / 2, mark{});
+  }
 
   // What must be equal on every side, the count apart.
   static std::uint64_t shape_of(const call_record& call) noexcept {
