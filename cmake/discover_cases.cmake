@@ -14,7 +14,8 @@ function(ncclpp_discover_cases)
   elseif(arg_MODE STREQUAL "memcheck")
     list(APPEND suite_labels gpu)
     # Tests provoke API errors on purpose, and so does NCCL while it probes the machine.
-    set(wrapper "${arg_SANITIZER}" --tool memcheck --error-exitcode 1 --report-api-errors no)
+    set(wrapper "${arg_SANITIZER}" --tool memcheck --error-exitcode 1 --report-api-errors no
+      --destroy-on-device-error kernel)  # so that one run shows every finding
   endif()
 
   string(STRIP "${arg_FILTER}" filter)

@@ -3344,7 +3344,7 @@ class premul_sum : public reduction {
   explicit premul_sum(T factor) noexcept : reduction(make(&factor, sizeof factor, false, -1)) {}
 
   /// With a factor that the GPU reads when the call runs. Throws size_error unless there is
-  /// exactly one.
+  /// exactly one. NCCL loads up to the next multiple of 8 bytes, and ignores the rest.
   explicit premul_sum(device_span<const T> factor, call_site where = call_site::current())
       : reduction(make(address(factor, where).bytes, 8, true, detail::access::location(factor))) {}
 

@@ -232,7 +232,7 @@ void add_scaled(author& a, std::vector<nc::device_buffer<unsigned char>>& factor
   // NCCL cannot do the second, and ncclpp's refusal has a test of its own.
   if (!can_reduce(a.type) || (reference::is_fp8(a.type) && a.comm.size() == 1)) return;
   const std::uint64_t bits = reference::encode(a.type, reference::factor_of(a.type, a.comm.rank()));
-  std::vector<unsigned char> bytes(sizeof(T));
+  std::vector<unsigned char> bytes(8);  // NCCL reads all eight, whatever the type.
   std::memcpy(bytes.data(), &bits, sizeof(T));
   T on_host;
   std::memcpy(static_cast<void*>(&on_host), &bits, sizeof(T));

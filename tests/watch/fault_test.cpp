@@ -291,6 +291,9 @@ NCCLPP_RANK_PROGRAM(team_neighbour_aborts) {
       three.team[1].broadcast(three.x[1], 0);
       three.team[2].broadcast(three.x[2], 0);
     });
+    // Without the root it must be stuck, or what follows would prove nothing.
+    std::this_thread::sleep_for(50ms);
+    REQUIRE_FALSE(three.team[2].stream().done());
     three.team[1].abort();
     // Rank 2's kernel now finishes, with garbage.
     CHECK(cudaStreamSynchronize(three.team[2].stream().native()) == cudaSuccess);
