@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/core/prefetch.hpp>
 #include <ncclpp/watch/gate.hpp>
 #include <ncclpp/watch/progress.hpp>
 
@@ -20,6 +21,7 @@ class event_pool {
   /// queue. One thread at a time, as for take().
   void reserve(std::size_t count, const error_context& context) {
     if (stock_.size() < count) restock(count, context);
+    if (count > 0) prefetch(stock_.back(), event_size);
   }
 
   /// Makes the events that are free again the next to be taken, while they are still in the caches.
@@ -77,6 +79,9 @@ class event_pool {
  private:
   // Large enough that a caller who has to poll does so rarely.
   static constexpr std::size_t first_size = 256;
+  // A handle points at about this much of the driver's memory. Each queued call has an event of its
+  // own, and recording one that has left the caches takes more than twice as long.
+  static constexpr std::size_t event_size = 512;
 
   NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
     progress_.collect_events(stock_, all_.size());
