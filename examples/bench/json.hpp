@@ -2,6 +2,8 @@
 
 #include "statistics.hpp"
 
+#include <ncclpp/core/json_string.hpp>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -23,13 +25,7 @@ class json {
 
   json() = default;
   json(const char* text) : json(std::string{text}) {}
-  json(const std::string& text) : text_{'"'} {
-    for (const char c : text) {
-      const bool plain = c >= ' ' && c <= '~' && c != '"' && c != '\\';
-      text_ += plain ? std::string(1, c) : fmt::format("\\u{:04x}", static_cast<unsigned char>(c));
-    }
-    text_ += '"';
-  }
+  json(const std::string& text) : text_{ncclpp::detail::json_string(text)} {}
   json(double number) : text_{std::isfinite(number) ? fmt::format("{:.6g}", number) : "null"} {}
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
   json(Integer number) : text_{fmt::format("{}", number)} {}

@@ -1,5 +1,7 @@
-// The parts of ncclpp-bench that need no GPU: its order of turns, statistics and reference data.
+// The parts of ncclpp-bench that need no GPU: its order of turns, statistics, reference data and
+// JSON.
 
+#include "../../examples/bench/json.hpp"
 #include "../../examples/bench/reference.hpp"
 #include "../../examples/bench/statistics.hpp"
 
@@ -32,6 +34,11 @@ bench::byte_string total_of(const bench::trial& run, int skipped, float scale) {
 }
 
 }  // namespace
+
+TEST_CASE("a name keeps its characters in JSON, and a stray byte is replaced") {
+  CHECK(bench::json{"n\xC5\x93ud \"7\""}.text() == "\"n\xC5\x93ud \\\"7\\\"\"");
+  CHECK(bench::json{"gpu\xFF"}.text() == "\"gpu\\ufffd\"");
+}
 
 TEST_CASE("each contender has every place and every predecessor equally often") {
   for (std::size_t count = 2; count <= 7; ++count) {

@@ -71,16 +71,17 @@ NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const 
 
 NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
   detail::check_timeout(timeout, {"set_timeout", where});
-  if (state_ && !*this) detail::refuse({"set_timeout", where}, "the communicator has been closed");
-  detail::checked(state_, "set_timeout", where).timeout() = timeout;
+  detail::comm_state& comm = detail::checked(state_, "set_timeout", where);
+  if (comm.watch) comm.watch->throw_if_closed(comm.link->context("set_timeout", where));
+  comm.timeout() = timeout;
 }
 
 NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
                                                 call_site where) const {
   detail::check_timeout(timeout, {"set_connect_timeout", where});
-  if (state_ && !*this)
-    detail::refuse({"set_connect_timeout", where}, "the communicator has been closed");
-  detail::owned(state_, "set_connect_timeout", where).limits.connect_timeout = timeout;
+  detail::monitor& m = detail::owned(state_, "set_connect_timeout", where);
+  m.throw_if_closed(m.link.context("set_connect_timeout", where));
+  m.limits.connect_timeout = timeout;
 }
 
 NCCLPP_INLINE call_history control::history(call_site where) const {

@@ -122,12 +122,15 @@ class monitor final : public channel_member,
     if (failed()) cause().raise();
   }
 
+  void throw_if_closed(const error_context& context) const {
+    if (!closing.is_open()) return;
+    yield_to_exit();
+    refuse(context, "the communicator has been closed");
+  }
+
   void throw_if_unusable(const error_context& context) const {
     if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
-    if (closing.is_open()) {
-      yield_to_exit();
-      refuse(context, "the communicator has been closed");
-    }
+    throw_if_closed(context);
     throw_if_failed();
   }
 

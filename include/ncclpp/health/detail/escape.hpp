@@ -3,7 +3,7 @@
 /// \file
 /// Makes outside text, which may hold any bytes, safe for a terminal and for JSON.
 
-#include <ncclpp/core/config.hpp>
+#include <ncclpp/core/json_string.hpp>
 
 #include <fmt/format.h>
 
@@ -26,15 +26,10 @@ inline character first_character(std::string_view text) {
     return static_cast<unsigned char>(text[i]);
   };
   if (byte(0) < 0x80) return {byte(0)};
-  const std::size_t size = byte(0) >= 0xf0 ? 4 : byte(0) >= 0xe0 ? 3 : 2;
-  if (byte(0) < 0xc2 || byte(0) > 0xf4 || text.size() < size) return {};
+  const std::size_t size = ncclpp::detail::multibyte_length(text);
+  if (size == 0) return {};
   std::uint32_t code = byte(0) & (0x7fU >> size);
-  for (std::size_t i = 1; i < size; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return {};
-    code = code << 6 | (byte(i) & 0x3f);
-  }
-  const bool overlong = (size == 3 && code < 0x800) || (size == 4 && code < 0x10000);
-  if (overlong || (code >= 0xd800 && code <= 0xdfff) || code > 0x10ffff) return {};
+  for (std::size_t i = 1; i < size; ++i) code = code << 6 | (byte(i) & 0x3f);
   return {code, size};
 }
 
