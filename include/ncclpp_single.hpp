@@ -6545,12 +6545,17 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Starts to fetch a record that will soon be written. The call path's rings are too large for the
-/// first caches, and other threads read them; this way the wait passes while NCCL is at work.
+/// first caches, and other threads read them; this way the wait passes while NCCL is at work. It is
+/// only a hint, and harmless at any address.
+inline void prefetch(const void* record, std::size_t size) noexcept {
+  const auto* const bytes = static_cast<const char*>(record);
+  for (std::size_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at, /*write=*/1);
+  __builtin_prefetch(bytes + size - 1, /*write=*/1);
+}
+
 template <class T>
 void prefetch(const T* record) noexcept {
-  const auto* const bytes = reinterpret_cast<const char*>(record);
-  for (std::size_t at = 0; at < sizeof(T); at += 64) __builtin_prefetch(bytes + at, /*write=*/1);
-  __builtin_prefetch(bytes + sizeof(T) - 1, /*write=*/1);
+  prefetch(record, sizeof(T));
 }
 
 }  // namespace detail
@@ -7346,6 +7351,7 @@ class event_pool {
   /// queue. One thread at a time, as for take().
   void reserve(std::size_t count, const error_context& context) {
     if (stock_.size() < count) restock(count, context);
+    if (count > 0) prefetch(stock_.back(), event_size);
   }
 
   /// Makes the events that are free again the next to be taken, while they are still in the caches.
@@ -7403,6 +7409,9 @@ class event_pool {
  private:
   // Large enough that a caller who has to poll does so rarely.
   static constexpr std::size_t first_size = 256;
+  // A handle points at about this much of the driver's memory. Each queued call has an event of its
+  // own, and recording one that has left the caches takes more than twice as long.
+  static constexpr std::size_t event_size = 512;
 
   NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
     progress_.collect_events(stock_, all_.size());
@@ -7554,12 +7563,15 @@ class monitor final : public channel_member,
     if (failed()) cause().raise();
   }
 
+  void throw_if_closed(const error_context& context) const {
+    if (!closing.is_open()) return;
+    yield_to_exit();
+    refuse(context, "the communicator has been closed");
+  }
+
   void throw_if_unusable(const error_context& context) const {
     if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
-    if (closing.is_open()) {
-      yield_to_exit();
-      refuse(context, "the communicator has been closed");
-    }
+    throw_if_closed(context);
     throw_if_failed();
   }
 
@@ -10575,16 +10587,17 @@ NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const 
 
 NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
   detail::check_timeout(timeout, {"set_timeout", where});
-  if (state_ && !*this) detail::refuse({"set_timeout", where}, "the communicator has been closed");
-  detail::checked(state_, "set_timeout", where).timeout() = timeout;
+  detail::comm_state& comm = detail::checked(state_, "set_timeout", where);
+  if (comm.watch) comm.watch->throw_if_closed(comm.link->context("set_timeout", where));
+  comm.timeout() = timeout;
 }
 
 NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
                                                 call_site where) const {
   detail::check_timeout(timeout, {"set_connect_timeout", where});
-  if (state_ && !*this)
-    detail::refuse({"set_connect_timeout", where}, "the communicator has been closed");
-  detail::owned(state_, "set_connect_timeout", where).limits.connect_timeout = timeout;
+  detail::monitor& m = detail::owned(state_, "set_connect_timeout", where);
+  m.throw_if_closed(m.link.context("set_connect_timeout", where));
+  m.limits.connect_timeout = timeout;
 }
 
 NCCLPP_INLINE call_history control::history(call_site where) const {
