@@ -51,7 +51,7 @@ different rows. It takes --json, and:
   -e, --maxbytes SIZE    the largest transfer (1G)
       --effort FACTOR    scales the time spent on each row (1)
       --only EXPERIMENT  host or rivals; with one rank, group, completion or graph; with more,
-                         lifetime
+                         profile or lifetime
 
 The exit status is 0 for success, 1 for a failure or a wrong result, and 2 for a bad command line.
 )";
@@ -115,8 +115,8 @@ std::vector<collective> collectives_named(word text) {
 }
 
 std::string parse_experiment(word text) {
-  constexpr std::array<std::string_view, 6> names{"host",   "group", "completion",
-                                                  "rivals", "graph", "lifetime"};
+  constexpr std::array<std::string_view, 7> names{"host",   "profile", "group",   "completion",
+                                                  "rivals", "graph",   "lifetime"};
   if (std::find(names.begin(), names.end(), text) != names.end()) return text;
   throw bad_usage{fmt::format("expected one of {}", fmt::join(names, ", "))};
 }

@@ -1,9 +1,8 @@
 #include "overhead.hpp"
 
+#include "profile.hpp"
 #include "pytorch.hpp"
 #include "scorecard.hpp"
-
-#include <ncclpp/cuda/driver_contexts.hpp>
 
 #include <unistd.h>
 
@@ -12,9 +11,6 @@
 
 namespace bench {
 namespace {
-
-constexpr std::size_t small_count = 1024 / sizeof(float);
-constexpr std::size_t batch_calls = 20;
 
 std::string size_name(std::size_t bytes) {
   if (bytes >= 1U << 30) return fmt::format("{} GiB", bytes >> 30);
@@ -40,6 +36,7 @@ class overhead {
 
   json run() {
     if (wanted("host")) host_time();
+    if (wanted("profile") && !alone_) profile_all_reduce(world_, chosen_.effort, card_);
     if (wanted("group") && alone_) large_groups();
     if (wanted("completion") && alone_) completion();
     if (wanted("rivals")) rivals();
@@ -58,26 +55,16 @@ class overhead {
     return chosen_.only.empty() || chosen_.only == experiment;
   }
 
-  /// Warms up, and then interleaves the contenders and a control for about `seconds`. The first
-  /// contender is the raw one.
   [[nodiscard]] timings race(double seconds, std::vector<contender> contenders) const {
-    contenders.push_back({control_side, contenders.front().batch});
-    for (const contender& each : contenders) each.batch();  // NCCL connects in its first call.
-    const auto end =
-        std::chrono::steady_clock::now() + std::chrono::duration<double>{seconds * chosen_.effort};
-    return interleave(contenders, [&](std::size_t rounds) {
-      const int time_is_left = std::chrono::steady_clock::now() < end ? 1 : 0;
-      return rounds < 3 || world_.across_processes(time_is_left, nc::min) == 1;
-    });
+    return bench::race(world_, seconds * chosen_.effort, std::move(contenders));
   }
 
-  /// The host time of one `call`, in a batch that starts on an empty queue. A fifth as many go
-  /// first, untimed: every contender keeps NCCL's code in the caches, but not the others' own.
+  /// The host time of one `call`, in a batch that starts on an empty queue.
   template <class Call>
   [[nodiscard]] contender enqueueing(const char* name, Call call, std::size_t calls = batch_calls,
                                      double parts = 1) const {
     return {name, [this, call, calls, parts] {
-              for (std::size_t i = 0; i < calls / 5; ++i) call();
+              for (std::size_t i = 0; i < calls * warming_calls / batch_calls; ++i) call();
               const double time = time_us([&] {
                 for (std::size_t i = 0; i < calls; ++i) call();
               });
@@ -127,14 +114,13 @@ class overhead {
     const nc::device_span<float> out{out_.data(), small_count};
     const nc::stream_ref stream{stream_};
     const nc::event mark{comm_.device()};
-    const auto* const driver = nc::detail::driver_contexts::get().direct_calls();
-    if (driver == nullptr) throw bad_usage{"the driver does not give out cuEventRecord"};
+    const auto& driver = direct_calls();
     const auto marked_raw_call = [&] {
       cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      check(driver->is_capturing(stream_, &status));
+      check(driver.is_capturing(stream_, &status));
       (void)std::chrono::steady_clock::now();
       raw_call(handle_);
-      check(driver->record_event(mark.native(), stream_));
+      check(driver.record_event(mark.native(), stream_));
     };
     const timings taken =
         race(alone_ ? 0.4 : 9, {enqueueing(raw_side, [&] { raw_call(handle_); }),

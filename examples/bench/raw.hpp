@@ -2,6 +2,7 @@
 
 // What the raw side of a comparison needs.
 
+#include <ncclpp/cuda/driver_contexts.hpp>
 #include <ncclpp/ncclpp.hpp>
 
 #include <fmt/format.h>
@@ -34,6 +35,13 @@ inline void check_begun(ncclResult_t result) {
 inline void settle(ncclResult_t result, ncclComm_t handle) {
   while (result == ncclInProgress) check(ncclCommGetAsyncError(handle, &result));
   check(result);
+}
+
+/// The driver's own capture query and event record, which are the ones that ncclpp calls.
+inline const nc::detail::stream_calls& direct_calls() {
+  const auto* const found = nc::detail::driver_contexts::get().direct_calls();
+  if (found == nullptr) throw std::runtime_error{"the driver does not give out cuEventRecord"};
+  return *found;
 }
 
 /// Notes the handles that ncclpp creates, so that raw calls can use the very same communicator. Two

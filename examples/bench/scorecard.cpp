@@ -30,6 +30,16 @@ const char* verdict_on(const criterion& row, double value) {
 
 }  // namespace
 
+timings race(const world& ranks, double seconds, std::vector<contender> contenders) {
+  contenders.push_back({control_side, contenders.front().batch});
+  for (const contender& each : contenders) each.batch();  // NCCL connects in its first call.
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>{seconds};
+  return interleave(contenders, [&](std::size_t rounds) {
+    const int time_is_left = std::chrono::steady_clock::now() < end ? 1 : 0;
+    return rounds < 3 || ranks.across_processes(time_is_left, nc::min) == 1;
+  });
+}
+
 scorecard::scorecard(const world& ranks) : world_(ranks) {
   world_.say(fmt::format(card_layout, "# row", "ncclpp us", "other us", "result", "quartiles",
                          "raw/raw", "must", "aim", "rounds", "verdict"));

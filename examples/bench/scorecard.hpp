@@ -1,9 +1,10 @@
 #pragma once
 
-// The rows of --overhead, each against its limits.
+// The races of --overhead, and their rows, each against its limits.
 
 #include "world.hpp"
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -15,6 +16,16 @@ namespace bench {
 inline constexpr const char* raw_side = "raw";
 inline constexpr const char* control_side = "control";
 inline constexpr const char* our_side = "ncclpp";
+
+inline constexpr std::size_t small_count = 1024 / sizeof(float);
+inline constexpr std::size_t batch_calls = 20;
+/// These go before a batch, untimed: every contender keeps NCCL's code in the caches, but not the
+/// others' own.
+inline constexpr std::size_t warming_calls = 4;
+
+/// Warms up, and then interleaves the contenders and a control for about `seconds`. The first
+/// contender is the raw one.
+[[nodiscard]] timings race(const world& ranks, double seconds, std::vector<contender> contenders);
 
 /// A ratio, or a difference in that unit.
 enum class unit : std::uint8_t { ratio, ns, us };

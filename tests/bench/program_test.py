@@ -233,8 +233,12 @@ class Overhead(Case):
             [row["id"] for row in alone["rows"] + pair["rows"]],
             [f"{call}.{row}" for call in ("send_recv", "all_reduce") for row in calls]
             + ["group.send_recv", "group.all_reduce", "completion.1024", "wait", "graph"]
+            + [f"profile.{row}" for row in ("before", "before_ref", "after", "after_event", "cold")]
             + ["lifetime"],
         )
+        # A call that went past the stamps would seem to reach NCCL before it began.
+        for row in pair["rows"]:
+            self.assertGreaterEqual(min(row["ncclpp_us"]["q1"], row["baseline_us"]["q1"]), 0, row)
 
         runs = []
         for index, (owner, reference) in enumerate([(1.01, 1.05), (1.3, 1.06), (1.04, 1.0)]):
