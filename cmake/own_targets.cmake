@@ -48,6 +48,9 @@ if(NCCLPP_BUILD_TESTS OR NCCLPP_BUILD_EXAMPLES)
   ncclpp_detect_gpu()
   # `gpu_tests` builds what `ctest -L gpu` runs, and no more.
   add_custom_target(gpu_tests)
+  cmake_path(GET CUDARuntime_LIBRARY PARENT_PATH ncclpp_cuda_libraries)
+  find_program(NCCLPP_NVCC nvcc
+    HINTS "${ncclpp_cuda_libraries}/../bin" "${ncclpp_cuda_libraries}/../../../bin")
 endif()
 
 # Sets <variable> to whether NCCLPP_ONLY asks for <path>, a file or folder of the source tree.

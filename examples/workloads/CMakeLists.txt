@@ -1,7 +1,5 @@
 # These launch kernels, so they need nvcc and a GPU: the simulator cannot run them.
-cmake_path(GET CUDARuntime_LIBRARY PARENT_PATH cuda_libraries)
-find_program(NCCLPP_NVCC nvcc HINTS "${cuda_libraries}/../bin" "${cuda_libraries}/../../../bin")
-find_library(NCCLPP_CUBLAS cublas HINTS "${cuda_libraries}")
+find_library(NCCLPP_CUBLAS cublas HINTS "${ncclpp_cuda_libraries}")
 if(ncclpp_missing_libraries OR NOT NCCLPP_NVCC OR NOT NCCLPP_CUBLAS)
   message(STATUS "ncclpp leaves out the workloads, which need nvcc, cuBLAS, CUDA and NCCL")
   ncclpp_add_test(workloads GPU COMMAND sh -c "echo 'SKIPPED: no nvcc or no cuBLAS'; exit 77")

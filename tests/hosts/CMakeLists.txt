@@ -50,3 +50,17 @@ foreach(case misuse neighbours macros cccl)
   ncclpp_add_test(hosts.${case} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/compile.sh" ${case}
     SLOW TIMEOUT 600 ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER}" "VENDOR_INCLUDES=${vendor_includes}")
 endforeach()
+
+if(ncclpp_has_gpu AND NCCLPP_NVCC)
+  add_custom_command(OUTPUT cccl.o
+    COMMAND "${NCCLPP_NVCC}" -std=c++17 -arch=native -Xcompiler=-fPIC -DNCCLPP_SEPARATE_COMPILATION
+            "-I${ncclpp_SOURCE_DIR}/include" "-Xcompiler=-idirafter,${NCCL_INCLUDE_DIR}"
+            -MD -MF cccl.d -c "${CMAKE_CURRENT_SOURCE_DIR}/cccl.cu" -o "${CMAKE_CURRENT_BINARY_DIR}/cccl.o"
+    DEPENDS cccl.cu DEPFILE cccl.d VERBATIM)
+  add_executable(cccl "${CMAKE_CURRENT_BINARY_DIR}/cccl.o")
+  set_target_properties(cccl PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(cccl PRIVATE ncclpp::separate ncclpp::ncclpp)
+  ncclpp_add_test(hosts.cccl_gpu GPU COMMAND cccl DEPENDS cccl TIMEOUT 60)
+else()
+  ncclpp_add_test(hosts.cccl_gpu GPU COMMAND sh -c "echo 'SKIPPED: no nvcc'; exit 77")
+endif()

@@ -1,8 +1,9 @@
-// Must compile under nvcc, beside the real Thrust and libcu++.
+// Must compile under nvcc, beside the real Thrust and libcu++. Where there is a GPU, it also runs.
 
 #include <thrust/complex.h>
 #include <thrust/device_vector.h>
 #include <thrust/extrema.h>
+#include <thrust/host_vector.h>
 
 #include <cuda/std/span>
 #if __has_include(<cuda/stream>)
@@ -10,6 +11,9 @@
 #else
 #include <cuda/stream_ref>
 #endif
+
+#include <cstdio>
+#include <vector>
 
 using namespace std;
 
@@ -40,4 +44,37 @@ void use(const nc::communicator& comm, cuda::stream_ref stream,
   clamp_all<<<1, 32, 0, nc::stream_ref{stream}.native()>>>(view.data());
   comm.broadcast(pairs, 0);
   comm.wait(stream);
+}
+
+bool holds(const thrust::device_vector<float>& found, const std::vector<float>& expected) {
+  if (thrust::host_vector<float>(found) == thrust::host_vector<float>(expected)) return true;
+  std::puts("FAILED: a vector holds the wrong values");
+  return false;
+}
+
+int main() {
+  nc::team team{{0}};
+  const nc::communicator& comm = team[0];
+  const nc::stream own{comm.device()};
+  const cuda::stream_ref stream{own.native()};
+  const thrust::device_vector<float> in(std::vector<float>{1, 2, 3, 4});
+  thrust::device_vector<float> out(in.size());
+  const cuda::std::span<float> span{thrust::raw_pointer_cast(out.data()), out.size()};
+
+  comm.all_reduce(in, out, nc::sum, stream);
+  comm.wait(stream);
+  if (!holds(out, {1, 2, 3, 4})) return 1;
+
+  comm.send_recv(span.first(2), 0, span.last(2), 0, stream);
+  comm.wait(stream);
+  if (!holds(out, {1, 2, 1, 2})) return 1;
+
+  thrust::host_vector<float> pageable(4);
+  try {
+    comm.all_reduce(pageable, nc::sum, stream);
+  } catch (const nc::pointer_error&) {
+    return 0;
+  }
+  std::puts("FAILED: a host vector was accepted");
+  return 1;
 }
