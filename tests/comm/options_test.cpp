@@ -95,7 +95,10 @@ TEST_CASE_METHOD(machine, "timeouts come from the environment, and nonsense is r
   CHECK(nc::options{}.timeout == std::chrono::minutes{10});
   nc::options settings;
   settings.timeout = {};
-  CHECK_ERROR(nc::usage_error, "must be positive", nc::team({0}, settings));
+  CHECK_ERROR(nc::usage_error, "options.timeout must be positive", nc::team({0}, settings));
+  settings = {};
+  settings.warn_after = {};
+  CHECK_ERROR(nc::usage_error, "options.warn_after must be positive", nc::team({0}, settings));
 
   const expect::variable timeout{"NCCLPP_TIMEOUT", "1.5min"};
   CHECK(nc::team{{0}}[0].timeout() == std::chrono::seconds{90});

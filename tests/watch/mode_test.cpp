@@ -178,6 +178,16 @@ TEST_CASE_METHOD(raw_ranks, "an adopted handle has deadlines") {
   });
 }
 
+TEST_CASE_METHOD(machine, "a handle cannot have two owners") {
+  nc::communicator first = lone_rank();
+  ncclComm_t handle = first.native();
+  CHECK_THROWS_AS(nc::communicator::adopt(handle), nc::usage_error);
+  CHECK(first.all_reduce_value(3, nc::sum) == 3);
+  const auto second = nc::communicator::adopt(first.release());
+  CHECK_THROWS_AS(nc::communicator::adopt(handle), nc::usage_error);
+  CHECK(second.all_reduce_value(4, nc::sum) == 4);
+}
+
 TEST_CASE_METHOD(machine, "a released handle has none, and a non-blocking one bounds the enqueue") {
   nc::options options = patient();
   options.blocking = false;

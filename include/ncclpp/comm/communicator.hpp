@@ -54,8 +54,9 @@ class basic_communicator : public members::registering {
   }
 
   /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` are
-  /// ignored, but do set `blocking` to false if it is non-blocking. After a usage_error or
-  /// nccl_error the handle is still the caller's; after any other it has been aborted.
+  /// ignored, but do set `blocking` to false if it is non-blocking. One that a communicator
+  /// owns already is a usage_error. After a usage_error or nccl_error the handle is untouched;
+  /// after any other it has been aborted.
   [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
                                                 call_site where = call_site::current()) {
     return basic_communicator{detail::adopt_state(detail::api_of<Api>, handle, settings, where)};

@@ -16,6 +16,9 @@ NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
   const error_context context{"communicator::adopt", where};
   opening open{context};
   check_options(settings, context);
+  for (const auto& other : shared_watchdog().watched()) {
+    if (other->owns(handle)) refuse(context, "a communicator owns this handle; release() it first");
+  }
   const auto link = connect_to(api, handle, settings.connect_timeout, context);
   if (settings.blocking == false) link->nonblocking = true;
   shared_state state = open.add(link, settings, nullptr, {});

@@ -18,9 +18,9 @@ inline std::optional<bool> nccl_switch(const char* variable) noexcept {
 
 inline void check_options(const options& chosen, const error_context& context) {
   check_timeout_variables(context);
-  for (const milliseconds limit : {chosen.timeout, chosen.connect_timeout, chosen.warn_after}) {
-    check_timeout(limit, context);
-  }
+  check_timeout(chosen.timeout, context, "options.timeout");
+  check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
+  check_timeout(chosen.warn_after, context, "options.warn_after");
 }
 
 /// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so

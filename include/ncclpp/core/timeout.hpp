@@ -34,7 +34,8 @@ milliseconds default_timeout(const char* variable);
 
 void check_timeout_variables(const error_context& context);
 
-void check_timeout(milliseconds limit, const error_context& context);
+void check_timeout(milliseconds limit, const error_context& context,
+                   const char* name = "a timeout");
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -52,10 +52,11 @@ NCCLPP_INLINE void check_timeout_variables(const error_context& context) {
   }
 }
 
-NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context) {
+NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context,
+                                 const char* name) {
   if (limit > milliseconds::zero()) return;
-  refuse(context, "a timeout must be positive, and this one is ", limit,
-         ". Use ncclpp::no_timeout to turn a deadline off");
+  refuse(context, name, " must be positive, and is ", limit,
+         ". Use ncclpp::no_timeout to turn it off");
 }
 
 }  // namespace detail

@@ -111,6 +111,10 @@ class monitor final : public channel_member,
   /// Only one of abort, destroy and release may have the handle.
   [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
 
+  [[nodiscard]] bool owns(ncclComm_t handle) const noexcept {
+    return handle_known.is_open() && !claimed_ && link.handle == handle;
+  }
+
   // Failure
 
   [[nodiscard]] bool failed() const noexcept override { return calls.frozen(); }
