@@ -44,6 +44,28 @@ TEST_CASE_METHOD(machine, "a stuck GPU does not make healthy work on another tim
   two.peer_reduces();
 }
 
+TEST_CASE_METHOD(machine, "a buffer that is slow to free does not make finished work time out") {
+  two_ranks two;
+  const nc::stream long_kernel{nc::device{0}};
+  two.reduce_alone();
+  const auto unwind = [&] {
+    const nc::device_buffer<float> freed_later{nc::device{0}, 8};
+    sim::hold(long_kernel.native());
+    throw std::logic_error{"no"};
+  };
+  CHECK_THROWS_AS(unwind(), std::logic_error);
+  two.peer_reduces();
+  two.comm.wait();
+  REQUIRE(sim::wait_until_blocked("cudaFree"));
+
+  two.both_reduce();
+  two.comm.stream().synchronize();
+  two.comm.set_timeout(4 * brief);
+  std::this_thread::sleep_for(7 * brief);
+  CHECK_FALSE(two.comm.failed());
+  sim::release();
+}
+
 TEST_CASE_METHOD(machine, "the watchdog disturbs no capture on another thread") {
   two_ranks two;
   const nc::stream stream{nc::device{0}};

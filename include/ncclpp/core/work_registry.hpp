@@ -59,6 +59,13 @@ class work_registry {
     return true;
   }
 
+  /// Whether release_parked has anything to do.
+  [[nodiscard]] bool can_release(int device) {
+    const std::lock_guard lock{mutex_};
+    const auto due = [this](int key) { return parked_.count(key) != 0 && !busy_locked(key); };
+    return due(device) || due(-1);
+  }
+
   /// Runs the parked releases that no longer have anything to wait for.
   void release_parked(int device) {
     for (const int key : {device, -1}) {

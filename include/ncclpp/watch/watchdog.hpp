@@ -17,7 +17,8 @@ namespace detail {
 ///
 /// Any CUDA call can block behind a stuck kernel, so the one thread that enforces deadlines makes
 /// none, and waits for nothing. A probe thread per GPU asks CUDA and NCCL how things stand, and
-/// verdicts, logs and aborts get threads of their own. All end when the last communicator does.
+/// verdicts, logs, aborts and frees get threads of their own. All end when the last communicator
+/// does.
 class watchdog {
  public:
   /// Returns false if the system has no thread to give.
@@ -100,6 +101,7 @@ class watchdog {
     }
     if (finished || m->failed() || e.reporting) return !finished;
 
+    const clock::time_point probed_at = m->probed_at;  // first, or `seen` could be older than it
     const progress::snapshot seen = m->calls.look();
     const std::optional<timed_call> stuck = m->limits.most_urgent(seen);
     const clock::time_point now = clock::now();
@@ -111,7 +113,7 @@ class watchdog {
     }
     // The whole process may have been stopped, and the work long done. Look once more first.
     if (!e.overdue_since) e.overdue_since = now;
-    if (m->probed_at.load() < *e.overdue_since && now < *e.overdue_since + probe_patience) {
+    if (probed_at < *e.overdue_since && now < *e.overdue_since + probe_patience) {
       return true;
     }
     const error_context context = m->link.context(name_of(stuck->call.kind), stuck->call.where);
@@ -151,6 +153,7 @@ class watchdog {
   }
 
   void probe(int device, doorbell& bell) noexcept {
+    std::shared_ptr<latch> freed;
     for (monitor_list mine;; mine.clear()) {
       bell.wait_for(idle_probe);
       {
@@ -161,8 +164,20 @@ class watchdog {
         if (mine.empty()) return static_cast<void>(probers_.erase(device));
       }
       for (const auto& m : mine) probe(*m);
-      outstanding_work().release_parked(device);
+      if (!freed || freed->is_open()) freed = release_parked(device);
     }
+  }
+
+  /// On another thread, because freeing waits for the program's own kernels, and finished calls
+  /// would meanwhile look stuck. Returns what opens when that ends, or null if none was started.
+  static std::shared_ptr<latch> release_parked(int device) {
+    if (!outstanding_work().can_release(device)) return nullptr;
+    auto freed = std::make_shared<latch>();
+    const auto release = [device, freed] {
+      outstanding_work().release_parked(device);
+      freed->open();
+    };
+    return start_thread("ncclpp-free", release) ? freed : nullptr;
   }
 
   static void probe(monitor& m) {
