@@ -1103,7 +1103,8 @@ milliseconds default_timeout(const char* variable);
 
 void check_timeout_variables(const error_context& context);
 
-void check_timeout(milliseconds limit, const error_context& context);
+void check_timeout(milliseconds limit, const error_context& context,
+                   const char* name = "a timeout");
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -4204,8 +4205,9 @@ class basic_communicator : public members::registering {
   }
 
   /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` are
-  /// ignored, but do set `blocking` to false if it is non-blocking. After a usage_error or
-  /// nccl_error the handle is still the caller's; after any other it has been aborted.
+  /// ignored, but do set `blocking` to false if it is non-blocking. One that a communicator
+  /// owns already is a usage_error. After a usage_error or nccl_error the handle is untouched;
+  /// after any other it has been aborted.
   [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
                                                 call_site where = call_site::current()) {
     return basic_communicator{detail::adopt_state(detail::api_of<Api>, handle, settings, where)};
@@ -5703,10 +5705,11 @@ NCCLPP_INLINE void check_timeout_variables(const error_context& context) {
   }
 }
 
-NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context) {
+NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context,
+                                 const char* name) {
   if (limit > milliseconds::zero()) return;
-  refuse(context, "a timeout must be positive, and this one is ", limit,
-         ". Use ncclpp::no_timeout to turn a deadline off");
+  refuse(context, name, " must be positive, and is ", limit,
+         ". Use ncclpp::no_timeout to turn it off");
 }
 
 }  // namespace detail
@@ -5829,6 +5832,13 @@ class work_registry {
     if (!busy_locked(device)) return false;
     parked_.emplace(device, release);
     return true;
+  }
+
+  /// Whether release_parked has anything to do.
+  [[nodiscard]] bool can_release(int device) {
+    const std::lock_guard lock{mutex_};
+    const auto due = [this](int key) { return parked_.count(key) != 0 && !busy_locked(key); };
+    return due(device) || due(-1);
   }
 
   /// Runs the parked releases that no longer have anything to wait for.
@@ -6608,6 +6618,9 @@ class channel_member {
   ~channel_member() = default;
 };
 
+/// How long the other ranks get to acknowledge a failure before its kernels are released.
+inline constexpr milliseconds warning_patience{200};
+
 /// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
 class peer_channel {
  public:
@@ -6640,7 +6653,7 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// come this far, or after 200 ms. Only then are the abort flags raised.
+  /// come this far, or after `warning_patience`. Only then are the abort flags raised.
   virtual void await_release() = 0;
 
   /// The member makes no more calls, and its work has finished or failed. Hands over its final
@@ -7031,12 +7044,16 @@ class progress {
     lost_unwaited_ = true;
   }
 
-  /// Each stream that has outstanding marks, and when the newest was made.
+  /// Each stream that has unfinished calls, and when the newest reached it at the latest.
   [[nodiscard]] std::vector<failure_registry::spoiled_stream> busy_streams() const {
     const std::lock_guard lock{mutex_};
     std::vector<failure_registry::spoiled_stream> streams;
     for (const lane& l : lanes_) {
-      if (!l.marks.empty()) streams.push_back({l.id, l.last_used});
+      if (l.issuing) {
+        streams.push_back({l.id, clock::now()});
+      } else if (!l.marks.empty()) {
+        streams.push_back({l.id, l.last_used});
+      }
     }
     return streams;
   }
@@ -7552,6 +7569,10 @@ class monitor final : public channel_member,
   /// Only one of abort, destroy and release may have the handle.
   [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
 
+  [[nodiscard]] bool owns(ncclComm_t handle) const noexcept {
+    return handle_known.is_open() && !claimed_ && link.handle == handle;
+  }
+
   // Failure
 
   [[nodiscard]] bool failed() const noexcept override { return calls.frozen(); }
@@ -7718,6 +7739,7 @@ NCCLPP_END_NAMESPACE
 /// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
 
 #include <algorithm>
+#include <exception>
 #include <functional>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -7795,6 +7817,12 @@ NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
   return nullptr;
 }
 
+/// A failure from now on finds the calls. One since `prepare` may not have.
+inline void fail_if_downstream(monitor& m) {
+  if (!failures().any()) return;
+  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+}
+
 NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
   if (const auto upstream = upstream_failure(m)) upstream->raise();
   refuse_spoiled_input(m.link, calls);
@@ -7805,6 +7833,13 @@ inline void add_stream(monitor& m, stream_info stream, const error_context& cont
     NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
   }
   m.call_streams.push_back({stream});
+}
+
+inline bool is_capturing(const monitor& m, cudaStream_t stream, stream_calls cuda,
+                         const error_context& context) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(m.link.api, cuda.is_capturing(stream, &status), "cudaStreamIsCapturing", context);
+  return status != cudaStreamCaptureStatusNone;
 }
 
 /// All that can refuse the calls. Returns whether they are being captured.
@@ -7818,9 +7853,7 @@ inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error
     const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
     if (&call != calls.first && std::any_of(m.call_streams.begin(), m.call_streams.end(), same))
       continue;
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check(m.link.api, cuda.is_capturing(handle, &status), "cudaStreamIsCapturing", context);
-    const bool capturing = status != cudaStreamCaptureStatusNone;
+    const bool capturing = is_capturing(m, handle, cuda, context);
     if (&call != calls.first && capturing != captured) {
       refuse(context, "some of the group's streams are being captured, and some are not");
     }
@@ -7851,6 +7884,7 @@ void fail_on_device_fault(monitor& m, const error_context& context, Checks check
 /// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
 inline void begin(monitor& m, call_range calls, bool captured) {
   m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
+  fail_if_downstream(m);
 }
 
 inline void tell_peers(monitor& m, call_range calls) {
@@ -7869,9 +7903,7 @@ inline ticket finish(monitor& m, stream_calls cuda, const error_context& context
     if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
   }
   const ticket last = m.calls.end(m.call_streams);
-  // A failure from now on finds the marks; one since `prepare` has not.
-  if (!failures().any()) return last;
-  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  fail_if_downstream(m);
   return last;
 }
 
@@ -7890,25 +7922,35 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   const entered inside{*this};
   pending_call call = call_without_data(call_kind::graph_launch, where);
   call.stream = access::state(stream);
-  // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
-  const bool tracked = call.stream.device == link.device;
-  call_streams.clear();
+  // A graph can span GPUs, but an event is recorded on its own. There the fence stream follows it.
+  const bool elsewhere = call.stream.device != link.device;
   fail_on_device_fault(*this, context, [&] {
-    if (!tracked || !prepare(*this, {&call, 1}, link.runtime_calls(), context)) return;
-    refuse(context, "a graph cannot be launched on a stream that is being captured");
+    if (is_capturing(*this, call.stream.handle, link.runtime_calls(), context)) {
+      refuse(context, "a graph cannot be launched on a stream that is being captured");
+    }
+    const device_scope scope{link.api, link.device, context};
+    if (elsewhere) call.stream = link.fence_stream(context);
+    prepare(*this, {&call, 1}, link.runtime_calls(), context);
   });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});
+  std::exception_ptr refusal;
   try {
     launch();
   } catch (const cuda_error& caught) {
     fail(fault_of(caught, context));
   } catch (...) {
     // Another communicator in the graph refused, which leaves this one as it was.
-    finish(*this, link.runtime_calls(), context);
-    throw;
+    refusal = std::current_exception();
   }
-  finish(*this, link.runtime_calls(), context);
+  try {
+    if (elsewhere && !refusal) access::construct<stream_ref>(call.stream).wait_for(stream, where);
+    const device_scope scope{link.api, link.device, context};
+    finish(*this, link.runtime_calls(), context);
+  } catch (const std::exception& caught) {
+    fail(fault_of(caught, context));
+  }
+  if (refusal) std::rethrow_exception(refusal);
   throw_if_failed();
 }
 
@@ -8141,9 +8183,9 @@ inline std::optional<bool> nccl_switch(const char* variable) noexcept {
 
 inline void check_options(const options& chosen, const error_context& context) {
   check_timeout_variables(context);
-  for (const milliseconds limit : {chosen.timeout, chosen.connect_timeout, chosen.warn_after}) {
-    check_timeout(limit, context);
-  }
+  check_timeout(chosen.timeout, context, "options.timeout");
+  check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
+  check_timeout(chosen.warn_after, context, "options.warn_after");
 }
 
 /// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
@@ -8341,6 +8383,12 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
   if (m->channel()) m->channel()->announce(m->cause().cause);
   sound_alarm(m);
   m->cause().handled.open();
+  // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
+  // communicators behind it come first, for no longer than its peers wait: two can be behind each
+  // other.
+  const auto warned = [](const auto& other) { return other->peers_warned.is_open(); };
+  poll_until([&] { return std::all_of(downstream.begin(), downstream.end(), warned); },
+             warning_patience);
   if (m->channel()) m->channel()->await_release();
   m->peers_warned.open();
   for (const auto& other : downstream) other->peers_warned.wait_for(handler_limit);
@@ -8410,7 +8458,8 @@ namespace detail {
 ///
 /// Any CUDA call can block behind a stuck kernel, so the one thread that enforces deadlines makes
 /// none, and waits for nothing. A probe thread per GPU asks CUDA and NCCL how things stand, and
-/// verdicts, logs and aborts get threads of their own. All end when the last communicator does.
+/// verdicts, logs, aborts and frees get threads of their own. All end when the last communicator
+/// does.
 class watchdog {
  public:
   /// Returns false if the system has no thread to give.
@@ -8493,6 +8542,7 @@ class watchdog {
     }
     if (finished || m->failed() || e.reporting) return !finished;
 
+    const clock::time_point probed_at = m->probed_at;  // first, or `seen` could be older than it
     const progress::snapshot seen = m->calls.look();
     const std::optional<timed_call> stuck = m->limits.most_urgent(seen);
     const clock::time_point now = clock::now();
@@ -8504,7 +8554,7 @@ class watchdog {
     }
     // The whole process may have been stopped, and the work long done. Look once more first.
     if (!e.overdue_since) e.overdue_since = now;
-    if (m->probed_at.load() < *e.overdue_since && now < *e.overdue_since + probe_patience) {
+    if (probed_at < *e.overdue_since && now < *e.overdue_since + probe_patience) {
       return true;
     }
     const error_context context = m->link.context(name_of(stuck->call.kind), stuck->call.where);
@@ -8544,6 +8594,7 @@ class watchdog {
   }
 
   void probe(int device, doorbell& bell) noexcept {
+    std::shared_ptr<latch> freed;
     for (monitor_list mine;; mine.clear()) {
       bell.wait_for(idle_probe);
       {
@@ -8554,8 +8605,20 @@ class watchdog {
         if (mine.empty()) return static_cast<void>(probers_.erase(device));
       }
       for (const auto& m : mine) probe(*m);
-      outstanding_work().release_parked(device);
+      if (!freed || freed->is_open()) freed = release_parked(device);
     }
+  }
+
+  /// On another thread, because freeing waits for the program's own kernels, and finished calls
+  /// would meanwhile look stuck. Returns what opens when that ends, or null if none was started.
+  static std::shared_ptr<latch> release_parked(int device) {
+    if (!outstanding_work().can_release(device)) return nullptr;
+    auto freed = std::make_shared<latch>();
+    const auto release = [device, freed] {
+      outstanding_work().release_parked(device);
+      freed->open();
+    };
+    return start_thread("ncclpp-free", release) ? freed : nullptr;
   }
 
   static void probe(monitor& m) {
@@ -9224,6 +9287,9 @@ NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
   const error_context context{"communicator::adopt", where};
   opening open{context};
   check_options(settings, context);
+  for (const auto& other : shared_watchdog().watched()) {
+    if (other->owns(handle)) refuse(context, "a communicator owns this handle; release() it first");
+  }
   const auto link = connect_to(api, handle, settings.connect_timeout, context);
   if (settings.blocking == false) link->nonblocking = true;
   shared_state state = open.add(link, settings, nullptr, {});
@@ -12991,7 +13057,7 @@ class refereed_channel final : public peer_channel {
   void await_release() override {
     if (!venue_ || witness_->state().left) return;
     say([](stance& own) { own.ready = true; });
-    witness_->await(milliseconds{200},
+    witness_->await(warning_patience,
                     [](const rulings& told, const stance&) { return told.release; });
   }
 

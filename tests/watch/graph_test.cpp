@@ -23,6 +23,17 @@ cudaGraphExec_t capture_sum_by_hand(const nc::communicator& comm, nc::device_buf
   return executable;
 }
 
+/// One graph for both members of a team.
+nc::graph capture_team_sum(whole_team& both) {
+  const nc::stream_ref first = both.team[0].stream();
+  const nc::stream_ref second = both.team[1].stream();
+  return nc::capture(first, [&] {
+    second.wait_for(first);
+    both.on_each([](auto& comm, auto& data) { comm.all_reduce(data, nc::sum); });
+    first.wait_for(second);
+  });
+}
+
 }  // namespace
 
 TEST_CASE_METHOD(machine, "a capture runs nothing and has no deadline, and each launch runs it") {
@@ -69,6 +80,40 @@ TEST_CASE_METHOD(machine, "a graph of two communicators fails both") {
   const bool first_fails = GENERATE(true, false);
   (first_fails ? first : second).comm.abort();
   CHECK_THROWS_AS((first_fails ? second : first).comm.wait(5s), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(machine, "each member of a graph that spans GPUs waits for its launch") {
+  whole_team both{{0, 1}};
+  const nc::graph step = capture_team_sum(both);
+  sim::delay_collectives(brief);
+  REQUIRE(cudaSetDevice(1) == cudaSuccess);
+  step.launch(both.team[0].stream());
+  both.team[1].wait();
+  CHECK(both.x[1].to_host(both.team[1].stream()) == floats(8, 2.0F));
+  CHECK(nc::device::current() == nc::device{1});
+}
+
+TEST_CASE_METHOD(machine, "a failed graph that spans GPUs spoils its outputs on each") {
+  whole_team both{{0, 1}};
+  const nc::graph step = capture_team_sum(both);
+  sim::stall_collectives();
+  step.launch(both.team[0].stream());
+  check_times_out(brief, [&] { both.team.wait(brief); });
+  for (const auto& comm : both.team) {
+    const auto& output = both.x[static_cast<std::size_t>(comm.rank())];
+    const nc::stream other{comm.device()};
+    CHECK_THROWS_AS(output.to_host(other), nc::timeout_error);
+  }
+}
+
+TEST_CASE_METHOD(machine, "a launch into a capture is refused, and harms nothing") {
+  whole_team both{{0, 1}};
+  const nc::graph step = capture_team_sum(both);
+  const nc::stream_ref stream = both.team[0].stream();
+  CHECK_THROWS_AS(nc::capture(stream, [&] { step.launch(stream); }), nc::usage_error);
+  step.launch(stream);
+  both.team.wait();
+  CHECK(both.x[1].to_host(both.team[1].stream()) == floats(8, 2.0F));
 }
 
 TEST_CASE_METHOD(machine, "a graph that outlives its communicator hangs nothing") {

@@ -142,6 +142,48 @@ TEST_CASE_METHOD(spoiling, "another communicator does not pass garbage on") {
   }
 }
 
+TEST_CASE_METHOD(spoiling, "a call that is still connecting behind failed work fails too") {
+  two_ranks next{patient(), /*connected=*/false};
+  enqueue_stuck();
+  auto connecting = in_background([&] {
+    next.comm.all_reduce(two.x, next.x, nc::max, stream);
+    next.comm.wait();
+  });
+  REQUIRE(support::eventually([&] { return next.comm.history().size() == 1; }));
+  // By the time its peer comes, the failure is forgotten.
+  two.comm.abort();
+  CHECK_THROWS_AS(two.comm.close(), nc::aborted_error);
+  next.peer.set_timeout(brief);
+  (void)ending_of([&] { next.peer_reduces(); });
+  CHECK(connecting.get().type == "aborted_error");
+}
+
+TEST_CASE_METHOD(machine, "no kernel is released while the ranks behind it are being warned") {
+  const nc::stream shared{nc::device{0}};
+  std::promise<std::pair<std::uint64_t, clock::time_point>> aborts_so_far;
+  nc::options slow_to_answer = patient();
+  slow_to_answer.on_failure = [&](const nc::error&) {
+    std::this_thread::sleep_for(50ms);
+    const std::uint64_t aborts = sim::calls("ncclCommAbort");
+    aborts_so_far.set_value({aborts, clock::now()});
+  };
+  whole_team first{{0, 1}};
+  whole_team second{{0, 2}, slow_to_answer};
+  sim::stall_collectives(1);
+  for (whole_team* each : {&first, &second}) {
+    nc::group([&] {
+      each->team[0].all_reduce(first.x[0], nc::sum, shared);
+      each->team[1].all_reduce(each->x[1], nc::sum);
+    });
+  }
+  const clock::time_point start = clock::now();
+  first.team.abort();
+  CHECK_THROWS_AS(second.x[1].to_host(second.team[1].stream()), nc::comm_error);
+  const auto [aborts, counted_at] = aborts_so_far.get_future().get();
+  // On a busy machine the ranks' 200 ms may have run out.
+  CHECK((aborts == 0 || between(start, counted_at) >= 200ms));
+}
+
 TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its communicator gone") {
   enqueue_stuck();
   fail();

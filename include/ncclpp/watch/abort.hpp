@@ -67,6 +67,12 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
   if (m->channel()) m->channel()->announce(m->cause().cause);
   sound_alarm(m);
   m->cause().handled.open();
+  // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
+  // communicators behind it come first, for no longer than its peers wait: two can be behind each
+  // other.
+  const auto warned = [](const auto& other) { return other->peers_warned.is_open(); };
+  poll_until([&] { return std::all_of(downstream.begin(), downstream.end(), warned); },
+             warning_patience);
   if (m->channel()) m->channel()->await_release();
   m->peers_warned.open();
   for (const auto& other : downstream) other->peers_warned.wait_for(handler_limit);

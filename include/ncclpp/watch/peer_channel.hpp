@@ -50,6 +50,9 @@ class channel_member {
   ~channel_member() = default;
 };
 
+/// How long the other ranks get to acknowledge a failure before its kernels are released.
+inline constexpr milliseconds warning_patience{200};
+
 /// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
 class peer_channel {
  public:
@@ -82,7 +85,7 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// come this far, or after 200 ms. Only then are the abort flags raised.
+  /// come this far, or after `warning_patience`. Only then are the abort flags raised.
   virtual void await_release() = 0;
 
   /// The member makes no more calls, and its work has finished or failed. Hands over its final

@@ -183,12 +183,16 @@ class progress {
     lost_unwaited_ = true;
   }
 
-  /// Each stream that has outstanding marks, and when the newest was made.
+  /// Each stream that has unfinished calls, and when the newest reached it at the latest.
   [[nodiscard]] std::vector<failure_registry::spoiled_stream> busy_streams() const {
     const std::lock_guard lock{mutex_};
     std::vector<failure_registry::spoiled_stream> streams;
     for (const lane& l : lanes_) {
-      if (!l.marks.empty()) streams.push_back({l.id, l.last_used});
+      if (l.issuing) {
+        streams.push_back({l.id, clock::now()});
+      } else if (!l.marks.empty()) {
+        streams.push_back({l.id, l.last_used});
+      }
     }
     return streams;
   }

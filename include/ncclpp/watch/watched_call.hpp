@@ -7,6 +7,7 @@
 #include <ncclpp/watch/monitor.hpp>
 
 #include <algorithm>
+#include <exception>
 #include <functional>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -84,6 +85,12 @@ NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
   return nullptr;
 }
 
+/// A failure from now on finds the calls. One since `prepare` may not have.
+inline void fail_if_downstream(monitor& m) {
+  if (!failures().any()) return;
+  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+}
+
 NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
   if (const auto upstream = upstream_failure(m)) upstream->raise();
   refuse_spoiled_input(m.link, calls);
@@ -94,6 +101,13 @@ inline void add_stream(monitor& m, stream_info stream, const error_context& cont
     NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
   }
   m.call_streams.push_back({stream});
+}
+
+inline bool is_capturing(const monitor& m, cudaStream_t stream, stream_calls cuda,
+                         const error_context& context) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(m.link.api, cuda.is_capturing(stream, &status), "cudaStreamIsCapturing", context);
+  return status != cudaStreamCaptureStatusNone;
 }
 
 /// All that can refuse the calls. Returns whether they are being captured.
@@ -107,9 +121,7 @@ inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error
     const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
     if (&call != calls.first && std::any_of(m.call_streams.begin(), m.call_streams.end(), same))
       continue;
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check(m.link.api, cuda.is_capturing(handle, &status), "cudaStreamIsCapturing", context);
-    const bool capturing = status != cudaStreamCaptureStatusNone;
+    const bool capturing = is_capturing(m, handle, cuda, context);
     if (&call != calls.first && capturing != captured) {
       refuse(context, "some of the group's streams are being captured, and some are not");
     }
@@ -140,6 +152,7 @@ void fail_on_device_fault(monitor& m, const error_context& context, Checks check
 /// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
 inline void begin(monitor& m, call_range calls, bool captured) {
   m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
+  fail_if_downstream(m);
 }
 
 inline void tell_peers(monitor& m, call_range calls) {
@@ -158,9 +171,7 @@ inline ticket finish(monitor& m, stream_calls cuda, const error_context& context
     if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
   }
   const ticket last = m.calls.end(m.call_streams);
-  // A failure from now on finds the marks; one since `prepare` has not.
-  if (!failures().any()) return last;
-  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  fail_if_downstream(m);
   return last;
 }
 
@@ -179,25 +190,35 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   const entered inside{*this};
   pending_call call = call_without_data(call_kind::graph_launch, where);
   call.stream = access::state(stream);
-  // In a graph that spans GPUs, the member on the launching one keeps the deadline for its team.
-  const bool tracked = call.stream.device == link.device;
-  call_streams.clear();
+  // A graph can span GPUs, but an event is recorded on its own. There the fence stream follows it.
+  const bool elsewhere = call.stream.device != link.device;
   fail_on_device_fault(*this, context, [&] {
-    if (!tracked || !prepare(*this, {&call, 1}, link.runtime_calls(), context)) return;
-    refuse(context, "a graph cannot be launched on a stream that is being captured");
+    if (is_capturing(*this, call.stream.handle, link.runtime_calls(), context)) {
+      refuse(context, "a graph cannot be launched on a stream that is being captured");
+    }
+    const device_scope scope{link.api, link.device, context};
+    if (elsewhere) call.stream = link.fence_stream(context);
+    prepare(*this, {&call, 1}, link.runtime_calls(), context);
   });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});
+  std::exception_ptr refusal;
   try {
     launch();
   } catch (const cuda_error& caught) {
     fail(fault_of(caught, context));
   } catch (...) {
     // Another communicator in the graph refused, which leaves this one as it was.
-    finish(*this, link.runtime_calls(), context);
-    throw;
+    refusal = std::current_exception();
   }
-  finish(*this, link.runtime_calls(), context);
+  try {
+    if (elsewhere && !refusal) access::construct<stream_ref>(call.stream).wait_for(stream, where);
+    const device_scope scope{link.api, link.device, context};
+    finish(*this, link.runtime_calls(), context);
+  } catch (const std::exception& caught) {
+    fail(fault_of(caught, context));
+  }
+  if (refusal) std::rethrow_exception(refusal);
   throw_if_failed();
 }
 

@@ -121,7 +121,7 @@ class refereed_channel final : public peer_channel {
   void await_release() override {
     if (!venue_ || witness_->state().left) return;
     say([](stance& own) { own.ready = true; });
-    witness_->await(milliseconds{200},
+    witness_->await(warning_patience,
                     [](const rulings& told, const stance&) { return told.release; });
   }
 
