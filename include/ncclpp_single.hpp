@@ -8384,8 +8384,7 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
   sound_alarm(m);
   m->cause().handled.open();
   // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
-  // communicators behind it come first, for no longer than its peers wait: two can be behind each
-  // other.
+  // communicators behind it come first. Not for long, because two can be behind each other.
   const auto warned = [](const auto& other) { return other->peers_warned.is_open(); };
   poll_until([&] { return std::all_of(downstream.begin(), downstream.end(), warned); },
              warning_patience);

@@ -43,6 +43,7 @@ def main() -> None:
         "raw NCCL": [str(HERE / "quick_start_raw.cpp")],
         "ncclpp, separate": ["-DNCCLPP_SEPARATE_COMPILATION", quick_start],
         "ncclpp, header-only": [quick_start],
+        "header-only, parse alone": ["-fsyntax-only", quick_start],
         "ncclpp::separate itself": [str(HERE.parents[1] / "cmake" / "separate.cpp")],
     }
     times: dict[str, list[float]] = {name: [] for name in ways}
