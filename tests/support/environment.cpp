@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
+#include <sstream>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
@@ -75,8 +75,19 @@ bool eventually(const std::function<bool()>& condition, std::chrono::millisecond
 }
 
 std::string read_file(const std::string& path) {
-  std::ifstream file{path, std::ios::binary};
-  return {std::istreambuf_iterator<char>{file}, {}};
+  // This way an error in mid-read, as from a process that has just ended, throws nothing.
+  std::ostringstream contents;
+  contents << std::ifstream{path, std::ios::binary}.rdbuf();
+  return contents.str();
+}
+
+std::vector<std::string> thread_names() {
+  std::vector<std::string> names;
+  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
+    const std::string line = read_file(task.path() / "comm");
+    if (!line.empty()) names.push_back(line.substr(0, line.size() - 1));
+  }
+  return names;
 }
 
 void write_file(const std::string& path, const std::string& contents) {

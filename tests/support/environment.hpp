@@ -6,6 +6,7 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace support {
 
@@ -29,6 +30,9 @@ bool eventually(const std::function<bool()>& condition,
 
 /// The contents of a file, or nothing if it cannot be read.
 std::string read_file(const std::string& path);
+
+/// The names of this process's threads.
+std::vector<std::string> thread_names();
 
 /// Writes a file so that readers see all of it or none. Throws if it cannot.
 void write_file(const std::string& path, const std::string& contents);

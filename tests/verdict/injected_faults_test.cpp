@@ -62,11 +62,8 @@ TEST_CASE("a GPU fault in a team reaches the other members with its cause") {
 }
 
 std::size_t threads_named(const std::string& name) {
-  std::size_t count = 0;
-  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
-    count += support::read_file(task.path() / "comm") == name + '\n';
-  }
-  return count;
+  const std::vector<std::string> names = support::thread_names();
+  return static_cast<std::size_t>(std::count(names.begin(), names.end(), name));
 }
 
 bool comes_to(std::size_t count, const std::string& name) {

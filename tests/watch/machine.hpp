@@ -32,15 +32,9 @@ inline bool abort_has_two_phases() {
 /// The names of the library's threads.
 inline std::vector<std::string> library_threads() {
   std::vector<std::string> found;
-  for (const auto& task : std::filesystem::directory_iterator{"/proc/self/task"}) {
-    std::string name;
-    try {
-      name = support::read_file(task.path() / "comm");
-    } catch (const std::ios_base::failure&) {
-      continue;  // It has just ended.
-    }
+  for (const std::string& name : support::thread_names()) {
     // The simulator's own thread inherits the name of the one that first gave it work.
-    if (name.rfind("ncclpp-", 0) == 0 && name != "ncclpp-setup\n") found.push_back(name);
+    if (name.rfind("ncclpp-", 0) == 0 && name != "ncclpp-setup") found.push_back(name);
   }
   return found;
 }
