@@ -149,6 +149,29 @@ TEST_CASE_METHOD(machine, "a team is aborted by unwinding") {
   CHECK(sim::calls("ncclCommAbort") == 3);
 }
 
+TEST_CASE_METHOD(machine, "unwinding aborts the rest of a team whose first member has closed") {
+  const auto train = [] {
+    whole_team all{{0, 1, 2}};
+    all.team.set_timeout(5s);
+    nc::group([&] {  // connects the pair
+      all.team[2].send(all.x[2], 1);
+      all.team[1].recv(all.x[1], 2);
+    });
+    all.team[0].close();
+    all.team[1].recv(all.x[1], 2);
+    throw std::logic_error{"bad batch"};
+  };
+  check_within(ending_of([&] { CHECK_THROWS_AS(train(), std::logic_error); }).took(), 2s);
+}
+
+TEST_CASE_METHOD(machine, "a team that NCCL will not free is abandoned as soon as one rank") {
+  whole_team all{{0, 1, 2, 3}};
+  sim::hang("ncclCommDestroy");
+  check_within(ending_of([&] { all.team.close(); }).took(), allowed_teardown);
+  CHECK(logged("abandoned").size() == 4);
+  sim::release();
+}
+
 TEST_CASE_METHOD(machine, "a communicator made and ended within a destructor closes in order") {
   struct cleanup {
     ~cleanup() { lone_rank().barrier(); }

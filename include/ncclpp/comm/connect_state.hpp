@@ -59,12 +59,13 @@ inline void close_together(const monitor_list& members, call_site where) {
 /// never be made, and this rank for theirs, so then it aborts instead of waiting.
 inline void dispose_together(monitor_list members, bool unwinding) noexcept {
   release_when_unused([members = std::move(members), unwinding] {
-    if (unwinding && !members.empty() && !members.front()->teardown_begun) {
-      abort_together(members, "was unwound by an exception", /*cancelled=*/true, {});
-    }
+    monitor_list unwound;
     for (const auto& m : members) {
+      if (unwinding && !m->teardown_begun) unwound.push_back(m);
       if (main_thread_ended) m->limits.hurry();
     }
+    if (!unwound.empty())
+      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
     end_together(members, patience::normal, {});
   });
 }
@@ -183,6 +184,8 @@ class opening {
     for (const auto& m : monitors_) first.consider(*m);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
+    why.context.where =
+        context_.where;  // A member can hear the verdict before its own init begins.
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
     if (why.message.back() != '.') why.message += '.';
     if (why.code == ncclInvalidUsage && why.detail.find("Duplicate GPU") != std::string::npos) {

@@ -182,9 +182,10 @@ inline void await_teardown(const monitor_list& members, patience mood = patience
       }
       if (waited >= grace) {
         // NCCL waits for the other ranks on this host to close, and they may do so in any order.
+        const milliseconds extra = (std::max)(grace + milliseconds{700} - waited, milliseconds{});
         if (m->failed() || !m->left || m->captured_by_program) {
           abandon(*m, waited);
-        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(milliseconds{700})) {
+        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(extra)) {
           abandon(*m, elapsed_since(idle_since));  // the last of them did not leave just now
         }
         break;
