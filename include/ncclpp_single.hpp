@@ -5054,6 +5054,7 @@ inline constexpr milliseconds handler_limit{2000};
 struct failure {
   fault cause;
   bool cancelled = false;             ///< Its owner was unwound; the program has its exception.
+  bool inherited = false;             ///< It followed from that of another communicator.
   latch handled;                      ///< The failure handler has returned, or had its time.
   std::atomic<bool> thrown{false};    ///< The program has been told.
   std::atomic<bool> orphaned{false};  ///< The communicator is gone.
@@ -6600,6 +6601,7 @@ struct rank_status {
   milliseconds waited{};               ///< Since `waiting` was made or anything finished.
   milliseconds limit{};                ///< The deadline that applies to `waiting`.
   bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
 };
 
 /// The communicator, as its channel sees it. Any thread may call these; they make no CUDA or NCCL
@@ -7598,7 +7600,8 @@ class monitor final : public channel_member,
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
 
-  NCCLPP_COLD void fail(fault why, bool cancelled) noexcept {
+  /// With `inherited`, the cause is another communicator's, whose failure spoils this one's work.
+  NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     if (why.context.rank != link.rank || why.context.device != link.device) {
@@ -7608,12 +7611,17 @@ class monitor final : public channel_member,
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
+    failure_->inherited = inherited;
     try {
       calls.freeze(failure_, everything);
     } catch (const std::bad_alloc&) {
       // The communicator still throws; its streams cannot.
     }
     watchdog_bell().ring();
+  }
+
+  void inherit(fault why, bool cancelled = false) noexcept {
+    fail(std::move(why), cancelled, /*inherited=*/true);
   }
 
   /// Fails with what this rank saw or, if the other ranks know better, with their verdict.
@@ -7639,6 +7647,7 @@ class monitor final : public channel_member,
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
       now.limit = stuck->limit;
+      now.unsure = elapsed_since(probed_at.load()) > milliseconds{500};
     }
     return now;
   }
@@ -7820,7 +7829,7 @@ NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
 /// A failure from now on finds the calls. One since `prepare` may not have.
 inline void fail_if_downstream(monitor& m) {
   if (!failures().any()) return;
-  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  if (const auto upstream = upstream_failure(m)) m.inherit(upstream->cause);
 }
 
 NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
@@ -7936,7 +7945,7 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   tell_peers(*this, {&call, 1});
   std::exception_ptr refusal;
   try {
-    launch();
+    if (!failed()) launch();
   } catch (const cuda_error& caught) {
     fail(fault_of(caught, context));
   } catch (...) {
@@ -8371,16 +8380,25 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
+/// What the other ranks are told. Another communicator's trouble with its ranks is no complaint
+/// about these, and no fault of this one.
+inline fault news_of(const failure& own) {
+  const fault_kind kind = own.cause.kind;
+  const bool local =
+      kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
+  return own.inherited && !local ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+}
+
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
 /// told are told before any flag goes up.
 inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list& others) {
   monitor_list downstream;
   for (const auto& other : others) {
     if (other == m || !is_downstream(*other, *m)) continue;
-    other->fail(m->cause().cause, m->cause().cancelled);
+    other->inherit(m->cause().cause, m->cause().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
-  if (m->channel()) m->channel()->announce(m->cause().cause);
+  if (m->channel()) m->channel()->announce(news_of(m->cause()));
   sound_alarm(m);
   m->cause().handled.open();
   // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
@@ -8853,9 +8871,10 @@ inline void await_teardown(const monitor_list& members, patience mood = patience
       }
       if (waited >= grace) {
         // NCCL waits for the other ranks on this host to close, and they may do so in any order.
+        const milliseconds extra = (std::max)(grace + milliseconds{700} - waited, milliseconds{});
         if (m->failed() || !m->left || m->captured_by_program) {
           abandon(*m, waited);
-        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(milliseconds{700})) {
+        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(extra)) {
           abandon(*m, elapsed_since(idle_since));  // the last of them did not leave just now
         }
         break;
@@ -8948,12 +8967,13 @@ inline void close_together(const monitor_list& members, call_site where) {
 /// never be made, and this rank for theirs, so then it aborts instead of waiting.
 inline void dispose_together(monitor_list members, bool unwinding) noexcept {
   release_when_unused([members = std::move(members), unwinding] {
-    if (unwinding && !members.empty() && !members.front()->teardown_begun) {
-      abort_together(members, "was unwound by an exception", /*cancelled=*/true, {});
-    }
+    monitor_list unwound;
     for (const auto& m : members) {
+      if (unwinding && !m->teardown_begun) unwound.push_back(m);
       if (main_thread_ended) m->limits.hurry();
     }
+    if (!unwound.empty())
+      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
     end_together(members, patience::normal, {});
   });
 }
@@ -9072,6 +9092,8 @@ class opening {
     for (const auto& m : monitors_) first.consider(*m);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
+    why.context.where =
+        context_.where;  // A member can hear the verdict before its own init begins.
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
     if (why.message.back() != '.') why.message += '.';
     if (why.code == ncclInvalidUsage && why.detail.find("Duplicate GPU") != std::string::npos) {
@@ -9674,7 +9696,7 @@ class issue {
   /// NCCL drops a whole group for one error, so no communicator in it is in step any more.
   NCCLPP_COLD void fail_all(const fault& why) {
     if (!error_) error_ = why;
-    for_each_watched([&](batch&, monitor& m) { m.fail(why); });
+    for_each_watched([&](batch&, monitor& m) { m.inherit(why); });
   }
 
   [[noreturn]] NCCLPP_COLD void throw_failure() {
@@ -10872,6 +10894,7 @@ struct lane {
   int to = -1;
 
   [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
+  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
   friend bool operator<(lane a, lane b) noexcept {
     return std::tie(a.from, a.to) < std::tie(b.from, b.to);
   }
@@ -10936,6 +10959,9 @@ struct activity {
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< Of graphs.
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  /// Where the group of `waiting` ends, in each lane that has gone on. What a rank has enqueued
+  /// behind a call cannot be what holds it up.
+  std::vector<lane_tip> group_ends = {};
 };
 
 /// A rank's wish to go on without the ranks that are gone, once there is a verdict.
@@ -11044,10 +11070,26 @@ struct seat {
 
   [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
   [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
+  /// Whether it has died without leaving.
+  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
   /// Whether a directive would reach it, if only after it thaws.
   [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
   /// Whether it has neither left nor died.
   [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
+
+  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
+  [[nodiscard]] const sample* group_end(lane which) const noexcept {
+    for (const lane_tip& end : doing.group_ends) {
+      if (end.which == which) return &end.at;
+    }
+    return nullptr;
+  }
+
+  /// The number of the last collective that the call it waits for can depend on.
+  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
+    const sample* const end = group_end({});
+    return end != nullptr ? end->number : collectives;
+  }
 };
 
 /// The seats of a communicator, by rank.
@@ -11414,6 +11456,11 @@ class comparison {
         if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
       }
     }
+    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
+      phase_ = phase::idle;
+      checking_touch_ = false;
+      return;
+    }
     std::stable_sort(result.sides.begin(), result.sides.end(),
                      [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
     found_ = std::move(result);
@@ -11510,15 +11557,18 @@ class docket {
                          std::all_of(pairs->second.begin(), pairs->second.end(), clear));
   }
 
-  /// For each rank, the peers that have not matched all of its sends and receives.
-  [[nodiscard]] std::map<int, std::vector<int>> unmatched() const {
+  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
+  /// is waiting for.
+  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
     std::map<int, std::vector<int>> peers;
     for (const auto& [which, each] : lanes_) {
       if (!which.is_pair()) continue;
-      const std::uint64_t sent = each.tip_of(which.from).position;
-      const std::uint64_t received = each.tip_of(which.to).position;
-      if (sent > received) peers[which.from].push_back(which.to);
-      if (sent < received) peers[which.to].push_back(which.from);
+      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
+      const int ahead = sender_leads ? which.from : which.to;
+      const int behind = sender_leads ? which.to : which.from;
+      const sample* const end = seats[ahead].group_end(which);
+      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
+      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
     }
     return peers;
   }
@@ -11639,11 +11689,18 @@ inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) 
   return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
 }
 
-/// `rank` has failed on its own.
+/// `rank` has failed on its own, or as the victim of a loss elsewhere.
 inline fault failure_verdict(const seating& seats, int rank) {
-  std::string out =
-      text(capitalized(introduce(seats, rank)),
-           " failed: ", as_sentence(printable(seats[rank].state.failure->message, 2048)));
+  const fault& cause = *seats[rank].state.failure;
+  const std::string who = capitalized(introduce(seats, rank));
+  const std::string why = as_sentence(printable(cause.message, 2048));
+  if (cause.kind == fault_kind::peer_lost) {
+    const std::vector<int> lost = seats.where([](const seat& s) { return s.lost(); });
+    if (!lost.empty()) return crash_verdict(seats, lost);
+    return verdict_on(fault_kind::peer_lost,
+                      text(who, " failed along with another communicator: ", why), {});
+  }
+  std::string out = text(who, " failed: ", why);
   if (const auto& last = seats[rank].doing.last)
     out += text(" Its last call was ", last->text, ".");
   return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
@@ -11775,7 +11832,7 @@ class holdup {
  public:
   struct evidence {
     const seating& seats;
-    /// For each rank, the peers that have not matched all of its sends and receives.
+    /// For each rank, the peers that have not matched the sends and receives that it waits for.
     std::map<int, std::vector<int>> unmatched;
     std::set<int> unanswered;  ///< Ranks that missed the roll call.
     clock::time_point now;
@@ -11891,13 +11948,14 @@ class holdup {
         return true;
       }
       // A group finishes as a whole, so a later call can hold up the oldest.
-      if (!is_collective(kind) || is_uneven(kind) || call->number == seats_[rank].collectives) {
+      if (!is_collective(kind) || is_uneven(kind) ||
+          call->number == seats_[rank].collectives_due()) {
         for (const int peer : list) owes(peer, debt::transfer);
         return true;
       }
     }
     if (rank != origin_) return false;
-    if (behind_on(seats_[rank].collectives)) return true;
+    if (behind_on(seats_[rank].collectives_due())) return true;
     for (int other = 0; other < seats_.size(); ++other) {
       const seat& its = seats_[other];
       if (!its.spoke && !its.state.left) {
@@ -12170,9 +12228,11 @@ class referee {
     record(rank, std::move(said), now);
   }
 
-  /// Takes the last statement of a rank that left under an earlier referee.
+  /// Takes the last statement of a rank that left under another referee, unless it can still speak
+  /// for itself.
   void inherit(int rank, statement will, clock::time_point now) {
-    if (!seats_[rank].state.left && !seats_[rank].spoke) record(rank, std::move(will), now);
+    const seat& its = seats_[rank];
+    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
   }
 
   /// What a later referee must know of a rank that has left.
@@ -12250,6 +12310,9 @@ class referee {
     if (said.state.left && !from.state.left) {
       lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
     }
+    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
+    said.state.left = said.state.left || from.state.left;
+    if (!said.state.failure) said.state.failure = from.state.failure;
     from.state = std::move(said.state);
     if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
   }
@@ -12305,7 +12368,7 @@ class referee {
     if (over || !lanes_.working()) close_hearing(out, now);
   }
 
-  static bool is_lost(const seat& one) noexcept { return one.gone() && !one.state.left; }
+  static bool is_lost(const seat& one) noexcept { return one.lost(); }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {
@@ -12334,7 +12397,7 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(), unanswered(), now};
+    return {seats_, lanes_.unmatched(seats_), unanswered(), now};
   }
 
   void close_hearing(directives& out, clock::time_point now) {
@@ -12496,9 +12559,17 @@ class lane_history {
     hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
     hash_ ^= hash_ >> 32;
     const auto hash = static_cast<std::uint32_t>(hash_);
-    entries_[++length_ & (capacity_ - 1)] = {
-        call.number, call.count, call.where.file, call.where.line, call.peer,
-        hash,        call.kind,  whole,           call.type,       call.reduction};
+    entries_[++length_ & (capacity_ - 1)] = {call.number,
+                                             call.count,
+                                             call.time.time_since_epoch().count(),
+                                             call.where.file,
+                                             call.where.line,
+                                             call.peer,
+                                             hash,
+                                             call.kind,
+                                             whole,
+                                             call.type,
+                                             call.reduction};
     if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
     prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
   }
@@ -12506,6 +12577,20 @@ class lane_history {
   [[nodiscard]] lane which() const noexcept { return which_; }
   [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
   [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
+
+  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
+  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
+    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
+    for (std::uint64_t high = length_; low < high;) {
+      const std::uint64_t middle = high - (high - low) / 2;
+      if (entries_[middle & (capacity_ - 1)].time <= time.time_since_epoch().count()) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return {which_, low == 0 ? sample{} : at(low)};
+  }
 
   /// Appends what is remembered of the positions in `wanted`.
   void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
@@ -12536,6 +12621,7 @@ class lane_history {
   struct entry {
     std::uint64_t number;
     std::size_t count;
+    clock::rep time;  // equal for the calls of a group
     const char* file;
     int line;
     int peer;
@@ -12625,6 +12711,17 @@ class ledger {
       if (each.stamp > stamp) tips.push_back(each.tip());
     }
     stamp = stamp_;
+    return tips;
+  }
+
+  /// Where the lanes stood at `time`, for those that have grown since.
+  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
+    std::vector<lane_tip> tips;
+    const std::lock_guard lock{mutex_};
+    for (const lane_history& each : lanes_) {
+      const lane_tip then = each.tip_at(time);
+      if (then.at.position < each.length()) tips.push_back(then);
+    }
     return tips;
   }
 
@@ -12914,6 +13011,7 @@ class witness {
       out.last_age = elapsed_since(status.last->time);
     }
     if (status.waiting) out.waiting = call_note::of(*status.waiting);
+    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
     out.waited = status.waited;
     out.limit = status.limit;
     return out;
@@ -16232,6 +16330,7 @@ class side_layout {
     wire_.span(doing.limit);
     wire_.number(doing.launches);
     wire_.words(doing.elsewhere, 256);
+    list(doing.group_ends);
   }
 
   void io(ref<fault> cause) {
@@ -16367,12 +16466,16 @@ class coordinator {
     const bool beating = now >= next_beat_;
     if (beating) next_beat_ = now + pace_.beat;
     bool all_heard = true;
+    bool any_silent = false;
     redialing_ = false;
     for (int node = 0; node < job_.size(); ++node) {
       serve(node, beating, now);
       all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
+      any_silent = any_silent || (peer(node).who.silent && !peer(node).who.gone);
     }
     if (outranked_) return false;
+    if (any_silent && now < doubts_until_ && now < doubts_limit_)
+      doubts_until_ = now + pace_.settle;
     settling_ = settling_ && !all_heard && now < settles_;
 
     busy_ = false;
@@ -16453,8 +16556,12 @@ class coordinator {
     if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
         end == link_end::wrong_key) {
       from.who.gone = estate_changed_ = true;
-      // It may have left in good order behind a partition, and the news be on its way.
-      if (silent) doubts_until_ = now + pace_.settle;
+      // It may have left in good order behind a partition, and the news be on its way from a node
+      // whose TCP is still backing off.
+      if (silent) {
+        doubts_until_ = now + pace_.settle;
+        doubts_limit_ = now + std::chrono::seconds{5};
+      }
     } else if (now >= from.redial) {
       connect(node, detail::link::dial(job_[node].address, job_.key), now);
       redialing_ = redialing_ || from.wire.ended();
@@ -16543,7 +16650,8 @@ class coordinator {
   }
 
   // The heirs are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. This node keeps the records too, in case it stands down.
+  // likely to be on another host. Silent nodes fill the places left, for when they thaw. This node
+  // keeps the records too, in case it stands down.
   void bequeath() {
     std::vector<bool> staying(peers_.size());
     for (auto& entry : sessions_) {
@@ -16558,6 +16666,10 @@ class coordinator {
       if (node == job_.rank || !staying[static_cast<std::size_t>(node)]) continue;
       if (heirs.size() == 3) heirs.pop_back();
       heirs.push_back(node);
+    }
+    for (int node = 0; node < job_.size() && heirs.size() < 3; ++node) {
+      const whereabouts& who = peer(node).who;
+      if (node != job_.rank && who.silent && !who.gone) heirs.push_back(node);
     }
     heirs.push_back(job_.rank);
     for (std::size_t place = 0; place < heirs.size(); ++place) {
@@ -16581,6 +16693,7 @@ class coordinator {
   clock::time_point next_beat_;
   clock::time_point settles_;
   clock::time_point doubts_until_;
+  clock::time_point doubts_limit_;
   bool settling_ = true;
   bool outranked_ = false;
   bool busy_ = false;

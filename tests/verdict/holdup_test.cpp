@@ -74,6 +74,36 @@ TEST_CASE("a call that every rank made points at the transport") {
                  ContainsSubstring("transport or the hardware"));
 }
 
+TEST_CASE("a rank is not accused of calls that others enqueued behind the one that hangs") {
+  mock_trial trial{3};
+  const auto exchange_halos = [&](int rank) {
+    trial[rank].hangs_in(send_to((rank + 1) % 3)).grouped_with(recv_from((rank + 2) % 3));
+  };
+  SECTION("collectives") {
+    trial.all_hang_in(all_reduce());
+    trial.all(all_reduce(), {0});
+    trial[1].calls(send_to(2));
+  }
+  SECTION("transfers") {
+    for (const int rank : {0, 1, 2, 1, 2, 2}) exchange_halos(rank);
+    trial[2].calls(all_reduce());
+  }
+  trial[GENERATE(0, 1, 2)].complains();
+  trial.pass();
+  CHECK_THAT(trial.verdict(timeout, {}).message, ContainsSubstring("transport or the hardware"));
+}
+
+TEST_CASE("later calls count where a rank cannot see which of its calls have finished") {
+  mock_trial trial{3};
+  trial.all_hang_in(all_reduce(), {0});
+  trial[0].calls(all_reduce());
+  trial.all(all_reduce(), {0});
+  trial[1].member->lose_sight_of_gpu();
+  trial[1].complains();
+  trial.pass();
+  trial.verdict(timeout, {0});
+}
+
 TEST_CASE("a chain of waits is followed to its end, whoever times out first") {
   mock_trial trial{4};
   trial[0].hangs_in(recv_from(1));
@@ -103,7 +133,7 @@ TEST_CASE("two ranks that both send first are both named") {
 
 TEST_CASE("the unmatched call of a group is found behind its matched first one") {
   mock_trial trial{3};
-  trial[0].hangs_in(send_to(1)).calls(recv_from(2)).complains();
+  trial[0].hangs_in(send_to(1)).grouped_with(recv_from(2)).complains();
   trial[1].calls(recv_from(0));
   trial.pass();
   trial.verdict(timeout, {2});
@@ -186,6 +216,32 @@ TEST_CASE("a local failure reaches the others with its cause, and flags wait for
     trial.pass();
   }
   CHECK(trial[0].own.told().release);
+}
+
+TEST_CASE("a rank that passes on another communicator's failure is no suspect") {
+  mock_trial trial{3};
+  const bool one_died = GENERATE(false, true);
+  trial[2].who.gone = one_died;
+  trial[1].own.amend([](detail::stance& s) {
+    s.failure = std::make_shared<detail::fault>(detail::fault{peer_lost, "Rank 5 is gone"});
+  });
+  trial.pass();
+  trial.verdict(peer_lost, one_died ? ranks{2} : ranks{});
+}
+
+TEST_CASE("a rank that left behind a partition is not lost once its will arrives") {
+  mock_trial trial{3};
+  trial.all(all_reduce());
+  trial.pass();
+  detail::statement will = trial.judge().will_of(2);
+  trial[2].frozen = true;
+  trial.pass(1s);
+  trial.judge().inherit(2, std::move(will), trial[0].who.heard);
+  const bool overtook_a_statement = GENERATE(false, true);
+  if (overtook_a_statement) trial.judge().hear(2, {}, trial[0].who.heard);
+  trial[2].who.gone = true;
+  trial.pass(1s);
+  CHECK(trial.accusation().empty());
 }
 
 TEST_CASE("a new referee adopts the verdict that any rank holds") {

@@ -64,6 +64,26 @@ TEST_CASE("a lane keeps its newest calls in full and every 64th hash before them
         "all_reduce #10000 (10000 x float32, sum) at train.cpp:637");
 }
 
+TEST_CASE("a lane knows where it stood at a time, as far back as its ring") {
+  detail::lane_history calls{{}, 8};
+  const auto at = [](int second) { return detail::clock::time_point{second * 1s}; };
+  const auto add_pairs = [&](int first, int last) {
+    for (int call = 2 * first; call <= 2 * last + 1; ++call) {
+      detail::noted_call made = all_reduce();
+      made.time = at(call / 2);
+      calls.add(made, made.kind);
+    }
+  };
+  CHECK(calls.tip_at(at(1)).at.position == 0);
+  add_pairs(1, 4);
+  for (int second = 0; second <= 4; ++second) {
+    CHECK(calls.tip_at(at(second)).at.position == static_cast<std::uint64_t>(2 * second));
+  }
+  add_pairs(5, 10);
+  CHECK(calls.tip_at(at(8)).at.position == 16);
+  CHECK(calls.tip_at(at(2)).at.position == 13);
+}
+
 TEST_CASE("ranks are listed in runs, within a bound") {
   CHECK(detail::ranks_in_words({2}) == "rank 2");
   CHECK(detail::ranks_in_words({0, 1, 2, 3, 7}) == "ranks 0-3, 7");

@@ -29,12 +29,13 @@ class mock_trial {
       own.attach(member);
     }
 
-    party& calls(const detail::noted_call& call, bool stuck = false) {
-      const detail::noted_call numbered = member->begin(call, stuck);
+    party& calls(const detail::noted_call& call, bool stuck = false, bool joins = false) {
+      const detail::noted_call numbered = member->begin(call, stuck, joins);
       own.calls().note(&numbered, 1, sizeof numbered);
       return *this;
     }
     party& hangs_in(const detail::noted_call& call) { return calls(call, true); }
+    party& grouped_with(const detail::noted_call& call) { return calls(call, false, true); }
     void leaves() {
       own.amend([](detail::stance& s) { s.left = true; });
     }

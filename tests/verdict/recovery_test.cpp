@@ -157,6 +157,30 @@ TEST_CASE("a rank that thaws after a recovery gets an error, never a second job"
   CHECK(job[0].wait().ok());
 }
 
+NCCLPP_RANK_PROGRAM(stopped_at_the_end) {
+  nc::communicator comm = join(self);
+  self.barrier();
+  if (self.rank() == 1) {
+    std::this_thread::sleep_for(300ms);  // It has reported to the coordinator by then.
+    self.put("stopping");
+    std::raise(SIGSTOP);
+    std::this_thread::sleep_for(1s);
+  } else {
+    self.get("stopping");
+    std::this_thread::sleep_for(1s);  // And by then it counts as silent.
+  }
+  CHECK_NOTHROW(comm.close());
+}
+
+TEST_CASE("a rank that thaws after the coordinator has closed and exited accuses nobody") {
+  support::ranks job{"stopped_at_the_end", 2, job_of(2)};
+  REQUIRE(job[0].wait().ok());
+  job[1].signal(SIGCONT);
+  const support::outcomes ended = job.wait();
+  INFO(ended.report());
+  CHECK(ended.ok());
+}
+
 NCCLPP_RANK_PROGRAM(nobody_lost) {
   nc::communicator comm = join(self);
   comm.set_timeout(17s);

@@ -3,6 +3,7 @@
 /// \file
 /// A communicator without NCCL, and calls for it to make.
 
+#include <algorithm>
 #include <functional>
 #include <mutex>
 #include <ncclpp/watch/peer_channel.hpp>
@@ -45,14 +46,16 @@ class stand_in final : public detail::channel_member {
  public:
   virtual ~stand_in() = default;
 
-  /// Numbers a call as a communicator does. If `stuck`, it never finishes.
-  detail::noted_call begin(detail::noted_call call, bool stuck) {
+  /// Numbers a call as a communicator does. If `stuck`, it never finishes. If `joins`, it is in one
+  /// group with the call before it.
+  detail::noted_call begin(detail::noted_call call, bool stuck, bool joins = false) {
     const std::lock_guard lock{mutex_};
     std::uint64_t& counter = detail::is_collective(call.kind) ? collectives_
                              : detail::is_transfer(call.kind) ? transfers_
                                                               : launches_;
     call.number = call.part ? collectives_ : ++counter;
-    call.time = detail::clock::now();
+    if (!joins && !call.part) group_time_ = std::max(detail::clock::now(), group_time_ + 1ns);
+    call.time = group_time_;
     if (call.part) return call;
     status_.last = call;
     if (stuck && !status_.waiting) status_.waiting = call;
@@ -62,6 +65,12 @@ class stand_in final : public detail::channel_member {
   [[nodiscard]] detail::rank_status status() const override {
     const std::lock_guard lock{mutex_};
     return status_;
+  }
+
+  /// From now on its oldest unfinished call may in truth have finished.
+  void lose_sight_of_gpu() {
+    const std::lock_guard lock{mutex_};
+    status_.unsure = true;
   }
 
   void fail(detail::fault cause) noexcept override {
@@ -88,6 +97,7 @@ class stand_in final : public detail::channel_member {
   detail::rank_status status_{{}, {}, 30s, 30s};
   std::optional<detail::fault> cause_;
   detail::clock::time_point failed_at_;
+  detail::clock::time_point group_time_;
   std::uint64_t collectives_ = 0;
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;

@@ -184,6 +184,25 @@ TEST_CASE_METHOD(machine, "no kernel is released while the ranks behind it are b
   CHECK((aborts == 0 || between(start, counted_at) >= 200ms));
 }
 
+TEST_CASE_METHOD(machine, "a timeout accuses no rank of the communicator behind it") {
+  const nc::stream shared{nc::device{0}};
+  whole_team first{{0, 1}};
+  whole_team second{{0, 2}};
+  first.team[0].all_reduce(first.x[0], nc::sum, shared);
+  second.team[0].all_reduce(second.x[0], nc::sum, shared);
+  first.team[0].set_timeout(brief);
+  REQUIRE(support::eventually([&] { return second.team[1].failed(); }));
+  CHECK_THROWS_AS(second.team[0].check(), nc::timeout_error);
+  try {
+    second.team[1].check();
+    FAIL("nothing was thrown");
+  } catch (const nc::peer_lost_error& told) {
+    CHECK(told.suspects().empty());
+    CHECK_THAT(told.what(), ContainsSubstring("another communicator") &&
+                                ContainsSubstring("timed out after 100 ms"));
+  }
+}
+
 TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its communicator gone") {
   enqueue_stuck();
   fail();

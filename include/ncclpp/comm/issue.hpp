@@ -225,7 +225,7 @@ class issue {
   /// NCCL drops a whole group for one error, so no communicator in it is in step any more.
   NCCLPP_COLD void fail_all(const fault& why) {
     if (!error_) error_ = why;
-    for_each_watched([&](batch&, monitor& m) { m.fail(why); });
+    for_each_watched([&](batch&, monitor& m) { m.inherit(why); });
   }
 
   [[noreturn]] NCCLPP_COLD void throw_failure() {

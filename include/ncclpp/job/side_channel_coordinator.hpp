@@ -62,12 +62,16 @@ class coordinator {
     const bool beating = now >= next_beat_;
     if (beating) next_beat_ = now + pace_.beat;
     bool all_heard = true;
+    bool any_silent = false;
     redialing_ = false;
     for (int node = 0; node < job_.size(); ++node) {
       serve(node, beating, now);
       all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
+      any_silent = any_silent || (peer(node).who.silent && !peer(node).who.gone);
     }
     if (outranked_) return false;
+    if (any_silent && now < doubts_until_ && now < doubts_limit_)
+      doubts_until_ = now + pace_.settle;
     settling_ = settling_ && !all_heard && now < settles_;
 
     busy_ = false;
@@ -148,8 +152,12 @@ class coordinator {
     if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
         end == link_end::wrong_key) {
       from.who.gone = estate_changed_ = true;
-      // It may have left in good order behind a partition, and the news be on its way.
-      if (silent) doubts_until_ = now + pace_.settle;
+      // It may have left in good order behind a partition, and the news be on its way from a node
+      // whose TCP is still backing off.
+      if (silent) {
+        doubts_until_ = now + pace_.settle;
+        doubts_limit_ = now + std::chrono::seconds{5};
+      }
     } else if (now >= from.redial) {
       connect(node, detail::link::dial(job_[node].address, job_.key), now);
       redialing_ = redialing_ || from.wire.ended();
@@ -238,7 +246,8 @@ class coordinator {
   }
 
   // The heirs are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. This node keeps the records too, in case it stands down.
+  // likely to be on another host. Silent nodes fill the places left, for when they thaw. This node
+  // keeps the records too, in case it stands down.
   void bequeath() {
     std::vector<bool> staying(peers_.size());
     for (auto& entry : sessions_) {
@@ -253,6 +262,10 @@ class coordinator {
       if (node == job_.rank || !staying[static_cast<std::size_t>(node)]) continue;
       if (heirs.size() == 3) heirs.pop_back();
       heirs.push_back(node);
+    }
+    for (int node = 0; node < job_.size() && heirs.size() < 3; ++node) {
+      const whereabouts& who = peer(node).who;
+      if (node != job_.rank && who.silent && !who.gone) heirs.push_back(node);
     }
     heirs.push_back(job_.rank);
     for (std::size_t place = 0; place < heirs.size(); ++place) {
@@ -276,6 +289,7 @@ class coordinator {
   clock::time_point next_beat_;
   clock::time_point settles_;
   clock::time_point doubts_until_;
+  clock::time_point doubts_limit_;
   bool settling_ = true;
   bool outranked_ = false;
   bool busy_ = false;

@@ -258,6 +258,7 @@ class side_layout {
     wire_.span(doing.limit);
     wire_.number(doing.launches);
     wire_.words(doing.elsewhere, 256);
+    list(doing.group_ends);
   }
 
   void io(ref<fault> cause) {

@@ -55,16 +55,25 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
+/// What the other ranks are told. Another communicator's trouble with its ranks is no complaint
+/// about these, and no fault of this one.
+inline fault news_of(const failure& own) {
+  const fault_kind kind = own.cause.kind;
+  const bool local =
+      kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
+  return own.inherited && !local ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+}
+
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
 /// told are told before any flag goes up.
 inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list& others) {
   monitor_list downstream;
   for (const auto& other : others) {
     if (other == m || !is_downstream(*other, *m)) continue;
-    other->fail(m->cause().cause, m->cause().cancelled);
+    other->inherit(m->cause().cause, m->cause().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
-  if (m->channel()) m->channel()->announce(m->cause().cause);
+  if (m->channel()) m->channel()->announce(news_of(m->cause()));
   sound_alarm(m);
   m->cause().handled.open();
   // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the

@@ -140,7 +140,8 @@ class monitor final : public channel_member,
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
 
-  NCCLPP_COLD void fail(fault why, bool cancelled) noexcept {
+  /// With `inherited`, the cause is another communicator's, whose failure spoils this one's work.
+  NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     if (why.context.rank != link.rank || why.context.device != link.device) {
@@ -150,12 +151,17 @@ class monitor final : public channel_member,
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
+    failure_->inherited = inherited;
     try {
       calls.freeze(failure_, everything);
     } catch (const std::bad_alloc&) {
       // The communicator still throws; its streams cannot.
     }
     watchdog_bell().ring();
+  }
+
+  void inherit(fault why, bool cancelled = false) noexcept {
+    fail(std::move(why), cancelled, /*inherited=*/true);
   }
 
   /// Fails with what this rank saw or, if the other ranks know better, with their verdict.
@@ -181,6 +187,7 @@ class monitor final : public channel_member,
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
       now.limit = stuck->limit;
+      now.unsure = elapsed_since(probed_at.load()) > milliseconds{500};
     }
     return now;
   }

@@ -32,6 +32,7 @@ struct rank_status {
   milliseconds waited{};               ///< Since `waiting` was made or anything finished.
   milliseconds limit{};                ///< The deadline that applies to `waiting`.
   bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
 };
 
 /// The communicator, as its channel sees it. Any thread may call these; they make no CUDA or NCCL

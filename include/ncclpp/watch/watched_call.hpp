@@ -88,7 +88,7 @@ NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
 /// A failure from now on finds the calls. One since `prepare` may not have.
 inline void fail_if_downstream(monitor& m) {
   if (!failures().any()) return;
-  if (const auto upstream = upstream_failure(m)) m.fail(upstream->cause);
+  if (const auto upstream = upstream_failure(m)) m.inherit(upstream->cause);
 }
 
 NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
@@ -204,7 +204,7 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
   tell_peers(*this, {&call, 1});
   std::exception_ptr refusal;
   try {
-    launch();
+    if (!failed()) launch();
   } catch (const cuda_error& caught) {
     fail(fault_of(caught, context));
   } catch (...) {

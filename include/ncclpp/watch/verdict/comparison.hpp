@@ -327,6 +327,11 @@ class comparison {
         if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
       }
     }
+    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
+      phase_ = phase::idle;
+      checking_touch_ = false;
+      return;
+    }
     std::stable_sort(result.sides.begin(), result.sides.end(),
                      [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
     found_ = std::move(result);

@@ -69,15 +69,18 @@ class docket {
                          std::all_of(pairs->second.begin(), pairs->second.end(), clear));
   }
 
-  /// For each rank, the peers that have not matched all of its sends and receives.
-  [[nodiscard]] std::map<int, std::vector<int>> unmatched() const {
+  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
+  /// is waiting for.
+  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
     std::map<int, std::vector<int>> peers;
     for (const auto& [which, each] : lanes_) {
       if (!which.is_pair()) continue;
-      const std::uint64_t sent = each.tip_of(which.from).position;
-      const std::uint64_t received = each.tip_of(which.to).position;
-      if (sent > received) peers[which.from].push_back(which.to);
-      if (sent < received) peers[which.to].push_back(which.from);
+      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
+      const int ahead = sender_leads ? which.from : which.to;
+      const int behind = sender_leads ? which.to : which.from;
+      const sample* const end = seats[ahead].group_end(which);
+      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
+      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
     }
     return peers;
   }

@@ -19,7 +19,7 @@ class holdup {
  public:
   struct evidence {
     const seating& seats;
-    /// For each rank, the peers that have not matched all of its sends and receives.
+    /// For each rank, the peers that have not matched the sends and receives that it waits for.
     std::map<int, std::vector<int>> unmatched;
     std::set<int> unanswered;  ///< Ranks that missed the roll call.
     clock::time_point now;
@@ -135,13 +135,14 @@ class holdup {
         return true;
       }
       // A group finishes as a whole, so a later call can hold up the oldest.
-      if (!is_collective(kind) || is_uneven(kind) || call->number == seats_[rank].collectives) {
+      if (!is_collective(kind) || is_uneven(kind) ||
+          call->number == seats_[rank].collectives_due()) {
         for (const int peer : list) owes(peer, debt::transfer);
         return true;
       }
     }
     if (rank != origin_) return false;
-    if (behind_on(seats_[rank].collectives)) return true;
+    if (behind_on(seats_[rank].collectives_due())) return true;
     for (int other = 0; other < seats_.size(); ++other) {
       const seat& its = seats_[other];
       if (!its.spoke && !its.state.left) {

@@ -36,9 +36,17 @@ class lane_history {
     hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
     hash_ ^= hash_ >> 32;
     const auto hash = static_cast<std::uint32_t>(hash_);
-    entries_[++length_ & (capacity_ - 1)] = {
-        call.number, call.count, call.where.file, call.where.line, call.peer,
-        hash,        call.kind,  whole,           call.type,       call.reduction};
+    entries_[++length_ & (capacity_ - 1)] = {call.number,
+                                             call.count,
+                                             call.time.time_since_epoch().count(),
+                                             call.where.file,
+                                             call.where.line,
+                                             call.peer,
+                                             hash,
+                                             call.kind,
+                                             whole,
+                                             call.type,
+                                             call.reduction};
     if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
     prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
   }
@@ -46,6 +54,20 @@ class lane_history {
   [[nodiscard]] lane which() const noexcept { return which_; }
   [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
   [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
+
+  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
+  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
+    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
+    for (std::uint64_t high = length_; low < high;) {
+      const std::uint64_t middle = high - (high - low) / 2;
+      if (entries_[middle & (capacity_ - 1)].time <= time.time_since_epoch().count()) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return {which_, low == 0 ? sample{} : at(low)};
+  }
 
   /// Appends what is remembered of the positions in `wanted`.
   void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
@@ -76,6 +98,7 @@ class lane_history {
   struct entry {
     std::uint64_t number;
     std::size_t count;
+    clock::rep time;  // equal for the calls of a group
     const char* file;
     int line;
     int peer;
@@ -165,6 +188,17 @@ class ledger {
       if (each.stamp > stamp) tips.push_back(each.tip());
     }
     stamp = stamp_;
+    return tips;
+  }
+
+  /// Where the lanes stood at `time`, for those that have grown since.
+  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
+    std::vector<lane_tip> tips;
+    const std::lock_guard lock{mutex_};
+    for (const lane_history& each : lanes_) {
+      const lane_tip then = each.tip_at(time);
+      if (then.at.position < each.length()) tips.push_back(then);
+    }
     return tips;
   }
 

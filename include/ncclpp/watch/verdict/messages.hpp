@@ -25,6 +25,7 @@ struct lane {
   int to = -1;
 
   [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
+  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
   friend bool operator<(lane a, lane b) noexcept {
     return std::tie(a.from, a.to) < std::tie(b.from, b.to);
   }
@@ -89,6 +90,9 @@ struct activity {
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< Of graphs.
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  /// Where the group of `waiting` ends, in each lane that has gone on. What a rank has enqueued
+  /// behind a call cannot be what holds it up.
+  std::vector<lane_tip> group_ends = {};
 };
 
 /// A rank's wish to go on without the ranks that are gone, once there is a verdict.

@@ -54,9 +54,11 @@ class referee {
     record(rank, std::move(said), now);
   }
 
-  /// Takes the last statement of a rank that left under an earlier referee.
+  /// Takes the last statement of a rank that left under another referee, unless it can still speak
+  /// for itself.
   void inherit(int rank, statement will, clock::time_point now) {
-    if (!seats_[rank].state.left && !seats_[rank].spoke) record(rank, std::move(will), now);
+    const seat& its = seats_[rank];
+    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
   }
 
   /// What a later referee must know of a rank that has left.
@@ -134,6 +136,9 @@ class referee {
     if (said.state.left && !from.state.left) {
       lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
     }
+    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
+    said.state.left = said.state.left || from.state.left;
+    if (!said.state.failure) said.state.failure = from.state.failure;
     from.state = std::move(said.state);
     if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
   }
@@ -189,7 +194,7 @@ class referee {
     if (over || !lanes_.working()) close_hearing(out, now);
   }
 
-  static bool is_lost(const seat& one) noexcept { return one.gone() && !one.state.left; }
+  static bool is_lost(const seat& one) noexcept { return one.lost(); }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {
@@ -218,7 +223,7 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(), unanswered(), now};
+    return {seats_, lanes_.unmatched(seats_), unanswered(), now};
   }
 
   void close_hearing(directives& out, clock::time_point now) {

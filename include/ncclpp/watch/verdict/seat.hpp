@@ -37,10 +37,26 @@ struct seat {
 
   [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
   [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
+  /// Whether it has died without leaving.
+  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
   /// Whether a directive would reach it, if only after it thaws.
   [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
   /// Whether it has neither left nor died.
   [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
+
+  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
+  [[nodiscard]] const sample* group_end(lane which) const noexcept {
+    for (const lane_tip& end : doing.group_ends) {
+      if (end.which == which) return &end.at;
+    }
+    return nullptr;
+  }
+
+  /// The number of the last collective that the call it waits for can depend on.
+  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
+    const sample* const end = group_end({});
+    return end != nullptr ? end->number : collectives;
+  }
 };
 
 /// The seats of a communicator, by rank.

@@ -189,6 +189,7 @@ class witness {
       out.last_age = elapsed_since(status.last->time);
     }
     if (status.waiting) out.waiting = call_note::of(*status.waiting);
+    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
     out.waited = status.waited;
     out.limit = status.limit;
     return out;

@@ -94,11 +94,18 @@ inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) 
   return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
 }
 
-/// `rank` has failed on its own.
+/// `rank` has failed on its own, or as the victim of a loss elsewhere.
 inline fault failure_verdict(const seating& seats, int rank) {
-  std::string out =
-      text(capitalized(introduce(seats, rank)),
-           " failed: ", as_sentence(printable(seats[rank].state.failure->message, 2048)));
+  const fault& cause = *seats[rank].state.failure;
+  const std::string who = capitalized(introduce(seats, rank));
+  const std::string why = as_sentence(printable(cause.message, 2048));
+  if (cause.kind == fault_kind::peer_lost) {
+    const std::vector<int> lost = seats.where([](const seat& s) { return s.lost(); });
+    if (!lost.empty()) return crash_verdict(seats, lost);
+    return verdict_on(fault_kind::peer_lost,
+                      text(who, " failed along with another communicator: ", why), {});
+  }
+  std::string out = text(who, " failed: ", why);
   if (const auto& last = seats[rank].doing.last)
     out += text(" Its last call was ", last->text, ".");
   return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
