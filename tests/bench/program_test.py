@@ -251,6 +251,12 @@ class Overhead(Case):
         svg = ElementTree.fromstring(self.succeeded(report("chart", *runs)))
         self.assertEqual(len(svg.findall("{*}circle")), 3 * 3 * 2)
 
+    def test_a_stored_run_of_version_1_still_opens(self) -> None:
+        stored = Path(__file__).with_name("overhead_v1.json")
+        table = self.succeeded(report("table", stored))
+        self.assertEqual(table.count("\n| "), 2 + len(json.loads(stored.read_text())["rows"]))
+        self.assertRegex(table, r"all-reduce, 2 ranks \|.* 1\.059 .*\| met \|")
+
 
 class OneGpu(Case):
     """Also runs on a real GPU, so it must be short."""
