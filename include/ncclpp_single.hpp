@@ -9185,6 +9185,18 @@ struct child_slot {
   bool has_peers = true;
 };
 
+/// An abort fails the communicators that share its flags, but only those that were watched when it
+/// began. Call this once `child` is watched.
+inline void inherit_earlier_failure(monitor& child, const std::shared_ptr<monitor>& parent) {
+  monitor_list others = shared_watchdog().watched();
+  others.push_back(parent);
+  for (const auto& other : others) {
+    if (other->kin.abort_flags == child.kin.abort_flags && other->failed()) {
+      child.inherit(other->cause().cause, other->cause().cancelled);
+    }
+  }
+}
+
 /// `derive` makes NCCL's call, and fills in the slot's handle and tag.
 template <class Derive>
 shared_state derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
@@ -9218,6 +9230,7 @@ shared_state derive_state(comm_state& parent, call_kind kind, const char* nccl_c
                   : nullptr,
       std::move(kin));
   slot->handle = nullptr;
+  inherit_earlier_failure(*child->watch, parent.watch);
   open.finish();
   return child;
 }

@@ -203,6 +203,19 @@ TEST_CASE_METHOD(machine, "a timeout accuses no rank of the communicator behind 
   }
 }
 
+TEST_CASE_METHOD(machine, "a child is not born with abort flags that its parent has raised") {
+  nc::options sharing = patient();
+  sharing.split_share = true;
+  const nc::communicator parent = lone_rank(0, sharing);
+  sim::hang("ncclCommCount");  // NCCL has made the child, and the watchdog does not know it yet.
+  auto splitting = in_background([&] { (void)parent.split(0); });
+  REQUIRE(sim::wait_until_blocked("ncclCommCount"));
+  parent.abort();
+  CHECK(support::eventually([] { return sim::calls("ncclCommAbort") == 1; }));
+  sim::release();
+  CHECK(splitting.get().type == "aborted_error");
+}
+
 TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its communicator gone") {
   enqueue_stuck();
   fail();
