@@ -153,12 +153,12 @@ TEST_CASE_METHOD(machine, "unwinding aborts the rest of a team whose first membe
   const auto train = [] {
     whole_team all{{0, 1, 2}};
     all.team.set_timeout(5s);
-    nc::group([&] {  // connects the pair
+    all.team[0].close();
+    sim::stall_collectives();
+    nc::group([&] {  // Matched, so that no verdict ends it in the abort's place.
       all.team[2].send(all.x[2], 1);
       all.team[1].recv(all.x[1], 2);
     });
-    all.team[0].close();
-    all.team[1].recv(all.x[1], 2);
     throw std::logic_error{"bad batch"};
   };
   check_within(ending_of([&] { CHECK_THROWS_AS(train(), std::logic_error); }).took(), 2s);
