@@ -1693,10 +1693,15 @@ inline void check_not_moved(int location, const char* role, const error_context&
 }
 
 /// What static_assert cannot see in an any_span.
-inline void check_compatible(const memory_view& in, const memory_view& out,
-                             const error_context& context) {
+inline bool compatible(const memory_view& in, const memory_view& out) noexcept {
+  return out.writable &&
+         (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes));
+}
+
+NCCLPP_COLD inline void check_compatible(const memory_view& in, const memory_view& out,
+                                         const error_context& context) {
+  if (compatible(in, out)) return;
   if (!out.writable) refuse(context, "the output span was made from a pointer to const");
-  if (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes)) return;
   refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
          out.lanes, " x ", name_of(out.type));
 }
@@ -5362,6 +5367,9 @@ class driver_contexts {
     return complete_ && get_current_(&context) == 0 ? context : nullptr;
   }
 
+  /// cuCtxGetCurrent, which is there if current() has ever given a context.
+  [[nodiscard]] auto context_getter() const noexcept { return get_current_; }
+
   /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
   [[nodiscard]] const stream_calls* direct_calls() const noexcept {
     return direct_ ? &calls_ : nullptr;
@@ -6282,6 +6290,8 @@ class gate {
 
   void close() noexcept { word_.fetch_or(closed); }
 
+  [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
+
   [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
 
   /// Inside the gate for a scope, unless it is closed.
@@ -6348,20 +6358,26 @@ class shortcut {
     }
     int current = -1;
     if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
-    driver_ = &driver_contexts::get();
-    if (driver_->direct_calls() != nullptr) context_ = driver_->current();
+    const driver_contexts& driver = driver_contexts::get();
+    if (driver.direct_calls() == nullptr) return;
+    calls_ = *driver.direct_calls();
+    get_context_ = driver.context_getter();
+    context_ = driver.current();
   }
 
   /// Whether this thread has the communicator's GPU current, and may use calls().
   [[nodiscard]] bool applies() const noexcept {
-    return context_ != nullptr && driver_->current() == context_;
+    void* current = nullptr;
+    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
   }
 
-  [[nodiscard]] stream_calls calls() const noexcept { return *driver_->direct_calls(); }
+  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
 
  private:
-  const driver_contexts* driver_ = nullptr;
+  // Copies of the driver's functions, so that a call finds them beside the handle.
   void* context_ = nullptr;
+  int (*get_context_)(void**) = nullptr;
+  stream_calls calls_;
 };
 
 }  // namespace detail
@@ -6686,6 +6702,9 @@ namespace detail {
 
 /// A call that has passed its checks, with all that NCCL needs to make it.
 struct pending_call : noted_call {
+  // NOLINTNEXTLINE(modernize-use-equals-default): a vector would then zero all of it first.
+  pending_call() noexcept {}
+
   const void* in = nullptr;
   void* out = nullptr;
   std::size_t out_bytes = 0;
@@ -6841,22 +6860,27 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A lock for books that every call writes and other threads seldom read. Uncontended, it costs one
+/// A lock that every call takes and other threads seldom want. Uncontended, it costs one
 /// atomic instruction where a mutex costs two and two calls. A waiter soon yields, and then sleeps.
 class spin_lock {
  public:
   void lock() noexcept {
-    if (held_.exchange(true, std::memory_order_acquire)) wait_and_lock();
+    if (held_.exchange(true)) wait_and_lock();
+  }
+
+  [[nodiscard]] bool try_lock() noexcept {
+    return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
   }
 
   void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
+  /// Sequentially consistent, as locking is: of a thread that locks and then reads a flag, and one
+  /// that sets the flag and then asks this, at least one sees the other.
+  [[nodiscard]] bool is_held() const noexcept { return held_.load(); }
+
  private:
   NCCLPP_COLD void wait_and_lock() noexcept {
-    poll_until([this] {
-      return !held_.load(std::memory_order_relaxed) &&
-             !held_.exchange(true, std::memory_order_acquire);
-    });
+    poll_until([this] { return try_lock(); });
   }
 
   std::atomic<bool> held_{false};
@@ -7534,8 +7558,8 @@ class monitor final : public channel_member,
   event_pool events{link.api, calls};
 
   /// Held from before a call until its event is recorded. The watchdog never waits for it.
-  std::mutex call_mutex;
-  /// Every use of NCCL's handle is inside this, and the handle is freed only once it is empty.
+  spin_lock call_mutex;
+  /// Every use of NCCL's handle is inside this, or by one who took call_mutex and then saw it open.
   gate nccl_gate;
   /// The same for copies to and from the connection's scratch memory.
   gate scratch_gate;
@@ -7568,6 +7592,11 @@ class monitor final : public channel_member,
   }
   [[nodiscard]] const std::shared_ptr<peer_channel>& channel() const noexcept { return channel_; }
 
+  /// Once nccl_gate is closed and this is true, the handle may be freed.
+  [[nodiscard]] bool callers_gone() const noexcept {
+    return nccl_gate.empty() && !call_mutex.is_held();
+  }
+
   /// Only one of abort, destroy and release may have the handle.
   [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
 
@@ -7592,7 +7621,11 @@ class monitor final : public channel_member,
     refuse(context, "the communicator has been closed");
   }
 
-  void throw_if_unusable(const error_context& context) const {
+  [[nodiscard]] bool usable() const noexcept {
+    return !in_forked_child() && !closing.is_open() && !failed();
+  }
+
+  NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
     throw_if_closed(context);
     throw_if_failed();
@@ -7760,7 +7793,7 @@ namespace detail {
   const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
   if (in_forked_child() || !usable()) return false;
   m.call_mutex.lock();
-  if (usable() && m.nccl_gate.enter()) return true;
+  if (usable() && m.nccl_gate.is_open()) return true;
   m.call_mutex.unlock();
   return false;
 }
@@ -7770,10 +7803,7 @@ inline void enter(monitor& m, const error_context& context) {
   while (!try_enter(m)) m.throw_if_unusable(context);
 }
 
-inline void leave(monitor& m) noexcept {
-  m.nccl_gate.leave();
-  m.call_mutex.unlock();
-}
+inline void leave(monitor& m) noexcept { m.call_mutex.unlock(); }
 
 /// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
 /// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
@@ -7851,6 +7881,12 @@ inline bool is_capturing(const monitor& m, cudaStream_t stream, stream_calls cud
   return status != cudaStreamCaptureStatusNone;
 }
 
+/// The part of `prepare` for calls that will run now, once m.call_streams lists their streams.
+inline void admit(monitor& m, call_range calls, const error_context& context) {
+  if (failures().any()) refuse_spoiled(m, calls);
+  m.events.reserve(m.call_streams.size(), context);
+}
+
 /// All that can refuse the calls. Returns whether they are being captured.
 inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error_context& context) {
   m.call_streams.clear();
@@ -7872,8 +7908,7 @@ inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error
   if (captured) {
     m.note_capture();
   } else {
-    if (failures().any()) refuse_spoiled(m, calls);
-    m.events.reserve(m.call_streams.size(), context);
+    admit(m, calls, context);
   }
   return captured;
 }
@@ -7939,7 +7974,9 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
     }
     const device_scope scope{link.api, link.device, context};
     if (elsewhere) call.stream = link.fence_stream(context);
-    prepare(*this, {&call, 1}, link.runtime_calls(), context);
+    call_streams.clear();
+    add_stream(*this, call.stream, context);
+    admit(*this, {&call, 1}, context);
   });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});
@@ -8413,7 +8450,7 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
 
 inline void abort_handle(monitor& m) {
   const api_table& api = m.link.api;
-  const auto callers_gone = [&] { return m.nccl_gate.empty(); };
+  const auto callers_gone = [&] { return m.callers_gone(); };
   const auto enter_gpu = [&] { succeeded(api, api.cudaSetDevice(m.link.device)); };
   m.nccl_gate.close();
   poll_until([&] { return m.handle_known.is_open() || callers_gone(); });
@@ -8765,7 +8802,7 @@ inline void end_in_good_order(monitor& m, bool keep_handle, const error_context&
   }
   if (m.failed() || !m.claim_handle()) return;
   m.nccl_gate.close();
-  poll_until([&] { return m.nccl_gate.empty(); });
+  poll_until([&] { return m.callers_gone(); });
   if (!keep_handle) destroy_handle(m, context);
   m.handle_gone.open();
 }
@@ -9092,8 +9129,8 @@ class opening {
     for (const auto& m : monitors_) first.consider(*m);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
-    why.context.where =
-        context_.where;  // A member can hear the verdict before its own init begins.
+    // A member can hear the verdict before its own init begins.
+    why.context.where = context_.where;
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
     if (why.message.back() != '.') why.message += '.';
     if (why.code == ncclInvalidUsage && why.detail.find("Duplicate GPU") != std::string::npos) {
@@ -9453,11 +9490,14 @@ NCCLPP_COLD inline ncclResult_t call_nccl_scaled(const connection& link, const p
   return result != ncclSuccess ? result : destroyed;
 }
 
+/// A send of nothing still pairs with its receive, as in raw NCCL.
+NCCLPP_COLD inline bool goes_when_empty(const pending_call& c) noexcept {
+  return c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
+}
+
 inline ncclResult_t call_nccl(const connection& link, const pending_call& c,
                               cudaStream_t on) noexcept {
-  // A send of nothing still pairs with its receive, as in raw NCCL.
-  const bool pairs = c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
-  if (c.composite || (c.count == 0 && !pairs)) return ncclSuccess;
+  if (c.composite || (c.count == 0 && !goes_when_empty(c))) return ncclSuccess;
   if (c.reduction == reduction_kind::premul_sum) return call_nccl_scaled(link, c, on);
   // With one rank every reduction is a copy, and NCCL fails an average of fp8.
   return call_nccl(link, c, link.size == 1 ? ncclSum : static_cast<ncclRedOp_t>(c.reduction), on);
@@ -9493,7 +9533,6 @@ NCCLPP_END_NAMESPACE
 
 #include <functional>
 #include <optional>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -9734,13 +9773,80 @@ class issue {
   bool unmatched_ = false;
 };
 
-NCCLPP_FLAT inline void issue_alone(comm_state& comm, call_range calls, nccl_group* group) {
+inline void issue_batch(comm_state& comm, call_range calls, nccl_group* group) {
   batch alone{comm, calls};
   issue<true>{&alone, 1, group}.run();
 }
 
-[[gnu::noinline]] inline void issue_together(std::vector<batch>& batches, nccl_group& group) {
-  issue<false>{batches.data(), batches.size(), &group}.run();
+NCCLPP_FLAT inline void issue_alone(comm_state& comm, pending_call& call) {
+  issue_batch(comm, {&call, 1}, nullptr);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/comm/self_transfers.hpp ----
+
+/// \file
+/// NCCL would fail a whole group for a transfer to the rank itself that has no partner.
+
+#include <cstddef>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Follows a group's transfers to the rank itself. Mostly each is followed by its partner, and then
+/// the group needs no check_self_transfers.
+class self_pairing {
+ public:
+  void add(const pending_call& call) noexcept {
+    if (!open_) {
+      kind_ = call.kind;
+      type_ = call.type;
+      count_ = call.count;
+    } else if (call.kind == kind_ || call.type != type_ || call.count != count_) {
+      doubtful_ = true;
+    }
+    open_ = !open_;
+  }
+
+  /// Some of what was added is gone again.
+  void doubt() noexcept { doubtful_ = true; }
+
+  [[nodiscard]] bool all_paired() const noexcept { return !open_ && !doubtful_; }
+
+ private:
+  // The transfer that waits for its partner, if `open_`.
+  std::size_t count_ = 0;
+  call_kind kind_ = {};
+  datatype type_ = {};
+  bool open_ = false;
+  bool doubtful_ = false;
+};
+
+/// Pairs sends with receives in order, as NCCL does.
+NCCLPP_COLD inline void check_self_transfers(const comm_state& comm,
+                                             const std::vector<pending_call>& calls) {
+  const auto next = [&](auto from, call_kind kind) {
+    while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
+    return from;
+  };
+  const auto bytes = [](auto call) { return call->count * size_of(call->type); };
+  const auto context = [&](auto call) {
+    return comm.link->context(name_of(call->kind), call->where);
+  };
+  auto send = next(calls.begin(), call_kind::send);
+  auto recv = next(calls.begin(), call_kind::recv);
+  for (; send != calls.end() && recv != calls.end();
+       send = next(send + 1, call_kind::send), recv = next(recv + 1, call_kind::recv)) {
+    if (bytes(send) == bytes(recv)) continue;
+    refuse<size_error>(context(recv), "the rank sends itself ", bytes(send),
+                       " bytes, and receives ", bytes(recv));
+  }
+  if (send == recv) return;
+  refuse(context(send != calls.end() ? send : recv),
+         "a rank's send to itself and the matching recv must be in one group");
 }
 
 }  // namespace detail
@@ -9766,57 +9872,39 @@ struct group_storage {
   struct recording {
     shared_state comm;
     std::vector<pending_call> calls;
-    bool has_self_transfers = false;
+    self_pairing to_itself;
   };
   std::vector<recording> recordings;
   std::vector<batch> batches;
 };
 
-/// The storage that this thread's groups use in turn, so that they allocate nothing. Once the
-/// thread has begun to end, `otherwise`.
-inline group_storage& thread_group_storage(group_storage& otherwise) noexcept {
-  thread_local group_storage* kept = nullptr;
-  thread_local bool ended = false;
-  if (kept != nullptr) return *kept;
-  if (ended) return otherwise;
-  kept = new (std::nothrow) group_storage;
-  thread_local const at_scope_exit end{+[] {
-    ended = true;
-    // After exit() in a group's body, the destructors of statics still record into it.
-    if (thread_scopes.group == nullptr) delete std::exchange(kept, nullptr);
-  }};
-  return kept != nullptr ? *kept : otherwise;
-}
-
-/// NCCL would fail the whole group for a transfer to the rank itself that has no partner.
-inline void check_self_transfers(const comm_state& comm, const std::vector<pending_call>& calls) {
-  const auto next = [&](auto from, call_kind kind) {
-    while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
-    return from;
-  };
-  const auto bytes = [](auto call) { return call->count * size_of(call->type); };
-  const auto context = [&](auto call) {
-    return comm.link->context(name_of(call->kind), call->where);
-  };
-  auto send = next(calls.begin(), call_kind::send);
-  auto recv = next(calls.begin(), call_kind::recv);
-  for (; send != calls.end() && recv != calls.end();
-       send = next(send + 1, call_kind::send), recv = next(recv + 1, call_kind::recv)) {
-    if (bytes(send) == bytes(recv)) continue;
-    refuse<size_error>(context(recv), "the rank sends itself ", bytes(send),
-                       " bytes, and receives ", bytes(recv));
+/// The storage that this thread's groups use in turn, so that they allocate nothing.
+class thread_group_storage {
+ public:
+  /// Once the thread has begun to end, the storage is new and `otherwise` owns it.
+  static group_storage& get(std::unique_ptr<group_storage>& otherwise) {
+    return kept_ != nullptr ? *kept_ : make(otherwise);
   }
-  if (send == recv) return;
-  refuse(context(send != calls.end() ? send : recv),
-         "a rank's send to itself and the matching recv must be in one group");
-}
+
+ private:
+  NCCLPP_COLD static group_storage& make(std::unique_ptr<group_storage>& otherwise) {
+    if (ended_) return *(otherwise = std::make_unique<group_storage>());
+    thread_local const at_scope_exit end{+[] {
+      ended_ = true;
+      // After exit() in a group's body, the destructors of statics still record into it.
+      if (thread_scopes.group == nullptr) delete std::exchange(kept_, nullptr);
+    }};
+    return *(kept_ = new group_storage);
+  }
+
+  static inline thread_local group_storage* kept_ = nullptr;
+  static inline thread_local bool ended_ = false;
+};
 
 /// The outermost group of a thread. Inherits the owners that are destroyed while it is open.
 class open_group : public release_list {
  public:
-  open_group() noexcept : storage_(thread_group_storage(last_resort_)) {
-    thread_scopes.group = this;
-  }
+  open_group() : storage_(thread_group_storage::get(last_resort_)) { thread_scopes.group = this; }
   open_group(const open_group&) = delete;
   open_group& operator=(const open_group&) = delete;
   ~open_group() {
@@ -9825,45 +9913,36 @@ class open_group : public release_list {
       storage_.recordings[i].comm.reset();
       storage_.recordings[i].calls.clear();
     }
-    storage_.batches.clear();
   }
 
   static open_group* current() noexcept { return static_cast<open_group*>(thread_scopes.group); }
 
-  void add(const shared_state& comm, const pending_call& call) {
+  /// `describe` fills in the call where it is kept, and must not throw.
+  template <class Describe>
+  void add(const shared_state& comm, Describe describe) {
     group_storage::recording& into = recording_for(comm);
-    into.calls.push_back(call);
-    into.calls.back().order = recorded_++;
-    if (is_transfer(call.kind) && call.peer == comm->rank) into.has_self_transfers = true;
+    pending_call& call = into.calls.emplace_back();
+    describe(call);
+    call.order = recorded_++;
+    if (is_transfer(call.kind) && call.peer == comm->rank) into.to_itself.add(call);
   }
 
   [[nodiscard]] std::uint32_t recorded() const noexcept { return recorded_; }
 
   /// Forgets all but the first `kept` calls.
-  void roll_back(std::uint32_t kept) noexcept {
+  NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
     for (std::size_t i = 0; i < used_; ++i) {
-      std::vector<pending_call>& calls = storage_.recordings[i].calls;
+      auto& [comm, calls, to_itself] = storage_.recordings[i];
       while (!calls.empty() && calls.back().order >= kept) calls.pop_back();
+      to_itself.doubt();
     }
     recorded_ = kept;
   }
 
   void issue_all(const nccl_table& nccl, nccl_group& group, const error_context& context) {
-    for (std::size_t i = 0; i < used_; ++i) {
-      auto& [comm, calls, has_self_transfers] = storage_.recordings[i];
-      if (calls.empty()) continue;
-      if (has_self_transfers) check_self_transfers(*comm, calls);
-      if (!storage_.batches.empty() &&
-          storage_.batches.front().link.nonblocking != comm->link->nonblocking) {
-        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
-      }
-      calls.front().grouped = recorded_ > 1;
-      if (used_ == 1) return issue_alone(*comm, {calls.data(), calls.size()}, &group);
-      storage_.batches.emplace_back(*comm, call_range{calls.data(), calls.size()});
-    }
-    if (!storage_.batches.empty()) return issue_together(storage_.batches, group);
-    const ncclResult_t result = group.end();
-    if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
+    if (used_ != 1 || recorded_ == 0) return issue_several(nccl, group, context);
+    group_storage::recording& only = storage_.recordings.front();
+    issue_batch(*only.comm, checked_calls(only), &group);
   }
 
  private:
@@ -9872,13 +9951,39 @@ class open_group : public release_list {
     for (std::size_t i = 0; i < used_; ++i) {
       if (all[i].comm == comm) return all[i];
     }
-    if (used_ == all.size()) all.emplace_back();
+    if (used_ == all.size()) grow();
     all[used_].comm = comm;
-    all[used_].has_self_transfers = false;
+    all[used_].to_itself = {};
     return all[used_++];
   }
 
-  group_storage last_resort_;
+  NCCLPP_COLD void grow() { storage_.recordings.emplace_back(); }
+
+  call_range checked_calls(group_storage::recording& of) const {
+    if (!of.to_itself.all_paired()) check_self_transfers(*of.comm, of.calls);
+    of.calls.front().grouped = recorded_ > 1;
+    return {of.calls.data(), of.calls.size()};
+  }
+
+  /// The calls of several communicators, or of none.
+  [[gnu::noinline]] void issue_several(const nccl_table& nccl, nccl_group& group,
+                                       const error_context& context) {
+    std::vector<batch>& batches = storage_.batches;
+    batches.clear();
+    for (std::size_t i = 0; i < used_; ++i) {
+      group_storage::recording& next = storage_.recordings[i];
+      if (next.calls.empty()) continue;
+      batches.emplace_back(*next.comm, checked_calls(next));
+      if (batches.front().link.nonblocking != batches.back().link.nonblocking) {
+        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
+      }
+    }
+    if (!batches.empty()) return issue<false>{batches.data(), batches.size(), &group}.run();
+    const ncclResult_t result = group.end();
+    if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
+  }
+
+  std::unique_ptr<group_storage> last_resort_;
   group_storage& storage_;
   std::size_t used_ = 0;
   std::uint32_t recorded_ = 0;
@@ -9921,46 +10026,81 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The stream that a call runs on: the one given, or else the communicator's own.
+inline bool stream_fits(const comm_state& comm, const stream_choice& chosen) noexcept {
+  if (!chosen) return comm.stream != nullptr;
+  return (*chosen).device == comm.device || (*chosen).device < 0;
+}
+
+[[noreturn]] NCCLPP_COLD inline void refuse_stream(const comm_state& comm,
+                                                   const stream_choice& chosen,
+                                                   const error_context& context) {
+  if (!chosen) refuse(context, "a borrowed communicator has no stream of its own; pass one");
+  refuse<device_mismatch_error>(context, "stream is on GPU ", (*chosen).device,
+                                ", communicator on GPU ", comm.device);
+}
+
+/// The stream that a call runs on: the one given, or else the communicator's own. It must fit.
+inline stream_info stream_of(const comm_state& comm, const stream_choice& chosen) noexcept {
+  return chosen ? *chosen : info_of(*comm.stream);
+}
+
 inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
                                  const error_context& context) {
-  if (!chosen) {
-    if (!comm.stream) refuse(context, "a borrowed communicator has no stream of its own; pass one");
-    return info_of(*comm.stream);
+  if (!stream_fits(comm, chosen)) refuse_stream(comm, chosen, context);
+  return stream_of(comm, chosen);
+}
+
+NCCLPP_COLD inline void check_misplaced(const memory_view& buffer, const char* role,
+                                        const error_context& context) {
+  check_not_moved(buffer.location, text("the ", role).c_str(), context);
+  if (buffer.size == 0) return;
+  refuse<device_mismatch_error>(context, role, " buffer is on GPU ", buffer.location,
+                                ", communicator on GPU ", context.device);
+}
+
+NCCLPP_COLD inline void require_fp8(const connection& link, reduction_kind reduction,
+                                    const error_context& context) {
+  require_nccl(since::fp8, link.version, "reducing fp8", context);
+  if (link.size == 1 && reduction == reduction_kind::premul_sum) {
+    refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
   }
-  const stream_info& stream = *chosen;
-  if (stream.device >= 0 && stream.device != comm.device) {
-    refuse<device_mismatch_error>(context, "stream is on GPU ", stream.device,
-                                  ", communicator on GPU ", comm.device);
-  }
-  return stream;
+  int major = 0;
+  NCCLPP_CALL(link.api, context, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor,
+              link.device);
+  if (major >= 9) return;
+  refuse<unsupported_error>(context, "reducing fp8 needs compute capability 9, and GPU ",
+                            link.device, " has ", major);
 }
 
 /// Checks one call's arguments, and then submits it. Every check only compares integers.
+///
+/// No function that stays out of line gets a builder's address on the way to `submit`. So it lives
+/// in registers, and the call is written once, in the place where it is kept.
 class call_builder {
  public:
   explicit call_builder(const call_request& request)
-      : comm(checked(request.state, request.operation, request.where)),
-        context(comm.link->context(request.operation, request.where)),
-        state_(request.state) {
-    if (comm.watch) comm.watch->throw_if_unusable(context);
-    call_.kind = request.kind;
-    call_.where = request.where;
-    call_.stream = choose_stream(comm, request.stream, context);
+      : comm(checked(request.state, request.operation, request.where)), request_(request) {
+    if (comm.watch && !comm.watch->usable()) comm.watch->throw_if_unusable(context());
+    if (!stream_fits(comm, request.stream)) refuse_stream(comm, request.stream, context());
   }
 
   comm_state& comm;
-  const error_context context;
+
+  [[nodiscard]] error_context context() const noexcept {
+    return comm.link->context(request_.operation, request_.where);
+  }
+
+  [[nodiscard]] stream_info stream() const noexcept { return stream_of(comm, request_.stream); }
 
   [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm.size); }
 
   /// Checks a root or peer, and returns whether it is this rank.
   bool with_rank(int rank, const char* role) {
     if (rank < 0 || rank >= comm.size) {
-      refuse<rank_error>(context, role, ' ', rank, " is not among the communicator's ranks, 0 to ",
-                         comm.size - 1);
+      refuse<rank_error>(context(), role, ' ', rank,
+                         " is not among the communicator's ranks, 0 to ", comm.size - 1);
     }
-    call_.peer = rank;
+    peer_ = rank;
     return rank == comm.rank;
   }
 
@@ -9968,15 +10108,11 @@ class call_builder {
   void reads(const memory_view& in) { uses(in, "input"); }
 
   /// Checks a buffer that this rank writes, and takes the element type from it.
-  void writes(const memory_view& out) {
-    uses(out, "output");
-    check_compatible(out, out, context);
-  }
+  void writes(const memory_view& out) { writes(out, out); }
 
   void reads_and_writes(const memory_view& in, const memory_view& out) {
     reads(in);
-    uses(out, "output");
-    check_compatible(in, out, context);
+    writes(out, in);
   }
 
   /// Checks that a buffer holds `shares` times `share` elements.
@@ -9984,66 +10120,71 @@ class call_builder {
              std::size_t shares = 1) const {
     std::size_t needed = 0;
     if (!__builtin_mul_overflow(share, shares, &needed) && buffer.size == needed) return;
-    refuse<size_error>(context, role, " has ", buffer.size, " elements, and needs ", share,
+    refuse<size_error>(context(), role, " has ", buffer.size, " elements, and needs ", share,
                        shares == 1 ? "" : text(" for each of ", shares, " ranks"));
   }
 
   /// Checks that `part` is either apart from `whole`, or in place: at `offset` in it.
   void apart_or_at(const memory_view& part, const memory_view& whole, std::size_t offset) const {
-    if (!part.range().overlaps(whole.range()) || part.data == whole.at(offset)) return;
+    if (part.data == whole.at(offset) || !part.range().overlaps(whole.range())) return;
     if (part.size == whole.size) {
-      refuse<overlap_error>(context, "input and output overlap without being the same elements");
+      refuse<overlap_error>(context(), "input and output overlap without being the same elements");
     }
-    refuse<overlap_error>(context,
-                          "input and output overlap. In place, the smaller must start at "
-                          "element ",
+    refuse<overlap_error>(context(),
+                          "input and output overlap. In place, the smaller must start at element ",
                           offset, " of the larger, which is this rank's share");
   }
 
   void apart(const memory_view& in, const memory_view& out) const {
     if (!in.range().overlaps(out.range())) return;
-    refuse<overlap_error>(context, "input and output overlap, and this call has no in-place form");
+    refuse<overlap_error>(context(),
+                          "input and output overlap, and this call has no in-place form");
   }
 
-  /// Checks the reduction against the elements of `in`.
+  /// Checks the reduction against the elements of `in`. `op` must last until the call is submitted.
   void reduces(const reduction& op, const memory_view& in) {
     if (!allows(in.reductions, op.kind())) {
-      refuse(context, name_of(op.kind()), " makes no sense for the element type");
+      refuse(context(), name_of(op.kind()), " makes no sense for the element type");
     }
-    call_.reduction = op.kind();
-    if (op.kind() == reduction_kind::premul_sum) scales(op);
-    if (is_fp8(call_.type)) require_fp8();
+    reduction_ = op.kind();
+    if (reduction_ == reduction_kind::premul_sum) scales(op);
+    if (is_fp8(type_)) require_fp8(*comm.link, reduction_, context());
   }
 
   /// Submits the call. `count` is in the caller's elements; `written` is the size of `out`.
-  void submit(const void* in, void* out, std::size_t count, std::size_t written) {
-    describe(call_, in, out, count, written);
-    if (open_group* const group = open_group::current()) return group->add(state_, call_);
-    if (call_.reduction == reduction_kind::premul_sum) {
-      return in_group([&] { open_group::current()->add(state_, call_); });
+  void submit(const void* in, void* out, std::size_t count, std::size_t written) const {
+    if (open_group* const group = open_group::current()) {
+      return group->add(request_.state,
+                        [&](pending_call& call) { describe(call, in, out, count, written); });
     }
-    issue_alone(comm, {&call_, 1}, nullptr);
+    pending_call call;
+    describe(call, in, out, count, written);
+    if (scale_ == nullptr) return issue_alone(comm, call);
+    in_group([&call, &state = request_.state] {
+      open_group::current()->add(state, [&](pending_call& kept) { kept = call; });
+    });
   }
 
   /// Submits the call as the parts that `add_parts` gives with add_part.
   template <class AddParts>
-  void submit_in_parts(void* out, std::size_t count, std::size_t written, AddParts add_parts) {
-    describe(call_, nullptr, out, count, written);
-    call_.composite = true;
+  void submit_in_parts(void* out, std::size_t count, std::size_t written,
+                       AddParts add_parts) const {
     in_group([&] {
-      open_group::current()->add(state_, call_);
+      open_group::current()->add(request_.state, [&](pending_call& call) {
+        describe(call, nullptr, out, count, written);
+        call.composite = true;
+      });
       add_parts();
     });
   }
 
   void add_part(call_kind kind, const void* in, void* out, std::size_t count, int peer) const {
-    pending_call part = call_;
-    describe(part, in, out, count, 0);
-    part.kind = kind;
-    part.peer = peer;
-    part.part = true;
-    part.composite = false;
-    open_group::current()->add(state_, part);
+    open_group::current()->add(request_.state, [&](pending_call& part) {
+      describe(part, in, out, count, 0);
+      part.kind = kind;
+      part.peer = peer;
+      part.part = true;
+    });
   }
 
   void send_part(const void* in, std::size_t count, int to) const {
@@ -10053,67 +10194,59 @@ class call_builder {
     add_part(call_kind::recv, nullptr, out, count, from);
   }
 
-  void in_group(function_ref<> body) const { run_group(comm.link->api, body, context); }
-
-  [[nodiscard]] const stream_info& stream() const noexcept { return call_.stream; }
+  void in_group(function_ref<> body) const { run_group(comm.link->api, body, context()); }
 
  private:
   void uses(const memory_view& buffer, const char* role) {
-    if (buffer.location != comm.device && buffer.location != anywhere) misplaced(buffer, role);
+    if (buffer.location != comm.device && buffer.location != anywhere) {
+      check_misplaced(buffer, role, context());
+    }
     if (buffer.typed) {
-      call_.type = buffer.type;
+      type_ = buffer.type;
       lanes_ = buffer.lanes;
-      element_size_ = buffer.element_size();
-    } else if (!is_uneven(call_.kind)) {  // where a rank's share may well be nothing
-      refuse<pointer_error>(context, "the ", role, " is no_buffer, but this rank uses it");
+    } else if (!is_uneven(request_.kind)) {  // where a rank's share may well be nothing
+      refuse<pointer_error>(context(), "the ", role, " is no_buffer, but this rank uses it");
     }
   }
 
-  NCCLPP_COLD void misplaced(const memory_view& buffer, const char* role) const {
-    check_not_moved(buffer.location, text("the ", role).c_str(), context);
-    if (buffer.size == 0) return;
-    refuse<device_mismatch_error>(context, role, " buffer is on GPU ", buffer.location,
-                                  ", communicator on GPU ", comm.device);
+  void writes(const memory_view& out, const memory_view& from) {
+    uses(out, "output");
+    if (!compatible(from, out)) check_compatible(from, out, context());
   }
 
   void scales(const reduction& op) {
     const auto& scaling = access::state(op);
-    if (scaling.type != call_.type) {
-      refuse(context, "the factor is ", name_of(scaling.type), ", the elements ",
-             name_of(call_.type));
+    if (scaling.type != type_) {
+      refuse(context(), "the factor is ", name_of(scaling.type), ", the elements ", name_of(type_));
     }
     if (scaling.location != anywhere && scaling.location != comm.device) {
-      refuse<device_mismatch_error>(context, "the factor is on GPU ", scaling.location,
+      refuse<device_mismatch_error>(context(), "the factor is on GPU ", scaling.location,
                                     ", communicator on GPU ", comm.device);
     }
-    call_.scale = scaling.factor;
-  }
-
-  NCCLPP_COLD void require_fp8() const {
-    require_nccl(since::fp8, comm.link->version, "reducing fp8", context);
-    if (comm.size == 1 && call_.reduction == reduction_kind::premul_sum) {
-      refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
-    }
-    int major = 0;
-    NCCLPP_CALL(comm.link->api, context, cudaDeviceGetAttribute, &major,
-                cudaDevAttrComputeCapabilityMajor, comm.device);
-    if (major >= 9) return;
-    refuse<unsupported_error>(context, "reducing fp8 needs compute capability 9, and GPU ",
-                              comm.device, " has ", major);
+    scale_ = &scaling.factor;
   }
 
   void describe(pending_call& call, const void* in, void* out, std::size_t count,
                 std::size_t written) const noexcept {
+    call.count = count * lanes_;
+    call.where = request_.where;
+    call.peer = peer_;
+    call.kind = request_.kind;
+    call.type = type_;
+    call.reduction = reduction_;
     call.in = in;
     call.out = out;
-    call.count = count * lanes_;
-    call.out_bytes = written * element_size_;
+    call.out_bytes = written * lanes_ * size_of(type_);
+    call.stream = stream();
+    if (scale_ != nullptr) call.scale = *scale_;
   }
 
-  const shared_state& state_;
-  pending_call call_;
+  const call_request& request_;
+  int peer_ = -1;
+  datatype type_ = datatype::uint8;
   std::size_t lanes_ = 1;
-  std::size_t element_size_ = 1;
+  reduction_kind reduction_ = reduction_kind::none;
+  const factor* scale_ = nullptr;
 };
 
 }  // namespace detail
@@ -10151,11 +10284,11 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
   call.reads(memory);
   const std::shared_ptr<connection> link = call.comm.link;
   if (window) {
-    require_nccl(since::windows, link->version, "a window", call.context);
+    require_nccl(since::windows, link->version, "a window", call.context());
     // NCCL would skip the barrier that the other ranks wait in.
-    if (memory.size == 0) refuse<size_error>(call.context, "a window cannot be empty");
+    if (memory.size == 0) refuse<size_error>(call.context(), "a window cannot be empty");
     if (window == window_kind::symmetric && memory.range().begin % 4096 != 0) {
-      refuse<pointer_error>(call.context,
+      refuse<pointer_error>(call.context(),
                             "a symmetric window must be aligned to 4096 bytes, as "
                             "memory_kind::nccl is");
     }
@@ -10166,7 +10299,7 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
   const auto made = std::make_shared<registered_memory>(registered_memory{nullptr, bool{window}});
   const auto refusal = std::make_shared<ncclResult_t>(ncclSuccess);
   if (window) {
-    make_setup_call(call.comm, call_kind::register_window, "ncclCommWindowRegister", call.context,
+    make_setup_call(call.comm, call_kind::register_window, "ncclCommWindowRegister", call.context(),
                     [=](const call_record&) {
                       return link->api.ncclCommWindowRegister(link->handle, memory.data,
                                                               memory.bytes(), &made->handle,
@@ -10174,13 +10307,13 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
                     });
   } else {
     // This one is local, so its failure leaves the communicator in step.
-    make_setup_call(call.comm, call_kind::register_buffer, "ncclCommRegister", call.context,
+    make_setup_call(call.comm, call_kind::register_buffer, "ncclCommRegister", call.context(),
                     [=](const call_record&) {
                       *refusal = link->api.ncclCommRegister(link->handle, memory.data,
                                                             memory.bytes(), &made->handle);
                       return ncclSuccess;
                     });
-    check(link->api, *refusal, "ncclCommRegister", call.context);
+    check(link->api, *refusal, "ncclCommRegister", call.context());
   }
   const std::lock_guard lock{link->registered_mutex};
   if (made->handle != nullptr) link->registered.push_back(*made);
@@ -10337,13 +10470,13 @@ struct share_layout {
 
 inline share_layout lay_out(const call_builder& call, count_list counts) {
   if (counts.size() != call.ranks()) {
-    refuse<size_error>(call.context, counts.size(), " counts for ", call.ranks(), " ranks");
+    refuse<size_error>(call.context(), counts.size(), " counts for ", call.ranks(), " ranks");
   }
   share_layout own;
   for (int rank = 0; rank < call.comm.size; ++rank) {
     if (rank == call.comm.rank) own = {own.total, counts(rank), own.total};
     if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
-      refuse<size_error>(call.context, "the sum of the counts overflows");
+      refuse<size_error>(call.context(), "the sum of the counts overflows");
     }
   }
   return own;
@@ -10353,7 +10486,7 @@ inline share_layout lay_out(const call_builder& call, count_list counts) {
 inline void check_typed(const call_builder& call, const memory_view& one,
                         const memory_view& other = {}) {
   if (one.typed || other.typed) return;
-  refuse<pointer_error>(call.context,
+  refuse<pointer_error>(call.context(),
                         "no_buffer does not say what the element type is; for a share of nothing, "
                         "pass an empty buffer");
 }
@@ -10439,7 +10572,7 @@ NCCLPP_INLINE void all_to_all_v(const call_request& request, const memory_view& 
   call.holds(in, "input", sent.total);
   call.holds(out, "output", received.total);
   if (sent.count != received.count) {
-    refuse<size_error>(call.context, "the rank sends itself ", sent.count,
+    refuse<size_error>(call.context(), "the rank sends itself ", sent.count,
                        " elements, and receives ", received.count);
   }
   call.apart(in, out);
@@ -10489,7 +10622,7 @@ NCCLPP_INLINE void all_to_all(const call_request& request, const memory_view& in
   call_builder call{request};
   call.reads_and_writes(in, out);
   if (in.size % call.ranks() != 0) {
-    refuse<size_error>(call.context, "input has ", in.size, " elements, which ", call.ranks(),
+    refuse<size_error>(call.context(), "input has ", in.size, " elements, which ", call.ranks(),
                        " ranks cannot share equally");
   }
   call.holds(out, "output", in.size);
@@ -10589,29 +10722,31 @@ NCCLPP_FLAT NCCLPP_INLINE void reduce_scatter(const call_request& request, const
 
 NCCLPP_INLINE void all_reduce_on_host(const call_request& request, const memory_view& host,
                                       const reduction& op) {
-  call_builder call{request};
+  const call_builder call{request};
+  const error_context context = call.context();
   static_assert(largest_value <= connection::value_size);
   connection& link = *call.comm.link;
-  const device_scope scope{link.api, link.device, call.context};
-  check_waitable(call.stream(), call.context);
+  const device_scope scope{link.api, link.device, context};
+  const stream_info stream = call.stream();
+  check_waitable(stream, context);
   const std::lock_guard lock{call.comm.value_mutex};
   // Teardown frees the scratch memory only once this gate is empty.
   gate unwatched;
   const gate::pass inside{call.comm.watch ? call.comm.watch->scratch_gate : unwatched};
-  if (!inside) call.comm.watch->throw_if_unusable(call.context);
+  if (!inside) call.comm.watch->throw_if_unusable(context);
 
   memory_view scratch = host;
-  scratch.data = link.scratch(connection::value_offset, call.context);
+  scratch.data = link.scratch(connection::value_offset, context);
   scratch.location = link.device;
-  copy_memory(host, scratch, call.stream(), call.context);
+  copy_memory(host, scratch, stream, context);
   all_reduce(request, scratch, scratch, op);
-  call.comm.wait(&call.stream(), std::nullopt, link.context("wait", request.where));
-  read_back(scratch, host.data, call.stream(), call.context);
+  call.comm.wait(&stream, std::nullopt, link.context("wait", request.where));
+  read_back(scratch, host.data, stream, context);
 }
 
 NCCLPP_INLINE void barrier(const call_request& request) {
   call_builder call{request};
-  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context);
+  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context());
   call.submit(byte, byte, 0, 0);
 }
 
@@ -10972,8 +11107,8 @@ struct activity {
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< Of graphs.
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
-  /// Where the group of `waiting` ends, in each lane that has gone on. What a rank has enqueued
-  /// behind a call cannot be what holds it up.
+  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
+  /// has enqueued behind a call cannot be what holds it up.
   std::vector<lane_tip> group_ends = {};
 };
 
@@ -11051,6 +11186,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// What a referee knows of each rank.
 
+#include <algorithm>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -11092,10 +11229,10 @@ struct seat {
 
   /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
   [[nodiscard]] const sample* group_end(lane which) const noexcept {
-    for (const lane_tip& end : doing.group_ends) {
-      if (end.which == which) return &end.at;
-    }
-    return nullptr;
+    const auto& ends = doing.group_ends;
+    const auto found = std::partition_point(ends.begin(), ends.end(),
+                                            [&](const lane_tip& end) { return end.which < which; });
+    return found != ends.end() && found->which == which ? &found->at : nullptr;
   }
 
   /// The number of the last collective that the call it waits for can depend on.
@@ -11119,7 +11256,7 @@ class seating {
   [[nodiscard]] std::vector<int> where(Test test) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < size(); ++rank) {
-      if (test((*this)[rank])) ranks.push_back(rank);
+      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
     }
     return ranks;
   }
@@ -11127,7 +11264,7 @@ class seating {
   template <class Test>
   [[nodiscard]] bool any(Test test) const {
     for (const seat& each : seats_) {
-      if (test(each)) return true;
+      if (std::invoke(test, each)) return true;
     }
     return false;
   }
@@ -11708,7 +11845,7 @@ inline fault failure_verdict(const seating& seats, int rank) {
   const std::string who = capitalized(introduce(seats, rank));
   const std::string why = as_sentence(printable(cause.message, 2048));
   if (cause.kind == fault_kind::peer_lost) {
-    const std::vector<int> lost = seats.where([](const seat& s) { return s.lost(); });
+    const std::vector<int> lost = seats.where(&seat::lost);
     if (!lost.empty()) return crash_verdict(seats, lost);
     return verdict_on(fault_kind::peer_lost,
                       text(who, " failed along with another communicator: ", why), {});
@@ -12276,7 +12413,7 @@ class referee {
     now_ = now;
     if (!verdict_ && (!settling || hearing_)) compare(out, now);
     if (!verdict_) judge(out, now, settling);
-    if (!verdict_ && !seats_.any(is_lost)) answer_queries(out, now);
+    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
     if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
     inform(out, settling);
     return out;
@@ -12368,7 +12505,7 @@ class referee {
       }
     }
     // A loss gets a roll call too: it shows where the others stand, and who else has died.
-    const auto lost = seats_.where(is_lost);
+    const auto lost = seats_.where(&seat::lost);
     if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
     if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
     call_roll(out);
@@ -12380,8 +12517,6 @@ class referee {
     }
     if (over || !lanes_.working()) close_hearing(out, now);
   }
-
-  static bool is_lost(const seat& one) noexcept { return one.lost(); }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {
@@ -12591,15 +12726,19 @@ class lane_history {
   [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
   [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
 
+  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
+    return length_ > 0 && is_after(length_, time);
+  }
+
   /// The newest position that was made by `time`, or the oldest one remembered if that is later.
   [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
     std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
     for (std::uint64_t high = length_; low < high;) {
       const std::uint64_t middle = high - (high - low) / 2;
-      if (entries_[middle & (capacity_ - 1)].time <= time.time_since_epoch().count()) {
-        low = middle;
-      } else {
+      if (is_after(middle, time)) {
         high = middle - 1;
+      } else {
+        low = middle;
       }
     }
     return {which_, low == 0 ? sample{} : at(low)};
@@ -12665,6 +12804,10 @@ class lane_history {
            static_cast<std::uint64_t>(call.peer) << 32;
   }
 
+  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
+    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
+  }
+
   std::size_t mark_slot(std::uint64_t position) const noexcept {
     return position / mark_stride & (capacity_ / 2 - 1);
   }
@@ -12727,14 +12870,16 @@ class ledger {
     return tips;
   }
 
-  /// Where the lanes stood at `time`, for those that have grown since.
+  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
   [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
     std::vector<lane_tip> tips;
-    const std::lock_guard lock{mutex_};
+    std::unique_lock lock{mutex_};
     for (const lane_history& each : lanes_) {
-      const lane_tip then = each.tip_at(time);
-      if (then.at.position < each.length()) tips.push_back(then);
+      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
     }
+    lock.unlock();
+    std::sort(tips.begin(), tips.end(),
+              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
     return tips;
   }
 

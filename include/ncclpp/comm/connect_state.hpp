@@ -184,8 +184,8 @@ class opening {
     for (const auto& m : monitors_) first.consider(*m);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
-    why.context.where =
-        context_.where;  // A member can hear the verdict before its own init begins.
+    // A member can hear the verdict before its own init begins.
+    why.context.where = context_.where;
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
     if (why.message.back() != '.') why.message += '.';
     if (why.code == ncclInvalidUsage && why.detail.find("Duplicate GPU") != std::string::npos) {

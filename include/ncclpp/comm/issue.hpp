@@ -9,7 +9,6 @@
 
 #include <functional>
 #include <optional>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -250,13 +249,13 @@ class issue {
   bool unmatched_ = false;
 };
 
-NCCLPP_FLAT inline void issue_alone(comm_state& comm, call_range calls, nccl_group* group) {
+inline void issue_batch(comm_state& comm, call_range calls, nccl_group* group) {
   batch alone{comm, calls};
   issue<true>{&alone, 1, group}.run();
 }
 
-[[gnu::noinline]] inline void issue_together(std::vector<batch>& batches, nccl_group& group) {
-  issue<false>{batches.data(), batches.size(), &group}.run();
+NCCLPP_FLAT inline void issue_alone(comm_state& comm, pending_call& call) {
+  issue_batch(comm, {&call, 1}, nullptr);
 }
 
 }  // namespace detail

@@ -40,7 +40,7 @@ NCCLPP_INLINE void all_to_all(const call_request& request, const memory_view& in
   call_builder call{request};
   call.reads_and_writes(in, out);
   if (in.size % call.ranks() != 0) {
-    refuse<size_error>(call.context, "input has ", in.size, " elements, which ", call.ranks(),
+    refuse<size_error>(call.context(), "input has ", in.size, " elements, which ", call.ranks(),
                        " ranks cannot share equally");
   }
   call.holds(out, "output", in.size);

@@ -63,11 +63,14 @@ NCCLPP_COLD inline ncclResult_t call_nccl_scaled(const connection& link, const p
   return result != ncclSuccess ? result : destroyed;
 }
 
+/// A send of nothing still pairs with its receive, as in raw NCCL.
+NCCLPP_COLD inline bool goes_when_empty(const pending_call& c) noexcept {
+  return c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
+}
+
 inline ncclResult_t call_nccl(const connection& link, const pending_call& c,
                               cudaStream_t on) noexcept {
-  // A send of nothing still pairs with its receive, as in raw NCCL.
-  const bool pairs = c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
-  if (c.composite || (c.count == 0 && !pairs)) return ncclSuccess;
+  if (c.composite || (c.count == 0 && !goes_when_empty(c))) return ncclSuccess;
   if (c.reduction == reduction_kind::premul_sum) return call_nccl_scaled(link, c, on);
   // With one rank every reduction is a copy, and NCCL fails an average of fp8.
   return call_nccl(link, c, link.size == 1 ? ncclSum : static_cast<ncclRedOp_t>(c.reduction), on);

@@ -46,29 +46,31 @@ NCCLPP_FLAT NCCLPP_INLINE void reduce_scatter(const call_request& request, const
 
 NCCLPP_INLINE void all_reduce_on_host(const call_request& request, const memory_view& host,
                                       const reduction& op) {
-  call_builder call{request};
+  const call_builder call{request};
+  const error_context context = call.context();
   static_assert(largest_value <= connection::value_size);
   connection& link = *call.comm.link;
-  const device_scope scope{link.api, link.device, call.context};
-  check_waitable(call.stream(), call.context);
+  const device_scope scope{link.api, link.device, context};
+  const stream_info stream = call.stream();
+  check_waitable(stream, context);
   const std::lock_guard lock{call.comm.value_mutex};
   // Teardown frees the scratch memory only once this gate is empty.
   gate unwatched;
   const gate::pass inside{call.comm.watch ? call.comm.watch->scratch_gate : unwatched};
-  if (!inside) call.comm.watch->throw_if_unusable(call.context);
+  if (!inside) call.comm.watch->throw_if_unusable(context);
 
   memory_view scratch = host;
-  scratch.data = link.scratch(connection::value_offset, call.context);
+  scratch.data = link.scratch(connection::value_offset, context);
   scratch.location = link.device;
-  copy_memory(host, scratch, call.stream(), call.context);
+  copy_memory(host, scratch, stream, context);
   all_reduce(request, scratch, scratch, op);
-  call.comm.wait(&call.stream(), std::nullopt, link.context("wait", request.where));
-  read_back(scratch, host.data, call.stream(), call.context);
+  call.comm.wait(&stream, std::nullopt, link.context("wait", request.where));
+  read_back(scratch, host.data, stream, context);
 }
 
 NCCLPP_INLINE void barrier(const call_request& request) {
   call_builder call{request};
-  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context);
+  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context());
   call.submit(byte, byte, 0, 0);
 }
 

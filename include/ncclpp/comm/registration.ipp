@@ -35,11 +35,11 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
   call.reads(memory);
   const std::shared_ptr<connection> link = call.comm.link;
   if (window) {
-    require_nccl(since::windows, link->version, "a window", call.context);
+    require_nccl(since::windows, link->version, "a window", call.context());
     // NCCL would skip the barrier that the other ranks wait in.
-    if (memory.size == 0) refuse<size_error>(call.context, "a window cannot be empty");
+    if (memory.size == 0) refuse<size_error>(call.context(), "a window cannot be empty");
     if (window == window_kind::symmetric && memory.range().begin % 4096 != 0) {
-      refuse<pointer_error>(call.context,
+      refuse<pointer_error>(call.context(),
                             "a symmetric window must be aligned to 4096 bytes, as "
                             "memory_kind::nccl is");
     }
@@ -50,7 +50,7 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
   const auto made = std::make_shared<registered_memory>(registered_memory{nullptr, bool{window}});
   const auto refusal = std::make_shared<ncclResult_t>(ncclSuccess);
   if (window) {
-    make_setup_call(call.comm, call_kind::register_window, "ncclCommWindowRegister", call.context,
+    make_setup_call(call.comm, call_kind::register_window, "ncclCommWindowRegister", call.context(),
                     [=](const call_record&) {
                       return link->api.ncclCommWindowRegister(link->handle, memory.data,
                                                               memory.bytes(), &made->handle,
@@ -58,13 +58,13 @@ NCCLPP_INLINE registered_memory register_memory(const call_request& request,
                     });
   } else {
     // This one is local, so its failure leaves the communicator in step.
-    make_setup_call(call.comm, call_kind::register_buffer, "ncclCommRegister", call.context,
+    make_setup_call(call.comm, call_kind::register_buffer, "ncclCommRegister", call.context(),
                     [=](const call_record&) {
                       *refusal = link->api.ncclCommRegister(link->handle, memory.data,
                                                             memory.bytes(), &made->handle);
                       return ncclSuccess;
                     });
-    check(link->api, *refusal, "ncclCommRegister", call.context);
+    check(link->api, *refusal, "ncclCommRegister", call.context());
   }
   const std::lock_guard lock{link->registered_mutex};
   if (made->handle != nullptr) link->registered.push_back(*made);

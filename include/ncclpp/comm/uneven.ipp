@@ -15,13 +15,13 @@ struct share_layout {
 
 inline share_layout lay_out(const call_builder& call, count_list counts) {
   if (counts.size() != call.ranks()) {
-    refuse<size_error>(call.context, counts.size(), " counts for ", call.ranks(), " ranks");
+    refuse<size_error>(call.context(), counts.size(), " counts for ", call.ranks(), " ranks");
   }
   share_layout own;
   for (int rank = 0; rank < call.comm.size; ++rank) {
     if (rank == call.comm.rank) own = {own.total, counts(rank), own.total};
     if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
-      refuse<size_error>(call.context, "the sum of the counts overflows");
+      refuse<size_error>(call.context(), "the sum of the counts overflows");
     }
   }
   return own;
@@ -31,7 +31,7 @@ inline share_layout lay_out(const call_builder& call, count_list counts) {
 inline void check_typed(const call_builder& call, const memory_view& one,
                         const memory_view& other = {}) {
   if (one.typed || other.typed) return;
-  refuse<pointer_error>(call.context,
+  refuse<pointer_error>(call.context(),
                         "no_buffer does not say what the element type is; for a share of nothing, "
                         "pass an empty buffer");
 }
@@ -117,7 +117,7 @@ NCCLPP_INLINE void all_to_all_v(const call_request& request, const memory_view& 
   call.holds(in, "input", sent.total);
   call.holds(out, "output", received.total);
   if (sent.count != received.count) {
-    refuse<size_error>(call.context, "the rank sends itself ", sent.count,
+    refuse<size_error>(call.context(), "the rank sends itself ", sent.count,
                        " elements, and receives ", received.count);
   }
   call.apart(in, out);

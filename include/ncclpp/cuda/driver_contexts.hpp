@@ -27,6 +27,9 @@ class driver_contexts {
     return complete_ && get_current_(&context) == 0 ? context : nullptr;
   }
 
+  /// cuCtxGetCurrent, which is there if current() has ever given a context.
+  [[nodiscard]] auto context_getter() const noexcept { return get_current_; }
+
   /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
   [[nodiscard]] const stream_calls* direct_calls() const noexcept {
     return direct_ ? &calls_ : nullptr;

@@ -176,10 +176,15 @@ inline void check_not_moved(int location, const char* role, const error_context&
 }
 
 /// What static_assert cannot see in an any_span.
-inline void check_compatible(const memory_view& in, const memory_view& out,
-                             const error_context& context) {
+inline bool compatible(const memory_view& in, const memory_view& out) noexcept {
+  return out.writable &&
+         (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes));
+}
+
+NCCLPP_COLD inline void check_compatible(const memory_view& in, const memory_view& out,
+                                         const error_context& context) {
+  if (compatible(in, out)) return;
   if (!out.writable) refuse(context, "the output span was made from a pointer to const");
-  if (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes)) return;
   refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
          out.lanes, " x ", name_of(out.type));
 }

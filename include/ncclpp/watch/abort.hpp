@@ -88,7 +88,7 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
 
 inline void abort_handle(monitor& m) {
   const api_table& api = m.link.api;
-  const auto callers_gone = [&] { return m.nccl_gate.empty(); };
+  const auto callers_gone = [&] { return m.callers_gone(); };
   const auto enter_gpu = [&] { succeeded(api, api.cudaSetDevice(m.link.device)); };
   m.nccl_gate.close();
   poll_until([&] { return m.handle_known.is_open() || callers_gone(); });

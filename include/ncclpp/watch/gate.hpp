@@ -52,6 +52,8 @@ class gate {
 
   void close() noexcept { word_.fetch_or(closed); }
 
+  [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
+
   [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
 
   /// Inside the gate for a scope, unless it is closed.

@@ -74,8 +74,8 @@ class monitor final : public channel_member,
   event_pool events{link.api, calls};
 
   /// Held from before a call until its event is recorded. The watchdog never waits for it.
-  std::mutex call_mutex;
-  /// Every use of NCCL's handle is inside this, and the handle is freed only once it is empty.
+  spin_lock call_mutex;
+  /// Every use of NCCL's handle is inside this, or by one who took call_mutex and then saw it open.
   gate nccl_gate;
   /// The same for copies to and from the connection's scratch memory.
   gate scratch_gate;
@@ -108,6 +108,11 @@ class monitor final : public channel_member,
   }
   [[nodiscard]] const std::shared_ptr<peer_channel>& channel() const noexcept { return channel_; }
 
+  /// Once nccl_gate is closed and this is true, the handle may be freed.
+  [[nodiscard]] bool callers_gone() const noexcept {
+    return nccl_gate.empty() && !call_mutex.is_held();
+  }
+
   /// Only one of abort, destroy and release may have the handle.
   [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
 
@@ -132,7 +137,11 @@ class monitor final : public channel_member,
     refuse(context, "the communicator has been closed");
   }
 
-  void throw_if_unusable(const error_context& context) const {
+  [[nodiscard]] bool usable() const noexcept {
+    return !in_forked_child() && !closing.is_open() && !failed();
+  }
+
+  NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
     throw_if_closed(context);
     throw_if_failed();

@@ -12,6 +12,9 @@ namespace detail {
 
 /// A call that has passed its checks, with all that NCCL needs to make it.
 struct pending_call : noted_call {
+  // NOLINTNEXTLINE(modernize-use-equals-default): a vector would then zero all of it first.
+  pending_call() noexcept {}
+
   const void* in = nullptr;
   void* out = nullptr;
   std::size_t out_bytes = 0;

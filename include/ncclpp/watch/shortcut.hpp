@@ -20,20 +20,26 @@ class shortcut {
     }
     int current = -1;
     if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
-    driver_ = &driver_contexts::get();
-    if (driver_->direct_calls() != nullptr) context_ = driver_->current();
+    const driver_contexts& driver = driver_contexts::get();
+    if (driver.direct_calls() == nullptr) return;
+    calls_ = *driver.direct_calls();
+    get_context_ = driver.context_getter();
+    context_ = driver.current();
   }
 
   /// Whether this thread has the communicator's GPU current, and may use calls().
   [[nodiscard]] bool applies() const noexcept {
-    return context_ != nullptr && driver_->current() == context_;
+    void* current = nullptr;
+    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
   }
 
-  [[nodiscard]] stream_calls calls() const noexcept { return *driver_->direct_calls(); }
+  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
 
  private:
-  const driver_contexts* driver_ = nullptr;
+  // Copies of the driver's functions, so that a call finds them beside the handle.
   void* context_ = nullptr;
+  int (*get_context_)(void**) = nullptr;
+  stream_calls calls_;
 };
 
 }  // namespace detail

@@ -76,7 +76,7 @@ inline void end_in_good_order(monitor& m, bool keep_handle, const error_context&
   }
   if (m.failed() || !m.claim_handle()) return;
   m.nccl_gate.close();
-  poll_until([&] { return m.nccl_gate.empty(); });
+  poll_until([&] { return m.callers_gone(); });
   if (!keep_handle) destroy_handle(m, context);
   m.handle_gone.open();
 }

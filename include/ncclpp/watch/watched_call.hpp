@@ -19,7 +19,7 @@ namespace detail {
   const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
   if (in_forked_child() || !usable()) return false;
   m.call_mutex.lock();
-  if (usable() && m.nccl_gate.enter()) return true;
+  if (usable() && m.nccl_gate.is_open()) return true;
   m.call_mutex.unlock();
   return false;
 }
@@ -29,10 +29,7 @@ inline void enter(monitor& m, const error_context& context) {
   while (!try_enter(m)) m.throw_if_unusable(context);
 }
 
-inline void leave(monitor& m) noexcept {
-  m.nccl_gate.leave();
-  m.call_mutex.unlock();
-}
+inline void leave(monitor& m) noexcept { m.call_mutex.unlock(); }
 
 /// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
 /// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
@@ -110,6 +107,12 @@ inline bool is_capturing(const monitor& m, cudaStream_t stream, stream_calls cud
   return status != cudaStreamCaptureStatusNone;
 }
 
+/// The part of `prepare` for calls that will run now, once m.call_streams lists their streams.
+inline void admit(monitor& m, call_range calls, const error_context& context) {
+  if (failures().any()) refuse_spoiled(m, calls);
+  m.events.reserve(m.call_streams.size(), context);
+}
+
 /// All that can refuse the calls. Returns whether they are being captured.
 inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error_context& context) {
   m.call_streams.clear();
@@ -131,8 +134,7 @@ inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error
   if (captured) {
     m.note_capture();
   } else {
-    if (failures().any()) refuse_spoiled(m, calls);
-    m.events.reserve(m.call_streams.size(), context);
+    admit(m, calls, context);
   }
   return captured;
 }
@@ -198,7 +200,9 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
     }
     const device_scope scope{link.api, link.device, context};
     if (elsewhere) call.stream = link.fence_stream(context);
-    prepare(*this, {&call, 1}, link.runtime_calls(), context);
+    call_streams.clear();
+    add_stream(*this, call.stream, context);
+    admit(*this, {&call, 1}, context);
   });
   begin(*this, {&call, 1}, /*captured=*/false);
   tell_peers(*this, {&call, 1});

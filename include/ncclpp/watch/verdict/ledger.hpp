@@ -55,15 +55,19 @@ class lane_history {
   [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
   [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
 
+  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
+    return length_ > 0 && is_after(length_, time);
+  }
+
   /// The newest position that was made by `time`, or the oldest one remembered if that is later.
   [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
     std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
     for (std::uint64_t high = length_; low < high;) {
       const std::uint64_t middle = high - (high - low) / 2;
-      if (entries_[middle & (capacity_ - 1)].time <= time.time_since_epoch().count()) {
-        low = middle;
-      } else {
+      if (is_after(middle, time)) {
         high = middle - 1;
+      } else {
+        low = middle;
       }
     }
     return {which_, low == 0 ? sample{} : at(low)};
@@ -129,6 +133,10 @@ class lane_history {
            static_cast<std::uint64_t>(call.peer) << 32;
   }
 
+  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
+    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
+  }
+
   std::size_t mark_slot(std::uint64_t position) const noexcept {
     return position / mark_stride & (capacity_ / 2 - 1);
   }
@@ -191,14 +199,16 @@ class ledger {
     return tips;
   }
 
-  /// Where the lanes stood at `time`, for those that have grown since.
+  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
   [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
     std::vector<lane_tip> tips;
-    const std::lock_guard lock{mutex_};
+    std::unique_lock lock{mutex_};
     for (const lane_history& each : lanes_) {
-      const lane_tip then = each.tip_at(time);
-      if (then.at.position < each.length()) tips.push_back(then);
+      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
     }
+    lock.unlock();
+    std::sort(tips.begin(), tips.end(),
+              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
     return tips;
   }
 

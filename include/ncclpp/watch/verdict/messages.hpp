@@ -90,8 +90,8 @@ struct activity {
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< Of graphs.
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
-  /// Where the group of `waiting` ends, in each lane that has gone on. What a rank has enqueued
-  /// behind a call cannot be what holds it up.
+  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
+  /// has enqueued behind a call cannot be what holds it up.
   std::vector<lane_tip> group_ends = {};
 };
 

@@ -89,7 +89,7 @@ class referee {
     now_ = now;
     if (!verdict_ && (!settling || hearing_)) compare(out, now);
     if (!verdict_) judge(out, now, settling);
-    if (!verdict_ && !seats_.any(is_lost)) answer_queries(out, now);
+    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
     if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
     inform(out, settling);
     return out;
@@ -181,7 +181,7 @@ class referee {
       }
     }
     // A loss gets a roll call too: it shows where the others stand, and who else has died.
-    const auto lost = seats_.where(is_lost);
+    const auto lost = seats_.where(&seat::lost);
     if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
     if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
     call_roll(out);
@@ -193,8 +193,6 @@ class referee {
     }
     if (over || !lanes_.working()) close_hearing(out, now);
   }
-
-  static bool is_lost(const seat& one) noexcept { return one.lost(); }
 
   // Whether another rank may be the cause.
   static bool is_complaint(const fault& cause) noexcept {

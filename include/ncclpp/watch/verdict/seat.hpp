@@ -5,6 +5,8 @@
 
 #include <ncclpp/watch/verdict/messages.hpp>
 
+#include <algorithm>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -46,10 +48,10 @@ struct seat {
 
   /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
   [[nodiscard]] const sample* group_end(lane which) const noexcept {
-    for (const lane_tip& end : doing.group_ends) {
-      if (end.which == which) return &end.at;
-    }
-    return nullptr;
+    const auto& ends = doing.group_ends;
+    const auto found = std::partition_point(ends.begin(), ends.end(),
+                                            [&](const lane_tip& end) { return end.which < which; });
+    return found != ends.end() && found->which == which ? &found->at : nullptr;
   }
 
   /// The number of the last collective that the call it waits for can depend on.
@@ -73,7 +75,7 @@ class seating {
   [[nodiscard]] std::vector<int> where(Test test) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < size(); ++rank) {
-      if (test((*this)[rank])) ranks.push_back(rank);
+      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
     }
     return ranks;
   }
@@ -81,7 +83,7 @@ class seating {
   template <class Test>
   [[nodiscard]] bool any(Test test) const {
     for (const seat& each : seats_) {
-      if (test(each)) return true;
+      if (std::invoke(test, each)) return true;
     }
     return false;
   }

@@ -100,7 +100,7 @@ inline fault failure_verdict(const seating& seats, int rank) {
   const std::string who = capitalized(introduce(seats, rank));
   const std::string why = as_sentence(printable(cause.message, 2048));
   if (cause.kind == fault_kind::peer_lost) {
-    const std::vector<int> lost = seats.where([](const seat& s) { return s.lost(); });
+    const std::vector<int> lost = seats.where(&seat::lost);
     if (!lost.empty()) return crash_verdict(seats, lost);
     return verdict_on(fault_kind::peer_lost,
                       text(who, " failed along with another communicator: ", why), {});
