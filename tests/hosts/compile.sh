@@ -62,7 +62,9 @@ cccl() {
   for folder in "${folders[@]}"; do
     if [[ -f $folder/nccl.h ]]; then nccl=(-Xcompiler "-idirafter,$folder"); fi
   done
-  nvcc -std=c++17 -Werror all-warnings -I "$headers" "${nccl[@]}" -c cccl.cu -o /dev/null
+  # The packaging tests put the function bodies through nvcc.
+  nvcc -std=c++17 -Werror all-warnings -DNCCLPP_SEPARATE_COMPILATION -I "$headers" "${nccl[@]}" \
+    -c cccl.cu -o /dev/null
 }
 
 "$1"
