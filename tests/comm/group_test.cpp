@@ -1,4 +1,5 @@
 #include <future>
+#include <thread>
 
 #include "rig.hpp"
 
@@ -29,6 +30,46 @@ TEST_CASE_METHOD(two_ranks, "nested groups are issued by the outermost, less tho
   CHECK(first_on(1) == 6);
   CHECK(sim::calls("ncclSend") == 0);
   CHECK_NOTHROW(nc::group([] {}));
+}
+
+TEST_CASE_METHOD(two_ranks, "a rank's transfers to itself pair up in order, and by their bytes") {
+  const nc::communicator& comm = team[0];
+  floats into(comm.device(), {0, 0, 0, 0});
+  nc::device_buffer<double> one_double(comm.device(), 1);
+  const auto send = [&](std::size_t count, nc::call_site where = nc::call_site::current()) {
+    comm.send(x[0].subspan(0, count), 0, {}, where);
+  };
+  const auto recv = [&](std::size_t count, nc::call_site where = nc::call_site::current()) {
+    comm.recv(into.subspan(count - 1, count), 0, {}, where);
+  };
+  const auto in_vain = [](auto calls) {
+    CHECK_THROWS_AS(nc::group([&] { calls(), throw std::range_error{"no"}; }), std::range_error);
+  };
+
+  const std::string unpaired = "must be in one group";
+  CHECK_ERROR(nc::usage_error, unpaired, nc::group([&] { send(1), send(1); }));
+  CHECK_ERROR(nc::usage_error, unpaired, nc::group([&] { send(1), recv(1), recv(1); }));
+  CHECK_ERROR(nc::usage_error, unpaired, nc::group([&] { send(1), in_vain([&] { recv(1); }); }));
+  const std::string unequal = "4 bytes, and receives 8";
+  CHECK_ERROR(nc::size_error, unequal, nc::group([&] { send(1), recv(2); }));
+  CHECK_ERROR(nc::size_error, unequal, nc::group([&] { send(1), comm.recv(one_double, 0); }));
+  CHECK_ERROR(nc::size_error, unequal, nc::group([&] { send(1), send(2), recv(2), recv(1); }));
+  CHECK(sim::calls("ncclSend") == 0);
+
+  nc::group([&] { send(2), comm.recv(one_double, 0); });
+  nc::group([&] { recv(1), in_vain([&] { send(2); }), send(1); });
+  nc::group([&] { send(1), send(2), recv(1), recv(2); });
+  comm.wait();
+  CHECK(into.to_host(comm.stream()) == std::vector<float>{1, 1, 1, 0});
+}
+
+TEST_CASE_METHOD(two_ranks, "a group works in the destructor of a thread_local") {
+  std::thread{[&] {
+    // Made before the storage of the thread's groups, and so destroyed after it.
+    thread_local const nc::detail::at_scope_exit last{[this] { nc::group([&] { sum_all(); }); }};
+    nc::group([&] { sum_all(); });
+  }}.join();
+  CHECK(first_on(0) == 6);
 }
 
 TEST_CASE_METHOD(two_ranks, "an owner destroyed in a group is released after the group is issued") {

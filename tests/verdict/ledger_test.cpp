@@ -84,6 +84,30 @@ TEST_CASE("a lane knows where it stood at a time, as far back as its ring") {
   CHECK(calls.tip_at(at(2)).at.position == 13);
 }
 
+TEST_CASE("a seat finds the end of a group in each lane that has gone on, and in no other") {
+  const auto at = [](int second) { return detail::clock::time_point{second * 1s}; };
+  detail::ledger book{0, 4};
+  const auto note = [&](int second, std::vector<detail::noted_call> calls) {
+    for (detail::noted_call& call : calls) call.time = at(second);
+    book.note(calls.data(), calls.size(), sizeof(detail::noted_call));
+  };
+  note(1, {recv_from(3), recv_from(3), send_to(2), send_to(1), all_reduce()});
+  note(2, {recv_from(3), send_to(1), recv_from(1)});
+
+  detail::seat rank;
+  rank.doing.group_ends = book.tips_at(at(1));
+  const auto end_of = [&](detail::lane which) {
+    const detail::sample* const end = rank.group_end(which);
+    return end != nullptr ? static_cast<int>(end->position) : -1;
+  };
+  CHECK(end_of({3, 0}) == 2);
+  CHECK(end_of({0, 1}) == 1);
+  CHECK(end_of({1, 0}) == 0);
+  CHECK(end_of({0, 2}) == -1);
+  CHECK(end_of({}) == -1);
+  CHECK(book.tips_at(at(2)).empty());
+}
+
 TEST_CASE("ranks are listed in runs, within a bound") {
   CHECK(detail::ranks_in_words({2}) == "rank 2");
   CHECK(detail::ranks_in_words({0, 1, 2, 3, 7}) == "ranks 0-3, 7");

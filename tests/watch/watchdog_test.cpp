@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <ctime>
+#include <ncclpp/comm/comm_state.hpp>
 
 #include "machine.hpp"
 
@@ -27,6 +28,20 @@ TEST_CASE_METHOD(machine, "a deadline is kept while CUDA blocks every thread tha
   check_within(between(start, clock::now()), brief + allowed_lateness);
   CHECK_THROWS_AS(two.comm.check(), nc::timeout_error);
   sim::release();
+}
+
+TEST_CASE_METHOD(machine, "a rank is unsure of its unfinished call while CUDA does not answer") {
+  two_ranks two;
+  const auto& watch = nc::detail::access::state(two.comm)->watch;
+  two.reduce_alone();
+  std::this_thread::sleep_for(700ms);  // Longer than a look at the GPU stays fresh.
+  CHECK(support::eventually([&] { return !watch->status().unsure; }));
+  sim::hang("cudaEventQuery", 0);
+  CHECK(support::eventually([&] { return watch->status().unsure; }));
+  sim::release();
+  CHECK(support::eventually([&] { return !watch->status().unsure; }));
+  CHECK(watch->status().waiting);
+  two.peer_reduces();
 }
 
 TEST_CASE_METHOD(machine, "a stuck GPU does not make healthy work on another time out") {
