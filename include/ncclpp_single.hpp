@@ -4940,6 +4940,8 @@ NCCLPP_COLD NCCLPP_INLINE fault fault_of(const std::exception& caught,
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;
     made.code = cuda->code();
+    // A group or a graph can span GPUs.
+    made.context.device = cuda->device().value_or(context.device);
   } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
     made.kind = fault_kind::nccl;
     made.code = nccl->code();
@@ -5059,7 +5061,7 @@ inline constexpr milliseconds handler_limit{2000};
 struct failure {
   fault cause;
   bool cancelled = false;             ///< Its owner was unwound; the program has its exception.
-  bool inherited = false;             ///< It followed from that of another communicator.
+  bool second_hand = false;           ///< It says nothing of this communicator's ranks.
   latch handled;                      ///< The failure handler has returned, or had its time.
   std::atomic<bool> thrown{false};    ///< The program has been told.
   std::atomic<bool> orphaned{false};  ///< The communicator is gone.
@@ -6476,6 +6478,12 @@ struct connection {
     return info_of(lazily(fence_stream_, context));
   }
 
+  /// A stream that follows graphs launched on another GPU. Not the fence stream, because it shares
+  /// the failures of the streams that it has followed.
+  [[nodiscard]] stream_info replay_stream(const error_context& context) {
+    return info_of(lazily(replay_stream_, context));
+  }
+
   /// NCCL runs a communicator's launches in order, whatever their streams. So this transfer to
   /// itself ends after all of them, and touches no stream that the program may have destroyed.
   [[nodiscard]] ncclResult_t enqueue_fence() const noexcept {
@@ -6510,6 +6518,7 @@ struct connection {
   /// May wait for the whole GPU. Any GPU may be current.
   void free_helpers() noexcept {
     fence_stream_.reset();
+    replay_stream_.reset();
     bridge_stream_.reset();
     if (scratch_ == nullptr || std::exchange(scratch_freed_, true)) return;
     release_on(api, device, [this] { return api.cudaFree(scratch_); });
@@ -6532,6 +6541,7 @@ struct connection {
   char* scratch_ = nullptr;
   bool scratch_freed_ = false;
   std::shared_ptr<owned_stream> fence_stream_;
+  std::shared_ptr<owned_stream> replay_stream_;
   std::shared_ptr<owned_stream> bridge_stream_;
 };
 
@@ -7637,6 +7647,7 @@ class monitor final : public channel_member,
   NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
+    failure_->second_hand = is_second_hand(why, inherited);
     if (why.context.rank != link.rank || why.context.device != link.device) {
       why.context = current_context();
     }
@@ -7644,7 +7655,6 @@ class monitor final : public channel_member,
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
-    failure_->inherited = inherited;
     try {
       calls.freeze(failure_, everything);
     } catch (const std::bad_alloc&) {
@@ -7691,7 +7701,7 @@ class monitor final : public channel_member,
     return (device < 0 || device == link.device) && !flags_raised.is_open() && calls.busy();
   }
 
-  // Defined in watched_call.hpp.
+  // Defined in replay.hpp.
   void replay(const stream_ref& stream, call_site where,
               const std::function<void()>& launch) override;
 
@@ -7726,6 +7736,14 @@ class monitor final : public channel_member,
   std::vector<std::shared_ptr<owned_stream>> wait_streams;
 
  private:
+  /// Another communicator's trouble with its ranks is no complaint about these, and an error on
+  /// another GPU is no fault of this rank.
+  [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
+    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+                       why.kind == fault_kind::cuda;
+    return local ? why.context.device >= 0 && why.context.device != link.device : inherited;
+  }
+
   const std::shared_ptr<connection> link_owner_;
   const options settings_;
   const std::shared_ptr<peer_channel> channel_;
@@ -7745,9 +7763,9 @@ class first_cause {
  public:
   void consider(const monitor& m) noexcept {
     if (!m.failed()) return;
-    const auto second_hand = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
+    const auto hearsay = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
     failure* other = &m.cause();
-    if (best_ == nullptr || (second_hand(*best_) && !second_hand(*other))) std::swap(best_, other);
+    if (best_ == nullptr || (hearsay(*best_) && !hearsay(*other))) std::swap(best_, other);
     if (other != nullptr && told_) other->thrown = true;
   }
 
@@ -7781,8 +7799,8 @@ NCCLPP_END_NAMESPACE
 /// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
 
 #include <algorithm>
-#include <exception>
-#include <functional>
+#include <memory>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7959,38 +7977,75 @@ NCCLPP_COLD inline void settle(monitor& m, ncclResult_t result, const char* call
   m.report(communicator_fault(m.link, result, call, context));
 }
 
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/replay.hpp ----
+
+/// \file
+/// Puts the launch of a graph under the deadline of a communicator that it captured.
+///
+/// A graph can span GPUs, but an event is recorded on its own. So a communicator that is
+/// *elsewhere*, on another GPU than the launching stream, marks a stand-in that follows that
+/// stream.
+
+#include <exception>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline void refuse_capture(const cuda_table& cuda, const stream_info& on, error_context context) {
+  context.device = on.device;
+  if (!is_capturing(cuda, on.handle, context)) return;
+  refuse(context, "a graph cannot be launched on a stream that is being captured");
+}
+
+/// All that can refuse the launch. Sets the stream of `call` to the one that gets the mark.
+inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on,
+                           const error_context& context) {
+  const bool elsewhere = on.device != m.link.device;
+  if (elsewhere) {
+    // A fault that shows here is the other GPU's.
+    refuse_capture(m.link.api, on, context);
+    if (const auto found = failures().find(on.identify()); stops_other_calls(found)) found->raise();
+  }
+  fail_on_device_fault(m, context, [&] {
+    if (!elsewhere) refuse_capture(m.link.api, on, context);
+    const device_scope scope{m.link.api, m.link.device, context};
+    call.stream = elsewhere ? m.link.replay_stream(context) : on;
+    m.call_streams.clear();
+    add_stream(m, call.stream, context);
+    admit(m, {&call, 1}, context);
+  });
+}
+
 inline void monitor::replay(const stream_ref& stream, call_site where,
                             const std::function<void()>& launch) {
   const error_context context = link.context("graph::launch", where);
   enter(*this, context);
   const entered inside{*this};
+  const stream_info& on = access::state(stream);
+  const bool elsewhere = on.device != link.device;
   pending_call call = call_without_data(call_kind::graph_launch, where);
-  call.stream = access::state(stream);
-  // A graph can span GPUs, but an event is recorded on its own. There the fence stream follows it.
-  const bool elsewhere = call.stream.device != link.device;
-  fail_on_device_fault(*this, context, [&] {
-    if (is_capturing(*this, call.stream.handle, link.runtime_calls(), context)) {
-      refuse(context, "a graph cannot be launched on a stream that is being captured");
-    }
-    const device_scope scope{link.api, link.device, context};
-    if (elsewhere) call.stream = link.fence_stream(context);
-    call_streams.clear();
-    add_stream(*this, call.stream, context);
-    admit(*this, {&call, 1}, context);
-  });
-  begin(*this, {&call, 1}, /*captured=*/false);
-  tell_peers(*this, {&call, 1});
+  prepare_replay(*this, call, on, context);
+
   std::exception_ptr refusal;
   try {
-    if (!failed()) launch();
-  } catch (const cuda_error& caught) {
-    fail(fault_of(caught, context));
-  } catch (...) {
-    // Another communicator in the graph refused, which leaves this one as it was.
-    refusal = std::current_exception();
-  }
-  try {
-    if (elsewhere && !refusal) access::construct<stream_ref>(call.stream).wait_for(stream, where);
+    begin(*this, {&call, 1}, /*captured=*/false);
+    // What spoils the stand-in must spoil the stream that really carries the work.
+    if (elsewhere) failures().note_dependency(on.identify(), call.stream.id, clock::now());
+    tell_peers(*this, {&call, 1});
+    try {
+      if (!failed()) launch();
+    } catch (const cuda_error&) {
+      throw;
+    } catch (...) {
+      // Another communicator in the graph refused, which leaves this one as it was.
+      refusal = std::current_exception();
+    }
+    // Even after a refusal, which may have come once the graph was launched.
+    if (elsewhere) access::construct<stream_ref>(call.stream).wait_for(stream, where);
     const device_scope scope{link.api, link.device, context};
     finish(*this, link.runtime_calls(), context);
   } catch (const std::exception& caught) {
@@ -8417,13 +8472,9 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
-/// What the other ranks are told. Another communicator's trouble with its ranks is no complaint
-/// about these, and no fault of this one.
+/// What the other ranks are told.
 inline fault news_of(const failure& own) {
-  const fault_kind kind = own.cause.kind;
-  const bool local =
-      kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
-  return own.inherited && !local ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+  return own.second_hand ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
 }
 
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
@@ -9202,6 +9253,10 @@ struct child_slot {
   child_slot& operator=(const child_slot&) = delete;
   ~child_slot() {
     if (handle == nullptr) return;
+    // Its abort will release the parent's kernels too.
+    if (shares_flags) {
+      parent->fail({fault_kind::aborted, "a child with the same abort flags could not be set up"});
+    }
     const auto done = std::make_shared<latch>();
     const auto abort = [of = parent, orphan = handle, done] {
       // After a failed split the parent still points to the child's flags, which its abort raises.
@@ -11723,6 +11778,22 @@ class docket {
     return peers;
   }
 
+  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
+  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
+    std::map<int, std::vector<int>> peers;
+    for (const auto& [which, each] : lanes_) {
+      if (!which.is_pair()) continue;
+      for (const int rank : {which.from, which.to}) {
+        const int peer = rank == which.from ? which.to : which.from;
+        const sample* const own = seats[rank].group_end(which);
+        const sample* const theirs = seats[peer].group_end(which);
+        const sample& due = own != nullptr ? *own : each.tip_of(rank);
+        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
+      }
+    }
+    return peers;
+  }
+
  private:
   template <class Action>
   std::vector<finding> advance(Action action) {
@@ -11839,14 +11910,15 @@ inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) 
   return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
 }
 
-/// `rank` has failed on its own, or as the victim of a loss elsewhere.
-inline fault failure_verdict(const seating& seats, int rank) {
+/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
+/// that is gone may yet turn out to have left in good order.
+inline fault failure_verdict(const seating& seats, int rank, bool settling) {
   const fault& cause = *seats[rank].state.failure;
   const std::string who = capitalized(introduce(seats, rank));
   const std::string why = as_sentence(printable(cause.message, 2048));
   if (cause.kind == fault_kind::peer_lost) {
     const std::vector<int> lost = seats.where(&seat::lost);
-    if (!lost.empty()) return crash_verdict(seats, lost);
+    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
     return verdict_on(fault_kind::peer_lost,
                       text(who, " failed along with another communicator: ", why), {});
   }
@@ -11986,6 +12058,8 @@ class holdup {
     std::map<int, std::vector<int>> unmatched;
     std::set<int> unanswered;  ///< Ranks that missed the roll call.
     clock::time_point now;
+    /// For each rank, the peers that have matched them behind a call that has not finished.
+    std::map<int, std::vector<int>> queued = {};
   };
 
   holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
@@ -12032,7 +12106,7 @@ class holdup {
 
  private:
   // Why one rank waits for another.
-  enum class debt : std::uint8_t { collective, transfer, launch, presence };
+  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
   struct claim {
     int creditor;
     debt what;
@@ -12048,11 +12122,14 @@ class holdup {
   void trace() {
     std::vector<int> queue{origin_};
     std::vector<int> roots;
+    bool dead_end = false;  // A rank that has done its part, and waits for no other.
     for (std::size_t i = 0; i < queue.size(); ++i) {
       const int rank = queue[i];
       const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      if (follow && blocked(rank, queue)) {
+      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
         if (rank != origin_) links_.push_back(rank);
+      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
+        dead_end = true;
       } else if (rank != origin_) {
         roots.push_back(rank);
       }
@@ -12068,7 +12145,7 @@ class holdup {
         roots.push_back(rank);
       }
     }
-    deadlock_ = roots.empty() && queue.size() > 1;
+    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
     blame(deadlock_ ? odd_ones_out(queue) : roots);
   }
 
@@ -12116,6 +12193,29 @@ class holdup {
       }
     }
     return queue.size() > 1;
+  }
+
+  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
+  bool queued_up(int rank, std::vector<int>& queue) {
+    const call_note* const call = waiting(rank);
+    if (call == nullptr) return false;
+    bool found = false;
+    const auto follow = [&](int other) {
+      if (unresponsive(other) || waiting(other) == nullptr) return;
+      found = true;
+      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
+        queue.push_back(other);
+      }
+    };
+    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
+      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
+    }
+    const auto peers = known_.queued.find(rank);
+    if (is_transfer(call->kind) && peers != known_.queued.end() &&
+        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
+      follow(call->peer);
+    }
+    return found;
   }
 
   // In a deadlock: those that are not in the collective that most are in. All, if there is none.
@@ -12204,7 +12304,7 @@ class holdup {
 
   std::string omission_of(int rank) const {
     const auto found = claims_.find(rank);
-    if (found == claims_.end()) return " is held up.";
+    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
     const auto [creditor, what] = found->second;
     const call_note* const call = waiting(creditor);
     if (what == debt::launch) return " never launched it.";
@@ -12495,7 +12595,7 @@ class referee {
 
   void judge(directives& out, clock::time_point now, bool settling) {
     if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
-      return rule(failure_verdict(seats_, first_failure_));
+      return rule(failure_verdict(seats_, first_failure_, settling));
     }
     if (!hearing_ || hearing_->plaintiff < 0) {
       for (int rank = 0; rank < seats_.size(); ++rank) {
@@ -12545,7 +12645,7 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(seats_), unanswered(), now};
+    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
   }
 
   void close_hearing(directives& out, clock::time_point now) {
@@ -16770,8 +16870,10 @@ class coordinator {
 
   void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
                clock::time_point now) {
-    const directives orders = in.judge.step(now, settling_ || now < doubts_until_);
     const seating& seats = in.judge.seats();
+    const bool in_doubt =
+        now < doubts_until_ && seats.any([](const seat& s) { return s.gone() && s.silent(); });
+    const directives orders = in.judge.step(now, settling_ || in_doubt);
     busy_ = busy_ || in.judge.busy();
     for (const auto& [rank, order] : orders) {
       mail.emplace_back(in.node_of(rank), make_packet(side_frame::directive,

@@ -93,6 +93,49 @@ TEST_CASE("a rank is not accused of calls that others enqueued behind the one th
   CHECK_THAT(trial.verdict(timeout, {}).message, ContainsSubstring("transport or the hardware"));
 }
 
+TEST_CASE("a matching call that is enqueued behind another wait is followed to its cause") {
+  mock_trial trial{4};
+  trial[1].hangs_in(recv_from(0)).calls(send_to(2));
+  trial[2].hangs_in(recv_from(1)).calls(send_to(3));
+  trial[3].hangs_in(recv_from(2));
+  trial.all(all_reduce(), {0});
+  trial[GENERATE(1, 2, 3)].complains();
+  trial.pass();
+  trial.verdict(timeout, {0});
+}
+
+TEST_CASE("ranks that each send before they receive are waiting for each other") {
+  mock_trial trial{2};
+  trial[0].hangs_in(send_to(1)).calls(recv_from(1));
+  trial[1].hangs_in(send_to(0)).calls(recv_from(0));
+  trial[0].complains();
+  trial.pass();
+  CHECK_THAT(trial.verdict(timeout, {0, 1}).message, ContainsSubstring("waiting for each other"));
+}
+
+TEST_CASE("a failure from elsewhere calls no rank lost whose will may be on its way") {
+  mock_trial trial{3};
+  trial.all(all_reduce());
+  trial.pass();
+  trial.settling = GENERATE(true, false);
+  trial[2].who.gone = true;
+  const detail::fault news{detail::fault_kind::peer_lost, "Another communicator timed out."};
+  trial[0].own.amend([&](detail::stance& s) { s.failure = std::make_shared<detail::fault>(news); });
+  trial.pass();
+  REQUIRE(trial.judge().verdict() != nullptr);
+  CHECK(trial.judge().verdict()->suspects == (trial.settling ? ranks{} : ranks{2}));
+}
+
+TEST_CASE("a pipeline behind a transfer that both ends made accuses nobody") {
+  mock_trial trial{3};
+  trial[0].hangs_in(send_to(1));
+  trial[1].hangs_in(recv_from(0)).calls(send_to(2));
+  trial[2].hangs_in(recv_from(1));
+  trial[GENERATE(0, 1, 2)].complains();
+  trial.pass();
+  trial.verdict(timeout, {});
+}
+
 TEST_CASE("later calls count where a rank cannot see which of its calls have finished") {
   mock_trial trial{3};
   trial.all_hang_in(all_reduce(), {0});

@@ -130,6 +130,7 @@ class mock_trial {
     return judge_->verdict() ? judge_->verdict()->message : "";
   }
 
+  bool settling = false;  ///< As after a change of coordinator.
   int rounds = 0;
   std::size_t questions = 0;
   std::vector<std::string> statements;  ///< Every one so far, encoded.
@@ -162,7 +163,7 @@ class mock_trial {
         judge_->hear(rank, carried(rank, *said, statements), now_);
       }
     }
-    const detail::directives orders = judge_->step(now_);
+    const detail::directives orders = judge_->step(now_, settling);
     for (const auto& [rank, order] : orders) {
       questions += order.questions.size();
       mail_[rank].push_back(carried(rank, order, directives));

@@ -74,6 +74,20 @@ TEST_CASE("the coordinator's role passes on as ranks finish, and what they did i
   CHECK(verdict.suspects.size() == early.size());
 }
 
+TEST_CASE("doubts about a silent rank hold up no communicator that it is not in") {
+  socket_job job{4, {2, 3}};
+  end_of_channel first{job[0].channel->child(1, 0, 2, {})};
+  end_of_channel second{job[1].channel->child(1, 1, 2, {})};
+  std::this_thread::sleep_for(1s);  // Both count as silent by then.
+  job.kill_frozen(2);
+  std::this_thread::sleep_for(300ms);
+  first.calls(all_reduce(8));
+  second.calls(all_reduce(9));
+  first.channel->leave();
+  second.channel->leave();
+  CHECK(second.member->failed());
+}
+
 TEST_CASE("many ranks that finish at once accuse nobody") {
   for (int round = 0; round < 3; ++round) {
     socket_job job{24};

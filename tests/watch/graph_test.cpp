@@ -106,6 +106,105 @@ TEST_CASE_METHOD(machine, "a failed graph that spans GPUs spoils its outputs on 
   }
 }
 
+TEST_CASE_METHOD(machine, "a communicator on other GPUs spoils the graph that holds its calls") {
+  whole_team second{{0, 1}};
+  whole_team first{{2, 3}};
+  const nc::stream stream{nc::device{0}};
+  const auto sum_behind_stream = [&](whole_team& all) {
+    for (const auto& comm : all.team) comm.stream().wait_for(stream);
+    all.on_each([](auto& comm, auto& data) { comm.all_reduce(data, nc::sum); });
+    for (const auto& comm : all.team) stream.wait_for(comm.stream());
+  };
+  const nc::graph step = nc::capture(stream, [&] {
+    sum_behind_stream(first);
+    REQUIRE(cudaMemcpyAsync(second.x[0].data(), first.x[0].data(), 8 * sizeof(float),
+                            cudaMemcpyDefault, stream.native()) == cudaSuccess);
+    sum_behind_stream(second);
+  });
+  sim::stall_collectives(3);
+  step.launch(stream);
+  check_times_out(brief, [&] { first.team.wait(brief); });
+  CHECK_THROWS_AS(stream.synchronize(), nc::comm_error);
+  CHECK_THROWS_AS(second.team.wait(), nc::comm_error);
+  CHECK_THROWS_AS(second.x[1].to_host(second.team[1].stream()), nc::comm_error);
+}
+
+TEST_CASE_METHOD(machine, "a launch behind failed work is refused from any GPU") {
+  two_ranks broken;
+  const nc::communicator elsewhere = lone_rank(2);
+  nc::device_buffer<float> data{nc::device{2}, floats(8, 1.0F)};
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = nc::capture(stream, [&] {
+    elsewhere.stream().wait_for(stream);
+    elsewhere.all_reduce(data, nc::sum);
+    stream.wait_for(elsewhere.stream());
+  });
+  broken.comm.all_reduce(broken.x, nc::max, stream);
+  broken.comm.abort();
+  CHECK_THROWS_AS(step.launch(stream), nc::aborted_error);
+  CHECK(sim::calls("cudaGraphLaunch") == 0);
+  CHECK_FALSE(elsewhere.failed());
+}
+
+TEST_CASE_METHOD(machine, "a failure in mid-launch reaches the graph's other communicators") {
+  two_ranks first;
+  two_ranks second;
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = nc::capture(stream, [&] {
+    for (two_ranks* each : {&first, &second}) {
+      each->peer.stream().wait_for(stream);
+      each->peer_reduces();
+      stream.wait_for(each->peer.stream());
+    }
+  });
+  sim::hang("cudaGraphLaunch");
+  auto launching = in_background([&] { step.launch(stream); });
+  REQUIRE(sim::wait_until_blocked("cudaGraphLaunch"));
+  const bool first_fails = GENERATE(true, false);
+  (first_fails ? first : second).peer.abort();
+  sim::release();
+  CHECK(launching.get().type == "aborted_error");
+  CHECK_THROWS_AS((first_fails ? second : first).peer.wait(1s), nc::aborted_error);
+}
+
+TEST_CASE_METHOD(machine, "a launch blames no rank for the fault of another GPU in its graph") {
+  whole_team teams[] = {whole_team{{0, 1}}, whole_team{{2, 3}}};
+  const nc::stream stream{nc::device{GENERATE(0, 2)}};
+  const nc::graph step = nc::capture(stream, [&] {
+    for (whole_team& each : teams) {
+      each.team[0].stream().wait_for(stream);
+      each.team[0].all_reduce(each.x[0], nc::sum);
+      stream.wait_for(each.team[0].stream());
+    }
+  });
+  const int faulty = GENERATE(0, 1);
+  sim::inject_device_fault(2 * faulty);
+  CHECK_THROWS_AS(step.launch(stream), nc::device_fault_error);
+  REQUIRE(support::eventually([&] { return teams[faulty].team[1].failed(); }));
+  CHECK(suspects_of(teams[faulty].team[1]) == std::vector{0});
+  std::this_thread::sleep_for(brief);
+  CHECK(suspects_of(teams[1 - faulty].team[1]).empty());
+}
+
+TEST_CASE_METHOD(machine, "a finished launch from another GPU does not fail a later close") {
+  nc::communicator elsewhere = lone_rank(2);
+  nc::device_buffer<float> data{nc::device{2}, floats(8, 1.0F)};
+  two_ranks broken;
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = nc::capture(stream, [&] {
+    elsewhere.stream().wait_for(stream);
+    elsewhere.all_reduce(data, nc::sum);
+    stream.wait_for(elsewhere.stream());
+  });
+  step.launch(stream);
+  elsewhere.wait();
+  elsewhere.all_reduce(data, nc::sum);
+  (void)broken.comm.native();  // So its failure spoils all that its streams ever held.
+  broken.comm.all_reduce(broken.x, nc::max, stream);
+  broken.comm.abort();
+  CHECK_NOTHROW(elsewhere.close());
+}
+
 TEST_CASE_METHOD(machine, "a launch into a capture is refused, and harms nothing") {
   whole_team both{{0, 1}};
   const nc::graph step = capture_team_sum(both);

@@ -29,6 +29,17 @@ inline bool abort_has_two_phases() {
   return ncclGetVersion(&version) == ncclSuccess && version >= 22200;
 }
 
+/// Whom the communicator's failure accuses. Nobody, if it has not failed.
+inline std::vector<int> suspects_of(const nc::communicator& comm) {
+  try {
+    comm.check();
+  } catch (const nc::comm_error& told) {
+    UNSCOPED_INFO(told.what());
+    return told.suspects();
+  }
+  return {};
+}
+
 /// The names of the library's threads.
 inline std::vector<std::string> library_threads() {
   std::vector<std::string> found;

@@ -203,6 +203,45 @@ TEST_CASE_METHOD(machine, "a timeout accuses no rank of the communicator behind 
   }
 }
 
+TEST_CASE_METHOD(machine, "a member is not accused of the error of one that it was grouped with") {
+  whole_team all{{0, 1, 2}};
+  sim::fail("ncclRecv", ncclInvalidArgument);
+  const auto transfer = [&] {
+    all.team[0].send(all.x[0], 1);
+    all.team[1].recv(all.x[1], 0);
+  };
+  CHECK_THROWS_AS(nc::group(transfer), nc::nccl_error);
+  REQUIRE(support::eventually([&] { return all.team[2].failed(); }));
+  CHECK(suspects_of(all.team[2]) != std::vector{0});
+}
+
+TEST_CASE_METHOD(machine, "a fault of another GPU accuses no rank of the communicator behind it") {
+  whole_team first{{0, 1}};
+  whole_team second{{2, 3}};
+  first.team[0].all_reduce(first.x[0], nc::sum);
+  second.team[0].stream().wait_for(first.team[0].stream());
+  second.team[0].all_reduce(second.x[0], nc::sum);
+  sim::inject_device_fault(0);
+  REQUIRE(support::eventually([&] { return second.team[1].failed(); }));
+  CHECK(suspects_of(second.team[1]).empty());
+}
+
+TEST_CASE_METHOD(machine, "a child that nobody takes raises no flags behind its parent's back") {
+  nc::options sharing = patient();
+  sharing.split_share = true;
+  two_ranks two{sharing};
+  sim::fail("ncclCommCount", ncclSystemError);
+  auto other = in_background([&] { (void)two.peer.split(0); });
+  const ending own = ending_of([&] { (void)two.comm.split(0); });
+  REQUIRE((own.type == "success") != (other.get().type == "success"));
+  const bool first = own.type != "success";
+  const ending alone = ending_of([&] {
+    first ? two.reduce_alone() : two.peer_reduces();
+    (first ? two.comm : two.peer).wait(1s);
+  });
+  CHECK(alone.type == "aborted_error");
+}
+
 TEST_CASE_METHOD(machine, "a child is not born with abort flags that its parent has raised") {
   nc::options sharing = patient();
   sharing.split_share = true;

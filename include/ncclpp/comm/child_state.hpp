@@ -28,6 +28,10 @@ struct child_slot {
   child_slot& operator=(const child_slot&) = delete;
   ~child_slot() {
     if (handle == nullptr) return;
+    // Its abort will release the parent's kernels too.
+    if (shares_flags) {
+      parent->fail({fault_kind::aborted, "a child with the same abort flags could not be set up"});
+    }
     const auto done = std::make_shared<latch>();
     const auto abort = [of = parent, orphan = handle, done] {
       // After a failed split the parent still points to the child's flags, which its abort raises.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ncclpp/comm/shared_state.hpp>
+#include <ncclpp/watch/replay.hpp>
 #include <ncclpp/watch/wait.hpp>
 
 #include <atomic>

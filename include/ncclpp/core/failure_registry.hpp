@@ -28,7 +28,7 @@ inline constexpr milliseconds handler_limit{2000};
 struct failure {
   fault cause;
   bool cancelled = false;             ///< Its owner was unwound; the program has its exception.
-  bool inherited = false;             ///< It followed from that of another communicator.
+  bool second_hand = false;           ///< It says nothing of this communicator's ranks.
   latch handled;                      ///< The failure handler has returned, or had its time.
   std::atomic<bool> thrown{false};    ///< The program has been told.
   std::atomic<bool> orphaned{false};  ///< The communicator is gone.

@@ -35,6 +35,8 @@ NCCLPP_COLD NCCLPP_INLINE fault fault_of(const std::exception& caught,
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;
     made.code = cuda->code();
+    // A group or a graph can span GPUs.
+    made.context.device = cuda->device().value_or(context.device);
   } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
     made.kind = fault_kind::nccl;
     made.code = nccl->code();

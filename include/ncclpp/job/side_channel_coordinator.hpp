@@ -208,8 +208,10 @@ class coordinator {
 
   void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
                clock::time_point now) {
-    const directives orders = in.judge.step(now, settling_ || now < doubts_until_);
     const seating& seats = in.judge.seats();
+    const bool in_doubt =
+        now < doubts_until_ && seats.any([](const seat& s) { return s.gone() && s.silent(); });
+    const directives orders = in.judge.step(now, settling_ || in_doubt);
     busy_ = busy_ || in.judge.busy();
     for (const auto& [rank, order] : orders) {
       mail.emplace_back(in.node_of(rank), make_packet(side_frame::directive,

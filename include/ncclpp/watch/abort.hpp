@@ -55,13 +55,9 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
-/// What the other ranks are told. Another communicator's trouble with its ranks is no complaint
-/// about these, and no fault of this one.
+/// What the other ranks are told.
 inline fault news_of(const failure& own) {
-  const fault_kind kind = own.cause.kind;
-  const bool local =
-      kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
-  return own.inherited && !local ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+  return own.second_hand ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
 }
 
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be

@@ -97,6 +97,12 @@ struct connection {
     return info_of(lazily(fence_stream_, context));
   }
 
+  /// A stream that follows graphs launched on another GPU. Not the fence stream, because it shares
+  /// the failures of the streams that it has followed.
+  [[nodiscard]] stream_info replay_stream(const error_context& context) {
+    return info_of(lazily(replay_stream_, context));
+  }
+
   /// NCCL runs a communicator's launches in order, whatever their streams. So this transfer to
   /// itself ends after all of them, and touches no stream that the program may have destroyed.
   [[nodiscard]] ncclResult_t enqueue_fence() const noexcept {
@@ -131,6 +137,7 @@ struct connection {
   /// May wait for the whole GPU. Any GPU may be current.
   void free_helpers() noexcept {
     fence_stream_.reset();
+    replay_stream_.reset();
     bridge_stream_.reset();
     if (scratch_ == nullptr || std::exchange(scratch_freed_, true)) return;
     release_on(api, device, [this] { return api.cudaFree(scratch_); });
@@ -153,6 +160,7 @@ struct connection {
   char* scratch_ = nullptr;
   bool scratch_freed_ = false;
   std::shared_ptr<owned_stream> fence_stream_;
+  std::shared_ptr<owned_stream> replay_stream_;
   std::shared_ptr<owned_stream> bridge_stream_;
 };
 

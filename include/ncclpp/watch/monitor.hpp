@@ -153,6 +153,7 @@ class monitor final : public channel_member,
   NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
+    failure_->second_hand = is_second_hand(why, inherited);
     if (why.context.rank != link.rank || why.context.device != link.device) {
       why.context = current_context();
     }
@@ -160,7 +161,6 @@ class monitor final : public channel_member,
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
-    failure_->inherited = inherited;
     try {
       calls.freeze(failure_, everything);
     } catch (const std::bad_alloc&) {
@@ -207,7 +207,7 @@ class monitor final : public channel_member,
     return (device < 0 || device == link.device) && !flags_raised.is_open() && calls.busy();
   }
 
-  // Defined in watched_call.hpp.
+  // Defined in replay.hpp.
   void replay(const stream_ref& stream, call_site where,
               const std::function<void()>& launch) override;
 
@@ -242,6 +242,14 @@ class monitor final : public channel_member,
   std::vector<std::shared_ptr<owned_stream>> wait_streams;
 
  private:
+  /// Another communicator's trouble with its ranks is no complaint about these, and an error on
+  /// another GPU is no fault of this rank.
+  [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
+    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+                       why.kind == fault_kind::cuda;
+    return local ? why.context.device >= 0 && why.context.device != link.device : inherited;
+  }
+
   const std::shared_ptr<connection> link_owner_;
   const options settings_;
   const std::shared_ptr<peer_channel> channel_;
@@ -261,9 +269,9 @@ class first_cause {
  public:
   void consider(const monitor& m) noexcept {
     if (!m.failed()) return;
-    const auto second_hand = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
+    const auto hearsay = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
     failure* other = &m.cause();
-    if (best_ == nullptr || (second_hand(*best_) && !second_hand(*other))) std::swap(best_, other);
+    if (best_ == nullptr || (hearsay(*best_) && !hearsay(*other))) std::swap(best_, other);
     if (other != nullptr && told_) other->thrown = true;
   }
 

@@ -7,8 +7,8 @@
 #include <ncclpp/watch/monitor.hpp>
 
 #include <algorithm>
-#include <exception>
-#include <functional>
+#include <memory>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -183,47 +183,6 @@ NCCLPP_COLD inline void settle(monitor& m, ncclResult_t result, const char* call
   if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
   if (result == ncclSuccess || m.failed()) return;
   m.report(communicator_fault(m.link, result, call, context));
-}
-
-inline void monitor::replay(const stream_ref& stream, call_site where,
-                            const std::function<void()>& launch) {
-  const error_context context = link.context("graph::launch", where);
-  enter(*this, context);
-  const entered inside{*this};
-  pending_call call = call_without_data(call_kind::graph_launch, where);
-  call.stream = access::state(stream);
-  // A graph can span GPUs, but an event is recorded on its own. There the fence stream follows it.
-  const bool elsewhere = call.stream.device != link.device;
-  fail_on_device_fault(*this, context, [&] {
-    if (is_capturing(*this, call.stream.handle, link.runtime_calls(), context)) {
-      refuse(context, "a graph cannot be launched on a stream that is being captured");
-    }
-    const device_scope scope{link.api, link.device, context};
-    if (elsewhere) call.stream = link.fence_stream(context);
-    call_streams.clear();
-    add_stream(*this, call.stream, context);
-    admit(*this, {&call, 1}, context);
-  });
-  begin(*this, {&call, 1}, /*captured=*/false);
-  tell_peers(*this, {&call, 1});
-  std::exception_ptr refusal;
-  try {
-    if (!failed()) launch();
-  } catch (const cuda_error& caught) {
-    fail(fault_of(caught, context));
-  } catch (...) {
-    // Another communicator in the graph refused, which leaves this one as it was.
-    refusal = std::current_exception();
-  }
-  try {
-    if (elsewhere && !refusal) access::construct<stream_ref>(call.stream).wait_for(stream, where);
-    const device_scope scope{link.api, link.device, context};
-    finish(*this, link.runtime_calls(), context);
-  } catch (const std::exception& caught) {
-    fail(fault_of(caught, context));
-  }
-  if (refusal) std::rethrow_exception(refusal);
-  throw_if_failed();
 }
 
 }  // namespace detail

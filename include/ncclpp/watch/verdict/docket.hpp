@@ -85,6 +85,22 @@ class docket {
     return peers;
   }
 
+  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
+  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
+    std::map<int, std::vector<int>> peers;
+    for (const auto& [which, each] : lanes_) {
+      if (!which.is_pair()) continue;
+      for (const int rank : {which.from, which.to}) {
+        const int peer = rank == which.from ? which.to : which.from;
+        const sample* const own = seats[rank].group_end(which);
+        const sample* const theirs = seats[peer].group_end(which);
+        const sample& due = own != nullptr ? *own : each.tip_of(rank);
+        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
+      }
+    }
+    return peers;
+  }
+
  private:
   template <class Action>
   std::vector<finding> advance(Action action) {

@@ -23,6 +23,8 @@ class holdup {
     std::map<int, std::vector<int>> unmatched;
     std::set<int> unanswered;  ///< Ranks that missed the roll call.
     clock::time_point now;
+    /// For each rank, the peers that have matched them behind a call that has not finished.
+    std::map<int, std::vector<int>> queued = {};
   };
 
   holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
@@ -69,7 +71,7 @@ class holdup {
 
  private:
   // Why one rank waits for another.
-  enum class debt : std::uint8_t { collective, transfer, launch, presence };
+  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
   struct claim {
     int creditor;
     debt what;
@@ -85,11 +87,14 @@ class holdup {
   void trace() {
     std::vector<int> queue{origin_};
     std::vector<int> roots;
+    bool dead_end = false;  // A rank that has done its part, and waits for no other.
     for (std::size_t i = 0; i < queue.size(); ++i) {
       const int rank = queue[i];
       const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      if (follow && blocked(rank, queue)) {
+      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
         if (rank != origin_) links_.push_back(rank);
+      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
+        dead_end = true;
       } else if (rank != origin_) {
         roots.push_back(rank);
       }
@@ -105,7 +110,7 @@ class holdup {
         roots.push_back(rank);
       }
     }
-    deadlock_ = roots.empty() && queue.size() > 1;
+    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
     blame(deadlock_ ? odd_ones_out(queue) : roots);
   }
 
@@ -153,6 +158,29 @@ class holdup {
       }
     }
     return queue.size() > 1;
+  }
+
+  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
+  bool queued_up(int rank, std::vector<int>& queue) {
+    const call_note* const call = waiting(rank);
+    if (call == nullptr) return false;
+    bool found = false;
+    const auto follow = [&](int other) {
+      if (unresponsive(other) || waiting(other) == nullptr) return;
+      found = true;
+      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
+        queue.push_back(other);
+      }
+    };
+    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
+      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
+    }
+    const auto peers = known_.queued.find(rank);
+    if (is_transfer(call->kind) && peers != known_.queued.end() &&
+        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
+      follow(call->peer);
+    }
+    return found;
   }
 
   // In a deadlock: those that are not in the collective that most are in. All, if there is none.
@@ -241,7 +269,7 @@ class holdup {
 
   std::string omission_of(int rank) const {
     const auto found = claims_.find(rank);
-    if (found == claims_.end()) return " is held up.";
+    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
     const auto [creditor, what] = found->second;
     const call_note* const call = waiting(creditor);
     if (what == debt::launch) return " never launched it.";

@@ -171,7 +171,7 @@ class referee {
 
   void judge(directives& out, clock::time_point now, bool settling) {
     if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
-      return rule(failure_verdict(seats_, first_failure_));
+      return rule(failure_verdict(seats_, first_failure_, settling));
     }
     if (!hearing_ || hearing_->plaintiff < 0) {
       for (int rank = 0; rank < seats_.size(); ++rank) {
@@ -221,7 +221,7 @@ class referee {
   }
 
   holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(seats_), unanswered(), now};
+    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
   }
 
   void close_hearing(directives& out, clock::time_point now) {

@@ -94,14 +94,15 @@ inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) 
   return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
 }
 
-/// `rank` has failed on its own, or as the victim of a loss elsewhere.
-inline fault failure_verdict(const seating& seats, int rank) {
+/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
+/// that is gone may yet turn out to have left in good order.
+inline fault failure_verdict(const seating& seats, int rank, bool settling) {
   const fault& cause = *seats[rank].state.failure;
   const std::string who = capitalized(introduce(seats, rank));
   const std::string why = as_sentence(printable(cause.message, 2048));
   if (cause.kind == fault_kind::peer_lost) {
     const std::vector<int> lost = seats.where(&seat::lost);
-    if (!lost.empty()) return crash_verdict(seats, lost);
+    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
     return verdict_on(fault_kind::peer_lost,
                       text(who, " failed along with another communicator: ", why), {});
   }
