@@ -59,8 +59,8 @@ NCCLPP_COLD inline void require_fp8(const connection& link, reduction_kind reduc
 
 /// Checks one call's arguments, and then submits it. Every check only compares integers.
 ///
-/// No function that stays out of line gets a builder's address on the way to `submit`. So it lives
-/// in registers, and the call is written once, in the place where it is kept.
+/// On the way to `submit`, nothing that stays out of line gets the builder's address. So in a FLAT
+/// function it lives in registers, and the call is written once, in the place where it is kept.
 class call_builder {
  public:
   explicit call_builder(const call_request& request)
@@ -93,11 +93,11 @@ class call_builder {
   void reads(const memory_view& in) { uses(in, "input"); }
 
   /// Checks a buffer that this rank writes, and takes the element type from it.
-  void writes(const memory_view& out) { writes(out, out); }
+  void writes(const memory_view& out) { writes_from(out, out); }
 
   void reads_and_writes(const memory_view& in, const memory_view& out) {
     reads(in);
-    writes(out, in);
+    writes_from(in, out);
   }
 
   /// Checks that a buffer holds `shares` times `share` elements.
@@ -194,9 +194,9 @@ class call_builder {
     }
   }
 
-  void writes(const memory_view& out, const memory_view& from) {
+  void writes_from(const memory_view& in, const memory_view& out) {
     uses(out, "output");
-    if (!compatible(from, out)) check_compatible(from, out, context());
+    if (!compatible(in, out)) check_compatible(in, out, context());
   }
 
   void scales(const reduction& op) {
