@@ -6954,6 +6954,12 @@ class progress {
       on_host_ = span{static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
   }
 
+  /// Whether the calls in progress are also going onto a stream that gets no mark.
+  void set_issuing(const stream_info& stream, bool issuing) {
+    const std::lock_guard lock{mutex_};
+    if (!frozen_) lane_for(stream).issuing = issuing;
+  }
+
   /// The host has made them, and recorded an event behind them on each of their streams.
   ticket end(const std::vector<marked_stream>& streams) {
     const std::lock_guard lock{mutex_};
@@ -7648,9 +7654,10 @@ class monitor final : public channel_member,
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     failure_->second_hand = is_second_hand(why, inherited);
-    if (why.context.rank != link.rank || why.context.device != link.device) {
-      why.context = current_context();
-    }
+    const int origin = why.context.device;
+    if (why.context.rank != link.rank || origin != link.device) why.context = current_context();
+    // Whoever inherits it in turn must still see that it is another GPU's.
+    if (failure_->second_hand && is_local(why)) why.context.device = origin;
     // Calls that ncclpp cannot see may be on any of its streams.
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
@@ -7739,9 +7746,12 @@ class monitor final : public channel_member,
   /// Another communicator's trouble with its ranks is no complaint about these, and an error on
   /// another GPU is no fault of this rank.
   [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
-    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
-                       why.kind == fault_kind::cuda;
-    return local ? why.context.device >= 0 && why.context.device != link.device : inherited;
+    return is_local(why) ? why.context.device >= 0 && why.context.device != link.device : inherited;
+  }
+
+  static bool is_local(const fault& why) noexcept {
+    return why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+           why.kind == fault_kind::cuda;
   }
 
   const std::shared_ptr<connection> link_owner_;
@@ -8008,7 +8018,7 @@ inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on
   if (elsewhere) {
     // A fault that shows here is the other GPU's.
     refuse_capture(m.link.api, on, context);
-    if (const auto found = failures().find(on.identify()); stops_other_calls(found)) found->raise();
+    if (const auto found = failures().find(on.id); stops_other_calls(found)) found->raise();
   }
   fail_on_device_fault(m, context, [&] {
     if (!elsewhere) refuse_capture(m.link.api, on, context);
@@ -8020,21 +8030,29 @@ inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on
   });
 }
 
+/// What spoils the stand-in must spoil the stream that really carries the work. And the other way
+/// round, although the stand-in follows it only once the graph is launched.
+inline void share_failures(monitor& m, const stream_info& on, const stream_info& stand_in) {
+  failures().note_dependency(on.id, stand_in.id, clock::now());
+  m.calls.set_issuing(on, true);
+  if (const auto found = failures().find(on.id); stops_other_calls(found)) m.inherit(found->cause);
+}
+
 inline void monitor::replay(const stream_ref& stream, call_site where,
                             const std::function<void()>& launch) {
   const error_context context = link.context("graph::launch", where);
   enter(*this, context);
   const entered inside{*this};
-  const stream_info& on = access::state(stream);
+  stream_info on = access::state(stream);
   const bool elsewhere = on.device != link.device;
+  if (elsewhere) on.id = on.identify();
   pending_call call = call_without_data(call_kind::graph_launch, where);
   prepare_replay(*this, call, on, context);
 
   std::exception_ptr refusal;
   try {
     begin(*this, {&call, 1}, /*captured=*/false);
-    // What spoils the stand-in must spoil the stream that really carries the work.
-    if (elsewhere) failures().note_dependency(on.identify(), call.stream.id, clock::now());
+    if (elsewhere) share_failures(*this, on, call.stream);
     tell_peers(*this, {&call, 1});
     try {
       if (!failed()) launch();
@@ -8045,7 +8063,10 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
       refusal = std::current_exception();
     }
     // Even after a refusal, which may have come once the graph was launched.
-    if (elsewhere) access::construct<stream_ref>(call.stream).wait_for(stream, where);
+    if (elsewhere) {
+      access::construct<stream_ref>(call.stream).wait_for(stream, where);
+      calls.set_issuing(on, false);
+    }
     const device_scope scope{link.api, link.device, context};
     finish(*this, link.runtime_calls(), context);
   } catch (const std::exception& caught) {
@@ -8472,9 +8493,19 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
-/// What the other ranks are told.
-inline fault news_of(const failure& own) {
-  return own.second_hand ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+/// Tells the other ranks. The first news decides the verdict, so a teammate that knows the cause at
+/// first hand speaks before one that does not.
+inline void announce_failure(const monitor& m, const monitor_list& others) {
+  if (!m.channel()) return;
+  const failure& own = m.cause();
+  if (!own.second_hand) return m.channel()->announce(own.cause);
+  for (const auto& other : others) {
+    const bool teammate = m.kin.clique != 0 && other->kin.clique == m.kin.clique;
+    if (teammate && other->channel() && other->failed() && !other->cause().second_hand) {
+      other->channel()->announce(other->cause().cause);
+    }
+  }
+  m.channel()->announce({fault_kind::peer_lost, own.cause.message});
 }
 
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
@@ -8486,7 +8517,7 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
     other->inherit(m->cause().cause, m->cause().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
-  if (m->channel()) m->channel()->announce(news_of(m->cause()));
+  announce_failure(*m, others);
   sound_alarm(m);
   m->cause().handled.open();
   // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
@@ -10129,8 +10160,8 @@ NCCLPP_COLD inline void require_fp8(const connection& link, reduction_kind reduc
 
 /// Checks one call's arguments, and then submits it. Every check only compares integers.
 ///
-/// No function that stays out of line gets a builder's address on the way to `submit`. So it lives
-/// in registers, and the call is written once, in the place where it is kept.
+/// On the way to `submit`, nothing that stays out of line gets the builder's address. So in a FLAT
+/// function it lives in registers, and the call is written once, in the place where it is kept.
 class call_builder {
  public:
   explicit call_builder(const call_request& request)
@@ -10163,11 +10194,11 @@ class call_builder {
   void reads(const memory_view& in) { uses(in, "input"); }
 
   /// Checks a buffer that this rank writes, and takes the element type from it.
-  void writes(const memory_view& out) { writes(out, out); }
+  void writes(const memory_view& out) { writes_from(out, out); }
 
   void reads_and_writes(const memory_view& in, const memory_view& out) {
     reads(in);
-    writes(out, in);
+    writes_from(in, out);
   }
 
   /// Checks that a buffer holds `shares` times `share` elements.
@@ -10264,9 +10295,9 @@ class call_builder {
     }
   }
 
-  void writes(const memory_view& out, const memory_view& from) {
+  void writes_from(const memory_view& in, const memory_view& out) {
     uses(out, "output");
-    if (!compatible(from, out)) check_compatible(from, out, context());
+    if (!compatible(in, out)) check_compatible(in, out, context());
   }
 
   void scales(const reduction& op) {
@@ -12076,7 +12107,10 @@ class holdup {
   [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
     const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
     std::string out = headline(seen);
-    if (deadlock_) out += " The ranks are waiting for each other.";
+    if (deadlock_) {
+      out += text(" The ranks are waiting for each other",
+                  omitted_ ? "." : ", unless the program's own ncclGroupStart joins their calls.");
+    }
     std::vector<int> named = links_;
     named.resize((std::min)(named.size(), ranks_described));
     for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
@@ -12146,12 +12180,14 @@ class holdup {
       }
     }
     deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    blame(deadlock_ ? odd_ones_out(queue) : roots);
+    // Calls in a group that ncclpp cannot see look queued too, so that alone accuses nobody.
+    blame(deadlock_ && omitted_ ? odd_ones_out(queue) : roots);
   }
 
   // Whether `rank` waits for another, each of which joins the queue once.
   bool blocked(int rank, std::vector<int>& queue) {
     const auto owes = [&](int debtor, debt what) {
+      omitted_ = true;
       if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
         queue.push_back(debtor);
       }
@@ -12342,6 +12378,7 @@ class holdup {
   std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
   bool needs_all_ = false;
   bool deadlock_ = false;
+  bool omitted_ = false;         // Some rank has not made a call that another waits for.
   std::map<int, claim> claims_;  // By debtor.
   std::vector<int> culprits_;
   std::vector<int> links_;  // Ranks that hold others up because they are held up.

@@ -110,7 +110,7 @@ TEST_CASE("ranks that each send before they receive are waiting for each other")
   trial[1].hangs_in(send_to(0)).calls(recv_from(0));
   trial[0].complains();
   trial.pass();
-  CHECK_THAT(trial.verdict(timeout, {0, 1}).message, ContainsSubstring("waiting for each other"));
+  CHECK_THAT(trial.verdict(timeout, {}).message, ContainsSubstring("waiting for each other"));
 }
 
 TEST_CASE("a failure from elsewhere calls no rank lost whose will may be on its way") {

@@ -167,6 +167,26 @@ TEST_CASE_METHOD(machine, "a failure in mid-launch reaches the graph's other com
   CHECK_THROWS_AS((first_fails ? second : first).peer.wait(1s), nc::aborted_error);
 }
 
+TEST_CASE_METHOD(machine, "a launch from another GPU is behind its stream before it returns") {
+  two_ranks ahead;
+  whole_team behind{{2, 3}};
+  const nc::stream stream{nc::device{0}};
+  const nc::graph step = nc::capture(stream, [&] {
+    behind.team[0].stream().wait_for(stream);
+    behind.team[0].broadcast(behind.x[0], 0);
+    stream.wait_for(behind.team[0].stream());
+  });
+  ahead.comm.all_reduce(ahead.x, nc::max, stream);
+  behind.team[1].broadcast(behind.x[1], 0);
+  sim::hang("cudaEventCreateWithFlags", 0);  // Just after cudaGraphLaunch.
+  auto launching = in_background([&] { step.launch(stream); });
+  REQUIRE(sim::wait_until_blocked("cudaEventCreateWithFlags"));
+  ahead.comm.abort();
+  CHECK_THROWS_AS(behind.team[1].wait(2s), nc::comm_error);
+  sim::release();
+  CHECK(launching.get().type != "success");
+}
+
 TEST_CASE_METHOD(machine, "a launch blames no rank for the fault of another GPU in its graph") {
   whole_team teams[] = {whole_team{{0, 1}}, whole_team{{2, 3}}};
   const nc::stream stream{nc::device{GENERATE(0, 2)}};

@@ -55,9 +55,19 @@ inline void sound_alarm(const std::shared_ptr<monitor>& m) {
   }
 }
 
-/// What the other ranks are told.
-inline fault news_of(const failure& own) {
-  return own.second_hand ? fault{fault_kind::peer_lost, own.cause.message} : own.cause;
+/// Tells the other ranks. The first news decides the verdict, so a teammate that knows the cause at
+/// first hand speaks before one that does not.
+inline void announce_failure(const monitor& m, const monitor_list& others) {
+  if (!m.channel()) return;
+  const failure& own = m.cause();
+  if (!own.second_hand) return m.channel()->announce(own.cause);
+  for (const auto& other : others) {
+    const bool teammate = m.kin.clique != 0 && other->kin.clique == m.kin.clique;
+    if (teammate && other->channel() && other->failed() && !other->cause().second_hand) {
+      other->channel()->announce(other->cause().cause);
+    }
+  }
+  m.channel()->announce({fault_kind::peer_lost, own.cause.message});
 }
 
 /// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
@@ -69,7 +79,7 @@ inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list
     other->inherit(m->cause().cause, m->cause().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
-  if (m->channel()) m->channel()->announce(news_of(m->cause()));
+  announce_failure(*m, others);
   sound_alarm(m);
   m->cause().handled.open();
   // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the

@@ -154,9 +154,10 @@ class monitor final : public channel_member,
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
     failure_->second_hand = is_second_hand(why, inherited);
-    if (why.context.rank != link.rank || why.context.device != link.device) {
-      why.context = current_context();
-    }
+    const int origin = why.context.device;
+    if (why.context.rank != link.rank || origin != link.device) why.context = current_context();
+    // Whoever inherits it in turn must still see that it is another GPU's.
+    if (failure_->second_hand && is_local(why)) why.context.device = origin;
     // Calls that ncclpp cannot see may be on any of its streams.
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
@@ -245,9 +246,12 @@ class monitor final : public channel_member,
   /// Another communicator's trouble with its ranks is no complaint about these, and an error on
   /// another GPU is no fault of this rank.
   [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
-    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
-                       why.kind == fault_kind::cuda;
-    return local ? why.context.device >= 0 && why.context.device != link.device : inherited;
+    return is_local(why) ? why.context.device >= 0 && why.context.device != link.device : inherited;
+  }
+
+  static bool is_local(const fault& why) noexcept {
+    return why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+           why.kind == fault_kind::cuda;
   }
 
   const std::shared_ptr<connection> link_owner_;

@@ -57,6 +57,12 @@ class progress {
       on_host_ = span{static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
   }
 
+  /// Whether the calls in progress are also going onto a stream that gets no mark.
+  void set_issuing(const stream_info& stream, bool issuing) {
+    const std::lock_guard lock{mutex_};
+    if (!frozen_) lane_for(stream).issuing = issuing;
+  }
+
   /// The host has made them, and recorded an event behind them on each of their streams.
   ticket end(const std::vector<marked_stream>& streams) {
     const std::lock_guard lock{mutex_};

@@ -28,7 +28,7 @@ inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on
   if (elsewhere) {
     // A fault that shows here is the other GPU's.
     refuse_capture(m.link.api, on, context);
-    if (const auto found = failures().find(on.identify()); stops_other_calls(found)) found->raise();
+    if (const auto found = failures().find(on.id); stops_other_calls(found)) found->raise();
   }
   fail_on_device_fault(m, context, [&] {
     if (!elsewhere) refuse_capture(m.link.api, on, context);
@@ -40,21 +40,29 @@ inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on
   });
 }
 
+/// What spoils the stand-in must spoil the stream that really carries the work. And the other way
+/// round, although the stand-in follows it only once the graph is launched.
+inline void share_failures(monitor& m, const stream_info& on, const stream_info& stand_in) {
+  failures().note_dependency(on.id, stand_in.id, clock::now());
+  m.calls.set_issuing(on, true);
+  if (const auto found = failures().find(on.id); stops_other_calls(found)) m.inherit(found->cause);
+}
+
 inline void monitor::replay(const stream_ref& stream, call_site where,
                             const std::function<void()>& launch) {
   const error_context context = link.context("graph::launch", where);
   enter(*this, context);
   const entered inside{*this};
-  const stream_info& on = access::state(stream);
+  stream_info on = access::state(stream);
   const bool elsewhere = on.device != link.device;
+  if (elsewhere) on.id = on.identify();
   pending_call call = call_without_data(call_kind::graph_launch, where);
   prepare_replay(*this, call, on, context);
 
   std::exception_ptr refusal;
   try {
     begin(*this, {&call, 1}, /*captured=*/false);
-    // What spoils the stand-in must spoil the stream that really carries the work.
-    if (elsewhere) failures().note_dependency(on.identify(), call.stream.id, clock::now());
+    if (elsewhere) share_failures(*this, on, call.stream);
     tell_peers(*this, {&call, 1});
     try {
       if (!failed()) launch();
@@ -65,7 +73,10 @@ inline void monitor::replay(const stream_ref& stream, call_site where,
       refusal = std::current_exception();
     }
     // Even after a refusal, which may have come once the graph was launched.
-    if (elsewhere) access::construct<stream_ref>(call.stream).wait_for(stream, where);
+    if (elsewhere) {
+      access::construct<stream_ref>(call.stream).wait_for(stream, where);
+      calls.set_issuing(on, false);
+    }
     const device_scope scope{link.api, link.device, context};
     finish(*this, link.runtime_calls(), context);
   } catch (const std::exception& caught) {

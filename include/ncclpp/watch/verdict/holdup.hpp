@@ -41,7 +41,10 @@ class holdup {
   [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
     const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
     std::string out = headline(seen);
-    if (deadlock_) out += " The ranks are waiting for each other.";
+    if (deadlock_) {
+      out += text(" The ranks are waiting for each other",
+                  omitted_ ? "." : ", unless the program's own ncclGroupStart joins their calls.");
+    }
     std::vector<int> named = links_;
     named.resize((std::min)(named.size(), ranks_described));
     for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
@@ -111,12 +114,14 @@ class holdup {
       }
     }
     deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    blame(deadlock_ ? odd_ones_out(queue) : roots);
+    // Calls in a group that ncclpp cannot see look queued too, so that alone accuses nobody.
+    blame(deadlock_ && omitted_ ? odd_ones_out(queue) : roots);
   }
 
   // Whether `rank` waits for another, each of which joins the queue once.
   bool blocked(int rank, std::vector<int>& queue) {
     const auto owes = [&](int debtor, debt what) {
+      omitted_ = true;
       if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
         queue.push_back(debtor);
       }
@@ -307,6 +312,7 @@ class holdup {
   std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
   bool needs_all_ = false;
   bool deadlock_ = false;
+  bool omitted_ = false;         // Some rank has not made a call that another waits for.
   std::map<int, claim> claims_;  // By debtor.
   std::vector<int> culprits_;
   std::vector<int> links_;  // Ranks that hold others up because they are held up.
