@@ -1,5 +1,7 @@
 # Stand-ins that the checks open by path.
 add_library(health_fake_nvml MODULE fake_nvml.cpp)
+# As for the simulator: its callers declare the same ABI under other names.
+target_compile_options(health_fake_nvml PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 add_library(health_fake_nccl MODULE fake_nccl.cpp)
 target_link_libraries(health_fake_nccl PRIVATE ncclpp_sim)
 

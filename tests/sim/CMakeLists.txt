@@ -14,5 +14,8 @@ set_target_properties(ncclpp_sim PROPERTIES
 # Optimised in every build, because tests make millions of calls. No contraction, so that
 # reductions round the same way on every host.
 target_compile_options(ncclpp_sim PRIVATE -O1 -ffp-contract=off)
+# ncclpp calls the driver through types of its own with the same ABI. Like the vendors' libraries,
+# this one must not tell clang's UBSan what its own are named.
+target_compile_options(ncclpp_sim PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 # Its threads run until the process ends, so dlclose must not unmap it.
 target_link_options(ncclpp_sim PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)

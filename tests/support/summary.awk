@@ -6,6 +6,7 @@ function unescape(text) {
   gsub(/&lt;/, "<", text)
   gsub(/&gt;/, ">", text)
   gsub(/&quot;/, "\"", text)
+  gsub(/&apos;/, "'", text)
   gsub(/&amp;/, "\\&", text)
   return text
 }
