@@ -660,6 +660,7 @@ struct fault {
   std::vector<int> suspects = {};
   int code = 0;
   std::string detail = {};
+  bool joint = false;  ///< It is of a group on several GPUs, and may be any member's.
 };
 
 /// Whether the context is lost. By number, because older headers lack some of the names.
@@ -7103,7 +7104,7 @@ class progress {
   /// Lists a stream that calls which ncclpp cannot see are likely to use.
   void know(const stream_info& stream) {
     const std::lock_guard lock{mutex_};
-    lane_for(stream);
+    lane_for(stream).kept = true;
   }
 
   /// Stops the record at a failure, and publishes what that spoils: the unfinished calls, or with
@@ -7173,6 +7174,7 @@ class progress {
     clock::time_point last_used;
     bool issuing = false;
     bool unwaited = false;
+    bool kept = false;  // Never reused, because it is listed for calls that leave no mark.
   };
 
   // Beyond this many streams, idle lanes are reused.
@@ -7194,7 +7196,7 @@ class progress {
   NCCLPP_COLD lane& new_lane(const stream_info& stream) {
     lane* chosen = nullptr;
     for (lane& l : lanes_) {
-      const bool idle = l.marks.empty() && !l.issuing;
+      const bool idle = l.marks.empty() && !l.issuing && !l.kept;
       if (idle && (chosen == nullptr || l.last_used < chosen->last_used)) chosen = &l;
     }
     if (chosen == nullptr || lanes_.size() < lanes_kept) chosen = &lanes_.emplace_back();
@@ -7744,9 +7746,10 @@ class monitor final : public channel_member,
 
  private:
   /// Another communicator's trouble with its ranks is no complaint about these, and an error on
-  /// another GPU is no fault of this rank.
+  /// another GPU, or one that may be, is no fault of this rank.
   [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
-    return is_local(why) ? why.context.device >= 0 && why.context.device != link.device : inherited;
+    if (!is_local(why)) return inherited;
+    return why.joint || (why.context.device >= 0 && why.context.device != link.device);
   }
 
   static bool is_local(const fault& why) noexcept {
@@ -9617,6 +9620,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// The call path: hands checked calls to NCCL, under the deadline where there is a watchdog.
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 
@@ -9777,7 +9781,7 @@ class issue {
       }
     }
     if (group_ != nullptr) result = group_->end();
-    if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*first_, result);
+    if (result != ncclSuccess && result != ncclInProgress) return group_failed(*first_, result);
 
     for (batch& b : *this) {
       if (result == ncclInProgress && !await_launch(b)) return;
@@ -9810,12 +9814,25 @@ class issue {
                      ". The communicator is borrowed: its owner must call ncclCommAbort"),
                 b.context});
     } else {
-      nccl_failed(b, result);
+      group_failed(b, result);
     }
     return false;
   }
 
-  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result) {
+  /// NCCL has one result for a whole group, and does not say whose it is. Only a lost GPU shows.
+  NCCLPP_COLD void group_failed(batch& reporter, ncclResult_t result) {
+    const auto elsewhere = [&](const batch& b) { return b.link.device != reporter.link.device; };
+    if (std::none_of(begin(), end(), elsewhere)) return nccl_failed(reporter, result);
+    gpu_.resync();
+    for (batch& b : *this) {
+      enter_gpu(b);
+      const fault seen = communicator_fault(b.link, result, "the call", b.context);
+      if (seen.kind == fault_kind::cuda) return nccl_failed(b, result);
+    }
+    nccl_failed(reporter, result, /*joint=*/true);
+  }
+
+  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result, bool joint = false) {
     gpu_.resync();
     if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link.nonblocking) {
       error_ = fault{};
@@ -9826,7 +9843,8 @@ class issue {
     first_cause earlier{/*told=*/false};
     for_each_watched([&](batch&, monitor& m) { earlier.consider(m); });
     if (earlier.get() != nullptr) return fail_all(earlier.get()->cause);
-    const fault seen = communicator_fault(b.link, result, "the call", b.context);
+    fault seen = communicator_fault(b.link, result, joint ? "its group" : "the call", b.context);
+    seen.joint = joint;
     if (b.watch != nullptr) b.watch->report(seen);
     fail_all(b.watch != nullptr ? b.watch->cause().cause : seen);
   }
@@ -12103,13 +12121,18 @@ class holdup {
   /// The ranks at fault, ascending. Empty if every rank has done its part.
   [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
 
+  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
+  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
+    return deadlock_ && culprits_.empty() ? links_ : culprits_;
+  }
+
   /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
   [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
     const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
     std::string out = headline(seen);
     if (deadlock_) {
       out += text(" The ranks are waiting for each other",
-                  omitted_ ? "." : ", unless the program's own ncclGroupStart joins their calls.");
+                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
     }
     std::vector<int> named = links_;
     named.resize((std::min)(named.size(), ranks_described));
@@ -12180,14 +12203,13 @@ class holdup {
       }
     }
     deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    // Calls in a group that ncclpp cannot see look queued too, so that alone accuses nobody.
-    blame(deadlock_ && omitted_ ? odd_ones_out(queue) : roots);
+    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
+    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
   }
 
   // Whether `rank` waits for another, each of which joins the queue once.
   bool blocked(int rank, std::vector<int>& queue) {
     const auto owes = [&](int debtor, debt what) {
-      omitted_ = true;
       if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
         queue.push_back(debtor);
       }
@@ -12238,7 +12260,7 @@ class holdup {
     bool found = false;
     const auto follow = [&](int other) {
       if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = true;
+      found = queued_ = true;
       if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
         queue.push_back(other);
       }
@@ -12378,7 +12400,7 @@ class holdup {
   std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
   bool needs_all_ = false;
   bool deadlock_ = false;
-  bool omitted_ = false;         // Some rank has not made a call that another waits for.
+  bool queued_ = false;          // Some rank waits only for a call that looks queued.
   std::map<int, claim> claims_;  // By debtor.
   std::vector<int> culprits_;
   std::vector<int> links_;  // Ranks that hold others up because they are held up.
@@ -12720,7 +12742,7 @@ class referee {
     hearing_.reset();
     for (const int rank : asking) {
       told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.culprits())};
+      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
     }
   }
 

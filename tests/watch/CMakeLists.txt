@@ -2,8 +2,9 @@
 ncclpp_add_suite(watch_fault_tests GPU SOURCES drill.cpp fault_test.cpp freeing_test.cpp)
 
 ncclpp_add_suite(watch_tests
-  SOURCES abort_test.cpp deadline_test.cpp failure_test.cpp graph_test.cpp history_test.cpp
-    mode_test.cpp process_test.cpp spoil_test.cpp teardown_test.cpp watchdog_test.cpp
+  SOURCES abort_test.cpp blame_test.cpp deadline_test.cpp failure_test.cpp graph_test.cpp
+    history_test.cpp mode_test.cpp process_test.cpp spoil_test.cpp teardown_test.cpp
+    watchdog_test.cpp
   LIBRARIES ${CMAKE_DL_LIBS}
   DEFINITIONS SOURCE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 

@@ -1,7 +1,5 @@
 // An aborted kernel looks like success, so streams, events and memory must say otherwise.
 
-#include <catch2/generators/catch_generators_range.hpp>
-
 #include "machine.hpp"
 
 namespace watch_test {
@@ -186,84 +184,18 @@ TEST_CASE_METHOD(machine, "no kernel is released while the ranks behind it are b
   CHECK((aborts == 0 || between(start, counted_at) >= 200ms));
 }
 
-TEST_CASE_METHOD(machine, "a timeout accuses no rank of the communicator behind it") {
-  const nc::stream shared{nc::device{0}};
-  whole_team first{{0, 1}};
-  whole_team second{{0, 2}};
-  first.team[0].all_reduce(first.x[0], nc::sum, shared);
-  second.team[0].all_reduce(second.x[0], nc::sum, shared);
-  first.team[0].set_timeout(brief);
-  REQUIRE(support::eventually([&] { return second.team[1].failed(); }));
-  CHECK_THROWS_AS(second.team[0].check(), nc::timeout_error);
-  try {
-    second.team[1].check();
-    FAIL("nothing was thrown");
-  } catch (const nc::peer_lost_error& told) {
-    CHECK(told.suspects().empty());
-    CHECK_THAT(told.what(), ContainsSubstring("another communicator") &&
-                                ContainsSubstring("timed out after 100 ms"));
+TEST_CASE_METHOD(machine,
+                 "the stream of a native handle is spoiled however many others were used") {
+  const nc::communicator comm = lone_rank();
+  nc::device_buffer<float> data{comm.device(), floats(8, 1.0F)};
+  (void)comm.native();
+  std::vector<nc::stream> others;
+  for (int i = 0; i < 40; ++i) {
+    comm.all_reduce(data, nc::sum, others.emplace_back(comm.device()));
+    comm.wait();
   }
-}
-
-TEST_CASE_METHOD(machine, "of members that were grouped, the one with the error is accused") {
-  GENERATE(range(0, 8));  // Their threads race to tell.
-  whole_team all{{0, 1, 2}};
-  sim::fail("ncclRecv", ncclInvalidArgument);
-  const auto transfer = [&] {
-    all.team[0].send(all.x[0], 1);
-    all.team[1].recv(all.x[1], 0);
-  };
-  CHECK_THROWS_AS(nc::group(transfer), nc::nccl_error);
-  REQUIRE(support::eventually([&] { return all.team[2].failed(); }));
-  CHECK(suspects_of(all.team[2]) == std::vector{1});
-}
-
-TEST_CASE_METHOD(machine, "a fault of another GPU accuses no rank of the communicator behind it") {
-  whole_team first{{0, 1}};
-  whole_team second{{2, 3}};
-  first.team[0].all_reduce(first.x[0], nc::sum);
-  second.team[0].stream().wait_for(first.team[0].stream());
-  second.team[0].all_reduce(second.x[0], nc::sum);
-  sim::inject_device_fault(0);
-  REQUIRE(support::eventually([&] { return second.team[1].failed(); }));
-  CHECK(suspects_of(second.team[1]).empty());
-}
-
-TEST_CASE_METHOD(machine, "another GPU's error accuses nobody at third hand either") {
-  whole_team first{{0, 1}};
-  whole_team second{{2, 3}};
-  whole_team third{{2, 3}};
-  second.team[0].all_reduce(second.x[0], nc::sum);
-  third.team[0].all_reduce(third.x[0], nc::sum, second.team[0].stream());
-  sim::fail("ncclBroadcast", ncclInvalidArgument);
-  const auto both = [&] {
-    first.team[0].broadcast(first.x[0], 0);
-    second.team[0].broadcast(second.x[0], 0);
-  };
-  CHECK_THROWS_AS(nc::group(both), nc::nccl_error);
-  REQUIRE(support::eventually([&] { return second.team[1].failed() && third.team[1].failed(); }));
-  CHECK(suspects_of(second.team[1]).empty());
-  CHECK(suspects_of(third.team[1]).empty());
-}
-
-TEST_CASE_METHOD(machine, "a stalled exchange in the program's own groups accuses nobody") {
-  whole_team both{{0, 1}};
-  whole_team spare{{0, 1}};
-  const auto exchange = [&] {
-    REQUIRE(ncclGroupStart() == ncclSuccess);
-    for (const int rank : {0, 1}) {
-      both.team[rank].send(both.x[rank], 1 - rank);
-      both.team[rank].recv(spare.x[rank], 1 - rank);
-    }
-    REQUIRE(ncclGroupEnd() == ncclSuccess);
-  };
-  exchange();
-  both.team.wait();
-  sim::stall_collectives();
-  exchange();
-  exchange();
-  check_times_out(brief, [&] { both.team.wait(brief); });
-  CHECK(suspects_of(both.team[0]).empty());
+  comm.abort();
+  CHECK_THROWS_AS(comm.stream().synchronize(), nc::aborted_error);
 }
 
 TEST_CASE_METHOD(machine, "a child that nobody takes raises no flags behind its parent's back") {

@@ -7,6 +7,7 @@
 #include <ncclpp/comm/nccl_calls.hpp>
 #include <ncclpp/watch/watched_call.hpp>
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 
@@ -167,7 +168,7 @@ class issue {
       }
     }
     if (group_ != nullptr) result = group_->end();
-    if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(*first_, result);
+    if (result != ncclSuccess && result != ncclInProgress) return group_failed(*first_, result);
 
     for (batch& b : *this) {
       if (result == ncclInProgress && !await_launch(b)) return;
@@ -200,12 +201,25 @@ class issue {
                      ". The communicator is borrowed: its owner must call ncclCommAbort"),
                 b.context});
     } else {
-      nccl_failed(b, result);
+      group_failed(b, result);
     }
     return false;
   }
 
-  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result) {
+  /// NCCL has one result for a whole group, and does not say whose it is. Only a lost GPU shows.
+  NCCLPP_COLD void group_failed(batch& reporter, ncclResult_t result) {
+    const auto elsewhere = [&](const batch& b) { return b.link.device != reporter.link.device; };
+    if (std::none_of(begin(), end(), elsewhere)) return nccl_failed(reporter, result);
+    gpu_.resync();
+    for (batch& b : *this) {
+      enter_gpu(b);
+      const fault seen = communicator_fault(b.link, result, "the call", b.context);
+      if (seen.kind == fault_kind::cuda) return nccl_failed(b, result);
+    }
+    nccl_failed(reporter, result, /*joint=*/true);
+  }
+
+  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result, bool joint = false) {
     gpu_.resync();
     if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link.nonblocking) {
       error_ = fault{};
@@ -216,7 +230,8 @@ class issue {
     first_cause earlier{/*told=*/false};
     for_each_watched([&](batch&, monitor& m) { earlier.consider(m); });
     if (earlier.get() != nullptr) return fail_all(earlier.get()->cause);
-    const fault seen = communicator_fault(b.link, result, "the call", b.context);
+    fault seen = communicator_fault(b.link, result, joint ? "its group" : "the call", b.context);
+    seen.joint = joint;
     if (b.watch != nullptr) b.watch->report(seen);
     fail_all(b.watch != nullptr ? b.watch->cause().cause : seen);
   }

@@ -27,6 +27,7 @@ struct fault {
   std::vector<int> suspects = {};
   int code = 0;
   std::string detail = {};
+  bool joint = false;  ///< It is of a group on several GPUs, and may be any member's.
 };
 
 /// Whether the context is lost. By number, because older headers lack some of the names.

@@ -244,9 +244,10 @@ class monitor final : public channel_member,
 
  private:
   /// Another communicator's trouble with its ranks is no complaint about these, and an error on
-  /// another GPU is no fault of this rank.
+  /// another GPU, or one that may be, is no fault of this rank.
   [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
-    return is_local(why) ? why.context.device >= 0 && why.context.device != link.device : inherited;
+    if (!is_local(why)) return inherited;
+    return why.joint || (why.context.device >= 0 && why.context.device != link.device);
   }
 
   static bool is_local(const fault& why) noexcept {

@@ -206,7 +206,7 @@ class progress {
   /// Lists a stream that calls which ncclpp cannot see are likely to use.
   void know(const stream_info& stream) {
     const std::lock_guard lock{mutex_};
-    lane_for(stream);
+    lane_for(stream).kept = true;
   }
 
   /// Stops the record at a failure, and publishes what that spoils: the unfinished calls, or with
@@ -276,6 +276,7 @@ class progress {
     clock::time_point last_used;
     bool issuing = false;
     bool unwaited = false;
+    bool kept = false;  // Never reused, because it is listed for calls that leave no mark.
   };
 
   // Beyond this many streams, idle lanes are reused.
@@ -297,7 +298,7 @@ class progress {
   NCCLPP_COLD lane& new_lane(const stream_info& stream) {
     lane* chosen = nullptr;
     for (lane& l : lanes_) {
-      const bool idle = l.marks.empty() && !l.issuing;
+      const bool idle = l.marks.empty() && !l.issuing && !l.kept;
       if (idle && (chosen == nullptr || l.last_used < chosen->last_used)) chosen = &l;
     }
     if (chosen == nullptr || lanes_.size() < lanes_kept) chosen = &lanes_.emplace_back();

@@ -37,13 +37,18 @@ class holdup {
   /// The ranks at fault, ascending. Empty if every rank has done its part.
   [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
 
+  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
+  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
+    return deadlock_ && culprits_.empty() ? links_ : culprits_;
+  }
+
   /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
   [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
     const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
     std::string out = headline(seen);
     if (deadlock_) {
       out += text(" The ranks are waiting for each other",
-                  omitted_ ? "." : ", unless the program's own ncclGroupStart joins their calls.");
+                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
     }
     std::vector<int> named = links_;
     named.resize((std::min)(named.size(), ranks_described));
@@ -114,14 +119,13 @@ class holdup {
       }
     }
     deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    // Calls in a group that ncclpp cannot see look queued too, so that alone accuses nobody.
-    blame(deadlock_ && omitted_ ? odd_ones_out(queue) : roots);
+    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
+    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
   }
 
   // Whether `rank` waits for another, each of which joins the queue once.
   bool blocked(int rank, std::vector<int>& queue) {
     const auto owes = [&](int debtor, debt what) {
-      omitted_ = true;
       if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
         queue.push_back(debtor);
       }
@@ -172,7 +176,7 @@ class holdup {
     bool found = false;
     const auto follow = [&](int other) {
       if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = true;
+      found = queued_ = true;
       if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
         queue.push_back(other);
       }
@@ -312,7 +316,7 @@ class holdup {
   std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
   bool needs_all_ = false;
   bool deadlock_ = false;
-  bool omitted_ = false;         // Some rank has not made a call that another waits for.
+  bool queued_ = false;          // Some rank waits only for a call that looks queued.
   std::map<int, claim> claims_;  // By debtor.
   std::vector<int> culprits_;
   std::vector<int> links_;  // Ranks that hold others up because they are held up.

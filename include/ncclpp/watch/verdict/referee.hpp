@@ -259,7 +259,7 @@ class referee {
     hearing_.reset();
     for (const int rank : asking) {
       told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.culprits())};
+      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
     }
   }
 
