@@ -6,14 +6,18 @@
 /// @{
 /// The version of ncclpp.
 #define NCCLPP_VERSION_MAJOR 0
-#define NCCLPP_VERSION_MINOR 1
+#define NCCLPP_VERSION_MINOR 2
 #define NCCLPP_VERSION_PATCH 0
 /// @}
 
-// The inline namespace keeps releases with different layouts apart in one process.
-#define NCCLPP_BEGIN_NAMESPACE \
-  namespace ncclpp {           \
-  inline namespace v1 {
+// Each release has an inline namespace of its own, such as v0_2_0. Two releases in one process
+// therefore share no symbol, and so no singleton.
+#define NCCLPP_JOIN_VERSION(major, minor, patch) v##major##_##minor##_##patch
+#define NCCLPP_VERSION_NAME(major, minor, patch) NCCLPP_JOIN_VERSION(major, minor, patch)
+#define NCCLPP_BEGIN_NAMESPACE                                                     \
+  namespace ncclpp {                                                               \
+  inline namespace NCCLPP_VERSION_NAME(NCCLPP_VERSION_MAJOR, NCCLPP_VERSION_MINOR, \
+                                       NCCLPP_VERSION_PATCH) {
 #define NCCLPP_END_NAMESPACE \
   }                          \
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/collectives/call_kind.hpp>
 #include <ncclpp/core/reduction_kind.hpp>
 #include <ncclpp/core/text.hpp>
 
@@ -9,54 +10,6 @@
 #include <string>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// What a recorded call did.
-enum class call_kind : std::uint8_t {
-  // Every rank makes these, in the same order.
-  all_reduce,
-  reduce,
-  broadcast,
-  all_gather,
-  reduce_scatter,
-  all_to_all,
-  gather,
-  scatter,
-  barrier,
-  all_gather_v,
-  all_to_all_v,
-  gather_v,
-  scatter_v,
-  reduce_scatter_v,
-  split,
-  register_window,
-  // Between two ranks.
-  send,
-  recv,
-  // Nothing that ranks must agree on.
-  graph_launch,
-  register_buffer,
-  deregister,
-  shrink,
-  init,
-  wait,
-  close,
-};
-
-namespace detail {
-// Not inside name_of, which would copy it on every call.
-// clang-format off
-inline constexpr const char* call_names[] = {
-    "all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "gather",
-    "scatter", "barrier", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
-    "reduce_scatter_v", "split", "register_window", "send", "recv", "graph_launch",
-    "register_buffer", "deregister", "shrink", "init", "wait", "close"};
-// clang-format on
-}  // namespace detail
-
-/// The enumerator's name, such as "all_reduce".
-constexpr const char* name_of(call_kind kind) noexcept {
-  return kind <= call_kind::close ? detail::call_names[static_cast<std::size_t>(kind)] : "unknown";
-}
 
 /// How far a recorded call got.
 enum class call_state : std::uint8_t {
@@ -93,17 +46,6 @@ struct call_record {
 };
 
 namespace detail {
-
-constexpr bool is_collective(call_kind kind) noexcept { return kind < call_kind::send; }
-
-constexpr bool is_transfer(call_kind kind) noexcept {
-  return kind == call_kind::send || kind == call_kind::recv;
-}
-
-/// Whether each rank may pass a different count.
-constexpr bool is_uneven(call_kind kind) noexcept {
-  return kind >= call_kind::all_gather_v && kind <= call_kind::reduce_scatter_v;
-}
 
 /// "1024 x float32, sum, root 0", or nothing for a call without data.
 std::string describe_arguments(const call_record& call);

@@ -6,9 +6,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 NCCLPP_INLINE std::string describe_arguments(const call_record& call) {
-  const bool has_data =
-      call.kind < call_kind::barrier || is_uneven(call.kind) || is_transfer(call.kind);
-  if (!has_data) return {};
+  if (!has_data(call.kind)) return {};
   std::string out = text(call.count, " x ", name_of(call.type));
   if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
   if (call.peer < 0) return out;

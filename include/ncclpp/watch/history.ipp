@@ -39,7 +39,7 @@ NCCLPP_INLINE std::string call_history::header() const {
 
 NCCLPP_INLINE std::string call_history::fields(const call_record& call) const {
   using detail::json_string;
-  const bool has_data = !detail::describe_arguments(call).empty();
+  const bool has_data = detail::has_data(call.kind);
   const bool reduces = has_data && call.reduction != reduction_kind::none;
   return detail::text(
       R"("number":)", call.number, R"(,"operation":")", name_of(call.kind), R"(","count":)",
