@@ -27,7 +27,7 @@ SOFTWARE.
 #ifndef NCCLPP_SINGLE_HPP
 #define NCCLPP_SINGLE_HPP
 
-// ---- ncclpp/core/config.hpp ----
+// ---- ncclpp/detail/base/config.hpp ----
 
 /// \file
 /// The library's version, namespace and symbol visibility.
@@ -54,9 +54,11 @@ SOFTWARE.
 // Marks what all shared libraries of a process must agree on, even under -fvisibility=hidden.
 #define NCCLPP_SHARED __attribute__((visibility("default")))
 
-// Each x.ipp holds the function bodies of its x.hpp. By default they are inline, and in every file.
-// With NCCLPP_SEPARATE_COMPILATION they are only in the one that defines NCCLPP_IMPLEMENTATION.
+// The runtime's entry points are declared in team.hpp and job.hpp, and defined in .ipp files. By
+// default those are inline. With NCCLPP_SEPARATE_COMPILATION, only the file that defines
+// NCCLPP_IMPLEMENTATION includes them.
 #if defined(NCCLPP_IMPLEMENTATION)
+#undef NCCLPP_NO_RUNTIME
 #define NCCLPP_DEFINITIONS 1
 #define NCCLPP_INLINE
 #elif defined(NCCLPP_SEPARATE_COMPILATION)
@@ -66,13 +68,457 @@ SOFTWARE.
 #define NCCLPP_INLINE inline
 #endif
 
-// NCCL and the driver empty the processor's first caches in every call, so the call path is laid
-// out as a few straight pieces. A FLAT function has all that it calls inlined, except what is COLD
-// or FLAT itself. Both go on definitions only.
+// Each NCCL call evicts the caller's code from the processor's first-level cache, so the cost of a
+// call depends on how many cache lines it runs through. A FLAT function has everything that it
+// calls inlined, except functions that are FLAT or COLD themselves. COLD keeps a rarely used
+// function out of its callers. Both go on definitions only.
 #define NCCLPP_FLAT __attribute__((flatten, noinline))
 #define NCCLPP_COLD __attribute__((cold, noinline))
 
-// ---- ncclpp/core/call_site.hpp ----
+// ---- ncclpp/cuda/datatype.hpp ----
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// NCCL's element types. The values are those of ncclDataType_t.
+enum class datatype : std::uint8_t {
+  int8 = 0,
+  uint8 = 1,
+  int32 = 2,
+  uint32 = 3,
+  int64 = 4,
+  uint64 = 5,
+  float16 = 6,
+  float32 = 7,
+  float64 = 8,
+  bfloat16 = 9,
+  float8_e4m3 = 10,
+  float8_e5m2 = 11,
+};
+
+namespace detail {
+
+struct datatype_info {
+  const char* name;
+  std::size_t size;
+};
+
+constexpr datatype_info info_of(datatype type) noexcept {
+  // clang-format off
+  switch (type) {
+    case datatype::int8:        return {"int8",        1};
+    case datatype::uint8:       return {"uint8",       1};
+    case datatype::int32:       return {"int32",       4};
+    case datatype::uint32:      return {"uint32",      4};
+    case datatype::int64:       return {"int64",       8};
+    case datatype::uint64:      return {"uint64",      8};
+    case datatype::float16:     return {"float16",     2};
+    case datatype::float32:     return {"float32",     4};
+    case datatype::float64:     return {"float64",     8};
+    case datatype::bfloat16:    return {"bfloat16",    2};
+    case datatype::float8_e4m3: return {"float8_e4m3", 1};
+    case datatype::float8_e5m2: return {"float8_e5m2", 1};
+  }
+  // clang-format on
+  return {"unknown", 0};
+}
+
+constexpr bool is_fp8(datatype type) noexcept {
+  return type == datatype::float8_e4m3 || type == datatype::float8_e5m2;
+}
+
+}  // namespace detail
+
+/// The bytes in one element.
+constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
+/// The enumerator's name, such as "float32".
+constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
+
+/// The reductions that make sense for a type.
+enum class reducible : std::uint8_t {
+  none,      ///< It can only be moved.
+  ordered,   ///< min and max, as for bool.
+  additive,  ///< sum, avg and premul_sum, as for complex numbers.
+  fully,     ///< All of them.
+};
+
+/// A base for datatype_traits: the type is `Lanes` values of `Type`, each reduced on its own.
+template <datatype Type, std::size_t Lanes = 1, reducible Reductions = reducible::fully>
+struct represented_as {
+  static constexpr datatype type = Type;               ///< What a lane is.
+  static constexpr std::size_t lanes = Lanes;          ///< How many there are.
+  static constexpr reducible reductions = Reductions;  ///< What makes sense.
+};
+
+/// How NCCL sees a `T`. A type that it does not know is moved as bytes and cannot be reduced.
+/// Specialise it for your own:
+///
+///     template <>
+///     struct ncclpp::datatype_traits<std::complex<float>>
+///         : represented_as<datatype::float32, 2, reducible::additive> {};
+template <class T, class = void>
+struct datatype_traits : represented_as<datatype::uint8, sizeof(T), reducible::none> {};
+
+/// \cond
+template <class T>
+struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 1>>
+    : represented_as<std::is_signed_v<T> ? datatype::int8 : datatype::uint8, 1,
+                     std::is_same_v<T, bool> ? reducible::ordered : reducible::fully> {};
+template <class T>
+struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 4>>
+    : represented_as<std::is_signed_v<T> ? datatype::int32 : datatype::uint32> {};
+template <class T>
+struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 8>>
+    : represented_as<std::is_signed_v<T> ? datatype::int64 : datatype::uint64> {};
+template <>
+struct datatype_traits<__half> : represented_as<datatype::float16> {};
+template <>
+struct datatype_traits<float> : represented_as<datatype::float32> {};
+template <>
+struct datatype_traits<double> : represented_as<datatype::float64> {};
+template <>
+struct datatype_traits<__nv_bfloat16> : represented_as<datatype::bfloat16> {};
+template <>
+struct datatype_traits<__nv_fp8_e4m3> : represented_as<datatype::float8_e4m3> {};
+template <>
+struct datatype_traits<__nv_fp8_e5m2> : represented_as<datatype::float8_e5m2> {};
+template <>
+struct datatype_traits<__half2> : represented_as<datatype::float16, 2> {};
+template <>
+struct datatype_traits<__nv_bfloat162> : represented_as<datatype::bfloat16, 2> {};
+/// \endcond
+
+/// The datatype that a `T` is made of.
+template <class T>
+inline constexpr datatype datatype_of = datatype_traits<std::remove_cv_t<T>>::type;
+
+namespace detail {
+
+/// Whether a `T` may be copied as bytes. A type with traits of its own is trusted, because __half2
+/// and thrust::complex are not formally trivial.
+template <class T>
+inline constexpr bool is_element =
+    std::is_trivially_copyable_v<T> ||
+    datatype_traits<std::remove_cv_t<T>>::reductions != reducible::none;
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/memory.hpp ----
+
+/// \file
+/// The kinds of memory, and the buffer that is none.
+
+#include <cstdint>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Where a device_buffer's memory comes from.
+enum class memory_kind : std::uint8_t {
+  standard,  ///< cudaMalloc.
+  pool,      ///< The GPU's stream-ordered pool. Other GPUs need grant_pool_access to reach it.
+  nccl,      ///< ncclMemAlloc, which suits registration.
+};
+
+/// The type of no_buffer.
+struct no_buffer_t {};
+/// Stands for an argument that this rank does not use, such as a broadcast's input off the root.
+inline constexpr no_buffer_t no_buffer{};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/api_table.hpp ----
+
+/// \file
+/// The C functions that ncclpp calls, as lists and as tables of function pointers.
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <cstddef>
+
+// Each list calls X(name, parameter types...).
+// clang-format off
+#define NCCLPP_CUDA_FUNCTIONS(X)                                                                   \
+  X(cudaGetLastError, void)                                                                        \
+  X(cudaDriverGetVersion, int*)                                                                    \
+  X(cudaRuntimeGetVersion, int*)                                                                   \
+  X(cudaGetDeviceCount, int*)                                                                      \
+  X(cudaGetDevice, int*)                                                                           \
+  X(cudaSetDevice, int)                                                                            \
+  X(cudaDeviceSynchronize, void)                                                                   \
+  X(cudaDeviceGetAttribute, int*, cudaDeviceAttr, int)                                             \
+  X(cudaDeviceGetPCIBusId, char*, int, int)                                                        \
+  X(cudaDeviceGetStreamPriorityRange, int*, int*)                                                  \
+  X(cudaDeviceCanAccessPeer, int*, int, int)                                                       \
+  X(cudaDeviceEnablePeerAccess, int, unsigned)                                                     \
+  X(cudaDeviceDisablePeerAccess, int)                                                              \
+  X(cudaDeviceGetMemPool, cudaMemPool_t*, int)                                                     \
+  X(cudaMemPoolSetAccess, cudaMemPool_t, const cudaMemAccessDesc*, std::size_t)                    \
+  X(cudaMemPoolGetAccess, cudaMemAccessFlags*, cudaMemPool_t, cudaMemLocation*)                    \
+  X(cudaMalloc, void**, std::size_t)                                                               \
+  X(cudaFree, void*)                                                                               \
+  X(cudaMallocAsync, void**, std::size_t, cudaStream_t)                                            \
+  X(cudaFreeAsync, void*, cudaStream_t)                                                            \
+  X(cudaHostAlloc, void**, std::size_t, unsigned)                                                  \
+  X(cudaFreeHost, void*)                                                                           \
+  X(cudaPointerGetAttributes, cudaPointerAttributes*, const void*)                                 \
+  X(cudaMemcpyAsync, void*, const void*, std::size_t, cudaMemcpyKind, cudaStream_t)                \
+  X(cudaMemcpyPeerAsync, void*, int, const void*, int, std::size_t, cudaStream_t)                  \
+  X(cudaMemsetAsync, void*, int, std::size_t, cudaStream_t)                                        \
+  X(cudaStreamCreateWithPriority, cudaStream_t*, unsigned, int)                                    \
+  X(cudaStreamDestroy, cudaStream_t)                                                               \
+  X(cudaStreamGetId, cudaStream_t, unsigned long long*)                                            \
+  X(cudaStreamGetPriority, cudaStream_t, int*)                                                     \
+  X(cudaStreamQuery, cudaStream_t)                                                                 \
+  X(cudaStreamSynchronize, cudaStream_t)                                                           \
+  X(cudaStreamWaitEvent, cudaStream_t, cudaEvent_t, unsigned)                                      \
+  X(cudaStreamIsCapturing, cudaStream_t, cudaStreamCaptureStatus*)                                 \
+  X(cudaStreamBeginCapture, cudaStream_t, cudaStreamCaptureMode)                                   \
+  X(cudaStreamEndCapture, cudaStream_t, cudaGraph_t*)                                              \
+  X(cudaThreadExchangeStreamCaptureMode, cudaStreamCaptureMode*)                                   \
+  X(cudaEventCreateWithFlags, cudaEvent_t*, unsigned)                                              \
+  X(cudaEventDestroy, cudaEvent_t)                                                                 \
+  X(cudaEventRecord, cudaEvent_t, cudaStream_t)                                                    \
+  X(cudaEventQuery, cudaEvent_t)                                                                   \
+  X(cudaEventSynchronize, cudaEvent_t)                                                             \
+  X(cudaEventElapsedTime, float*, cudaEvent_t, cudaEvent_t)                                        \
+  X(cudaGraphInstantiate, cudaGraphExec_t*, cudaGraph_t, unsigned long long)                       \
+  X(cudaGraphLaunch, cudaGraphExec_t, cudaStream_t)                                                \
+  X(cudaGraphDestroy, cudaGraph_t)                                                                 \
+  X(cudaGraphExecDestroy, cudaGraphExec_t)
+
+// Functions that NCCL 2.19 has.
+#define NCCLPP_NCCL_FUNCTIONS(X)                                                                   \
+  X(ncclGetVersion, int*)                                                                          \
+  X(ncclGetUniqueId, ncclUniqueId*)                                                                \
+  X(ncclCommInitRankConfig, ncclComm_t*, int, ncclUniqueId, int, ncclConfig_t*)                    \
+  X(ncclCommSplit, ncclComm_t, int, int, ncclComm_t*, ncclConfig_t*)                               \
+  X(ncclCommFinalize, ncclComm_t)                                                                  \
+  X(ncclCommDestroy, ncclComm_t)                                                                   \
+  X(ncclCommAbort, ncclComm_t)                                                                     \
+  X(ncclCommGetAsyncError, ncclComm_t, ncclResult_t*)                                              \
+  X(ncclCommCount, ncclComm_t, int*)                                                               \
+  X(ncclCommUserRank, ncclComm_t, int*)                                                            \
+  X(ncclCommCuDevice, ncclComm_t, int*)                                                            \
+  X(ncclCommRegister, ncclComm_t, void*, std::size_t, void**)                                      \
+  X(ncclCommDeregister, ncclComm_t, void*)                                                         \
+  X(ncclMemAlloc, void**, std::size_t)                                                             \
+  X(ncclMemFree, void*)                                                                            \
+  X(ncclRedOpCreatePreMulSum, ncclRedOp_t*, void*, ncclDataType_t, ncclScalarResidence_t,          \
+    ncclComm_t)                                                                                    \
+  X(ncclRedOpDestroy, ncclRedOp_t, ncclComm_t)                                                     \
+  X(ncclGroupStart, void)                                                                          \
+  X(ncclGroupEnd, void)                                                                            \
+  X(ncclAllReduce, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,       \
+    cudaStream_t)                                                                                  \
+  X(ncclReduce, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, int, ncclComm_t,     \
+    cudaStream_t)                                                                                  \
+  X(ncclBroadcast, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) \
+  X(ncclAllGather, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)      \
+  X(ncclReduceScatter, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,   \
+    cudaStream_t)                                                                                  \
+  X(ncclSend, const void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)             \
+  X(ncclRecv, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
+
+// Functions that the NCCL found at run time may lack. A window is a void*, because older headers
+// have no type for it.
+#define NCCLPP_NEWER_NCCL_FUNCTIONS(X)                                                             \
+  X(ncclCommShrink, ncclComm_t, int*, int, ncclComm_t*, ncclConfig_t*, int)                        \
+  X(ncclCommWindowRegister, ncclComm_t, void*, std::size_t, void**, int)                           \
+  X(ncclCommWindowDeregister, ncclComm_t, void*)                                                   \
+  X(ncclAlltoAll, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)       \
+  X(ncclGather, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)    \
+  X(ncclScatter, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
+// clang-format on
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+// Weak references under names of our own: they need no declaration from the vendor's header, and
+// are null where the library lacks the function, so the program still starts.
+#define NCCLPP_X(name, ...) \
+  NCCLPP_SHARED ncclResult_t weak_##name(__VA_ARGS__) __asm__(#name) __attribute__((weak));
+NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+NCCLPP_SHARED cudaError_t weak_cudaStreamGetDevice(cudaStream_t,
+                                                   int*) __asm__("cudaStreamGetDevice")
+    __attribute__((weak));
+
+template <class Function, class... Args>
+ncclResult_t call_if_present(Function* function, Args... args) {
+  return function != nullptr ? function(args...) : ncclInvalidUsage;
+}
+
+/// The CUDA runtime, which is always linked.
+struct linked_cuda {
+#define NCCLPP_X(name, ...) static constexpr cudaError_t (*name)(__VA_ARGS__) = ::name;
+  NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+};
+
+// Only the thin public classes are templates over an `Api`. The code below them takes one of these
+// tables instead.
+struct cuda_table {
+#define NCCLPP_X(name, ...) cudaError_t (*name)(__VA_ARGS__);
+  NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+};
+
+struct nccl_table {
+#define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
+  NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+  const char* (*ncclGetErrorString)(ncclResult_t);
+  const char* (*ncclGetLastError)(ncclComm_t);
+  const char* (*load_error)();
+};
+
+struct api_table : cuda_table, nccl_table {};
+
+#define NCCLPP_X(name, ...) Api::name,
+/// Refers to no NCCL symbol, so streams and events cost a program no link to NCCL.
+template <class Api>
+inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
+
+template <class Api>
+inline constexpr api_table api_of{
+    cuda_of<Api>,
+    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
+     Api::ncclGetLastError, Api::load_error}};
+#undef NCCLPP_X
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/utility.hpp ----
+
+/// \file
+/// Small general-purpose types that C++17 lacks.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The one friend of the public classes, through which the library reaches their private parts.
+struct access {
+  template <class T, class... Args>
+  static T construct(Args&&... args) {
+    return T(std::forward<Args>(args)...);
+  }
+
+  template <class Result, class Make>
+  static Result attempt(Make&& make) {
+    return Result::of(std::forward<Make>(make));
+  }
+
+  template <class T>
+  static auto state(T& object) noexcept -> decltype((object.state_)) {
+    return object.state_;
+  }
+
+  template <class T>
+  static auto location(const T& buffer) noexcept -> decltype(buffer.location_) {
+    return buffer.location_;
+  }
+};
+
+/// Runs a function when the scope ends.
+template <class Function>
+class at_scope_exit {
+ public:
+  explicit at_scope_exit(Function function) : function_(std::move(function)) {}
+  at_scope_exit(const at_scope_exit&) = delete;
+  at_scope_exit& operator=(const at_scope_exit&) = delete;
+  ~at_scope_exit() { function_(); }
+
+ private:
+  Function function_;
+};
+
+template <class Signature>
+class function_ref;
+
+/// Refers to a lambda for the length of a call, so that the function called need not be a template.
+template <class Result, class... Args>
+class function_ref<Result(Args...)> {
+ public:
+  template <class Lambda, std::enable_if_t<!std::is_same_v<Lambda, function_ref>, int> = 0>
+  function_ref(const Lambda& lambda) noexcept : lambda_(&lambda), call_(call<Lambda>) {}
+
+  Result operator()(Args... args) const { return call_(lambda_, args...); }
+
+ private:
+  template <class Lambda>
+  static Result call(const void* lambda, Args... args) {
+    return (*static_cast<const Lambda*>(lambda))(args...);
+  }
+
+  const void* lambda_;
+  Result (*call_)(const void*, Args...);
+};
+
+/// Consecutive objects that somebody else owns.
+template <class T>
+struct array_view {
+  T* first = nullptr;
+  std::size_t size = 0;
+
+  [[nodiscard]] T* begin() const noexcept { return first; }
+  [[nodiscard]] T* end() const noexcept { return first + size; }
+};
+
+/// The addresses from `begin` up to, but not including, `end`.
+struct byte_range {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  byte_range() = default;
+  byte_range(const void* data, std::size_t bytes) noexcept
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+
+  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
+    return begin < other.end && other.begin < end && begin < end && other.begin < other.end;
+  }
+};
+
+/// Combines a hash with one more value.
+constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
+  const std::uint64_t product = (seed ^ (seed >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
+  return (product ^ (product >> 32U)) + 1;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/errors.hpp ----
+
+/// \file
+/// The exceptions that ncclpp throws, and `result`, which holds one instead of throwing it.
+
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include <chrono>
+#include <exception>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -88,22 +534,6 @@ struct call_site {
     return {file, line};
   }
 };
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/errors.hpp ----
-
-#include <cuda_runtime_api.h>
-#include <nccl.h>
-
-#include <optional>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
 
 /// What was being done when an error arose.
 struct error_context {
@@ -232,6 +662,9 @@ class NCCLPP_SHARED comm_error : public error {
   std::vector<int> suspects_;
 };
 
+/// Turns a deadline off.
+inline constexpr std::chrono::milliseconds no_timeout = (std::chrono::milliseconds::max)();
+
 /// A deadline passed.
 class NCCLPP_SHARED timeout_error : public comm_error {
  public:
@@ -297,139 +730,468 @@ class NCCLPP_SHARED unsupported_error : public error {
   using error::error;
 };
 
+/// What `try_create` returns: a value, or the error that its constructor would have thrown.
+template <class T>
+class [[nodiscard]] result {
+ public:
+  /// Whether there is a value.
+  [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
+  /// Whether there is a value.
+  explicit operator bool() const noexcept { return has_value(); }
+
+  /// The value. Throws the error, with its own type, if there is none.
+  T& value() & {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
+  const T& value() const& {
+    if (!value_) std::rethrow_exception(exception_);
+    return *value_;
+  }
+  /// \copydoc value()&
+  T value() && { return std::move(value()); }
+  /// \copydoc value()&
+  T& operator*() & { return value(); }
+  /// \copydoc value()&
+  const T& operator*() const& { return value(); }
+  /// \copydoc value()&
+  T operator*() && { return std::move(value()); }
+  /// \copydoc value()&
+  T* operator->() { return &value(); }
+  /// \copydoc value()&
+  const T* operator->() const { return &value(); }
+
+  /// The error, valid while this result lives. Throws usage_error if there is a value.
+  [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {
+    if (error_ == nullptr) throw usage_error("this result holds no error", {"error", where});
+    return *error_;
+  }
+
+ private:
+  friend detail::access;
+
+  result() = default;
+
+  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
+  template <class Make>
+  static result of(Make&& make) {
+    result made;
+    try {
+      made.value_.emplace(std::forward<Make>(make)());
+    } catch (const ncclpp::error& thrown) {
+      made.exception_ = std::current_exception();
+      made.error_ = &thrown;
+    }
+    return made;
+  }
+
+  std::optional<T> value_;
+  std::exception_ptr exception_;  // keeps *error_ alive
+  const ncclpp::error* error_ = nullptr;
+};
+
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/api.hpp ----
+// ---- ncclpp/detail/base/fault.hpp ----
 
 /// \file
-/// The table of C functions that ncclpp calls, which is the `Api` parameter of its classes.
+/// Errors as plain data.
 
-#include <cuda_runtime_api.h>
-#include <nccl.h>
-
-#include <cstddef>
-
-// Each list calls X(name, parameter types...).
-// clang-format off
-#define NCCLPP_CUDA_FUNCTIONS(X)                                                                   \
-  X(cudaGetLastError, void)                                                                        \
-  X(cudaDriverGetVersion, int*)                                                                    \
-  X(cudaRuntimeGetVersion, int*)                                                                   \
-  X(cudaGetDeviceCount, int*)                                                                      \
-  X(cudaGetDevice, int*)                                                                           \
-  X(cudaSetDevice, int)                                                                            \
-  X(cudaDeviceSynchronize, void)                                                                   \
-  X(cudaDeviceGetAttribute, int*, cudaDeviceAttr, int)                                             \
-  X(cudaDeviceGetPCIBusId, char*, int, int)                                                        \
-  X(cudaDeviceGetStreamPriorityRange, int*, int*)                                                  \
-  X(cudaDeviceCanAccessPeer, int*, int, int)                                                       \
-  X(cudaDeviceEnablePeerAccess, int, unsigned)                                                     \
-  X(cudaDeviceDisablePeerAccess, int)                                                              \
-  X(cudaDeviceGetMemPool, cudaMemPool_t*, int)                                                     \
-  X(cudaMemPoolSetAccess, cudaMemPool_t, const cudaMemAccessDesc*, std::size_t)                    \
-  X(cudaMemPoolGetAccess, cudaMemAccessFlags*, cudaMemPool_t, cudaMemLocation*)                    \
-  X(cudaMalloc, void**, std::size_t)                                                               \
-  X(cudaFree, void*)                                                                               \
-  X(cudaMallocAsync, void**, std::size_t, cudaStream_t)                                            \
-  X(cudaFreeAsync, void*, cudaStream_t)                                                            \
-  X(cudaHostAlloc, void**, std::size_t, unsigned)                                                  \
-  X(cudaFreeHost, void*)                                                                           \
-  X(cudaPointerGetAttributes, cudaPointerAttributes*, const void*)                                 \
-  X(cudaMemcpyAsync, void*, const void*, std::size_t, cudaMemcpyKind, cudaStream_t)                \
-  X(cudaMemcpyPeerAsync, void*, int, const void*, int, std::size_t, cudaStream_t)                  \
-  X(cudaMemsetAsync, void*, int, std::size_t, cudaStream_t)                                        \
-  X(cudaStreamCreateWithPriority, cudaStream_t*, unsigned, int)                                    \
-  X(cudaStreamDestroy, cudaStream_t)                                                               \
-  X(cudaStreamGetId, cudaStream_t, unsigned long long*)                                            \
-  X(cudaStreamGetPriority, cudaStream_t, int*)                                                     \
-  X(cudaStreamQuery, cudaStream_t)                                                                 \
-  X(cudaStreamSynchronize, cudaStream_t)                                                           \
-  X(cudaStreamWaitEvent, cudaStream_t, cudaEvent_t, unsigned)                                      \
-  X(cudaStreamIsCapturing, cudaStream_t, cudaStreamCaptureStatus*)                                 \
-  X(cudaStreamBeginCapture, cudaStream_t, cudaStreamCaptureMode)                                   \
-  X(cudaStreamEndCapture, cudaStream_t, cudaGraph_t*)                                              \
-  X(cudaThreadExchangeStreamCaptureMode, cudaStreamCaptureMode*)                                   \
-  X(cudaEventCreateWithFlags, cudaEvent_t*, unsigned)                                              \
-  X(cudaEventDestroy, cudaEvent_t)                                                                 \
-  X(cudaEventRecord, cudaEvent_t, cudaStream_t)                                                    \
-  X(cudaEventQuery, cudaEvent_t)                                                                   \
-  X(cudaEventSynchronize, cudaEvent_t)                                                             \
-  X(cudaEventElapsedTime, float*, cudaEvent_t, cudaEvent_t)                                        \
-  X(cudaGraphInstantiate, cudaGraphExec_t*, cudaGraph_t, unsigned long long)                       \
-  X(cudaGraphLaunch, cudaGraphExec_t, cudaStream_t)                                                \
-  X(cudaGraphDestroy, cudaGraph_t)                                                                 \
-  X(cudaGraphExecDestroy, cudaGraphExec_t)
-
-// What NCCL 2.19 has.
-#define NCCLPP_NCCL_FUNCTIONS(X)                                                                   \
-  X(ncclGetVersion, int*)                                                                          \
-  X(ncclGetUniqueId, ncclUniqueId*)                                                                \
-  X(ncclCommInitRankConfig, ncclComm_t*, int, ncclUniqueId, int, ncclConfig_t*)                    \
-  X(ncclCommSplit, ncclComm_t, int, int, ncclComm_t*, ncclConfig_t*)                               \
-  X(ncclCommFinalize, ncclComm_t)                                                                  \
-  X(ncclCommDestroy, ncclComm_t)                                                                   \
-  X(ncclCommAbort, ncclComm_t)                                                                     \
-  X(ncclCommGetAsyncError, ncclComm_t, ncclResult_t*)                                              \
-  X(ncclCommCount, ncclComm_t, int*)                                                               \
-  X(ncclCommUserRank, ncclComm_t, int*)                                                            \
-  X(ncclCommCuDevice, ncclComm_t, int*)                                                            \
-  X(ncclCommRegister, ncclComm_t, void*, std::size_t, void**)                                      \
-  X(ncclCommDeregister, ncclComm_t, void*)                                                         \
-  X(ncclMemAlloc, void**, std::size_t)                                                             \
-  X(ncclMemFree, void*)                                                                            \
-  X(ncclRedOpCreatePreMulSum, ncclRedOp_t*, void*, ncclDataType_t, ncclScalarResidence_t,          \
-    ncclComm_t)                                                                                    \
-  X(ncclRedOpDestroy, ncclRedOp_t, ncclComm_t)                                                     \
-  X(ncclGroupStart, void)                                                                          \
-  X(ncclGroupEnd, void)                                                                            \
-  X(ncclAllReduce, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,       \
-    cudaStream_t)                                                                                  \
-  X(ncclReduce, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, int, ncclComm_t,     \
-    cudaStream_t)                                                                                  \
-  X(ncclBroadcast, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) \
-  X(ncclAllGather, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)      \
-  X(ncclReduceScatter, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t,   \
-    cudaStream_t)                                                                                  \
-  X(ncclSend, const void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)             \
-  X(ncclRecv, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
-
-// What the library found at run time may lack. A window is a void*, as older headers have no name
-// for it.
-#define NCCLPP_NEWER_NCCL_FUNCTIONS(X)                                                             \
-  X(ncclCommShrink, ncclComm_t, int*, int, ncclComm_t*, ncclConfig_t*, int)                        \
-  X(ncclCommWindowRegister, ncclComm_t, void*, std::size_t, void**, int)                           \
-  X(ncclCommWindowDeregister, ncclComm_t, void*)                                                   \
-  X(ncclAlltoAll, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)       \
-  X(ncclGather, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)    \
-  X(ncclScatter, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
-// clang-format on
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-// Weak references under names of our own: they need no declaration from the vendor's header, and
-// are null where the library lacks the function, so the program still starts.
-#define NCCLPP_X(name, ...) \
-  NCCLPP_SHARED ncclResult_t weak_##name(__VA_ARGS__) __asm__(#name) __attribute__((weak));
-NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
-NCCLPP_SHARED cudaError_t weak_cudaStreamGetDevice(cudaStream_t,
-                                                   int*) __asm__("cudaStreamGetDevice")
-    __attribute__((weak));
-
-template <class Function, class... Args>
-ncclResult_t call_if_present(Function* function, Args... args) {
-  return function != nullptr ? function(args...) : ncclInvalidUsage;
-}
-
-/// The CUDA runtime, which is always linked.
-struct linked_cuda {
-#define NCCLPP_X(name, ...) static constexpr cudaError_t (*name)(__VA_ARGS__) = ::name;
-  NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
+/// Which exception a fault becomes. Ranks send each other the value.
+enum class fault_kind : std::uint8_t {
+  timeout = 0,
+  peer_lost = 1,
+  mismatch = 2,
+  aborted = 3,
+  transport = 4,
+  nccl = 5,
+  cuda = 6,  ///< The code decides between cuda_error and its subclasses.
 };
 
+/// An error as plain data, which can be stored, sent to another rank and thrown many times.
+struct fault {
+  fault_kind kind = fault_kind::aborted;
+  std::string message = {};
+  error_context context = {};
+  std::vector<int> suspects = {};
+  int code = 0;
+  std::string detail = {};
+  /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
+  bool from_group = false;
+};
+
+/// Whether a CUDA error leaves the context unusable. The codes are numbers, because older headers
+/// lack some of the names.
+constexpr bool is_sticky(int cuda_code) noexcept {
+  for (const int sticky :
+       {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}) {
+    if (cuda_code == sticky) return true;
+  }
+  return false;
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
+  const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
+  switch (f.kind) {
+    case fault_kind::timeout:
+      throw timeout_error(f.message, f.context, f.suspects);
+    case fault_kind::peer_lost:
+      throw peer_lost_error(f.message, f.context, f.suspects);
+    case fault_kind::mismatch:
+      throw call_mismatch_error(f.message, f.context, f.suspects);
+    case fault_kind::aborted:
+      throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::transport:
+      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
+    case fault_kind::nccl:
+      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
+    case fault_kind::cuda:
+      break;
+  }
+  const auto code = static_cast<cudaError_t>(f.code);
+  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
+  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
+  throw cuda_error(f.message, f.context, code);
+}
+
+/// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
+NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
+  fault made{fault_kind::aborted, caught.what(), context};
+  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
+    made.kind = fault_kind::cuda;
+    made.code = cuda->code();
+    // A group or a graph can span GPUs.
+    made.context.device = cuda->device().value_or(context.device);
+  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
+    made.kind = fault_kind::nccl;
+    made.code = nccl->code();
+    made.detail = nccl->detail();
+  } else if (const auto* transport = dynamic_cast<const transport_error*>(&caught)) {
+    made.kind = fault_kind::transport;
+    made.code = transport->code();
+    made.detail = transport->detail();
+  } else if (dynamic_cast<const timeout_error*>(&caught) != nullptr) {
+    made.kind = fault_kind::timeout;
+  }
+  return made;
+}
+
 }  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/text.hpp ----
+
+/// \file
+/// Builds messages without iostreams or fmt, both of which are slow to compile.
+
+#include <chrono>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Appends "250 ms", "1.5 s" or "10 min". It uses integers only, so the locale has no effect.
+inline void append_duration(std::string& out, std::chrono::milliseconds duration) {
+  const std::int64_t ms = duration.count();
+  if (ms < 1000) {
+    out.append(std::to_string(ms)).append(" ms");
+    return;
+  }
+  const bool minutes = ms >= 120'000;
+  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
+  out += std::to_string(tenths / 10);
+  if (tenths % 10 != 0) out.append(".").append(std::to_string(tenths % 10));
+  out += minutes ? " min" : " s";
+}
+
+/// One argument of `text`. It may refer to the caller's string, so it must not be stored.
+class piece {
+ public:
+  piece(std::string_view words) noexcept : words_(words) {}
+  piece(const std::string& words) noexcept : words_(words) {}
+  piece(const char* words) noexcept : words_(words) {}
+  piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
+  piece(std::chrono::milliseconds duration) noexcept : piece(kind::duration, duration.count()) {}
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  piece(Integer number) noexcept
+      : piece(std::is_same_v<Integer, char> ? kind::letter
+              : std::is_signed_v<Integer>   ? kind::integer
+                                            : kind::natural,
+              static_cast<std::int64_t>(number)) {}
+
+  void append_to(std::string& out) const {
+    switch (kind_) {
+      case kind::words:
+        out += words_;
+        break;
+      case kind::letter:
+        out += static_cast<char>(number_);
+        break;
+      case kind::integer:
+        out += std::to_string(number_);
+        break;
+      case kind::natural:
+        out += std::to_string(static_cast<std::uint64_t>(number_));
+        break;
+      case kind::site:
+        out.append(words_.substr(words_.rfind('/') + 1))
+            .append(":")
+            .append(std::to_string(number_));
+        break;
+      case kind::duration:
+        append_duration(out, std::chrono::milliseconds{number_});
+        break;
+    }
+  }
+
+ private:
+  enum class kind : std::uint8_t { words, letter, integer, natural, site, duration };
+
+  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
+      : words_(words), number_(number), kind_(what) {}
+
+  std::string_view words_;
+  std::int64_t number_ = 0;
+  kind kind_ = kind::words;
+};
+
+NCCLPP_COLD inline std::string join(std::initializer_list<piece> pieces) {
+  std::string out;
+  for (const piece& each : pieces) each.append_to(out);
+  return out;
+}
+
+/// Joins strings, integers, call sites and milliseconds into a message.
+template <class... Pieces>
+NCCLPP_COLD std::string text(const Pieces&... pieces) {
+  return join({piece{pieces}...});
+}
+
+/// `raw` without the white space around it.
+inline std::string_view trimmed(std::string_view raw) noexcept {
+  constexpr std::string_view space = " \t\r\n";
+  const auto first = raw.find_first_not_of(space);
+  if (first == std::string_view::npos) return {};
+  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/check.hpp ----
+
+/// \file
+/// Turns return codes and broken preconditions into errors.
+
+#include <cstring>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The start of a message: "all_reduce at train.cpp:637 on rank 2: "
+NCCLPP_COLD inline std::string heading(const error_context& context) {
+  std::string out = context.operation;
+  if (context.where.line != 0) out += text(" at ", context.where);
+  if (context.rank >= 0) out += text(" on rank ", context.rank);
+  out += ": ";
+  return out;
+}
+
+template <class Error>
+[[noreturn]] NCCLPP_COLD void throw_with_heading(const error_context& context,
+                                                 std::initializer_list<piece> pieces) {
+  throw Error(heading(context).append(join(pieces)), context);
+}
+
+/// Throws an `Error` whose message is the heading and then the pieces.
+template <class Error = usage_error, class... Pieces>
+[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
+  throw_with_heading<Error>(context, {piece{pieces}...});
+}
+
+inline std::string cuda_version_text(int code) { return text(code / 1000, '.', code % 1000 / 10); }
+
+inline std::string nccl_version_text(int code) {
+  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
+}
+
+/// What to do about the errors that a wrong installation gives.
+NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
+  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
+  if (code == cudaErrorNoDevice) {
+    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
+           "started with GPUs";
+  }
+  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
+    int driver = 0;
+    int runtime = CUDART_VERSION;
+    (void)cuda.cudaDriverGetVersion(&driver);
+    if (driver == 0) {
+      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
+    }
+    (void)cuda.cudaRuntimeGetVersion(&runtime);
+    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
+                " and this program uses CUDA ", cuda_version_text(runtime),
+                ". Update the driver, or build with an older toolkit");
+  }
+  if (code == cudaErrorSystemDriverMismatch) {
+    return ". The driver's kernel module and libraries differ: reboot after a driver update";
+  }
+  return {};
+}
+
+/// Describes a failed CUDA call, and clears its code from the thread's last-error slot.
+NCCLPP_COLD inline fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                                    const error_context& context) {
+  fault made{fault_kind::cuda, heading(context), context};
+  made.code = code;
+  made.message += text(call, " failed");
+  if (context.device >= 0) made.message += text(" on GPU ", context.device);
+  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
+                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
+  (void)cuda.cudaGetLastError();
+  return made;
+}
+
+NCCLPP_COLD inline fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
+                                    std::string_view call, const error_context& context) {
+  fault made{fault_kind::nccl, heading(context), context};
+  made.code = code;
+  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
+  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
+    made.detail = trimmed({warning, strnlen(warning, 1023)});
+  }
+  made.message +=
+      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
+  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", made.detail);
+  return made;
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_error(const cuda_table& cuda, cudaError_t code,
+                                                 const char* call, const error_context& context) {
+  throw_fault(cuda_fault(cuda, code, call, context));
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_error(const nccl_table& nccl, ncclResult_t code,
+                                                 const char* call, const error_context& context) {
+  throw_fault(nccl_fault(nccl, code, call, context));
+}
+
+inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
+                  const error_context& context) {
+  if (code != cudaSuccess) throw_error(cuda, code, call, context);
+}
+
+inline void check(const nccl_table& nccl, ncclResult_t code, const char* call,
+                  const error_context& context) {
+  if (code != ncclSuccess) throw_error(nccl, code, call, context);
+}
+
+/// For a call whose failure is tolerated: says whether it worked, and leaves no error behind.
+inline bool succeeded(const cuda_table& cuda, cudaError_t code) noexcept {
+  if (code != cudaSuccess) (void)cuda.cudaGetLastError();
+  return code == cudaSuccess;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+/// Calls a function of an Api table and throws if it fails.
+#define NCCLPP_CALL(table, context, function, ...) \
+  ::ncclpp::detail::check(table, (table).function(__VA_ARGS__), #function, context)
+
+// ---- ncclpp/detail/base/versions.hpp ----
+
+/// \file
+/// Which NCCL is in use, and what it can do.
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+#if NCCL_VERSION_CODE < 21900
+#error "ncclpp needs NCCL 2.19 or later"
+#endif
+#if CUDART_VERSION < 12000
+#error "ncclpp needs CUDA 12.0 or later"
+#endif
+
+/// The first NCCL release with each feature. A call's first release is in its call_descriptor.
+namespace since {
+inline constexpr int supported = 21900;
+inline constexpr int grouped_abort = 22200;
+inline constexpr int fp8 = 22400;
+}  // namespace since
+
+NCCLPP_COLD inline void require_nccl(int needed, int found, std::string_view feature,
+                                     const error_context& context) {
+  if (found >= needed) return;
+  refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
+                            " or later, and found ", nccl_version_text(found));
+}
+
+/// Loads NCCL if need be, and returns its version. Everything that needs NCCL calls this first.
+inline int open_nccl(const nccl_table& nccl, const error_context& context) {
+  if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
+  int version = 0;
+  NCCLPP_CALL(nccl, context, ncclGetVersion, &version);
+  require_nccl(since::supported, version, "ncclpp", context);
+  return version;
+}
+
+/// The last sentences of the message of a failed init.
+NCCLPP_COLD inline std::string versions_in_use(const api_table& api, int nccl_version) {
+  int runtime = 0;
+  int driver = 0;
+  succeeded(api, api.cudaRuntimeGetVersion(&runtime));
+  succeeded(api, api.cudaDriverGetVersion(&driver));
+  return text("In use: NCCL ", nccl_version_text(nccl_version), " (built with ",
+              nccl_version_text(NCCL_VERSION_CODE), "), CUDA runtime ", cuda_version_text(runtime),
+              ", a driver for CUDA ", cuda_version_text(driver),
+              ". Run ncclpp-doctor to check this node.");
+}
+
+/// Reads one of NCCL's on/off variables. A value from NCCL's configuration files is not seen.
+inline std::optional<bool> nccl_switch(const char* variable) noexcept {
+  const char* const value = std::getenv(variable);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return std::strtol(value, nullptr, 0) != 0;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/api.hpp ----
+
+/// \file
+/// The `Api` parameter of ncclpp's classes, which says how they reach CUDA and NCCL.
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
 
 /// The default `Api`: the CUDA runtime and the NCCL that the program is linked with.
 ///
@@ -461,112 +1223,41 @@ struct linked_api : detail::linked_cuda {
 
 namespace detail {
 
-// An `Api` as data. Only the thin public classes are templates; all below them takes a table.
-struct cuda_table {
-#define NCCLPP_X(name, ...) cudaError_t (*name)(__VA_ARGS__);
-  NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
-};
-
-struct nccl_table {
-#define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
-  NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
-  const char* (*ncclGetErrorString)(ncclResult_t);
-  const char* (*ncclGetLastError)(ncclComm_t);
-  const char* (*load_error)();
-};
-
-struct api_table : cuda_table, nccl_table {};
-
-#define NCCLPP_X(name, ...) Api::name,
-/// Refers to no NCCL symbol, so streams and events cost a program no link to NCCL.
-template <class Api>
-inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
-
-template <class Api>
-inline constexpr api_table api_of{
-    cuda_of<Api>,
-    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
-     Api::ncclGetLastError, Api::load_error}};
-#undef NCCLPP_X
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/text.hpp ----
-
-#include <chrono>
-#include <cstdint>
-#include <initializer_list>
-#include <string>
-#include <string_view>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One part of a message. It refers to a string, and is not for keeping.
-class piece {
- public:
-  piece(std::string_view words) noexcept : words_(words) {}
-  piece(const std::string& words) noexcept : words_(words) {}
-  piece(const char* words) noexcept : words_(words) {}
-  piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
-  piece(std::chrono::milliseconds span) noexcept : piece(kind::span, span.count()) {}
-  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
-  piece(Integer number) noexcept
-      : piece(std::is_same_v<Integer, char> ? kind::letter
-              : std::is_signed_v<Integer>   ? kind::integer
-                                            : kind::natural,
-              static_cast<std::int64_t>(number)) {}
-
-  void append_to(std::string& out) const;
-
- private:
-  enum class kind : std::uint8_t { words, letter, integer, natural, site, span };
-
-  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
-      : words_(words), number_(number), kind_(what) {}
-
-  std::string_view words_;
-  std::int64_t number_ = 0;
-  kind kind_ = kind::words;
-};
-
-std::string join(std::initializer_list<piece> pieces);
-
-/// Joins strings, integers, call sites and milliseconds into a message.
-template <class... Pieces>
-NCCLPP_COLD std::string text(const Pieces&... pieces) {
-  return join({piece{pieces}...});
-}
-
-/// `raw` without the white space around it.
-std::string_view trimmed(std::string_view raw) noexcept;
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/loaded_api.hpp ----
-
-#include <dlfcn.h>
-
-#include <cstdlib>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
+/// The functions of an NCCL that was opened at run time.
 struct nccl_library : nccl_table {
   std::string path;
-  std::string error;
+  std::string error;  ///< Empty if it can be used.
 
-  nccl_library();
+  nccl_library() : nccl_table{} {
+    void* const library = open();
+    if (!error.empty()) return;
+#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
+    NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
+    NCCLPP_X(ncclGetErrorString, void)
+    NCCLPP_X(ncclGetLastError, void)
+#undef NCCLPP_X
+#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
+    NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+    if (!error.empty()) ncclGroupStart = nullptr;  // So that a group reports the error too.
+    Dl_info info{};
+    if (dladdr(reinterpret_cast<void*>(ncclGetVersion), &info) != 0) path = info.dli_fname;
+  }
 
  private:
-  void* open();
+  void* open() {
+    const char* const chosen = std::getenv("NCCLPP_NCCL_LIBRARY");
+    const bool named = chosen != nullptr && *chosen != '\0';
+    // Two copies of NCCL in one process cannot share handles or groups.
+    if (!named && dlsym(RTLD_DEFAULT, "ncclGetVersion") != nullptr) return RTLD_DEFAULT;
+    void* const library = dlopen(named ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) {
+      error = text("NCCL 2.19 or later is needed, and none could be loaded (", dlerror(),
+                   "). Install it, add its folder to LD_LIBRARY_PATH, or set NCCLPP_NCCL_LIBRARY "
+                   "to the file");
+    }
+    return library;
+  }
 
   template <class Function>
   void bind(void* library, const char* name, Function*& slot, bool required) {
@@ -577,8 +1268,11 @@ struct nccl_library : nccl_table {
   }
 };
 
-// Never destroyed: communicators in statics may outlive any other static.
-const nccl_library& loaded_nccl();
+inline const nccl_library& loaded_nccl() {
+  // Never destroyed, because a communicator in a static may outlive any other static.
+  static const auto* const library = new nccl_library;
+  return *library;
+}
 
 }  // namespace detail
 
@@ -613,173 +1307,6 @@ struct loaded_api : detail::linked_cuda {
   static const std::string& path() { return detail::loaded_nccl().path; }
 };
 
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/log.hpp ----
-
-#include <functional>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// Takes one message, without a final newline. It may be called from any thread, also at once.
-using log_handler = std::function<void(std::string_view message)>;
-
-namespace detail {
-
-void log(std::string_view message) noexcept;
-
-}  // namespace detail
-
-/// Sends ncclpp's messages (failures and long waits, nothing else) to `handler`, and returns the
-/// previous one. An empty handler writes to standard error. Thread-safe.
-log_handler set_log_handler(log_handler handler);
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/fault.hpp ----
-
-#include <cstdint>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-enum class fault_kind : std::uint8_t {
-  timeout,
-  peer_lost,
-  mismatch,
-  aborted,
-  transport,
-  nccl,
-  cuda,  ///< The code decides between cuda_error and its subclasses.
-};
-
-/// An error as plain data, which can be kept, sent to another rank and thrown many times.
-struct fault {
-  fault_kind kind = fault_kind::aborted;
-  std::string message = {};
-  error_context context = {};
-  std::vector<int> suspects = {};
-  int code = 0;
-  std::string detail = {};
-  bool joint = false;  ///< It is of a group on several GPUs, and may be any member's.
-};
-
-/// Whether the context is lost. By number, because older headers lack some of the names.
-constexpr bool is_sticky(int cuda_code) noexcept {
-  for (const int sticky :
-       {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}) {
-    if (cuda_code == sticky) return true;
-  }
-  return false;
-}
-
-[[noreturn]] void throw_fault(const fault& f);
-
-/// The way back, for an error of a CUDA or NCCL call that is caught on one of ncclpp's threads.
-fault fault_of(const std::exception& caught, const error_context& context);
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/check.hpp ----
-
-/// \file
-/// Turns return codes and broken preconditions into errors.
-
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// "all_reduce at train.cpp:637 on rank 2: "
-std::string heading(const error_context& context);
-
-/// The heading, and then the pieces.
-std::string headed(const error_context& context, std::initializer_list<piece> pieces);
-
-/// Throws an `Error` whose message is the heading and then the pieces.
-template <class Error = usage_error, class... Pieces>
-[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
-  throw Error(headed(context, {piece{pieces}...}), context);
-}
-
-std::string cuda_version_text(int code);
-
-std::string nccl_version_text(int code);
-
-/// Describes a failed CUDA call, and takes its code out of the thread's last-error slot.
-fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
-                 const error_context& context);
-
-fault nccl_fault(const nccl_table& nccl, ncclResult_t code, std::string_view call,
-                 const error_context& context);
-
-[[noreturn]] void throw_error(const cuda_table& cuda, cudaError_t code, const char* call,
-                              const error_context& context);
-
-[[noreturn]] void throw_error(const nccl_table& nccl, ncclResult_t code, const char* call,
-                              const error_context& context);
-
-inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
-                  const error_context& context) {
-  if (code != cudaSuccess) throw_error(cuda, code, call, context);
-}
-
-inline void check(const nccl_table& nccl, ncclResult_t code, const char* call,
-                  const error_context& context) {
-  if (code != ncclSuccess) throw_error(nccl, code, call, context);
-}
-
-/// For a call whose failure is tolerated: says whether it worked, and leaves no error behind.
-inline bool succeeded(const cuda_table& cuda, cudaError_t code) noexcept {
-  if (code != cudaSuccess) (void)cuda.cudaGetLastError();
-  return code == cudaSuccess;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-/// Calls a function of an Api table and throws if it fails.
-#define NCCLPP_CALL(table, context, function, ...) \
-  ::ncclpp::detail::check(table, (table).function(__VA_ARGS__), #function, context)
-
-// ---- ncclpp/core/version.hpp ----
-
-#include <string>
-
-#if NCCL_VERSION_CODE < 21900
-#error "ncclpp needs NCCL 2.19 or later"
-#endif
-#if CUDART_VERSION < 12000
-#error "ncclpp needs CUDA 12.0 or later"
-#endif
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The first NCCL release with each feature.
-namespace since {
-inline constexpr int supported = 21900;
-inline constexpr int grouped_abort = 22200;
-inline constexpr int fp8 = 22400;
-inline constexpr int shrink = 22700;
-inline constexpr int windows = 22700;
-inline constexpr int all_to_all = 22800;  // also gather and scatter
-}  // namespace since
-
-void require_nccl(int needed, int found, std::string_view feature, const error_context& context);
-
-/// The version of the NCCL in use. Whatever needs NCCL starts here.
-int open_nccl(const nccl_table& nccl, const error_context& context);
-
-/// What a failed init ends with.
-std::string versions_in_use(const api_table& api, int nccl_version);
-
-}  // namespace detail
-
 /// The version of the NCCL in use, as in NCCL_VERSION_CODE: 22809 for 2.28.9. Throws
 /// unsupported_error if there is none, or it is older than 2.19.
 template <class Api = linked_api>
@@ -789,346 +1316,577 @@ template <class Api = linked_api>
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/byte_range.hpp ----
+// ---- ncclpp/detail/cuda/driver.hpp ----
 
-#include <cstddef>
-#include <cstdint>
+/// \file
+/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the runtime,
+/// so that no program has to link libcuda.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-struct byte_range {
-  std::uintptr_t begin = 0;
-  std::uintptr_t end = 0;
+/// The two things that every tracked call asks of CUDA, as the runtime's functions or the driver's.
+/// The two have the same handles and error codes.
+struct stream_calls {
+  cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
+  cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
+};
 
-  byte_range() = default;
-  byte_range(const void* data, std::size_t bytes) noexcept
-      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
-
-  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
-    return begin < other.end && other.begin < end && begin < end && other.begin < other.end;
+/// Reads and sets the context of a thread. The runtime reports GPU 0 for a thread that never chose
+/// a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
+/// megabytes there. Only the driver can tell the two cases apart.
+class driver_contexts {
+ public:
+  static const driver_contexts& get() noexcept {
+    static const driver_contexts functions;
+    return functions;
   }
+
+  /// The calling thread's context. Null if it has none, or the driver cannot be asked.
+  [[nodiscard]] void* current() const noexcept {
+    void* context = nullptr;
+    return complete_ && get_current_(&context) == 0 ? context : nullptr;
+  }
+
+  /// cuCtxGetCurrent, which is there if current() has ever given a context.
+  [[nodiscard]] auto context_getter() const noexcept { return get_current_; }
+
+  /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
+  [[nodiscard]] const stream_calls* direct_calls() const noexcept {
+    return direct_ ? &calls_ : nullptr;
+  }
+
+  [[nodiscard]] bool thread_is_unbound() const noexcept {
+    void* context = nullptr;
+    return complete_ && get_current_(&context) == 0 && context == nullptr;
+  }
+
+  /// Makes a GPU current without the runtime remembering it as the thread's choice.
+  [[nodiscard]] bool bind(int index) const noexcept {
+    int handle = 0;
+    void* context = nullptr;
+    // The runtime's own reference keeps the context alive after ours is released.
+    if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
+    if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
+    const bool bound = set_current_(context) == 0;
+    release_(handle);
+    return bound;
+  }
+
+  /// The first GPU on which the process has a context, or -1.
+  [[nodiscard]] int first_in_use() const noexcept {
+    int handle = 0;
+    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
+      unsigned flags = 0;
+      int active = 0;
+      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
+    }
+    return -1;
+  }
+
+  void unbind() const noexcept { set_current_(nullptr); }
+
+ private:
+  driver_contexts() noexcept
+      : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
+                  find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
+                  find("cuDevicePrimaryCtxRelease", release_) &&
+                  find("cuDevicePrimaryCtxGetState", get_state_)),
+        direct_(find("cuStreamIsCapturing", calls_.is_capturing) &&
+                find("cuEventRecord", calls_.record_event)) {}
+
+  template <class Function>
+  static bool find(const char* name, Function*& function) noexcept {
+    void* address = nullptr;
+#if CUDART_VERSION >= 13000
+    const cudaError_t code =
+        cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
+#else
+    const cudaError_t code = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
+#endif
+    function = reinterpret_cast<Function*>(address);
+    return succeeded(cuda_of<linked_api>, code) && address != nullptr;
+  }
+
+  int (*get_current_)(void**) = nullptr;
+  int (*set_current_)(void*) = nullptr;
+  int (*device_get_)(int*, int) = nullptr;
+  int (*retain_)(void**, int) = nullptr;
+  int (*release_)(int) = nullptr;
+  int (*get_state_)(int, unsigned*, int*) = nullptr;
+  stream_calls calls_;
+  bool complete_;
+  bool direct_;
+};
+
+/// Gives the thread a context while it asks which GPU a pointer or stream belongs to. Any context
+/// will do, so a thread that has none borrows one instead of creating one on GPU 0.
+class any_context {
+ public:
+  any_context() noexcept {
+    const driver_contexts& driver = driver_contexts::get();
+    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
+    borrowed_ = lender > 0 && driver.bind(lender);
+  }
+  any_context(const any_context&) = delete;
+  any_context& operator=(const any_context&) = delete;
+  ~any_context() {
+    if (borrowed_) driver_contexts::get().unbind();
+  }
+
+ private:
+  bool borrowed_;
+};
+
+/// Lets a call use the driver directly, because going through the runtime doubles the cost of the
+/// device query, the capture query and the event. It applies only to a thread that has the
+/// communicator's context current, and only if the `Api` replaces none of those three functions.
+class driver_fast_path {
+ public:
+  /// Does nothing unless `device` is current. It must come before any thread calls applies().
+  void enable(const cuda_table& cuda, int device) noexcept {
+    const cuda_table& linked = cuda_of<linked_api>;
+    if (cuda.cudaGetDevice != linked.cudaGetDevice ||
+        cuda.cudaStreamIsCapturing != linked.cudaStreamIsCapturing ||
+        cuda.cudaEventRecord != linked.cudaEventRecord) {
+      return;
+    }
+    int current = -1;
+    if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
+    const driver_contexts& driver = driver_contexts::get();
+    if (driver.direct_calls() == nullptr) return;
+    calls_ = *driver.direct_calls();
+    get_context_ = driver.context_getter();
+    context_ = driver.current();
+  }
+
+  /// Whether this thread has the communicator's GPU current, and may use calls().
+  [[nodiscard]] bool applies() const noexcept {
+    void* current = nullptr;
+    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
+  }
+
+  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
+
+ private:
+  // Copies of the driver's functions, so that a call finds them beside the handle.
+  void* context_ = nullptr;
+  int (*get_context_)(void**) = nullptr;
+  stream_calls calls_;
 };
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/datatype.hpp ----
+// ---- ncclpp/detail/cuda/memory_view.hpp ----
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
+/// \file
+/// What counts as a buffer, and the untyped form in which the checks see one.
 
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 
-/// NCCL's element types. The values are those of ncclDataType_t.
-enum class datatype : std::uint8_t {
-  int8,
-  uint8,
-  int32,
-  uint32,
-  int64,
-  uint64,
-  float16,
-  float32,
-  float64,
-  bfloat16,
-  float8_e4m3,
-  float8_e5m2,
-};
+class any_span;
 
 namespace detail {
 
-struct datatype_info {
-  const char* name;
-  std::size_t size;
-};
+// The location of memory is a GPU's index, or one of these.
+inline constexpr int anywhere = -1;  // pinned, managed or empty
+inline constexpr int moved_from = -2;
 
-inline constexpr datatype_info datatypes[] = {
-    {"int8", 1},    {"uint8", 1},    {"int32", 4},       {"uint32", 4},
-    {"int64", 8},   {"uint64", 8},   {"float16", 2},     {"float32", 4},
-    {"float64", 8}, {"bfloat16", 2}, {"float8_e4m3", 1}, {"float8_e5m2", 1}};
-
-constexpr datatype_info info_of(datatype type) noexcept {
-  return type <= datatype::float8_e5m2 ? datatypes[static_cast<std::size_t>(type)]
-                                       : datatype_info{"unknown", 0};
+inline std::size_t checked_bytes(std::size_t count, std::size_t element_size,
+                                 const error_context& context) {
+  std::ptrdiff_t bytes = 0;
+  if (__builtin_mul_overflow(count, element_size, &bytes)) {
+    refuse<size_error>(context, count, " elements of ", element_size, " bytes overflow a size");
+  }
+  return static_cast<std::size_t>(bytes);
 }
 
-constexpr bool is_fp8(datatype type) noexcept { return type >= datatype::float8_e4m3; }
+inline void check_subrange(std::size_t offset, std::size_t count, std::size_t size,
+                           const error_context& context) {
+  if (offset <= size && count <= size - offset) return;
+  refuse<size_error>(context, count, " elements from offset ", offset, " do not fit in ", size);
+}
 
-}  // namespace detail
+/// Returns the location of memory, and refuses memory that a collective cannot use.
+inline int locate(const void* data, std::size_t count, std::size_t element_size,
+                  std::size_t alignment, const error_context& context) {
+  if (checked_bytes(count, element_size, context) == 0) return anywhere;
+  if (data == nullptr) refuse<pointer_error>(context, "null pointer to ", count, " elements");
+  if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
+    refuse<pointer_error>(context, "the pointer is not aligned to ", alignment, " bytes");
+  }
+  const any_context query;
+  cudaPointerAttributes found{};
+  NCCLPP_CALL(cuda_of<linked_api>, context, cudaPointerGetAttributes, &found, data);
+  if (found.type == cudaMemoryTypeUnregistered) {
+    refuse<pointer_error>(context,
+                          "the pointer is to pageable host memory, or to memory that was freed, "
+                          "and a GPU needs device, pinned or managed memory");
+  }
+  return found.type == cudaMemoryTypeDevice ? found.device : anywhere;
+}
 
-/// The bytes in one element.
-constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
-/// The enumerator's name, such as "float32".
-constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
+/// A buffer of any type.
+struct memory_view {
+  void* data = nullptr;
+  std::size_t size = 0;   ///< In the caller's elements.
+  std::size_t lanes = 1;  ///< Values of `type` in an element.
+  int location = anywhere;
+  datatype type = datatype::uint8;
+  reducible reductions = reducible::fully;
+  bool writable = true;
+  bool typed = false;  ///< False for no_buffer.
 
-/// The reductions that make sense for a type.
-enum class reducible : std::uint8_t {
-  none,      ///< It can only be moved.
-  ordered,   ///< min and max, as for bool.
-  additive,  ///< sum, avg and premul_sum, as for complex numbers.
-  fully,     ///< All of them.
+  [[nodiscard]] std::size_t element_size() const noexcept { return lanes * size_of(type); }
+  [[nodiscard]] std::size_t bytes() const noexcept { return size * element_size(); }
+  [[nodiscard]] byte_range range() const noexcept { return {data, bytes()}; }
+  [[nodiscard]] void* at(std::size_t element) const noexcept {
+    return element == 0 ? data : static_cast<char*>(data) + element * element_size();
+  }
 };
 
-/// A base for datatype_traits: the type is `Lanes` values of `Type`, each reduced on its own.
-template <datatype Type, std::size_t Lanes = 1, reducible Reductions = reducible::fully>
-struct represented_as {
-  static constexpr datatype type = Type;               ///< What a lane is.
-  static constexpr std::size_t lanes = Lanes;          ///< How many there are.
-  static constexpr reducible reductions = Reductions;  ///< What makes sense.
+// data() returns a pointer, or in Thrust a wrapper whose get() returns one.
+template <class T>
+T* raw_pointer(T* pointer) noexcept {
+  return pointer;
+}
+template <class Fancy>
+auto raw_pointer(const Fancy& pointer) noexcept -> decltype(raw_pointer(pointer.get())) {
+  return pointer.get();
+}
+
+template <class B>
+using plain = std::remove_cv_t<std::remove_reference_t<B>>;
+
+template <class B>
+using pointee = std::remove_pointer_t<decltype(raw_pointer(std::declval<B&>().data()))>;
+
+/// The element type of any_span and no_buffer, which is compatible with every other.
+struct any_element {};
+
+template <class B, class = void>
+struct buffer_traits {};
+
+template <class B>
+struct buffer_traits<B, std::void_t<pointee<B>, decltype(std::declval<B&>().size())>> {
+  static constexpr bool writable = !std::is_const_v<pointee<B>>;
+  using element = std::conditional_t<
+      std::is_same_v<plain<B>, any_span>, any_element,
+      std::conditional_t<std::is_void_v<pointee<B>>, std::byte, std::remove_cv_t<pointee<B>>>>;
 };
 
-/// How NCCL sees a `T`. A type that it does not know is moved as bytes and cannot be reduced.
-/// Specialise it for your own:
-///
-///     template <>
-///     struct ncclpp::datatype_traits<std::complex<float>>
-///         : represented_as<datatype::float32, 2, reducible::additive> {};
+template <class B>
+struct buffer_traits<B, std::enable_if_t<std::is_same_v<plain<B>, no_buffer_t>>> {
+  static constexpr bool writable = true;
+  using element = any_element;
+};
+
+template <class B>
+using element_of = typename buffer_traits<B>::element;
+
+/// Constrains a template parameter to buffers.
+template <class B>
+using if_buffer = std::enable_if_t<sizeof(element_of<B>) != 0, int>;
+
+template <class B, class = void>
+inline constexpr bool knows_location = false;
+template <class B>
+inline constexpr bool
+    knows_location<B, std::void_t<decltype(access::location(std::declval<B&>()))>> = true;
+
+// A std::array owns its elements although it has no destructor.
 template <class T, class = void>
-struct datatype_traits : represented_as<datatype::uint8, sizeof(T), reducible::none> {};
-
-/// \cond
+inline constexpr bool is_array_class = false;
 template <class T>
-struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 1>>
-    : represented_as<std::is_signed_v<T> ? datatype::int8 : datatype::uint8, 1,
-                     std::is_same_v<T, bool> ? reducible::ordered : reducible::fully> {};
+inline constexpr bool is_array_class<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
+
+/// Whether a temporary `T` can be used without outliving what it refers to.
 template <class T>
-struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 4>>
-    : represented_as<std::is_signed_v<T> ? datatype::int32 : datatype::uint32> {};
-template <class T>
-struct datatype_traits<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) == 8>>
-    : represented_as<std::is_signed_v<T> ? datatype::int64 : datatype::uint64> {};
-template <>
-struct datatype_traits<__half> : represented_as<datatype::float16> {};
-template <>
-struct datatype_traits<float> : represented_as<datatype::float32> {};
-template <>
-struct datatype_traits<double> : represented_as<datatype::float64> {};
-template <>
-struct datatype_traits<__nv_bfloat16> : represented_as<datatype::bfloat16> {};
-template <>
-struct datatype_traits<__nv_fp8_e4m3> : represented_as<datatype::float8_e4m3> {};
-template <>
-struct datatype_traits<__nv_fp8_e5m2> : represented_as<datatype::float8_e5m2> {};
-template <>
-struct datatype_traits<__half2> : represented_as<datatype::float16, 2> {};
-template <>
-struct datatype_traits<__nv_bfloat162> : represented_as<datatype::bfloat16, 2> {};
-/// \endcond
+inline constexpr bool is_lvalue_or_view =
+    std::is_lvalue_reference_v<T> ||
+    (std::is_trivially_destructible_v<std::remove_reference_t<T>> &&
+     !is_array_class<std::decay_t<T>>);
 
-/// The datatype that a `T` is made of.
-template <class T>
-inline constexpr datatype datatype_of = datatype_traits<std::remove_cv_t<T>>::type;
-
-namespace detail {
-
-/// Whether a `T` may be copied as bytes. A type with traits vouches for itself: __half2 and
-/// thrust::complex are not formally trivial.
-template <class T>
-inline constexpr bool is_element =
-    std::is_trivially_copyable_v<T> ||
-    datatype_traits<std::remove_cv_t<T>>::reductions != reducible::none;
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/access.hpp ----
-
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The one friend of the public classes, through which the library reaches their private parts.
-struct access {
-  template <class T, class... Args>
-  static T construct(Args&&... args) {
-    return T(std::forward<Args>(args)...);
-  }
-
-  template <class Result, class Make>
-  static Result attempt(Make&& make) {
-    return Result::of(std::forward<Make>(make));
-  }
-
-  template <class T>
-  static auto state(T& object) noexcept -> decltype((object.state_)) {
-    return object.state_;
-  }
-
-  template <class T>
-  static auto location(const T& buffer) noexcept -> decltype(buffer.location_) {
-    return buffer.location_;
-  }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/process.hpp ----
-
-/// \file
-/// Living in somebody else's process: forks and scopes.
-
-#include <pthread.h>
-
-#include <atomic>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_SHARED inline std::atomic<bool> forked_flag{false};
-
-/// Whether this is a child of a process that owned CUDA resources. They are the parent's: CUDA
-/// does not work here, our threads are gone and our locks may be held, so owners release nothing.
-inline bool in_forked_child() noexcept { return forked_flag.load(std::memory_order_relaxed); }
-
-/// Called by whatever first comes to own a CUDA resource.
-inline void watch_for_fork() noexcept {
-  [[maybe_unused]] static const int once =
-      pthread_atfork(nullptr, nullptr, [] { forked_flag.store(true); });
+template <class B>
+constexpr void check_input() noexcept {
+  static_assert(is_lvalue_or_view<B>,
+                "ncclpp: a temporary that owns memory would be freed while the GPU still uses it; "
+                "keep it in a variable");
+  static_assert(is_element<element_of<B>>, "ncclpp: the element type must be trivially copyable");
 }
 
-/// Runs a function when the scope ends.
-template <class Function>
-class at_scope_exit {
+template <class B>
+constexpr void check_output() noexcept {
+  check_input<B>();
+  static_assert(buffer_traits<B>::writable, "ncclpp: the output buffer is const");
+}
+
+template <class In, class Out>
+constexpr void check_input_and_output() noexcept {
+  check_input<In>();
+  check_output<Out>();
+  static_assert(std::is_same_v<element_of<In>, element_of<Out>> ||
+                    std::is_same_v<element_of<In>, any_element> ||
+                    std::is_same_v<element_of<Out>, any_element>,
+                "ncclpp: the input and the output have different element types");
+}
+
+template <class T>
+memory_view view_of_elements(const T* data, std::size_t size) noexcept {
+  using traits = datatype_traits<T>;
+  static_assert(traits::lanes * size_of(traits::type) == sizeof(T),
+                "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
+  return {const_cast<T*>(data), size, traits::lanes, anywhere, traits::type,
+          traits::reductions,   true, true};
+}
+
+/// The view of a buffer whose location does not matter or is known.
+template <class B>
+memory_view unlocated_view(B& buffer) noexcept {
+  memory_view view;
+  if constexpr (std::is_same_v<plain<B>, any_span>) {
+    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
+            buffer.reductions(), buffer.writable(), true};
+  } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
+    view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
+                            static_cast<std::size_t>(buffer.size()));
+  }
+  if constexpr (knows_location<B>) view.location = access::location(buffer);
+  return view;
+}
+
+/// The view of any buffer. One of another library's costs a pointer query.
+template <class B>
+memory_view view_of(B& buffer, const error_context& context) {
+  memory_view view = unlocated_view(buffer);
+  if constexpr (!knows_location<B>) {
+    view.location = locate(view.data, view.size, view.element_size(), size_of(view.type), context);
+  }
+  return view;
+}
+
+inline void check_not_moved(int location, const char* role, const error_context& context) {
+  if (location == moved_from) refuse(context, role, " was moved from or released");
+}
+
+/// The checks of check_input_and_output, at run time, for an any_span.
+inline bool compatible(const memory_view& in, const memory_view& out) noexcept {
+  return out.writable &&
+         (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes));
+}
+
+NCCLPP_COLD inline void check_compatible(const memory_view& in, const memory_view& out,
+                                         const error_context& context) {
+  if (compatible(in, out)) return;
+  if (!out.writable) refuse(context, "the output span was made from a pointer to const");
+  refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
+         out.lanes, " x ", name_of(out.type));
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/count_list.hpp ----
+
+#include <cstddef>
+#include <initializer_list>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// An argument that gives a number of elements for each rank: a braced list, or a vector or
+/// std::array of std::size_t. It refers to them, and is not for keeping.
+class count_list {
  public:
-  explicit at_scope_exit(Function function) : function_(std::move(function)) {}
-  at_scope_exit(const at_scope_exit&) = delete;
-  at_scope_exit& operator=(const at_scope_exit&) = delete;
-  ~at_scope_exit() { function_(); }
+  /// For counts in a C array.
+  [[nodiscard]] static count_list from(const std::size_t* counts, std::size_t size) noexcept {
+    count_list made;
+    made.counts_ = counts;
+    made.size_ = size;
+    return made;
+  }
+
+  /// \cond
+  count_list() noexcept = default;
+  count_list(std::initializer_list<std::size_t> counts) noexcept
+      : count_list(from(counts.begin(), counts.size())) {}
+  template <
+      class Counts,
+      std::enable_if_t<std::is_same_v<detail::element_of<const Counts>, std::size_t>, int> = 0>
+  count_list(const Counts& counts) noexcept : count_list(from(counts.data(), counts.size())) {}
+
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  std::size_t operator()(int rank) const noexcept { return counts_[rank]; }
+  /// \endcond
 
  private:
-  Function function_;
+  const std::size_t* counts_ = nullptr;
+  std::size_t size_ = 0;
 };
 
-}  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/open_scopes.hpp ----
+// ---- ncclpp/collectives/call_kind.hpp ----
 
 /// \file
-/// The group and the capture that a thread has open, which owners must not be released under.
+/// The kinds of call, and what the flight recorder and the other ranks need to know of each.
 
 #include <cstdint>
-#include <functional>
-#include <memory>
-#include <new>
 
 NCCLPP_BEGIN_NAMESPACE
-namespace detail {
 
-class release_list;
-
-struct open_scopes {
-  release_list* group = nullptr;    ///< The outermost open group.
-  release_list* capture = nullptr;  ///< The graph that `capture` is making.
-  bool in_failure_handler = false;
-  /// While it waits for the GPU: how many failures had been forgotten when it began.
-  std::uint64_t waiting_since = ~std::uint64_t{0};
+/// What a recorded call did. Ranks send each other the value, so a value is never reused.
+enum class call_kind : std::uint8_t {
+  all_reduce = 0,
+  reduce = 1,
+  broadcast = 2,
+  all_gather = 3,
+  reduce_scatter = 4,
+  all_to_all = 5,
+  gather = 6,
+  scatter = 7,
+  barrier = 8,
+  all_gather_v = 9,
+  all_to_all_v = 10,
+  gather_v = 11,
+  scatter_v = 12,
+  reduce_scatter_v = 13,
+  split = 14,
+  register_window = 15,
+  send = 16,
+  recv = 17,
+  graph_launch = 18,
+  register_buffer = 19,
+  deregister = 20,
+  shrink = 21,
+  init = 22,
+  wait = 23,
+  close = 24,
 };
 
-// Trivial, so that it is still there when statics are destroyed.
-NCCLPP_SHARED inline thread_local open_scopes thread_scopes;
+namespace detail {
 
-/// Adds to the releases of the open group, or else of the open capture.
-void bequeath(std::function<void()> release);
+/// Who makes a call. Each scope but `local` numbers its calls separately.
+enum class call_scope : std::uint8_t {
+  collective,    ///< Every rank, in the same order.
+  transfer,      ///< A sender and a receiver, in the same order.
+  graph_launch,  ///< Every rank that captured the graph.
+  local,         ///< Nothing that ranks compare.
+};
 
-/// What every owner's destructor does with its resource. Work recorded in an open group has not
-/// reached the GPU yet, and work in a capture runs for as long as its graph lives, so either one
-/// inherits the release. `release` must be copyable and must not throw.
-template <class Release>
-void release_when_unused(const Release& release) noexcept {
-  if (in_forked_child()) return;
-  if (thread_scopes.group == nullptr && thread_scopes.capture == nullptr) return release();
-  try {
-    bequeath(release);
-  } catch (const std::bad_alloc&) {
-    // A leak is the lesser harm.
+/// The data that a call moves, which decides what ranks must agree on besides its kind.
+enum class call_data : std::uint8_t {
+  none,
+  even,    ///< They agree on the count, the type, the reduction and the root.
+  uneven,  ///< The same, but the counts may differ. They are compared part by part.
+};
+
+struct call_traits {
+  const char* name;  ///< Null for a value that is no call_kind.
+  call_scope scope;
+  call_data data;
+};
+
+constexpr call_traits traits_of(call_kind kind) noexcept {
+  using scope = call_scope;
+  using data = call_data;
+  // clang-format off
+  switch (kind) {
+    case call_kind::all_reduce:       return {"all_reduce",       scope::collective,   data::even};
+    case call_kind::reduce:           return {"reduce",           scope::collective,   data::even};
+    case call_kind::broadcast:        return {"broadcast",        scope::collective,   data::even};
+    case call_kind::all_gather:       return {"all_gather",       scope::collective,   data::even};
+    case call_kind::reduce_scatter:   return {"reduce_scatter",   scope::collective,   data::even};
+    case call_kind::all_to_all:       return {"all_to_all",       scope::collective,   data::even};
+    case call_kind::gather:           return {"gather",           scope::collective,   data::even};
+    case call_kind::scatter:          return {"scatter",          scope::collective,   data::even};
+    case call_kind::barrier:          return {"barrier",          scope::collective,   data::none};
+    case call_kind::all_gather_v:     return {"all_gather_v",     scope::collective,   data::uneven};
+    case call_kind::all_to_all_v:     return {"all_to_all_v",     scope::collective,   data::uneven};
+    case call_kind::gather_v:         return {"gather_v",         scope::collective,   data::uneven};
+    case call_kind::scatter_v:        return {"scatter_v",        scope::collective,   data::uneven};
+    case call_kind::reduce_scatter_v: return {"reduce_scatter_v", scope::collective,   data::uneven};
+    case call_kind::split:            return {"split",            scope::collective,   data::none};
+    case call_kind::register_window:  return {"register_window",  scope::collective,   data::none};
+    case call_kind::send:             return {"send",             scope::transfer,     data::even};
+    case call_kind::recv:             return {"recv",             scope::transfer,     data::even};
+    case call_kind::graph_launch:     return {"graph_launch",     scope::graph_launch, data::none};
+    case call_kind::register_buffer:  return {"register_buffer",  scope::local,        data::none};
+    case call_kind::deregister:       return {"deregister",       scope::local,        data::none};
+    case call_kind::shrink:           return {"shrink",           scope::local,        data::none};
+    case call_kind::init:             return {"init",             scope::local,        data::none};
+    case call_kind::wait:             return {"wait",             scope::local,        data::none};
+    case call_kind::close:            return {"close",            scope::local,        data::none};
   }
+  // clang-format on
+  return {nullptr, scope::local, data::none};
 }
 
-/// Lets go of shared state in the same way. A forked child keeps its share for ever.
-void drop_when_unused(std::shared_ptr<const void> state) noexcept;
+/// Whether a value that came from another rank is a call_kind.
+constexpr bool is_known(call_kind kind) noexcept { return traits_of(kind).name != nullptr; }
 
-void refuse_inside_group(const error_context& context);
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/stream_id.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// CUDA's id of a stream. Unlike a handle, it is never reused.
-using stream_id = unsigned long long;
-inline constexpr stream_id unknown_stream = ~stream_id{0};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/timeout.hpp ----
-
-#include <chrono>
-#include <optional>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// Turns a deadline off.
-inline constexpr std::chrono::milliseconds no_timeout = (std::chrono::milliseconds::max)();
-
-namespace detail {
-
-using clock = std::chrono::steady_clock;
-using std::chrono::milliseconds;
-
-/// `start + limit`, or the end of time if that would overflow.
-constexpr clock::time_point after(clock::time_point start, milliseconds limit) noexcept {
-  constexpr clock::time_point never = (clock::time_point::max)();
-  return limit >= std::chrono::duration_cast<milliseconds>(never - start) ? never : start + limit;
+constexpr bool is_collective(call_kind kind) noexcept {
+  return traits_of(kind).scope == call_scope::collective;
 }
 
-inline milliseconds elapsed_since(clock::time_point start) noexcept {
-  return std::chrono::duration_cast<milliseconds>(clock::now() - start);
+constexpr bool is_transfer(call_kind kind) noexcept {
+  return traits_of(kind).scope == call_scope::transfer;
 }
 
-/// Reads "90", "90s", "1.5min" or "500ms", in any case, with spaces around number and unit.
-std::optional<milliseconds> parse_duration(std::string_view raw);
+constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }
 
-/// Never refuses, so that making an `options` cannot; making a communicator does.
-milliseconds default_timeout(const char* variable);
-
-void check_timeout_variables(const error_context& context);
-
-void check_timeout(milliseconds limit, const error_context& context,
-                   const char* name = "a timeout");
+constexpr bool is_uneven(call_kind kind) noexcept {
+  return traits_of(kind).data == call_data::uneven;
+}
 
 }  // namespace detail
+
+/// The enumerator's name, such as "all_reduce".
+constexpr const char* name_of(call_kind kind) noexcept {
+  return detail::is_known(kind) ? detail::traits_of(kind).name : "unknown";
+}
+
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/device.hpp ----
 
+#include <cstddef>
 #include <initializer_list>
 #include <string>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Throws an error that says what to do if there is no driver or no GPU.
-int count_devices(const cuda_table& cuda, error_context context);
+inline int count_devices(const cuda_table& cuda, error_context context) {
+  int count = 0;
+  context.device = -1;
+  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
+  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
+  return count;
+}
 
-void check_device(const cuda_table& cuda, int index, const error_context& context);
+inline void check_device(const cuda_table& cuda, int index, const error_context& context) {
+  const int count = count_devices(cuda, context);
+  if (index >= 0 && index < count) return;
+  refuse(context, "there is no GPU ", index, ": this process sees ", count,
+         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
+}
 
-std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context);
+inline std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context) {
+  check_device(cuda, index, context);
+  char id[32] = {};
+  NCCLPP_CALL(cuda, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index);
+  return id;
+}
 
 }  // namespace detail
 
@@ -1227,7 +1985,142 @@ class device_list {
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/device_guard.hpp ----
+// ---- ncclpp/detail/base/process.hpp ----
+
+/// \file
+/// What ncclpp knows of the process and of the calling thread, and when that lets an owner release
+/// its resource.
+
+#include <pthread.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <new>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct runtime_hooks;
+
+/// The flags that every call reads, together in one cache line.
+struct alignas(64) process_state {
+  std::atomic<bool> forked{false};
+  std::atomic<bool> any_tainted{false};  ///< Whether the taint_registry has an entry.
+  /// Null until the process makes its first owning communicator.
+  std::atomic<const runtime_hooks*> hooks{nullptr};
+};
+
+NCCLPP_SHARED inline process_state this_process;
+
+/// Whether this is a forked child of a process that owned CUDA resources. CUDA does not work in
+/// the child, ncclpp's threads are gone and its locks may be held, so owners release nothing.
+inline bool in_forked_child() noexcept {
+  return this_process.forked.load(std::memory_order_relaxed);
+}
+
+/// Everything that comes to own a CUDA resource calls this.
+inline void watch_for_fork() noexcept {
+  [[maybe_unused]] static const int once =
+      pthread_atfork(nullptr, nullptr, [] { this_process.forked.store(true); });
+}
+
+/// Releases that have been postponed. They run, in order, when this is destroyed.
+class release_list {
+ public:
+  release_list() = default;
+  release_list(const release_list&) = delete;
+  release_list& operator=(const release_list&) = delete;
+  ~release_list() {
+    if (releases_ != nullptr) run();
+  }
+
+  void add(std::function<void()> release) {
+    entry* const added = new entry{std::move(release), nullptr};
+    *end_ = added;
+    end_ = &added->next;
+  }
+
+ private:
+  struct entry {
+    std::function<void()> release;
+    entry* next;
+  };
+
+  NCCLPP_COLD void run() noexcept {
+    while (entry* const first = releases_) {
+      first->release();
+      releases_ = first->next;
+      delete first;
+    }
+  }
+
+  entry* releases_ = nullptr;
+  entry** end_ = &releases_;
+};
+
+/// It has no destructor, so that the destructors of statics can still use it.
+struct thread_state {
+  release_list* group = nullptr;    ///< The outermost open group, an open_group.
+  release_list* capture = nullptr;  ///< The graph that `capture` is making, a graph_state.
+  bool in_failure_handler = false;
+};
+
+NCCLPP_SHARED inline thread_local thread_state current_thread;
+
+/// Hands `release` to the open group, or else to the open capture. When a group inside a capture
+/// ends, it hands the release on to the capture.
+NCCLPP_COLD inline void postpone_release(std::function<void()> release) {
+  if (current_thread.group == nullptr) return current_thread.capture->add(std::move(release));
+  current_thread.group->add([later = std::move(release)] {
+    if (current_thread.capture == nullptr) return later();
+    try {
+      current_thread.capture->add(later);
+    } catch (const std::bad_alloc&) {
+      // A leak does less harm than freeing what the GPU will use.
+    }
+  });
+}
+
+/// Every owner's destructor releases its resource through this. The calls of an open group have
+/// not reached the GPU yet, and captured calls run for as long as their graph lives, so inside
+/// either the release is postponed. `release` must be copyable and must not throw.
+template <class Release>
+void release_when_unused(const Release& release) noexcept {
+  if (in_forked_child()) return;
+  if (current_thread.group == nullptr && current_thread.capture == nullptr) return release();
+  try {
+    postpone_release(release);
+  } catch (const std::bad_alloc&) {
+    // A leak does less harm than freeing what the GPU will use.
+  }
+}
+
+/// Drops a share of some state in the same way. A forked child never drops its share.
+inline void drop_when_unused(std::shared_ptr<const void> state) noexcept {
+  if (state == nullptr) return;
+  if (in_forked_child()) {
+    alignas(std::shared_ptr<const void>) unsigned char never_destroyed[sizeof(state)];
+    new (never_destroyed) std::shared_ptr<const void>(std::move(state));
+    return;
+  }
+  release_when_unused([last = std::move(state)] {});
+}
+
+inline void refuse_inside_group(const error_context& context) {
+  if (current_thread.group == nullptr) return;
+  refuse(context,
+         "this waits, and cannot be called inside a group, whose calls start only when it ends");
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/cuda/device_scope.hpp ----
+
+/// \file
+/// Changes to a thread's CUDA state that last for a scope.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -1251,21 +2144,24 @@ class device_scope {
   device_scope& operator=(const device_scope&) = delete;
 
   ~device_scope() {
-    if (unbound_) {
-      unbind();
-    } else if (current_ != previous_) {
-      succeeded(cuda_, cuda_.cudaSetDevice(previous_));
-    }
+    if (unbound_ || current_ != previous_) restore();
   }
 
-  void enter(int index, const error_context& context) {
-    if (const cudaError_t code = try_enter(index)) cannot_enter(index, code, context);
+  NCCLPP_COLD void enter(int index, const error_context& context) {
+    const cudaError_t code = try_enter(index);
+    if (code == cudaErrorInvalidDevice) {
+      succeeded(cuda_, code);
+      check_device(cuda_, index, context);
+    }
+    check(cuda_, code, "cudaSetDevice", context);
   }
 
   [[nodiscard]] bool is_on(int index) const noexcept { return current_ == index; }
 
-  /// For a caller who knows which GPU is current, before it enters any.
-  void assume(int index) noexcept { previous_ = current_ = index; }
+  /// Saves the query, for a caller who knows which GPU is current.
+  void assume(int index) noexcept {
+    if (previous_ < 0) previous_ = current_ = index;
+  }
 
   [[nodiscard]] cudaError_t try_enter(int index) noexcept {
     if (previous_ < 0) {
@@ -1273,27 +2169,35 @@ class device_scope {
       if (const cudaError_t code = cuda_.cudaGetDevice(&found)) return code;
       previous_ = current_ = found;
     }
-    return index == current_ ? cudaSuccess : change_to(index);
+    if (index == current_) return cudaSuccess;
+    const driver_contexts& driver = driver_contexts::get();
+    if (previous_ == 0 && current_ == 0 && driver.thread_is_unbound()) unbound_ = true;
+    if (!unbound_ || !driver.bind(index)) {
+      if (const cudaError_t code = cuda_.cudaSetDevice(index)) return code;
+    }
+    current_ = index;
+    return cudaSuccess;
   }
 
-  /// After code that may have left any GPU current: the program's, or an NCCL call that failed.
+  /// Asks again which GPU is current, after the program's code or an NCCL call that failed.
   void resync() noexcept {
     if (previous_ >= 0) succeeded(cuda_, cuda_.cudaGetDevice(&current_));
   }
 
  private:
-  [[noreturn]] void cannot_enter(int index, cudaError_t code, const error_context& context) const;
-  static void unbind() noexcept;
-  cudaError_t change_to(int index) noexcept;
+  NCCLPP_COLD void restore() noexcept {
+    if (unbound_) return driver_contexts::get().unbind();
+    succeeded(cuda_, cuda_.cudaSetDevice(previous_));
+  }
 
   const cuda_table& cuda_;
   int previous_ = -1;
   int current_ = -1;
-  bool unbound_ = false;
+  bool unbound_ = false;  // The thread had no context, and must be left with none.
 };
 
-/// Lets this thread allocate, free and query while any thread captures, without harm to the
-/// capture. Enter the GPU first: the exchange can make a context.
+/// Lets this thread allocate, free and query while any thread captures, without invalidating the
+/// capture. Enter the GPU first, because changing the mode can create a context.
 class relaxed_capture {
  public:
   explicit relaxed_capture(const cuda_table& cuda) noexcept
@@ -1310,9 +2214,9 @@ class relaxed_capture {
   bool entered_;
 };
 
-/// Runs a destructor's CUDA calls on their own GPU, or not at all once CUDA has shut down.
-template <class Release>
-void release_on(const cuda_table& cuda, int index, const Release& release) noexcept {
+/// Runs a destructor's CUDA call on the resource's GPU, or not at all once CUDA has shut down.
+inline void release_on(const cuda_table& cuda, int index,
+                       function_ref<cudaError_t()> release) noexcept {
   if (in_forked_child()) return;
   device_scope scope{cuda};
   if (index >= 0) {
@@ -1325,6 +2229,11 @@ void release_on(const cuda_table& cuda, int index, const Release& release) noexc
 }
 
 }  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/device_guard.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
 
 /// Makes a GPU current on this thread until the end of the scope. Restoring makes no context on a
 /// GPU that the thread had not used.
@@ -1350,44 +2259,257 @@ using device_guard = basic_device_guard<>;
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/stream_ref.hpp ----
+// ---- ncclpp/detail/base/clock.hpp ----
 
-#include <atomic>
-#include <cstddef>
-#include <memory>
+/// \file
+/// Time limits: their arithmetic, the variables that set them, and polling under one.
+
+#include <sched.h>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <ctime>
 #include <optional>
-#include <type_traits>
-#include <utility>
+#include <string>
+#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
-
-template <class Api>
-class basic_event;
-
 namespace detail {
 
-/// A stream that ncclpp destroys. Whatever must use it later shares it or watches it.
-struct owned_stream : std::enable_shared_from_this<owned_stream> {
+using clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+/// `start + limit`, or the end of time if that would overflow.
+constexpr clock::time_point after(clock::time_point start, milliseconds limit) noexcept {
+  constexpr clock::time_point never = (clock::time_point::max)();
+  return limit >= std::chrono::duration_cast<milliseconds>(never - start) ? never : start + limit;
+}
+
+inline milliseconds elapsed_since(clock::time_point start) noexcept {
+  return std::chrono::duration_cast<milliseconds>(clock::now() - start);
+}
+
+/// Reads "90", "90s", "1.5min" or "500ms", in any case, with spaces around number and unit.
+inline std::optional<milliseconds> parse_duration(std::string_view raw) {
+  raw = trimmed(raw);
+  double value = 0;
+  double scale = 1;
+  bool fraction = false;
+  for (; !raw.empty(); raw.remove_prefix(1)) {
+    if (raw.front() == '.' && !fraction) {
+      fraction = true;
+    } else if (raw.front() >= '0' && raw.front() <= '9') {
+      value = value * 10 + (raw.front() - '0');
+      if (fraction) scale *= 10;
+    } else {
+      break;
+    }
+  }
+  std::string unit{trimmed(raw)};
+  for (char& letter : unit) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  const double unit_ms = unit.empty() || unit == "s" ? 1e3 : unit == "min" ? 6e4 : unit == "ms";
+  const double total = value * unit_ms / scale;
+  if (!(total >= 1)) return std::nullopt;  // no digits, no such unit, or zero
+  return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
+}
+
+/// The default for a deadline, or nothing if the variable holds nonsense.
+inline std::optional<milliseconds> timeout_from(const char* variable) {
+  const char* const value = std::getenv(variable);
+  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
+  return parse_duration(value);
+}
+
+/// Ignores a bad value, so that constructing `options` cannot throw. Making a communicator
+/// reports it, through check_timeout_variables.
+inline milliseconds default_timeout(const char* variable) {
+  return timeout_from(variable).value_or(std::chrono::minutes{10});
+}
+
+inline void check_timeout_variables(const error_context& context) {
+  for (const char* variable : {"NCCLPP_TIMEOUT", "NCCLPP_CONNECT_TIMEOUT"}) {
+    if (timeout_from(variable)) continue;
+    refuse(context, variable, " is \"", trimmed(std::getenv(variable)),
+           "\", which is not a positive duration such as 90, 90s, 1.5min or 500ms");
+  }
+}
+
+inline void check_timeout(milliseconds limit, const error_context& context,
+                          const char* name = "a timeout") {
+  if (limit > milliseconds::zero()) return;
+  refuse(context, name, " must be positive, and is ", limit,
+         ". Use ncclpp::no_timeout to turn it off");
+}
+
+/// Polls until `done()` is true, and returns false if `limit` passes first. It spins at first, then
+/// yields, and then sleeps for about 1% of the time that it has waited.
+inline bool poll_until(function_ref<bool()> done, milliseconds limit = no_timeout) {
+  if (done()) return true;
+  const clock::time_point start = clock::now();
+  const clock::time_point deadline = after(start, limit);
+  while (!done()) {
+    const clock::time_point now = clock::now();
+    if (now >= deadline) return false;
+    const std::int64_t waited_ns = std::chrono::nanoseconds{now - start}.count();
+    if (waited_ns >= 5'000'000) {
+      const timespec pause{0, waited_ns < 256'000'000 ? waited_ns / 128 : 2'000'000};
+      nanosleep(&pause, nullptr);
+    } else if (waited_ns >= 50'000) {
+      sched_yield();
+    }
+  }
+  return true;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/cuda/runtime_hooks.hpp ----
+
+/// \file
+/// How streams, buffers and graphs reach the runtime without including it.
+///
+/// An aborted collective leaves garbage in its output, and its stream still reports success. Such
+/// memory and streams are *tainted*, and every wait and copy to the host must ask whether it
+/// touched any. Only the runtime knows, and it installs these hooks when it makes its first
+/// communicator. Until then nothing can be tainted, and the functions here do nothing.
+
+#include <atomic>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// CUDA's id of a stream. Unlike a handle, it is never reused.
+using stream_id = unsigned long long;
+inline constexpr stream_id unknown_stream = ~stream_id{0};
+
+class graph_state;
+struct stream_info;
+
+/// Function pointers, not virtual functions: g++ would guess the target of a virtual call, and
+/// compile the runtime again in every file that can see it.
+struct runtime_hooks {
+  void (*throw_if_stream_tainted)(stream_id, clock::time_point as_of);
+  void (*throw_if_memory_tainted)(byte_range);
+  void (*forget_stream)(stream_id) noexcept;
+  void (*forget_memory)(byte_range) noexcept;
+  void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
+  void (*begin_wait)();
+  void (*end_wait)() noexcept;
+  /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
+  bool (*defer_free)(int device, const std::function<void()>& free);
+  /// Launches a graph under the deadlines of the communicators that it captured.
+  void (*launch_graph)(graph_state&, const stream_info&, const error_context&);
+};
+
+inline const runtime_hooks* hooks() noexcept {
+  return this_process.hooks.load(std::memory_order_acquire);
+}
+
+inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }
+
+/// Throws the failure, if there is one, that taints what `stream` held at the time `as_of`.
+inline void throw_if_tainted(stream_id stream,
+                             clock::time_point as_of = (clock::time_point::max)()) {
+  if (any_tainted()) hooks()->throw_if_stream_tainted(stream, as_of);
+}
+
+inline void throw_if_tainted(byte_range memory) {
+  if (any_tainted()) hooks()->throw_if_memory_tainted(memory);
+}
+
+/// For a stream that is being destroyed.
+inline void clear_taint(stream_id stream) noexcept {
+  if (any_tainted()) hooks()->forget_stream(stream);
+}
+
+/// For memory that has just been freed or allocated.
+inline void clear_taint(byte_range memory) noexcept {
+  if (any_tainted()) hooks()->forget_memory(memory);
+}
+
+/// Spans a wait for the GPU and the checks after it. Meanwhile another thread may catch a failure
+/// and destroy its communicator, which clears the taint; this thread still finds it.
+class wait_scope {
+ public:
+  wait_scope() : hooks_(hooks()) {
+    if (hooks_ != nullptr) hooks_->begin_wait();
+  }
+  wait_scope(const wait_scope&) = delete;
+  wait_scope& operator=(const wait_scope&) = delete;
+  ~wait_scope() {
+    if (hooks_ != nullptr) hooks_->end_wait();
+  }
+
+ private:
+  const runtime_hooks* hooks_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/cuda/stream_info.hpp ----
+
+/// \file
+/// What ncclpp knows of a stream, and how the host waits for one.
+
+#include <atomic>
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A stream that ncclpp destroys, once nothing shares it any more.
+struct owned_stream {
   owned_stream(const cuda_table& table, int index) noexcept : cuda(table), device(index) {}
   owned_stream(const owned_stream&) = delete;
   owned_stream& operator=(const owned_stream&) = delete;
-  ~owned_stream();
+  ~owned_stream() {
+    if (handle == nullptr || released || in_forked_child()) return;
+    clear_taint(id);
+    release_on(cuda, device, [this] { return cuda.cudaStreamDestroy(handle); });
+  }
+
+  /// One that has no handle yet.
+  static std::shared_ptr<owned_stream> make(const cuda_table& cuda, int index) {
+    watch_for_fork();
+    std::shared_ptr<owned_stream> made{new owned_stream{cuda, index}};
+    made->self = made;
+    return made;
+  }
 
   const cuda_table& cuda;
   const int device;
   cudaStream_t handle = nullptr;
   stream_id id = unknown_stream;
   std::atomic<bool> released{false};  ///< The program has taken it, and may have destroyed it.
+  std::weak_ptr<owned_stream> self;
 };
 
-/// What is known of a stream.
+/// Creates a non-blocking stream. The GPU must be current.
+inline std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
+                                                 const error_context& context) {
+  std::shared_ptr<owned_stream> made = owned_stream::make(cuda, index);
+  cudaStream_t handle = nullptr;
+  NCCLPP_CALL(cuda, context, cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
+              priority);
+  made->handle = handle;
+  NCCLPP_CALL(cuda, context, cudaStreamGetId, handle, &made->id);
+  return made;
+}
+
+/// A reference to any stream.
 struct stream_info {
   cudaStream_t handle = cudaStreamLegacy;
-  owned_stream* owner = nullptr;
+  owned_stream* owner = nullptr;  ///< Null for the program's own streams.
   stream_id id = unknown_stream;
-  int device = -1;
+  int device = -1;  ///< Negative if unknown.
 
-  /// Whether the handle means another stream on each GPU or thread.
+  /// Whether it is a default stream, whose handle means another stream on each GPU or thread.
   [[nodiscard]] bool is_implicit() const noexcept {
     return handle == cudaStreamLegacy || handle == cudaStreamPerThread;
   }
@@ -1396,9 +2518,16 @@ struct stream_info {
     return owner != nullptr ? owner->cuda : cuda_of<linked_api>;
   }
 
-  /// Unknown during a capture, which the question would invalidate. For an implicit stream, the GPU
-  /// meant must be current.
-  [[nodiscard]] stream_id identify() const noexcept;
+  /// Its id, from CUDA if need be. That is unknown during a capture, which the query would
+  /// invalidate. For an implicit stream, the GPU meant must be current.
+  [[nodiscard]] stream_id identify() const noexcept {
+    stream_id found = id;
+    if (found != unknown_stream) return found;
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (!succeeded(cuda(), cuda().cudaStreamIsCapturing(handle, &status))) return found;
+    if (status != cudaStreamCaptureStatusNone) return found;
+    return succeeded(cuda(), cuda().cudaStreamGetId(handle, &found)) ? found : unknown_stream;
+  }
 };
 
 inline stream_info info_of(owned_stream& stream) noexcept {
@@ -1412,18 +2541,89 @@ inline bool is_capturing(const cuda_table& cuda, cudaStream_t handle,
   return status != cudaStreamCaptureStatusNone;
 }
 
-/// Refuses a wait on the host that could never end, or would invalidate a capture.
-void check_waitable(const stream_info& stream, const error_context& context);
-
 /// Asks CUDA about a stream that the program owns.
-stream_info inspect(cudaStream_t handle) noexcept;
+inline stream_info inspect(cudaStream_t handle) noexcept {
+  stream_info found;
+  if (handle != nullptr) found.handle = handle;
+  if (found.is_implicit()) return found;
+  const any_context query;
+  const cuda_table& cuda = found.cuda();
+  found.id = found.identify();
+  if (found.id == unknown_stream) return found;
+  static const bool tells_device = [&] {
+    int runtime = 0;
+    return succeeded(cuda, cuda.cudaRuntimeGetVersion(&runtime)) && runtime >= 12080 &&
+           &weak_cudaStreamGetDevice != nullptr;
+  }();
+  if (tells_device && !succeeded(cuda, weak_cudaStreamGetDevice(handle, &found.device))) {
+    found.device = -1;
+  }
+  return found;
+}
 
-/// A failure comes first: it is the cause of whatever CUDA has to say.
-void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
-                 const error_context& context);
+/// Makes later work on `waiter` wait for what `source` holds now. The source's GPU must be current.
+inline void chain_streams(const cuda_table& cuda, cudaStream_t source, cudaStream_t waiter,
+                          const error_context& context) {
+  cudaEvent_t event = nullptr;
+  NCCLPP_CALL(cuda, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+  const at_scope_exit destroy{[&] { succeeded(cuda, cuda.cudaEventDestroy(event)); }};
+  NCCLPP_CALL(cuda, context, cudaEventRecord, event, source);
+  NCCLPP_CALL(cuda, context, cudaStreamWaitEvent, waiter, event, 0U);
+}
 
-/// The GPU meant must be current.
-void synchronize(const stream_info& stream, const error_context& context);
+/// Records that `waiter` waits for what `source` held at the time `as_of`, so that a taint spreads.
+inline void note_dependency(const stream_info& waiter, stream_id source, clock::time_point as_of) {
+  if (hooks() == nullptr || source == unknown_stream) return;
+  const stream_id id = waiter.identify();
+  if (id != unknown_stream) hooks()->note_dependency(id, source, as_of);
+}
+
+[[noreturn]] inline void refuse_wait_in_capture(const error_context& context) {
+  refuse(context, "this waits, and the stream is being captured, so its work does not run yet");
+}
+
+/// Refuses a wait on the host that could never end, or would invalidate a capture.
+inline void check_waitable(const stream_info& stream, const error_context& context) {
+  refuse_inside_group(context);
+  if (is_capturing(stream.cuda(), stream.handle, context)) refuse_wait_in_capture(context);
+}
+
+/// Checks the result of a wait. A communicator's failure comes first, because it is the cause of
+/// any error that CUDA reports.
+inline void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
+                        const error_context& context) {
+  if (any_tainted()) {
+    succeeded(stream.cuda(), code);
+    throw_if_tainted(stream.identify());
+  }
+  check(stream.cuda(), code, call, context);
+}
+
+/// The stream's GPU must be current.
+inline void synchronize(const stream_info& stream, const error_context& context) {
+  const wait_scope waiting;
+  if (any_tainted()) throw_if_tainted(stream.identify());
+  const relaxed_capture relaxed{stream.cuda()};
+  finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
+              context);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/cuda/stream_ref.hpp ----
+
+#include <cstddef>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+template <class Api>
+class basic_event;
+
+namespace detail {
 
 // Other libraries' streams, by their shape: cuda::stream_ref has get(), RMM's views have value().
 template <class T>
@@ -1434,19 +2634,6 @@ template <class T>
 auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
   return stream.value();
 }
-
-// A std::array owns its elements although it has no destructor.
-template <class T, class = void>
-inline constexpr bool is_array_class = false;
-template <class T>
-inline constexpr bool is_array_class<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
-
-/// Whether a temporary `T` can be used without outliving what it refers to.
-template <class T>
-inline constexpr bool is_lvalue_or_view =
-    std::is_lvalue_reference_v<T> ||
-    (std::is_trivially_destructible_v<std::remove_reference_t<T>> &&
-     !is_array_class<std::decay_t<T>>);
 
 }  // namespace detail
 
@@ -1485,14 +2672,39 @@ class stream_ref {
 
   /// Blocks until its work is done. Throws the failure of any communicator whose unfinished work
   /// it carried or waited for, usage_error in a group or capture, and cuda_error.
-  void synchronize(call_site where = call_site::current()) const;
+
+  void synchronize(call_site where = call_site::current()) const {
+    const error_context context{"synchronize", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    detail::check_waitable(state_, context);
+    detail::synchronize(state_, context);
+  }
 
   /// Whether its work is done. Does not block. Throws as synchronize() does.
-  [[nodiscard]] bool done(call_site where = call_site::current()) const;
+  [[nodiscard]] bool done(call_site where = call_site::current()) const {
+    const error_context context{"done", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    detail::check_waitable(state_, context);
+    const detail::relaxed_capture relaxed{state_.cuda()};
+    const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
+    detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
+                        context);
+    return code == cudaSuccess;
+  }
 
   /// Makes later work on this stream wait for what `other` holds now; the host does not wait. Works
   /// across GPUs and in a capture. Throws cuda_error.
-  void wait_for(stream_ref other, call_site where = call_site::current()) const;
+  void wait_for(stream_ref other, call_site where = call_site::current()) const {
+    const error_context context{"wait_for", where, -1, state_.device};
+    const detail::stream_info& source = other.state_;
+    const detail::cuda_table& cuda = state_.cuda();
+    const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
+                                     context};
+
+    detail::chain_streams(cuda, source.handle, state_.handle, context);
+    if (detail::is_capturing(cuda, source.handle, context)) return;
+    detail::note_dependency(state_, source.identify(), detail::clock::now());
+  }
 
   /// Makes later work on this stream wait for the event's last record. Throws cuda_error.
   template <class Api>
@@ -1500,11 +2712,19 @@ class stream_ref {
     const error_context context{"wait_for", where, -1, state_.device};
     const auto& recorded = event.checked(context);
     const detail::device_scope scope{state_.cuda(), state_.device, context};
-    follow(recorded.handle, recorded.stream, recorded.time, context);
+
+    NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, recorded.handle, 0U);
+    detail::note_dependency(state_, recorded.stream, recorded.time);
   }
 
   /// Its priority; a lower number goes first. Throws cuda_error.
-  [[nodiscard]] int priority(call_site where = call_site::current()) const;
+  [[nodiscard]] int priority(call_site where = call_site::current()) const {
+    const error_context context{"priority", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    int found = 0;
+    NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
+    return found;
+  }
 
   /// \cond
   friend bool operator==(stream_ref a, stream_ref b) noexcept { return a.native() == b.native(); }
@@ -1516,202 +2736,9 @@ class stream_ref {
 
   explicit stream_ref(const detail::stream_info& info) noexcept : state_(info) {}
 
-  void follow(cudaEvent_t event, detail::stream_id source, detail::clock::time_point as_of,
-              const error_context& context) const;
-
   detail::stream_info state_;
 };
 
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/memory_view.hpp ----
-
-/// \file
-/// What counts as a buffer, and the untyped form in which the checks see one.
-
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The type of no_buffer.
-struct no_buffer_t {};
-/// Stands for an argument that this rank does not use, such as a broadcast's input off the root.
-inline constexpr no_buffer_t no_buffer{};
-
-class any_span;
-
-namespace detail {
-
-// A location is a GPU's index, or one of these.
-inline constexpr int anywhere = -1;  // pinned, managed or empty
-inline constexpr int moved_from = -2;
-
-inline std::size_t checked_bytes(std::size_t count, std::size_t element_size,
-                                 const error_context& context) {
-  std::ptrdiff_t bytes = 0;
-  if (__builtin_mul_overflow(count, element_size, &bytes)) {
-    refuse<size_error>(context, count, " elements of ", element_size, " bytes overflow a size");
-  }
-  return static_cast<std::size_t>(bytes);
-}
-
-inline void check_subrange(std::size_t offset, std::size_t count, std::size_t size,
-                           const error_context& context) {
-  if (offset <= size && count <= size - offset) return;
-  refuse<size_error>(context, count, " elements from offset ", offset, " do not fit in ", size);
-}
-
-/// Asks CUDA where memory is, and refuses what a collective cannot use.
-int locate(const void* data, std::size_t count, std::size_t element_size, std::size_t alignment,
-           const error_context& context);
-
-/// A buffer of any type.
-struct memory_view {
-  void* data = nullptr;
-  std::size_t size = 0;   ///< In the caller's elements.
-  std::size_t lanes = 1;  ///< Values of `type` in an element.
-  int location = anywhere;
-  datatype type = datatype::uint8;
-  reducible reductions = reducible::fully;
-  bool writable = true;
-  bool typed = false;  ///< False for no_buffer.
-
-  [[nodiscard]] std::size_t element_size() const noexcept { return lanes * size_of(type); }
-  [[nodiscard]] std::size_t bytes() const noexcept { return size * element_size(); }
-  [[nodiscard]] byte_range range() const noexcept { return {data, bytes()}; }
-  [[nodiscard]] void* at(std::size_t element) const noexcept {
-    return element == 0 ? data : static_cast<char*>(data) + element * element_size();
-  }
-};
-
-// data() gives a pointer, or in Thrust something whose get() does.
-template <class T>
-T* raw_pointer(T* pointer) noexcept {
-  return pointer;
-}
-template <class Fancy>
-auto raw_pointer(const Fancy& pointer) noexcept -> decltype(raw_pointer(pointer.get())) {
-  return pointer.get();
-}
-
-template <class B>
-using plain = std::remove_cv_t<std::remove_reference_t<B>>;
-
-template <class B>
-using pointee = std::remove_pointer_t<decltype(raw_pointer(std::declval<B&>().data()))>;
-
-/// The element of any_span and no_buffer, which goes with every other.
-struct any_element {};
-
-template <class B, class = void>
-struct buffer_traits {};
-
-template <class B>
-struct buffer_traits<B, std::void_t<pointee<B>, decltype(std::declval<B&>().size())>> {
-  static constexpr bool writable = !std::is_const_v<pointee<B>>;
-  using element = std::conditional_t<
-      std::is_same_v<plain<B>, any_span>, any_element,
-      std::conditional_t<std::is_void_v<pointee<B>>, std::byte, std::remove_cv_t<pointee<B>>>>;
-};
-
-template <class B>
-struct buffer_traits<B, std::enable_if_t<std::is_same_v<plain<B>, no_buffer_t>>> {
-  static constexpr bool writable = true;
-  using element = any_element;
-};
-
-template <class B>
-using element_of = typename buffer_traits<B>::element;
-
-/// Constrains a template parameter to buffers.
-template <class B>
-using if_buffer = std::enable_if_t<sizeof(element_of<B>) != 0, int>;
-
-template <class B, class = void>
-inline constexpr bool knows_location = false;
-template <class B>
-inline constexpr bool
-    knows_location<B, std::void_t<decltype(access::location(std::declval<B&>()))>> = true;
-
-template <class B>
-constexpr void check_input() noexcept {
-  static_assert(is_lvalue_or_view<B>,
-                "ncclpp: a temporary that owns memory would be freed while the GPU still uses it; "
-                "keep it in a variable");
-  static_assert(is_element<element_of<B>>, "ncclpp: the element type must be trivially copyable");
-}
-
-template <class B>
-constexpr void check_output() noexcept {
-  check_input<B>();
-  static_assert(buffer_traits<B>::writable, "ncclpp: the output buffer is const");
-}
-
-template <class In, class Out>
-constexpr void check_input_and_output() noexcept {
-  check_input<In>();
-  check_output<Out>();
-  static_assert(std::is_same_v<element_of<In>, element_of<Out>> ||
-                    std::is_same_v<element_of<In>, any_element> ||
-                    std::is_same_v<element_of<Out>, any_element>,
-                "ncclpp: the input and the output have different element types");
-}
-
-template <class T>
-memory_view view_of_elements(const T* data, std::size_t size) noexcept {
-  using traits = datatype_traits<T>;
-  static_assert(traits::lanes * size_of(traits::type) == sizeof(T),
-                "ncclpp: datatype_traits<T> does not add up to sizeof(T)");
-  return {const_cast<T*>(data), size, traits::lanes, anywhere, traits::type,
-          traits::reductions,   true, true};
-}
-
-/// The view of a buffer whose location does not matter or is known.
-template <class B>
-memory_view unlocated_view(B& buffer) noexcept {
-  memory_view view;
-  if constexpr (std::is_same_v<plain<B>, any_span>) {
-    view = {buffer.data(),       buffer.size(),     1,   anywhere, buffer.type(),
-            buffer.reductions(), buffer.writable(), true};
-  } else if constexpr (!std::is_same_v<plain<B>, no_buffer_t>) {
-    view = view_of_elements(static_cast<const element_of<B>*>(raw_pointer(buffer.data())),
-                            static_cast<std::size_t>(buffer.size()));
-  }
-  if constexpr (knows_location<B>) view.location = access::location(buffer);
-  return view;
-}
-
-/// Another library's buffer costs a pointer query.
-template <class B>
-memory_view view_of(B& buffer, const error_context& context) {
-  memory_view view = unlocated_view(buffer);
-  if constexpr (!knows_location<B>) {
-    view.location = locate(view.data, view.size, view.element_size(), size_of(view.type), context);
-  }
-  return view;
-}
-
-inline void check_not_moved(int location, const char* role, const error_context& context) {
-  if (location == moved_from) refuse(context, role, " was moved from or released");
-}
-
-/// What static_assert cannot see in an any_span.
-inline bool compatible(const memory_view& in, const memory_view& out) noexcept {
-  return out.writable &&
-         (!in.typed || !out.typed || (in.type == out.type && in.lanes == out.lanes));
-}
-
-NCCLPP_COLD inline void check_compatible(const memory_view& in, const memory_view& out,
-                                         const error_context& context) {
-  if (compatible(in, out)) return;
-  if (!out.writable) refuse(context, "the output span was made from a pointer to const");
-  refuse(context, "input elements are ", in.lanes, " x ", name_of(in.type), ", output elements ",
-         out.lanes, " x ", name_of(out.type));
-}
-
-}  // namespace detail
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/copy.hpp ----
@@ -1722,14 +2749,69 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
-                 const error_context& context);
+/// The GPU whose default stream is meant, and on which to make the call.
+inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
+  if (stream.device >= 0) return stream.device;
+  return first >= 0 ? first : second;
+}
 
-void zero_memory(const memory_view& out, const stream_info& stream, const error_context& context);
+inline void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
+                        const error_context& context) {
+  check_not_moved(in.location, "the input", context);
+  check_not_moved(out.location, "the output", context);
+  check_compatible(in, out, context);
+  if (in.size != out.size) {
+    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
+  }
+  if (in.size == 0 || in.data == out.data) return;
+  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
+  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
 
-/// Copies to the host, waits, and makes sure that what arrived is not garbage.
-void read_back(const memory_view& in, void* host, const stream_info& stream,
-               const error_context& context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
+  const bool captured = is_capturing(cuda, stream.handle, context);
+  const wait_scope waiting;
+  // Pool memory needs the peer form, which cannot be captured.
+  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
+    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
+                in.bytes(), stream.handle);
+  } else {
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+  }
+  // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (captured || !any_tainted()) return;
+  throw_if_tainted(stream.identify());
+  throw_if_tainted(in.range());
+}
+
+inline void zero_memory(const memory_view& out, const stream_info& stream,
+                        const error_context& context) {
+  check_not_moved(out.location, "the buffer", context);
+  check_compatible(out, out, context);
+  if (out.size == 0) return;
+  const device_scope scope{stream.cuda(), device_for(stream, out.location), context};
+  NCCLPP_CALL(stream.cuda(), context, cudaMemsetAsync, out.data, 0, out.bytes(), stream.handle);
+}
+
+/// Copies to the host, waits, and throws if what arrived is the garbage of a failed call.
+inline void read_back(const memory_view& in, void* host, const stream_info& stream,
+                      const error_context& context) {
+  check_not_moved(in.location, "the buffer", context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location), context};
+  check_waitable(stream, context);
+  const wait_scope waiting;
+  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
+  synchronize(stream, context);
+  if (in.size != 0) {
+    const relaxed_capture relaxed{cuda};
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+    synchronize(stream, context);
+  }
+  throw_if_tainted(in.range());
+}
 
 template <class T>
 std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
@@ -1881,6 +2963,2993 @@ device_span(B&&) -> device_span<detail::pointee<B>>;
 
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/collectives/reduction.hpp ----
+
+/// \file
+/// How a collective combines the ranks' elements.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Which reduction a call makes. The first five values are those of ncclRedOp_t.
+enum class reduction_kind : std::uint8_t {
+  sum = 0,
+  prod = 1,
+  max = 2,
+  min = 3,
+  avg = 4,
+  premul_sum = 5,
+  none = 6,
+};
+
+/// The enumerator's name, such as "sum".
+constexpr const char* name_of(reduction_kind kind) noexcept {
+  // clang-format off
+  switch (kind) {
+    case reduction_kind::sum:        return "sum";
+    case reduction_kind::prod:       return "prod";
+    case reduction_kind::max:        return "max";
+    case reduction_kind::min:        return "min";
+    case reduction_kind::avg:        return "avg";
+    case reduction_kind::premul_sum: return "premul_sum";
+    case reduction_kind::none:       break;
+  }
+  // clang-format on
+  return "none";
+}
+
+namespace detail {
+
+/// The factor of a premul_sum: its bytes, or the bytes of its address on the GPU.
+struct factor {
+  alignas(8) unsigned char bytes[8] = {};
+  bool on_device = false;
+};
+
+constexpr bool allows(reducible type, reduction_kind kind) noexcept {
+  const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
+  switch (type) {
+    case reducible::ordered:
+      return compares;
+    case reducible::additive:
+      return !compares && kind != reduction_kind::prod;
+    default:
+      return type == reducible::fully;
+  }
+}
+
+}  // namespace detail
+
+/// The type of `sum`, `prod`, `min`, `max` and `avg`, with which a call is checked as it compiles.
+template <reduction_kind Kind>
+struct reduction_tag {};
+
+inline constexpr reduction_tag<reduction_kind::sum> sum{};    ///< Integers wrap around.
+inline constexpr reduction_tag<reduction_kind::prod> prod{};  ///< Integers wrap around.
+inline constexpr reduction_tag<reduction_kind::min> min{};    ///< The least.
+inline constexpr reduction_tag<reduction_kind::max> max{};    ///< The greatest.
+inline constexpr reduction_tag<reduction_kind::avg> avg{};    ///< Integers round towards zero.
+
+/// A reduction chosen at run time. One that makes no sense for the type is a usage_error.
+class reduction {
+ public:
+  /// From `sum`, `prod`, `min`, `max` or `avg`.
+  template <reduction_kind Kind>
+  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {
+    static_assert(Kind != reduction_kind::premul_sum && Kind != reduction_kind::none,
+                  "ncclpp: this kind of reduction has no tag");
+  }
+
+  /// From NCCL's ncclSum, ncclProd, ncclMin, ncclMax or ncclAvg. Throws usage_error for any other.
+  explicit reduction(ncclRedOp_t op, call_site where = call_site::current())
+      : kind_(static_cast<reduction_kind>(op)) {
+    if (static_cast<unsigned>(op) <= static_cast<unsigned>(ncclAvg)) return;
+    detail::refuse({"reduction", where}, static_cast<int>(op),
+                   " is not one of NCCL's own reductions");
+  }
+
+  /// Which one it is.
+  [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }
+
+ private:
+  friend detail::access;
+
+  struct scaling {
+    detail::factor factor;
+    datatype type = datatype::uint8;
+    int location = detail::anywhere;
+  };
+
+  template <class T>
+  friend class premul_sum;
+  explicit reduction(const scaling& state) noexcept
+      : kind_(reduction_kind::premul_sum), state_(state) {}
+
+  reduction_kind kind_;
+  scaling state_;
+};
+
+/// A sum in which each rank first multiplies its input by a factor of its own, whose type must be
+/// the element's: `comm.all_reduce(x, premul_sum{0.25f})`. A plain value, tied to no communicator.
+template <class T>
+class premul_sum : public reduction {
+  static_assert(datatype_traits<T>::lanes == 1 &&
+                    detail::allows(datatype_traits<T>::reductions, reduction_kind::premul_sum),
+                "ncclpp: the factor of a premul_sum must be one of NCCL's number types");
+
+ public:
+  /// With a factor that the host knows.
+  explicit premul_sum(T factor) noexcept : reduction(make(&factor, sizeof factor, false, -1)) {}
+
+  /// With a factor that the GPU reads when the call runs. Throws size_error unless there is
+  /// exactly one. NCCL loads up to the next multiple of 8 bytes, and ignores the rest.
+  explicit premul_sum(device_span<const T> factor, call_site where = call_site::current())
+      : reduction(make(address(factor, where).bytes, 8, true, detail::access::location(factor))) {}
+
+ private:
+  static scaling make(const void* bytes, std::size_t size, bool on_device, int location) noexcept {
+    scaling made{{{}, on_device}, datatype_of<T>, location};
+    std::memcpy(made.factor.bytes, bytes, size);
+    return made;
+  }
+
+  static detail::factor address(device_span<const T> factor, call_site where) {
+    if (factor.size() != 1) {
+      detail::refuse<size_error>({"premul_sum", where}, "needs one factor, not ", factor.size());
+    }
+    detail::factor made;
+    const void* const pointer = factor.data();
+    std::memcpy(made.bytes, &pointer, sizeof pointer);
+    return made;
+  }
+};
+
+/// \cond
+template <class B, detail::if_buffer<B> = 0>
+premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
+/// \endcond
+
+namespace detail {
+
+/// Constrains a template parameter to reductions.
+template <class Op>
+using if_reduction = std::enable_if_t<std::is_convertible_v<Op, reduction>, int>;
+
+template <class T>
+constexpr void check_reduction(const reduction* /*op*/) noexcept {
+  static_assert(std::is_same_v<T, any_element> || datatype_traits<T>::reductions != reducible::none,
+                "ncclpp: NCCL cannot reduce this element type; specialise ncclpp::datatype_traits "
+                "if it is made of one that NCCL can");
+}
+
+template <class T, reduction_kind Kind>
+constexpr void check_reduction(const reduction_tag<Kind>* /*op*/) noexcept {
+  check_reduction<T>(static_cast<const reduction*>(nullptr));
+  constexpr reducible allowed = datatype_traits<T>::reductions;
+  static_assert(allowed == reducible::none || allows(allowed, Kind),
+                "ncclpp: this reduction makes no sense for the element type");
+}
+
+template <class T, class Factor>
+constexpr void check_reduction(const premul_sum<Factor>* /*op*/) noexcept {
+  check_reduction<T>(static_cast<const reduction_tag<reduction_kind::premul_sum>*>(nullptr));
+  static_assert(std::is_same_v<T, any_element> || datatype_of<T> == datatype_of<Factor>,
+                "ncclpp: the factor of a premul_sum must have the element's type");
+}
+
+/// All that can be checked of a reducing call as it compiles.
+template <class In, class Out, class Op>
+constexpr void check_reducing_call() noexcept {
+  check_input_and_output<In, Out>();
+  check_reduction<element_of<In>>(static_cast<const Op*>(nullptr));
+  check_reduction<element_of<Out>>(static_cast<const Op*>(nullptr));
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/call_record.hpp ----
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// How far a recorded call got.
+enum class call_state : std::uint8_t {
+  issuing,    ///< The host is inside the call.
+  enqueued,   ///< It is on a stream, and was not yet seen to finish.
+  completed,  ///< It was seen to finish.
+  captured,   ///< It went into a graph.
+  failed,     ///< It had not finished when the communicator failed.
+};
+
+/// The enumerator's name, such as "enqueued".
+constexpr const char* name_of(call_state state) noexcept {
+  // clang-format off
+  switch (state) {
+    case call_state::issuing:   return "issuing";
+    case call_state::enqueued:  return "enqueued";
+    case call_state::completed: return "completed";
+    case call_state::captured:  return "captured";
+    case call_state::failed:    return "failed";
+  }
+  // clang-format on
+  return "unknown";
+}
+
+/// One entry of the flight recorder.
+struct call_record {
+  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
+  /// on their own, so a collective has the same number on every rank. Other calls have 0.
+  std::uint64_t number = 0;
+  /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
+  std::size_t count = 0;
+  /// The caller's file and line.
+  call_site where = {};
+  /// When the call was made.
+  std::chrono::steady_clock::time_point time = {};
+  /// The root or the peer, or -1.
+  int peer = -1;
+  call_kind kind = call_kind::init;                 ///< What it did.
+  datatype type = datatype::uint8;                  ///< The type on the wire.
+  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
+  call_state state = call_state::issuing;           ///< How far it got.
+};
+
+namespace detail {
+
+/// "1024 x float32, sum, root 0", or nothing for a call without data.
+NCCLPP_COLD inline std::string describe_arguments(const call_record& call) {
+  if (!has_data(call.kind)) return {};
+  std::string out = text(call.count, " x ", name_of(call.type));
+  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
+  if (call.peer < 0) return out;
+  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
+  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
+}
+
+}  // namespace detail
+
+/// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
+inline std::string to_string(const call_record& call) {
+  std::string out = name_of(call.kind);
+  if (call.number != 0) out += detail::text(" #", call.number);
+  const std::string arguments = detail::describe_arguments(call);
+  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
+  if (call.where.line != 0) out += detail::text(" at ", call.where);
+  return out;
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/json_string.hpp ----
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The length of the well-formed UTF-8 sequence of two or more bytes that `raw` starts with, or 0.
+inline std::size_t multibyte_length(std::string_view raw) noexcept {
+  const auto byte = [&](std::size_t i) {
+    return i < raw.size() ? static_cast<unsigned char>(raw[i]) : 0U;
+  };
+  const unsigned lead = byte(0);
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  const unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  const unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  if (byte(1) < low || byte(1) > high) return 0;
+  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  for (std::size_t i = 2; i < length; ++i) {
+    if ((byte(i) & 0xC0U) != 0x80) return 0;
+  }
+  return length;
+}
+
+/// A JSON string, whatever the bytes.
+inline std::string json_string(std::string_view raw) {
+  std::string out = "\"";
+  for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
+    const auto byte = static_cast<unsigned char>(raw.front());
+    step = 1;
+    if (byte == '"' || byte == '\\') {
+      out += {'\\', raw.front()};
+    } else if (byte < 0x20 || byte == 0x7F) {
+      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
+    } else if (byte < 0x80) {
+      out += raw.front();
+    } else if (const std::size_t length = multibyte_length(raw)) {
+      out += raw.substr(0, step = length);
+    } else {
+      out += "\\ufffd";
+    }
+  }
+  return out + '"';
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/history.hpp ----
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.
+class call_history {
+ public:
+  /// The version of both JSON forms. A later one only adds fields.
+  static constexpr int format_version = 1;
+
+  /// @{
+  /// As for a vector.
+  [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
+  [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
+  [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
+  [[nodiscard]] const call_record& front() const noexcept { return calls_.front(); }
+  [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
+  [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
+  [[nodiscard]] auto end() const noexcept { return calls_.end(); }
+  /// @}
+
+  /// The calls as a JSON document.
+  [[nodiscard]] std::string to_json() const;
+
+  /// The calls in Chrome's trace format, which Perfetto opens. Each is an instant, at the time that
+  /// the host made it, on a track for the rank.
+  [[nodiscard]] std::string to_trace() const;
+
+ private:
+  friend detail::access;
+
+  /// `failure` is the communicator's report, or empty.
+  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
+      : calls_(std::move(calls)),
+        failure_(std::move(failure)),
+        rank_(rank),
+        ranks_(ranks),
+        device_(device) {}
+
+  [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
+
+  [[nodiscard]] std::string header() const;
+
+  [[nodiscard]] std::string fields(const call_record& call) const;
+
+  std::vector<call_record> calls_;
+  std::string failure_;
+  int rank_;
+  int ranks_;
+  int device_;
+  std::chrono::steady_clock::time_point steady_now_ = std::chrono::steady_clock::now();
+  std::chrono::system_clock::time_point wall_now_ = std::chrono::system_clock::now();
+};
+
+inline std::string call_history::to_json() const {
+  std::string out = '{' + header() + ",\n\"calls\":[";
+  for (const call_record& call : calls_) {
+    out += detail::text(&call == calls_.data() ? "\n{" : ",\n{", fields(call), '}');
+  }
+  return out + "\n]}\n";
+}
+
+inline std::string call_history::to_trace() const {
+  const std::string track = detail::text(R"("pid":)", rank_, R"(,"tid":0)");
+  std::string out = detail::text(R"({"otherData":{)", header(), "},\n\"traceEvents\":[\n",
+                                 R"({"name":"process_name","ph":"M",)", track,
+                                 R"(,"args":{"name":"rank )", rank_, "\"}}");
+  for (const call_record& call : calls_) {
+    out += detail::text(",\n", R"({"name":")", name_of(call.kind),
+                        R"(","cat":"ncclpp","ph":"i","s":"t",)", track, R"(,"ts":)",
+                        unix_microseconds(call), R"(,"args":{)", fields(call), "}}");
+  }
+  return out + "\n]}\n";
+}
+
+inline std::int64_t call_history::unix_microseconds(const call_record& call) const noexcept {
+  const auto time = wall_now_.time_since_epoch() - (steady_now_ - call.time);
+  return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
+}
+
+inline std::string call_history::header() const {
+  return detail::text(R"("format":"ncclpp-history","version":)", format_version, R"(,"rank":)",
+                      rank_, R"(,"size":)", ranks_, R"(,"device":)", device_, R"(,"failure":)",
+                      failure_.empty() ? "null" : detail::json_string(failure_));
+}
+
+inline std::string call_history::fields(const call_record& call) const {
+  using detail::json_string;
+  const bool has_data = detail::has_data(call.kind);
+  const bool reduces = has_data && call.reduction != reduction_kind::none;
+  return detail::text(
+      R"("number":)", call.number, R"(,"operation":")", name_of(call.kind), R"(","count":)",
+      has_data ? call.count : 0, R"(,"type":)", has_data ? json_string(name_of(call.type)) : "null",
+      R"(,"reduction":)", reduces ? json_string(name_of(call.reduction)) : "null", R"(,"peer":)",
+      call.peer < 0 ? "null" : std::to_string(call.peer), R"(,"file":)",
+      json_string(call.where.file), R"(,"line":)", call.where.line, R"(,"time_us":)",
+      unix_microseconds(call), R"(,"state":")", name_of(call.state), '"');
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/gate.hpp ----
+
+#include <atomic>
+#include <cstdint>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Counts the threads that are using a resource, so that it can be closed to new users and freed
+/// once the present ones have left.
+class gate {
+ public:
+  /// Holds the gate for a scope. It is false if the gate was already closed.
+  class guard {
+   public:
+    explicit guard(gate& entered) noexcept
+        : gate_(entered), open_((gate_.word_.fetch_add(1) & closed) == 0) {}
+    guard(const guard&) = delete;
+    guard& operator=(const guard&) = delete;
+    ~guard() { gate_.word_.fetch_sub(1); }
+    explicit operator bool() const noexcept { return open_; }
+
+   private:
+    gate& gate_;
+    bool open_;
+  };
+
+  void close() noexcept { word_.fetch_or(closed); }
+  [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
+  [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
+
+  void close_and_wait() noexcept {
+    close();
+    poll_until([this] { return empty(); });
+  }
+
+ private:
+  static constexpr std::uint32_t closed = 1U << 31U;
+  std::atomic<std::uint32_t> word_{0};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/pending_call.hpp ----
+
+/// \file
+/// A call between its checks and NCCL.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct comm_state;
+struct pending_call;
+
+/// Makes NCCL's C call.
+using launch_function = ncclResult_t (*)(const comm_state&, const pending_call&);
+
+/// What the call path needs to know of one operation. Each file in collectives/ defines its own.
+struct call_descriptor {
+  call_kind kind;
+  launch_function launch = nullptr;  ///< Null if it is always built from parts.
+  int since = since::supported;      ///< The first NCCL release that has the C call.
+};
+
+/// What is compared between ranks.
+///
+/// A collective that ncclpp builds from other calls is followed by those calls, its *parts*. They
+/// are sends, receives, broadcasts or reduces, and carry the collective's number and call site.
+struct noted_call : call_record {
+  bool part = false;
+  bool grouped = false;  ///< It is the first of several calls that are enqueued together.
+};
+
+/// A call that has passed its checks, with all that is needed to launch and track it.
+struct pending_call : noted_call {
+  launch_function launch = nullptr;  ///< Null if nothing goes to NCCL for it.
+  const void* in = nullptr;
+  void* out = nullptr;
+  std::size_t in_bytes = 0;   ///< How much of `in` this rank reads.
+  std::size_t out_bytes = 0;  ///< How much of `out` this rank writes.
+  ncclDataType_t nccl_type = ncclUint8;
+  ncclRedOp_t nccl_op = ncclSum;
+  stream_info stream{nullptr};  ///< A null handle if it uses none.
+  factor scale;
+  std::uint32_t order = 0;  ///< Its place in its group, from 1.
+  call_scope scope = call_scope::local;
+
+  // Set by tracked_call, on the first call of each stream.
+  bool needs_marker = false;
+  cudaEvent_t event = nullptr;
+};
+
+/// Consecutive calls on one communicator.
+using call_range = array_view<pending_call>;
+
+/// One communicator's share of a group, or a single call.
+struct batch {
+  comm_state* comm;
+  call_range calls;
+};
+
+using batch_range = array_view<const batch>;
+
+inline pending_call call_without_data(call_kind kind, call_site where) noexcept {
+  pending_call call;
+  call.kind = kind;
+  call.scope = traits_of(kind).scope;
+  call.where = where;
+  return call;
+}
+
+/// A call that sets something up, such as a registration. It blocks, and goes onto no stream.
+struct setup_call {
+  call_kind kind;
+  const char* nccl_function;  ///< For messages.
+  call_site where;
+  /// Makes the call. It may go on after its caller has given up, so it must own what it touches.
+  std::function<ncclResult_t()> run;
+};
+
+/// A call that makes a communicator from another: a split or a shrink.
+struct child_call {
+  call_kind kind;
+  const char* nccl_function;
+  call_site where;
+  std::uint64_t key;  ///< Equal on exactly the ranks that join the same child.
+  bool wanted;        ///< False if the child is only to be closed again.
+  /// As setup_call::run.
+  std::function<ncclResult_t(const comm_state& parent, ncclComm_t* child, ncclConfig_t*)> run;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/log.hpp ----
+
+/// \file
+/// Where ncclpp's messages go.
+
+#include <cstdio>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Takes one message, without a final newline. It may be called from any thread, also at once.
+using log_handler = std::function<void(std::string_view message)>;
+
+namespace detail {
+
+struct log_sink {
+  std::mutex mutex;
+  log_handler handler;
+};
+
+NCCLPP_SHARED inline log_sink& shared_log_sink() {
+  static auto* const sink = new log_sink;  // never destroyed: statics log as they end
+  return *sink;
+}
+
+inline void log(std::string_view message) noexcept {
+  try {
+    log_sink& sink = shared_log_sink();
+    std::unique_lock lock{sink.mutex};
+    const log_handler handler = sink.handler;
+    lock.unlock();
+    if (handler) return handler(message);
+    // One write, so that the lines of several ranks do not mix.
+    const std::string line = "ncclpp: " + std::string{message} + '\n';
+    (void)std::fwrite(line.data(), 1, line.size(), stderr);
+  } catch (...) {
+    // There is nowhere left to report to.
+  }
+}
+
+}  // namespace detail
+
+/// Sends ncclpp's messages (failures and long waits, nothing else) to `handler`, and returns the
+/// previous one. An empty handler writes to standard error. Thread-safe.
+inline log_handler set_log_handler(log_handler handler) {
+  detail::log_sink& sink = detail::shared_log_sink();
+  const std::lock_guard lock{sink.mutex};
+  return std::exchange(sink.handler, std::move(handler));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/options.hpp ----
+
+/// \file
+/// The settings of a communicator.
+
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <optional>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// How the ranks of a job or team compare their calls.
+enum class call_check : std::uint8_t {
+  off,         ///< Only to explain a timeout.
+  background,  ///< Off the call path. A mismatched call may run, and is reported within a second.
+  strict,      ///< Before each call is enqueued, which costs a round trip between the hosts.
+};
+
+/// The default failure handler: writes the report to the log.
+inline void log_failure(const error& failure) noexcept { detail::log(failure.what()); }
+
+/// A failure handler that writes the report and ends the process at once, with status 70. Use it
+/// where the program waits with raw CUDA calls, which report an aborted collective as success.
+[[noreturn]] inline void exit_on_failure(const error& failure) noexcept {
+  log_failure(failure);
+  (void)std::fflush(stderr);
+  // Another thread may hold the lock of stdout for ever.
+  if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
+  std::_Exit(70);  // exit() would wait for the stuck kernels.
+}
+
+/// Functions that run just before and after each call, or each group, is handed to NCCL. For a
+/// group they get its first call. See nvtx.hpp.
+struct call_tracer {
+  /// Before, on the caller's thread.
+  void (*begin)(const call_record& call, void* context) noexcept = nullptr;
+  /// After, on the same.
+  void (*end)(const call_record& call, void* context) noexcept = nullptr;
+  /// Passed to both.
+  void* context = nullptr;
+};
+
+/// The settings of a communicator.
+struct options {
+  /// How long outstanding work may make no progress. 10 minutes, or NCCLPP_TIMEOUT.
+  std::chrono::milliseconds timeout = detail::default_timeout("NCCLPP_TIMEOUT");
+  /// How long the rendezvous, init, a split or a shrink may take. 10 minutes, or
+  /// NCCLPP_CONNECT_TIMEOUT.
+  std::chrono::milliseconds connect_timeout = detail::default_timeout("NCCLPP_CONNECT_TIMEOUT");
+  /// A call that has waited this long logs, once, whom it is waiting for.
+  std::chrono::milliseconds warn_after = std::chrono::minutes{1};
+
+  /// Unset, it is `background` until a rank takes the native handle, and `off` from then on.
+  std::optional<call_check> check_calls = {};
+
+  /// Runs once, on a thread of ncclpp's, when the communicator or team fails and before its stuck
+  /// kernels are released. It gets two seconds, and must not wait for the GPU.
+  std::function<void(const error&)> on_failure = log_failure;
+
+  /// Off by default.
+  call_tracer tracer = {};
+
+  /// Whether NCCL's communicator is a blocking one. Deadlines hold either way, and non-blocking
+  /// calls cost several times more. Unset, it is blocking from NCCL 2.22 on. NCCL_COMM_BLOCKING
+  /// overrides it.
+  std::optional<bool> blocking = {};
+
+  /// \name The fields of ncclConfig_t
+  /// Unset fields are left to NCCL. Setting one that it lacks gives unsupported_error.
+  ///@{
+  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize
+  std::optional<int> min_ctas = {};          ///< minCTAs
+  std::optional<int> max_ctas = {};          ///< maxCTAs
+  std::optional<std::string> net_name = {};  ///< netName
+  std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
+  std::optional<int> traffic_class = {};     ///< NCCL 2.26
+  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
+  std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
+  std::optional<int> cta_policy = {};             ///< NCCL 2.27
+  std::optional<bool> shrink_share = {};          ///< NCCL 2.27
+  std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
+  std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
+  std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
+  /// Runs last and may change any field, such as one that is newer than these.
+  std::function<void(ncclConfig_t&)> configure = {};
+  ///@}
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/comm_state.hpp ----
+
+/// \file
+/// The state behind every communicator, and the two tables of functions through which it is used.
+///
+/// Whoever makes a communicator fills in the tables: call/borrowed.hpp for a borrowed handle, and
+/// runtime/operations.hpp for an owned one. So a file that only uses communicators never includes
+/// the runtime. They hold function pointers for the reason that runtime_hooks gives.
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class nccl_group;
+
+/// All that the public communicator classes hold.
+using shared_state = std::shared_ptr<comm_state>;
+
+/// What owned and borrowed communicators do differently.
+struct call_ops {
+  /// Hands calls to NCCL, and then ends `group` unless that is null.
+  void (*submit)(comm_state&, call_range, nccl_group* group);
+  /// The same for several communicators. An owner's function also takes borrowed ones.
+  void (*submit_several)(batch_range, nccl_group& group);
+  void (*run_setup)(comm_state&, const setup_call&);
+  /// Waits for `stream` or, if that is null, for all that an owner has enqueued.
+  void (*wait)(comm_state&, const stream_info* stream, std::optional<milliseconds> limit,
+               const error_context&);
+};
+
+/// What only an owned communicator can do. Most are the bodies of public members of that name.
+struct owner_ops {
+  void (*throw_if_unusable)(const comm_state&, const error_context&);
+  /// Fails it with an error that NCCL returned, or with the verdict of all ranks on that error.
+  void (*report)(comm_state&, const fault&);
+  void (*check)(comm_state&, const error_context&);
+  void (*take_native)(comm_state&, const error_context&);
+  void (*abort)(comm_state&, call_site);
+  std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  /// Null `settings` stand for the parent's.
+  shared_state (*make_child)(comm_state&, const child_call&, const options* settings);
+  /// Runs the call once the communicator's work has finished, or leaves it to the teardown.
+  void (*deregister)(comm_state&, const setup_call&, bool unwinding);
+  void (*close)(comm_state&, call_site);
+  void (*release)(comm_state&, call_site);
+  void (*destroy)(comm_state&, bool unwinding) noexcept;
+};
+
+/// A buffer or window that is registered with NCCL.
+struct registered_memory {
+  void* handle = nullptr;
+  bool window = false;
+};
+
+/// NCCL's communicator, and the few resources that calls on it need. The runtime's owned_comm
+/// derives from it. Unless a function says otherwise, the communicator's GPU must be current, and
+/// one thread at a time may call it.
+struct alignas(64) comm_state {
+  comm_state(const api_table& table, const call_ops& functions) noexcept
+      : api(table), ops(functions) {}
+  comm_state(const comm_state&) = delete;
+  comm_state& operator=(const comm_state&) = delete;
+  ~comm_state() { free_helpers(); }
+
+  // The bits of `flags`. None is ever cleared, and a borrowed handle has none.
+  static constexpr unsigned closed_flag = 1;   ///< Its teardown has begun.
+  static constexpr unsigned failing_flag = 2;  ///< A failure is being recorded.
+  static constexpr unsigned failed_flag = 4;   ///< It has been recorded, and can be thrown.
+
+  // Every call reads these, so they are kept together.
+  const api_table& api;
+  ncclComm_t handle = nullptr;
+  int rank = -1;
+  int size = 0;
+  int device = -1;
+  std::atomic<unsigned> flags{0};
+  stream_info stream{nullptr};  ///< For calls that name none. A borrowed handle has none.
+  driver_fast_path driver;
+  /// NCCL does not report the mode. An owner learns it at init, others at the first ncclInProgress.
+  std::atomic<bool> nonblocking{false};
+  bool proxy_in_use = false;  ///< See enter_proxy_stream().
+  int version = 0;            ///< Of NCCL.
+  const call_ops ops;
+
+  const owner_ops* owner = nullptr;  ///< Null for a borrowed handle.
+  std::atomic<milliseconds> timeout{no_timeout};
+  std::atomic<milliseconds> connect_timeout{no_timeout};
+  std::vector<int> previous_ranks;
+
+  std::mutex registered_mutex;
+  std::vector<registered_memory> registered;
+
+  // The regions of scratch().
+  static constexpr std::size_t barrier_offset = 0;
+  static constexpr std::size_t fence_offset = 32;
+  static constexpr std::size_t value_offset = 128;
+  static constexpr std::size_t value_size = 128;
+  std::mutex value_mutex;  ///< Guards the value region.
+  gate scratch_gate;       ///< Held while the host copies to or from the scratch memory.
+
+  [[nodiscard]] bool closed() const noexcept { return (flags & closed_flag) != 0; }
+  [[nodiscard]] bool has_failed() const noexcept { return (flags & failed_flag) != 0; }
+  [[nodiscard]] bool usable() const noexcept { return flags == 0 && !in_forked_child(); }
+
+  [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
+    return {operation, where, rank, device};
+  }
+
+  /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
+  NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
+    if (owner != nullptr) owner->throw_if_unusable(*this, context);
+  }
+
+  /// NCCL's asynchronous error state. Any thread may ask a blocking communicator.
+  [[nodiscard]] ncclResult_t async_state() const noexcept {
+    ncclResult_t found = ncclSuccess;
+    const ncclResult_t asked = api.ncclCommGetAsyncError(handle, &found);
+    return asked != ncclSuccess ? asked : found;
+  }
+
+  /// Polls until a non-blocking communicator has finished its last call, and returns the result.
+  /// That is still ncclInProgress if `limit` passes or `give_up()` becomes true first.
+  [[nodiscard]] ncclResult_t await_nccl(
+      milliseconds limit, function_ref<bool()> give_up = [] { return false; }) {
+    ncclResult_t result = ncclSuccess;
+    const auto done = [&] {
+      result = async_state();
+      if (result == ncclInProgress) nonblocking = true;
+      return result != ncclInProgress || give_up();
+    };
+    poll_until(done, limit);
+    return result;
+  }
+
+  /// Takes on a handle that somebody else made, once NCCL has finished making it.
+  void attach(ncclComm_t made, milliseconds limit, const error_context& context) {
+    if (made == nullptr) refuse(context, "the handle is null");
+    version = open_nccl(api, context);
+    handle = made;
+    nonblocking = nccl_switch("NCCL_COMM_BLOCKING") == false;
+    const ncclResult_t state = await_nccl(limit);
+    if (state == ncclInProgress) {
+      refuse<timeout_error>(context, "NCCL is still busy with the handle after ", limit);
+    }
+    check(api, state, "the communicator", context);
+    NCCLPP_CALL(api, context, ncclCommUserRank, handle, &rank);
+    NCCLPP_CALL(api, context, ncclCommCount, handle, &size);
+    NCCLPP_CALL(api, context, ncclCommCuDevice, handle, &device);
+  }
+
+  /// A little device memory. An owner allocates it at init, so any thread may ask for it. After
+  /// free_helpers() the address dangles, but every call is refused by then.
+  [[nodiscard]] char* scratch(std::size_t offset, const error_context& context) {
+    if (scratch_ == nullptr) {
+      const device_scope scope{api, device, context};
+      const relaxed_capture relaxed{api};
+      void* memory = nullptr;
+      NCCLPP_CALL(api, context, cudaMalloc, &memory, value_offset + value_size);
+      watch_for_fork();
+      scratch_ = static_cast<char*>(memory);
+    }
+    return scratch_ + offset;
+  }
+
+  /// A non-blocking communicator launches from a thread of NCCL's, where cudaStreamPerThread names
+  /// another stream. So such a call goes to the proxy stream that this returns, which has been made
+  /// to wait for the caller's.
+  [[nodiscard]] cudaStream_t enter_proxy_stream(const error_context& context) {
+    if (!proxy_stream_) proxy_stream_ = make_stream(api, device, 0, context);
+    proxy_in_use = true;
+    chain_streams(api, cudaStreamPerThread, proxy_stream_->handle, context);
+    return proxy_stream_->handle;
+  }
+
+  /// After the launch, makes the caller's per-thread stream wait for the proxy stream.
+  void leave_proxy_stream(const error_context& context) {
+    proxy_in_use = false;
+    chain_streams(api, proxy_stream_->handle, cudaStreamPerThread, context);
+  }
+
+  [[nodiscard]] ncclResult_t deregister(registered_memory memory) const noexcept {
+    return memory.window ? api.ncclCommWindowDeregister(handle, memory.handle)
+                         : api.ncclCommDeregister(handle, memory.handle);
+  }
+
+  /// May wait for the whole GPU. Any GPU may be current.
+  void free_helpers() noexcept {
+    proxy_stream_.reset();
+    if (scratch_ == nullptr || std::exchange(scratch_freed_, true)) return;
+    release_on(api, device, [this] { return api.cudaFree(scratch_); });
+  }
+
+ private:
+  char* scratch_ = nullptr;
+  bool scratch_freed_ = false;
+  std::shared_ptr<owned_stream> proxy_stream_;
+};
+
+inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
+  if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
+  return *state;
+}
+
+/// The same, for what a borrowed handle cannot do.
+inline comm_state& owned(const shared_state& state, const char* operation, call_site where) {
+  comm_state& comm = checked(state, operation, where);
+  const error_context context = comm.context(operation, where);
+  if (comm.owner == nullptr) {
+    refuse(context, "this needs an owning communicator, and the handle is borrowed");
+  }
+  if (in_forked_child()) comm.throw_if_unusable(context);
+  return comm;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/launch.hpp ----
+
+/// \file
+/// The last step of a call: handing it to NCCL, and finding out what an error from NCCL means.
+
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// NCCL's group on this thread. The destructor ends it, because a group that is left open would
+/// swallow every later call.
+class nccl_group {
+ public:
+  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+  }
+  nccl_group(const nccl_group&) = delete;
+  nccl_group& operator=(const nccl_group&) = delete;
+  ~nccl_group() { (void)end(); }
+
+  [[nodiscard]] ncclResult_t end() noexcept {
+    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
+  }
+
+ private:
+  [[noreturn]] NCCLPP_COLD static void cannot_start(const nccl_table& nccl, ncclResult_t result,
+                                                    call_site where) {
+    if (const char* const why = nccl.load_error()) refuse<unsupported_error>({"group", where}, why);
+    throw_error(nccl, result, "ncclGroupStart", {"group", where});
+  }
+
+  const nccl_table* nccl_;
+};
+
+/// Errors in a batch are reported under the name and call site of its first call.
+inline error_context context_of(const batch& b) noexcept {
+  return b.comm->context(name_of(b.calls.first->kind), b.calls.first->where);
+}
+
+inline bool is_error(ncclResult_t result) noexcept {
+  return result != ncclSuccess && result != ncclInProgress;
+}
+
+/// Describes an error that a call on `comm` returned.
+NCCLPP_COLD inline fault communicator_fault(const comm_state& comm, ncclResult_t code,
+                                            std::string_view call, const error_context& context) {
+  const api_table& api = comm.api;
+  fault made = nccl_fault(api, code, call, context);
+  if (code == ncclRemoteError || code == ncclSystemError) made.kind = fault_kind::transport;
+  if (code != ncclUnhandledCudaError) return made;
+
+  // NCCL hides CUDA's code. If it is a sticky one, these calls return it too.
+  const relaxed_capture relaxed{api};
+  cudaEvent_t event = nullptr;
+  cudaError_t cause = api.cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+  if (cause == cudaSuccess) {
+    cause = api.cudaEventQuery(event);
+    succeeded(api, api.cudaEventDestroy(event));
+  }
+  succeeded(api, cause);
+  return is_sticky(cause) ? cuda_fault(api, cause, call, context) : made;
+}
+
+/// Describes an error that ncclCommGetAsyncError reported.
+NCCLPP_COLD inline fault asynchronous_fault(const comm_state& comm, ncclResult_t code,
+                                            const error_context& context) {
+  fault made = communicator_fault(comm, code, "communication", context);
+  if (made.kind == fault_kind::nccl) made.kind = fault_kind::transport;
+  return made;
+}
+
+inline bool any_failed(batch_range batches) noexcept {
+  for (const batch& b : batches) {
+    if (b.comm->has_failed()) return true;
+  }
+  return false;
+}
+
+/// Throws for an error that NCCL returned to `culprit`, and first fails that if it is owned.
+[[noreturn]] NCCLPP_COLD inline void launch_failed(batch_range batches, const batch& culprit,
+                                                   ncclResult_t result, bool from_group = false) {
+  // An abort makes blocked calls return an error. The caller reports the earlier failure instead.
+  if (any_failed(batches)) throw_fault({fault_kind::aborted, "the call was aborted"});
+  comm_state& comm = *culprit.comm;
+  fault seen =
+      communicator_fault(comm, result, from_group ? "its group" : "the call", context_of(culprit));
+  seen.from_group = from_group;
+  if (comm.owner != nullptr) comm.owner->report(comm, seen);
+  throw_fault(seen);
+}
+
+/// The same for the result of a single call. NCCL refuses a lone transfer to the rank itself,
+/// unless the program has an ncclGroupStart of its own open, which ncclpp cannot see beforehand.
+[[noreturn]] NCCLPP_COLD inline void call_failed(batch_range batches, const batch& culprit,
+                                                 ncclResult_t result, bool in_group,
+                                                 device_scope& gpu) {
+  gpu.resync();
+  const pending_call& call = *culprit.calls.first;
+  const bool to_itself = is_transfer(call.kind) && call.peer == culprit.comm->rank;
+  if (result == ncclInvalidUsage && to_itself && !in_group && !culprit.comm->nonblocking) {
+    refuse(context_of(culprit),
+           "a rank's send to itself and the matching recv must be in one group; use send_recv");
+  }
+  launch_failed(batches, culprit, result);
+}
+
+/// The same for the result of a whole group, where NCCL does not say whose error it is. If the
+/// group spans several GPUs, a culprit is named only if its GPU has a sticky error.
+[[noreturn]] NCCLPP_COLD inline void group_failed(batch_range batches, const batch& asked,
+                                                  ncclResult_t result, device_scope& gpu) {
+  gpu.resync();
+  const batch* reporter = &asked;
+  bool one_gpu = true;
+  for (const batch& b : batches) {
+    one_gpu = one_gpu && b.comm->device == asked.comm->device;
+    if (reporter->comm->owner == nullptr) reporter = &b;
+  }
+  if (one_gpu) launch_failed(batches, asked, result);
+  for (const batch& b : batches) {
+    gpu.enter(b.comm->device, context_of(b));
+    const fault seen = communicator_fault(*b.comm, result, "the call", context_of(b));
+    if (seen.kind == fault_kind::cuda) launch_failed(batches, b, result);
+  }
+  launch_failed(batches, *reporter, result, /*from_group=*/true);
+}
+
+/// Launches a call that needs a proxy stream, a premul_sum operator or both.
+NCCLPP_COLD inline ncclResult_t launch_with_helpers(const batch& b, pending_call call) {
+  comm_state& comm = *b.comm;
+  if (call.stream.handle == cudaStreamPerThread && comm.nonblocking) {
+    call.stream.handle = comm.enter_proxy_stream(context_of(b));
+  }
+  if (call.reduction != reduction_kind::premul_sum) return call.launch(comm, call);
+
+  // NCCL copies the operator into the call, so it can be destroyed at once. That is always inside a
+  // group: outside one, a non-blocking communicator would refuse to destroy it.
+  void* scalar = call.scale.bytes;
+  if (call.scale.on_device) std::memcpy(&scalar, call.scale.bytes, sizeof scalar);
+  const ncclResult_t made = comm.api.ncclRedOpCreatePreMulSum(
+      &call.nccl_op, scalar, call.nccl_type,
+      call.scale.on_device ? ncclScalarDevice : ncclScalarHostImmediate, comm.handle);
+  if (made != ncclSuccess) return made;
+  const ncclResult_t result = call.launch(comm, call);
+  const ncclResult_t destroyed = comm.api.ncclRedOpDestroy(call.nccl_op, comm.handle);
+  return result != ncclSuccess ? result : destroyed;
+}
+
+/// The end of launch_calls after an error, or when a communicator is non-blocking and NCCL has only
+/// begun the calls.
+NCCLPP_COLD inline void finish_launch(batch_range batches, ncclResult_t result, device_scope& gpu) {
+  if (is_error(result)) group_failed(batches, *batches.first, result, gpu);
+  for (const batch& b : batches) {
+    comm_state& comm = *b.comm;
+    if (result == ncclInProgress) {
+      comm.nonblocking = true;
+      // An owner's deadline is kept by the watchdog, which fails it.
+      const milliseconds limit = comm.owner != nullptr ? no_timeout : comm.timeout.load();
+      const ncclResult_t outcome = comm.await_nccl(limit, [&] { return any_failed(batches); });
+      if (outcome == ncclInProgress && !any_failed(batches)) {
+        refuse<timeout_error>(context_of(b), "NCCL has not enqueued it after ", limit,
+                              ". The communicator is borrowed: its owner must call ncclCommAbort");
+      }
+      if (outcome != ncclSuccess) group_failed(batches, b, outcome, gpu);
+    }
+    if (!comm.proxy_in_use) continue;
+    gpu.enter(comm.device, context_of(b));
+    comm.leave_proxy_stream(context_of(b));
+  }
+}
+
+/// Hands the calls to NCCL, and ends `group` unless it is null. When it returns, they are on their
+/// streams. A usage_error means that nothing was enqueued. After any other error, NCCL has dropped
+/// the calls of all the communicators, and `group` may still be open.
+inline void launch_calls(batch_range batches, nccl_group* group, device_scope& gpu) {
+  ncclResult_t result = ncclSuccess;
+  bool used_helpers = false;
+  for (const batch& b : batches) {
+    if (!gpu.is_on(b.comm->device)) gpu.enter(b.comm->device, context_of(b));
+    for (const pending_call& call : b.calls) {
+      if (call.launch == nullptr) continue;
+      const bool needs_helpers = call.reduction == reduction_kind::premul_sum ||
+                                 (call.stream.handle == cudaStreamPerThread && b.comm->nonblocking);
+      used_helpers = used_helpers || needs_helpers;
+      result = needs_helpers ? launch_with_helpers(b, call) : call.launch(*b.comm, call);
+      if (is_error(result)) call_failed(batches, b, result, group != nullptr, gpu);
+    }
+  }
+  if (group != nullptr) result = group->end();
+  if (result != ncclSuccess || used_helpers) finish_launch(batches, result, gpu);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/open_group.hpp ----
+
+/// \file
+/// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and submits them once
+/// its body has returned.
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Pairs a group's sends to the rank itself with its receives, in order, as NCCL does. NCCL would
+/// fail the whole group for one that has no partner.
+inline void check_self_transfers(const comm_state& comm, call_range calls) {
+  const auto next = [&](const pending_call* from, call_kind kind) {
+    while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
+    return from;
+  };
+  const auto bytes = [](const pending_call& call) { return call.count * size_of(call.type); };
+  const pending_call* send = calls.begin();
+  const pending_call* recv = calls.begin();
+  for (;; ++send, ++recv) {
+    send = next(send, call_kind::send);
+    recv = next(recv, call_kind::recv);
+    if (send == calls.end() || recv == calls.end()) break;
+    if (bytes(*send) == bytes(*recv)) continue;
+    refuse<size_error>(comm.context("recv", recv->where), "the rank sends itself ", bytes(*send),
+                       " bytes, and receives ", bytes(*recv));
+  }
+  if (send == recv) return;
+  const pending_call& alone = send != calls.end() ? *send : *recv;
+  refuse(comm.context(name_of(alone.kind), alone.where),
+         "a rank's send to itself and the matching recv must be in one group");
+}
+
+/// The calls that a group has recorded for one communicator.
+struct recording {
+  shared_state comm;
+  std::vector<pending_call> slots;  ///< The first `size` are in use.
+  std::size_t size = 0;
+  bool has_self_transfer = false;
+};
+
+/// Memory that the groups of a thread use in turn, so that a group allocates nothing.
+class group_storage {
+ public:
+  std::vector<recording> recordings;
+  std::vector<batch> batches;
+
+  static group_storage& acquire() { return current_ != nullptr ? *current_ : make(); }
+
+  /// Groups can run after the thread's destructors have. Their storage is freed each time.
+  static void release() noexcept {
+    if (thread_ended_) discard();
+  }
+
+ private:
+  NCCLPP_COLD static group_storage& make() {
+    if (!thread_ended_) {
+      thread_local const at_scope_exit at_thread_exit{+[] {
+        thread_ended_ = true;
+        // After exit() in a group's body, the destructors of statics still record into that group.
+        if (current_thread.group == nullptr) discard();
+      }};
+    }
+    return *(current_ = new group_storage);
+  }
+
+  NCCLPP_COLD static void discard() noexcept { delete std::exchange(current_, nullptr); }
+
+  static inline thread_local group_storage* current_ = nullptr;
+  static inline thread_local bool thread_ended_ = false;
+};
+
+/// The outermost group of a thread. As a release_list, it keeps the owners that are destroyed while
+/// it is open.
+class open_group : public release_list {
+ public:
+  open_group() { current_thread.group = this; }
+  open_group(const open_group&) = delete;
+  open_group& operator=(const open_group&) = delete;
+  ~open_group() {
+    current_thread.group = nullptr;
+    for (recording& each : used()) each.comm.reset();
+    group_storage::release();
+  }
+
+  static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
+
+  /// Returns the place for the next call, which the caller must fill in without throwing.
+  NCCLPP_FLAT pending_call& append(const shared_state& comm, bool self_transfer) {
+    recording& into = recording_for(comm);
+    if (into.size == into.slots.size()) grow(into.slots);
+    into.has_self_transfer = into.has_self_transfer || self_transfer;
+    ++size_;
+    return into.slots[into.size++];
+  }
+
+  /// The number of calls so far, which is the pending_call::order of the latest.
+  [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
+
+  /// Forgets all but the first `kept` calls.
+  NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
+    for (recording& each : used()) {
+      while (each.size != 0 && each.slots[each.size - 1].order > kept) --each.size;
+    }
+    size_ = kept;
+  }
+
+  /// Submits the recorded calls, and ends `group`.
+  void submit(const nccl_table& nccl, nccl_group& group, call_site where) {
+    if (used_ != 1 || size_ == 0) return submit_several(nccl, group, {"group", where});
+    recording& only = storage_.recordings.front();
+    only.comm->ops.submit(*only.comm, checked_calls(only), &group);
+  }
+
+ private:
+  [[nodiscard]] array_view<recording> used() const noexcept {
+    return {storage_.recordings.data(), used_};
+  }
+
+  template <class T>
+  NCCLPP_COLD static void grow(std::vector<T>& items) {
+    items.emplace_back();
+  }
+
+  recording& recording_for(const shared_state& comm) {
+    for (recording& each : used()) {
+      if (each.comm == comm) return each;
+    }
+    if (used_ == storage_.recordings.size()) grow(storage_.recordings);
+    recording& added = storage_.recordings[used_++];
+    added.comm = comm;
+    added.size = 0;
+    added.has_self_transfer = false;
+    return added;
+  }
+
+  call_range checked_calls(recording& of) const {
+    const call_range calls{of.slots.data(), of.size};
+    if (of.has_self_transfer) check_self_transfers(*of.comm, calls);
+    calls.first->grouped = size_ > 1;
+    return calls;
+  }
+
+  /// For the calls of several communicators, or of none.
+  [[gnu::noinline]] void submit_several(const nccl_table& nccl, nccl_group& group,
+                                        const error_context& context) {
+    std::vector<batch>& batches = storage_.batches;
+    batches.clear();
+    const comm_state* submitter = nullptr;  // An owner, if there is one.
+    for (recording& each : used()) {
+      if (each.size == 0) continue;
+      batches.push_back({each.comm.get(), checked_calls(each)});
+      if (submitter == nullptr || submitter->owner == nullptr) submitter = each.comm.get();
+      if (batches.front().comm->nonblocking != each.comm->nonblocking) {
+        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
+      }
+    }
+    if (submitter != nullptr) {
+      return submitter->ops.submit_several({batches.data(), batches.size()}, group);
+    }
+    const ncclResult_t result = group.end();
+    if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
+  }
+
+  group_storage& storage_ = group_storage::acquire();
+  std::size_t used_ = 0;  // The number of recordings in use.
+  std::uint32_t size_ = 0;
+};
+
+NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
+                                  call_site where) {
+  if (open_group* const outer = open_group::current()) {
+    const std::uint32_t before = outer->size();
+    try {
+      return body();
+    } catch (...) {
+      outer->roll_back(before);
+      throw;
+    }
+  }
+  open_group recorded;
+  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
+  body();
+  recorded.submit(nccl, started, where);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/call_builder.hpp ----
+
+/// \file
+/// The first step of a call: checking its arguments.
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The optional stream argument of a call: anything that converts to a stream_ref, or nothing.
+class optional_stream {
+ public:
+  optional_stream() noexcept = default;
+
+  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
+  optional_stream(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))) {}
+
+  explicit operator bool() const noexcept { return stream_.handle != nullptr; }
+
+  /// The stream given, or else the communicator's own. Refuses one that `comm` cannot use.
+  [[nodiscard]] const stream_info& on(const comm_state& comm, const char* operation,
+                                      call_site where) const {
+    const stream_info& chosen = *this ? stream_ : comm.stream;
+    if (chosen.device != comm.device) check_foreign(chosen, comm.context(operation, where));
+    return chosen;
+  }
+
+ private:
+  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
+
+  NCCLPP_COLD static void check_foreign(const stream_info& stream, const error_context& context) {
+    if (stream.handle == nullptr) {
+      refuse(context, "a borrowed communicator has no stream of its own; pass one");
+    }
+    if (stream.device < 0) return;
+    refuse<device_mismatch_error>(context, "stream is on GPU ", stream.device,
+                                  ", communicator on GPU ", context.device);
+  }
+
+  stream_info stream_{nullptr};
+};
+
+NCCLPP_COLD inline void check_misplaced(int location, std::size_t size, const char* role,
+                                        const error_context& context) {
+  check_not_moved(location, text("the ", role).c_str(), context);
+  if (size == 0) return;
+  refuse<device_mismatch_error>(context, role, " buffer is on GPU ", location,
+                                ", communicator on GPU ", context.device);
+}
+
+NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduction,
+                                    const error_context& context) {
+  require_nccl(since::fp8, comm.version, "reducing fp8", context);
+  if (comm.size == 1 && reduction == reduction_kind::premul_sum) {
+    refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
+  }
+  int major = 0;
+  NCCLPP_CALL(comm.api, context, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor,
+              comm.device);
+  if (major >= 9) return;
+  refuse<unsupported_error>(context, "reducing fp8 needs compute capability 9, and GPU ",
+                            comm.device, " has ", major);
+}
+
+/// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
+NCCLPP_COLD inline void submit_in_group(const shared_state& comm, const pending_call& call) {
+  const auto record = [&] { open_group::current()->append(comm, false) = call; };
+  run_group(comm->api, record, call.where);
+}
+
+/// Checks the arguments of one call, and then submits it. The checks only compare integers.
+///
+/// Nothing between the constructor and submit() passes the builder's address to a function that is
+/// not inlined. So in a FLAT function it lives in registers, and most checks fold into constants.
+class call_builder {
+ public:
+  /// `operation` names the call in errors, if the descriptor's name is not the one to use.
+  call_builder(const shared_state& state, const call_descriptor& descriptor,
+               const optional_stream& stream, call_site where, const char* operation = nullptr)
+      : state_(state),
+        descriptor_(descriptor),
+        operation_(operation != nullptr ? operation : name_of(descriptor.kind)),
+        where_(where),
+        comm_(checked(state, operation_, where)),
+        stream_(usable_stream(stream)) {}
+
+  [[nodiscard]] comm_state& comm() const noexcept { return comm_; }
+  [[nodiscard]] const stream_info& stream() const noexcept { return stream_; }
+  [[nodiscard]] error_context context() const noexcept { return comm_.context(operation_, where_); }
+  [[nodiscard]] std::size_t rank() const noexcept { return static_cast<std::size_t>(comm_.rank); }
+  [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm_.size); }
+
+  /// Whether the NCCL in use has the descriptor's C call.
+  [[nodiscard]] bool nccl_has_it() const noexcept { return comm_.version >= descriptor_.since; }
+
+  template <class B>
+  [[nodiscard]] memory_view view(B& buffer) const {
+    return view_of(buffer, context());
+  }
+
+  /// Checks a root or peer, and returns whether it is this rank.
+  bool set_peer(int rank, const char* role) {
+    if (rank < 0 || rank >= comm_.size) {
+      refuse<rank_error>(context(), role, ' ', int{rank},
+                         " is not among the communicator's ranks, 0 to ", comm_.size - 1);
+    }
+    peer_ = rank;
+    return rank == comm_.rank;
+  }
+
+  /// Checks a buffer that this rank reads, and takes the element type from it.
+  void reads(const memory_view& in) {
+    uses(in, "input");
+    in_bytes_ = in.bytes();
+  }
+
+  /// Checks a buffer that this rank writes, and takes the element type from it.
+  void writes(const memory_view& out) { writes_from(out, out); }
+
+  void reads_and_writes(const memory_view& in, const memory_view& out) {
+    reads(in);
+    writes_from(in, out);
+  }
+
+  /// Checks that a buffer holds `shares` times `share` elements.
+  void check_size(const memory_view& buffer, const char* role, std::size_t share,
+                  std::size_t shares = 1) const {
+    std::size_t needed = 0;
+    if (!__builtin_mul_overflow(share, shares, &needed) && buffer.size == needed) return;
+    wrong_size(context(), role, buffer.size, share, shares);
+  }
+
+  /// Checks that `part` either does not overlap `whole`, or starts at element `offset` of it, which
+  /// is NCCL's in-place form.
+  void check_in_place(const memory_view& part, const memory_view& whole, std::size_t offset) const {
+    if (part.data == whole.at(offset) || !part.range().overlaps(whole.range())) return;
+    wrong_overlap(context(), part.size == whole.size, offset);
+  }
+
+  void check_no_overlap(const memory_view& in, const memory_view& out) const {
+    if (!in.range().overlaps(out.range())) return;
+    refuse<overlap_error>(context(),
+                          "input and output overlap, and this call has no in-place form");
+  }
+
+  /// Checks the reduction against the elements of `in`.
+  void reduces(const reduction& op, const memory_view& in) {
+    if (!allows(in.reductions, op.kind())) {
+      refuse(context(), name_of(op.kind()), " makes no sense for the element type");
+    }
+    reduction_ = op.kind();
+    if (reduction_ == reduction_kind::premul_sum) scales(op);
+    if (is_fp8(type_)) require_fp8(comm_, reduction_, context());
+  }
+
+  /// Records the call in the open group, or else submits it now. The arguments are those of NCCL's
+  /// C call, but `count` is in the caller's elements.
+  void submit(const void* in, void* out, std::size_t count) const {
+    // An empty collective does nothing, but an empty send still pairs with its receive.
+    const bool empty = count == 0 && is_collective(descriptor_.kind) && has_data(descriptor_.kind);
+    const launch_function launch = empty ? nullptr : descriptor_.launch;
+    if (open_group* const group = open_group::current()) {
+      record(*group, descriptor_.kind, launch, in, out, count, peer_);
+      return;
+    }
+    pending_call call;
+    describe(call, descriptor_.kind, launch, in, out, count, peer_);
+    if (reduction_ != reduction_kind::premul_sum)
+      return comm_.ops.submit(comm_, {&call, 1}, nullptr);
+    submit_in_group(state_, call);
+  }
+
+  /// Submits the call as a group of the parts that `add_parts` adds. See noted_call.
+  void submit_in_parts(const void* in, void* out, std::size_t count,
+                       function_ref<void()> add_parts) const {
+    in_group([&] {
+      record(*open_group::current(), descriptor_.kind, nullptr, in, out, count, peer_);
+      add_parts();
+    });
+  }
+
+  void add_part(const call_descriptor& what, const void* in, void* out, std::size_t count,
+                int peer) const {
+    pending_call& part = record(*open_group::current(), what.kind,
+                                count == 0 ? nullptr : what.launch, in, out, count, peer);
+    part.part = true;
+    part.in_bytes = part.out_bytes = 0;  // The collective's own record covers the buffers.
+  }
+
+  void in_group(function_ref<void()> body) const { run_group(comm_.api, body, where_); }
+
+ private:
+  const stream_info& usable_stream(const optional_stream& stream) const {
+    if (!comm_.usable()) comm_.throw_if_unusable(context());
+    return stream.on(comm_, operation_, where_);
+  }
+
+  void uses(const memory_view& buffer, const char* role) {
+    if (buffer.location != comm_.device && buffer.location != anywhere) {
+      check_misplaced(buffer.location, buffer.size, role, context());
+    }
+    if (buffer.typed) {
+      type_ = buffer.type;
+      lanes_ = buffer.lanes;
+    } else if (!is_uneven(descriptor_.kind)) {  // In an uneven call, a share may be nothing.
+      refuse<pointer_error>(context(), "the ", role, " is no_buffer, but this rank uses it");
+    }
+  }
+
+  void writes_from(const memory_view& in, const memory_view& out) {
+    uses(out, "output");
+    if (!compatible(in, out)) check_compatible(memory_view{in}, memory_view{out}, context());
+    out_bytes_ = out.bytes();
+  }
+
+  void scales(const reduction& op) {
+    const auto& scaling = access::state(op);
+    if (scaling.type != type_) {
+      refuse(context(), "the factor is ", name_of(scaling.type), ", the elements ", name_of(type_));
+    }
+    if (scaling.location != anywhere && scaling.location != comm_.device) {
+      refuse<device_mismatch_error>(context(), "the factor is on GPU ", int{scaling.location},
+                                    ", communicator on GPU ", comm_.device);
+    }
+    scale_ = scaling.factor;
+  }
+
+  [[noreturn]] NCCLPP_COLD static void wrong_size(const error_context& context, const char* role,
+                                                  std::size_t size, std::size_t share,
+                                                  std::size_t shares) {
+    refuse<size_error>(context, role, " has ", size, " elements, and needs ", share,
+                       shares == 1 ? "" : text(" for each of ", shares, " ranks"));
+  }
+
+  [[noreturn]] NCCLPP_COLD static void wrong_overlap(const error_context& context, bool same_size,
+                                                     std::size_t offset) {
+    if (same_size) {
+      refuse<overlap_error>(context, "input and output overlap without being the same elements");
+    }
+    refuse<overlap_error>(context,
+                          "input and output overlap. In place, the smaller must start at element ",
+                          offset, " of the larger, which is this rank's share");
+  }
+
+  pending_call& record(open_group& group, call_kind kind, launch_function launch, const void* in,
+                       void* out, std::size_t count, int peer) const {
+    pending_call& call = group.append(state_, is_transfer(kind) && peer == comm_.rank);
+    describe(call, kind, launch, in, out, count, peer);
+    call.order = group.size();
+    return call;
+  }
+
+  /// Sets every field that tracked_call does not, because a group's slots are used again.
+  void describe(pending_call& call, call_kind kind, launch_function launch, const void* in,
+                void* out, std::size_t count, int peer) const noexcept {
+    call.count = count * lanes_;
+    call.where = where_;
+    call.peer = peer;
+    call.kind = kind;
+    call.scope = traits_of(kind).scope;
+    call.type = type_;
+    call.reduction = reduction_;
+    call.part = call.grouped = false;
+    call.launch = launch;
+    call.in = in;
+    call.out = out;
+    call.in_bytes = in_bytes_;
+    call.out_bytes = out_bytes_;
+    // An NCCL that does not know fp8 can still move it as bytes.
+    const bool as_bytes = is_fp8(type_) && reduction_ == reduction_kind::none;
+    call.nccl_type = as_bytes ? ncclUint8 : static_cast<ncclDataType_t>(type_);
+    // With one rank every reduction is a copy, and NCCL would fail an average of fp8.
+    const bool built_in = reduction_ != reduction_kind::none &&
+                          reduction_ != reduction_kind::premul_sum && comm_.size > 1;
+    call.nccl_op = built_in ? static_cast<ncclRedOp_t>(reduction_) : ncclSum;
+    call.stream = stream_;
+    if (reduction_ == reduction_kind::premul_sum) call.scale = scale_;
+  }
+
+  const shared_state& state_;
+  const call_descriptor& descriptor_;
+  const char* const operation_;
+  const call_site where_;
+  comm_state& comm_;
+  const stream_info& stream_;
+  int peer_ = -1;
+  datatype type_ = datatype::uint8;
+  std::size_t lanes_ = 1;
+  std::size_t in_bytes_ = 0;
+  std::size_t out_bytes_ = 0;
+  reduction_kind reduction_ = reduction_kind::none;
+  factor scale_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/communicator_base.hpp ----
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+class registration;
+
+/// What a window is for.
+enum class window_kind : int {
+  plain = 0,
+  symmetric = 1,  ///< Every rank passes the same offsets, which allows NCCL's fastest kernels.
+};
+
+/// The members that communicators and references to them have in common. A function that takes a
+/// `const communicator_base&` accepts either, of any `Api`.
+///
+/// Unless it says otherwise, each member may be called from any thread (on a borrowed handle, from
+/// one at a time), and throws usage_error on an empty or closed communicator. The members that only
+/// describe it (rank, size, device, stream, timeout, history) still answer after close().
+///
+/// Each collective and transfer is enqueued on `stream`, or on the communicator's own, and returns
+/// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
+/// covers that. A call throws a usage_error if its arguments are wrong, with nothing enqueued, and
+/// the communicator's failure if it has one. Buffers must live until the call has finished. One
+/// that a rank does not use may be no_buffer, empty or real.
+///
+/// Each call is defined in the file of its name in this folder.
+class communicator_base {
+ public:
+  /// This rank, from 0.
+  [[nodiscard]] int rank(call_site where = call_site::current()) const {
+    return detail::checked(state_, "rank", where).rank;
+  }
+
+  /// The number of ranks.
+  [[nodiscard]] int size(call_site where = call_site::current()) const {
+    return detail::checked(state_, "size", where).size;
+  }
+
+  /// This rank's GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    return ncclpp::device{detail::checked(state_, "device", where).device};
+  }
+
+  /// The stream of calls that name none. It does not order itself against the default stream, and
+  /// lives until the communicator is destroyed. A borrowed handle has none: usage_error.
+
+  [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const {
+    return detail::access::construct<stream_ref>(
+        detail::optional_stream{}.on(detail::checked(state_, "stream", where), "stream", where));
+  }
+
+  /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
+  /// destructor, and calls are no longer compared between ranks unless options::check_calls is set.
+
+  [[nodiscard]] ncclComm_t native(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "native", where);
+    if (comm.owner != nullptr) comm.owner->take_native(comm, comm.context("native", where));
+    return comm.handle;
+  }
+
+  /// Whether it refers to a communicator that has not been closed.
+  explicit operator bool() const noexcept { return state_ && !state_->closed(); }
+
+  /// Blocks until all that it has enqueued is done, on whatever stream. Throws its failure, and
+  /// usage_error in a group or capture, or on a borrowed handle.
+  void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
+
+  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
+  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
+    wait_for({}, timeout, where);
+  }
+
+  /// Blocks until all that is on `stream` is done, under the deadline. This also covers raw NCCL
+  /// calls and the program's own graphs. On a borrowed handle a timeout_error frees nothing.
+  void wait(stream_ref stream, call_site where = call_site::current()) const {
+    wait_for(stream, {}, where);
+  }
+
+  /// The same, with `timeout` in place of the communicator's.
+  void wait(stream_ref stream, std::chrono::milliseconds timeout,
+            call_site where = call_site::current()) const {
+    wait_for(stream, timeout, where);
+  }
+
+  /// Throws its failure, if it has failed. Does not wait for the GPU.
+
+  void check(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "check", where);
+    const error_context context = comm.context("check", where);
+    if (comm.owner != nullptr) return comm.owner->check(comm, context);
+    const ncclResult_t state = comm.async_state();
+    if (detail::is_error(state)) detail::throw_fault(asynchronous_fault(comm, state, context));
+  }
+
+  /// Whether it has failed. Never throws.
+  [[nodiscard]] bool failed() const noexcept {
+    if (!state_) return false;
+    return state_->owner != nullptr ? state_->has_failed()
+                                    : detail::is_error(state_->async_state());
+  }
+
+  /// Fails it with aborted_error, which wakes blocked callers and frees its kernels, and tells the
+  /// other ranks. Returns without waiting for that. Does nothing if it is empty, closed or has
+  /// failed. A borrowed handle is not ours to abort: usage_error.
+
+  void abort(call_site where = call_site::current()) const {
+    if (!state_ || detail::in_forked_child()) return;
+    detail::owned(state_, "abort", where).owner->abort(*state_, where);
+  }
+
+  /// How long outstanding work may make no progress.
+  [[nodiscard]] std::chrono::milliseconds timeout(call_site where = call_site::current()) const {
+    return detail::checked(state_, "timeout", where).timeout;
+  }
+
+  /// Changes that, for outstanding work too. Throws usage_error unless it is positive.
+  void set_timeout(std::chrono::milliseconds timeout,
+                   call_site where = call_site::current()) const {
+    detail::check_timeout(timeout, {"set_timeout", where});
+    detail::comm_state& comm = detail::checked(state_, "set_timeout", where);
+    if (comm.closed()) comm.throw_if_unusable(comm.context("set_timeout", where));
+    comm.timeout = timeout;
+  }
+
+  /// Changes how long a split or shrink may take. Throws usage_error on a borrowed handle.
+  void set_connect_timeout(std::chrono::milliseconds timeout,
+                           call_site where = call_site::current()) const {
+    detail::check_timeout(timeout, {"set_connect_timeout", where});
+    detail::comm_state& comm = detail::owned(state_, "set_connect_timeout", where);
+    if (comm.closed()) comm.throw_if_unusable(comm.context("set_connect_timeout", where));
+    comm.connect_timeout = timeout;
+  }
+
+  /// Its latest calls. Works after a failure and after close(). Throws usage_error on a borrowed
+  /// handle, which records nothing.
+
+  [[nodiscard]] call_history history(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::owned(state_, "history", where);
+    std::string failure;
+    std::vector<call_record> calls = comm.owner->history(comm, failure);
+    return detail::access::construct<call_history>(std::move(calls), comm.rank, comm.size,
+                                                   comm.device, std::move(failure));
+  }
+
+  /// \name Collectives that reduce
+  ///@{
+
+  /// Gives every rank the reduction of all ranks' `in`. Both have one size.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void all_reduce(In&& in, Out&& out, const Op& op, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void all_reduce(Data&& data, const Op& op, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Gives `root` the reduction of all ranks' `in`. Other ranks' `out` is left alone.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce(In&& in, Out&& out, const Op& op, int root,
+              const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void reduce(Data&& data, const Op& op, int root, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Reduces all ranks' `in`, and gives rank r part r of the result. `in` is size() times as large
+  /// as `out`. In place, `out` is this rank's part of `in`.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter(In&& in, Out&& out, const Op& op, const detail::optional_stream& stream = {},
+                      call_site where = call_site::current()) const;
+
+  /// Returns the reduction of all ranks' `value`. It waits for the stream, so it cannot be in a
+  /// group or capture, and each rank of a team needs a thread: see basic_team::run.
+  template <class T, class Op, detail::if_reduction<Op> = 0>
+  [[nodiscard]] T all_reduce_value(T value, const Op& op,
+                                   const detail::optional_stream& stream = {},
+                                   call_site where = call_site::current()) const;
+
+  /// Holds back later work on each rank's stream until every rank's stream has come this far. The
+  /// host goes on: it waits with wait().
+  void barrier(const detail::optional_stream& stream = {},
+               call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Collectives that move elements
+  /// The elements may be of any trivially copyable type.
+  ///@{
+
+  /// Copies the root's `in` to every rank's `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void broadcast(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, detail::if_buffer<Data> = 0>
+  void broadcast(Data&& data, int root, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// Copies rank r's `in` to part r of every rank's `out`, which is size() times as large. In
+  /// place, `in` is this rank's part of `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather(In&& in, Out&& out, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Copies part j of rank i's `in` to part i of rank j's `out`. NCCL has no in-place form.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all(In&& in, Out&& out, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Copies rank r's `in` to part r of the root's `out`. In place, the root's `in` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Copies part r of the root's `in` to rank r's `out`. In place, the root's `out` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+               call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Uneven collectives
+  /// The ranks' shares differ in size, and may be empty. Rank r's has `counts[r]` elements, and a
+  /// buffer that holds all shares has them in rank order, without gaps. Otherwise each behaves as
+  /// the even form does.
+  ///@{
+
+  /// all_gather. Every rank passes the same counts.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather_v(In&& in, Out&& out, count_list counts,
+                    const detail::optional_stream& stream = {},
+                    call_site where = call_site::current()) const;
+
+  /// reduce_scatter. Every rank passes the same counts.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
+                        const detail::optional_stream& stream = {},
+                        call_site where = call_site::current()) const;
+
+  /// gather. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather_v(In&& in, Out&& out, count_list counts, int root,
+                const detail::optional_stream& stream = {},
+                call_site where = call_site::current()) const;
+
+  /// scatter. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter_v(In&& in, Out&& out, count_list counts, int root,
+                 const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// all_to_all. Rank i's `send_counts[j]` must be rank j's `recv_counts[i]`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all_v(In&& in, count_list send_counts, Out&& out, count_list recv_counts,
+                    const detail::optional_stream& stream = {},
+                    call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Transfers between two ranks
+  /// The sends and receives of a pair match in order, and must have the same size. Each may wait
+  /// for its partner, so transfers that must run at once go in one group.
+  ///@{
+
+  /// Sends `in` to `peer`.
+  template <class In, detail::if_buffer<In> = 0>
+  void send(In&& in, int peer, const detail::optional_stream& stream = {},
+            call_site where = call_site::current()) const;
+
+  /// Receives `out` from `peer`.
+  template <class Out, detail::if_buffer<Out> = 0>
+  void recv(Out&& out, int peer, const detail::optional_stream& stream = {},
+            call_site where = call_site::current()) const;
+
+  /// Sends `in` to rank `to` while it receives `out` from rank `from`. The two must not overlap.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void send_recv(In&& in, int to, Out&& out, int from, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Registration
+  /// It lets NCCL use memory without staging copies, and works best with memory_kind::nccl. Both
+  /// calls block under the deadline, and cannot be in a group.
+  ///@{
+
+  /// Local, but if one rank passes registered memory to a collective, all must. Throws a
+  /// usage_error, nccl_error, and the communicator's failure.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_buffer(Data&& data, call_site where = call_site::current()) const;
+
+  /// A collective: every rank registers its window at the same point. Throws as above, and
+  /// unsupported_error before NCCL 2.27.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_window(Data&& data, window_kind kind = window_kind::symmetric,
+                               call_site where = call_site::current()) const;
+
+  ///@}
+
+ protected:
+  /// \cond
+  friend detail::access;
+
+  communicator_base() noexcept = default;
+  explicit communicator_base(detail::shared_state state) noexcept : state_(std::move(state)) {}
+  communicator_base(const communicator_base&) = delete;
+  communicator_base& operator=(const communicator_base&) = delete;
+  ~communicator_base() = default;  // It is protected, so that an owner cannot be sliced.
+
+  void wait_for(const detail::optional_stream& given,
+                std::optional<std::chrono::milliseconds> limit, call_site where) const {
+    detail::comm_state& comm = detail::checked(state_, "wait", where);
+    const error_context context = comm.context("wait", where);
+    if (limit) detail::check_timeout(*limit, context);
+    const detail::stream_info& stream = given.on(comm, "wait", where);
+    comm.ops.wait(comm, given ? &stream : nullptr, limit, context);
+  }
+
+  detail::shared_state state_;
+  /// \endcond
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/broadcast.hpp ----
+
+/// \file
+/// Wraps `ncclBroadcast(in, out, count, type, root, comm, stream)`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_broadcast(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclBroadcast(c.in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
+                                c.stream.handle);
+}
+
+inline constexpr call_descriptor broadcast_call{call_kind::broadcast, launch_broadcast};
+
+inline void broadcast(call_builder& call, const memory_view& in, const memory_view& out, int root) {
+  const bool is_root = call.set_peer(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.check_size(out, "output", in.size);
+    call.check_in_place(in, out, 0);
+  } else {
+    call.writes(out);
+  }
+
+  call.submit(is_root ? in.data : out.data, out.data, out.size);
+}
+
+}  // namespace detail
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+NCCLPP_FLAT void communicator_base::broadcast(In&& in, Out&& out, int root,
+                                              const detail::optional_stream& stream,
+                                              call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::broadcast_call, stream, where};
+  detail::broadcast(call, call.view(in), call.view(out), root);
+}
+
+template <class Data, detail::if_buffer<Data>>
+NCCLPP_FLAT void communicator_base::broadcast(Data&& data, int root,
+                                              const detail::optional_stream& stream,
+                                              call_site where) const {
+  detail::check_output<Data>();
+  detail::call_builder call{state_, detail::broadcast_call, stream, where};
+  const detail::memory_view both = call.view(data);
+  detail::broadcast(call, both, both, root);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/shares.hpp ----
+
+/// \file
+/// For collectives in which one buffer holds a *share* for each rank, in rank order.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The number of elements in the share of a rank.
+using share_sizes = function_ref<std::size_t(int rank)>;
+
+/// Calls `visit(rank, offset, count)` for each rank's share.
+template <class Visit>
+void for_each_share(const call_builder& call, share_sizes count_of, Visit visit) {
+  std::size_t offset = 0;
+  for (int rank = 0; rank < call.comm().size; ++rank) {
+    const std::size_t count = count_of(rank);
+    visit(rank, offset, count);
+    offset += count;
+  }
+}
+
+/// Where this rank's share lies among all the shares.
+struct share_layout {
+  std::size_t offset = 0;
+  std::size_t count = 0;
+  std::size_t total = 0;
+};
+
+inline share_layout lay_out(const call_builder& call, count_list counts) {
+  if (counts.size() != call.ranks()) {
+    refuse<size_error>(call.context(), counts.size(), " counts for ", call.ranks(), " ranks");
+  }
+  share_layout own;
+  for (int rank = 0; rank < call.comm().size; ++rank) {
+    if (rank == call.comm().rank) own = {own.total, counts(rank), own.total};
+    if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
+      refuse<size_error>(call.context(), "the sum of the counts overflows");
+    }
+  }
+  return own;
+}
+
+/// The ranks compare their element types, so a rank must name one even if it moves nothing.
+inline void check_typed(const call_builder& call, const memory_view& one,
+                        const memory_view& other = {}) {
+  if (one.typed || other.typed) return;
+  refuse<pointer_error>(call.context(),
+                        "no_buffer does not say what the element type is; for a share of nothing, "
+                        "pass an empty buffer");
+}
+
+/// Checks a call in which `part` is this rank's share and `whole` holds them all.
+inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
+                         const char* part_role, const memory_view& whole, const char* whole_role) {
+  check_typed(call, part, whole);
+  const share_layout own = lay_out(call, counts);
+  call.check_size(part, part_role, own.count);
+  call.check_size(whole, whole_role, own.total);
+  call.check_in_place(part, whole, own.offset);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/all_gather.hpp ----
+
+/// \file
+/// Wraps `ncclAllGather(in, out, count, type, comm, stream)`. The uneven form is a group of one
+/// broadcast from each rank.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_all_gather(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllGather(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor all_gather_call{call_kind::all_gather, launch_all_gather};
+inline constexpr call_descriptor all_gather_v_call{call_kind::all_gather_v};
+
+inline void all_gather(call_builder& call, const memory_view& in, const memory_view& out) {
+  call.reads_and_writes(in, out);
+  call.check_size(out, "output", in.size, call.ranks());
+  call.check_in_place(in, out, in.size * call.rank());
+  call.submit(in.data, out.data, in.size);
+}
+
+inline void all_gather_v(call_builder& call, const memory_view& in, const memory_view& out,
+                         count_list counts) {
+  call.reads_and_writes(in, out);
+  check_shares(call, counts, in, "input", out, "output");
+  call.submit_in_parts(in.data, out.data, in.size, [&] {
+    for_each_share(call, counts, [&](int root, std::size_t offset, std::size_t count) {
+      void* const share = out.at(offset);
+      call.add_part(broadcast_call, root == call.comm().rank ? in.data : share, share, count, root);
+    });
+  });
+}
+
+}  // namespace detail
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+NCCLPP_FLAT void communicator_base::all_gather(In&& in, Out&& out,
+                                               const detail::optional_stream& stream,
+                                               call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::all_gather_call, stream, where};
+  detail::all_gather(call, call.view(in), call.view(out));
+}
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::all_gather_v(In&& in, Out&& out, count_list counts,
+                                     const detail::optional_stream& stream, call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::all_gather_v_call, stream, where};
+  detail::all_gather_v(call, call.view(in), call.view(out), counts);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/all_reduce.hpp ----
+
+/// \file
+/// Wraps `ncclAllReduce(in, out, count, type, op, comm, stream)`.
+
+#include <mutex>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_all_reduce(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
+                                c.stream.handle);
+}
+
+inline constexpr call_descriptor all_reduce_call{call_kind::all_reduce, launch_all_reduce};
+
+inline void all_reduce(call_builder& call, const memory_view& in, const memory_view& out,
+                       const reduction& op) {
+  call.reads_and_writes(in, out);
+  call.check_size(out, "output", in.size);
+  call.check_in_place(in, out, 0);
+  call.reduces(op, in);
+  call.submit(in.data, out.data, in.size);
+}
+
+/// Reduces the one element at `host` in place, through the communicator's scratch memory.
+inline void all_reduce_on_host(call_builder& call, const memory_view& host, const reduction& op) {
+  comm_state& comm = call.comm();
+  const error_context context = call.context();
+  const device_scope scope{comm.api, comm.device, context};
+  check_waitable(call.stream(), context);
+
+  const std::lock_guard lock{comm.value_mutex};
+  const gate::guard scratch_exists{comm.scratch_gate};
+  if (!scratch_exists) comm.throw_if_unusable(context);
+  memory_view scratch = host;
+  scratch.data = comm.scratch(comm_state::value_offset, context);
+  scratch.location = comm.device;
+  copy_memory(host, scratch, call.stream(), context);
+  all_reduce(call, scratch, scratch, op);
+  comm.ops.wait(comm, &call.stream(), std::nullopt, comm.context("wait", context.where));
+  read_back(scratch, host.data, call.stream(), context);
+}
+
+}  // namespace detail
+
+template <class In, class Out, class Op, detail::if_buffer<In>, detail::if_buffer<Out>,
+          detail::if_reduction<Op>>
+NCCLPP_FLAT void communicator_base::all_reduce(In&& in, Out&& out, const Op& op,
+                                               const detail::optional_stream& stream,
+                                               call_site where) const {
+  detail::check_reducing_call<In, Out, Op>();
+  detail::call_builder call{state_, detail::all_reduce_call, stream, where};
+  detail::all_reduce(call, call.view(in), call.view(out), op);
+}
+
+template <class Data, class Op, detail::if_buffer<Data>, detail::if_reduction<Op>>
+NCCLPP_FLAT void communicator_base::all_reduce(Data&& data, const Op& op,
+                                               const detail::optional_stream& stream,
+                                               call_site where) const {
+  detail::check_reducing_call<Data, Data, Op>();
+  detail::call_builder call{state_, detail::all_reduce_call, stream, where};
+  const detail::memory_view both = call.view(data);
+  detail::all_reduce(call, both, both, op);
+}
+
+template <class T, class Op, detail::if_reduction<Op>>
+T communicator_base::all_reduce_value(T value, const Op& op, const detail::optional_stream& stream,
+                                      call_site where) const {
+  static_assert(sizeof(T) <= detail::comm_state::value_size,
+                "ncclpp: all_reduce_value takes at most 128 bytes; use a buffer");
+  detail::check_reduction<T>(&op);
+  detail::call_builder call{state_, detail::all_reduce_call, stream, where, "all_reduce_value"};
+  detail::all_reduce_on_host(call, detail::view_of_elements(&value, 1), op);
+  return value;
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/send_recv.hpp ----
+
+/// \file
+/// Wraps `ncclSend(in, count, type, peer, comm, stream)` and
+/// `ncclRecv(out, count, type, peer, comm, stream)`.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_send(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclSend(c.in, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+}
+
+inline ncclResult_t launch_recv(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclRecv(c.out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor send_call{call_kind::send, launch_send};
+inline constexpr call_descriptor recv_call{call_kind::recv, launch_recv};
+
+inline void send(call_builder& call, const memory_view& in, int peer) {
+  call.set_peer(peer, "peer");
+  call.reads(in);
+  call.submit(in.data, nullptr, in.size);
+}
+
+inline void recv(call_builder& call, const memory_view& out, int peer) {
+  call.set_peer(peer, "peer");
+  call.writes(out);
+  call.submit(nullptr, out.data, out.size);
+}
+
+inline void add_send(const call_builder& call, const void* in, std::size_t count, int to) {
+  call.add_part(send_call, in, nullptr, count, to);
+}
+
+inline void add_recv(const call_builder& call, void* out, std::size_t count, int from) {
+  call.add_part(recv_call, nullptr, out, count, from);
+}
+
+}  // namespace detail
+
+template <class In, detail::if_buffer<In>>
+NCCLPP_FLAT void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
+                                         call_site where) const {
+  detail::check_input<In>();
+  detail::call_builder call{state_, detail::send_call, stream, where};
+  detail::send(call, call.view(in), peer);
+}
+
+template <class Out, detail::if_buffer<Out>>
+NCCLPP_FLAT void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
+                                         call_site where) const {
+  detail::check_output<Out>();
+  detail::call_builder call{state_, detail::recv_call, stream, where};
+  detail::recv(call, call.view(out), peer);
+}
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::send_recv(In&& in, int to, Out&& out, int from,
+                                  const detail::optional_stream& stream, call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder sending{state_, detail::send_call, stream, where, "send_recv"};
+  detail::call_builder receiving{state_, detail::recv_call, stream, where, "send_recv"};
+  const detail::memory_view source = sending.view(in);
+  const detail::memory_view target = receiving.view(out);
+  sending.check_no_overlap(source, target);
+  sending.in_group([&] {
+    detail::send(sending, source, to);
+    detail::recv(receiving, target, from);
+  });
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/all_to_all.hpp ----
+
+/// \file
+/// Wraps `ncclAlltoAll(in, out, count, type, comm, stream)`. The uneven form, and the even one on
+/// an older NCCL, is a group of sends and receives.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_all_to_all(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAlltoAll(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor all_to_all_call{call_kind::all_to_all, launch_all_to_all, 22800};
+inline constexpr call_descriptor all_to_all_v_call{call_kind::all_to_all_v};
+
+inline void add_all_to_all_parts(const call_builder& call, const memory_view& in, share_sizes sent,
+                                 const memory_view& out, share_sizes received) {
+  for_each_share(call, sent, [&](int rank, std::size_t offset, std::size_t count) {
+    add_send(call, in.at(offset), count, rank);
+  });
+  for_each_share(call, received, [&](int rank, std::size_t offset, std::size_t count) {
+    add_recv(call, out.at(offset), count, rank);
+  });
+}
+
+inline void all_to_all(call_builder& call, const memory_view& in, const memory_view& out) {
+  call.reads_and_writes(in, out);
+  if (in.size % call.ranks() != 0) {
+    refuse<size_error>(call.context(), "input has ", in.size, " elements, which ", call.ranks(),
+                       " ranks cannot share equally");
+  }
+  call.check_size(out, "output", in.size);
+  call.check_no_overlap(in, out);
+  const std::size_t share = in.size / call.ranks();
+
+  if (call.nccl_has_it()) return call.submit(in.data, out.data, share);
+  const auto each = [=](int) { return share; };
+  call.submit_in_parts(in.data, out.data, share,
+                       [&] { add_all_to_all_parts(call, in, each, out, each); });
+}
+
+inline void all_to_all_v(call_builder& call, const memory_view& in, count_list send_counts,
+                         const memory_view& out, count_list recv_counts) {
+  call.reads_and_writes(in, out);
+  check_typed(call, in, out);
+  const share_layout sent = lay_out(call, send_counts);
+  const share_layout received = lay_out(call, recv_counts);
+  call.check_size(in, "input", sent.total);
+  call.check_size(out, "output", received.total);
+  if (sent.count != received.count) {
+    refuse<size_error>(call.context(), "the rank sends itself ", sent.count,
+                       " elements, and receives ", received.count);
+  }
+  call.check_no_overlap(in, out);
+
+  call.submit_in_parts(in.data, out.data, in.size,
+                       [&] { add_all_to_all_parts(call, in, send_counts, out, recv_counts); });
+}
+
+}  // namespace detail
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::all_to_all(In&& in, Out&& out, const detail::optional_stream& stream,
+                                   call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::all_to_all_call, stream, where};
+  detail::all_to_all(call, call.view(in), call.view(out));
+}
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::all_to_all_v(In&& in, count_list send_counts, Out&& out,
+                                     count_list recv_counts, const detail::optional_stream& stream,
+                                     call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::all_to_all_v_call, stream, where};
+  detail::all_to_all_v(call, call.view(in), send_counts, call.view(out), recv_counts);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/barrier.hpp ----
+
+/// \file
+/// NCCL has no barrier, so this is an `ncclAllReduce` of one byte of scratch memory.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_barrier(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor barrier_call{call_kind::barrier, launch_barrier};
+
+}  // namespace detail
+
+inline void communicator_base::barrier(const detail::optional_stream& stream,
+                                       call_site where) const {
+  const detail::call_builder call{state_, detail::barrier_call, stream, where};
+  char* const byte = call.comm().scratch(detail::comm_state::barrier_offset, call.context());
+  call.submit(byte, byte, 0);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/gather.hpp ----
+
+/// \file
+/// Wraps `ncclGather(in, out, count, type, root, comm, stream)`. The uneven form, and the even one
+/// on an older NCCL, is a group of sends and receives.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_gather(const comm_state& comm, const pending_call& c) {
+  // With NCCL_CHECK_POINTERS, NCCL demands a valid output off the root too, and ignores it.
+  void* const out = c.peer == comm.rank ? c.out : const_cast<void*>(c.in);
+  return comm.api.ncclGather(c.in, out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor gather_call{call_kind::gather, launch_gather, 22800};
+inline constexpr call_descriptor gather_v_call{call_kind::gather_v};
+
+inline void submit_gather_parts(const call_builder& call, const memory_view& in,
+                                const memory_view& out, int root, share_sizes counts) {
+  call.submit_in_parts(in.data, out.data, in.size, [&] {
+    if (root != call.comm().rank) return add_send(call, in.data, in.size, root);
+    for_each_share(call, counts, [&](int rank, std::size_t offset, std::size_t count) {
+      if (rank == root && in.data == out.at(offset)) return;  // It is in place already.
+      if (rank == root) add_send(call, in.data, count, root);
+      add_recv(call, out.at(offset), count, rank);
+    });
+  });
+}
+
+inline void gather(call_builder& call, const memory_view& in, const memory_view& out, int root) {
+  if (call.set_peer(root, "root")) {
+    call.reads_and_writes(in, out);
+    call.check_size(out, "output", in.size, call.ranks());
+    call.check_in_place(in, out, in.size * call.rank());
+  } else {
+    call.reads(in);
+  }
+  if (call.nccl_has_it()) return call.submit(in.data, out.data, in.size);
+  submit_gather_parts(call, in, out, root, [&](int) { return in.size; });
+}
+
+inline void gather_v(call_builder& call, const memory_view& in, const memory_view& out,
+                     count_list counts, int root) {
+  if (call.set_peer(root, "root")) {
+    call.reads_and_writes(in, out);
+    check_shares(call, counts, in, "input", out, "output");
+  } else {
+    call.reads(in);
+    check_typed(call, in);
+    if (counts.size() != 0) call.check_size(in, "input", lay_out(call, counts).count);
+  }
+  submit_gather_parts(call, in, out, root, counts);
+}
+
+}  // namespace detail
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::gather(In&& in, Out&& out, int root, const detail::optional_stream& stream,
+                               call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::gather_call, stream, where};
+  detail::gather(call, call.view(in), call.view(out), root);
+}
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::gather_v(In&& in, Out&& out, count_list counts, int root,
+                                 const detail::optional_stream& stream, call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::gather_v_call, stream, where};
+  detail::gather_v(call, call.view(in), call.view(out), counts, root);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/group.hpp ----
+
+/// \file
+/// Wraps `ncclGroupStart()` and `ncclGroupEnd()`.
+
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Runs `body`, and then enqueues the calls that it made as one. A thread that drives several ranks
+/// needs this, and so do transfers that depend on each other. Groups nest, and belong to a thread.
+///
+/// Each call is checked where it is made. If `body` throws, none of its calls is enqueued and the
+/// communicators still work. An owner destroyed in `body` is released after the calls are enqueued.
+/// Raw NCCL calls in `body` join the group, but go first and cannot be cancelled. Waiting in `body`
+/// is a usage_error. Blocks and throws as its calls would.
+template <class Api = linked_api, class Body>
+void group(Body&& body, call_site where = call_site::current()) {
+  const auto run = [&] { std::forward<Body>(body)(); };
+  detail::run_group(detail::api_of<Api>, run, where);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/reduce.hpp ----
+
+/// \file
+/// Wraps `ncclReduce(in, out, count, type, op, root, comm, stream)`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_reduce(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, c.peer, comm.handle,
+                             c.stream.handle);
+}
+
+inline constexpr call_descriptor reduce_call{call_kind::reduce, launch_reduce};
+
+inline void reduce(call_builder& call, const memory_view& in, const memory_view& out,
+                   const reduction& op, int root) {
+  const bool is_root = call.set_peer(root, "root");
+  if (is_root) {
+    call.reads_and_writes(in, out);
+    call.check_size(out, "output", in.size);
+    call.check_in_place(in, out, 0);
+  } else {
+    call.reads(in);
+  }
+  call.reduces(op, in);
+
+  call.submit(in.data, is_root ? out.data : nullptr, in.size);
+}
+
+}  // namespace detail
+
+template <class In, class Out, class Op, detail::if_buffer<In>, detail::if_buffer<Out>,
+          detail::if_reduction<Op>>
+NCCLPP_FLAT void communicator_base::reduce(In&& in, Out&& out, const Op& op, int root,
+                                           const detail::optional_stream& stream,
+                                           call_site where) const {
+  detail::check_reducing_call<In, Out, Op>();
+  detail::call_builder call{state_, detail::reduce_call, stream, where};
+  detail::reduce(call, call.view(in), call.view(out), op, root);
+}
+
+template <class Data, class Op, detail::if_buffer<Data>, detail::if_reduction<Op>>
+NCCLPP_FLAT void communicator_base::reduce(Data&& data, const Op& op, int root,
+                                           const detail::optional_stream& stream,
+                                           call_site where) const {
+  detail::check_reducing_call<Data, Data, Op>();
+  detail::call_builder call{state_, detail::reduce_call, stream, where};
+  const detail::memory_view both = call.view(data);
+  detail::reduce(call, both, both, op, root);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/reduce_scatter.hpp ----
+
+/// \file
+/// Wraps `ncclReduceScatter(in, out, count, type, op, comm, stream)`. The uneven form is a group of
+/// one reduce for each rank.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_reduce_scatter(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclReduceScatter(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
+                                    c.stream.handle);
+}
+
+inline constexpr call_descriptor reduce_scatter_call{call_kind::reduce_scatter,
+                                                     launch_reduce_scatter};
+inline constexpr call_descriptor reduce_scatter_v_call{call_kind::reduce_scatter_v};
+
+inline void reduce_scatter(call_builder& call, const memory_view& in, const memory_view& out,
+                           const reduction& op) {
+  call.reads_and_writes(in, out);
+  call.check_size(in, "input", out.size, call.ranks());
+  call.check_in_place(out, in, out.size * call.rank());
+  call.reduces(op, in);
+  call.submit(in.data, out.data, out.size);
+}
+
+inline void reduce_scatter_v(call_builder& call, const memory_view& in, const memory_view& out,
+                             count_list counts, const reduction& op) {
+  call.reads_and_writes(in, out);
+  check_shares(call, counts, out, "output", in, "input");
+  call.reduces(op, in);
+  call.submit_in_parts(in.data, out.data, out.size, [&] {
+    for_each_share(call, counts, [&](int root, std::size_t offset, std::size_t count) {
+      void* const target = root == call.comm().rank ? out.data : nullptr;
+      call.add_part(reduce_call, in.at(offset), target, count, root);
+    });
+  });
+}
+
+}  // namespace detail
+
+template <class In, class Out, class Op, detail::if_buffer<In>, detail::if_buffer<Out>,
+          detail::if_reduction<Op>>
+NCCLPP_FLAT void communicator_base::reduce_scatter(In&& in, Out&& out, const Op& op,
+                                                   const detail::optional_stream& stream,
+                                                   call_site where) const {
+  detail::check_reducing_call<In, Out, Op>();
+  detail::call_builder call{state_, detail::reduce_scatter_call, stream, where};
+  detail::reduce_scatter(call, call.view(in), call.view(out), op);
+}
+
+template <class In, class Out, class Op, detail::if_buffer<In>, detail::if_buffer<Out>,
+          detail::if_reduction<Op>>
+void communicator_base::reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
+                                         const detail::optional_stream& stream,
+                                         call_site where) const {
+  detail::check_reducing_call<In, Out, Op>();
+  detail::call_builder call{state_, detail::reduce_scatter_v_call, stream, where};
+  detail::reduce_scatter_v(call, call.view(in), call.view(out), counts, op);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/registration.hpp ----
+
+/// \file
+/// Wraps `ncclCommRegister(comm, data, bytes, &handle)`, `ncclCommWindowRegister(comm, data, bytes,
+/// &window, flags)` and the two calls that undo them.
+
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline constexpr call_descriptor register_buffer_call{call_kind::register_buffer};
+inline constexpr call_descriptor register_window_call{call_kind::register_window, nullptr, 22700};
+
+/// NCCL may write these from another thread, after the caller has given up.
+struct registration_result {
+  void* handle = nullptr;
+  ncclResult_t local_error = ncclSuccess;
+};
+
+inline void check_window(const call_builder& call, const memory_view& memory, window_kind kind) {
+  require_nccl(register_window_call.since, call.comm().version, "a window", call.context());
+  // NCCL would skip the barrier that the other ranks wait in.
+  if (memory.size == 0) refuse<size_error>(call.context(), "a window cannot be empty");
+  if (kind == window_kind::symmetric && memory.range().begin % 4096 != 0) {
+    refuse<pointer_error>(call.context(),
+                          "a symmetric window must be aligned to 4096 bytes, as "
+                          "memory_kind::nccl is");
+  }
+}
+
+inline registered_memory register_memory(call_builder& call, const memory_view& memory,
+                                         std::optional<window_kind> window) {
+  call.reads(memory);
+  if (window) check_window(call, memory, *window);
+  if (memory.size == 0) return {};
+  const error_context context = call.context();
+  refuse_inside_group(context);
+
+  comm_state& comm = call.comm();
+  const auto result = std::make_shared<registration_result>();
+  const auto run = [&comm, memory, window, result] {
+    if (window) {
+      return comm.api.ncclCommWindowRegister(comm.handle, memory.data, memory.bytes(),
+                                             &result->handle, static_cast<int>(*window));
+    }
+    // No other rank takes part, so an error does not have to fail the communicator.
+    result->local_error =
+        comm.api.ncclCommRegister(comm.handle, memory.data, memory.bytes(), &result->handle);
+    return ncclSuccess;
+  };
+  const char* const function = window ? "ncclCommWindowRegister" : "ncclCommRegister";
+  const call_kind kind = window ? call_kind::register_window : call_kind::register_buffer;
+  comm.ops.run_setup(comm, {kind, function, context.where, run});
+  check(comm.api, result->local_error, function, context);
+
+  const registered_memory made{result->handle, window.has_value()};
+  const std::lock_guard lock{comm.registered_mutex};
+  if (made.handle != nullptr) comm.registered.push_back(made);
+  return made;
+}
+
+/// An owner's teardown deregisters whatever is still listed in comm_state::registered.
+inline void deregister_memory(comm_state& comm, registered_memory memory, bool unwinding) noexcept {
+  const auto run = [&comm, memory] {
+    std::unique_lock lock{comm.registered_mutex};
+    for (auto each = comm.registered.begin(); each != comm.registered.end(); ++each) {
+      if (each->handle != memory.handle) continue;
+      comm.registered.erase(each);
+      lock.unlock();
+      return comm.deregister(memory);
+    }
+    return ncclSuccess;
+  };
+  try {
+    const setup_call call{call_kind::deregister, "deregistering", {}, run};
+    if (comm.owner != nullptr) return comm.owner->deregister(comm, call, unwinding);
+    comm.ops.run_setup(comm, call);
+  } catch (const std::exception& caught) {
+    if (comm.owner == nullptr) log(caught.what());
+  }
+}
+
+}  // namespace detail
+
+/// Keeps memory registered with a communicator. Move-only. Destroy it before the memory is freed.
+/// The destructor waits for the communicator's work under the deadline; on a borrowed handle the
+/// program must have waited. It may outlive an owning communicator, and then does nothing.
+class [[nodiscard]] registration {
+ public:
+  /// Holds nothing.
+  registration() noexcept = default;
+
+  /// \cond
+  registration(registration&& other) noexcept
+      : comm_(std::move(other.comm_)), memory_(std::exchange(other.memory_, {})) {}
+  registration& operator=(registration&& other) noexcept {
+    registration taken{std::move(other)};
+    std::swap(comm_, taken.comm_);
+    std::swap(memory_, taken.memory_);
+    return *this;
+  }
+
+  ~registration() {
+    if (memory_.handle != nullptr) {
+      detail::release_when_unused(
+          [comm = comm_, memory = memory_, unwinding = std::uncaught_exceptions() > 0] {
+            detail::deregister_memory(*comm, memory, unwinding);
+          });
+    }
+    detail::drop_when_unused(std::move(comm_));
+  }
+  /// \endcond
+
+  /// NCCL's handle, or ncclWindow_t. Null where NCCL found nothing to do.
+  [[nodiscard]] void* native() const noexcept { return memory_.handle; }
+
+ private:
+  friend detail::access;
+
+  registration(detail::shared_state comm, detail::registered_memory memory) noexcept
+      : comm_(std::move(comm)), memory_(memory) {}
+
+  detail::shared_state comm_;
+  detail::registered_memory memory_;
+};
+
+template <class Data, detail::if_buffer<Data>>
+registration communicator_base::register_buffer(Data&& data, call_site where) const {
+  detail::check_input<Data>();
+  const detail::optional_stream unused{stream_ref::null_stream()};
+  detail::call_builder call{state_, detail::register_buffer_call, unused, where};
+  return detail::access::construct<registration>(
+      state_, detail::register_memory(call, call.view(data), std::nullopt));
+}
+
+template <class Data, detail::if_buffer<Data>>
+registration communicator_base::register_window(Data&& data, window_kind kind,
+                                                call_site where) const {
+  detail::check_output<Data>();
+  const detail::optional_stream unused{stream_ref::null_stream()};
+  detail::call_builder call{state_, detail::register_window_call, unused, where};
+  return detail::access::construct<registration>(
+      state_, detail::register_memory(call, call.view(data), kind));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/scatter.hpp ----
+
+/// \file
+/// Wraps `ncclScatter(in, out, count, type, root, comm, stream)`. The uneven form, and the even one
+/// on an older NCCL, is a group of sends and receives.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_scatter(const comm_state& comm, const pending_call& c) {
+  // With NCCL_CHECK_POINTERS, NCCL demands a valid input off the root too, and ignores it.
+  const void* const in = c.peer == comm.rank ? c.in : c.out;
+  return comm.api.ncclScatter(in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
+                              c.stream.handle);
+}
+
+inline constexpr call_descriptor scatter_call{call_kind::scatter, launch_scatter, 22800};
+inline constexpr call_descriptor scatter_v_call{call_kind::scatter_v};
+
+inline void submit_scatter_parts(const call_builder& call, const memory_view& in,
+                                 const memory_view& out, int root, share_sizes counts) {
+  call.submit_in_parts(in.data, out.data, out.size, [&] {
+    if (root != call.comm().rank) return add_recv(call, out.data, out.size, root);
+    for_each_share(call, counts, [&](int rank, std::size_t offset, std::size_t count) {
+      if (rank == root && out.data == in.at(offset)) return;  // It is in place already.
+      if (rank == root) add_recv(call, out.data, count, root);
+      add_send(call, in.at(offset), count, rank);
+    });
+  });
+}
+
+inline void scatter(call_builder& call, const memory_view& in, const memory_view& out, int root) {
+  if (call.set_peer(root, "root")) {
+    call.reads_and_writes(in, out);
+    call.check_size(in, "input", out.size, call.ranks());
+    call.check_in_place(out, in, out.size * call.rank());
+  } else {
+    call.writes(out);
+  }
+  if (call.nccl_has_it()) return call.submit(in.data, out.data, out.size);
+  submit_scatter_parts(call, in, out, root, [&](int) { return out.size; });
+}
+
+inline void scatter_v(call_builder& call, const memory_view& in, const memory_view& out,
+                      count_list counts, int root) {
+  if (call.set_peer(root, "root")) {
+    call.reads_and_writes(in, out);
+    check_shares(call, counts, out, "output", in, "input");
+  } else {
+    call.writes(out);
+    check_typed(call, out);
+    if (counts.size() != 0) call.check_size(out, "output", lay_out(call, counts).count);
+  }
+  submit_scatter_parts(call, in, out, root, counts);
+}
+
+}  // namespace detail
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::scatter(In&& in, Out&& out, int root, const detail::optional_stream& stream,
+                                call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::scatter_call, stream, where};
+  detail::scatter(call, call.view(in), call.view(out), root);
+}
+
+template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
+void communicator_base::scatter_v(In&& in, Out&& out, count_list counts, int root,
+                                  const detail::optional_stream& stream, call_site where) const {
+  detail::check_input_and_output<In, Out>();
+  detail::call_builder call{state_, detail::scatter_v_call, stream, where};
+  detail::scatter_v(call, call.view(in), call.view(out), counts, root);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/split.hpp ----
+
+/// \file
+/// Wraps `ncclCommSplit(comm, color, key, &child, config)` and
+/// `ncclCommShrink(comm, excluded, count, &child, config, flags)`, for basic_communicator.
+
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The colour of a rank that takes part in a split and joins no child.
+inline constexpr int no_color = NCCL_SPLIT_NOCOLOR;
+
+namespace detail {
+
+inline constexpr call_descriptor shrink_call{call_kind::shrink, nullptr, 22700};
+
+// NCCL writes through a null pointer when a split without a colour fails. So such ranks join a
+// spare child instead, and close it.
+inline constexpr int spare_color = INT_MAX;
+
+inline void check_color(int color, const error_context& context) {
+  if (color >= no_color && color != spare_color) return;
+  refuse(context, "the color is ", color, ", and must be no_color or from 0 to ", spare_color - 1);
+}
+
+/// Returns null for no_color. Null `settings` stand for the parent's.
+inline shared_state split(const shared_state& state, int color, int key, const options* settings,
+                          call_site where) {
+  comm_state& comm = owned(state, "split", where);
+  check_color(color, comm.context("split", where));
+  const int joined = color == no_color ? spare_color : color;
+  const auto run = [joined, key](const comm_state& parent, ncclComm_t* child,
+                                 ncclConfig_t* config) {
+    return parent.api.ncclCommSplit(parent.handle, joined, key, child, config);
+  };
+  const auto id = static_cast<std::uint64_t>(joined);
+  return comm.owner->make_child(
+      comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run}, settings);
+}
+
+inline shared_state shrink(const shared_state& state, const std::vector<int>& unwanted,
+                           call_site where) {
+  comm_state& comm = owned(state, "shrink", where);
+  const error_context context = comm.context("shrink", where);
+  require_nccl(shrink_call.since, comm.version, "shrink", context);
+  if (unwanted.empty()) refuse(context, "no rank is excluded");
+  std::vector<int> is_excluded(static_cast<std::size_t>(comm.size));
+  for (const int rank : unwanted) {
+    if (rank < 0 || rank >= comm.size) {
+      refuse<rank_error>(context, "there is no rank ", rank, " among ", comm.size);
+    }
+    if (rank == comm.rank) refuse<rank_error>(context, "an excluded rank does not call shrink");
+    is_excluded[static_cast<std::size_t>(rank)] = 1;
+  }
+  std::vector<int> excluded;
+  std::vector<int> kept;
+  std::uint64_t id = 2;
+  for (int rank = 0; rank < comm.size; ++rank) {
+    const bool goes = is_excluded[static_cast<std::size_t>(rank)] != 0;
+    (goes ? excluded : kept).push_back(rank);
+    if (goes) id = mix(id, static_cast<std::uint64_t>(rank));
+  }
+
+  comm.ops.wait(comm, nullptr, std::nullopt, context);  // NCCL requires an idle communicator.
+  const auto run = [excluded](const comm_state& parent, ncclComm_t* child,
+                              ncclConfig_t* config) mutable {
+    return parent.api.ncclCommShrink(parent.handle, excluded.data(),
+                                     static_cast<int>(excluded.size()), child, config, 0);
+  };
+  shared_state child = comm.owner->make_child(
+      comm, {call_kind::shrink, "ncclCommShrink", where, id, /*wanted=*/true, run}, nullptr);
+  child->previous_ranks = std::move(kept);
+  return child;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/unique_id.hpp ----
+
+#include <cstring>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclUniqueId generate_id(const nccl_table& nccl, const error_context& context) {
+  open_nccl(nccl, context);
+  ncclUniqueId made{};
+  NCCLPP_CALL(nccl, context, ncclGetUniqueId, &made);
+  return made;
+}
+
+}  // namespace detail
+
+/// What the ranks of one communicator find each other by. Trivially copyable: one rank generates it
+/// and sends its bytes to the others. It can be used once, and its maker must live until then.
+class unique_id {
+ public:
+  /// A blank, to receive an id into.
+  unique_id() noexcept = default;
+  /// From NCCL's own.
+  unique_id(const ncclUniqueId& id) noexcept : id_(id) {}
+
+  /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
+  template <class Api = linked_api>
+  [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
+    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
+  }
+
+  /// NCCL's own.
+  [[nodiscard]] const ncclUniqueId& native() const noexcept { return id_; }
+
+  /// \cond
+  friend bool operator==(const unique_id& a, const unique_id& b) noexcept {
+    return std::memcmp(a.id_.internal, b.id_.internal, sizeof a.id_.internal) == 0;
+  }
+  friend bool operator!=(const unique_id& a, const unique_id& b) noexcept { return !(a == b); }
+  /// \endcond
+
+ private:
+  ncclUniqueId id_ = {};
+};
+
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/cuda/any_span.hpp ----
 
 #include <cstddef>
@@ -1987,17 +6056,6 @@ NCCLPP_BEGIN_NAMESPACE
 /// Which stream's kernels a GPU starts first.
 enum class stream_priority { normal, high };
 
-namespace detail {
-
-/// A non-blocking stream. The GPU must be current.
-std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
-                                          const error_context& context);
-
-/// CUDA clamps a priority to the range that the GPU has.
-inline constexpr int highest_priority = -1024;
-
-}  // namespace detail
-
 /// Owns a stream that does not order itself against the default stream. Move-only. The destructor
 /// does not wait. Every use of a moved-from stream throws usage_error.
 template <class Api = linked_api>
@@ -2006,7 +6064,7 @@ class basic_stream {
   /// Throws usage_error if there is no such GPU, and cuda_error.
   explicit basic_stream(ncclpp::device on, stream_priority priority = stream_priority::normal,
                         call_site where = call_site::current())
-      : basic_stream(on, priority == stream_priority::high ? detail::highest_priority : 0, where) {}
+      : basic_stream(on, priority == stream_priority::high ? highest_priority : 0, where) {}
 
   /// With one of CUDA's priorities: 0 is normal, and a lower number goes first.
   basic_stream(ncclpp::device on, int priority, call_site where = call_site::current()) {
@@ -2026,8 +6084,7 @@ class basic_stream {
       detail::refuse<device_mismatch_error>(context, "stream is on GPU ", found.device,
                                             ", not on GPU ", on.index());
     }
-    detail::watch_for_fork();
-    auto owned = std::make_shared<detail::owned_stream>(detail::cuda_of<Api>, on.index());
+    auto owned = detail::owned_stream::make(detail::cuda_of<Api>, on.index());
     owned->handle = handle;
     owned->id = found.id;
     return basic_stream{std::move(owned)};
@@ -2083,6 +6140,8 @@ class basic_stream {
   /// @}
 
  private:
+  static constexpr int highest_priority = -1024;  // CUDA clamps it to the range of the GPU.
+
   explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept
       : state_(std::move(state)) {}
 
@@ -2099,22 +6158,48 @@ using stream = basic_stream<>;
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/cuda/allocation.hpp ----
+// ---- ncclpp/detail/cuda/allocation.hpp ----
+
+/// \file
+/// Allocating and freeing the memory of device_buffer and pinned_buffer.
 
 #include <cstddef>
-#include <cstdint>
+#include <exception>
 #include <memory>
+#include <new>
+#include <string>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// Where a device_buffer's memory comes from.
-enum class memory_kind : std::uint8_t {
-  standard,  ///< cudaMalloc.
-  pool,      ///< The GPU's stream-ordered pool. Other GPUs need grant_pool_access to reach it.
-  nccl,      ///< ncclMemAlloc, which suits registration.
-};
-
 namespace detail {
+
+/// Waits for the GPU as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a
+/// capture on any thread, in any mode.
+inline void wait_for_gpu(const cuda_table& cuda) noexcept {
+  void* token = nullptr;
+  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
+  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
+}
+
+/// Frees memory through release_when_unused. Freeing waits for the whole GPU, so behind a stuck
+/// collective it would keep an exception from reaching the `catch` that aborts the collective.
+/// During unwinding the runtime therefore takes it over. A negative `device` stands for any GPU.
+template <class Free>
+void free_when_unused(int device, byte_range memory, Free free) noexcept {
+  release_when_unused([device, memory, free] {
+    const auto release = [memory, free] {
+      free();
+      clear_taint(memory);
+    };
+    try {
+      const bool unwinding = std::uncaught_exceptions() > 0;
+      if (unwinding && hooks() != nullptr && hooks()->defer_free(device, release)) return;
+    } catch (const std::bad_alloc&) {
+      // Then it waits after all.
+    }
+    release();
+  });
+}
 
 /// Device memory, and how to free it.
 struct allocation {
@@ -2124,29 +6209,132 @@ struct allocation {
   memory_kind kind = memory_kind::standard;
   cudaStream_t stream = nullptr;  ///< For memory that is freed in a stream's order.
   std::shared_ptr<owned_stream> keeps_stream = {};
-  bool captured = false;  ///< It is a node of a graph, as its freeing must be.
+  bool captured = false;  ///< It was allocated in a capture, so its free must be captured too.
 
-  cudaError_t free_now(const api_table& api) const noexcept;
+  cudaError_t free_now(const api_table& api) const noexcept {
+    const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
+    if (ordered) return api.cudaFreeAsync(data, stream);
+    // Only cudaMalloc's memory makes its free wait for the work that uses it.
+    if (kind != memory_kind::standard) wait_for_gpu(api);
+    if (kind != memory_kind::nccl) return api.cudaFree(data);
+    (void)api.ncclMemFree(data);
+    return cudaSuccess;
+  }
 
-  void free(const api_table& api) noexcept;
+  void free(const api_table& api) noexcept {
+    if (data != nullptr && !in_forked_child()) {
+      const auto release = [&api, self = *this] {
+        release_on(api, self.device, [&] { return self.free_now(api); });
+      };
+      if (captured && current_thread.group == nullptr) {
+        release();
+      } else {
+        free_when_unused(device, {data, bytes}, release);
+      }
+    }
+    drop_when_unused(std::move(keeps_stream));
+    *this = {};
+  }
 };
 
+[[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
+                                                       std::size_t bytes,
+                                                       const error_context& context) {
+  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
+}
+
 /// Memory that is ready on every stream, filled from `host` unless that is null.
-allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
-                    const void* host, const error_context& context);
+inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
+                           const void* host, const error_context& context) {
+  const device_scope scope{api, on, context};
+  allocation made{nullptr, bytes, on.index(), kind};
+  if (bytes == 0) return made;
+  watch_for_fork();
+  const relaxed_capture relaxed{api};
+  // A temporary stream does not wait for the program's work, and is not part of its capture.
+  const bool needs_stream = host != nullptr || kind == memory_kind::pool;
+  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
+
+  cudaError_t code = cudaSuccess;
+  if (kind == memory_kind::standard) {
+    code = api.cudaMalloc(&made.data, bytes);
+  } else if (kind == memory_kind::pool) {
+    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
+  } else {
+    open_nccl(api, context);
+    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
+    if (result != ncclSuccess) {
+      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
+      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
+      code = cudaErrorMemoryAllocation;
+    }
+  }
+  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  clear_taint(byte_range{made.data, bytes});  // It may be that of a failed call's output.
+
+  try {
+    if (host != nullptr) {
+      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
+                  own->handle);
+    }
+    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
+  } catch (...) {
+    made.free(api);
+    throw;
+  }
+  return made;
+}
 
 /// Pool memory that is allocated and freed in the order of `stream`.
-allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
-                       error_context context);
+inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+                              error_context context) {
+  context.device = stream.device;
+  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
+  const device_scope scope{api, context.device, context};
+  allocation made{nullptr, bytes, context.device, memory_kind::pool};
+  if (bytes == 0) return made;
+  watch_for_fork();
+  // The per-thread stream may be another one by the time of the free.
+  if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
+  if (stream.owner != nullptr) made.keeps_stream = stream.owner->self.lock();
+  made.captured = is_capturing(api, stream.handle, context);
+  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
+  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  clear_taint(byte_range{made.data, bytes});
+  return made;
+}
 
 /// Page-locked memory that every GPU can reach. Null for no bytes.
-void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
-                      const error_context& context);
+inline void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
+                             const error_context& context) {
+  const device_scope scope{cuda, through, context};
+  if (bytes == 0) return nullptr;
+  const relaxed_capture relaxed{cuda};
+  void* memory = nullptr;
+  const cudaError_t code =
+      cuda.cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
+  watch_for_fork();
+  clear_taint(byte_range{memory, bytes});
+  return memory;
+}
 
 /// The GPU through whose context `data` was pinned. Refuses any other memory.
-int pinned_through(const cuda_table& cuda, const void* data, const error_context& context);
+inline int pinned_through(const cuda_table& cuda, const void* data, const error_context& context) {
+  const any_context query;
+  cudaPointerAttributes found{};
+  NCCLPP_CALL(cuda, context, cudaPointerGetAttributes, &found, data);
+  if (found.type != cudaMemoryTypeHost)
+    refuse<pointer_error>(context, "the memory is not pinned host memory");
+  return found.device;
+}
 
-void free_pinned(const cuda_table& cuda, int through, void* data, std::size_t bytes) noexcept;
+inline void free_pinned(const cuda_table& cuda, int through, void* data,
+                        std::size_t bytes) noexcept {
+  free_when_unused(/*device=*/-1, {data, bytes}, [&cuda, through, data] {
+    release_on(cuda, through, [&] { return cuda.cudaFreeHost(data); });
+  });
+}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -2324,7 +6512,7 @@ enum class event_timing { off, on };
 
 namespace detail {
 
-/// An event, and what it last marked.
+/// An event, and where and when it was last recorded.
 struct event_state {
   cudaEvent_t handle = nullptr;
   int device = -1;
@@ -2333,10 +6521,22 @@ struct event_state {
   clock::time_point time = {};
 };
 
-/// Whether CUDA's `question` finds the event reached. Throws the failure of the work before it.
-bool ask_event(const cuda_table& cuda, const event_state& event,
-               cudaError_t (*question)(cudaEvent_t), const char* name,
-               const error_context& context);
+/// Runs `query`, which is cudaEventQuery or cudaEventSynchronize, and returns whether the event has
+/// been reached. Throws the failure that taints the work before the event, if there is one.
+inline bool query_event(const cuda_table& cuda, const event_state& event,
+                        cudaError_t (*query)(cudaEvent_t), const char* name,
+                        const error_context& context) {
+  refuse_inside_group(context);
+  if (event.captured) refuse(context, "the event was last recorded in a capture");
+  const device_scope scope{cuda, event.device, context};
+  const relaxed_capture relaxed{cuda};
+  const wait_scope waiting;
+  const cudaError_t code = query(event.handle);
+  if (code != cudaErrorNotReady) succeeded(cuda, code);
+  throw_if_tainted(event.stream, event.time);
+  if (code != cudaErrorNotReady) check(cuda, code, name, context);
+  return code == cudaSuccess;
+}
 
 }  // namespace detail
 
@@ -2404,12 +6604,12 @@ class basic_event {
   /// Blocks until the recorded work is done. Throws the failure of a communicator whose unfinished
   /// work it follows, usage_error in a group or capture, and cuda_error.
   void synchronize(call_site where = call_site::current()) const {
-    ask(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
+    query(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
   }
 
   /// Whether the recorded work is done. Does not block. Throws as synchronize() does.
   [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    return ask(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
+    return query(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
   }
 
   /// Waits for both events, and gives the GPU's time from `start` to this one. Both need
@@ -2439,9 +6639,9 @@ class basic_event {
     return state_;
   }
 
-  bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
+  bool query(cudaError_t (*function)(cudaEvent_t), const char* name, error_context context) const {
     context.device = checked(context).device;
-    return detail::ask_event(cuda(), state_, question, name, context);
+    return detail::query_event(cuda(), state_, function, name, context);
   }
 
   state state_;
@@ -2452,28 +6652,92 @@ using event = basic_event<>;
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/function_ref.hpp ----
+// ---- ncclpp/detail/cuda/graph_state.hpp ----
 
-#include <type_traits>
+#include <memory>
+#include <mutex>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Refers to a lambda for the length of a call, so that the function called need not be a template.
-template <class... Args>
-class function_ref {
- public:
-  template <class Lambda, std::enable_if_t<!std::is_same_v<Lambda, function_ref>, int> = 0>
-  function_ref(const Lambda& lambda) noexcept
-      : lambda_(&lambda), call_([](const void* self, Args... args) {
-          (*static_cast<const Lambda*>(self))(args...);
-        }) {}
+class owned_comm;
 
-  void operator()(Args... args) const { call_(lambda_, args...); }
+[[noreturn]] inline void refuse_launch_in_capture(const error_context& context) {
+  refuse(context, "a graph cannot be launched on a stream that is being captured");
+}
+
+/// A captured graph. NCCL cannot free a communicator while a graph that captured it exists, so the
+/// communicator's teardown or abort calls destroy(). As a release_list, it keeps the owners that
+/// were destroyed during the capture.
+class graph_state : public release_list {
+ public:
+  graph_state(const cuda_table& cuda, int device) noexcept : cuda_(cuda), device_(device) {}
+  graph_state(const graph_state&) = delete;
+  graph_state& operator=(const graph_state&) = delete;
+  ~graph_state() { destroy(); }
+
+  /// The graph that this thread's `capture` is making, or null.
+  static graph_state* being_captured() noexcept {
+    return static_cast<graph_state*>(current_thread.capture);
+  }
+
+  std::weak_ptr<graph_state> self;
+  /// The owning communicators that it captured. Fixed once the capture has ended.
+  std::vector<std::shared_ptr<owned_comm>> comms;
+
+  /// Takes over `captured`, whatever happens.
+  void instantiate(cudaGraph_t captured, const error_context& context) {
+    // The executable holds all that a launch needs.
+    const at_scope_exit destroy_captured{
+        [&] { succeeded(cuda_, cuda_.cudaGraphDestroy(captured)); }};
+    const std::lock_guard lock{mutex_};
+    if (destroyed_) return;
+    cudaGraphExec_t made = nullptr;
+    NCCLPP_CALL(cuda_, context, cudaGraphInstantiate, &made, captured, 0ULL);
+    executable_ = made;
+  }
+
+  void launch(stream_info stream, call_site where) {
+    const error_context context{"graph::launch", where, -1, device_};
+    if (current_thread.group != nullptr) refuse(context, "a graph cannot be launched in a group");
+    if (stream.device >= 0 && stream.device != device_) {
+      refuse<device_mismatch_error>(context, "stream is on GPU ", stream.device, ", graph on GPU ",
+                                    device_);
+    }
+    const device_scope scope{cuda_, device_, context};
+    stream.device = device_;
+    if (comms.empty()) return launch_untracked(stream.handle, context);
+    hooks()->launch_graph(*this, stream, context);
+  }
+
+  /// The graph's GPU must be current.
+  void launch_untracked(cudaStream_t stream, const error_context& context) {
+    const std::lock_guard lock{mutex_};
+    if (destroyed_) refuse(context, "a communicator that this graph captured has been closed");
+    NCCLPP_CALL(cuda_, context, cudaGraphLaunch, executable_, stream);
+  }
+
+  void destroy() noexcept {
+    if (in_forked_child()) return;
+    const std::lock_guard lock{mutex_};
+    destroyed_ = true;
+    if (executable_ == nullptr) return;
+    release_on(cuda_, device_, [this] { return cuda_.cudaGraphExecDestroy(executable_); });
+    executable_ = nullptr;
+  }
+
+  [[nodiscard]] cudaGraphExec_t native() noexcept {
+    const std::lock_guard lock{mutex_};
+    return executable_;
+  }
 
  private:
-  const void* lambda_;
-  void (*call_)(const void*, Args...);
+  const cuda_table& cuda_;
+  const int device_;
+  std::mutex mutex_;
+  cudaGraphExec_t executable_ = nullptr;
+  bool destroyed_ = false;
 };
 
 }  // namespace detail
@@ -2487,14 +6751,38 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class graph_state;
+inline std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
+                                                  function_ref<void()> body, call_site where) {
+  error_context context{"capture", where, -1, stream.device};
+  if (current_thread.group != nullptr || current_thread.capture != nullptr) {
+    refuse(context, "a capture cannot begin inside a group or another capture");
+  }
+  if (stream.handle == cudaStreamLegacy) refuse(context, "the null stream cannot be captured");
+  if (context.device < 0) NCCLPP_CALL(cuda, context, cudaGetDevice, &context.device);
+  device_scope scope{cuda, context.device, context};
+  const at_scope_exit resync{[&] { scope.resync(); }};
+  watch_for_fork();
+  std::shared_ptr<graph_state> made{new graph_state{cuda, context.device}};
+  made->self = made;
 
-std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
-                                           function_ref<> body, call_site where);
-
-void launch_graph(graph_state& graph, const stream_ref& stream, call_site where);
-
-cudaGraphExec_t executable_of(graph_state& graph) noexcept;
+  NCCLPP_CALL(cuda, context, cudaStreamBeginCapture, stream.handle,
+              cudaStreamCaptureModeThreadLocal);
+  cudaGraph_t captured = nullptr;
+  current_thread.capture = made.get();
+  try {
+    body();
+  } catch (...) {
+    current_thread.capture = nullptr;
+    if (succeeded(cuda, cuda.cudaStreamEndCapture(stream.handle, &captured))) {
+      succeeded(cuda, cuda.cudaGraphDestroy(captured));
+    }
+    throw;
+  }
+  current_thread.capture = nullptr;
+  NCCLPP_CALL(cuda, context, cudaStreamEndCapture, stream.handle, &captured);
+  made->instantiate(captured, context);
+  return made;
+}
 
 }  // namespace detail
 
@@ -2517,12 +6805,12 @@ class basic_graph {
   /// failure, usage_error if one is closed, device_mismatch_error and cuda_error. Thread-safe.
   void launch(stream_ref stream, call_site where = call_site::current()) const {
     if (!state_) detail::refuse({"graph::launch", where}, "the graph was moved from");
-    detail::launch_graph(*state_, stream, where);
+    state_->launch(detail::access::state(stream), where);
   }
 
   /// CUDA's handle. Null if moved from, and once a captured communicator has failed or closed.
   [[nodiscard]] cudaGraphExec_t native() const noexcept {
-    return state_ ? detail::executable_of(*state_) : nullptr;
+    return state_ ? state_->native() : nullptr;
   }
 
  private:
@@ -2565,15 +6853,24 @@ NCCLPP_BEGIN_NAMESPACE
 /// What enabling peer access found.
 enum class peer_state : std::uint8_t {
   enabled,          ///< This call enabled it.
-  already_enabled,  ///< Somebody else came first, which is as good.
+  already_enabled,  ///< It was on already, which works just as well.
   same_device,      ///< A GPU reaches its own memory.
-  unsupported,      ///< The pair cannot. Copies and collectives still work, by another way.
+  unsupported,      ///< The pair cannot. Copies and collectives still work, more slowly.
 };
 
 /// The enumerator's name, such as "already_enabled".
 constexpr const char* name_of(peer_state state) noexcept {
-  constexpr const char* names[] = {"enabled", "already_enabled", "same_device", "unsupported"};
-  return names[static_cast<std::size_t>(state)];
+  switch (state) {
+    case peer_state::enabled:
+      return "enabled";
+    case peer_state::already_enabled:
+      return "already_enabled";
+    case peer_state::same_device:
+      return "same_device";
+    case peer_state::unsupported:
+      break;
+  }
+  return "unsupported";
 }
 
 /// The outcome for one ordered pair of GPUs.
@@ -2598,8 +6895,8 @@ template <class Api = linked_api>
   return capable != 0;
 }
 
-/// Lets kernels on `from` reach the memory of `to`, in that direction only. Idempotent whoever came
-/// first, thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
+/// Lets kernels on `from` reach the memory of `to`, in that direction only. It is idempotent and
+/// thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
 /// does not exist, and cuda_error, as at the limit on peers.
 template <class Api = linked_api>
 peer_state enable_peer_access(device from, device to, call_site where = call_site::current()) {
@@ -2862,1134 +7159,100 @@ class pinned_buffer {
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/color.hpp ----
-
-#include <nccl.h>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The colour of a rank that takes part in a split and joins no child.
-inline constexpr int no_color = NCCL_SPLIT_NOCOLOR;
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/group.hpp ----
-
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-void run_group(const nccl_table& nccl, function_ref<> body, const error_context& context);
-
-}  // namespace detail
-
-/// Runs `body`, and then issues the calls that it made as one. A thread that drives several ranks
-/// needs this, and so do transfers that depend on each other. Groups nest, and belong to a thread.
-///
-/// Each call is checked where it is made. If `body` throws, none of its calls is issued and the
-/// communicators still work. An owner destroyed in `body` is released after the calls are issued.
-/// Raw NCCL calls in `body` join the group, but go first and cannot be cancelled. Waiting in `body`
-/// is a usage_error. Blocks and throws as its calls would.
-template <class Api = linked_api, class Body>
-void group(Body&& body, call_site where = call_site::current()) {
-  detail::run_group(detail::api_of<Api>, [&] { std::forward<Body>(body)(); }, {"group", where});
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/shared_state.hpp ----
-
-#include <memory>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-struct comm_state;
-
-/// All that a communicator's class holds, and knows nothing of.
-using shared_state = std::shared_ptr<comm_state>;
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/collectives/call_kind.hpp ----
+// ---- ncclpp/cuda.hpp ----
 
 /// \file
-/// The kinds of call, and what the flight recorder and the other ranks need to know of each.
+/// Devices, buffers, streams, events, graphs and peer access. This header is light: it brings in
+/// none of the runtime that watches communicators.
 
-#include <cstdint>
+// ---- ncclpp/detail/call/borrowed.hpp ----
 
-NCCLPP_BEGIN_NAMESPACE
+/// \file
+/// The call_ops of a borrowed handle. Nothing tracks its calls, so they go straight to NCCL.
 
-/// What a recorded call did. Ranks send each other the value, so a value is never reused.
-enum class call_kind : std::uint8_t {
-  all_reduce = 0,
-  reduce = 1,
-  broadcast = 2,
-  all_gather = 3,
-  reduce_scatter = 4,
-  all_to_all = 5,
-  gather = 6,
-  scatter = 7,
-  barrier = 8,
-  all_gather_v = 9,
-  all_to_all_v = 10,
-  gather_v = 11,
-  scatter_v = 12,
-  reduce_scatter_v = 13,
-  split = 14,
-  register_window = 15,
-  send = 16,
-  recv = 17,
-  graph_launch = 18,
-  register_buffer = 19,
-  deregister = 20,
-  shrink = 21,
-  init = 22,
-  wait = 23,
-  close = 24,
-};
-
-namespace detail {
-
-/// Who makes a call. Each scope but `local` numbers its calls separately.
-enum class call_scope : std::uint8_t {
-  collective,    ///< Every rank, in the same order.
-  transfer,      ///< A sender and a receiver, in the same order.
-  graph_launch,  ///< Every rank that captured the graph.
-  local,         ///< Nothing that ranks compare.
-};
-
-/// The data that a call moves, which decides what ranks must agree on besides its kind.
-enum class call_data : std::uint8_t {
-  none,
-  even,    ///< They agree on the count, the type, the reduction and the root.
-  uneven,  ///< The same, but the counts may differ. They are compared part by part.
-};
-
-struct call_traits {
-  const char* name;  ///< Null for a value that is no call_kind.
-  call_scope scope;
-  call_data data;
-};
-
-constexpr call_traits traits_of(call_kind kind) noexcept {
-  using scope = call_scope;
-  using data = call_data;
-  // clang-format off
-  switch (kind) {
-    case call_kind::all_reduce:       return {"all_reduce",       scope::collective,   data::even};
-    case call_kind::reduce:           return {"reduce",           scope::collective,   data::even};
-    case call_kind::broadcast:        return {"broadcast",        scope::collective,   data::even};
-    case call_kind::all_gather:       return {"all_gather",       scope::collective,   data::even};
-    case call_kind::reduce_scatter:   return {"reduce_scatter",   scope::collective,   data::even};
-    case call_kind::all_to_all:       return {"all_to_all",       scope::collective,   data::even};
-    case call_kind::gather:           return {"gather",           scope::collective,   data::even};
-    case call_kind::scatter:          return {"scatter",          scope::collective,   data::even};
-    case call_kind::barrier:          return {"barrier",          scope::collective,   data::none};
-    case call_kind::all_gather_v:     return {"all_gather_v",     scope::collective,   data::uneven};
-    case call_kind::all_to_all_v:     return {"all_to_all_v",     scope::collective,   data::uneven};
-    case call_kind::gather_v:         return {"gather_v",         scope::collective,   data::uneven};
-    case call_kind::scatter_v:        return {"scatter_v",        scope::collective,   data::uneven};
-    case call_kind::reduce_scatter_v: return {"reduce_scatter_v", scope::collective,   data::uneven};
-    case call_kind::split:            return {"split",            scope::collective,   data::none};
-    case call_kind::register_window:  return {"register_window",  scope::collective,   data::none};
-    case call_kind::send:             return {"send",             scope::transfer,     data::even};
-    case call_kind::recv:             return {"recv",             scope::transfer,     data::even};
-    case call_kind::graph_launch:     return {"graph_launch",     scope::graph_launch, data::none};
-    case call_kind::register_buffer:  return {"register_buffer",  scope::local,        data::none};
-    case call_kind::deregister:       return {"deregister",       scope::local,        data::none};
-    case call_kind::shrink:           return {"shrink",           scope::local,        data::none};
-    case call_kind::init:             return {"init",             scope::local,        data::none};
-    case call_kind::wait:             return {"wait",             scope::local,        data::none};
-    case call_kind::close:            return {"close",            scope::local,        data::none};
-  }
-  // clang-format on
-  return {nullptr, scope::local, data::none};
-}
-
-/// Whether a value that came from another rank is a call_kind.
-constexpr bool is_known(call_kind kind) noexcept { return traits_of(kind).name != nullptr; }
-
-constexpr bool is_collective(call_kind kind) noexcept {
-  return traits_of(kind).scope == call_scope::collective;
-}
-
-constexpr bool is_transfer(call_kind kind) noexcept {
-  return traits_of(kind).scope == call_scope::transfer;
-}
-
-constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }
-
-constexpr bool is_uneven(call_kind kind) noexcept {
-  return traits_of(kind).data == call_data::uneven;
-}
-
-}  // namespace detail
-
-/// The enumerator's name, such as "all_reduce".
-constexpr const char* name_of(call_kind kind) noexcept {
-  return detail::is_known(kind) ? detail::traits_of(kind).name : "unknown";
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/reduction_kind.hpp ----
-
-#include <cstdint>
+#include <memory>
+#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// Which reduction a call makes. The first five values are those of ncclRedOp_t.
-enum class reduction_kind : std::uint8_t { sum, prod, max, min, avg, premul_sum, none };
-
-/// The enumerator's name, such as "sum".
-constexpr const char* name_of(reduction_kind kind) noexcept {
-  constexpr const char* names[] = {"sum", "prod", "max", "min", "avg", "premul_sum"};
-  return kind < reduction_kind::none ? names[static_cast<std::size_t>(kind)] : "none";
-}
-
 namespace detail {
 
-constexpr bool allows(reducible type, reduction_kind kind) noexcept {
-  const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
-  switch (type) {
-    case reducible::ordered:
-      return compares;
-    case reducible::additive:
-      return !compares && kind != reduction_kind::prod;
-    default:
-      return type == reducible::fully;
-  }
+NCCLPP_FLAT inline void submit_borrowed(comm_state& comm, call_range calls, nccl_group* group) {
+  const batch only{&comm, calls};
+  device_scope gpu{comm.api};
+  if (comm.driver.applies()) gpu.assume(comm.device);
+  launch_calls({&only, 1}, group, gpu);
+}
+
+inline void submit_several_borrowed(batch_range batches, nccl_group& group) {
+  device_scope gpu{batches.first->comm->api};
+  launch_calls(batches, &group, gpu);
+}
+
+inline void run_setup_borrowed(comm_state& comm, const setup_call& call) {
+  const error_context context = comm.context(name_of(call.kind), call.where);
+  const device_scope scope{comm.api, comm.device, context};
+  ncclResult_t result = call.run();
+  if (!is_error(result)) result = comm.await_nccl(comm.timeout);
+  if (result == ncclInProgress) refuse<timeout_error>(context, "timed out");
+  check(comm.api, result, call.nccl_function, context);
+}
+
+/// It can give up at the deadline, but cannot free the GPU.
+inline void wait_borrowed(comm_state& comm, const stream_info* stream,
+                          std::optional<milliseconds> given, const error_context& context) {
+  const milliseconds limit = given.value_or(comm.timeout);
+  const device_scope scope{comm.api, comm.device, context};
+  check_waitable(*stream, context);
+  const relaxed_capture relaxed{comm.api};
+  cudaError_t code = cudaErrorNotReady;
+  const auto done = [&] {
+    const ncclResult_t state = comm.async_state();
+    if (state == ncclInProgress) return false;
+    if (state != ncclSuccess) throw_fault(asynchronous_fault(comm, state, context));
+    code = comm.api.cudaStreamQuery(stream->handle);
+    return code != cudaErrorNotReady;
+  };
+  if (poll_until(done, limit)) return finish_wait(*stream, code, "cudaStreamQuery", context);
+  refuse<timeout_error>(context, "timed out after ", limit,
+                        ". The communicator is borrowed, so its work is still on the GPU: its "
+                        "owner must call ncclCommAbort");
+}
+
+inline shared_state borrow(const api_table& api, ncclComm_t handle, call_site where) {
+  const error_context context{"communicator_ref", where};
+  check_timeout_variables(context);
+  auto comm = std::make_shared<comm_state>(
+      api, call_ops{submit_borrowed, submit_several_borrowed, run_setup_borrowed, wait_borrowed});
+  comm->attach(handle, default_timeout("NCCLPP_CONNECT_TIMEOUT"), context);
+  comm->driver.enable(api, comm->device);
+  comm->timeout = default_timeout("NCCLPP_TIMEOUT");
+  return comm;
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/call_record.hpp ----
+// ---- ncclpp/communicator.hpp ----
 
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
+/// \file
+/// Communicators and all their calls. This header is light: it is enough to use a communicator, and
+/// to borrow a raw handle. A file that makes an owning one includes team.hpp or job.hpp, which
+/// bring in the runtime.
 
-NCCLPP_BEGIN_NAMESPACE
-
-/// How far a recorded call got.
-enum class call_state : std::uint8_t {
-  issuing,    ///< The host is inside the call.
-  enqueued,   ///< It is on a stream, and was not yet seen to finish.
-  completed,  ///< It was seen to finish.
-  captured,   ///< It went into a graph.
-  failed,     ///< It had not finished when the communicator failed.
-};
-
-/// The enumerator's name, such as "enqueued".
-constexpr const char* name_of(call_state state) noexcept {
-  constexpr const char* names[] = {"issuing", "enqueued", "completed", "captured", "failed"};
-  return state <= call_state::failed ? names[static_cast<std::size_t>(state)] : "unknown";
-}
-
-/// One entry of the flight recorder.
-struct call_record {
-  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
-  /// on their own, so a collective has the same number on every rank. Other calls have 0.
-  std::uint64_t number = 0;
-  /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
-  std::size_t count = 0;
-  /// The caller's file and line.
-  call_site where = {};
-  /// When the call was made.
-  std::chrono::steady_clock::time_point time = {};
-  /// The root or the peer, or -1.
-  int peer = -1;
-  call_kind kind = call_kind::init;                 ///< What it did.
-  datatype type = datatype::uint8;                  ///< The type on the wire.
-  reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
-  call_state state = call_state::issuing;           ///< How far it got.
-};
-
-namespace detail {
-
-/// "1024 x float32, sum, root 0", or nothing for a call without data.
-std::string describe_arguments(const call_record& call);
-
-}  // namespace detail
-
-/// "all_reduce #86645 (1 x float32, sum) at train.cpp:637"
-std::string to_string(const call_record& call);
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/call_request.hpp ----
-
-#include <type_traits>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The optional last argument of a call: whatever converts to a stream_ref.
-class stream_choice {
- public:
-  stream_choice() noexcept = default;
-  template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
-  stream_choice(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))), given_(true) {}
-
-  explicit operator bool() const noexcept { return given_; }
-  [[nodiscard]] const stream_info& operator*() const noexcept { return stream_; }
-
- private:
-  static stream_info info_of(stream_ref stream) noexcept { return access::state(stream); }
-
-  stream_info stream_;
-  bool given_ = false;
-};
-
-/// A call as the program made it, its buffers apart. This is all that a member template knows of.
-struct call_request {
-  const shared_state& state;
-  call_kind kind;
-  const stream_choice& stream;
-  call_site where;
-  const char* operation = name_of(kind);
-
-  template <class B>
-  [[nodiscard]] memory_view view(B& buffer) const {
-    if constexpr (knows_location<B>) {
-      return unlocated_view(buffer);
-    } else {
-      return view_of(buffer, context());
-    }
-  }
-
-  /// Refuses a communicator that cannot be used, before CUDA is asked anything on its behalf.
-  [[nodiscard]] error_context context() const;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/history.hpp ----
-
-#include <chrono>
-#include <cstdint>
-#include <string>
+#include <exception>
 #include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.
-class call_history {
- public:
-  /// The version of both JSON forms. A later one only adds fields.
-  static constexpr int format_version = 1;
-
-  /// @{
-  /// As for a vector.
-  [[nodiscard]] std::size_t size() const noexcept { return calls_.size(); }
-  [[nodiscard]] bool empty() const noexcept { return calls_.empty(); }
-  [[nodiscard]] const call_record& operator[](std::size_t i) const noexcept { return calls_[i]; }
-  [[nodiscard]] const call_record& front() const noexcept { return calls_.front(); }
-  [[nodiscard]] const call_record& back() const noexcept { return calls_.back(); }
-  [[nodiscard]] auto begin() const noexcept { return calls_.begin(); }
-  [[nodiscard]] auto end() const noexcept { return calls_.end(); }
-  /// @}
-
-  /// The calls as a JSON document.
-  [[nodiscard]] std::string to_json() const;
-
-  /// The calls in Chrome's trace format, which Perfetto opens. Each is an instant, at the time that
-  /// the host made it, on a track for the rank.
-  [[nodiscard]] std::string to_trace() const;
-
- private:
-  friend detail::access;
-
-  /// `failure` is the communicator's report, or empty.
-  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
-      : calls_(std::move(calls)),
-        failure_(std::move(failure)),
-        rank_(rank),
-        ranks_(ranks),
-        device_(device) {}
-
-  [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
-
-  [[nodiscard]] std::string header() const;
-
-  [[nodiscard]] std::string fields(const call_record& call) const;
-
-  std::vector<call_record> calls_;
-  std::string failure_;
-  int rank_;
-  int ranks_;
-  int device_;
-  std::chrono::steady_clock::time_point steady_now_ = std::chrono::steady_clock::now();
-  std::chrono::system_clock::time_point wall_now_ = std::chrono::system_clock::now();
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/control.hpp ----
-
-#include <chrono>
-#include <memory>
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The member functions that communicators and references to them have in common, one family to a
-/// class. Not for use by name.
-///
-/// Unless it says otherwise, each of them may be called from any thread (on a borrowed handle, from
-/// one at a time), and throws usage_error on an empty or closed communicator. Only what describes
-/// it (rank, size, device, stream, timeout, history, previous_ranks) still answers after close().
-namespace members {
-
-/// Identity, waiting and failure.
-class control {
- public:
-  /// This rank, from 0.
-  [[nodiscard]] int rank(call_site where = call_site::current()) const;
-
-  /// The number of ranks.
-  [[nodiscard]] int size(call_site where = call_site::current()) const;
-
-  /// This rank's GPU.
-  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const;
-
-  /// The stream of calls that name none. It does not order itself against the default stream, and
-  /// lives until the communicator is destroyed. A borrowed handle has none: usage_error.
-  [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const;
-
-  /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
-  /// destructor, and calls are no longer compared between ranks unless options::check_calls is set.
-  [[nodiscard]] ncclComm_t native(call_site where = call_site::current()) const;
-
-  /// Whether it refers to a communicator that has not been closed.
-  explicit operator bool() const noexcept;
-
-  /// Blocks until all that it has enqueued is done, on whatever stream. Throws its failure, and
-  /// usage_error in a group or capture, or on a borrowed handle.
-  void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
-
-  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
-  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
-    wait_for({}, timeout, where);
-  }
-
-  /// Blocks until all that is on `stream` is done, under the deadline. This also covers raw NCCL
-  /// calls and the program's own graphs. On a borrowed handle a timeout_error frees nothing.
-  void wait(stream_ref stream, call_site where = call_site::current()) const {
-    wait_for(stream, {}, where);
-  }
-
-  /// The same, with `timeout` in place of the communicator's.
-  void wait(stream_ref stream, std::chrono::milliseconds timeout,
-            call_site where = call_site::current()) const {
-    wait_for(stream, timeout, where);
-  }
-
-  /// Throws its failure, if it has failed. Does not wait for the GPU.
-  void check(call_site where = call_site::current()) const;
-
-  /// Whether it has failed. Never throws.
-  [[nodiscard]] bool failed() const noexcept;
-
-  /// Fails it with aborted_error, which wakes blocked callers and frees its kernels, and tells the
-  /// other ranks. Returns without waiting for that. Does nothing if it is empty, closed or has
-  /// failed. A borrowed handle is not ours to abort: usage_error.
-  void abort(call_site where = call_site::current()) const;
-
-  /// How long outstanding work may make no progress.
-  [[nodiscard]] std::chrono::milliseconds timeout(call_site where = call_site::current()) const;
-
-  /// Changes that, for outstanding work too. Throws usage_error unless it is positive.
-  void set_timeout(std::chrono::milliseconds timeout, call_site where = call_site::current()) const;
-
-  /// Changes how long a split or shrink may take. Throws usage_error on a borrowed handle.
-  void set_connect_timeout(std::chrono::milliseconds timeout,
-                           call_site where = call_site::current()) const;
-
-  /// Its latest calls. Works after a failure and after close(). Throws usage_error on a borrowed
-  /// handle, which records nothing.
-  [[nodiscard]] call_history history(call_site where = call_site::current()) const;
-
- protected:
-  /// \cond
-  friend detail::access;
-
-  control() noexcept = default;
-  explicit control(detail::shared_state state) noexcept : state_(std::move(state)) {}
-  ~control() = default;  // Protected in each of these classes, so that an owner cannot be sliced.
-
-  void wait_for(const detail::stream_choice& chosen, std::optional<std::chrono::milliseconds> limit,
-                call_site where) const;
-
-  detail::shared_state state_;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/factor.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The factor of a pre-multiplied sum: its bytes, or its address on the GPU.
-struct factor {
-  alignas(8) unsigned char bytes[8] = {};
-  bool on_device = false;
+/// Makes owning communicators. The real one is a specialisation, in runtime/comm_factory.hpp.
+template <class Api, class = void>
+struct comm_factory {
+  static_assert(sizeof(Api) == 0,
+                "ncclpp: making a communicator needs the runtime. In this file, include "
+                "<ncclpp/team.hpp> or <ncclpp/job.hpp>, or do not define NCCLPP_NO_RUNTIME");
 };
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/reduction.hpp ----
-
-#include <cstring>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// The type of `sum`, `prod`, `min`, `max` and `avg`, with which a call is checked as it compiles.
-template <reduction_kind Kind>
-struct reduction_tag {};
-
-inline constexpr reduction_tag<reduction_kind::sum> sum{};    ///< Integers wrap around.
-inline constexpr reduction_tag<reduction_kind::prod> prod{};  ///< Integers wrap around.
-inline constexpr reduction_tag<reduction_kind::min> min{};    ///< The least.
-inline constexpr reduction_tag<reduction_kind::max> max{};    ///< The greatest.
-inline constexpr reduction_tag<reduction_kind::avg> avg{};    ///< Integers round towards zero.
-
-/// A reduction chosen at run time. One that makes no sense for the type is a usage_error.
-class reduction {
- public:
-  /// From `sum`, `prod`, `min`, `max` or `avg`.
-  template <reduction_kind Kind>
-  constexpr reduction(reduction_tag<Kind> /*tag*/) noexcept : kind_(Kind) {
-    static_assert(Kind <= reduction_kind::avg, "ncclpp: this kind of reduction has no tag");
-  }
-
-  /// From NCCL's ncclSum, ncclProd, ncclMin, ncclMax or ncclAvg. Throws usage_error for any other.
-  explicit reduction(ncclRedOp_t op, call_site where = call_site::current())
-      : kind_(static_cast<reduction_kind>(op)) {
-    if (static_cast<unsigned>(op) <= static_cast<unsigned>(ncclAvg)) return;
-    detail::refuse({"reduction", where}, static_cast<int>(op),
-                   " is not one of NCCL's own reductions");
-  }
-
-  /// Which one it is.
-  [[nodiscard]] constexpr reduction_kind kind() const noexcept { return kind_; }
-
- private:
-  friend detail::access;
-
-  struct scaling {
-    detail::factor factor;
-    datatype type = datatype::uint8;
-    int location = detail::anywhere;
-  };
-
-  template <class T>
-  friend class premul_sum;
-  explicit reduction(const scaling& state) noexcept
-      : kind_(reduction_kind::premul_sum), state_(state) {}
-
-  reduction_kind kind_;
-  scaling state_;
-};
-
-/// A sum in which each rank first multiplies its input by a factor of its own, whose type must be
-/// the element's: `comm.all_reduce(x, premul_sum{0.25f})`. A plain value, tied to no communicator.
-template <class T>
-class premul_sum : public reduction {
-  static_assert(datatype_traits<T>::lanes == 1 &&
-                    detail::allows(datatype_traits<T>::reductions, reduction_kind::premul_sum),
-                "ncclpp: the factor of a premul_sum must be one of NCCL's number types");
-
- public:
-  /// With a factor that the host knows.
-  explicit premul_sum(T factor) noexcept : reduction(make(&factor, sizeof factor, false, -1)) {}
-
-  /// With a factor that the GPU reads when the call runs. Throws size_error unless there is
-  /// exactly one. NCCL loads up to the next multiple of 8 bytes, and ignores the rest.
-  explicit premul_sum(device_span<const T> factor, call_site where = call_site::current())
-      : reduction(make(address(factor, where).bytes, 8, true, detail::access::location(factor))) {}
-
- private:
-  static scaling make(const void* bytes, std::size_t size, bool on_device, int location) noexcept {
-    scaling made{{{}, on_device}, datatype_of<T>, location};
-    std::memcpy(made.factor.bytes, bytes, size);
-    return made;
-  }
-
-  static detail::factor address(device_span<const T> factor, call_site where) {
-    if (factor.size() != 1) {
-      detail::refuse<size_error>({"premul_sum", where}, "needs one factor, not ", factor.size());
-    }
-    detail::factor made;
-    const void* const pointer = factor.data();
-    std::memcpy(made.bytes, &pointer, sizeof pointer);
-    return made;
-  }
-};
-
-/// \cond
-template <class B, detail::if_buffer<B> = 0>
-premul_sum(B&&) -> premul_sum<detail::element_of<B>>;
-/// \endcond
-
-namespace detail {
-
-/// Constrains a template parameter to reductions.
-template <class Op>
-using if_reduction = std::enable_if_t<std::is_convertible_v<Op, reduction>, int>;
-
-template <class T>
-constexpr void check_reduction(const reduction* /*op*/) noexcept {
-  static_assert(std::is_same_v<T, any_element> || datatype_traits<T>::reductions != reducible::none,
-                "ncclpp: NCCL cannot reduce this element type; specialise ncclpp::datatype_traits "
-                "if it is made of one that NCCL can");
-}
-
-template <class T, reduction_kind Kind>
-constexpr void check_reduction(const reduction_tag<Kind>* /*op*/) noexcept {
-  check_reduction<T>(static_cast<const reduction*>(nullptr));
-  constexpr reducible allowed = datatype_traits<T>::reductions;
-  static_assert(allowed == reducible::none || allows(allowed, Kind),
-                "ncclpp: this reduction makes no sense for the element type");
-}
-
-template <class T, class Factor>
-constexpr void check_reduction(const premul_sum<Factor>* /*op*/) noexcept {
-  check_reduction<T>(static_cast<const reduction_tag<reduction_kind::premul_sum>*>(nullptr));
-  static_assert(std::is_same_v<T, any_element> || datatype_of<T> == datatype_of<Factor>,
-                "ncclpp: the factor of a premul_sum must have the element's type");
-}
-
-/// All that can be checked of a reducing call as it compiles.
-template <class In, class Out, class Op>
-constexpr void check_reducing_call() noexcept {
-  check_input_and_output<In, Out>();
-  check_reduction<element_of<In>>(static_cast<const Op*>(nullptr));
-  check_reduction<element_of<Out>>(static_cast<const Op*>(nullptr));
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/reducing.hpp ----
-
-#include <cstddef>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-void all_reduce(const call_request& request, const memory_view& in, const memory_view& out,
-                const reduction& op);
-
-void reduce(const call_request& request, const memory_view& in, const memory_view& out,
-            const reduction& op, int root);
-
-void reduce_scatter(const call_request& request, const memory_view& in, const memory_view& out,
-                    const reduction& op);
-
-/// The most bytes that all_reduce_value takes.
-inline constexpr std::size_t largest_value = 128;
-
-/// Reduces the one element at `host` in place, through the communicator's scratch memory.
-void all_reduce_on_host(const call_request& request, const memory_view& host, const reduction& op);
-
-void barrier(const call_request& request);
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives that combine the ranks' elements.
-///
-/// Like every collective, each is enqueued on `stream`, or on the communicator's own, and returns
-/// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
-/// covers that. It throws a usage_error if its arguments are wrong, with nothing enqueued, and the
-/// communicator's failure if it has one. Buffers must live until the call has finished.
-class reducing : public control {
- public:
-  /// Gives every rank the reduction of all ranks' `in`. Both have one size.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void all_reduce(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    const detail::call_request call{state_, call_kind::all_reduce, stream, where};
-    detail::all_reduce(call, call.view(in), call.view(out), op);
-  }
-
-  /// The same, in place.
-  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
-  void all_reduce(Data&& data, const Op& op, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_reducing_call<Data, Data, Op>();
-    const detail::call_request call{state_, call_kind::all_reduce, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::all_reduce(call, both, both, op);
-  }
-
-  /// Gives `root` the reduction of all ranks' `in`. Other ranks' `out` is left alone.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce(In&& in, Out&& out, const Op& op, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    const detail::call_request call{state_, call_kind::reduce, stream, where};
-    detail::reduce(call, call.view(in), call.view(out), op, root);
-  }
-
-  /// The same, in place.
-  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
-  void reduce(Data&& data, const Op& op, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_reducing_call<Data, Data, Op>();
-    const detail::call_request call{state_, call_kind::reduce, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::reduce(call, both, both, op, root);
-  }
-
-  /// Reduces all ranks' `in`, and gives rank r part r of the result. `in` is size() times as large
-  /// as `out`. In place, `out` is this rank's part of `in`.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce_scatter(In&& in, Out&& out, const Op& op, const detail::stream_choice& stream = {},
-                      call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    const detail::call_request call{state_, call_kind::reduce_scatter, stream, where};
-    detail::reduce_scatter(call, call.view(in), call.view(out), op);
-  }
-
-  /// Returns the reduction of all ranks' `value`. It waits for the stream, so it cannot be in a
-  /// group or capture, and each rank of a team needs a thread: see basic_team::run.
-  template <class T, class Op, detail::if_reduction<Op> = 0>
-  [[nodiscard]] T all_reduce_value(T value, const Op& op, const detail::stream_choice& stream = {},
-                                   call_site where = call_site::current()) const {
-    static_assert(sizeof(T) <= detail::largest_value,
-                  "ncclpp: all_reduce_value takes at most 128 bytes; use a buffer");
-    detail::check_reduction<T>(&op);
-    const detail::call_request call{state_, call_kind::all_reduce, stream, where,
-                                    "all_reduce_value"};
-    detail::all_reduce_on_host(call, detail::view_of_elements(&value, 1), op);
-    return value;
-  }
-
-  /// Holds back later work on each rank's stream until every rank's stream has come this far. The
-  /// host goes on: it waits with wait().
-  void barrier(const detail::stream_choice& stream = {},
-               call_site where = call_site::current()) const {
-    detail::barrier({state_, call_kind::barrier, stream, where});
-  }
-
- protected:
-  /// \cond
-  using control::control;
-  ~reducing() = default;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/moving.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-void broadcast(const call_request& request, const memory_view& in, const memory_view& out,
-               int root);
-
-void all_gather(const call_request& request, const memory_view& in, const memory_view& out);
-
-void all_to_all(const call_request& request, const memory_view& in, const memory_view& out);
-
-void gather(const call_request& request, const memory_view& in, const memory_view& out, int root);
-
-void scatter(const call_request& request, const memory_view& in, const memory_view& out, int root);
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives that only move elements, of any trivially copyable type. They behave as those of
-/// `reducing` do. A buffer that a rank does not use may be no_buffer, empty or real.
-class moving : public reducing {
- public:
-  /// Copies the root's `in` to every rank's `out`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void broadcast(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::broadcast, stream, where};
-    detail::broadcast(call, call.view(in), call.view(out), root);
-  }
-
-  /// The same, in place.
-  template <class Data, detail::if_buffer<Data> = 0>
-  void broadcast(Data&& data, int root, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_output<Data>();
-    const detail::call_request call{state_, call_kind::broadcast, stream, where};
-    const detail::memory_view both = call.view(data);
-    detail::broadcast(call, both, both, root);
-  }
-
-  /// Copies rank r's `in` to part r of every rank's `out`, which is size() times as large. In
-  /// place, `in` is this rank's part of `out`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_gather(In&& in, Out&& out, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::all_gather, stream, where};
-    detail::all_gather(call, call.view(in), call.view(out));
-  }
-
-  /// Copies part j of rank i's `in` to part i of rank j's `out`. NCCL has no in-place form.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_to_all(In&& in, Out&& out, const detail::stream_choice& stream = {},
-                  call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::all_to_all, stream, where};
-    detail::all_to_all(call, call.view(in), call.view(out));
-  }
-
-  /// Copies rank r's `in` to part r of the root's `out`. In place, the root's `in` is its part.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void gather(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-              call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::gather, stream, where};
-    detail::gather(call, call.view(in), call.view(out), root);
-  }
-
-  /// Copies part r of the root's `in` to rank r's `out`. In place, the root's `out` is its part.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void scatter(In&& in, Out&& out, int root, const detail::stream_choice& stream = {},
-               call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::scatter, stream, where};
-    detail::scatter(call, call.view(in), call.view(out), root);
-  }
-
- protected:
-  /// \cond
-  using reducing::reducing;
-  ~moving() = default;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/uneven.hpp ----
-
-#include <cstddef>
-#include <initializer_list>
-#include <type_traits>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// An argument that gives a number of elements for each rank: a braced list, or a vector or
-/// std::array of std::size_t. It refers to them, and is not for keeping.
-class count_list {
- public:
-  /// For counts in a C array.
-  [[nodiscard]] static count_list from(const std::size_t* counts, std::size_t size) noexcept {
-    count_list made;
-    made.counts_ = counts;
-    made.size_ = size;
-    return made;
-  }
-
-  /// \cond
-  count_list() noexcept = default;
-  count_list(std::initializer_list<std::size_t> counts) noexcept
-      : count_list(from(counts.begin(), counts.size())) {}
-  template <
-      class Counts,
-      std::enable_if_t<std::is_same_v<detail::element_of<const Counts>, std::size_t>, int> = 0>
-  count_list(const Counts& counts) noexcept : count_list(from(counts.data(), counts.size())) {}
-
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  std::size_t operator()(int rank) const noexcept { return counts_[rank]; }
-  /// \endcond
-
- private:
-  const std::size_t* counts_ = nullptr;
-  std::size_t size_ = 0;
-};
-
-namespace detail {
-
-void all_gather_v(const call_request& request, const memory_view& in, const memory_view& out,
-                  count_list counts);
-
-void reduce_scatter_v(const call_request& request, const memory_view& in, const memory_view& out,
-                      count_list counts, const reduction& op);
-
-void gather_v(const call_request& request, const memory_view& in, const memory_view& out,
-              count_list counts, int root);
-
-void scatter_v(const call_request& request, const memory_view& in, const memory_view& out,
-               count_list counts, int root);
-
-void all_to_all_v(const call_request& request, const memory_view& in, count_list send_counts,
-                  const memory_view& out, count_list recv_counts);
-
-}  // namespace detail
-
-namespace members {
-
-/// Collectives in which the ranks' shares differ in size, and may be empty. Rank r's has
-/// `counts[r]` elements, and a buffer that holds all shares has them in rank order, without gaps.
-/// Otherwise each behaves as the even form does.
-class uneven : public moving {
- public:
-  /// all_gather. Every rank passes the same counts.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_gather_v(In&& in, Out&& out, count_list counts, const detail::stream_choice& stream = {},
-                    call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::all_gather_v, stream, where};
-    detail::all_gather_v(call, call.view(in), call.view(out), counts);
-  }
-
-  /// reduce_scatter. Every rank passes the same counts.
-  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
-            detail::if_reduction<Op> = 0>
-  void reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
-                        const detail::stream_choice& stream = {},
-                        call_site where = call_site::current()) const {
-    detail::check_reducing_call<In, Out, Op>();
-    const detail::call_request call{state_, call_kind::reduce_scatter_v, stream, where};
-    detail::reduce_scatter_v(call, call.view(in), call.view(out), counts, op);
-  }
-
-  /// gather. Off the root, `counts` may be empty.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void gather_v(In&& in, Out&& out, count_list counts, int root,
-                const detail::stream_choice& stream = {},
-                call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::gather_v, stream, where};
-    detail::gather_v(call, call.view(in), call.view(out), counts, root);
-  }
-
-  /// scatter. Off the root, `counts` may be empty.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void scatter_v(In&& in, Out&& out, count_list counts, int root,
-                 const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::scatter_v, stream, where};
-    detail::scatter_v(call, call.view(in), call.view(out), counts, root);
-  }
-
-  /// all_to_all. Rank i's `send_counts[j]` must be rank j's `recv_counts[i]`.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void all_to_all_v(In&& in, count_list send_counts, Out&& out, count_list recv_counts,
-                    const detail::stream_choice& stream = {},
-                    call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::all_to_all_v, stream, where};
-    detail::all_to_all_v(call, call.view(in), send_counts, call.view(out), recv_counts);
-  }
-
- protected:
-  /// \cond
-  using moving::moving;
-  ~uneven() = default;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/point_to_point.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-void send(const call_request& request, const memory_view& in, int peer);
-
-void recv(const call_request& request, const memory_view& out, int peer);
-
-void send_recv(const call_request& request, const memory_view& in, int to, const memory_view& out,
-               int from);
-
-}  // namespace detail
-
-namespace members {
-
-/// Transfers between two ranks, of any trivially copyable type. They behave as collectives do.
-/// Sends and receives of a pair match in order, and must have the same size. Each may wait for its
-/// partner, so transfers that must run at once go in one group.
-class point_to_point : public uneven {
- public:
-  /// Sends `in` to `peer`.
-  template <class In, detail::if_buffer<In> = 0>
-  void send(In&& in, int peer, const detail::stream_choice& stream = {},
-            call_site where = call_site::current()) const {
-    detail::check_input<In>();
-    const detail::call_request call{state_, call_kind::send, stream, where};
-    detail::send(call, call.view(in), peer);
-  }
-
-  /// Receives `out` from `peer`.
-  template <class Out, detail::if_buffer<Out> = 0>
-  void recv(Out&& out, int peer, const detail::stream_choice& stream = {},
-            call_site where = call_site::current()) const {
-    detail::check_output<Out>();
-    const detail::call_request call{state_, call_kind::recv, stream, where};
-    detail::recv(call, call.view(out), peer);
-  }
-
-  /// Sends `in` to rank `to` while it receives `out` from rank `from`. The two must not overlap.
-  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
-  void send_recv(In&& in, int to, Out&& out, int from, const detail::stream_choice& stream = {},
-                 call_site where = call_site::current()) const {
-    detail::check_input_and_output<In, Out>();
-    const detail::call_request call{state_, call_kind::send, stream, where, "send_recv"};
-    detail::send_recv(call, call.view(in), to, call.view(out), from);
-  }
-
- protected:
-  /// \cond
-  using uneven::uneven;
-  ~point_to_point() = default;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/registered_memory.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A buffer or window that NCCL knows of.
-struct registered_memory {
-  void* handle = nullptr;
-  bool window = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/registration.hpp ----
-
-#include <memory>
-#include <optional>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// What a window is for.
-enum class window_kind : int {
-  plain = 0,
-  symmetric = 1,  ///< Every rank passes the same offsets, which allows NCCL's fastest kernels.
-};
-
-namespace detail {
-
-registered_memory register_memory(const call_request& request, const memory_view& memory,
-                                  std::optional<window_kind> window);
-
-}  // namespace detail
-
-/// Keeps memory registered with a communicator. Move-only. Destroy it before the memory is freed.
-/// The destructor waits for the communicator's work under the deadline; on a borrowed handle the
-/// program must have waited. It may outlive an owning communicator, and then does nothing.
-class [[nodiscard]] registration {
- public:
-  /// Holds nothing.
-  registration() noexcept = default;
-
-  /// \cond
-  registration(registration&& other) noexcept
-      : comm_(std::move(other.comm_)), memory_(std::exchange(other.memory_, {})) {}
-  registration& operator=(registration&& other) noexcept {
-    registration taken{std::move(other)};
-    std::swap(comm_, taken.comm_);
-    std::swap(memory_, taken.memory_);
-    return *this;
-  }
-  ~registration();
-  /// \endcond
-
-  /// NCCL's handle, or ncclWindow_t. Null where NCCL found nothing to do.
-  [[nodiscard]] void* native() const noexcept { return memory_.handle; }
-
- private:
-  friend detail::access;
-
-  registration(detail::shared_state comm, detail::registered_memory memory) noexcept
-      : comm_(std::move(comm)), memory_(memory) {}
-
-  detail::shared_state comm_;
-  detail::registered_memory memory_;
-};
-
-namespace members {
-
-/// Registration, which lets NCCL use memory without staging copies. It works best with
-/// memory_kind::nccl. Both calls block under the deadline, and cannot be in a group.
-class registering : public point_to_point {
- public:
-  /// Local, but if one rank passes registered memory to a collective, all must. Throws a
-  /// usage_error, nccl_error, and the communicator's failure.
-  template <class Data, detail::if_buffer<Data> = 0>
-  registration register_buffer(Data&& data, call_site where = call_site::current()) const {
-    detail::check_input<Data>();
-    const detail::stream_choice unused{stream_ref::null_stream()};
-    const detail::call_request call{state_, call_kind::register_buffer, unused, where};
-    return detail::access::construct<registration>(
-        state_, detail::register_memory(call, call.view(data), std::nullopt));
-  }
-
-  /// A collective: every rank registers its window at the same point. Throws as above, and
-  /// unsupported_error before NCCL 2.27.
-  template <class Data, detail::if_buffer<Data> = 0>
-  registration register_window(Data&& data, window_kind kind = window_kind::symmetric,
-                               call_site where = call_site::current()) const {
-    detail::check_output<Data>();
-    const detail::stream_choice unused{stream_ref::null_stream()};
-    const detail::call_request call{state_, call_kind::register_window, unused, where};
-    return detail::access::construct<registration>(
-        state_, detail::register_memory(call, call.view(data), kind));
-  }
-
- protected:
-  /// \cond
-  using point_to_point::point_to_point;
-  ~registering() = default;
-  /// \endcond
-};
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/communicator_ref.hpp ----
-
-#include <memory>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site where);
 
 }  // namespace detail
 
@@ -3999,18 +7262,18 @@ shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site whe
 /// usage_error once that is closed. One that borrows a raw handle checks arguments and nothing
 /// else: it starts no thread, records nothing, and every call must name its stream.
 template <class Api = linked_api>
-class basic_communicator_ref : public members::registering {
+class basic_communicator_ref : public communicator_base {
  public:
   /// Borrows `handle`, which must outlive this and its copies. Throws usage_error if it is null,
   /// and nccl_error if it has failed.
   explicit basic_communicator_ref(ncclComm_t handle, call_site where = call_site::current())
-      : registering(detail::borrow_state(detail::api_of<Api>, handle, where)) {}
+      : communicator_base(detail::borrow(detail::api_of<Api>, handle, where)) {}
 
   /// \cond
   basic_communicator_ref(const basic_communicator_ref& other) noexcept
-      : registering(other.state_) {}
+      : communicator_base(other.state_) {}
   basic_communicator_ref(basic_communicator_ref&& other) noexcept
-      : registering(std::move(other.state_)) {}
+      : communicator_base(std::move(other.state_)) {}
   basic_communicator_ref& operator=(basic_communicator_ref other) noexcept {
     state_.swap(other.state_);
     return *this;
@@ -4021,244 +7284,18 @@ class basic_communicator_ref : public members::registering {
   friend detail::access;
 
   explicit basic_communicator_ref(detail::shared_state state) noexcept
-      : registering(std::move(state)) {}
+      : communicator_base(std::move(state)) {}
 };
 
 /// basic_communicator_ref for the linked libraries.
 using communicator_ref = basic_communicator_ref<>;
 
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/unique_id.hpp ----
-
-#include <cstring>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline ncclUniqueId generate_id(const nccl_table& nccl, const error_context& context) {
-  open_nccl(nccl, context);
-  ncclUniqueId made{};
-  NCCLPP_CALL(nccl, context, ncclGetUniqueId, &made);
-  return made;
-}
-
-}  // namespace detail
-
-/// What the ranks of one communicator find each other by. Trivially copyable: one rank generates it
-/// and sends its bytes to the others. It can be used once, and its maker must live until then.
-class unique_id {
- public:
-  /// A blank, to receive an id into.
-  unique_id() noexcept = default;
-  /// From NCCL's own.
-  unique_id(const ncclUniqueId& id) noexcept : id_(id) {}
-
-  /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
-  template <class Api = linked_api>
-  [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
-    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
-  }
-
-  /// NCCL's own.
-  [[nodiscard]] const ncclUniqueId& native() const noexcept { return id_; }
-
-  /// \cond
-  friend bool operator==(const unique_id& a, const unique_id& b) noexcept {
-    return std::memcmp(a.id_.internal, b.id_.internal, sizeof a.id_.internal) == 0;
-  }
-  friend bool operator!=(const unique_id& a, const unique_id& b) noexcept { return !(a == b); }
-  /// \endcond
-
- private:
-  ncclUniqueId id_ = {};
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/result.hpp ----
-
-#include <exception>
-#include <optional>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// What `try_create` returns: a value, or the error that its constructor would have thrown.
-template <class T>
-class [[nodiscard]] result {
- public:
-  /// Whether there is a value.
-  [[nodiscard]] bool has_value() const noexcept { return value_.has_value(); }
-  /// Whether there is a value.
-  explicit operator bool() const noexcept { return has_value(); }
-
-  /// The value. Throws the error, with its own type, if there is none.
-  T& value() & {
-    if (!value_) std::rethrow_exception(exception_);
-    return *value_;
-  }
-  /// \copydoc value()&
-  const T& value() const& {
-    if (!value_) std::rethrow_exception(exception_);
-    return *value_;
-  }
-  /// \copydoc value()&
-  T value() && { return std::move(value()); }
-  /// \copydoc value()&
-  T& operator*() & { return value(); }
-  /// \copydoc value()&
-  const T& operator*() const& { return value(); }
-  /// \copydoc value()&
-  T operator*() && { return std::move(value()); }
-  /// \copydoc value()&
-  T* operator->() { return &value(); }
-  /// \copydoc value()&
-  const T* operator->() const { return &value(); }
-
-  /// The error, valid while this result lives. Throws usage_error if there is a value.
-  [[nodiscard]] const ncclpp::error& error(call_site where = call_site::current()) const {
-    if (error_ == nullptr) throw usage_error("this result holds no error", {"error", where});
-    return *error_;
-  }
-
- private:
-  friend detail::access;
-
-  result() = default;
-
-  /// Calls `make`, and keeps what it returns or the ncclpp::error that it throws.
-  template <class Make>
-  static result of(Make&& make) {
-    result made;
-    try {
-      made.value_.emplace(std::forward<Make>(make)());
-    } catch (const ncclpp::error& thrown) {
-      made.exception_ = std::current_exception();
-      made.error_ = &thrown;
-    }
-    return made;
-  }
-
-  std::optional<T> value_;
-  std::exception_ptr exception_;  // keeps *error_ alive
-  const ncclpp::error* error_ = nullptr;
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/options.hpp ----
-
-#include <chrono>
-#include <functional>
-#include <optional>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// How the ranks of a job or team compare their calls.
-enum class call_check : std::uint8_t {
-  off,         ///< Only to explain a timeout.
-  background,  ///< Off the call path. A mismatched call may run, and is reported within a second.
-  strict,      ///< Before each call is enqueued, which costs a round trip between the hosts.
-};
-
-/// The default failure handler: writes the report to the log.
-inline void log_failure(const error& failure) noexcept { detail::log(failure.what()); }
-
-/// A failure handler that writes the report and ends the process at once, with status 70. Use it
-/// where the program waits with raw CUDA calls, which report an aborted collective as success.
-[[noreturn]] void exit_on_failure(const error& failure) noexcept;
-
-/// Told of each call, or each group's first, around the time that NCCL has it. See nvtx.hpp.
-struct call_tracer {
-  /// Before, on the caller's thread.
-  void (*begin)(const call_record& call, void* context) noexcept = nullptr;
-  /// After, on the same.
-  void (*end)(const call_record& call, void* context) noexcept = nullptr;
-  /// Passed to both.
-  void* context = nullptr;
-};
-
-/// The settings of a communicator.
-struct options {
-  /// How long outstanding work may make no progress. 10 minutes, or NCCLPP_TIMEOUT.
-  std::chrono::milliseconds timeout = detail::default_timeout("NCCLPP_TIMEOUT");
-  /// How long the rendezvous, init, a split or a shrink may take. 10 minutes, or
-  /// NCCLPP_CONNECT_TIMEOUT.
-  std::chrono::milliseconds connect_timeout = detail::default_timeout("NCCLPP_CONNECT_TIMEOUT");
-  /// A call that has waited this long logs, once, whom it is waiting for.
-  std::chrono::milliseconds warn_after = std::chrono::minutes{1};
-
-  /// Unset, it is `background` until a rank takes the native handle, and `off` from then on.
-  std::optional<call_check> check_calls = {};
-
-  /// Runs once, on a thread of ncclpp's, when the communicator or team fails and before its stuck
-  /// kernels are released. It gets two seconds, and must not wait for the GPU.
-  std::function<void(const error&)> on_failure = log_failure;
-
-  /// Off by default.
-  call_tracer tracer = {};
-
-  /// Whether NCCL's communicator is a blocking one. Deadlines hold either way, and non-blocking
-  /// calls cost several times more. Unset, it is blocking from NCCL 2.22 on. NCCL_COMM_BLOCKING
-  /// overrides it.
-  std::optional<bool> blocking = {};
-
-  /// \name The fields of ncclConfig_t
-  /// Unset fields are left to NCCL. Setting one that it lacks gives unsupported_error.
-  ///@{
-  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize
-  std::optional<int> min_ctas = {};          ///< minCTAs
-  std::optional<int> max_ctas = {};          ///< maxCTAs
-  std::optional<std::string> net_name = {};  ///< netName
-  std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
-  std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
-  std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
-  std::optional<int> cta_policy = {};             ///< NCCL 2.27
-  std::optional<bool> shrink_share = {};          ///< NCCL 2.27
-  std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
-  std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
-  std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
-  /// Has the last word on the configuration, for fields that are newer than these.
-  std::function<void(ncclConfig_t&)> configure = {};
-  ///@}
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/communicator.hpp ----
-
-#include <exception>
-#include <memory>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-shared_state open_rank(const api_table& api, const unique_id& id, int rank, int size, device on,
-                       const options& settings, call_site where);
-shared_state adopt_state(const api_table& api, ncclComm_t handle, const options& settings,
-                         call_site where);
-void dispose(const shared_state& state, bool unwinding) noexcept;
-void close_state(const comm_state& comm, call_site where);
-void let_go_of_handle(const comm_state& comm, call_site where);
-/// With the parent's options if `settings` is null.
-shared_state split_off(const shared_state& parent, int color, int key, const options* settings,
-                       call_site where);
-shared_state shrink_off(const shared_state& parent, std::vector<int> excluded, call_site where);
-const std::vector<int>& previous_ranks_of(const shared_state& state, call_site where);
-
-}  // namespace detail
-
 /// Owns one rank of a communicator, with a stream, a deadline on every call and a flight recorder.
-/// Move-only. Its calls are those of the classes in `members`.
+/// Move-only. Its calls are those of communicator_base.
 ///
 /// The destructor does what close() does, without throwing. During unwinding it aborts instead.
 template <class Api = linked_api>
-class basic_communicator : public members::registering {
+class basic_communicator : public communicator_base {
  public:
   /// An empty communicator, to assign to.
   basic_communicator() noexcept = default;
@@ -4267,7 +7304,7 @@ class basic_communicator : public members::registering {
   /// NCCL. Throws timeout_error, a usage_error, nccl_error, cuda_error and unsupported_error.
   basic_communicator(const unique_id& id, int rank, int size, ncclpp::device on,
                      const options& settings = {}, call_site where = call_site::current())
-      : registering(detail::open_rank(detail::api_of<Api>, id, rank, size, on, settings, where)) {}
+      : communicator_base(detail::comm_factory<Api>::join(id, rank, size, on, settings, where)) {}
 
   /// The same, but returns the error instead of throwing it.
   static result<basic_communicator> try_create(const unique_id& id, int rank, int size,
@@ -4283,19 +7320,20 @@ class basic_communicator : public members::registering {
   /// after any other it has been aborted.
   [[nodiscard]] static basic_communicator adopt(ncclComm_t handle, const options& settings = {},
                                                 call_site where = call_site::current()) {
-    return basic_communicator{detail::adopt_state(detail::api_of<Api>, handle, settings, where)};
+    return basic_communicator{detail::comm_factory<Api>::adopt(handle, settings, where)};
   }
 
   /// \cond
-  basic_communicator(basic_communicator&& other) noexcept : registering(std::move(other.state_)) {}
+  basic_communicator(basic_communicator&& other) noexcept
+      : communicator_base(std::move(other.state_)) {}
   basic_communicator& operator=(basic_communicator&& other) noexcept {
     basic_communicator taken{std::move(other)};
     state_.swap(taken.state_);
     return *this;
   }
   ~basic_communicator() {
-    // The failure handler may still ask it for its history.
-    detail::dispose(state_, std::uncaught_exceptions() > exceptions_);
+    // The state stays until this returns, because the failure handler may ask for the history.
+    if (state_) state_->owner->destroy(*state_, std::uncaught_exceptions() > exceptions_);
     detail::drop_when_unused(std::move(state_));
   }
   /// \endcond
@@ -4311,14 +7349,14 @@ class basic_communicator : public members::registering {
   /// failure if it has one. If NCCL or the driver will not return, it logs what it abandons and
   /// goes on within five seconds. Does nothing the second time. Not in a group or capture.
   void close(call_site where = call_site::current()) {
-    if (state_) detail::close_state(*state_, where);
+    if (state_) state_->owner->close(*state_, where);
   }
 
   /// Finishes outstanding work, and gives the handle up to the caller, who must destroy it. Its
   /// registrations and graphs end. Throws its failure, and then gives up nothing.
   [[nodiscard]] ncclComm_t release(call_site where = call_site::current()) {
     ncclComm_t handle = native(where);
-    detail::let_go_of_handle(*state_, where);
+    state_->owner->release(*state_, where);
     detail::drop_when_unused(std::move(state_));
     return handle;
   }
@@ -4329,13 +7367,13 @@ class basic_communicator : public members::registering {
   /// basic_team::split.
   [[nodiscard]] basic_communicator split(int color, int key = 0,
                                          call_site where = call_site::current()) const {
-    return basic_communicator{detail::split_off(state_, color, key, nullptr, where)};
+    return basic_communicator{detail::split(state_, color, key, nullptr, where)};
   }
 
   /// The same, with other options. The child is blocking if this one is.
   [[nodiscard]] basic_communicator split(int color, int key, const options& settings,
                                          call_site where = call_site::current()) const {
-    return basic_communicator{detail::split_off(state_, color, key, &settings, where)};
+    return basic_communicator{detail::split(state_, color, key, &settings, where)};
   }
 
   /// For a planned change: gives the ranks that stay, which all call this, a communicator without
@@ -4343,20 +7381,20 @@ class basic_communicator : public members::registering {
   /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.
   [[nodiscard]] basic_communicator shrink(std::vector<int> excluded,
                                           call_site where = call_site::current()) const {
-    return basic_communicator{detail::shrink_off(state_, std::move(excluded), where)};
+    return basic_communicator{detail::shrink(state_, excluded, where)};
   }
 
   /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
   [[nodiscard]] const std::vector<int>& previous_ranks(
       call_site where = call_site::current()) const {
-    return detail::previous_ranks_of(state_, where);
+    return detail::checked(state_, "previous_ranks", where).previous_ranks;
   }
 
  private:
   friend detail::access;
 
   explicit basic_communicator(detail::shared_state state) noexcept
-      : registering(std::move(state)) {}
+      : communicator_base(std::move(state)) {}
 
   int exceptions_ = std::uncaught_exceptions();
 };
@@ -4366,11 +7404,178 @@ using communicator = basic_communicator<>;
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/team.hpp ----
+#ifndef NCCLPP_NO_RUNTIME
 
-#include <algorithm>
+// ---- ncclpp/detail/runtime/comm_factory.hpp ----
+
+/// \file
+/// Lets basic_communicator's constructor and adopt() compile. team.hpp and job.hpp include it.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+shared_state join_by_id(const api_table& api, const unique_id& id, int rank, int size, device on,
+                        const options& settings, call_site where);
+shared_state adopt_handle(const api_table& api, ncclComm_t handle, const options& settings,
+                          call_site where);
+
+template <class Api>
+struct comm_factory<Api> {
+  static shared_state join(const unique_id& id, int rank, int size, device on,
+                           const options& settings, call_site where) {
+    return join_by_id(api_of<Api>, id, rank, size, on, settings, where);
+  }
+  static shared_state adopt(ncclComm_t handle, const options& settings, call_site where) {
+    return adopt_handle(api_of<Api>, handle, settings, where);
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job.hpp ----
+
+/// \file
+/// Communicators whose ranks are separate processes. This header brings in the runtime.
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A process's place in its job.
+struct placement {
+  int rank = 0;        ///< From 0.
+  int size = 1;        ///< The number of ranks.
+  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
+  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
+};
+
+namespace detail {
+
+struct job_plan;
+
+shared_state join_job(const api_table& api, const job_plan& plan, std::optional<device> chosen,
+                      const options& settings, call_site where);
+
+/// `destroy_old` empties the owner of `state`.
+shared_state recover_state(const api_table& api, const shared_state& state,
+                           function_ref<void()> destroy_old, call_site where);
+
+}  // namespace detail
+
+/// Says which rank this process is and how to find the others; `connect` does the rest. A plain
+/// value: it holds no connection, and making one calls neither CUDA nor NCCL.
+class job {
+ public:
+  /// The job that torchrun, Open MPI, Hydra or srun started, or that RANK, WORLD_SIZE, LOCAL_RANK,
+  /// MASTER_ADDR and MASTER_PORT describe. With none of them, a job of one rank.
+  /// Throws a rendezvous_error that names a missing, malformed or contradictory variable.
+  [[nodiscard]] static job from_environment(call_site where = call_site::current());
+
+  /// A job whose rank 0 listens at `address`: "node7:29500", "10.0.0.7:29500" or "[fd00::7]:29500".
+  /// Throws usage_error for a bad argument.
+  [[nodiscard]] static job from_address(const placement& place, std::string_view address,
+                                        call_site where = call_site::current());
+
+  /// A job that meets through a file which every rank can see. Rank 0 writes it during `connect`
+  /// and removes it afterwards; one that a dead job left behind does no harm.
+  /// Throws usage_error for a bad argument.
+  [[nodiscard]] static job from_file(const placement& place, std::string path,
+                                     call_site where = call_site::current());
+
+  /// A job that meets through the program's own bootstrap. Every rank calls this, and it calls
+  /// `broadcast(data, size)` once, to copy rank 0's bytes to the other ranks. It blocks as long as
+  /// that does, and passes on what that throws. Throws usage_error for a bad argument, and
+  /// rendezvous_error if the bytes do not arrive.
+  [[nodiscard]] static job from_broadcast(const placement& place,
+                                          const std::function<void(void*, std::size_t)>& broadcast,
+                                          call_site where = call_site::current());
+
+  /// \cond
+  // No moves, so that a job is never empty.
+  job(const job&) = default;
+  job& operator=(const job&) = default;
+  /// \endcond
+
+  /// This process's rank, from 0.
+  [[nodiscard]] int rank() const noexcept;
+  /// The number of ranks.
+  [[nodiscard]] int size() const noexcept;
+  /// This process's index among the ranks of its host.
+  [[nodiscard]] int local_rank() const noexcept;
+  /// Where the above came from, for a log: "torchrun", "Open MPI", "Hydra", "Slurm", "environment",
+  /// "none", "address", "file" or "broadcast".
+  [[nodiscard]] std::string_view launcher() const noexcept;
+
+ private:
+  friend detail::access;
+
+  explicit job(detail::job_plan plan);
+
+  static detail::job_plan checked(std::string_view launcher, const placement& place,
+                                  std::string_view name, const error_context& context);
+
+  std::shared_ptr<const detail::job_plan> state_;
+};
+
+/// Meets the other ranks of a job and returns this rank's communicator, whose failures name the
+/// rank at fault. Its GPU is that of the local rank, or the only one that is visible.
+///
+/// All ranks make their calls of `connect` in the same order, one at a time. It blocks for
+/// `connect_timeout` at most in the rendezvous, plus a few seconds to tell who is at fault, and
+/// as long again in NCCL's init. Throws rendezvous_error if the ranks do not all arrive or do not
+/// fit together, and otherwise what the constructor of a communicator throws.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> connect(const job& ranks, const options& settings = {},
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(detail::join_job(
+      detail::api_of<Api>, *detail::access::state(ranks), std::nullopt, settings, where));
+}
+
+/// The same, on a GPU of the caller's choice.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> connect(const job& ranks, device gpu,
+                                              const options& settings = {},
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(
+      detail::join_job(detail::api_of<Api>, *detail::access::state(ranks), gpu, settings, where));
+}
+
+/// Ends `comm`, agrees with the other survivors on who is gone, and returns a new communicator of
+/// the survivors in their old order, on the same GPU and with the same options. Its
+/// `previous_ranks()` maps new ranks to those of `comm`. If `comm` has not failed, this fails it.
+///
+/// It needs a majority of the ranks that are not known to have exited; an exact half needs the
+/// lowest of them. Each attempt blocks for `connect_timeout` at most to agree and as long to
+/// connect, and a loss meanwhile starts another.
+///
+/// Throws rendezvous_error if there is no majority or the others have gone on without this rank,
+/// and cuda_error or nccl_error if this rank cannot connect. Throws usage_error, and leaves `comm`
+/// as it is, if that is closed, has no side channel or belongs to a team.
+template <class Api>
+[[nodiscard]] basic_communicator<Api> recover(basic_communicator<Api>&& comm,
+                                              call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(detail::recover_state(
+      detail::api_of<Api>, detail::access::state(comm), [&] { comm = {}; }, where));
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/team.hpp ----
+
+/// \file
+/// Communicators whose ranks are all in this process. This header brings in the runtime.
+
+#include <chrono>
+#include <cstddef>
 #include <exception>
 #include <optional>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -4388,8 +7593,8 @@ void wait_team(const team_states& team, std::optional<milliseconds> limit, call_
 void check_team(const team_states& team, call_site where);
 void abort_team(const team_states& team, call_site where);
 void close_team(const team_states& team, call_site where);
-void dispose_team(const team_states& team, bool unwinding) noexcept;
-void run_team(const team_states& team, function_ref<std::size_t> body, call_site where);
+void destroy_team(const team_states& team, bool unwinding) noexcept;
+void run_team(const team_states& team, function_ref<void(std::size_t)> body, call_site where);
 /// The children, in the order of their colours.
 std::vector<team_states> split_team(const team_states& team, const std::vector<int>& colors,
                                     call_site where);
@@ -4442,7 +7647,7 @@ class basic_team {
     members_.swap(taken.members_);
     return *this;
   }
-  ~basic_team() { detail::dispose_team(states(), std::uncaught_exceptions() > exceptions_); }
+  ~basic_team() { detail::destroy_team(states(), std::uncaught_exceptions() > exceptions_); }
   /// \endcond
 
   /// @{
@@ -4465,7 +7670,7 @@ class basic_team {
 
   /// @{
   /// As for one communicator, on every member.
-  /// Where several have failed, the error is that of the one who failed first.
+  /// Where several have failed, the error is that of the one that knows the cause.
   void wait(call_site where = call_site::current()) const {
     detail::wait_team(states(), std::nullopt, where);
   }
@@ -4477,7 +7682,10 @@ class basic_team {
     for (const value_type& member : members_) member.check(where);
   }
   [[nodiscard]] bool failed() const noexcept {
-    return std::any_of(begin(), end(), [](const value_type& member) { return member.failed(); });
+    for (const value_type& member : members_) {
+      if (member.failed()) return true;
+    }
+    return false;
   }
   void set_timeout(std::chrono::milliseconds timeout,
                    call_site where = call_site::current()) const {
@@ -4541,2279 +7749,106 @@ using team = basic_team<>;
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/placement.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-
-/// A process's place in its job.
-struct placement {
-  int rank = 0;        ///< From 0.
-  int size = 1;        ///< The number of ranks.
-  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
-  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/job.hpp ----
-
-#include <cstddef>
-#include <functional>
-#include <memory>
-#include <string>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-struct job_plan;
-}  // namespace detail
-
-/// Says which rank this process is and how to find the others; `connect` does the rest. A plain
-/// value: it holds no connection, and making one calls neither CUDA nor NCCL.
-class job {
- public:
-  /// The job that torchrun, Open MPI, Hydra or srun started, or that RANK, WORLD_SIZE, LOCAL_RANK,
-  /// MASTER_ADDR and MASTER_PORT describe. With none of them, a job of one rank.
-  /// Throws a rendezvous_error that names a missing, malformed or contradictory variable.
-  [[nodiscard]] static job from_environment(call_site where = call_site::current());
-
-  /// A job whose rank 0 listens at `address`: "node7:29500", "10.0.0.7:29500" or "[fd00::7]:29500".
-  /// Throws usage_error for a bad argument.
-  [[nodiscard]] static job from_address(const placement& place, std::string_view address,
-                                        call_site where = call_site::current());
-
-  /// A job that meets through a file which every rank can see. Rank 0 writes it during `connect`
-  /// and removes it afterwards; one that a dead job left behind does no harm.
-  /// Throws usage_error for a bad argument.
-  [[nodiscard]] static job from_file(const placement& place, std::string path,
-                                     call_site where = call_site::current());
-
-  /// A job that meets through the program's own bootstrap. Every rank calls this, and it calls
-  /// `broadcast(data, size)` once, to copy rank 0's bytes to the other ranks. It blocks as long as
-  /// that does, and passes on what that throws. Throws usage_error for a bad argument, and
-  /// rendezvous_error if the bytes do not arrive.
-  [[nodiscard]] static job from_broadcast(const placement& place,
-                                          const std::function<void(void*, std::size_t)>& broadcast,
-                                          call_site where = call_site::current());
-
-  /// \cond
-  // No moves, so that a job is never empty.
-  job(const job&) = default;
-  job& operator=(const job&) = default;
-  /// \endcond
-
-  /// This process's rank, from 0.
-  [[nodiscard]] int rank() const noexcept;
-  /// The number of ranks.
-  [[nodiscard]] int size() const noexcept;
-  /// This process's index among the ranks of its host.
-  [[nodiscard]] int local_rank() const noexcept;
-  /// Where the above came from, for a log: "torchrun", "Open MPI", "Hydra", "Slurm", "environment",
-  /// "none", "address", "file" or "broadcast".
-  [[nodiscard]] std::string_view launcher() const noexcept;
-
- private:
-  friend detail::access;
-
-  explicit job(detail::job_plan plan);
-
-  static detail::job_plan checked(std::string_view launcher, const placement& place,
-                                  std::string_view name, const error_context& context);
-
-  std::shared_ptr<const detail::job_plan> state_;
-};
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/connect.hpp ----
-
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-shared_state join_job(const api_table& api, const job_plan& plan, std::optional<device> chosen,
-                      const options& settings, call_site where);
-
-}  // namespace detail
-
-/// Meets the other ranks of a job and returns this rank's communicator, whose failures name the
-/// rank at fault. Its GPU is that of the local rank, or the only one that is visible.
-///
-/// All ranks make their calls of `connect` in the same order, one at a time. It blocks for
-/// `connect_timeout` at most in the rendezvous, plus a few seconds to tell who is at fault, and
-/// as long again in NCCL's init. Throws rendezvous_error if the ranks do not all arrive or do not
-/// fit together, and otherwise what the constructor of a communicator throws.
-template <class Api = linked_api>
-[[nodiscard]] basic_communicator<Api> connect(const job& ranks, const options& settings = {},
-                                              call_site where = call_site::current()) {
-  return detail::access::construct<basic_communicator<Api>>(detail::join_job(
-      detail::api_of<Api>, *detail::access::state(ranks), std::nullopt, settings, where));
-}
-
-/// The same, on a GPU of the caller's choice.
-template <class Api = linked_api>
-[[nodiscard]] basic_communicator<Api> connect(const job& ranks, device gpu,
-                                              const options& settings = {},
-                                              call_site where = call_site::current()) {
-  return detail::access::construct<basic_communicator<Api>>(
-      detail::join_job(detail::api_of<Api>, *detail::access::state(ranks), gpu, settings, where));
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/recover.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// `let_go` empties the owner of `state`.
-shared_state recover_state(const api_table& api, const shared_state& state, function_ref<> let_go,
-                           call_site where);
-
-}  // namespace detail
-
-/// Ends `comm`, agrees with the other survivors on who is gone, and returns a new communicator of
-/// the survivors in their old order, on the same GPU and with the same options. Its
-/// `previous_ranks()` maps new ranks to those of `comm`. If `comm` has not failed, this fails it.
-///
-/// It needs a majority of the ranks that are not known to have exited; an exact half needs the
-/// lowest of them. Each attempt blocks for `connect_timeout` at most to agree and as long to
-/// connect, and a loss meanwhile starts another.
-///
-/// Throws rendezvous_error if there is no majority or the others have gone on without this rank,
-/// and cuda_error or nccl_error if this rank cannot connect. Throws usage_error, and leaves `comm`
-/// as it is, if that is closed, has no side channel or belongs to a team.
-template <class Api>
-[[nodiscard]] basic_communicator<Api> recover(basic_communicator<Api>&& comm,
-                                              call_site where = call_site::current()) {
-  return detail::access::construct<basic_communicator<Api>>(detail::recover_state(
-      detail::api_of<Api>, detail::access::state(comm), [&] { comm = {}; }, where));
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/ncclpp.hpp ----
-
-/// \file
-/// All of ncclpp that needs only CUDA and NCCL. The opt-in headers are fmt.hpp, health.hpp, mpi.hpp
-/// and nvtx.hpp.
-
 #if NCCLPP_DEFINITIONS
 
-// ---- ncclpp/core/loaded_api.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE nccl_library::nccl_library() : nccl_table{} {
-  void* const library = open();
-  if (!error.empty()) return;
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
-  NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_X(ncclGetErrorString, void)
-  NCCLPP_X(ncclGetLastError, void)
-#undef NCCLPP_X
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
-  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-#undef NCCLPP_X
-  Dl_info info{};
-  if (dladdr(reinterpret_cast<void*>(ncclGetVersion), &info) != 0) path = info.dli_fname;
-}
-
-NCCLPP_INLINE void* nccl_library::open() {
-  const char* const chosen = std::getenv("NCCLPP_NCCL_LIBRARY");
-  const bool named = chosen != nullptr && *chosen != '\0';
-  // Two copies of NCCL in one process cannot share handles or groups.
-  if (!named && dlsym(RTLD_DEFAULT, "ncclGetVersion") != nullptr) return RTLD_DEFAULT;
-  void* const library = dlopen(named ? chosen : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    error = text("NCCL 2.19 or later is needed, and none could be loaded (", dlerror(),
-                 "). Install it, add its folder to LD_LIBRARY_PATH, or set NCCLPP_NCCL_LIBRARY "
-                 "to the file");
-  }
-  return library;
-}
-
-NCCLPP_INLINE const nccl_library& loaded_nccl() {
-  static const auto* const library = new nccl_library;
-  return *library;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/text.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// "250 ms", "1.5 s", "10 min". Built from integers, so the locale has no say.
-inline void append_span(std::string& out, std::chrono::milliseconds span) {
-  const std::int64_t ms = span.count();
-  if (ms < 1000) {
-    out += std::to_string(ms) + " ms";
-    return;
-  }
-  const bool minutes = ms >= 120'000;
-  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
-  out += std::to_string(tenths / 10);
-  if (tenths % 10 != 0) out += '.' + std::to_string(tenths % 10);
-  out += minutes ? " min" : " s";
-}
-
-NCCLPP_INLINE void piece::append_to(std::string& out) const {
-  switch (kind_) {
-    case kind::words:
-      out += words_;
-      break;
-    case kind::letter:
-      out += static_cast<char>(number_);
-      break;
-    case kind::integer:
-      out += std::to_string(number_);
-      break;
-    case kind::natural:
-      out += std::to_string(static_cast<std::uint64_t>(number_));
-      break;
-    case kind::site:
-      out += words_.substr(words_.rfind('/') + 1);
-      out += ':';
-      out += std::to_string(number_);
-      break;
-    case kind::span:
-      append_span(out, std::chrono::milliseconds{number_});
-      break;
-  }
-}
-
-NCCLPP_COLD NCCLPP_INLINE std::string join(std::initializer_list<piece> pieces) {
-  std::string out;
-  for (const piece& each : pieces) each.append_to(out);
-  return out;
-}
-
-NCCLPP_INLINE std::string_view trimmed(std::string_view raw) noexcept {
-  constexpr std::string_view space = " \t\r\n";
-  const auto first = raw.find_first_not_of(space);
-  if (first == std::string_view::npos) return {};
-  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/log.ipp ----
-
-#include <cstdio>
-#include <mutex>
-#include <string>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-struct log_sink {
-  std::mutex mutex;
-  log_handler handler;
-};
-
-NCCLPP_SHARED inline log_sink& shared_log_sink() {
-  static auto* const sink = new log_sink;  // never destroyed: statics log as they end
-  return *sink;
-}
-
-NCCLPP_INLINE void log(std::string_view message) noexcept {
-  try {
-    log_sink& sink = shared_log_sink();
-    std::unique_lock lock{sink.mutex};
-    const log_handler handler = sink.handler;
-    lock.unlock();
-    if (handler) return handler(message);
-    // One write, so that the lines of several ranks do not mix.
-    const std::string line = "ncclpp: " + std::string{message} + '\n';
-    (void)std::fwrite(line.data(), 1, line.size(), stderr);
-  } catch (...) {
-    // There is nowhere left to report to.
-  }
-}
-
-}  // namespace detail
-
-NCCLPP_INLINE log_handler set_log_handler(log_handler handler) {
-  detail::log_sink& sink = detail::shared_log_sink();
-  const std::lock_guard lock{sink.mutex};
-  return std::exchange(sink.handler, std::move(handler));
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/version.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_COLD NCCLPP_INLINE void require_nccl(int needed, int found, std::string_view feature,
-                                            const error_context& context) {
-  if (found >= needed) return;
-  refuse<unsupported_error>(context, feature, " needs NCCL ", nccl_version_text(needed),
-                            " or later, and found ", nccl_version_text(found));
-}
-
-NCCLPP_INLINE int open_nccl(const nccl_table& nccl, const error_context& context) {
-  if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
-  int version = 0;
-  NCCLPP_CALL(nccl, context, ncclGetVersion, &version);
-  require_nccl(since::supported, version, "ncclpp", context);
-  return version;
-}
-
-NCCLPP_COLD NCCLPP_INLINE std::string versions_in_use(const api_table& api, int nccl_version) {
-  int runtime = 0;
-  int driver = 0;
-  succeeded(api, api.cudaRuntimeGetVersion(&runtime));
-  succeeded(api, api.cudaDriverGetVersion(&driver));
-  return text("In use: NCCL ", nccl_version_text(nccl_version), " (built with ",
-              nccl_version_text(NCCL_VERSION_CODE), "), CUDA runtime ", cuda_version_text(runtime),
-              ", a driver for CUDA ", cuda_version_text(driver),
-              ". Run ncclpp-doctor to check this node.");
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/check.ipp ----
-
-#include <cstring>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_COLD NCCLPP_INLINE std::string heading(const error_context& context) {
-  std::string out = context.operation;
-  if (context.where.line != 0) out += text(" at ", context.where);
-  if (context.rank >= 0) out += text(" on rank ", context.rank);
-  return out + ": ";
-}
-
-NCCLPP_COLD NCCLPP_INLINE std::string headed(const error_context& context,
-                                             std::initializer_list<piece> pieces) {
-  return heading(context) + join(pieces);
-}
-
-NCCLPP_INLINE std::string cuda_version_text(int code) {
-  return text(code / 1000, '.', code % 1000 / 10);
-}
-
-NCCLPP_INLINE std::string nccl_version_text(int code) {
-  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
-}
-
-/// What to do about the errors that a wrong installation gives.
-NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
-  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
-  if (code == cudaErrorNoDevice) {
-    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
-           "started with GPUs";
-  }
-  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
-    int driver = 0;
-    int runtime = CUDART_VERSION;
-    (void)cuda.cudaDriverGetVersion(&driver);
-    if (driver == 0) {
-      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
-    }
-    (void)cuda.cudaRuntimeGetVersion(&runtime);
-    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
-                " and this program uses CUDA ", cuda_version_text(runtime),
-                ". Update the driver, or build with an older toolkit");
-  }
-  if (code == cudaErrorSystemDriverMismatch) {
-    return ". The driver's kernel module and libraries differ: reboot after a driver update";
-  }
-  return {};
-}
-
-NCCLPP_COLD NCCLPP_INLINE fault cuda_fault(const cuda_table& cuda, cudaError_t code,
-                                           std::string_view call, const error_context& context) {
-  fault made{fault_kind::cuda, heading(context), context};
-  made.code = code;
-  made.message += text(call, " failed");
-  if (context.device >= 0) made.message += text(" on GPU ", context.device);
-  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
-                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
-  (void)cuda.cudaGetLastError();
-  return made;
-}
-
-NCCLPP_COLD NCCLPP_INLINE fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
-                                           std::string_view call, const error_context& context) {
-  fault made{fault_kind::nccl, heading(context), context};
-  made.code = code;
-  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
-  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
-    made.detail = trimmed({warning, strnlen(warning, 1023)});
-  }
-  made.message +=
-      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
-  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", made.detail);
-  return made;
-}
-
-NCCLPP_COLD NCCLPP_INLINE void throw_error(const cuda_table& cuda, cudaError_t code,
-                                           const char* call, const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, call, context));
-}
-
-NCCLPP_COLD NCCLPP_INLINE void throw_error(const nccl_table& nccl, ncclResult_t code,
-                                           const char* call, const error_context& context) {
-  throw_fault(nccl_fault(nccl, code, call, context));
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/fault.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_COLD NCCLPP_INLINE void throw_fault(const fault& f) {
-  const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
-  switch (f.kind) {
-    case fault_kind::timeout:
-      throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost:
-      throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch:
-      throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted:
-      throw aborted_error(f.message, f.context, f.suspects);
-    case fault_kind::transport:
-      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
-    case fault_kind::nccl:
-      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
-    case fault_kind::cuda:
-      break;
-  }
-  const auto code = static_cast<cudaError_t>(f.code);
-  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
-  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
-  throw cuda_error(f.message, f.context, code);
-}
-
-NCCLPP_COLD NCCLPP_INLINE fault fault_of(const std::exception& caught,
-                                         const error_context& context) {
-  fault made{fault_kind::aborted, caught.what(), context};
-  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
-    made.kind = fault_kind::cuda;
-    made.code = cuda->code();
-    // A group or a graph can span GPUs.
-    made.context.device = cuda->device().value_or(context.device);
-  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
-    made.kind = fault_kind::nccl;
-    made.code = nccl->code();
-    made.detail = nccl->detail();
-  }
-  return made;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/threads.hpp ----
-
-/// \file
-/// ncclpp's background threads, and how they wait for each other and for exit().
-
-#include <pthread.h>
-
-#include <atomic>
-#include <condition_variable>
-#include <csignal>
-#include <functional>
-#include <mutex>
-#include <system_error>
-#include <thread>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The thread that is running exit(), once ncclpp knows of it.
-NCCLPP_SHARED inline std::atomic<std::thread::id> exiting_thread{std::thread::id{}};
-
-/// Called before throwing because exit() has closed a communicator. On any other thread the
-/// exception may have no handler, and turn a clean exit into a crash, so it lets the exit go first.
-NCCLPP_COLD inline void yield_to_exit() noexcept {
-  const std::thread::id exiting = exiting_thread;
-  if (exiting == std::thread::id{} || exiting == std::this_thread::get_id()) return;
-  std::this_thread::sleep_for(std::chrono::seconds{5});
-}
-
-/// Something that happens once, and that threads can wait for.
-class latch {
- public:
-  void open() noexcept {
-    const std::lock_guard lock{mutex_};
-    open_ = true;
-    opened_.notify_all();
-  }
-
-  [[nodiscard]] bool is_open() const noexcept { return open_; }
-
-  void wait() const {
-    std::unique_lock lock{mutex_};
-    opened_.wait(lock, [this] { return is_open(); });
-  }
-
-  /// Returns whether it opened in time.
-  NCCLPP_COLD bool wait_for(milliseconds limit) const {
-    std::unique_lock lock{mutex_};
-    return opened_.wait_until(lock, after(clock::now(), limit), [this] { return is_open(); });
-  }
-
- private:
-  mutable std::mutex mutex_;
-  mutable std::condition_variable opened_;
-  std::atomic<bool> open_{false};
-};
-
-/// Runs `task` on a thread that nobody joins, so that it can be abandoned inside a driver that
-/// never returns. The thread takes none of the program's signals. Returns false if the system has
-/// no thread to give. `name` has at most 15 characters.
-[[nodiscard]] inline bool start_thread(const char* name, std::function<void()> task) noexcept {
-  sigset_t blocked;
-  sigset_t previous;
-  sigfillset(&blocked);
-  // Crash handlers must still see a crash.
-  for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, own);
-  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
-  bool started = true;
-  try {
-    std::thread([name, task = std::move(task)] {
-      pthread_setname_np(pthread_self(), name);
-      task();
-    }).detach();
-  } catch (const std::exception&) {
-    started = false;
-  }
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-  return started;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/failure_registry.hpp ----
-
-/// \file
-/// An aborted collective leaves garbage behind a stream that reports success. This is how streams
-/// and buffers, which know nothing of communicators, learn that they carry such work.
-
-#include <algorithm>
-#include <atomic>
-#include <cstdint>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How long a failure handler may take.
-inline constexpr milliseconds handler_limit{2000};
-
-/// The failure of one communicator.
-struct failure {
-  fault cause;
-  bool cancelled = false;             ///< Its owner was unwound; the program has its exception.
-  bool second_hand = false;           ///< It says nothing of this communicator's ranks.
-  latch handled;                      ///< The failure handler has returned, or had its time.
-  std::atomic<bool> thrown{false};    ///< The program has been told.
-  std::atomic<bool> orphaned{false};  ///< The communicator is gone.
-
-  [[noreturn]] NCCLPP_COLD void raise() {
-    // A handler that ends the process must not race with the program's own `catch`.
-    if (!thread_scopes.in_failure_handler) {
-      handled.wait_for(handler_limit + milliseconds{500});
-      yield_to_exit();
-      thrown = true;
-    }
-    throw_fault(cause);
-  }
-};
-
-/// Which streams and memory carry failed work. A failure is forgotten once it has been thrown and
-/// its communicator is gone, so that streams can be used again after a recovery.
-class failure_registry {
- public:
-  /// Work put on `stream` at or after `since` may have read garbage.
-  struct spoiled_stream {
-    stream_id stream;
-    clock::time_point since;
-  };
-
-  void add(std::shared_ptr<failure> what, std::vector<spoiled_stream> streams,
-           std::vector<byte_range> outputs) {
-    if (streams.empty() && outputs.empty()) return;
-    const std::lock_guard lock{mutex_};
-    const auto orphaned = [](const entry& e) { return e.what->orphaned.load(); };
-    if (std::count_if(entries_.begin(), entries_.end(), orphaned) >= orphan_limit) {
-      entries_.erase(std::find_if(entries_.begin(), entries_.end(), orphaned));
-    }
-    entries_.push_back({std::move(what), std::move(streams), std::move(outputs)});
-    any_ = true;
-  }
-
-  /// Spans a wait for the GPU. A failure that another thread is done with meanwhile is still found
-  /// by this one, when it wakes.
-  class wait_scope {
-   public:
-    explicit wait_scope(failure_registry& registry) : registry_(registry) {
-      if (registry.any()) registry.first([](const entry&) { return false; });
-      ++registry.waiters_;
-      outer_ = thread_scopes.waiting_since;
-      thread_scopes.waiting_since = (std::min)(outer_, registry.forgotten_.load());
-    }
-    wait_scope(const wait_scope&) = delete;
-    wait_scope& operator=(const wait_scope&) = delete;
-    ~wait_scope() {
-      thread_scopes.waiting_since = outer_;
-      --registry_.waiters_;
-    }
-
-   private:
-    failure_registry& registry_;
-    std::uint64_t outer_;
-  };
-
-  /// The call path pays only for this.
-  [[nodiscard]] bool any() const noexcept { return any_.load(std::memory_order_acquire); }
-
-  /// The first failure that can have affected what `stream` held at the time `as_of`.
-  std::shared_ptr<failure> find(stream_id stream,
-                                clock::time_point as_of = (clock::time_point::max)()) {
-    if (!any()) return nullptr;
-    return first([&](entry& e) { return reaches(e, stream, as_of); });
-  }
-
-  /// The same question, of one failure.
-  bool spoils(const failure& what, stream_id stream, clock::time_point as_of) {
-    return first([&](entry& e) { return e.what.get() == &what && reaches(e, stream, as_of); }) !=
-           nullptr;
-  }
-
-  /// The first failure that was to write some of this memory.
-  std::shared_ptr<failure> find(byte_range memory) {
-    if (!any()) return nullptr;
-    return first([&](entry& e) {
-      return std::any_of(e.outputs.begin(), e.outputs.end(),
-                         [&](byte_range output) { return output.overlaps(memory); });
-    });
-  }
-
-  template <class... Where>
-  void throw_if_failed(Where... where) {
-    if (const auto found = find(where...)) found->raise();
-  }
-
-  /// `waiter` now waits for what `source` held at the time `as_of`.
-  void note_dependency(stream_id waiter, stream_id source, clock::time_point as_of) {
-    if (waiter == unknown_stream || source == unknown_stream) return;
-    const std::lock_guard lock{mutex_};
-    clock::time_point& newest = dependencies_[{source, waiter}];
-    newest = (std::max)(newest, as_of);
-    if (dependencies_.size() > dependency_limit) forget_old_dependencies();
-  }
-
-  void forget(stream_id destroyed) noexcept {
-    if (!any()) return;
-    first([&](entry& e) {
-      spread(e);
-      erase_if(e.streams, [&](const spoiled_stream& s) { return s.stream == destroyed; });
-      return false;
-    });
-  }
-
-  void forget(byte_range freed) noexcept {
-    if (!any()) return;
-    first([&](entry& e) {
-      cut_out(e.outputs, freed);
-      return false;
-    });
-  }
-
- private:
-  struct entry {
-    std::shared_ptr<failure> what;
-    std::vector<spoiled_stream> streams;
-    std::vector<byte_range> outputs;
-    std::uint64_t forgotten_as = 0;  // counts from 1
-  };
-
-  // Nothing tells us when a program destroys a stream or buffer of its own. So old pairs age out,
-  // and so do failures that nobody asked about before their communicator went.
-  static constexpr std::ptrdiff_t orphan_limit = 16;
-  static constexpr std::size_t dependency_limit = 4096;
-
-  template <class T, class Predicate>
-  static void erase_if(std::vector<T>& items, Predicate unwanted) {
-    items.erase(std::remove_if(items.begin(), items.end(), unwanted), items.end());
-  }
-
-  template <class Predicate>
-  std::shared_ptr<failure> first(Predicate matches) {
-    const std::lock_guard lock{mutex_};
-    for (entry& e : entries_) {
-      const bool over = e.what->thrown || (e.streams.empty() && e.outputs.empty());
-      if (e.forgotten_as == 0 && e.what->orphaned && over) e.forgotten_as = ++forgotten_;
-    }
-    if (waiters_ == 0) erase_if(entries_, [](const entry& e) { return e.forgotten_as != 0; });
-    any_ = !entries_.empty();
-    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](entry& e) {
-      return (e.forgotten_as == 0 || e.forgotten_as > thread_scopes.waiting_since) && matches(e);
-    });
-    return found != entries_.end() ? found->what : nullptr;
-  }
-
-  /// Neighbouring buffers can share a range, and the others are still spoiled.
-  static void cut_out(std::vector<byte_range>& ranges, byte_range hole) {
-    for (std::size_t i = 0, count = ranges.size(); i < count; ++i) {
-      if (!ranges[i].overlaps(hole)) continue;
-      byte_range above = ranges[i];
-      above.begin = hole.end;
-      ranges[i].end = hole.begin;
-      if (above.begin < above.end) ranges.push_back(above);
-    }
-    erase_if(ranges, [](byte_range range) { return range.begin >= range.end; });
-  }
-
-  bool reaches(entry& e, stream_id stream, clock::time_point as_of) const {
-    spread(e);
-    return std::any_of(e.streams.begin(), e.streams.end(), [&](const spoiled_stream& s) {
-      return s.stream == stream && s.since <= as_of;
-    });
-  }
-
-  /// Adds the streams that wait, directly or not, for spoiled work.
-  void spread(entry& e) const {
-    for (std::size_t i = 0; i < e.streams.size(); ++i) {
-      const spoiled_stream source = e.streams[i];
-      for (auto edge = dependencies_.lower_bound({source.stream, 0});
-           edge != dependencies_.end() && edge->first.first == source.stream; ++edge) {
-        const stream_id waiter = edge->first.second;
-        const bool known = std::any_of(e.streams.begin(), e.streams.end(), [&](const auto& s) {
-          return s.stream == waiter && s.since <= source.since;
-        });
-        if (!known && edge->second >= source.since) e.streams.push_back({waiter, source.since});
-      }
-    }
-  }
-
-  void forget_old_dependencies() {
-    std::vector<clock::time_point> times;
-    for (const auto& edge : dependencies_) times.push_back(edge.second);
-    const auto middle = times.begin() + static_cast<std::ptrdiff_t>(times.size() / 2);
-    std::nth_element(times.begin(), middle, times.end());
-    for (auto edge = dependencies_.begin(); edge != dependencies_.end();) {
-      edge = edge->second < *middle ? dependencies_.erase(edge) : std::next(edge);
-    }
-  }
-
-  std::mutex mutex_;
-  std::atomic<bool> any_{false};
-  std::atomic<int> waiters_{0};
-  std::atomic<std::uint64_t> forgotten_{0};
-  std::vector<entry> entries_;
-  std::map<std::pair<stream_id, stream_id>, clock::time_point> dependencies_;  // source, waiter
-};
-
-NCCLPP_SHARED inline failure_registry& failures() {
-  static auto* const registry =
-      new failure_registry;  // never destroyed: statics use it as they end
-  return *registry;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/copy.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The GPU whose default stream is meant, and on which to make the call.
-inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
-  if (stream.device >= 0) return stream.device;
-  return first >= 0 ? first : second;
-}
-
-NCCLPP_INLINE void copy_memory(const memory_view& in, const memory_view& out,
-                               const stream_info& stream, const error_context& context) {
-  check_not_moved(in.location, "the input", context);
-  check_not_moved(out.location, "the output", context);
-  check_compatible(in, out, context);
-  if (in.size != out.size) {
-    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
-  }
-  if (in.size == 0 || in.data == out.data) return;
-  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
-  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
-
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
-  const bool captured = is_capturing(cuda, stream.handle, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // Pool memory needs the peer form, which cannot be captured.
-  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
-    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
-                in.bytes(), stream.handle);
-  } else {
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-  }
-  // Afterwards, because a copy to pageable memory has waited for the stream.
-  if (captured || !failures().any()) return;
-  failures().throw_if_failed(stream.identify());
-  failures().throw_if_failed(in.range());
-}
-
-NCCLPP_INLINE void zero_memory(const memory_view& out, const stream_info& stream,
-                               const error_context& context) {
-  check_not_moved(out.location, "the buffer", context);
-  check_compatible(out, out, context);
-  if (out.size == 0) return;
-  const device_scope scope{stream.cuda(), device_for(stream, out.location), context};
-  NCCLPP_CALL(stream.cuda(), context, cudaMemsetAsync, out.data, 0, out.bytes(), stream.handle);
-}
-
-NCCLPP_INLINE void read_back(const memory_view& in, void* host, const stream_info& stream,
-                             const error_context& context) {
-  check_not_moved(in.location, "the buffer", context);
-  const cuda_table& cuda = stream.cuda();
-  const device_scope scope{cuda, device_for(stream, in.location), context};
-  check_waitable(stream, context);
-  const failure_registry::wait_scope waiting{failures()};
-  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
-  synchronize(stream, context);
-  if (in.size != 0) {
-    const relaxed_capture relaxed{cuda};
-    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
-                stream.handle);
-    synchronize(stream, context);
-  }
-  failures().throw_if_failed(in.range());
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/driver_contexts.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// What every watched call asks of its stream. The driver's handles and codes are the runtime's.
-struct stream_calls {
-  cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
-  cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
-};
-
-/// The driver's view of which context a thread has, reached through the runtime so that nothing
-/// links to libcuda. A thread that never chose a GPU is on GPU 0 by the runtime's account, and
-/// putting it back with cudaSetDevice(0) would cost that GPU a context of hundreds of megabytes.
-class driver_contexts {
- public:
-  static const driver_contexts& get() noexcept {
-    static const driver_contexts functions;
-    return functions;
-  }
-
-  /// The calling thread's context. Null if it has none, or the driver cannot be asked.
-  [[nodiscard]] void* current() const noexcept {
-    void* context = nullptr;
-    return complete_ && get_current_(&context) == 0 ? context : nullptr;
-  }
-
-  /// cuCtxGetCurrent, which is there if current() has ever given a context.
-  [[nodiscard]] auto context_getter() const noexcept { return get_current_; }
-
-  /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
-  [[nodiscard]] const stream_calls* direct_calls() const noexcept {
-    return direct_ ? &calls_ : nullptr;
-  }
-
-  [[nodiscard]] bool thread_is_unbound() const noexcept {
-    void* context = nullptr;
-    return complete_ && get_current_(&context) == 0 && context == nullptr;
-  }
-
-  /// Makes a GPU current without the runtime remembering it as the thread's choice.
-  [[nodiscard]] bool bind(int index) const noexcept {
-    int handle = 0;
-    void* context = nullptr;
-    // The runtime's own reference keeps the context alive after ours is released.
-    if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
-    if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
-    const bool bound = set_current_(context) == 0;
-    release_(handle);
-    return bound;
-  }
-
-  /// The first GPU on which the process has a context, or -1.
-  [[nodiscard]] int first_in_use() const noexcept {
-    int handle = 0;
-    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
-      unsigned flags = 0;
-      int active = 0;
-      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
-    }
-    return -1;
-  }
-
-  void unbind() const noexcept { set_current_(nullptr); }
-
- private:
-  driver_contexts() noexcept
-      : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
-                  find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
-                  find("cuDevicePrimaryCtxRelease", release_) &&
-                  find("cuDevicePrimaryCtxGetState", get_state_)),
-        direct_(find("cuStreamIsCapturing", calls_.is_capturing) &&
-                find("cuEventRecord", calls_.record_event)) {}
-
-  template <class Function>
-  static bool find(const char* name, Function*& function) noexcept {
-    void* address = nullptr;
-#if CUDART_VERSION >= 13000
-    const cudaError_t code =
-        cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
-#else
-    const cudaError_t code = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
-#endif
-    function = reinterpret_cast<Function*>(address);
-    return succeeded(cuda_of<linked_api>, code) && address != nullptr;
-  }
-
-  int (*get_current_)(void**) = nullptr;
-  int (*set_current_)(void*) = nullptr;
-  int (*device_get_)(int*, int) = nullptr;
-  int (*retain_)(void**, int) = nullptr;
-  int (*release_)(int) = nullptr;
-  int (*get_state_)(int, unsigned*, int*) = nullptr;
-  stream_calls calls_;
-  bool complete_;
-  bool direct_;
-};
-
-/// For asking which GPU a pointer or stream belongs to. The question needs a context, and any will
-/// do, so a thread that has none borrows one instead of making one on GPU 0.
-class any_context {
- public:
-  any_context() noexcept {
-    const driver_contexts& driver = driver_contexts::get();
-    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
-    borrowed_ = lender > 0 && driver.bind(lender);
-  }
-  any_context(const any_context&) = delete;
-  any_context& operator=(const any_context&) = delete;
-  ~any_context() {
-    if (borrowed_) driver_contexts::get().unbind();
-  }
-
- private:
-  bool borrowed_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/memory_view.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE int locate(const void* data, std::size_t count, std::size_t element_size,
-                         std::size_t alignment, const error_context& context) {
-  if (checked_bytes(count, element_size, context) == 0) return anywhere;
-  if (data == nullptr) refuse<pointer_error>(context, "null pointer to ", count, " elements");
-  if (reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
-    refuse<pointer_error>(context, "the pointer is not aligned to ", alignment, " bytes");
-  }
-  const any_context query;
-  cudaPointerAttributes found{};
-  NCCLPP_CALL(cuda_of<linked_api>, context, cudaPointerGetAttributes, &found, data);
-  if (found.type == cudaMemoryTypeUnregistered) {
-    refuse<pointer_error>(context,
-                          "the pointer is to pageable host memory, or to memory that was freed, "
-                          "and a GPU needs device, pinned or managed memory");
-  }
-  return found.type == cudaMemoryTypeDevice ? found.device : anywhere;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/stream_ref.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE owned_stream::~owned_stream() {
-  if (handle == nullptr || released || in_forked_child()) return;
-  failures().forget(id);
-  release_on(cuda, device, [this] { return cuda.cudaStreamDestroy(handle); });
-}
-
-NCCLPP_INLINE stream_id stream_info::identify() const noexcept {
-  stream_id found = id;
-  if (found != unknown_stream) return found;
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (!succeeded(cuda(), cuda().cudaStreamIsCapturing(handle, &status))) return found;
-  if (status != cudaStreamCaptureStatusNone) return found;
-  return succeeded(cuda(), cuda().cudaStreamGetId(handle, &found)) ? found : unknown_stream;
-}
-
-NCCLPP_INLINE void check_waitable(const stream_info& stream, const error_context& context) {
-  refuse_inside_group(context);
-  if (!is_capturing(stream.cuda(), stream.handle, context)) return;
-  refuse(context, "this waits, and the stream is being captured, so its work does not run yet");
-}
-
-NCCLPP_INLINE stream_info inspect(cudaStream_t handle) noexcept {
-  stream_info found;
-  if (handle != nullptr) found.handle = handle;
-  if (found.is_implicit()) return found;
-  const any_context query;
-  const cuda_table& cuda = found.cuda();
-  found.id = found.identify();
-  if (found.id == unknown_stream) return found;
-  static const bool tells_device = [&] {
-    int runtime = 0;
-    return succeeded(cuda, cuda.cudaRuntimeGetVersion(&runtime)) && runtime >= 12080 &&
-           &weak_cudaStreamGetDevice != nullptr;
-  }();
-  if (tells_device && !succeeded(cuda, weak_cudaStreamGetDevice(handle, &found.device))) {
-    found.device = -1;
-  }
-  return found;
-}
-
-NCCLPP_INLINE void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
-                               const error_context& context) {
-  if (failures().any()) {
-    succeeded(stream.cuda(), code);
-    failures().throw_if_failed(stream.identify());
-  }
-  check(stream.cuda(), code, call, context);
-}
-
-NCCLPP_INLINE void synchronize(const stream_info& stream, const error_context& context) {
-  const failure_registry::wait_scope waiting{failures()};
-  if (failures().any()) failures().throw_if_failed(stream.identify());
-  const relaxed_capture relaxed{stream.cuda()};
-  finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
-              context);
-}
-
-}  // namespace detail
-
-NCCLPP_INLINE void stream_ref::synchronize(call_site where) const {
-  const error_context context{"synchronize", where, -1, state_.device};
-  const detail::device_scope scope{state_.cuda(), state_.device, context};
-  detail::check_waitable(state_, context);
-  detail::synchronize(state_, context);
-}
-
-NCCLPP_INLINE bool stream_ref::done(call_site where) const {
-  const error_context context{"done", where, -1, state_.device};
-  const detail::device_scope scope{state_.cuda(), state_.device, context};
-  detail::check_waitable(state_, context);
-  const detail::relaxed_capture relaxed{state_.cuda()};
-  const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
-  detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
-                      context);
-  return code == cudaSuccess;
-}
-
-NCCLPP_INLINE void stream_ref::wait_for(stream_ref other, call_site where) const {
-  const error_context context{"wait_for", where, -1, state_.device};
-  const detail::stream_info& source = other.state_;
-  const detail::cuda_table& cuda = state_.cuda();
-  const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
-                                   context};
-  cudaEvent_t event = nullptr;
-  NCCLPP_CALL(cuda, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-  const detail::at_scope_exit destroy{
-      [&] { detail::succeeded(cuda, cuda.cudaEventDestroy(event)); }};
-  NCCLPP_CALL(cuda, context, cudaEventRecord, event, source.handle);
-  const bool captured = detail::is_capturing(cuda, source.handle, context);
-  follow(event, captured ? detail::unknown_stream : source.identify(), detail::clock::now(),
-         context);
-}
-
-NCCLPP_INLINE int stream_ref::priority(call_site where) const {
-  const error_context context{"priority", where, -1, state_.device};
-  const detail::device_scope scope{state_.cuda(), state_.device, context};
-  int found = 0;
-  NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
-  return found;
-}
-
-NCCLPP_INLINE void stream_ref::follow(cudaEvent_t event, detail::stream_id source,
-                                      detail::clock::time_point as_of,
-                                      const error_context& context) const {
-  NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, event, 0U);
-  if (source == detail::unknown_stream) return;
-  detail::failures().note_dependency(state_.identify(), source, as_of);
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/release_list.hpp ----
-
-#include <functional>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Releases that have been put off. They run, in order, when this is destroyed.
-class release_list {
- public:
-  release_list() = default;
-  release_list(const release_list&) = delete;
-  release_list& operator=(const release_list&) = delete;
-  ~release_list() {
-    for (const auto& release : releases_) release();
-  }
-
-  void add(std::function<void()> release) { releases_.push_back(std::move(release)); }
-
- private:
-  std::vector<std::function<void()>> releases_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/open_scopes.ipp ----
-
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE void bequeath(std::function<void()> release) {
-  release_list* const heir =
-      thread_scopes.group != nullptr ? thread_scopes.group : thread_scopes.capture;
-  heir->add([later = std::move(release)] { release_when_unused(later); });
-}
-
-NCCLPP_INLINE void drop_when_unused(std::shared_ptr<const void> state) noexcept {
-  if (state == nullptr) return;
-  if (in_forked_child()) {
-    alignas(std::shared_ptr<const void>) unsigned char grave[sizeof(state)];
-    new (grave) std::shared_ptr<const void>(std::move(state));
-    return;
-  }
-  release_when_unused([last = std::move(state)] {});
-}
-
-NCCLPP_INLINE void refuse_inside_group(const error_context& context) {
-  if (thread_scopes.group == nullptr) return;
-  refuse(context,
-         "this waits, and cannot be called inside a group, whose calls start only when it ends");
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/timeout.ipp ----
-
-#include <cstdlib>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE std::optional<milliseconds> parse_duration(std::string_view raw) {
-  raw = trimmed(raw);
-  double value = 0;
-  double scale = 1;
-  bool fraction = false;
-  for (; !raw.empty(); raw.remove_prefix(1)) {
-    if (raw.front() == '.' && !fraction) {
-      fraction = true;
-    } else if (raw.front() >= '0' && raw.front() <= '9') {
-      value = value * 10 + (raw.front() - '0');
-      if (fraction) scale *= 10;
-    } else {
-      break;
-    }
-  }
-  std::string unit{trimmed(raw)};
-  for (char& letter : unit) {
-    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
-  }
-  const double unit_ms = unit.empty() || unit == "s" ? 1e3 : unit == "min" ? 6e4 : unit == "ms";
-  const double total = value * unit_ms / scale;
-  if (!(total >= 1)) return std::nullopt;  // no digits, no such unit, or zero
-  return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
-}
-
-/// The default for a deadline, or nothing if the variable holds nonsense.
-inline std::optional<milliseconds> timeout_from(const char* variable) {
-  const char* const value = std::getenv(variable);
-  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
-  return parse_duration(value);
-}
-
-NCCLPP_INLINE milliseconds default_timeout(const char* variable) {
-  return timeout_from(variable).value_or(std::chrono::minutes{10});
-}
-
-NCCLPP_INLINE void check_timeout_variables(const error_context& context) {
-  for (const char* variable : {"NCCLPP_TIMEOUT", "NCCLPP_CONNECT_TIMEOUT"}) {
-    if (timeout_from(variable)) continue;
-    refuse(context, variable, " is \"", trimmed(std::getenv(variable)),
-           "\", which is not a positive duration such as 90, 90s, 1.5min or 500ms");
-  }
-}
-
-NCCLPP_INLINE void check_timeout(milliseconds limit, const error_context& context,
-                                 const char* name) {
-  if (limit > milliseconds::zero()) return;
-  refuse(context, name, " must be positive, and is ", limit,
-         ". Use ncclpp::no_timeout to turn it off");
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/device_guard.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_COLD NCCLPP_INLINE void device_scope::cannot_enter(int index, cudaError_t code,
-                                                          const error_context& context) const {
-  if (code == cudaErrorInvalidDevice) {
-    succeeded(cuda_, code);
-    check_device(cuda_, index, context);
-  }
-  throw_error(cuda_, code, "cudaSetDevice", context);
-}
-
-NCCLPP_COLD NCCLPP_INLINE void device_scope::unbind() noexcept { driver_contexts::get().unbind(); }
-
-NCCLPP_INLINE cudaError_t device_scope::change_to(int index) noexcept {
-  const driver_contexts& driver = driver_contexts::get();
-  if (previous_ == 0 && current_ == 0 && driver.thread_is_unbound()) unbound_ = true;
-  if (!unbound_ || !driver.bind(index)) {
-    if (const cudaError_t code = cuda_.cudaSetDevice(index)) return code;
-  }
-  current_ = index;
-  return cudaSuccess;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/device.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE int count_devices(const cuda_table& cuda, error_context context) {
-  int count = 0;
-  context.device = -1;
-  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
-  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
-  return count;
-}
-
-NCCLPP_INLINE void check_device(const cuda_table& cuda, int index, const error_context& context) {
-  const int count = count_devices(cuda, context);
-  if (index >= 0 && index < count) return;
-  refuse(context, "there is no GPU ", index, ": this process sees ", count,
-         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
-}
-
-NCCLPP_INLINE std::string bus_id_of(const cuda_table& cuda, int index,
-                                    const error_context& context) {
-  check_device(cuda, index, context);
-  char id[32] = {};
-  NCCLPP_CALL(cuda, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index);
-  return id;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/work_registry.hpp ----
-
-/// \file
-/// What graphs and buffers need to know of communicators, without knowing them.
-
-#include <algorithm>
-#include <functional>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-
-class stream_ref;
-
-namespace detail {
-
-/// Something that puts work on a GPU which may never finish: a communicator.
-class work_source {
- public:
-  /// Whether some of its work on this GPU has not been seen to finish.
-  [[nodiscard]] virtual bool busy_on(int device) const noexcept = 0;
-
-  /// Runs `launch`, which replays a graph that holds its work, under its deadline.
-  virtual void replay(const stream_ref& stream, call_site where,
-                      const std::function<void()>& launch) = 0;
-
- protected:
-  ~work_source() = default;
-};
-
-class work_registry {
- public:
-  void add(const work_source* source) {
-    const std::lock_guard lock{mutex_};
-    sources_.push_back(source);
-  }
-
-  void remove(const work_source* source) noexcept {
-    const std::lock_guard lock{mutex_};
-    sources_.erase(std::remove(sources_.begin(), sources_.end(), source), sources_.end());
-  }
-
-  [[nodiscard]] bool busy(int device) {
-    const std::lock_guard lock{mutex_};
-    return busy_locked(device);
-  }
-
-  /// Freeing memory waits for the whole GPU. If that could take until a deadline, this keeps
-  /// `release` for later and returns true. A negative `device` stands for any.
-  bool park(int device, const std::function<void()>& release) {
-    const std::lock_guard lock{mutex_};
-    if (!busy_locked(device)) return false;
-    parked_.emplace(device, release);
-    return true;
-  }
-
-  /// Whether release_parked has anything to do.
-  [[nodiscard]] bool can_release(int device) {
-    const std::lock_guard lock{mutex_};
-    const auto due = [this](int key) { return parked_.count(key) != 0 && !busy_locked(key); };
-    return due(device) || due(-1);
-  }
-
-  /// Runs the parked releases that no longer have anything to wait for.
-  void release_parked(int device) {
-    for (const int key : {device, -1}) {
-      while (const auto release = take_parked(key)) release();
-    }
-  }
-
- private:
-  [[nodiscard]] bool busy_locked(int device) const {
-    return std::any_of(sources_.begin(), sources_.end(),
-                       [&](const work_source* source) { return source->busy_on(device); });
-  }
-
-  std::function<void()> take_parked(int device) {
-    const std::lock_guard lock{mutex_};
-    const auto found = parked_.find(device);
-    if (found == parked_.end() || busy_locked(device)) return {};
-    return std::move(parked_.extract(found).mapped());
-  }
-
-  std::mutex mutex_;
-  std::vector<const work_source*> sources_;
-  std::multimap<int, std::function<void()>> parked_;
-};
-
-NCCLPP_SHARED inline work_registry& outstanding_work() {
-  static auto* const registry = new work_registry;  // never destroyed: statics use it as they end
-  return *registry;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/allocation.ipp ----
-
-#include <exception>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Frees memory as release_when_unused does. Freeing waits for the GPU, so an exception on its way
-/// to the handler that would abort a stuck collective leaves the freeing to the watchdog.
-template <class Free>
-void free_when_unused(int device, byte_range memory, Free free) noexcept {
-  release_when_unused([device, memory, free] {
-    const auto release = [memory, free] {
-      free();
-      failures().forget(memory);
-    };
-    try {
-      if (std::uncaught_exceptions() > 0 && outstanding_work().park(device, release)) return;
-    } catch (const std::bad_alloc&) {
-      // Wait after all.
-    }
-    release();
-  });
-}
-
-/// Waits as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a capture on
-/// any thread, in any mode.
-inline void wait_for_gpu(const cuda_table& cuda) noexcept {
-  void* token = nullptr;
-  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
-  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
-}
-
-NCCLPP_INLINE cudaError_t allocation::free_now(const api_table& api) const noexcept {
-  const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
-  if (ordered) return api.cudaFreeAsync(data, stream);
-  // Only cudaMalloc's memory makes its free wait for the work that uses it.
-  if (kind != memory_kind::standard) wait_for_gpu(api);
-  if (kind != memory_kind::nccl) return api.cudaFree(data);
-  (void)api.ncclMemFree(data);
-  return cudaSuccess;
-}
-
-NCCLPP_INLINE void allocation::free(const api_table& api) noexcept {
-  if (data != nullptr && !in_forked_child()) {
-    const auto release = [&api, self = *this] {
-      release_on(api, self.device, [&] { return self.free_now(api); });
-    };
-    if (captured && thread_scopes.group == nullptr) {
-      release();
-    } else {
-      free_when_unused(device, {data, bytes}, release);
-    }
-  }
-  drop_when_unused(std::move(keeps_stream));
-  *this = {};
-}
-
-[[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
-                                                       std::size_t bytes,
-                                                       const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
-}
-
-NCCLPP_INLINE allocation allocate(const api_table& api, device on, std::size_t bytes,
-                                  memory_kind kind, const void* host,
-                                  const error_context& context) {
-  const device_scope scope{api, on, context};
-  allocation made{nullptr, bytes, on.index(), kind};
-  if (bytes == 0) return made;
-  watch_for_fork();
-  const relaxed_capture relaxed{api};
-  // A stream of its own neither waits for the program's work nor joins its capture.
-  const bool needs_stream = host != nullptr || kind == memory_kind::pool;
-  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
-
-  cudaError_t code = cudaSuccess;
-  if (kind == memory_kind::standard) {
-    code = api.cudaMalloc(&made.data, bytes);
-  } else if (kind == memory_kind::pool) {
-    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
-  } else {
-    open_nccl(api, context);
-    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
-    if (result != ncclSuccess) {
-      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
-      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
-      code = cudaErrorMemoryAllocation;
-    }
-  }
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
-  failures().forget(byte_range{made.data, bytes});  // whatever was there before
-
-  try {
-    if (host != nullptr) {
-      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
-                  own->handle);
-    }
-    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
-  } catch (...) {
-    made.free(api);
-    throw;
-  }
-  return made;
-}
-
-NCCLPP_INLINE allocation allocate_on(const api_table& api, const stream_info& stream,
-                                     std::size_t bytes, error_context context) {
-  context.device = stream.device;
-  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
-  const device_scope scope{api, context.device, context};
-  allocation made{nullptr, bytes, context.device, memory_kind::pool};
-  if (bytes == 0) return made;
-  watch_for_fork();
-  // The per-thread stream may be another one by the time of the free.
-  if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
-  if (stream.owner != nullptr) made.keeps_stream = stream.owner->shared_from_this();
-  made.captured = is_capturing(api, stream.handle, context);
-  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
-  failures().forget(byte_range{made.data, bytes});
-  return made;
-}
-
-NCCLPP_INLINE void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
-                                    const error_context& context) {
-  const device_scope scope{cuda, through, context};
-  if (bytes == 0) return nullptr;
-  const relaxed_capture relaxed{cuda};
-  void* memory = nullptr;
-  const cudaError_t code =
-      cuda.cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
-  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
-  watch_for_fork();
-  failures().forget(byte_range{memory, bytes});
-  return memory;
-}
-
-NCCLPP_INLINE int pinned_through(const cuda_table& cuda, const void* data,
-                                 const error_context& context) {
-  const any_context query;
-  cudaPointerAttributes found{};
-  NCCLPP_CALL(cuda, context, cudaPointerGetAttributes, &found, data);
-  if (found.type != cudaMemoryTypeHost)
-    refuse<pointer_error>(context, "the memory is not pinned host memory");
-  return found.device;
-}
-
-NCCLPP_INLINE void free_pinned(const cuda_table& cuda, int through, void* data,
-                               std::size_t bytes) noexcept {
-  free_when_unused(/*device=*/-1, {data, bytes}, [&cuda, through, data] {
-    release_on(cuda, through, [&] { return cuda.cudaFreeHost(data); });
-  });
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/stream.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index,
-                                                        int priority,
-                                                        const error_context& context) {
-  watch_for_fork();
-  auto made = std::make_shared<owned_stream>(cuda, index);
-  cudaStream_t handle = nullptr;
-  NCCLPP_CALL(cuda, context, cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
-              priority);
-  made->handle = handle;
-  NCCLPP_CALL(cuda, context, cudaStreamGetId, handle, &made->id);
-  return made;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/event.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE bool ask_event(const cuda_table& cuda, const event_state& event,
-                             cudaError_t (*question)(cudaEvent_t), const char* name,
-                             const error_context& context) {
-  refuse_inside_group(context);
-  if (event.captured) refuse(context, "the event was last recorded in a capture");
-  const device_scope scope{cuda, event.device, context};
-  const relaxed_capture relaxed{cuda};
-  const failure_registry::wait_scope waiting{failures()};
-  const cudaError_t code = question(event.handle);
-  if (code != cudaErrorNotReady) succeeded(cuda, code);
-  failures().throw_if_failed(event.stream, event.time);
-  if (code != cudaErrorNotReady) check(cuda, code, name, context);
-  return code == cudaSuccess;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/graph_state.hpp ----
-
-#include <algorithm>
-#include <memory>
-#include <mutex>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A graph, shared with the communicators that it captured: NCCL cannot free a communicator while
-/// such a graph exists, so their teardown retires it. Inherits the owners destroyed in its capture.
-class graph_state : public release_list, public std::enable_shared_from_this<graph_state> {
- public:
-  graph_state(const cuda_table& cuda, int device) noexcept : cuda_(cuda), device_(device) {}
-  graph_state(const graph_state&) = delete;
-  graph_state& operator=(const graph_state&) = delete;
-  ~graph_state() { retire(); }
-
-  /// The graph that this thread's `capture` is making, or null.
-  static graph_state* being_captured() noexcept {
-    return static_cast<graph_state*>(thread_scopes.capture);
-  }
-
-  /// Returns whether `source` is new to it.
-  bool add_source(std::shared_ptr<work_source> source) {
-    // Kept in address order, which is the order that communicators are locked in.
-    const auto place = std::lower_bound(sources_.begin(), sources_.end(), source);
-    if (place != sources_.end() && *place == source) return false;
-    sources_.insert(place, std::move(source));
-    return true;
-  }
-
-  /// Takes over `captured`, whatever happens.
-  void instantiate(cudaGraph_t captured, const error_context& context) {
-    // The executable holds all that a launch needs.
-    const at_scope_exit destroy{[&] { succeeded(cuda_, cuda_.cudaGraphDestroy(captured)); }};
-    const std::lock_guard lock{mutex_};
-    if (retired_) return;
-    cudaGraphExec_t made = nullptr;
-    NCCLPP_CALL(cuda_, context, cudaGraphInstantiate, &made, captured, 0ULL);
-    executable_ = made;
-  }
-
-  void launch(const stream_ref& stream, call_site where) {
-    const error_context context{"graph::launch", where, -1, device_};
-    stream_info on = access::state(stream);
-    if (thread_scopes.group != nullptr) refuse(context, "a graph cannot be launched in a group");
-    if (on.device >= 0 && on.device != device_) {
-      refuse<device_mismatch_error>(context, "stream is on GPU ", on.device, ", graph on GPU ",
-                                    device_);
-    }
-    const device_scope scope{cuda_, device_, context};
-    on.device = device_;
-    launch_through(0, {access::construct<stream_ref>(on), context});
-  }
-
-  void retire() noexcept {
-    if (in_forked_child()) return;
-    const std::lock_guard lock{mutex_};
-    retired_ = true;
-    if (executable_ == nullptr) return;
-    release_on(cuda_, device_, [this] { return cuda_.cudaGraphExecDestroy(executable_); });
-    executable_ = nullptr;
-  }
-
-  [[nodiscard]] cudaGraphExec_t native() noexcept {
-    const std::lock_guard lock{mutex_};
-    return executable_;
-  }
-
- private:
-  struct request {
-    const stream_ref& stream;
-    const error_context& context;
-    graph_state* graph = nullptr;
-    std::size_t next = 0;
-  };
-
-  void launch_through(std::size_t source, request r) {
-    if (source < sources_.size()) {
-      r.graph = this;
-      r.next = source + 1;
-      // One reference is small enough for std::function not to allocate.
-      sources_[source]->replay(r.stream, r.context.where,
-                               [&r] { r.graph->launch_through(r.next, r); });
-      return;
-    }
-    const std::lock_guard lock{mutex_};
-    if (retired_) refuse(r.context, "a communicator that this graph captured has been closed");
-    NCCLPP_CALL(cuda_, r.context, cudaGraphLaunch, executable_, r.stream.native());
-  }
-
-  const cuda_table& cuda_;
-  const int device_;
-  std::vector<std::shared_ptr<work_source>> sources_;  // fixed once the capture has ended
-  std::mutex mutex_;
-  cudaGraphExec_t executable_ = nullptr;
-  bool retired_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/cuda/graph.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda,
-                                                         const stream_info& stream,
-                                                         function_ref<> body, call_site where) {
-  error_context context{"capture", where, -1, stream.device};
-  if (thread_scopes.group != nullptr || thread_scopes.capture != nullptr) {
-    refuse(context, "a capture cannot begin inside a group or another capture");
-  }
-  if (stream.handle == cudaStreamLegacy) refuse(context, "the null stream cannot be captured");
-  if (context.device < 0) NCCLPP_CALL(cuda, context, cudaGetDevice, &context.device);
-  device_scope scope{cuda, context.device, context};
-  const at_scope_exit resync{[&] { scope.resync(); }};
-  watch_for_fork();
-  auto made = std::make_shared<graph_state>(cuda, context.device);
-
-  NCCLPP_CALL(cuda, context, cudaStreamBeginCapture, stream.handle,
-              cudaStreamCaptureModeThreadLocal);
-  cudaGraph_t captured = nullptr;
-  thread_scopes.capture = made.get();
-  try {
-    body();
-  } catch (...) {
-    thread_scopes.capture = nullptr;
-    if (succeeded(cuda, cuda.cudaStreamEndCapture(stream.handle, &captured))) {
-      succeeded(cuda, cuda.cudaGraphDestroy(captured));
-    }
-    throw;
-  }
-  thread_scopes.capture = nullptr;
-  NCCLPP_CALL(cuda, context, cudaStreamEndCapture, stream.handle, &captured);
-  made->instantiate(captured, context);
-  return made;
-}
-
-NCCLPP_INLINE void launch_graph(graph_state& graph, const stream_ref& stream, call_site where) {
-  graph.launch(stream, where);
-}
-
-NCCLPP_INLINE cudaGraphExec_t executable_of(graph_state& graph) noexcept { return graph.native(); }
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/gate.hpp ----
-
-#include <algorithm>
-#include <atomic>
-#include <condition_variable>
-#include <cstdint>
-#include <mutex>
-#include <thread>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Paces a polling loop: it spins at first, and then oversleeps by about 1% of the time waited.
-class backoff {
- public:
-  void pause() noexcept {
-    using std::chrono::microseconds;
-    const clock::duration waited = clock::now() - start_;
-    if (waited < microseconds{50}) return;
-    if (waited < microseconds{5000}) return std::this_thread::yield();
-    std::this_thread::sleep_for((std::min)(waited / 128, clock::duration{microseconds{2000}}));
-  }
-
- private:
-  clock::time_point start_ = clock::now();
-};
-
-/// Polls until `done` is true, and returns false if `limit` passes first.
-template <class Done>
-bool poll_until(Done done, milliseconds limit = no_timeout) {
-  if (done()) return true;
-  const clock::time_point deadline = after(clock::now(), limit);
-  for (backoff pace; !done(); pace.pause()) {
-    if (clock::now() >= deadline) return false;
-  }
-  return true;
-}
-
-/// Counts the threads that are using something, so that it can be closed to newcomers and freed
-/// once they have left.
-class gate {
- public:
-  [[nodiscard]] bool enter() noexcept {
-    if ((word_.fetch_add(1, std::memory_order_acquire) & closed) == 0) return true;
-    leave();
-    return false;
-  }
-
-  void leave() noexcept { word_.fetch_sub(1, std::memory_order_release); }
-
-  void close() noexcept { word_.fetch_or(closed); }
-
-  [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
-
-  [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
-
-  /// Inside the gate for a scope, unless it is closed.
-  class pass {
-   public:
-    explicit pass(gate& through) noexcept : gate_(through.enter() ? &through : nullptr) {}
-    pass(const pass&) = delete;
-    pass& operator=(const pass&) = delete;
-    ~pass() {
-      if (gate_ != nullptr) gate_->leave();
-    }
-    explicit operator bool() const noexcept { return gate_ != nullptr; }
-
-   private:
-    gate* gate_;
-  };
-
- private:
-  static constexpr std::uint32_t closed = 1U << 31U;
-  std::atomic<std::uint32_t> word_{0};
-};
-
-/// Wakes a thread that otherwise works at its own pace.
-class doorbell {
- public:
-  void ring() noexcept {
-    const std::lock_guard lock{mutex_};
-    rung_ = true;
-    woken_.notify_one();
-  }
-
-  void wait_for(milliseconds limit) {
-    std::unique_lock lock{mutex_};
-    woken_.wait_until(lock, after(clock::now(), limit), [this] { return rung_; });
-    rung_ = false;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  bool rung_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/shortcut.hpp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Lets the call path skip the CUDA runtime, which would double the cost of the three things that
-/// it asks of CUDA. That is only for a thread which already has the communicator's context, and
-/// only where the `Api` does not replace those functions.
-class shortcut {
- public:
-  /// Does nothing unless `device` is current. Before any thread calls applies().
-  void learn(const cuda_table& cuda, int device) noexcept {
-    const cuda_table& linked = cuda_of<linked_api>;
-    if (cuda.cudaGetDevice != linked.cudaGetDevice ||
-        cuda.cudaStreamIsCapturing != linked.cudaStreamIsCapturing ||
-        cuda.cudaEventRecord != linked.cudaEventRecord) {
-      return;
-    }
-    int current = -1;
-    if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
-    const driver_contexts& driver = driver_contexts::get();
-    if (driver.direct_calls() == nullptr) return;
-    calls_ = *driver.direct_calls();
-    get_context_ = driver.context_getter();
-    context_ = driver.current();
-  }
-
-  /// Whether this thread has the communicator's GPU current, and may use calls().
-  [[nodiscard]] bool applies() const noexcept {
-    void* current = nullptr;
-    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
-  }
-
-  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
-
- private:
-  // Copies of the driver's functions, so that a call finds them beside the handle.
-  void* context_ = nullptr;
-  int (*get_context_)(void**) = nullptr;
-  stream_calls calls_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/connection.hpp ----
+// ---- ncclpp/detail/runtime/call_queue.hpp ----
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
-#include <mutex>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// NCCL's communicator, owned or borrowed, and the few resources that calls on it need. Unless a
-/// function says otherwise, its GPU must be current and one thread uses it at a time.
-struct connection {
-  connection(const api_table& table, int nccl_version) noexcept
-      : api(table), version(nccl_version) {}
-  connection(const connection&) = delete;
-  connection& operator=(const connection&) = delete;
-  ~connection() { free_helpers(); }
+/// Starts to fetch memory that will soon be written. It is only a hint, and safe at any address.
+inline void prefetch(const void* data, std::size_t bytes) noexcept {
+  const auto* const first = static_cast<const char*>(data);
+  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, /*write=*/1);
+}
 
-  const api_table& api;
-  const int version;
-  ncclComm_t handle = nullptr;
-  int rank = -1;
-  int size = 0;
-  int device = -1;
-  /// No call reports the mode. An owner learns it at init, others at the first ncclInProgress.
-  std::atomic<bool> nonblocking{false};
-  shortcut direct;
+/// What is kept of a pending_call.
+struct queued_call : noted_call {
+  std::uint32_t batch_size = 0;  ///< How many calls were made together with it.
+  byte_range output;
+  cudaEvent_t event = nullptr;  ///< If not null, it is recorded behind the batch, on `stream`.
+  stream_id stream = unknown_stream;
+};
 
-  std::shared_ptr<const void> keeps_config;  ///< NCCL keeps a pointer to the name.
-  std::mutex registered_mutex;
-  std::vector<registered_memory> registered;
+/// Carries calls from the thread that makes them to the call_tracker, so that the bookkeeping stays
+/// off the call path. The writer is whoever holds the communicator's call lock, and the reader is
+/// whoever holds the tracker's mutex. Neither waits for the other.
+class call_queue {
+ public:
+  using batch = array_view<const queued_call>;
 
-  // Where things are in scratch().
-  static constexpr std::size_t barrier_offset = 0;
-  static constexpr std::size_t fence_offset = 32;
-  static constexpr std::size_t value_offset = 128;
-  static constexpr std::size_t value_size = 128;
-
-  [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
-    return {operation, where, rank, device};
+  [[nodiscard]] bool has_room(std::size_t count) const noexcept {
+    return count <= capacity_ - begun_.load(std::memory_order_relaxed);
   }
 
-  [[nodiscard]] stream_calls runtime_calls() const noexcept {
-    return {api.cudaStreamIsCapturing, api.cudaEventRecord};
-  }
-
-  /// Fills in the rank, size and GPU from the handle.
-  void describe(const error_context& context) {
-    NCCLPP_CALL(api, context, ncclCommUserRank, handle, &rank);
-    NCCLPP_CALL(api, context, ncclCommCount, handle, &size);
-    NCCLPP_CALL(api, context, ncclCommCuDevice, handle, &device);
-  }
-
-  /// The communicator's asynchronous state. Any thread may ask a blocking communicator.
-  [[nodiscard]] ncclResult_t state() const noexcept {
-    ncclResult_t found = ncclSuccess;
-    const ncclResult_t asked = api.ncclCommGetAsyncError(handle, &found);
-    return asked != ncclSuccess ? asked : found;
-  }
-
-  /// Polls until NCCL has finished the last call, or `give_up` says to.
-  template <class GiveUp>
-  [[nodiscard]] ncclResult_t settle(GiveUp give_up) noexcept {
-    ncclResult_t result = ncclSuccess;
-    poll_until([&] {
-      result = state();
-      if (result == ncclInProgress) nonblocking = true;
-      return result != ncclInProgress || give_up();
-    });
-    return result;
-  }
-
-  /// A little device memory. An owner has it from the start, so that any thread may ask; after
-  /// free_helpers() the address is good only for a call that will be refused.
-  [[nodiscard]] char* scratch(std::size_t offset, const error_context& context) {
-    if (scratch_ == nullptr) {
-      const device_scope scope{api, device, context};
-      const relaxed_capture relaxed{api};
-      void* memory = nullptr;
-      NCCLPP_CALL(api, context, cudaMalloc, &memory, value_offset + value_size);
-      watch_for_fork();
-      scratch_ = static_cast<char*>(memory);
+  /// For the writer: the host is about to make these calls.
+  void begin(call_range calls) noexcept {
+    const std::size_t first = begun_.load(std::memory_order_relaxed);
+    queued_call* next = slots_.get() + first;
+    for (const pending_call& call : calls) {
+      static_cast<noted_call&>(*next) = call;
+      next->batch_size = static_cast<std::uint32_t>(calls.size);
+      next->output = {call.out, call.out_bytes};
+      next->event = call.event;
+      next->stream = call.stream.id;
+      ++next;
     }
-    return scratch_ + offset;
+    // Sequentially consistent, because the writer looks for a failure next, and a thread that
+    // records a failure reads the queue next. At least one of them must see the other.
+    begun_.store(first + calls.size);
+    prefetch(next, 2 * sizeof(queued_call));
   }
 
-  /// A stream of ncclpp's own, for fences.
-  [[nodiscard]] stream_info fence_stream(const error_context& context) {
-    return info_of(lazily(fence_stream_, context));
+  /// For the writer: the host has made them, and recorded their events.
+  void end() noexcept {
+    ended_.store(begun_.load(std::memory_order_relaxed), std::memory_order_release);
   }
 
-  /// A stream that follows graphs launched on another GPU. Not the fence stream, because it shares
-  /// the failures of the streams that it has followed.
-  [[nodiscard]] stream_info replay_stream(const error_context& context) {
-    return info_of(lazily(replay_stream_, context));
+  /// For the reader: the oldest batch that has begun and has not been popped. Empty if none has.
+  [[nodiscard]] batch front() const noexcept {
+    if (popped_ == begun_.load()) return {};
+    return {&slots_[popped_], slots_[popped_].batch_size};
   }
 
-  /// NCCL runs a communicator's launches in order, whatever their streams. So this transfer to
-  /// itself ends after all of them, and touches no stream that the program may have destroyed.
-  [[nodiscard]] ncclResult_t enqueue_fence() const noexcept {
-    char* const bytes = scratch_ + fence_offset;
-    const ncclResult_t opened = api.ncclGroupStart();
-    if (opened != ncclSuccess) return opened;
-    cudaStream_t on = fence_stream_->handle;
-    ncclResult_t result = api.ncclSend(bytes, 1, ncclUint8, rank, handle, on);
-    if (result == ncclSuccess) result = api.ncclRecv(bytes + 16, 1, ncclUint8, rank, handle, on);
-    const ncclResult_t ended = api.ncclGroupEnd();
-    return result != ncclSuccess ? result : ended;
+  [[nodiscard]] bool front_has_ended() const noexcept {
+    return popped_ < ended_.load(std::memory_order_acquire);
   }
 
-  /// A non-blocking communicator launches from another thread, where the per-thread stream is
-  /// another stream. This returns a stand-in that follows the caller's.
-  [[nodiscard]] NCCLPP_COLD cudaStream_t enter_bridge(const error_context& context) {
-    cudaStream_t bridge = lazily(bridge_stream_, context).handle;
-    chain(cudaStreamPerThread, bridge, context);
-    return bridge;
-  }
+  void pop() noexcept { popped_ += slots_[popped_].batch_size; }
 
-  /// Makes the caller's per-thread stream follow the stand-in.
-  NCCLPP_COLD void leave_bridge(const error_context& context) {
-    chain(bridge_stream_->handle, cudaStreamPerThread, context);
-  }
-
-  [[nodiscard]] ncclResult_t deregister(registered_memory memory) const noexcept {
-    return memory.window ? api.ncclCommWindowDeregister(handle, memory.handle)
-                         : api.ncclCommDeregister(handle, memory.handle);
-  }
-
-  /// May wait for the whole GPU. Any GPU may be current.
-  void free_helpers() noexcept {
-    fence_stream_.reset();
-    replay_stream_.reset();
-    bridge_stream_.reset();
-    if (scratch_ == nullptr || std::exchange(scratch_freed_, true)) return;
-    release_on(api, device, [this] { return api.cudaFree(scratch_); });
+  /// For a thread that is both writer and reader, once the queue is empty: starts again at the
+  /// first slot, with room for `count` calls.
+  void rewind(std::size_t count) {
+    if (count > capacity_) {
+      slots_.reset(new queued_call[2 * count]);
+      capacity_ = 2 * count;
+    }
+    popped_ = 0;
+    begun_.store(0, std::memory_order_relaxed);
+    ended_.store(0, std::memory_order_relaxed);
   }
 
  private:
-  owned_stream& lazily(std::shared_ptr<owned_stream>& stream, const error_context& context) const {
-    if (!stream) stream = make_stream(api, device, 0, context);
-    return *stream;
-  }
-
-  void chain(cudaStream_t first, cudaStream_t second, const error_context& context) const {
-    cudaEvent_t event = nullptr;
-    NCCLPP_CALL(api, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-    const at_scope_exit destroy{[&] { succeeded(api, api.cudaEventDestroy(event)); }};
-    NCCLPP_CALL(api, context, cudaEventRecord, event, first);
-    NCCLPP_CALL(api, context, cudaStreamWaitEvent, second, event, 0U);
-  }
-
-  char* scratch_ = nullptr;
-  bool scratch_freed_ = false;
-  std::shared_ptr<owned_stream> fence_stream_;
-  std::shared_ptr<owned_stream> replay_stream_;
-  std::shared_ptr<owned_stream> bridge_stream_;
+  std::size_t capacity_ = 256;
+  std::unique_ptr<queued_call[]> slots_{new queued_call[capacity_]};
+  std::atomic<std::size_t> begun_{0};
+  std::atomic<std::size_t> ended_{0};
+  std::size_t popped_ = 0;
 };
 
-/// Describes an error that a communicator returned, or reported later.
-NCCLPP_COLD inline fault communicator_fault(const connection& link, ncclResult_t code,
-                                            std::string_view call, const error_context& context) {
-  fault made = nccl_fault(link.api, code, call, context);
-  if (code == ncclRemoteError || code == ncclSystemError) made.kind = fault_kind::transport;
-  if (code != ncclUnhandledCudaError) return made;
-  // NCCL hides the code, but after a sticky fault even this call returns it.
-  const relaxed_capture relaxed{link.api};
-  cudaEvent_t event = nullptr;
-  cudaError_t cause = link.api.cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
-  if (cause == cudaSuccess) {
-    cause = link.api.cudaEventQuery(event);
-    succeeded(link.api, link.api.cudaEventDestroy(event));
-  }
-  succeeded(link.api, cause);
-  return is_sticky(cause) ? cuda_fault(link.api, cause, call, context) : made;
-}
-
-/// Describes an asynchronous error.
-NCCLPP_COLD inline fault asynchronous_fault(const connection& link, ncclResult_t code,
-                                            const error_context& context) {
-  fault made = communicator_fault(link, code, "communication", context);
-  if (made.kind == fault_kind::nccl) made.kind = fault_kind::transport;
-  return made;
-}
-
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/prefetch.hpp ----
+// ---- ncclpp/detail/runtime/flight_recorder.hpp ----
 
-#include <cstddef>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Starts to fetch a record that will soon be written. The call path's rings are too large for the
-/// first caches, and other threads read them; this way the wait passes while NCCL is at work. It is
-/// only a hint, and harmless at any address.
-inline void prefetch(const void* record, std::size_t size) noexcept {
-  const auto* const bytes = static_cast<const char*>(record);
-  for (std::size_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at, /*write=*/1);
-  __builtin_prefetch(bytes + size - 1, /*write=*/1);
-}
-
-template <class T>
-void prefetch(const T* record) noexcept {
-  prefetch(record, sizeof(T));
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/peer_channel.hpp ----
-
-/// \file
-/// How a communicator hears of the other ranks: in memory for a team, over sockets for a job.
-
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A call as the channel sees it. A collective that ncclpp builds from other calls (an uneven
-/// form, or a fallback) comes as its own record followed by its parts, which carry its number and
-/// call site. Parts are sends, receives, broadcasts or reduces, and those of count 0 are included.
-struct noted_call : call_record {
-  bool part = false;
-  bool grouped = false;  ///< Issued together with other calls.
-};
-
-/// What a rank is doing.
-struct rank_status {
-  std::optional<call_record> last;     ///< Its newest call.
-  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
-  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
-  milliseconds limit{};                ///< The deadline that applies to `waiting`.
-  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
-  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
-};
-
-/// The communicator, as its channel sees it. Any thread may call these; they make no CUDA or NCCL
-/// call, never wait, and never call back into the channel on the caller's thread.
-class channel_member {
- public:
-  [[nodiscard]] virtual rank_status status() const = 0;
-
-  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
-  /// is kept. The member fills in the cause's context.
-  virtual void fail(fault cause) noexcept = 0;
-
-  [[nodiscard]] virtual bool failed() const noexcept = 0;
-
- protected:
-  ~channel_member() = default;
-};
-
-/// How long the other ranks get to acknowledge a failure before its kernels are released.
-inline constexpr milliseconds warning_patience{200};
-
-/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
-class peer_channel {
- public:
-  virtual ~peer_channel() = default;
-
-  /// Called once and first, before NCCL is asked to connect.
-  virtual void attach(std::weak_ptr<channel_member> member) = 0;
-
-  /// The call path: these calls are about to go to NCCL. One thread at a time; `stride` is the
-  /// distance between them in bytes. Makes no system call, and allocates nothing in steady state.
-  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
-
-  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
-  /// member has failed. A group notes its calls on every communicator before it confirms any.
-  virtual void confirm() = 0;
-
-  /// The program is about to get the native handle.
-  virtual void note_native() = 0;
-
-  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
-  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
-  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
-  virtual fault explain(const fault& seen) = 0;
-
-  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
-  virtual std::string waiting_for() = 0;
-
-  /// The member has failed, for whatever cause. Makes the other ranks fail too, unless they have:
-  /// in a team before it returns, in a job it returns once the news has left this process.
-  virtual void announce(const fault& cause) = 0;
-
-  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// come this far, or after `warning_patience`. Only then are the abort flags raised.
-  virtual void await_release() = 0;
-
-  /// The member makes no more calls, and its work has finished or failed. Hands over its final
-  /// counts and any coordinating role. A mismatch that can be known by now fails the member before
-  /// this returns. Does not wait for other ranks to leave, and takes at most a second.
-  virtual void leave() = 0;
-
-  /// After `leave`: whether another rank on this host is alive and has neither left nor failed,
-  /// so that NCCL has a reason to keep this rank's teardown waiting. False where it is not known.
-  [[nodiscard]] virtual bool peers_busy() = 0;
-
-  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
-  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
-  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                              std::optional<call_check> check) = 0;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/pending_call.hpp ----
-
-#include <cstddef>
-#include <cstdint>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A call that has passed its checks, with all that NCCL needs to make it.
-struct pending_call : noted_call {
-  // NOLINTNEXTLINE(modernize-use-equals-default): a vector would then zero all of it first.
-  pending_call() noexcept {}
-
-  const void* in = nullptr;
-  void* out = nullptr;
-  std::size_t out_bytes = 0;
-  stream_info stream;
-  factor scale;
-  bool composite = false;   ///< Only its parts, which follow it, go to NCCL.
-  std::uint32_t order = 0;  ///< Its place in its group.
-};
-
-/// Consecutive calls on one communicator.
-struct call_range {
-  pending_call* first = nullptr;
-  std::size_t size = 0;
-
-  [[nodiscard]] pending_call* begin() const noexcept { return first; }
-  [[nodiscard]] pending_call* end() const noexcept { return first + size; }
-};
-
-inline pending_call call_without_data(call_kind kind, call_site where) noexcept {
-  pending_call call;
-  call.kind = kind;
-  call.where = where;
-  return call;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/range_set.hpp ----
-
-#include <algorithm>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -6842,26 +7877,14 @@ class range_set {
   void clear() noexcept { ranges_.clear(); }
 
   void append_to(std::vector<byte_range>& out) const {
-    out.insert(out.end(), ranges_.begin(), ranges_.end());
+    for (const byte_range range : ranges_) out.push_back(range);
   }
 
  private:
   std::vector<byte_range> ranges_;  // in order, with gaps between them
 };
 
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/flight_recorder.hpp ----
-
-#include <cstdint>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Numbers a communicator's calls and keeps the latest. Not thread-safe.
+/// Keeps a communicator's latest calls, and the memory that they write. Not thread-safe.
 class flight_recorder {
  public:
   static constexpr std::uint64_t capacity = 1024;
@@ -6871,20 +7894,12 @@ class flight_recorder {
     byte_range output;
   };
 
-  /// Fills in each call's number, time and state. Parts share their collective's entry.
-  void add(call_range calls, clock::time_point now, call_state state) {
-    for (pending_call& call : calls) {
-      call.time = now;
-      call.state = state;
-      call.number = call.part ? collectives_ : next_number(call.kind);
-      if (call.part) continue;
-      entry& slot = ring_[end_ % capacity];
-      if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
-      slot = {static_cast<const call_record&>(call), {call.out, call.out_bytes}};
-      if (state == call_state::captured) captured_outputs_.add(slot.output);
-      ++end_;
-    }
-    prefetch(&ring_[end_ % capacity]);
+  void add(const call_record& call, byte_range output) {
+    entry& slot = ring_[end_ % capacity];
+    if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+    if (call.state == call_state::captured) captured_outputs_.add(output);
+    slot = {call, output};
+    ++end_;
   }
 
   /// Every call before this index has finished.
@@ -6893,9 +7908,9 @@ class flight_recorder {
     if (index >= begin()) evicted_outputs_.clear();
   }
 
-  /// What calls write that may be unfinished, and are too old for the ring.
+  /// The outputs of calls that have left the ring and may still be unfinished.
   [[nodiscard]] const range_set& evicted_outputs() const noexcept { return evicted_outputs_; }
-  /// What a replay may write.
+  /// The outputs of all captured calls, which any launch of a graph may write.
   [[nodiscard]] const range_set& captured_outputs() const noexcept { return captured_outputs_; }
 
   /// Entries are indexed by how many came before them.
@@ -6912,48 +7927,203 @@ class flight_recorder {
   }
 
  private:
-  std::uint64_t next_number(call_kind kind) noexcept {
-    if (is_collective(kind)) return ++collectives_;
-    if (is_transfer(kind)) return ++transfers_;
-    return kind == call_kind::graph_launch ? ++launches_ : 0;
-  }
-
-  std::vector<entry> ring_ = std::vector<entry>(capacity);
+  entry ring_[capacity];
   range_set evicted_outputs_;
   range_set captured_outputs_;
   std::uint64_t end_ = 0;
   std::uint64_t finished_ = 0;
-  std::uint64_t collectives_ = 0;
-  std::uint64_t transfers_ = 0;
-  std::uint64_t launches_ = 0;
 };
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/spin_lock.hpp ----
+// ---- ncclpp/detail/runtime/peer_channel.hpp ----
 
-#include <atomic>
+/// \file
+/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
+/// This is only the interface; diagnosis/ implements it.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A lock that every call takes and other threads seldom want. Uncontended, it costs one
-/// atomic instruction where a mutex costs two and two calls. A waiter soon yields, and then sleeps.
+/// What a rank is doing.
+struct rank_status {
+  std::optional<call_record> last;     ///< Its newest call.
+  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
+  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
+  milliseconds limit{};                ///< The deadline that applies to `waiting`.
+  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+};
+
+/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
+/// call, never wait, and call nothing of the channel but `note`.
+class channel_member {
+ public:
+  /// Passes every call made so far to peer_channel::note.
+  virtual void flush_calls() const noexcept {}
+
+  [[nodiscard]] virtual rank_status status() const = 0;
+
+  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
+  /// is kept. The communicator fills in the cause's context.
+  virtual void fail(fault cause) noexcept = 0;
+
+  [[nodiscard]] virtual bool failed() const noexcept = 0;
+
+ protected:
+  ~channel_member() = default;
+};
+
+/// How long the other ranks get to acknowledge a failure before its kernels are released.
+inline constexpr milliseconds warning_patience{200};
+
+/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
+///
+/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
+class peer_channel {
+ public:
+  virtual ~peer_channel() = default;
+
+  /// Called once and first, before NCCL is asked to connect.
+  virtual void attach(std::weak_ptr<channel_member> member) = 0;
+
+  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
+  /// it. `stride` is the distance between the calls in bytes.
+  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
+
+  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
+  /// member has failed. A group notes its calls on every communicator before it confirms any.
+  virtual void confirm() = 0;
+
+  /// The program is about to get the native handle.
+  virtual void note_native() = 0;
+
+  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
+  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
+  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
+  virtual fault explain(const fault& seen) = 0;
+
+  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
+  virtual std::string waiting_for() = 0;
+
+  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
+  /// team they have when it returns; in a job it returns once the message has left this process.
+  virtual void announce(const fault& cause) = 0;
+
+  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
+  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
+  virtual void await_release() = 0;
+
+  /// The communicator makes no more calls, and its work has finished or failed. This sends its
+  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
+  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
+  /// at most a second.
+  virtual void leave() = 0;
+
+  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
+  /// NCCL's teardown waits for such ranks. False where it is not known.
+  [[nodiscard]] virtual bool peers_busy() = 0;
+
+  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
+  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
+  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                              std::optional<call_check> check) = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/threads.hpp ----
+
+/// \file
+/// ncclpp's background threads, and the ways in which they wait for each other.
+
+#include <pthread.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Something that happens once, and that threads can wait for.
+class latch {
+ public:
+  void open() noexcept {
+    const std::lock_guard lock{mutex_};
+    open_ = true;
+    opened_.notify_all();
+  }
+
+  [[nodiscard]] bool is_open() const noexcept { return open_; }
+
+  void wait() const { wait_for(no_timeout); }
+
+  /// Returns whether it opened in time.
+  NCCLPP_COLD bool wait_for(milliseconds limit) const {
+    const clock::time_point deadline = after(clock::now(), limit);
+    std::unique_lock lock{mutex_};
+    while (!open_ && opened_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
+    }
+    return open_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::condition_variable opened_;
+  std::atomic<bool> open_{false};
+};
+
+/// Ends the pause of one thread that otherwise works at intervals.
+class wakeup_event {
+ public:
+  void notify() noexcept {
+    const std::lock_guard lock{mutex_};
+    notified_ = true;
+    woken_.notify_one();
+  }
+
+  void wait_for(milliseconds limit) {
+    const clock::time_point deadline = after(clock::now(), limit);
+    std::unique_lock lock{mutex_};
+    while (!notified_ && woken_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
+    }
+    notified_ = false;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool notified_ = false;
+};
+
+/// A lock that is seldom contended. It costs one atomic instruction, where a mutex costs two and
+/// two calls. A thread that has to wait soon yields, and then sleeps.
 class spin_lock {
  public:
   void lock() noexcept {
     if (held_.exchange(true)) wait_and_lock();
   }
-
   [[nodiscard]] bool try_lock() noexcept {
     return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
   }
-
   void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
-  /// Sequentially consistent, as locking is: of a thread that locks and then reads a flag, and one
-  /// that sets the flag and then asks this, at least one sees the other.
+  /// This and lock() are sequentially consistent. So if one thread locks and then reads a flag,
+  /// while another sets the flag and then calls this, at least one of them sees the other.
   [[nodiscard]] bool is_held() const noexcept { return held_.load(); }
 
  private:
@@ -6964,31 +8134,364 @@ class spin_lock {
   std::atomic<bool> held_{false};
 };
 
+/// Every thread that ncclpp starts is of one of these kinds.
+enum class thread_kind : std::uint8_t {
+  watchdog,  ///< Enforces the deadlines of the process. It never calls CUDA or NCCL.
+  probe,     ///< Asks one GPU which calls have finished.
+  channel,   ///< Talks to the other ranks of a job or team.
+  task,      ///< Does one thing that may block for ever, so that its starter can give up on it.
+};
+
+/// The thread's name in a debugger or in `top`.
+constexpr const char* thread_name(thread_kind kind) noexcept {
+  switch (kind) {
+    case thread_kind::watchdog:
+      return "ncclpp-watchdog";
+    case thread_kind::probe:
+      return "ncclpp-probe";
+    case thread_kind::channel:
+      return "ncclpp-channel";
+    case thread_kind::task:
+      break;
+  }
+  return "ncclpp-task";
+}
+
+/// Runs `body` on a detached thread, which can be abandoned inside a driver call that never
+/// returns. The thread receives none of the program's signals. Returns false if the system refuses
+/// to start a thread.
+[[nodiscard]] NCCLPP_COLD inline bool start_thread(thread_kind kind,
+                                                   std::function<void()> body) noexcept {
+  struct start {
+    thread_kind kind;
+    std::function<void()> body;
+
+    static void* run(void* argument) {
+      auto* const self = static_cast<start*>(argument);
+      pthread_setname_np(pthread_self(), thread_name(self->kind));
+      self->body();
+      delete self;
+      return nullptr;
+    }
+  };
+  auto* const argument = new (std::nothrow) start{kind, std::move(body)};
+  if (argument == nullptr) return false;
+
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  // The program's crash handlers must still see a crash.
+  for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, own);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  pthread_t thread{};
+  const bool started = pthread_create(&thread, nullptr, start::run, argument) == 0;
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+
+  if (started) {
+    pthread_detach(thread);
+  } else {
+    delete argument;
+  }
+  return started;
+}
+
+[[nodiscard]] inline bool start_task(std::function<void()> body) noexcept {
+  return start_thread(thread_kind::task, std::move(body));
+}
+
+/// The same, but returns a latch that opens when `body` has returned, or null in place of false.
+[[nodiscard]] NCCLPP_COLD inline std::shared_ptr<latch> start_awaitable_task(
+    std::function<void()> body) {
+  auto done = std::make_shared<latch>();
+  const bool started = start_task([done, run = std::move(body)] {
+    run();
+    done->open();
+  });
+  return started ? done : nullptr;
+}
+
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/progress.hpp ----
+// ---- ncclpp/detail/runtime/failure.hpp ----
+
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How long a failure handler may take.
+inline constexpr milliseconds handler_limit{2000};
+
+/// The thread that is running exit(), once ncclpp knows of it.
+NCCLPP_SHARED inline std::atomic<pthread_t> exiting_thread{pthread_t{}};
+
+/// Comes before an exception that may be due to exit() closing a communicator. On any other thread
+/// than the exiting one, that exception may have no handler and turn a clean exit into a crash. So
+/// this gives the exit time to finish first.
+NCCLPP_COLD inline void yield_to_exit() noexcept {
+  const pthread_t exiting = exiting_thread;
+  if (exiting != pthread_t{} && exiting != pthread_self()) latch{}.wait_for(milliseconds{5000});
+}
+
+/// The failure of one communicator.
+struct failure {
+  fault cause;
+  /// The program gave the communicator up, as by unwinding, and has an exception of its own.
+  bool cancelled = false;
+  /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
+  bool indirect = false;
+  latch handled;                       ///< The failure handler has returned, or run out of time.
+  std::atomic<bool> thrown{false};     ///< The program has been told.
+  std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
+
+  /// Throws the cause to the program.
+  [[noreturn]] NCCLPP_COLD void raise() {
+    // A handler that ends the process must not race with the program's own `catch`.
+    if (!current_thread.in_failure_handler) {
+      handled.wait_for(handler_limit + milliseconds{500});
+      yield_to_exit();
+      thrown = true;
+    }
+    throw_fault(cause);
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/taint_registry.hpp ----
+
+/// \file
+/// Which streams and memory are tainted: see cuda/runtime_hooks.hpp for what that means.
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <forward_list>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Identifies a mark. Later marks have higher tickets.
-using ticket = std::uint64_t;
-inline constexpr ticket any_ticket = ~ticket{0};
-
-/// A stream and the event that has been recorded on it behind some calls.
-struct marked_stream {
-  stream_info stream;
-  cudaEvent_t event = nullptr;
+/// A stream from some moment on.
+struct stream_since {
+  stream_id stream;
+  clock::time_point since;
 };
+
+/// Lists what each failure taints, and spreads that to the streams which wait for a tainted one. A
+/// failure expires once it has been thrown and its communicator is gone, so that the program can
+/// use its streams again after a recovery. Thread-safe.
+class taint_registry {
+ public:
+  void add(std::shared_ptr<failure> what, std::vector<stream_since> streams,
+           std::vector<byte_range> outputs) {
+    if (streams.empty() && outputs.empty()) return;
+    const std::lock_guard lock{mutex_};
+    std::size_t without_comm = 0;
+    entries_.remove_if(
+        [&](const entry& e) { return e.what->comm_gone && ++without_comm >= unclaimed_limit; });
+    entries_.push_front({std::move(what), std::move(streams), std::move(outputs)});
+    this_process.any_tainted = true;
+  }
+
+  /// The oldest failure that can have affected what `stream` held at the time `as_of`.
+  std::shared_ptr<failure> find(stream_id stream,
+                                clock::time_point as_of = (clock::time_point::max)()) {
+    return oldest([&](entry& e) { return reaches(e, stream, as_of); });
+  }
+
+  /// The same question, about one failure.
+  bool taints(const failure& what, stream_id stream, clock::time_point as_of) {
+    return oldest([&](entry& e) { return e.what.get() == &what && reaches(e, stream, as_of); }) !=
+           nullptr;
+  }
+
+  /// The oldest failure whose calls should have written some of this memory.
+  std::shared_ptr<failure> find(byte_range memory) {
+    return oldest([&](entry& e) {
+      for (const byte_range output : e.outputs) {
+        if (output.overlaps(memory)) return true;
+      }
+      return false;
+    });
+  }
+
+  /// `waiter` now waits for what `source` held at the time `as_of`.
+  void note_dependency(stream_id waiter, stream_id source, clock::time_point as_of) {
+    const std::lock_guard lock{mutex_};
+    auto known = first_dependency_from(source, waiter);
+    if (known == dependencies_.end() || known->source != source || known->waiter != waiter) {
+      known = dependencies_.insert(known, {source, waiter, as_of});
+    }
+    if (known->as_of < as_of) known->as_of = as_of;
+    if (dependencies_.size() <= dependency_limit) return;
+    auto stalest = dependencies_.begin();
+    for (auto each = stalest; each != dependencies_.end(); ++each) {
+      if (each->as_of < stalest->as_of) stalest = each;
+    }
+    dependencies_.erase(stalest);
+  }
+
+  void forget(stream_id destroyed) noexcept {
+    oldest([&](entry& e) {
+      spread(e);
+      std::size_t kept = 0;
+      for (const stream_since each : e.streams) {
+        if (each.stream != destroyed) e.streams[kept++] = each;
+      }
+      e.streams.erase(e.streams.begin() + static_cast<std::ptrdiff_t>(kept), e.streams.end());
+      return false;
+    });
+  }
+
+  /// Neighbouring buffers can share one range, and the others are still tainted.
+  void forget(byte_range freed) noexcept {
+    oldest([&](entry& e) {
+      for (std::size_t i = e.outputs.size(); i-- > 0;) {
+        if (!e.outputs[i].overlaps(freed)) continue;
+        byte_range below = e.outputs[i];
+        byte_range above = below;
+        below.end = freed.begin;
+        above.begin = freed.end;
+        e.outputs[i] = e.outputs.back();
+        e.outputs.pop_back();
+        if (below.begin < below.end) e.outputs.push_back(below);
+        if (above.begin < above.end) e.outputs.push_back(above);
+      }
+      return false;
+    });
+  }
+
+  /// Between these two, the calling thread still finds the failures that expire. See wait_scope.
+  void begin_wait() {
+    if (any_tainted()) oldest([](entry&) { return false; });
+    ++waiters_;
+    if (wait_depth_++ == 0) expired_before_wait_ = expired_;
+  }
+  void end_wait() noexcept {
+    --wait_depth_;
+    --waiters_;
+  }
+
+ private:
+  struct entry {
+    std::shared_ptr<failure> what;
+    std::vector<stream_since> streams;  // Work put on them from then on may have read garbage.
+    std::vector<byte_range> outputs;
+    std::uint64_t expired_as = 0;  // Its place among the expired, from 1, or 0 while it has not.
+  };
+
+  struct dependency {
+    stream_id source;
+    stream_id waiter;
+    clock::time_point as_of;
+  };
+
+  // ncclpp does not learn when the program destroys a stream or buffer of its own. So there are
+  // limits on dependencies, and on failures that were never thrown before their communicator went.
+  static constexpr std::size_t unclaimed_limit = 16;
+  static constexpr std::size_t dependency_limit = 4096;
+
+  /// Removes what has expired, and returns the oldest of the remaining failures that match.
+  NCCLPP_COLD std::shared_ptr<failure> oldest(function_ref<bool(entry&)> matches) {
+    const std::lock_guard lock{mutex_};
+    for (entry& e : entries_) {
+      const bool over = e.what->thrown || (e.streams.empty() && e.outputs.empty());
+      if (e.expired_as == 0 && e.what->comm_gone && over) e.expired_as = ++expired_;
+    }
+    if (waiters_ == 0) entries_.remove_if([](const entry& e) { return e.expired_as != 0; });
+    this_process.any_tainted = !entries_.empty();
+
+    std::shared_ptr<failure> found;
+    for (entry& e : entries_) {
+      const bool visible =
+          e.expired_as == 0 || (wait_depth_ != 0 && e.expired_as > expired_before_wait_);
+      if (visible && matches(e)) found = e.what;
+    }
+    return found;
+  }
+
+  static bool lists(const entry& e, stream_id stream, clock::time_point as_of) noexcept {
+    for (const stream_since each : e.streams) {
+      if (each.stream == stream && each.since <= as_of) return true;
+    }
+    return false;
+  }
+
+  bool reaches(entry& e, stream_id stream, clock::time_point as_of) {
+    spread(e);
+    return lists(e, stream, as_of);
+  }
+
+  /// Adds the streams that wait, directly or not, for tainted work.
+  NCCLPP_COLD void spread(entry& e) {
+    for (std::size_t i = 0; i < e.streams.size(); ++i) {
+      const stream_since source = e.streams[i];
+      for (auto edge = first_dependency_from(source.stream, 0);
+           edge != dependencies_.end() && edge->source == source.stream; ++edge) {
+        if (edge->as_of >= source.since && !lists(e, edge->waiter, source.since)) {
+          e.streams.push_back({edge->waiter, source.since});
+        }
+      }
+    }
+  }
+
+  std::vector<dependency>::iterator first_dependency_from(stream_id source, stream_id waiter) {
+    return std::partition_point(dependencies_.begin(), dependencies_.end(), [=](const auto& edge) {
+      return edge.source != source ? edge.source < source : edge.waiter < waiter;
+    });
+  }
+
+  std::mutex mutex_;
+  std::atomic<int> waiters_{0};
+  std::atomic<std::uint64_t> expired_{0};
+  std::forward_list<entry> entries_;      // The newest first.
+  std::vector<dependency> dependencies_;  // Sorted by source, and then by waiter.
+
+  NCCLPP_SHARED static inline thread_local int wait_depth_ = 0;
+  NCCLPP_SHARED static inline thread_local std::uint64_t expired_before_wait_ = 0;
+};
+
+NCCLPP_SHARED inline taint_registry& taints() {
+  // Never destroyed, because the destructors of statics use it.
+  static auto* const registry = new taint_registry;
+  return *registry;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/call_tracker.hpp ----
+
+/// \file
+/// What a communicator has been asked to do, and how much of that is known to be done.
+///
+/// Behind each call or group, an event is recorded on each of its streams. Such an event is a
+/// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
+/// its stream.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <optional>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Later markers have higher ids.
+using marker_id = std::uint64_t;
+inline constexpr marker_id any_marker = ~marker_id{0};
 
 /// A call that has not been seen to finish.
 struct unfinished_call {
@@ -6996,330 +8499,413 @@ struct unfinished_call {
   clock::time_point since;  ///< When it was made, or when anything was last seen to finish.
 };
 
-/// What a communicator has been asked to do, and what of it is known to be done. Thread-safe. Its
-/// lock is never held across a CUDA call, so the watchdog can always read it.
-class progress {
+/// Thread-safe, except that the functions in the first section need the communicator's call lock.
+/// Its mutex is never held across a CUDA call, so the watchdog can always read it.
+class call_tracker {
  public:
-  /// The host is about to make these calls, on these streams.
-  void begin(call_range calls, const std::vector<marked_stream>& streams, call_state state) {
-    const clock::time_point now = clock::now();
-    const std::lock_guard lock{mutex_};
-    if (!frozen_) {
-      for (const marked_stream& marked : streams) {
-        lane& on = lane_for(marked.stream);
-        on.issuing = true;
-        if (on.marks.size() < on.marks.capacity()) prefetch(on.marks.data() + on.marks.size());
+  explicit call_tracker(comm_state& comm) noexcept : comm_(comm) {}
+
+  /// Gets every call, for comparing with the other ranks. Set before the first, or left null.
+  peer_channel* channel = nullptr;
+
+  // For the thread that holds the call lock
+
+  /// The host is about to make these calls. Fills in their numbers, time and state.
+  void begin(call_range calls, clock::time_point now, call_state state) {
+    for (pending_call& call : calls) {
+      call.number = number_for(call);
+      call.time = now;
+      call.state = state;
+      if (call.event != nullptr && call.stream.id != latest_stream_) add_stream(call.stream);
+    }
+    if (!queue_.has_room(calls.size)) make_room(calls.size);
+    queue_.begin(calls);
+  }
+
+  /// The host has made them, and recorded their markers.
+  void end() noexcept { queue_.end(); }
+
+  /// Empties the queue, and makes sure that it can take `count` calls.
+  NCCLPP_COLD void make_room(std::size_t count) {
+    const update_lock lock{*this};
+    queue_.rewind(count);
+  }
+
+  /// Lists a stream. One that is `permanent` stays listed, for calls that ncclpp cannot see.
+  NCCLPP_COLD void add_stream(const stream_info& stream, bool permanent = false) {
+    const update_lock lock{*this};
+    stream_progress& added = progress_of(stream.id);
+    if (stream.owner != nullptr && added.owner.expired()) added.owner = stream.owner->self;
+    added.permanent = added.permanent || permanent;
+    latest_stream_ = stream.id;
+  }
+
+  /// Says whether the call in progress is also going onto a stream that gets no marker.
+  void set_issuing(stream_id stream, bool issuing) {
+    const update_lock lock{*this};
+    if (!frozen()) progress_of(stream).issuing = issuing;
+  }
+
+  /// The number of the latest collective.
+  [[nodiscard]] std::uint64_t collectives() const noexcept { return collectives_; }
+
+  /// Adds the streams that have had calls since they were last waited for. Returns false if one of
+  /// them must not be touched, because the program may have destroyed it.
+  bool take_unwaited(std::vector<std::shared_ptr<owned_stream>>& streams) {
+    const update_lock lock{*this};
+    bool complete = !std::exchange(lost_unwaited_, false);
+    for (stream_progress& each : streams_) {
+      if (!std::exchange(each.unwaited, false)) continue;
+      std::shared_ptr<owned_stream> alive = each.owner.lock();
+      if (alive != nullptr && !alive->released) {
+        streams.push_back(std::move(alive));
+      } else {
+        complete = false;
       }
     }
-    const std::uint64_t first = recorder_.end();
-    // Waits would crowd the calls out of the recorder.
-    if (calls.first->kind == call_kind::wait || calls.first->kind == call_kind::init) {
-      calls.first->time = now;
-    } else {
-      recorder_.add(calls, now, state);
-    }
-    if (!frozen_)
-      on_host_ = span{static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
+    return complete;
   }
 
-  /// Whether the calls in progress are also going onto a stream that gets no mark.
-  void set_issuing(const stream_info& stream, bool issuing) {
-    const std::lock_guard lock{mutex_};
-    if (!frozen_) lane_for(stream).issuing = issuing;
+  /// Makes the next take_unwaited return false, after a wait that took streams and was refused.
+  void lose_unwaited() noexcept {
+    const update_lock lock{*this};
+    lost_unwaited_ = true;
   }
 
-  /// The host has made them, and recorded an event behind them on each of their streams.
-  ticket end(const std::vector<marked_stream>& streams) {
-    const std::lock_guard lock{mutex_};
-    if (frozen_) return tickets_;
-    for (const marked_stream& marked : streams) {
-      lane& on = lane_for(marked.stream);
-      on.marks.push_back({*on_host_, marked.event, ++tickets_});
-      on.issuing = false;
-      // The communicators of one graph begin its launch in turn, and each is behind all the others.
-      const bool shared = on_host_->call.kind == call_kind::graph_launch;
-      on.last_used = shared ? clock::now() : on_host_->call.time;
-      on.unwaited = on_host_->call.kind != call_kind::wait;
-    }
-    on_host_.reset();
-    return tickets_;
+  // For any thread
+
+  /// Only reads the queue, as every function below does first.
+  void update() noexcept { const update_lock lock{*this}; }
+
+  [[nodiscard]] marker_id newest_marker() noexcept {
+    const update_lock lock{*this};
+    return markers_;
   }
 
-  /// An event to ask about.
-  struct probe_point {
-    cudaEvent_t event;
-    ticket number;
+  [[nodiscard]] std::size_t stream_count() noexcept {
+    const update_lock lock{*this};
+    return streams_.size();
+  }
+
+  /// A marker to ask CUDA about. Its event is null if there is none.
+  struct candidate {
+    cudaEvent_t event = nullptr;
+    marker_id id = 0;
   };
 
-  /// The marks of a lane, by ticket, that are still worth asking about.
-  struct interval {
-    ticket low = 0;
-    ticket high = any_ticket;
-  };
-
-  [[nodiscard]] std::size_t lane_count() const noexcept {
-    const std::lock_guard lock{mutex_};
-    return lanes_.size();
+  /// The newest or the middle one of a stream's markers after `low`, up to and including `high`.
+  [[nodiscard]] candidate pick(std::size_t stream, marker_id low, marker_id high,
+                               bool newest) noexcept {
+    const update_lock lock{*this};
+    const std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t first = count_up_to(markers, low);
+    const std::size_t end = count_up_to(markers, high);
+    if (frozen() || first >= end) return {};
+    const marker& chosen = markers[newest ? end - 1 : first + (end - first - 1) / 2];
+    return {chosen.event, chosen.id};
   }
 
-  /// The newest mark of a lane in `range`, or the middle one.
-  [[nodiscard]] std::optional<probe_point> pick(std::size_t index, interval range,
-                                                bool newest) const noexcept {
-    const std::lock_guard lock{mutex_};
-    const std::vector<mark>& marks = lanes_[index].marks;
-    const auto low = first_after(marks, range.low);
-    const auto high = first_after(marks, range.high);
-    if (frozen_ || low >= high) return std::nullopt;
-    const auto chosen = newest ? high - 1 : low + (high - low - 1) / 2;
-    return probe_point{chosen->event, chosen->number};
-  }
-
-  /// That mark has been reached, and so have those before it in its lane. After a failure this
-  /// proves nothing, and is ignored.
-  void retire(std::size_t index, ticket reached) {
+  /// That marker has been reached. After a failure this is ignored, because an aborted kernel
+  /// finishes too.
+  void retire(std::size_t stream, marker_id reached) {
     const clock::time_point now = clock::now();
-    const std::lock_guard lock{mutex_};
-    std::vector<mark>& marks = lanes_[index].marks;
-    const auto rest = first_after(marks, reached);
-    if (frozen_ || rest == marks.begin()) return;
-    for (auto done = marks.cbegin(); done != rest; ++done) {
-      spare_events_.push_back(done->event);
-      // Or waiting again and again for an idle stream would keep a stuck call alive.
-      if (done->calls.call.kind != call_kind::wait) last_progress_ = now;
+    const update_lock lock{*this};
+    std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t count = count_up_to(markers, reached);
+    if (frozen() || count == 0) return;
+    for (std::size_t i = 0; i < count; ++i) {
+      spare_events_.push_back(markers[i].event);
+      // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
+      if (markers[i].calls.first_call.kind != call_kind::wait) last_progress_ = now;
     }
-    marks.erase(marks.begin(), rest);
-    const mark* const next = oldest();
+    markers.erase(markers.begin(), markers.begin() + static_cast<std::ptrdiff_t>(count));
+    const marker* const next = oldest_marker();
     recorder_.note_finished(next != nullptr ? next->calls.first
-                            : on_host_      ? on_host_->first
+                            : on_host_      ? latest_.first
                                             : recorder_.end());
   }
 
-  /// Moves the events of retired marks to `stock`. `total` is the number that exist.
+  /// Moves the events of retired markers to `stock`. `total` is the number that exist.
   void collect_events(std::vector<cudaEvent_t>& stock, std::size_t total) {
-    const std::lock_guard lock{mutex_};
-    stock.insert(stock.end(), spare_events_.begin(), spare_events_.end());
+    const update_lock lock{*this};
+    for (cudaEvent_t event : spare_events_) stock.push_back(event);
     spare_events_.clear();
     spare_events_.reserve(total);
   }
 
-  /// Whether a mark up to `newest` is outstanding, on that stream or on any.
-  [[nodiscard]] bool outstanding(ticket newest, stream_id only = unknown_stream) const noexcept {
-    const std::lock_guard lock{mutex_};
-    return std::any_of(lanes_.begin(), lanes_.end(), [&](const lane& l) {
-      return (only == unknown_stream || l.id == only) && !l.marks.empty() &&
-             l.marks.front().number <= newest;
-    });
+  /// Whether a marker up to `newest` is still to be retired, on that stream or on any.
+  [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
+    const update_lock lock{*this};
+    for (const stream_progress& each : streams_) {
+      const bool wanted = only == unknown_stream || each.id == only;
+      if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
+    }
+    return false;
   }
 
-  [[nodiscard]] bool busy() const noexcept {
-    const std::lock_guard lock{mutex_};
-    return on_host_ || oldest() != nullptr;
+  [[nodiscard]] bool busy() noexcept {
+    const update_lock lock{*this};
+    return on_host_ || oldest_marker() != nullptr;
   }
 
   struct snapshot {
     std::optional<call_record> last;
     std::optional<unfinished_call> on_gpu;  ///< The oldest.
     std::optional<unfinished_call> on_host;
+    bool out_of_memory = false;  ///< Some call could not be tracked.
   };
 
-  [[nodiscard]] snapshot look() const noexcept {
-    const std::lock_guard lock{mutex_};
-    const auto unfinished = [&](const span& s, call_state state) {
-      unfinished_call found{s.call, (std::max)(s.call.time, last_progress_)};
+  [[nodiscard]] snapshot look() noexcept {
+    const update_lock lock{*this};
+    const auto unfinished = [&](const span& calls, call_state state) {
+      unfinished_call found{calls.first_call, (std::max)(calls.first_call.time, last_progress_)};
       found.call.state = state;
       return found;
     };
-    snapshot seen{recorder_.last(), {}, {}};
-    if (const mark* first = oldest()) seen.on_gpu = unfinished(first->calls, call_state::enqueued);
-    if (on_host_) seen.on_host = unfinished(*on_host_, call_state::issuing);
+    snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
+    if (const marker* first = oldest_marker()) {
+      seen.on_gpu = unfinished(first->calls, call_state::enqueued);
+    }
+    if (on_host_) seen.on_host = unfinished(latest_, call_state::issuing);
     return seen;
   }
 
-  /// Takes the streams that have had calls since they were last waited for. Returns false if there
-  /// is also one that cannot be touched, because the program may have destroyed it.
-  bool take_unwaited(std::vector<std::shared_ptr<owned_stream>>& streams) {
-    const std::lock_guard lock{mutex_};
-    bool complete = !std::exchange(lost_unwaited_, false);
-    for (lane& l : lanes_) {
-      if (!std::exchange(l.unwaited, false)) continue;
-      streams.push_back(l.owner.lock());
-      complete = complete && streams.back() != nullptr && !streams.back()->released;
+  /// Each stream that has unfinished calls, with the latest time at which one may have reached it.
+  [[nodiscard]] std::vector<stream_since> busy_streams() {
+    const update_lock lock{*this};
+    std::vector<stream_since> found;
+    for (const stream_progress& each : streams_) {
+      if (!each.issuing && each.markers.empty()) continue;
+      found.push_back({each.id, each.issuing ? clock::now() : each.last_used});
     }
-    return complete;
+    return found;
   }
 
-  /// Makes the next wait cover everything, after one that took streams and was then refused.
-  void distrust() noexcept {
-    const std::lock_guard lock{mutex_};
-    lost_unwaited_ = true;
-  }
-
-  /// Each stream that has unfinished calls, and when the newest reached it at the latest.
-  [[nodiscard]] std::vector<failure_registry::spoiled_stream> busy_streams() const {
-    const std::lock_guard lock{mutex_};
-    std::vector<failure_registry::spoiled_stream> streams;
-    for (const lane& l : lanes_) {
-      if (l.issuing) {
-        streams.push_back({l.id, clock::now()});
-      } else if (!l.marks.empty()) {
-        streams.push_back({l.id, l.last_used});
-      }
-    }
-    return streams;
-  }
-
-  /// Lists a stream that calls which ncclpp cannot see are likely to use.
-  void know(const stream_info& stream) {
-    const std::lock_guard lock{mutex_};
-    lane_for(stream).kept = true;
-  }
-
-  /// Stops the record at a failure, and publishes what that spoils: the unfinished calls, or with
-  /// `everything` also those that seemed to finish.
-  void freeze(const std::shared_ptr<failure>& what, bool everything) {
-    std::vector<failure_registry::spoiled_stream> streams;
-    std::vector<byte_range> outputs;
-    const std::lock_guard lock{mutex_};
-    const at_scope_exit publish{[this] { frozen_.store(true, std::memory_order_release); }};
+  /// Marks the communicator as failed, after which nothing counts as finishing. First it taints the
+  /// streams and outputs of the unfinished calls or, with `everything`, of all calls.
+  NCCLPP_COLD void freeze(const std::shared_ptr<failure>& what, bool everything) {
+    // From here on no call is launched, and every call that has been is in the queue.
+    comm_.flags |= comm_state::failing_flag;
+    const update_lock lock{*this};
+    const at_scope_exit publish{[this] { comm_.flags |= comm_state::failed_flag; }};
     frozen_at_ = recorder_.end();
-    const auto replays = [](const span& s) { return s.call.kind == call_kind::graph_launch; };
-    bool replaying = on_host_ && replays(*on_host_);
-    for (const lane& l : lanes_) {
-      for (const mark& m : l.marks) replaying = replaying || replays(m.calls);
+    everything = everything || out_of_memory_;
+
+    std::vector<stream_since> streams;
+    bool graph_running = on_host_ && latest_.first_call.kind == call_kind::graph_launch;
+    for (const stream_progress& each : streams_) {
+      for (const marker& m : each.markers) {
+        graph_running = graph_running || m.calls.first_call.kind == call_kind::graph_launch;
+      }
       if (everything) {
-        streams.push_back({l.id, {}});
-      } else if (!l.marks.empty()) {
-        streams.push_back({l.id, l.marks.front().calls.call.time});
-      } else if (on_host_ && l.issuing) {
-        streams.push_back({l.id, on_host_->call.time});
+        streams.push_back({each.id, {}});
+      } else if (!each.markers.empty()) {
+        streams.push_back({each.id, each.markers.front().calls.first_call.time});
+      } else if (on_host_ && each.issuing) {
+        streams.push_back({each.id, latest_.first_call.time});
       }
     }
+    std::vector<byte_range> outputs;
     for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
       const byte_range output = recorder_[i].output;
-      const bool spoiled = everything || is_unfinished(state_of(i));
-      if (spoiled && output.begin != output.end) outputs.push_back(output);
+      const bool tainted = everything || is_unfinished(state_of(i));
+      if (tainted && output.begin != output.end) outputs.push_back(output);
     }
     recorder_.evicted_outputs().append_to(outputs);
-    if (everything || replaying) recorder_.captured_outputs().append_to(outputs);
-    failures().add(what, std::move(streams), std::move(outputs));
+    if (everything || graph_running) recorder_.captured_outputs().append_to(outputs);
+    taints().add(what, std::move(streams), std::move(outputs));
   }
 
-  /// True only once the registry knows.
-  [[nodiscard]] bool frozen() const noexcept { return frozen_.load(std::memory_order_acquire); }
-
-  [[nodiscard]] std::vector<call_record> history() const {
+  [[nodiscard]] std::vector<call_record> history() {
     std::vector<call_record> calls;
-    calls.reserve(flight_recorder::capacity);
-    const std::lock_guard lock{mutex_};
+    const update_lock lock{*this};
     for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
       calls.push_back(recorder_[i].call);
       const call_state state = state_of(i);
-      calls.back().state = frozen_ && is_unfinished(state) ? call_state::failed : state;
+      calls.back().state = frozen() && is_unfinished(state) ? call_state::failed : state;
     }
     return calls;
   }
 
  private:
-  /// Calls made together: the first, which may have left the recorder, and their indices there.
+  /// Calls that were made together, by their indices in the recorder, which they may have left.
   struct span {
-    noted_call call;
-    std::uint64_t first;
-    std::uint64_t end;
+    noted_call first_call;
+    std::uint64_t first = 0;
+    std::uint64_t end = 0;
   };
 
-  struct mark {
+  struct marker {
     span calls;
     cudaEvent_t event;
-    ticket number;
+    marker_id id;
   };
 
-  /// One stream's outstanding marks, oldest first.
-  struct lane {
+  struct stream_progress {
     stream_id id = unknown_stream;
     std::weak_ptr<owned_stream> owner;
-    std::vector<mark> marks;
+    std::vector<marker> markers;  // Those not yet retired, oldest first.
     clock::time_point last_used;
-    bool issuing = false;
-    bool unwaited = false;
-    bool kept = false;  // Never reused, because it is listed for calls that leave no mark.
+    bool issuing = false;    // The host is inside a call that uses it.
+    bool unwaited = false;   // It has had a call since it was last waited for.
+    bool permanent = false;  // Its entry is never reused.
   };
 
-  // Beyond this many streams, idle lanes are reused.
-  static constexpr std::size_t lanes_kept = 32;
-
-  static std::vector<mark>::const_iterator first_after(const std::vector<mark>& marks,
-                                                       ticket number) noexcept {
-    return std::partition_point(marks.begin(), marks.end(),
-                                [&](const mark& m) { return m.number <= number; });
-  }
-
-  lane& lane_for(const stream_info& stream) {
-    for (lane& l : lanes_) {
-      if (l.id == stream.id) return l;
+  /// Holds the mutex, with everything in the queue applied.
+  class update_lock {
+   public:
+    explicit update_lock(call_tracker& tracker) noexcept : lock_(tracker.mutex_) {
+      tracker.apply_queue();
     }
-    return new_lane(stream);
+
+   private:
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  // Beyond this many streams, the entries of idle ones are reused.
+  static constexpr std::size_t streams_kept = 32;
+
+  [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
+
+  std::uint64_t number_for(const pending_call& call) noexcept {
+    if (call.part) return collectives_;
+    if (call.scope == call_scope::collective) return ++collectives_;
+    if (call.scope == call_scope::transfer) return ++transfers_;
+    return call.scope == call_scope::graph_launch ? ++launches_ : 0;
   }
 
-  NCCLPP_COLD lane& new_lane(const stream_info& stream) {
-    lane* chosen = nullptr;
-    for (lane& l : lanes_) {
-      const bool idle = l.marks.empty() && !l.issuing && !l.kept;
-      if (idle && (chosen == nullptr || l.last_used < chosen->last_used)) chosen = &l;
+  [[gnu::noinline]] void apply_queue() noexcept {
+    for (call_queue::batch calls = queue_.front(); calls.size != 0; calls = queue_.front()) {
+      const bool ended = queue_.front_has_ended();
+      try {
+        if (!std::exchange(front_applied_, true)) apply_begin(calls);
+        if (ended) apply_end(calls);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;  // The watchdog fails the communicator.
+      }
+      if (!ended) return;
+      queue_.pop();
+      front_applied_ = false;
     }
-    if (chosen == nullptr || lanes_.size() < lanes_kept) chosen = &lanes_.emplace_back();
-    if (std::exchange(chosen->unwaited, false)) lost_unwaited_ = true;
-    chosen->id = stream.id;
-    chosen->owner =
-        stream.owner != nullptr ? stream.owner->weak_from_this() : std::weak_ptr<owned_stream>{};
-    chosen->marks.reserve(256);
-    return *chosen;
   }
 
-  [[nodiscard]] const mark* oldest() const noexcept {
-    const mark* found = nullptr;
-    for (const lane& l : lanes_) {
-      if (l.marks.empty()) continue;
-      if (found == nullptr || l.marks.front().number < found->number) found = &l.marks.front();
+  void apply_begin(call_queue::batch calls) {
+    const std::uint64_t first = recorder_.end();
+    // Waits would crowd the calls out of the recorder.
+    if (calls.first->kind != call_kind::wait && calls.first->kind != call_kind::init) {
+      for (const queued_call& call : calls) {
+        if (!call.part) recorder_.add(call, call.output);
+      }
+      if (channel != nullptr) channel->note(calls.first, calls.size, sizeof(queued_call));
+    }
+    if (frozen()) return;
+    latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
+    on_host_ = true;
+    for (const queued_call& call : calls) {
+      if (call.event != nullptr) progress_of(call.stream).issuing = true;
+    }
+  }
+
+  void apply_end(call_queue::batch calls) {
+    if (frozen()) return;
+    on_host_ = false;
+    for (const queued_call& call : calls) {
+      if (call.event == nullptr) continue;
+      stream_progress& on = progress_of(call.stream);
+      on.issuing = false;
+      on.last_used = call.time;
+      on.unwaited = call.kind != call_kind::wait;
+      on.markers.push_back({latest_, call.event, ++markers_});
+    }
+  }
+
+  stream_progress& progress_of(stream_id stream) {
+    stream_progress* stalest = nullptr;
+    for (stream_progress& each : streams_) {
+      if (each.id == stream) return each;
+      const bool idle = each.markers.empty() && !each.issuing && !each.permanent;
+      if (idle && (stalest == nullptr || each.last_used < stalest->last_used)) stalest = &each;
+    }
+    const bool reuse = stalest != nullptr && streams_.size() >= streams_kept;
+    stream_progress& added = reuse ? *stalest : streams_.emplace_back();
+    if (std::exchange(added.unwaited, false)) lost_unwaited_ = true;
+    added.id = stream;
+    added.owner.reset();
+    added.last_used = clock::now();
+    added.markers.reserve(256);
+    return added;
+  }
+
+  /// How many of the markers have an id up to and including `id`.
+  static std::size_t count_up_to(const std::vector<marker>& markers, marker_id id) noexcept {
+    const auto end = std::partition_point(markers.begin(), markers.end(),
+                                          [&](const marker& m) { return m.id <= id; });
+    return static_cast<std::size_t>(end - markers.begin());
+  }
+
+  [[nodiscard]] const marker* oldest_marker() const noexcept {
+    const marker* found = nullptr;
+    for (const stream_progress& each : streams_) {
+      if (each.markers.empty()) continue;
+      if (found == nullptr || each.markers.front().id < found->id) found = &each.markers.front();
     }
     return found;
   }
 
-  static bool is_unfinished(call_state state) noexcept { return state <= call_state::enqueued; }
+  static bool is_unfinished(call_state state) noexcept {
+    return state == call_state::issuing || state == call_state::enqueued;
+  }
 
   [[nodiscard]] call_state state_of(std::uint64_t index) const noexcept {
-    if (on_host_ && index >= on_host_->first && index < on_host_->end) return call_state::issuing;
+    if (on_host_ && index >= latest_.first && index < latest_.end) return call_state::issuing;
     if (index >= frozen_at_) return call_state::failed;
     if (recorder_[index].call.state == call_state::captured) return call_state::captured;
-    for (const lane& l : lanes_) {
-      const auto covering = std::partition_point(
-          l.marks.begin(), l.marks.end(), [&](const mark& m) { return m.calls.end <= index; });
-      if (covering != l.marks.end() && covering->calls.first <= index) return call_state::enqueued;
+    for (const stream_progress& each : streams_) {
+      const auto covering =
+          std::partition_point(each.markers.begin(), each.markers.end(),
+                               [&](const marker& m) { return m.calls.end <= index; });
+      if (covering == each.markers.end()) continue;
+      if (covering->calls.first <= index) return call_state::enqueued;
     }
     return call_state::completed;
   }
 
-  mutable spin_lock mutex_;
-  flight_recorder recorder_;
-  std::optional<span> on_host_;
-  std::vector<lane> lanes_;  // never shrinks, so indices stay valid
+  // The call path uses only these.
+  call_queue queue_;
+  stream_id latest_stream_ = unknown_stream;
+  std::uint64_t collectives_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::uint64_t launches_ = 0;
+
+  alignas(64) std::mutex mutex_;  // Guards the rest.
+  comm_state& comm_;
+  bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
+  span latest_;
+  bool on_host_ = false;                  // The host is still inside the calls of `latest_`.
+  std::vector<stream_progress> streams_;  // It never shrinks, so an index stays valid.
   std::vector<cudaEvent_t> spare_events_;
   clock::time_point last_progress_;
-  ticket tickets_ = 0;
-  std::uint64_t frozen_at_ = ~std::uint64_t{0};  // the recorder's end at the failure
+  marker_id markers_ = 0;
+  std::uint64_t frozen_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
   bool lost_unwaited_ = false;
-  std::atomic<bool> frozen_{false};
+  bool out_of_memory_ = false;
+  flight_recorder recorder_;
 };
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/deadline.hpp ----
+// ---- ncclpp/detail/runtime/deadline.hpp ----
+
+/// \file
+/// Which time limit applies to which call, and what a rank says when one passes.
 
 #include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <optional>
-#include <vector>
+#include <string>
+#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7331,24 +8917,21 @@ struct timed_call : unfinished_call {
   [[nodiscard]] clock::time_point deadline() const noexcept { return after(since, limit); }
 };
 
+/// Whether the connect timeout applies to it, in place of the ordinary one.
 constexpr bool connects(call_kind kind) noexcept {
   return kind == call_kind::init || kind == call_kind::split || kind == call_kind::shrink;
 }
 
-/// Decides which limit applies to what. Thread-safe.
+/// Thread-safe.
 class deadlines {
  public:
-  deadlines(milliseconds work, milliseconds connecting) noexcept
-      : timeout(work), connect_timeout(connecting) {}
+  explicit deadlines(const comm_state& comm) noexcept : comm_(comm) {}
 
-  std::atomic<milliseconds> timeout;
-  std::atomic<milliseconds> connect_timeout;
+  /// The process is exiting, and nobody will read a result any more. From now on, work that makes
+  /// no progress gets two seconds at most.
+  void shorten_for_exit() noexcept { exit_began_ = clock::now(); }
 
-  /// The process is exiting, and nobody will read a result any more. From now on, work that stands
-  /// still gets two seconds at most.
-  void hurry() noexcept { hurried_at_ = clock::now(); }
-
-  /// Replaces `timeout` while a thread waits, if it has a limit of its own.
+  /// Replaces the communicator's timeout while a thread waits with a limit of its own.
   class override_scope {
    public:
     override_scope(deadlines& owner, std::optional<milliseconds> limit)
@@ -7363,9 +8946,9 @@ class deadlines {
     ~override_scope() {
       if (!listed_) return;
       const std::lock_guard lock{owner_.mutex_};
-      override_scope** link = &owner_.overrides_;
-      while (*link != this) link = &(*link)->next_;
-      *link = next_;
+      override_scope** place = &owner_.overrides_;
+      while (*place != this) place = &(*place)->next_;
+      *place = next_;
     }
 
    private:
@@ -7377,19 +8960,18 @@ class deadlines {
     override_scope* next_ = nullptr;
   };
 
-  /// The call to blame if nothing moves: the oldest on the GPU, unless the host is connecting and
-  /// runs out of time first.
+  /// The unfinished call whose deadline comes first: the oldest on the GPU, or the one on the host.
   [[nodiscard]] std::optional<timed_call> most_urgent(
-      const progress::snapshot& seen) const noexcept {
+      const call_tracker::snapshot& seen) const noexcept {
     std::optional<timed_call> found;
     if (seen.on_gpu) found = limited(*seen.on_gpu);
     if (seen.on_host) {
       const timed_call host = limited(*seen.on_host);
       if (!found || host.deadline() < found->deadline()) found = host;
     }
-    const clock::time_point hurried_at = hurried_at_;
-    if (found && hurried_at != clock::time_point{}) {
-      const timed_call soon{{found->call, (std::max)(found->since, hurried_at)},
+    const clock::time_point exit_began = exit_began_;
+    if (found && exit_began != clock::time_point{}) {
+      const timed_call soon{{found->call, (std::max)(found->since, exit_began)},
                             milliseconds{2000}};
       if (soon.deadline() < found->deadline()) found = soon;
     }
@@ -7398,8 +8980,8 @@ class deadlines {
 
  private:
   [[nodiscard]] timed_call limited(const unfinished_call& call) const noexcept {
-    if (connects(call.call.kind)) return {call, connect_timeout};
-    timed_call tightest{call, timeout};
+    if (connects(call.call.kind)) return {call, comm_.connect_timeout};
+    timed_call tightest{call, comm_.timeout};
     const std::lock_guard lock{mutex_};
     for (const override_scope* o = overrides_; o != nullptr; o = o->next_) {
       const timed_call own{{call.call, (std::max)(call.since, o->start_)}, o->limit_};
@@ -7408,13 +8990,15 @@ class deadlines {
     return tightest;
   }
 
+  const comm_state& comm_;
   mutable std::mutex mutex_;
   override_scope* overrides_ = nullptr;
-  std::atomic<clock::time_point> hurried_at_{clock::time_point{}};
+  std::atomic<clock::time_point> exit_began_{clock::time_point{}};
 };
 
-/// What a rank can say of a timeout without hearing from the others. `has_neighbours` says that
-/// this process holds other ranks of the communicator.
+/// What a rank can say of a timeout without hearing from the others. Its advice is also put in
+/// fault::detail, for a verdict to repeat. `has_neighbours` says that this process holds other
+/// ranks of the communicator.
 NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
                                        const std::optional<call_record>& last,
                                        const error_context& context, int size,
@@ -7460,100 +9044,104 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/event_pool.hpp ----
+// ---- ncclpp/detail/runtime/event_pool.hpp ----
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The events that mark a communicator's calls, and the only place that asks CUDA about them.
+/// The events that serve as a communicator's markers, and the only place that asks CUDA about them.
 /// Every function needs the communicator's GPU to be current.
 class event_pool {
  public:
-  event_pool(const cuda_table& cuda, progress& marks) noexcept : cuda_(cuda), progress_(marks) {}
+  event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
 
-  /// Makes sure that `count` events can be taken. It never waits for one: the pool grows with the
-  /// queue. One thread at a time, as for take().
-  void reserve(std::size_t count, const error_context& context) {
-    if (stock_.size() < count) restock(count, context);
-    if (count > 0) prefetch(stock_.back(), event_size);
+  /// Makes sure that `count` events can be taken. It never waits for one: the pool grows instead.
+  /// This, recycle() and take() need the call lock.
+  void reserve(std::size_t count, function_ref<error_context()> context) {
+    if (stock_.size() < count) restock(count, context());
   }
 
   /// Makes the events that are free again the next to be taken, while they are still in the caches.
-  void recycle() { progress_.collect_events(stock_, all_.size()); }
+  void recycle() { calls_.collect_events(stock_, all_.size()); }
 
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();
+    prefetch(event, event_size);
     return event;
   }
 
-  /// Retires the marks up to `newest` that have been reached. Unless `thorough`, it asks only about
-  /// the last of each stream. Any thread may, in relaxed capture mode. Returns CUDA's first error.
-  [[nodiscard]] cudaError_t poll(bool thorough, ticket newest = any_ticket) {
-    const gate::pass inside{gate_};
-    if (!inside) return cudaSuccess;
-    for (std::size_t lane = 0, lanes = progress_.lane_count(); lane < lanes; ++lane) {
-      // The newest first, then by halves. An event may be reused between picking and asking, but
-      // only after its mark has retired.
-      auto point = progress_.pick(lane, {0, newest}, /*newest=*/true);
-      progress::interval unknown{0, point ? point->number : 0};
-      while (point) {
-        const cudaError_t code = cuda_.cudaEventQuery(point->event);
+  /// Retires the markers up to `newest` that have been reached. Unless `thorough`, it asks only
+  /// about the last of each stream. Any thread may call it, in relaxed capture mode. Returns CUDA's
+  /// first error.
+  [[nodiscard]] cudaError_t poll(bool thorough, marker_id newest = any_marker) {
+    const gate::guard events_exist{gate_};
+    if (!events_exist) return cudaSuccess;
+    for (std::size_t stream = 0, count = calls_.stream_count(); stream < count; ++stream) {
+      // A binary search that starts at the newest. An event can be reused between pick() and the
+      // query, but only once its marker has been retired, so the answer then does not matter.
+      call_tracker::candidate asked = calls_.pick(stream, 0, newest, /*newest=*/true);
+      marker_id reached = 0;
+      for (marker_id possible = asked.id; asked.event != nullptr;) {
+        const cudaError_t code = cuda_.cudaEventQuery(asked.event);
         if (code == cudaSuccess) {
-          unknown.low = point->number;
+          reached = asked.id;
         } else if (code == cudaErrorNotReady) {
-          unknown.high = point->number - 1;
+          possible = asked.id - 1;
         } else {
           return code;
         }
-        if (!thorough || unknown.low >= unknown.high) break;
-        point = progress_.pick(lane, unknown, /*newest=*/false);
+        if (!thorough || reached >= possible) break;
+        asked = calls_.pick(stream, reached, possible, /*newest=*/false);
       }
-      if (unknown.low != 0) progress_.retire(lane, unknown.low);
+      if (reached != 0) calls_.retire(stream, reached);
     }
     return cudaSuccess;
   }
 
   /// The GPU's sticky error, if it has one. Any thread may ask, in relaxed capture mode.
   [[nodiscard]] cudaError_t sticky_error() {
-    const gate::pass inside{gate_};
+    const gate::guard events_exist{gate_};
     cudaEvent_t event = any_event_;
-    const cudaError_t code = inside && event != nullptr ? cuda_.cudaEventQuery(event) : cudaSuccess;
+    if (!events_exist || event == nullptr) return cudaSuccess;
+    const cudaError_t code = cuda_.cudaEventQuery(event);
     return is_sticky(code) ? code : cudaSuccess;
   }
 
-  /// Once no call can be made any more.
+  /// Only once no call can be made any more.
   void destroy() noexcept {
-    gate_.close();
-    poll_until([this] { return gate_.empty(); });
+    gate_.close_and_wait();
     for (cudaEvent_t event : all_) succeeded(cuda_, cuda_.cudaEventDestroy(event));
     all_.clear();
   }
 
  private:
-  // Large enough that a caller who has to poll does so rarely.
+  // Large enough that a caller seldom runs out, and has to poll.
   static constexpr std::size_t first_size = 256;
-  // A handle points at about this much of the driver's memory. Each queued call has an event of its
-  // own, and recording one that has left the caches takes more than twice as long.
+  // A handle points at about this much of the driver's memory. Recording an event takes more than
+  // twice as long if that memory has left the caches, so it is fetched while NCCL works.
   static constexpr std::size_t event_size = 512;
 
   NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
-    progress_.collect_events(stock_, all_.size());
     const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
-    if (enough()) return;
-    const relaxed_capture relaxed{cuda_};
-    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
-    progress_.collect_events(stock_, all_.size());
+    recycle();
     if (enough()) return;
 
-    const std::size_t size = (std::max)({first_size, all_.size() * 3 / 2, all_.size() + count});
+    const relaxed_capture relaxed{cuda_};
+    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
+    recycle();
+    if (enough()) return;
+
+    const std::size_t size =
+        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
     all_.reserve(size);
     stock_.reserve(size);
-    progress_.collect_events(stock_, size);
+    calls_.collect_events(stock_, size);
     while (all_.size() < size) {
       cudaEvent_t event = nullptr;
       NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
@@ -7563,135 +9151,198 @@ class event_pool {
     any_event_ = all_.front();
   }
 
-  const cuda_table& cuda_;
-  progress& progress_;
-  gate gate_;
-  std::atomic<cudaEvent_t> any_event_{nullptr};
-  std::vector<cudaEvent_t> all_;
   std::vector<cudaEvent_t> stock_;
+  std::vector<cudaEvent_t> all_;
+  const cuda_table& cuda_;
+  call_tracker& calls_;
+  alignas(64) gate gate_;  // The probe writes it, so it is kept out of the call path's cache line.
+  std::atomic<cudaEvent_t> any_event_{nullptr};
 };
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/monitor.hpp ----
+// ---- ncclpp/detail/runtime/owned_comm.hpp ----
 
 #include <atomic>
-#include <map>
+#include <cstdint>
+#include <forward_list>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <new>
+#include <optional>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A run of options::on_failure, which the members of a team share.
-struct failure_alarm {
-  std::atomic<bool> armed{false};  ///< Not while a constructor or an unwinding will tell instead.
+/// The one run of options::on_failure that the ranks of a communicator in this process share.
+struct handler_run {
+  /// False while a constructor or an unwinding will report the failure instead.
+  std::atomic<bool> enabled{false};
   std::atomic<bool> started{false};
   latch finished;
 
-  /// The alarm of a communicator split from this one, which its members share in turn.
-  std::shared_ptr<failure_alarm> child(std::uint64_t tag) {
+  /// The same for the child communicator that `tag` names.
+  std::shared_ptr<handler_run> child(std::uint64_t tag) {
     const std::lock_guard lock{mutex_};
-    for (auto known = children_.begin(); known != children_.end();) {
-      known = known->second.expired() ? children_.erase(known) : std::next(known);
+    children_.remove_if([](const named& each) { return each.run.expired(); });
+    for (const named& each : children_) {
+      std::shared_ptr<handler_run> found = each.tag == tag ? each.run.lock() : nullptr;
+      if (found) return found;
     }
-    std::shared_ptr<failure_alarm> found = children_[tag].lock();
-    if (!found) children_[tag] = found = std::make_shared<failure_alarm>();
-    return found;
+    auto made = std::make_shared<handler_run>();
+    children_.push_front({tag, made});
+    return made;
   }
 
  private:
+  struct named {
+    std::uint64_t tag;
+    std::weak_ptr<handler_run> run;
+  };
+
   std::mutex mutex_;
-  std::map<std::uint64_t, std::weak_ptr<failure_alarm>> children_;
+  std::forward_list<named> children_;
 };
+
+NCCLPP_SHARED inline std::atomic<std::uint64_t> last_abort_flags{0};
 
 /// What ties a communicator to others in this process.
-struct kinship {
-  std::uint64_t clique = 0;  ///< Equal for the ranks of one communicator; 0 if unknown.
-  std::shared_ptr<const void> abort_flags = std::make_shared<char>();  ///< Equal if NCCL's are.
-  std::shared_ptr<failure_alarm> alarm = std::make_shared<failure_alarm>();
+struct comm_family {
+  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, or 0 if unknown.
+  /// Equal for communicators that share NCCL's abort flags, so that aborting one aborts all.
+  std::uint64_t abort_flags = ++last_abort_flags;
+  std::shared_ptr<handler_run> handler = std::make_shared<handler_run>();
 };
 
-/// Rung when a communicator fails.
-NCCLPP_SHARED inline doorbell& watchdog_bell() {
-  static auto* const bell = new doorbell;  // never destroyed: the watchdog may outlive statics
-  return *bell;
+/// Notified when a communicator fails or its teardown ends.
+NCCLPP_SHARED inline wakeup_event& watchdog_wakeup() {
+  // Never destroyed, because the watchdog may outlive the statics.
+  static auto* const event = new wakeup_event;
+  return *event;
 }
 
-/// The state of an owned communicator that callers, the watchdog, the channel and teardown share.
-/// It only keeps the books: see abort.hpp and teardown.hpp for what ends a communicator.
+/// Held from before a call until its markers are recorded. The watchdog never waits for it.
+using call_lock = std::unique_lock<spin_lock>;
+
+/// The state of an owned communicator, which its callers, the watchdog, the channel and its
+/// teardown share. A shared pointer to it keeps this bookkeeping valid, but does not keep NCCL's
+/// handle open: abort.hpp and teardown.hpp free that.
 // NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): nothing derives from it
-class monitor final : public channel_member,
-                      public work_source,
-                      public std::enable_shared_from_this<monitor> {
+class owned_comm final : public channel_member,
+                         public comm_state,
+                         public std::enable_shared_from_this<owned_comm> {
  public:
-  monitor(std::shared_ptr<connection> nccl, options settings, std::shared_ptr<peer_channel> peers,
-          kinship relatives)
-      : link(*nccl),
-        kin(std::move(relatives)),
-        limits(settings.timeout, settings.connect_timeout),
-        link_owner_(std::move(nccl)),
-        settings_(std::move(settings)),
-        channel_(std::move(peers)) {}
+  owned_comm(const api_table& table, const call_ops& call_functions,
+             const owner_ops& owner_functions, const options& chosen)
+      : comm_state(table, call_functions),
+        strict(chosen.check_calls == call_check::strict),
+        tracer(chosen.tracer),
+        settings(chosen) {
+    owner = &owner_functions;
+    timeout = chosen.timeout;
+    connect_timeout = chosen.connect_timeout;
+  }
 
-  connection& link;
-  const kinship kin;
-  deadlines limits;
-  progress calls;
-  event_pool events{link.api, calls};
-
-  /// Held from before a call until its event is recorded. The watchdog never waits for it.
+  // Every call uses these, so they are kept together.
   spin_lock call_mutex;
-  /// Every use of NCCL's handle is inside this, or by one who took call_mutex and then saw it open.
-  gate nccl_gate;
-  /// The same for copies to and from the connection's scratch memory.
-  gate scratch_gate;
+  const bool strict;
+  const call_tracer tracer;
+  event_pool events{api, calls};
+  mutable call_tracker calls{*this};
 
-  std::atomic<bool> connected{false};  ///< Init has succeeded.
-  std::atomic<bool> teardown_begun{false};
-  std::atomic<bool> left{false};       ///< The channel's `leave` has returned.
-  std::atomic<bool> abandoned{false};  ///< The owner gave up waiting for the teardown.
-  std::atomic<bool> native_taken{false};
-  std::atomic<bool> captured_by_program{false};
+  comm_family family;      ///< Fixed once it is in the registry.
+  const options settings;  ///< NCCL keeps a pointer to its comm_name.
+  deadlines limits{*this};
+  std::shared_ptr<peer_channel> channel;  ///< Null if it cannot reach the other ranks.
+
+  /// Held by whoever uses NCCL's handle without the call lock.
+  gate handle_gate;
+
+  std::atomic<bool> connected{false};            ///< Its init has succeeded.
+  std::atomic<bool> left_channel{false};         ///< peer_channel::leave has returned.
+  std::atomic<bool> abandoned{false};            ///< The owner gave up waiting for the teardown.
+  std::atomic<bool> native_taken{false};         ///< The program may make raw calls on it.
+  std::atomic<bool> captured_by_program{false};  ///< It is in a graph that `capture` did not make.
   /// When the last probe to finish began.
   std::atomic<clock::time_point> probed_at{clock::time_point{}};
 
   // The stages of its life, in order.
-  latch handle_known;
-  latch peers_warned;  ///< After a failure: nobody who can be reached will trust garbage now.
-  latch flags_raised;  ///< After a failure: its kernels and calls are returning.
-  latch closing;       ///< The owner has let go. No call may begin.
-  latch drained;       ///< Its work has finished or failed.
-  latch handle_gone;
-  latch finished;
+  latch handle_known;    ///< NCCL has written `handle`.
+  latch peers_notified;  ///< After a failure: every rank that can be reached knows of it.
+  latch flags_raised;    ///< After a failure: ncclCommAbort is making its kernels and calls return.
+  latch closing;         ///< Its teardown has begun.
+  latch drained;         ///< Its work has finished or failed.
+  latch handle_gone;     ///< NCCL's handle has been freed or released.
+  latch finished;        ///< Its teardown has ended.
 
-  [[nodiscard]] const options& settings() const noexcept { return settings_; }
-  /// With the deadlines as they are now.
+  /// Only the watchdog's thread uses this.
+  struct {
+    std::optional<clock::time_point> overdue_since;
+    clock::time_point slow_call;  ///< The time of the call that was last logged as slow.
+    bool reporting = false;
+    bool aborting = false;
+  } watched;
+
+  // These are guarded by the call lock, and released by the teardown.
+  std::shared_ptr<owned_stream> own_stream;       ///< What comm_state::stream refers to.
+  std::shared_ptr<owned_stream> fence_stream;     ///< See wait.hpp.
+  std::shared_ptr<owned_stream> follower_stream;  ///< See graph_launch.hpp.
+  std::vector<pending_call> wait_calls;           ///< Kept, so that a wait allocates nothing.
+  std::vector<std::shared_ptr<owned_stream>> wait_streams;
+  std::forward_list<std::uint64_t> shrinks;  ///< The child_call::key of each shrink so far.
+
+  /// One of the streams above, which is created at its first use.
+  stream_info helper_stream(std::shared_ptr<owned_stream>& which, const error_context& context) {
+    if (!which) which = make_stream(api, device, 0, context);
+    return info_of(*which);
+  }
+
+  /// Its settings, with the deadlines as they are now.
   [[nodiscard]] options current_settings() const {
-    options now = settings_;
-    now.timeout = limits.timeout;
-    now.connect_timeout = limits.connect_timeout;
+    options now = settings;
+    now.timeout = timeout;
+    now.connect_timeout = connect_timeout;
     return now;
   }
-  [[nodiscard]] const std::shared_ptr<peer_channel>& channel() const noexcept { return channel_; }
 
-  /// Once nccl_gate is closed and this is true, the handle may be freed.
-  [[nodiscard]] bool callers_gone() const noexcept {
-    return nccl_gate.empty() && !call_mutex.is_held();
+  // Who may use NCCL's handle
+
+  /// Takes the call lock. The result is empty if the communicator has failed or, unless this is
+  /// `for_teardown`, is closed.
+  [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
+    const unsigned ignored = for_teardown ? closed_flag : 0;
+    if (in_forked_child() || (flags & ~ignored) != 0) return {};
+    call_lock lock{call_mutex};
+    if ((flags & ~ignored) != 0) return {};
+    return lock;
   }
 
-  /// Only one of abort, destroy and release may have the handle.
-  [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
+  /// Takes the call lock, or throws why it cannot.
+  [[nodiscard]] call_lock lock(function_ref<error_context()> context) {
+    for (;;) {
+      if (call_lock held = try_lock()) return held;
+      comm_state::throw_if_unusable(context());
+    }
+  }
 
-  [[nodiscard]] bool owns(ncclComm_t handle) const noexcept {
-    return handle_known.is_open() && !claimed_ && link.handle == handle;
+  /// Once handle_gate is closed, the handle may be freed as soon as this is true.
+  [[nodiscard]] bool callers_gone() const noexcept {
+    return handle_gate.empty() && !call_mutex.is_held();
+  }
+
+  /// Abort, destroy and release each ask this, and only the first gets the handle.
+  [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
+  [[nodiscard]] bool owns(ncclComm_t other) const noexcept {
+    return handle_known.is_open() && !claimed_ && handle == other;
   }
 
   // Failure
 
-  [[nodiscard]] bool failed() const noexcept override { return calls.frozen(); }
+  [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
 
   /// Only once failed() is true.
   [[nodiscard]] failure& cause() const noexcept { return *failure_; }
@@ -7700,68 +9351,74 @@ class monitor final : public channel_member,
     if (failed()) cause().raise();
   }
 
-  void throw_if_closed(const error_context& context) const {
-    if (!closing.is_open()) return;
-    yield_to_exit();
-    refuse(context, "the communicator has been closed");
-  }
-
-  [[nodiscard]] bool usable() const noexcept {
-    return !in_forked_child() && !closing.is_open() && !failed();
-  }
-
-  NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
-    if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
-    throw_if_closed(context);
-    throw_if_failed();
-  }
-
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
 
-  /// With `inherited`, the cause is another communicator's, whose failure spoils this one's work.
+  /// Records the first failure, taints its streams and outputs, and wakes the watchdog, which then
+  /// starts the abort. With `inherited`, the cause is another communicator's.
   NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
-    failure_->second_hand = is_second_hand(why, inherited);
+    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+                       why.kind == fault_kind::cuda;
     const int origin = why.context.device;
-    if (why.context.rank != link.rank || origin != link.device) why.context = current_context();
-    // Whoever inherits it in turn must still see that it is another GPU's.
-    if (failure_->second_hand && is_local(why)) why.context.device = origin;
-    // Calls that ncclpp cannot see may be on any of its streams.
+    // A failure inherited from another communicator must not blame this one's ranks. An error on
+    // another GPU, or one that may be, must not blame this rank.
+    failure_->indirect = local ? why.from_group || (origin >= 0 && origin != device) : inherited;
+    if (why.context.rank != rank || origin != device) why.context = current_context();
+    // Whoever inherits it from here must still see which GPU it came from.
+    if (failure_->indirect && local) why.context.device = origin;
+    // After a mismatch, calls that seemed to finish may be wrong. Calls that ncclpp cannot see may
+    // be on any of the streams.
     const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
     try {
       calls.freeze(failure_, everything);
     } catch (const std::bad_alloc&) {
-      // The communicator still throws; its streams cannot.
+      // The communicator still throws its failure, but its streams and buffers cannot.
     }
-    watchdog_bell().ring();
+    watchdog_wakeup().notify();
   }
 
-  void inherit(fault why, bool cancelled = false) noexcept {
-    fail(std::move(why), cancelled, /*inherited=*/true);
+  NCCLPP_COLD void inherit(const fault& why, bool cancelled = false) noexcept {
+    fail(why, cancelled, /*inherited=*/true);
   }
 
-  /// Fails with what this rank saw or, if the other ranks know better, with their verdict.
+  /// Fails with what this rank saw or, if other ranks may be the cause, with the verdict of all.
   NCCLPP_COLD void report(const fault& seen) noexcept {
     if (failed()) return;
     const bool others_may_know = seen.kind == fault_kind::timeout ||
                                  seen.kind == fault_kind::transport ||
                                  (seen.kind == fault_kind::nccl && seen.code == ncclInternalError);
-    fail(channel_ && others_may_know ? channel_->explain(seen) : seen);
+    fail(channel && others_may_know ? channel->explain(seen) : seen);
   }
 
-  /// The call that a failure interrupts.
+  /// Sees an NCCL call that returned `result` through to its end, and fails on an error.
+  NCCLPP_COLD void complete(ncclResult_t result, const char* call, const error_context& context) {
+    if (result == ncclInProgress) result = await_nccl(no_timeout, [this] { return failed(); });
+    if (result == ncclSuccess || failed()) return;
+    report(communicator_fault(*this, result, call, context));
+  }
+
+  /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
+  /// thread that gave up on one calls this, without the call lock, before it goes on.
+  void wait_for_abort() const noexcept {
+    if (!nonblocking || !failed() || current_thread.in_failure_handler) return;
+    flags_raised.wait_for(handler_limit + milliseconds{1000});
+  }
+
+  /// The call that a failure would interrupt now.
   [[nodiscard]] error_context current_context() const noexcept {
     const rank_status now = status();
     const std::optional<call_record>& call = now.waiting ? now.waiting : now.last;
-    return call ? link.context(name_of(call->kind), call->where) : link.context("communicator", {});
+    return call ? context(name_of(call->kind), call->where) : context("communicator", {});
   }
 
-  [[nodiscard]] rank_status status() const noexcept override {
-    const progress::snapshot seen = calls.look();
-    rank_status now{seen.last, std::nullopt, milliseconds{}, limits.timeout, native_taken};
+  void flush_calls() const noexcept override { calls.update(); }
+
+  [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
+    const call_tracker::snapshot seen = calls.look();
+    rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
@@ -7773,605 +9430,1309 @@ class monitor final : public channel_member,
 
   // Graphs
 
-  [[nodiscard]] bool busy_on(int device) const noexcept override {
-    return (device < 0 || device == link.device) && !flags_raised.is_open() && calls.busy();
-  }
-
-  // Defined in replay.hpp.
-  void replay(const stream_ref& stream, call_site where,
-              const std::function<void()>& launch) override;
-
-  /// A call is going into a graph: this thread's `capture`, or one of the program's own.
+  /// A call is going into a graph: that of this thread's `capture`, or one of the program's own.
   NCCLPP_COLD void note_capture() {
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
-    } else if (graph->add_source(shared_from_this())) {
-      const std::lock_guard lock{graphs_mutex_};
-      graphs_.erase(std::remove_if(graphs_.begin(), graphs_.end(),
-                                   [](const auto& other) { return other.expired(); }),
-                    graphs_.end());
-      graphs_.push_back(graph->weak_from_this());
+      return;
     }
+    // A launch locks the communicators in this order, which must be that of their addresses.
+    auto place = graph->comms.begin();
+    while (place != graph->comms.end() && std::less<>{}(place->get(), this)) ++place;
+    if (place != graph->comms.end() && place->get() == this) return;
+    graph->comms.insert(place, shared_from_this());
+
+    const std::lock_guard lock{graphs_mutex_};
+    graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
+    graphs_.push_front(graph->self);
   }
 
-  void retire_graphs() noexcept {
+  /// NCCL cannot free a communicator while a graph that captured it exists.
+  void destroy_graphs() noexcept {
     std::unique_lock lock{graphs_mutex_};
     const auto graphs = std::move(graphs_);
     lock.unlock();
     for (const auto& weak : graphs) {
-      if (const auto graph = weak.lock()) graph->retire();
+      if (const auto graph = weak.lock()) graph->destroy();
     }
   }
 
-  /// Until the teardown ends, so that an owner who abandons it makes no further CUDA call.
-  std::shared_ptr<owned_stream> keeps_stream;
-
-  /// The streams of the call in progress. Guarded by call_mutex, and kept for its capacity.
-  std::vector<marked_stream> call_streams;
-  std::vector<std::shared_ptr<owned_stream>> wait_streams;
-
  private:
-  /// Another communicator's trouble with its ranks is no complaint about these, and an error on
-  /// another GPU, or one that may be, is no fault of this rank.
-  [[nodiscard]] bool is_second_hand(const fault& why, bool inherited) const noexcept {
-    if (!is_local(why)) return inherited;
-    return why.joint || (why.context.device >= 0 && why.context.device != link.device);
-  }
-
-  static bool is_local(const fault& why) noexcept {
-    return why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
-           why.kind == fault_kind::cuda;
-  }
-
-  const std::shared_ptr<connection> link_owner_;
-  const options settings_;
-  const std::shared_ptr<peer_channel> channel_;
   std::atomic<bool> claimed_{false};
-
   std::mutex failure_mutex_;
   const std::shared_ptr<failure> failure_ = std::make_shared<failure>();
-
   std::mutex graphs_mutex_;
-  std::vector<std::weak_ptr<graph_state>> graphs_;
+  std::forward_list<std::weak_ptr<graph_state>> graphs_;
 };
 
-using monitor_list = std::vector<std::shared_ptr<monitor>>;
+using comm_list = std::vector<std::shared_ptr<owned_comm>>;
+
+inline owned_comm& as_owned(comm_state& comm) noexcept { return static_cast<owned_comm&>(comm); }
 
 /// Picks, among communicators that failed together, the one whose error says most.
 class first_cause {
  public:
-  void consider(const monitor& m) noexcept {
-    if (!m.failed()) return;
-    const auto hearsay = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
-    failure* other = &m.cause();
-    if (best_ == nullptr || (hearsay(*best_) && !hearsay(*other))) std::swap(best_, other);
-    if (other != nullptr && told_) other->thrown = true;
-  }
+  /// With `to_throw`, the caller will throw the cause, which then counts for the others too.
+  explicit first_cause(bool to_throw) noexcept : to_throw_(to_throw) {}
 
-  /// With `told`, the caller is going to throw the cause, which stands for the others too.
-  explicit first_cause(bool told) noexcept : told_(told) {}
+  void consider(const owned_comm& comm) noexcept {
+    if (!comm.failed()) return;
+    // A lost peer is a consequence, and a peer in this process may know the cause.
+    const auto consequence = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
+    failure* other = &comm.cause();
+    if (best_ == nullptr || (consequence(*best_) && !consequence(*other))) std::swap(best_, other);
+    if (other != nullptr && to_throw_) other->thrown = true;
+  }
 
   [[nodiscard]] failure* get() const noexcept { return best_; }
 
-  void throw_if_any() const {
-    if (best_ != nullptr) best_->raise();
-  }
-
  private:
   failure* best_ = nullptr;
-  bool told_;
+  bool to_throw_;
 };
 
-inline void throw_first_cause(const monitor_list& members) {
-  first_cause first{/*told=*/true};
-  for (const auto& m : members) first.consider(*m);
-  first.throw_if_any();
+inline void throw_first_cause(const comm_list& comms) {
+  first_cause first{/*to_throw=*/true};
+  for (const auto& comm : comms) first.consider(*comm);
+  if (first.get() != nullptr) first.get()->raise();
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/watched_call.hpp ----
+// ---- ncclpp/detail/runtime/tracked_call.hpp ----
 
 /// \file
-/// The steps that put a call under its communicator's deadline, in order: enter, prepare, begin,
-/// (the call itself,) finish, leave. The communicator's GPU must be current for prepare and finish.
+/// Everything that an owned communicator asks of NCCL or puts on a stream goes through a
+/// tracked_call: collectives and groups (submit.hpp), graph launches, waits, and calls that set
+/// things up.
 
-#include <algorithm>
+#include <cstddef>
+#include <exception>
 #include <memory>
 #include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Becomes the one thread that may call NCCL, unless the communicator has failed or, for all but
-/// its teardown, is closing.
-[[nodiscard]] inline bool try_enter(monitor& m, bool teardown = false) noexcept {
-  const auto usable = [&] { return !m.failed() && (teardown || !m.closing.is_open()); };
-  if (in_forked_child() || !usable()) return false;
-  m.call_mutex.lock();
-  if (usable() && m.nccl_gate.is_open()) return true;
-  m.call_mutex.unlock();
-  return false;
+/// Returns `found`, unless that failure is no reason to stop other communicators: the program gave
+/// its communicator up and destroyed it, so it has dealt with the failure and is trying again.
+inline std::shared_ptr<failure> unless_dealt_with(std::shared_ptr<failure> found) noexcept {
+  return found && found->cancelled && found->comm_gone ? nullptr : std::move(found);
 }
 
-inline void enter(monitor& m, const error_context& context) {
-  // The gate closes only after a failure or a close, so this throws.
-  while (!try_enter(m)) m.throw_if_unusable(context);
-}
-
-inline void leave(monitor& m) noexcept { m.call_mutex.unlock(); }
-
-/// Follows leave. Up to NCCL 2.26 the job of a non-blocking call lives in its caller's
-/// thread-local storage, so a caller that gave up on it stays until the abort has joined it.
-inline void linger(monitor& m) noexcept {
-  if (m.link.nonblocking && m.failed() && !thread_scopes.in_failure_handler) {
-    m.flags_raised.wait_for(handler_limit + milliseconds{1000});
-  }
-}
-
-/// Leaves at the end of a scope.
-class entered {
+/// Puts one communicator's calls under its deadline, in its flight recorder, and before the other
+/// ranks for comparison:
+///
+///     call_lock lock = comm.lock(...);
+///     tracked_call call{comm, lock, calls, gpu};  // May refuse, and then nothing has changed.
+///     call.run([&] { ... });                      // From here on, an error fails `comm`.
+///
+/// Calls on several communicators that go to NCCL together have one each. Each is given the one
+/// before it, and run() on the last covers them all. They are locked in the order of their
+/// addresses, so that two threads cannot each hold a lock that the other needs.
+class tracked_call {
  public:
-  explicit entered(monitor& m) noexcept : monitor_(m) {}
-  entered(const entered&) = delete;
-  entered& operator=(const entered&) = delete;
-  ~entered() {
-    leave(monitor_);
-    linger(monitor_);
+  tracked_call(owned_comm& comm, call_lock& lock, call_range calls, device_scope& gpu,
+               tracked_call* previous = nullptr)
+      : comm_(comm), lock_(lock), calls_(calls), gpu_(gpu), previous_(previous) {
+    if (comm.driver.applies()) {
+      cuda_ = comm.driver.calls();
+      gpu.assume(comm.device);
+    } else {
+      cuda_ = {comm.api.cudaStreamIsCapturing, comm.api.cudaEventRecord};
+    }
+    try {
+      prepare();
+    } catch (const device_fault_error& caught) {
+      fail_for_lost_gpu(comm, caught, context());
+      throw;
+    }
+  }
+
+  tracked_call(const tracked_call&) = delete;
+  tracked_call& operator=(const tracked_call&) = delete;
+
+  ~tracked_call() {
+    if (comm_.nonblocking && comm_.failed()) wait_for_abort();
+  }
+
+  /// Starts the clock, calls `launch`, and records a marker behind the calls on each of their
+  /// streams. If a communicator has failed or `launch` throws, they all fail, and the caller should
+  /// throw that. The exception is a usage_error, by which `launch` says that it enqueued nothing.
+  template <class Launch>
+  void run(const Launch& launch) {
+    try {
+      const clock::time_point now = clock::now();
+      for (tracked_call* each = this; each != nullptr; each = each->previous_) each->begin(now);
+      bool failing = false;
+      for (tracked_call* each = this; each != nullptr; each = each->previous_) {
+        if (each->comm_.strict || each->comm_.nonblocking) each->wait_until_ready();
+        failing = failing || (each->comm_.flags & comm_state::failing_flag) != 0;
+      }
+      if (failing) return fail_all(nullptr);
+      launch();
+    } catch (const usage_error&) {
+      end_refused();
+      throw;
+    } catch (const std::exception& caught) {
+      return fail_all(&caught);
+    }
+    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
+  }
+
+  [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
+
+  /// For an error that shows before the calls begin: only a sticky one fails the communicator.
+  NCCLPP_COLD static void fail_for_lost_gpu(owned_comm& comm, const device_fault_error& caught,
+                                            const error_context& context) {
+    comm.fail(fault_of(caught, context));
+    comm.throw_if_failed();
   }
 
  private:
-  monitor& monitor_;
-};
-
-/// Not one that an exception cancelled: the program has dealt with that, and is trying again.
-inline bool stops_other_calls(const std::shared_ptr<failure>& found) noexcept {
-  return found && !(found->cancelled && found->orphaned);
-}
-
-/// Refuses to send the other ranks what a failed call left behind.
-NCCLPP_COLD inline void refuse_spoiled_input(const connection& link, call_range calls) {
-  for (const pending_call& call : calls) {
-    const bool root_only = call.kind == call_kind::broadcast || call.kind == call_kind::scatter;
-    if (call.in == nullptr || (root_only && call.peer != link.rank)) continue;
-    const bool every_share = call.kind == call_kind::reduce_scatter ||
-                             call.kind == call_kind::all_to_all || call.kind == call_kind::scatter;
-    const auto shares = static_cast<std::size_t>(every_share ? link.size : 1);
-    const auto found =
-        failures().find(byte_range{call.in, call.count * size_of(call.type) * shares});
-    if (stops_other_calls(found)) found->raise();
+  [[nodiscard]] NCCLPP_COLD error_context context() const noexcept {
+    const pending_call& call = *calls_.first;
+    const bool graph = call.kind == call_kind::graph_launch;
+    return comm_.context(graph ? "graph::launch" : name_of(call.kind), call.where);
   }
-}
 
-/// The failure, if any, of another communicator whose garbage is ahead on the call's streams.
-NCCLPP_COLD inline std::shared_ptr<failure> upstream_failure(const monitor& m) {
-  for (const marked_stream& marked : m.call_streams) {
-    auto found = failures().find(marked.stream.id);
-    if (stops_other_calls(found)) return found;
-  }
-  return nullptr;
-}
-
-/// A failure from now on finds the calls. One since `prepare` may not have.
-inline void fail_if_downstream(monitor& m) {
-  if (!failures().any()) return;
-  if (const auto upstream = upstream_failure(m)) m.inherit(upstream->cause);
-}
-
-NCCLPP_COLD inline void refuse_spoiled(const monitor& m, call_range calls) {
-  if (const auto upstream = upstream_failure(m)) upstream->raise();
-  refuse_spoiled_input(m.link, calls);
-}
-
-inline void add_stream(monitor& m, stream_info stream, const error_context& context) {
-  if (stream.id == unknown_stream) {
-    NCCLPP_CALL(m.link.api, context, cudaStreamGetId, stream.handle, &stream.id);
-  }
-  m.call_streams.push_back({stream});
-}
-
-inline bool is_capturing(const monitor& m, cudaStream_t stream, stream_calls cuda,
-                         const error_context& context) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(m.link.api, cuda.is_capturing(stream, &status), "cudaStreamIsCapturing", context);
-  return status != cudaStreamCaptureStatusNone;
-}
-
-/// The part of `prepare` for calls that will run now, once m.call_streams lists their streams.
-inline void admit(monitor& m, call_range calls, const error_context& context) {
-  if (failures().any()) refuse_spoiled(m, calls);
-  m.events.reserve(m.call_streams.size(), context);
-}
-
-/// All that can refuse the calls. Returns whether they are being captured.
-inline bool prepare(monitor& m, call_range calls, stream_calls cuda, const error_context& context) {
-  m.call_streams.clear();
-  bool captured = false;
-  cudaStream_t previous = nullptr;
-  for (const pending_call& call : calls) {
-    cudaStream_t handle = call.stream.handle;
-    if (handle == std::exchange(previous, handle)) continue;
-    const auto same = [&](const marked_stream& known) { return known.stream.handle == handle; };
-    if (&call != calls.first && std::any_of(m.call_streams.begin(), m.call_streams.end(), same))
-      continue;
-    const bool capturing = is_capturing(m, handle, cuda, context);
-    if (&call != calls.first && capturing != captured) {
-      refuse(context, "some of the group's streams are being captured, and some are not");
+  /// Finds the streams that need a marker, and makes every check that can refuse the calls.
+  void prepare() {
+    std::size_t markers = 0;
+    for (pending_call& call : calls_) {
+      call.event = nullptr;
+      call.needs_marker = is_first_on_stream(call) && !is_captured(call);
+      if (!call.needs_marker) continue;
+      ++markers;
+      if (call.stream.id == unknown_stream) identify(call.stream);
     }
-    captured = capturing;
-    if (!captured) add_stream(m, call.stream, context);
+    if (captured_) return prepare_capture(markers);
+    if (any_tainted()) refuse_tainted();
+    comm_.events.reserve(markers, [this] { return context(); });
   }
-  if (captured) {
-    m.note_capture();
-  } else {
-    admit(m, calls, context);
+
+  [[nodiscard]] bool is_first_on_stream(const pending_call& call) const noexcept {
+    for (const pending_call* earlier = &call; earlier != calls_.first;) {
+      if ((--earlier)->stream.handle == call.stream.handle) return false;
+    }
+    return call.stream.handle != nullptr;
   }
-  return captured;
-}
 
-/// Runs checks that leave the communicator as it was, unless they find that its GPU is lost.
-template <class Checks>
-void fail_on_device_fault(monitor& m, const error_context& context, Checks checks) {
-  try {
-    checks();
-  } catch (const device_fault_error& caught) {
-    m.fail(fault_of(caught, context));
-    m.throw_if_failed();
-    throw;
+  [[nodiscard]] bool is_captured(const pending_call& call) {
+    if (!gpu_.is_on(comm_.device)) gpu_.enter(comm_.device, context());
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t code = cuda_.is_capturing(call.stream.handle, &status);
+    if (code != cudaSuccess) throw_error(comm_.api, code, "cudaStreamIsCapturing", context());
+    if (status == cudaStreamCaptureStatusNone) return false;
+    captured_ = true;
+    return true;
   }
-}
 
-/// Starts the clock. From here on the calls count, so whatever goes wrong fails the communicator.
-inline void begin(monitor& m, call_range calls, bool captured) {
-  m.calls.begin(calls, m.call_streams, captured ? call_state::captured : call_state::enqueued);
-  fail_if_downstream(m);
-}
-
-inline void tell_peers(monitor& m, call_range calls) {
-  if (m.channel()) m.channel()->note(calls.first, calls.size, sizeof(pending_call));
-}
-
-inline void confirm_with_peers(monitor& m) {
-  if (m.channel() && m.settings().check_calls == call_check::strict) m.channel()->confirm();
-}
-
-/// Marks the end of the calls on their streams. Returns the ticket of the last mark.
-inline ticket finish(monitor& m, stream_calls cuda, const error_context& context) {
-  for (marked_stream& marked : m.call_streams) {
-    marked.event = m.events.take();
-    const cudaError_t code = cuda.record_event(marked.event, marked.stream.handle);
-    if (code != cudaSuccess) m.fail(cuda_fault(m.link.api, code, "cudaEventRecord", context));
+  NCCLPP_COLD void identify(stream_info& stream) const {
+    NCCLPP_CALL(comm_.api, context(), cudaStreamGetId, stream.handle, &stream.id);
   }
-  const ticket last = m.calls.end(m.call_streams);
-  fail_if_downstream(m);
-  return last;
-}
 
-/// Sees a call that returned `result` through to its end, and fails the communicator on an error.
-NCCLPP_COLD inline void settle(monitor& m, ncclResult_t result, const char* call,
-                               const error_context& context) {
-  if (result == ncclInProgress) result = m.link.settle([&] { return m.failed(); });
-  if (result == ncclSuccess || m.failed()) return;
-  m.report(communicator_fault(m.link, result, call, context));
-}
+  /// Captured calls do not run now, so they get no markers. The graph's launches are tracked.
+  NCCLPP_COLD void prepare_capture(std::size_t uncaptured_streams) const {
+    if (calls_.first->kind == call_kind::wait) refuse_wait_in_capture(context());
+    if (calls_.first->kind == call_kind::graph_launch) refuse_launch_in_capture(context());
+    if (uncaptured_streams != 0) {
+      refuse(context(), "some of the group's streams are being captured, and some are not");
+    }
+    comm_.note_capture();
+  }
+
+  /// The failure of another communicator that taints one of the streams, or null.
+  [[nodiscard]] std::shared_ptr<failure> failure_on_streams() const {
+    for (const pending_call& call : calls_) {
+      if (!call.needs_marker) continue;
+      if (auto found = unless_dealt_with(taints().find(call.stream.id))) return found;
+    }
+    return nullptr;
+  }
+
+  /// Refuses to send the other ranks the garbage of a failed call. A wait sends nothing.
+  NCCLPP_COLD void refuse_tainted() const {
+    if (calls_.first->kind == call_kind::wait) return;
+    if (const auto found = failure_on_streams()) found->raise();
+    for (const pending_call& call : calls_) {
+      const auto found = unless_dealt_with(taints().find(byte_range{call.in, call.in_bytes}));
+      if (found) found->raise();
+    }
+  }
+
+  /// For a taint that appeared since prepare(). Once the calls are in the tracker, the abort of the
+  /// failed communicator finds them too, but it may have looked just before.
+  NCCLPP_COLD void inherit_taint() const noexcept {
+    if (const auto found = failure_on_streams()) comm_.inherit(found->cause);
+  }
+
+  void begin(clock::time_point now) {
+    for (pending_call& call : calls_) {
+      if (call.needs_marker) call.event = comm_.events.take();
+    }
+    comm_.calls.begin(calls_, now, captured_ ? call_state::captured : call_state::enqueued);
+    if (any_tainted()) inherit_taint();
+  }
+
+  /// Waits for NCCL to finish an earlier non-blocking call and, in strict mode, for the other ranks
+  /// to confirm that they make the same calls.
+  NCCLPP_COLD void wait_until_ready() const {
+    if (comm_.nonblocking && comm_.handle != nullptr) {
+      comm_.complete(ncclInProgress, "an earlier call", context());
+    }
+    const call_kind kind = calls_.first->kind;
+    if (comm_.strict && comm_.channel && (is_collective(kind) || is_transfer(kind))) {
+      comm_.flush_calls();
+      comm_.channel->confirm();
+    }
+  }
+
+  void end() noexcept {
+    for (const pending_call& call : calls_) {
+      if (call.event == nullptr) continue;
+      if (!gpu_.is_on(comm_.device) && !enter_gpu()) break;
+      const cudaError_t code = cuda_.record_event(call.event, call.stream.handle);
+      if (code != cudaSuccess) fail(code, "cudaEventRecord");
+    }
+    comm_.calls.end();
+    if (any_tainted()) inherit_taint();
+  }
+
+  NCCLPP_COLD void end_refused() noexcept {
+    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
+  }
+
+  [[gnu::noinline]] bool enter_gpu() noexcept {
+    const cudaError_t code = gpu_.try_enter(comm_.device);
+    if (code != cudaSuccess) fail(code, "cudaSetDevice");
+    return code == cudaSuccess;
+  }
+
+  NCCLPP_COLD void fail(cudaError_t code, const char* function) const noexcept {
+    comm_.fail(cuda_fault(comm_.api, code, function, context()));
+  }
+
+  /// NCCL drops a whole group for one error, so none of the communicators is in step with its peers
+  /// any more. If one has failed already, that is the cause, and `caught` only follows from it.
+  NCCLPP_COLD void fail_all(const std::exception* caught) const noexcept {
+    first_cause earlier{/*to_throw=*/false};
+    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
+      const owned_comm& comm = each->comm_;
+      poll_until([&] { return comm.failed() || (comm.flags & comm_state::failing_flag) == 0; });
+      earlier.consider(comm);
+    }
+    const fault why =
+        earlier.get() != nullptr ? earlier.get()->cause : fault_of(*caught, context());
+    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
+      each->comm_.inherit(why);
+    }
+  }
+
+  /// An abort waits for the call lock, so all of them are released before any is waited for.
+  NCCLPP_COLD void wait_for_abort() noexcept {
+    for (tracked_call* each = this; each != nullptr; each = each->previous_) {
+      if (each->lock_) each->lock_.unlock();
+    }
+    comm_.wait_for_abort();
+  }
+
+  owned_comm& comm_;
+  call_lock& lock_;
+  const call_range calls_;
+  device_scope& gpu_;
+  tracked_call* const previous_;
+  stream_calls cuda_;
+  bool captured_ = false;
+};
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/replay.hpp ----
-
-/// \file
-/// Puts the launch of a graph under the deadline of a communicator that it captured.
-///
-/// A graph can span GPUs, but an event is recorded on its own. So a communicator that is
-/// *elsewhere*, on another GPU than the launching stream, marks a stand-in that follows that
-/// stream.
+// ---- ncclpp/detail/runtime/async_setup_call.hpp ----
 
 #include <exception>
-#include <functional>
+#include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void refuse_capture(const cuda_table& cuda, const stream_info& on, error_context context) {
-  context.device = on.device;
-  if (!is_capturing(cuda, on.handle, context)) return;
-  refuse(context, "a graph cannot be launched on a stream that is being captured");
-}
-
-/// All that can refuse the launch. Sets the stream of `call` to the one that gets the mark.
-inline void prepare_replay(monitor& m, pending_call& call, const stream_info& on,
-                           const error_context& context) {
-  const bool elsewhere = on.device != m.link.device;
-  if (elsewhere) {
-    // A fault that shows here is the other GPU's.
-    refuse_capture(m.link.api, on, context);
-    if (const auto found = failures().find(on.id); stops_other_calls(found)) found->raise();
+/// Makes a setup_call (init, split, shrink or a registration) under the deadline. It runs as a
+/// task, so that the caller can give up on it, and so that it is outside any ncclGroupStart that
+/// the program has open.
+class async_setup_call {
+ public:
+  /// Starts the call.
+  async_setup_call(owned_comm& comm, const setup_call& call)
+      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)) {
+    done_ = start_awaitable_task(
+        [kept = comm.shared_from_this(), call, context = context_] { run(*kept, call, context); });
+    if (!done_) refuse<error>(context_, "the system has no thread to give");
   }
-  fail_on_device_fault(m, context, [&] {
-    if (!elsewhere) refuse_capture(m.link.api, on, context);
-    const device_scope scope{m.link.api, m.link.device, context};
-    call.stream = elsewhere ? m.link.replay_stream(context) : on;
-    m.call_streams.clear();
-    add_stream(m, call.stream, context);
-    admit(m, {&call, 1}, context);
-  });
-}
 
-/// What spoils the stand-in must spoil the stream that really carries the work. And the other way
-/// round, although the stand-in follows it only once the graph is launched.
-inline void share_failures(monitor& m, const stream_info& on, const stream_info& stand_in) {
-  failures().note_dependency(on.id, stand_in.id, clock::now());
-  m.calls.set_issuing(on, true);
-  if (const auto found = failures().find(on.id); stops_other_calls(found)) m.inherit(found->cause);
-}
+  /// Returns when the call has, or when the communicator has failed.
+  void await() const {
+    while (!done_->wait_for(milliseconds{10}) && !comm_.failed()) {
+    }
+  }
 
-inline void monitor::replay(const stream_ref& stream, call_site where,
-                            const std::function<void()>& launch) {
-  const error_context context = link.context("graph::launch", where);
-  enter(*this, context);
-  const entered inside{*this};
-  stream_info on = access::state(stream);
-  const bool elsewhere = on.device != link.device;
-  if (elsewhere) on.id = on.identify();
-  pending_call call = call_without_data(call_kind::graph_launch, where);
-  prepare_replay(*this, call, on, context);
+  /// The same, but throws unless the call succeeded.
+  void complete() const {
+    await();
+    comm_.throw_if_unusable(context_);
+  }
 
-  std::exception_ptr refusal;
-  try {
-    begin(*this, {&call, 1}, /*captured=*/false);
-    if (elsewhere) share_failures(*this, on, call.stream);
-    tell_peers(*this, {&call, 1});
+ private:
+  static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
+    call_lock lock = comm.try_lock();
+    if (!lock) {
+      // So that the caller does not take a call that was never made for one that succeeded.
+      poll_until([&] { return comm.closed() || comm.failed(); });
+      return;
+    }
     try {
-      if (!failed()) launch();
-    } catch (const cuda_error&) {
-      throw;
-    } catch (...) {
-      // Another communicator in the graph refused, which leaves this one as it was.
-      refusal = std::current_exception();
+      device_scope gpu{comm.api};
+      pending_call record = call_without_data(call.kind, call.where);
+      tracked_call tracked{comm, lock, {&record, 1}, gpu};
+      tracked.run([&] {
+        NCCLPP_CALL(comm.api, context, cudaSetDevice, comm.device);
+        const relaxed_capture relaxed{comm.api};
+        const ncclResult_t result = call.run();
+        // On a non-blocking communicator, some of these return success before they have finished.
+        const bool unsure = result == ncclSuccess && comm.handle != nullptr;
+        comm.complete(unsure ? ncclInProgress : result, call.nccl_function, context);
+      });
+    } catch (const std::exception& caught) {
+      comm.fail(fault_of(caught, context));
     }
-    // Even after a refusal, which may have come once the graph was launched.
-    if (elsewhere) {
-      access::construct<stream_ref>(call.stream).wait_for(stream, where);
-      calls.set_issuing(on, false);
-    }
-    const device_scope scope{link.api, link.device, context};
-    finish(*this, link.runtime_calls(), context);
-  } catch (const std::exception& caught) {
-    fail(fault_of(caught, context));
   }
-  if (refusal) std::rethrow_exception(refusal);
-  throw_if_failed();
+
+  owned_comm& comm_;
+  error_context context_;
+  std::shared_ptr<latch> done_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/abort.hpp ----
+
+/// \file
+/// What follows a failure. The watchdog starts it as a task.
+///
+/// NCCL's documented way to a timeout is a non-blocking communicator, which starts a thread for
+/// every call. A blocking one can be aborted too, in two phases. Inside a group, ncclCommAbort only
+/// raises the *abort flags*, which make every stuck call and kernel return. ncclGroupEnd then frees
+/// the communicator, and can wait until no thread is inside NCCL any more.
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether aborting `failed` would let work of `other` run on garbage.
+inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
+  if (other.family.abort_flags == failed.family.abort_flags) return true;
+  for (const stream_since busy : other.calls.busy_streams()) {
+    if (taints().taints(failed.cause(), busy.stream, busy.since)) return true;
+  }
+  return false;
+}
+
+/// Runs the failure handler, unless another rank in this process has started it, and waits for it
+/// for a bounded time.
+inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
+  handler_run& run = *comm->family.handler;
+  if (!run.enabled || !comm->settings.on_failure) return;
+  if (run.started.exchange(true)) return run.finished.wait();
+  const auto handle = [comm] {
+    current_thread.in_failure_handler = true;
+    try {
+      try {
+        throw_fault(comm->cause().cause);
+      } catch (const error& failure) {
+        comm->settings.on_failure(failure);
+      }
+    } catch (...) {
+      log("the failure handler threw an exception, which is ignored");
+    }
+    comm->family.handler->finished.open();
+  };
+  if (!start_task(handle)) handle();
+  if (!run.finished.wait_for(handler_limit)) {
+    log(text("the failure handler has not returned after ", handler_limit, "; aborting anyway"));
+    run.finished.open();
+  }
+}
+
+/// Tells the other ranks. The first report decides the verdict, so a rank whose failure is only
+/// indirect lets the ranks in this process that know the cause report first.
+inline void announce_failure(const owned_comm& comm, const comm_list& others) {
+  if (!comm.channel) return;
+  const failure& own = comm.cause();
+  if (!own.indirect) return comm.channel->announce(own.cause);
+  for (const auto& other : others) {
+    const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
+    if (same_comm && other->channel && other->failed() && !other->cause().indirect) {
+      other->channel->announce(other->cause().cause);
+    }
+  }
+  comm.channel->announce({fault_kind::peer_lost, own.cause.message});
+}
+
+/// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
+/// wrong data.
+inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const comm_list& others) {
+  comm_list downstream;
+  for (const auto& other : others) {
+    if (other == comm || !is_downstream(*other, *comm)) continue;
+    other->inherit(comm->cause().cause, comm->cause().cancelled);
+    if (other->failed()) downstream.push_back(other);
+  }
+  announce_failure(*comm, others);
+  run_failure_handler(comm);
+  comm->cause().handled.open();
+
+  // Once this rank calls await_release its peers abort, which releases its own kernel too. So the
+  // ranks of the downstream communicators must be notified first. The wait is short, because two
+  // communicators can be downstream of each other.
+  const auto all_notified = [&] {
+    for (const auto& other : downstream) {
+      if (!other->peers_notified.is_open()) return false;
+    }
+    return true;
+  };
+  poll_until(all_notified, warning_patience);
+  if (comm->channel) comm->channel->await_release();
+  comm->peers_notified.open();
+  for (const auto& other : downstream) other->peers_notified.wait_for(handler_limit);
+}
+
+inline void abort_handle(owned_comm& comm) {
+  const api_table& api = comm.api;
+  const auto callers_gone = [&] { return comm.callers_gone(); };
+  const auto destroy_graphs = [&] {
+    succeeded(api, api.cudaSetDevice(comm.device));
+    comm.destroy_graphs();
+  };
+  comm.handle_gate.close();
+  poll_until([&] { return comm.handle_known.is_open() || callers_gone(); });
+  if (comm.handle == nullptr) return;
+
+  const bool two_phases =
+      comm.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
+  // The callers of a non-blocking communicator only poll, and leave by themselves.
+  if (comm.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
+  if (!two_phases) destroy_graphs();
+  // In two phases no CUDA call comes before this one, because the driver may be blocked until then.
+  ncclResult_t result = api.ncclCommAbort(comm.handle);
+  comm.flags_raised.open();
+  poll_until(callers_gone);
+  if (two_phases) {
+    destroy_graphs();
+    // The program may be inside NCCL without ncclpp's knowledge. With the native handle that can
+    // last until it closes the communicator. Otherwise it is in its own ncclGroupEnd, which the
+    // abort flags have just released.
+    comm.closing.wait_for(comm.native_taken ? no_timeout : milliseconds{1000});
+    const relaxed_capture relaxed{api};
+    const ncclResult_t freed = api.ncclGroupEnd();
+    if (result == ncclSuccess) result = freed;
+  }
+  if (result == ncclSuccess) return;
+  log(nccl_fault(api, result, "ncclCommAbort", comm.context("abort", {})).message);
+}
+
+/// `others` are all the communicators in the process.
+NCCLPP_COLD inline void run_abort(const std::shared_ptr<owned_comm>& comm,
+                                  comm_list others) noexcept {
+  notify_before_abort(comm, others);
+  others.clear();
+  const bool ours = comm->claim_handle();
+  if (ours) abort_handle(*comm);
+  comm->flags_raised.open();
+  if (ours) comm->handle_gone.open();
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/wait.hpp ----
+// ---- ncclpp/detail/runtime/comm_registry.hpp ----
 
+#include <forward_list>
+#include <functional>
 #include <mutex>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The owned communicators of the process, from before their init until their teardown has ended,
+/// and the frees that wait for their work.
+class comm_registry {
+ public:
+  /// Guards `comms`. The watchdog holds it while it looks at them, so no abort starts meanwhile.
+  std::mutex mutex;
+  comm_list comms;
+
+  [[nodiscard]] NCCLPP_COLD comm_list snapshot() {
+    const std::lock_guard lock{mutex};
+    return comms;
+  }
+
+  /// Whether any has unfinished work on that GPU. Here and below, a negative `device` means any.
+  [[nodiscard]] bool busy(int device) {
+    const std::lock_guard lock{mutex};
+    return busy_locked(device);
+  }
+
+  /// See runtime_hooks::defer_free.
+  bool defer_free(int device, const std::function<void()>& free) {
+    const std::lock_guard lock{mutex};
+    if (!busy_locked(device)) return false;
+    deferred_.push_front({device, free});
+    return true;
+  }
+
+  /// Whether run_deferred_frees has anything to do.
+  [[nodiscard]] bool has_due_frees(int device) {
+    const std::lock_guard lock{mutex};
+    for (const deferred_free& each : deferred_) {
+      if (is_due(each, device)) return true;
+    }
+    return false;
+  }
+
+  /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
+  void run_deferred_frees(int device) {
+    while (const std::function<void()> free = take_due_free(device)) free();
+  }
+
+ private:
+  struct deferred_free {
+    int device;
+    std::function<void()> free;
+  };
+
+  [[nodiscard]] bool busy_locked(int device) const noexcept {
+    for (const auto& comm : comms) {
+      const bool on_it = device < 0 || device == comm->device;
+      if (on_it && !comm->flags_raised.is_open() && comm->calls.busy()) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool is_due(const deferred_free& free, int device) const noexcept {
+    return (free.device == device || free.device < 0) && !busy_locked(free.device);
+  }
+
+  std::function<void()> take_due_free(int device) {
+    const std::lock_guard lock{mutex};
+    auto before = deferred_.before_begin();
+    for (deferred_free& each : deferred_) {
+      if (is_due(each, device)) {
+        std::function<void()> taken = std::move(each.free);
+        deferred_.erase_after(before);
+        return taken;
+      }
+      ++before;
+    }
+    return {};
+  }
+
+  std::forward_list<deferred_free> deferred_;
+};
+
+NCCLPP_SHARED inline comm_registry& registry() {
+  // Never destroyed, because ncclpp's threads and the destructors of statics use it.
+  static auto* const instance = new comm_registry;
+  return *instance;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/wait.hpp ----
+
+/// \file
+/// How the host waits for an owned communicator: it records new markers, and polls them.
+///
+/// The markers of the calls themselves are not enough. Inside the program's own ncclGroupStart,
+/// which NCCL does not reveal, they went onto the stream before the kernels did.
+
+#include <cstddef>
 #include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Fails the communicator if NCCL has an asynchronous error. Any thread may call it.
-inline void look_for_async_error(monitor& m) {
+inline void poll_async_error(owned_comm& comm) {
   ncclResult_t state = ncclSuccess;
   {
-    // Asking a non-blocking communicator is no pure read, so it must not race with another asker.
-    std::unique_lock only_asker{m.call_mutex, std::defer_lock};
-    if (m.link.nonblocking && (m.native_taken || !only_asker.try_lock())) return;
-    const gate::pass inside{m.nccl_gate};
-    if (inside) state = m.link.state();
+    // On a non-blocking communicator the query changes NCCL's state, so two must not race.
+    call_lock only_caller{comm.call_mutex, std::defer_lock};
+    if (comm.nonblocking && (comm.native_taken || !only_caller.try_lock())) return;
+    const gate::guard handle_exists{comm.handle_gate};
+    if (handle_exists) state = comm.async_state();
   }
-  if (state == ncclSuccess || state == ncclInProgress || m.failed()) return;
-  m.report(asynchronous_fault(m.link, state, m.current_context()));
+  if (!is_error(state) || comm.failed()) return;
+  comm.report(asynchronous_fault(comm, state, comm.current_context()));
 }
 
-/// Retires finished marks, and fails the communicator on a CUDA error. Needs what poll() needs.
-inline void look_for_progress(monitor& m, bool thorough, ticket newest = any_ticket) {
-  const cudaError_t code = m.events.poll(thorough, newest);
+/// As event_pool::poll, but a CUDA error fails the communicator.
+inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any_marker) {
+  const cudaError_t code = comm.events.poll(thorough, newest);
   if (code == cudaSuccess) return;
-  m.fail(cuda_fault(m.link.api, code, "the work on the stream", m.current_context()));
+  comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
 }
 
-/// Puts a mark on each of m.call_streams, and with `fenced` one behind all that NCCL has launched.
-///
-/// The marks of the calls themselves will not do. Inside the program's own ncclGroupStart, which
-/// NCCL does not reveal, they went onto the stream before the kernels.
-inline ticket mark_ends(monitor& m, bool fenced, const error_context& context) {
-  if (fenced) add_stream(m, m.link.fence_stream(context), context);
-  m.events.recycle();
-  m.events.reserve(m.call_streams.size(), context);
-  pending_call call = call_without_data(call_kind::wait, context.where);
-  begin(m, {&call, 1}, /*captured=*/false);
-  if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", context);
-  if (fenced && !m.failed()) settle(m, m.link.enqueue_fence(), "ncclGroupEnd", context);
-  return finish(m, m.link.runtime_calls(), context);
-}
-
-/// Returns when the marks up to `newest` are reached, or the communicator has failed. The deadline
-/// is the watchdog's to keep.
-inline void await_marks(monitor& m, ticket newest, stream_id only = unknown_stream) {
-  const relaxed_capture relaxed{m.link.api};
+/// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
+/// deadline of its own: the watchdog fails the communicator.
+inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
+  const relaxed_capture relaxed{comm.api};
   poll_until([&] {
-    look_for_progress(m, /*thorough=*/false, newest);
-    return m.failed() || !m.calls.outstanding(newest, only);
+    poll_markers(comm, /*thorough=*/false, newest);
+    return comm.failed() || !comm.calls.outstanding(newest, only);
   });
-  look_for_async_error(m);
+  poll_async_error(comm);
 }
 
-/// Lists in m.call_streams the streams to wait for. Returns whether others need a fence.
-inline bool choose_unwaited(monitor& m, const error_context& context) {
-  const bool complete = m.calls.take_unwaited(m.wait_streams);
-  for (const auto& stream : m.wait_streams) {
-    if (stream == nullptr || stream->released) continue;
-    check_waitable(info_of(*stream), context);
-    add_stream(m, info_of(*stream), context);
+/// Enqueues a *fence*: a transfer to the rank itself, on a stream of ncclpp's. NCCL runs the
+/// launches of a communicator in order, whatever their streams. So the fence ends after all of
+/// them, and it touches no stream that the program may have destroyed.
+inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context) {
+  const api_table& api = comm.api;
+  char* const bytes = comm.scratch(comm_state::fence_offset, context);
+  cudaStream_t on = comm.fence_stream->handle;
+  ncclResult_t result = api.ncclGroupStart();
+  if (result != ncclSuccess) return result;
+  result = api.ncclSend(bytes, 1, ncclUint8, comm.rank, comm.handle, on);
+  if (result == ncclSuccess)
+    result = api.ncclRecv(bytes + 16, 1, ncclUint8, comm.rank, comm.handle, on);
+  const ncclResult_t ended = api.ncclGroupEnd();
+  return result != ncclSuccess ? result : ended;
+}
+
+inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site where) {
+  comm.wait_calls.emplace_back() = call_without_data(call_kind::wait, where);
+  comm.wait_calls.back().stream = stream;
+}
+
+/// Records a marker on each stream in comm.wait_calls and, if `fenced`, one behind a fence. With
+/// `for_program`, it first throws the failure that taints any of them. Returns the newest marker.
+inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_scope& gpu,
+                                     bool fenced, bool for_program, const error_context& context) {
+  if (fenced) add_wait_call(comm, comm.helper_stream(comm.fence_stream, context), context.where);
+  if (comm.wait_calls.empty()) add_wait_call(comm, {nullptr}, context.where);
+  // The next calls then use the slots and events that are still in the caches.
+  comm.calls.make_room(comm.wait_calls.size());
+  comm.events.recycle();
+
+  tracked_call call{comm, lock, {comm.wait_calls.data(), comm.wait_calls.size()}, gpu};
+  const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
+  for (std::size_t i = 0; for_program && i < chosen; ++i) {
+    throw_if_tainted(comm.wait_calls[i].stream.id);
   }
-  return !complete;
+  call.run([&] {
+    if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
+  });
+  return comm.calls.newest_marker();
 }
 
-/// A wait in two halves, so that a team can start all of its members' before it blocks.
-class wait_in_progress {
+/// A wait in two steps, so that a team can start those of all its members before it blocks.
+class pending_wait {
  public:
   /// For `stream`, or for all that the communicator has enqueued if that is null.
-  wait_in_progress(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
-                   const error_context& context)
-      : monitor_(m), context_(context), override_(m.limits, limit) {
-    m.throw_if_unusable(context);
+  pending_wait(owned_comm& comm, const stream_info* stream, std::optional<milliseconds> limit,
+               const error_context& context)
+      : comm_(comm), context_(context), override_(comm.limits, limit) {
+    if (!comm.usable()) comm.throw_if_unusable(context);
     refuse_inside_group(context);
-    if (thread_scopes.capture != nullptr && stream == nullptr) {
+    if (current_thread.capture != nullptr && stream == nullptr) {
       refuse(context, "this waits, and the calls of the open capture do not run yet");
     }
-    fail_on_device_fault(m, context, [&] { mark(stream); });
-  }
-
-  /// Blocks, and leaves it to the caller to look for a failure.
-  void await() {
-    if (monitor_.failed()) return;
-    const device_scope scope{monitor_.link.api, monitor_.link.device, context_};
-    await_marks(monitor_, newest_, only_);
-  }
-
- private:
-  void mark(const stream_info* stream) {
-    monitor& m = monitor_;
-    const error_context& context = context_;
-    const device_scope scope{m.link.api, m.link.device, context};
-    enter(m, context);
-    const entered inside{m};
-    const at_scope_exit unpin{[&] { m.wait_streams.clear(); }};
-    m.call_streams.clear();
     try {
-      if (stream != nullptr) {
-        check_waitable(*stream, context);
-        add_stream(m, *stream, context);
-        only_ = m.call_streams.back().stream.id;
-      }
-      const bool fenced = stream == nullptr && choose_unwaited(m, context);
-      for (const auto& marked : m.call_streams) failures().throw_if_failed(marked.stream.id);
-      newest_ = mark_ends(m, fenced, context);
-    } catch (...) {
-      if (stream == nullptr) m.calls.distrust();
+      record_markers(stream);
+    } catch (const device_fault_error& caught) {
+      tracked_call::fail_for_lost_gpu(comm, caught, context);
       throw;
     }
   }
 
-  monitor& monitor_;
+  /// Blocks, and leaves it to the caller to look for a failure.
+  void await() {
+    if (comm_.failed()) return;
+    const device_scope gpu{comm_.api, comm_.device, context_};
+    await_markers(comm_, newest_, only_);
+  }
+
+ private:
+  void record_markers(const stream_info* stream) {
+    device_scope gpu{comm_.api, comm_.device, context_};
+    call_lock lock = comm_.lock([this] { return context_; });
+    const at_scope_exit release_streams{[this] { comm_.wait_streams.clear(); }};
+    comm_.wait_calls.clear();
+    try {
+      const bool fenced = stream == nullptr && !comm_.calls.take_unwaited(comm_.wait_streams);
+      if (stream != nullptr) add_wait_call(comm_, *stream, context_.where);
+      for (const auto& each : comm_.wait_streams) {
+        add_wait_call(comm_, info_of(*each), context_.where);
+      }
+      newest_ = record_wait_markers(comm_, lock, gpu, fenced, /*for_program=*/true, context_);
+      if (stream != nullptr) only_ = comm_.wait_calls.front().stream.id;
+    } catch (...) {
+      if (stream == nullptr) comm_.calls.lose_unwaited();
+      throw;
+    }
+  }
+
+  owned_comm& comm_;
   error_context context_;
   deadlines::override_scope override_;
-  ticket newest_ = 0;
+  marker_id newest_ = 0;
   stream_id only_ = unknown_stream;
 };
 
-inline void wait(monitor& m, const stream_info* stream, std::optional<milliseconds> limit,
+inline void wait(comm_state& state, const stream_info* stream, std::optional<milliseconds> limit,
                  const error_context& context) {
-  wait_in_progress{m, stream, limit, context}.await();
-  m.throw_if_failed();
-}
-
-/// The wait of a borrowed communicator. It can give up, but cannot free the GPU.
-inline void wait_unwatched(connection& link, const stream_info& stream, milliseconds limit,
-                           const error_context& context) {
-  const device_scope scope{link.api, link.device, context};
-  check_waitable(stream, context);
-  const relaxed_capture relaxed{link.api};
-  cudaError_t code = cudaErrorNotReady;
-  const auto done = [&] {
-    const ncclResult_t state = link.state();
-    if (state == ncclInProgress) return false;
-    if (state != ncclSuccess) throw_fault(asynchronous_fault(link, state, context));
-    code = link.api.cudaStreamQuery(stream.handle);
-    return code != cudaErrorNotReady;
-  };
-  if (poll_until(done, limit)) return finish_wait(stream, code, "cudaStreamQuery", context);
-  throw timeout_error(text(heading(context), "timed out after ", limit,
-                           ". The communicator is borrowed, so its work is still on the GPU: its "
-                           "owner must call ncclCommAbort"),
-                      context);
+  pending_wait{as_owned(state), stream, limit, context}.await();
+  as_owned(state).throw_if_failed();
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/comm_state.hpp ----
+// ---- ncclpp/detail/runtime/probe.hpp ----
 
-#include <atomic>
-#include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The thread that asks CUDA and NCCL how the communicators on one GPU are doing. Any of its calls
+/// can block behind a stuck kernel, which is why the watchdog does not make them itself.
+class probe {
+ public:
+  explicit probe(int gpu) noexcept : device(gpu) {}
+
+  const int device;
+  wakeup_event wakeup;
+
+  /// Starts the thread unless it is running. It ends when its GPU has no communicator left. The
+  /// caller holds the registry's mutex.
+  [[nodiscard]] bool start() {
+    running_ = running_ || start_thread(thread_kind::probe, [this] { run(); });
+    return running_;
+  }
+
+ private:
+  static constexpr milliseconds idle_interval{250};
+
+  void run() noexcept {
+    std::shared_ptr<latch> freed;
+    for (comm_list mine;; mine.clear()) {
+      wakeup.wait_for(idle_interval);
+      {
+        const std::lock_guard lock{registry().mutex};
+        for (const auto& comm : registry().comms) {
+          if (comm->device == device) mine.push_back(comm);
+        }
+        running_ = !mine.empty();
+        if (!running_) return;
+      }
+      for (const auto& comm : mine) poll(*comm);
+      // Freeing waits for the program's own kernels, and finished calls would meanwhile look stuck.
+      if ((!freed || freed->is_open()) && registry().has_due_frees(device)) {
+        freed = start_awaitable_task([gpu = device] { registry().run_deferred_frees(gpu); });
+      }
+    }
+  }
+
+  static void poll(owned_comm& comm) {
+    const clock::time_point start = clock::now();
+    // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
+    if (comm.failed() || comm.drained.is_open()) return;
+    if (comm.connected) {
+      // The GPU comes first, because changing the capture mode would create a context on GPU 0.
+      cudaError_t code = comm.api.cudaSetDevice(comm.device);
+      if (code == cudaSuccess) {
+        const relaxed_capture relaxed{comm.api};
+        poll_markers(comm, /*thorough=*/true);
+        // If a kernel of the program's has faulted, the other ranks should hear of it at once.
+        code = comm.events.sticky_error();
+      }
+      if (code != cudaSuccess) {
+        comm.fail(cuda_fault(comm.api, code, "a kernel", comm.current_context()));
+      }
+    }
+    comm.probed_at = start;
+    if (comm.connected) poll_async_error(comm);
+  }
+
+  bool running_ = false;  // Guarded by the registry's mutex.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/watchdog.hpp ----
+
+#include <forward_list>
+#include <memory>
+#include <mutex>
+#include <new>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Enforces the deadlines of every communicator in the process, and starts the abort of each one
+/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: it leaves the
+/// GPU to the probes, and whatever can block to tasks. It ends when the last communicator does.
+class watchdog {
+ public:
+  /// Adds `comm` to the registry. Returns false if the system refuses to start a thread.
+  [[nodiscard]] bool watch(const std::shared_ptr<owned_comm>& comm) {
+    const std::lock_guard lock{registry().mutex};
+    running_ = running_ || start_thread(thread_kind::watchdog, [this] { run(); });
+    if (!running_ || !probe_of(comm->device).start()) return false;
+    registry().comms.push_back(comm);
+    return true;
+  }
+
+  /// Waits a moment for the probe, so that a failure which follows does not count finished work
+  /// among the unfinished.
+  void refresh(const owned_comm& comm) {
+    if (comm.failed() || !comm.calls.busy()) return;
+    const clock::time_point asked = clock::now();
+    {
+      const std::lock_guard lock{registry().mutex};
+      probe_of(comm.device).wakeup.notify();
+    }
+    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_patience);
+  }
+
+ private:
+  static constexpr milliseconds tick{20};
+  static constexpr milliseconds probe_patience{60};
+
+  void run() noexcept {
+    for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
+      watchdog_wakeup().wait_for(tick);
+      const std::lock_guard lock{registry().mutex};
+      comm_list& comms = registry().comms;
+      for (auto comm = comms.begin(); comm != comms.end();) {
+        if (inspect(*comm)) {
+          ++comm;
+          continue;
+        }
+        probe_of((*comm)->device).wakeup.notify();
+        ended.push_back(*comm);
+        comm = comms.erase(comm);
+      }
+      running_ = !comms.empty();
+      if (!running_) return;
+    }
+  }
+
+  /// Returns whether the communicator still needs watching.
+  bool inspect(const std::shared_ptr<owned_comm>& comm) {
+    const bool finished = comm->finished.is_open();
+    if (comm->failed() && !comm->watched.aborting) {
+      comm->watched.aborting =
+          start_task([comm, all = registry().comms]() mutable { run_abort(comm, std::move(all)); });
+      return true;
+    }
+    if (!finished && !comm->failed() && !comm->watched.reporting) check_deadline(comm);
+    return !finished;
+  }
+
+  void check_deadline(const std::shared_ptr<owned_comm>& comm) {
+    const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
+    const call_tracker::snapshot seen = comm->calls.look();
+    if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
+    const std::optional<timed_call> stuck = comm->limits.most_urgent(seen);
+    std::optional<clock::time_point>& overdue_since = comm->watched.overdue_since;
+    const clock::time_point now = clock::now();
+    if (stuck) probe_of(comm->device).wakeup.notify();
+    if (!stuck || now < stuck->deadline()) {
+      overdue_since.reset();
+      if (stuck && now >= after(stuck->since, comm->settings.warn_after)) warn(comm, *stuck);
+      return;
+    }
+    // The whole process may have been stopped while the work finished, so the probe gets one more
+    // look first.
+    if (!overdue_since) overdue_since = now;
+    if (probed_at < *overdue_since && now < *overdue_since + probe_patience) return;
+
+    const error_context context = comm->context(name_of(stuck->call.kind), stuck->call.where);
+    const fault late = timeout_fault(*stuck, seen.last, context, comm->size, has_neighbours(*comm));
+    comm->watched.reporting = true;
+    // The report waits for the other ranks, and ends by failing the communicator.
+    if (!start_task([comm, late] { comm->report(late); })) comm->fail(late);
+  }
+
+  /// Logs a slow call, once.
+  static void warn(const std::shared_ptr<owned_comm>& comm, const timed_call& slow) {
+    if (std::exchange(comm->watched.slow_call, slow.call.time) == slow.call.time) return;
+    (void)start_task([comm, slow] {
+      const std::string whom = comm->channel ? comm->channel->waiting_for() : "";
+      log(text(to_string(slow.call), " on rank ", comm->rank, " has waited ",
+               elapsed_since(slow.since), whom.empty() ? "" : " for ", whom,
+               slow.limit == no_timeout ? "" : text(", and gives up after ", slow.limit)));
+    });
+  }
+
+  /// Whether this process holds other ranks of the same communicator.
+  [[nodiscard]] static bool has_neighbours(const owned_comm& comm) noexcept {
+    for (const auto& other : registry().comms) {
+      if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
+    }
+    return false;
+  }
+
+  probe& probe_of(int device) {
+    for (probe& each : probes_) {
+      if (each.device == device) return each;
+    }
+    return probes_.emplace_front(device);
+  }
+
+  // Both are guarded by the registry's mutex.
+  std::forward_list<probe> probes_;
+  bool running_ = false;
+};
+
+NCCLPP_SHARED inline watchdog& the_watchdog() {
+  // Never destroyed, because its threads may outlive the statics.
+  static auto* const instance = new watchdog;
+  return *instance;
+}
+
+/// Fails communicators as one, because the program asks for it. With `cancelled`, the program has
+/// an exception of its own already, so no failure handler runs.
+NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view why, bool cancelled,
+                                       call_site where) {
+  for (const auto& comm : comms) the_watchdog().refresh(*comm);
+  const std::lock_guard no_abort_starts{registry().mutex};
+  for (const auto& comm : comms) {
+    if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
+    fault made{fault_kind::aborted, {}, comm->context("abort", where)};
+    made.message = text("rank ", comm->rank, "'s communicator ", why);
+    if (const auto waiting = comm->status().waiting) {
+      made.message += text(", before ", to_string(*waiting), " had finished");
+    }
+    comm->fail(std::move(made), cancelled);
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/teardown.hpp ----
+
+/// \file
+/// Ending a communicator. Every step of that can block for ever, so it runs as a task. close.hpp
+/// decides how long the owner waits for it.
+
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// What a communicator and the references to it share. A borrowed handle has only the connection.
-struct comm_state {
-  explicit comm_state(std::shared_ptr<connection> nccl) noexcept
-      : link(std::move(nccl)), rank(link->rank), size(link->size), device(link->device) {}
-
-  const std::shared_ptr<connection> link;
-  const int rank;
-  const int size;
-  const int device;
-  std::shared_ptr<monitor> watch;
-  std::shared_ptr<owned_stream> stream;
-  std::vector<int> previous_ranks;
-
-  std::atomic<milliseconds> borrowed_timeout{no_timeout};
-  std::mutex value_mutex;  ///< Guards the scratch memory of all_reduce_value.
-  std::map<std::uint64_t, std::uint64_t>
-      shrinks;  ///< How often each set of ranks has been excluded.
-
-  [[nodiscard]] std::atomic<milliseconds>& timeout() noexcept {
-    return watch ? watch->limits.timeout : borrowed_timeout;
+/// Waits, under the deadline, for all that NCCL has launched for the communicator.
+inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
+  marker_id newest = 0;
+  if (call_lock lock = comm.try_lock(/*for_teardown=*/true)) {
+    // It waits for a fence and not for the streams, which may hold later work of the program's.
+    const bool unwaited =
+        !comm.calls.take_unwaited(comm.wait_streams) || !comm.wait_streams.empty();
+    comm.wait_streams.clear();
+    comm.wait_calls.clear();
+    const bool fenced = unwaited || comm.native_taken || comm.captured_by_program;
+    newest = record_wait_markers(comm, lock, gpu, fenced, /*for_program=*/false, context);
   }
-
-  /// For `only` or, on an owner, for all that it has enqueued if that is null.
-  void wait(const stream_info* only, std::optional<milliseconds> limit,
-            const error_context& context) const {
-    if (watch) return detail::wait(*watch, only, limit, context);
-    wait_unwatched(*link, *only, limit.value_or(borrowed_timeout), context);
-  }
-};
-
-inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
-  if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
-  return *state;
+  await_markers(comm, newest);
 }
 
-/// The monitor, for what a borrowed handle cannot do.
-inline monitor& owned(const shared_state& state, const char* operation, call_site where) {
-  const comm_state& comm = checked(state, operation, where);
-  const error_context context = comm.link->context(operation, where);
-  if (!comm.watch) refuse(context, "this needs an owning communicator, and the handle is borrowed");
-  if (in_forked_child()) comm.watch->throw_if_unusable(context);
-  return *comm.watch;
+inline void leave_channel(owned_comm& comm) {
+  if (!comm.channel || comm.left_channel) return;
+  comm.channel->leave();
+  comm.left_channel = true;
+}
+
+inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
+                                    const error_context& context) {
+  const call_lock lock = comm.try_lock(/*for_teardown=*/true);
+  if (!lock) return;
+  std::unique_lock listing{comm.registered_mutex};
+  const std::vector<registered_memory> all = std::move(comm.registered);
+  listing.unlock();
+  for (const registered_memory memory : all) {
+    if (!comm.failed()) comm.complete(comm.deregister(memory), "deregistering", context);
+  }
+  if (keep_handle || comm.failed()) return;
+  comm.complete(comm.api.ncclCommFinalize(comm.handle), "ncclCommFinalize", context);
+}
+
+inline void destroy_handle(owned_comm& comm, const error_context& context) {
+  const ncclResult_t result = comm.api.ncclCommDestroy(comm.handle);
+  if (result == ncclSuccess) return;
+  comm.fail(nccl_fault(comm.api, result, "ncclCommDestroy", context));
+  // It returned early, so nothing is freed and the group that it opened is still open.
+  (void)comm.api.ncclCommAbort(comm.handle);
+  (void)comm.api.ncclGroupEnd();
+}
+
+/// The steps for a healthy communicator. If it fails on the way, its abort frees the handle.
+inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& gpu,
+                              const error_context& context) {
+  if (!comm.failed()) drain(comm, gpu, context);
+  comm.drained.open();
+  // The other ranks must hear of a failure before they hear that this rank has left.
+  if (comm.failed()) return;
+  leave_channel(comm);
+  comm.destroy_graphs();
+  deregister_and_finalize(comm, keep_handle, context);
+  comm.wait_for_abort();
+  if (comm.flags != comm_state::closed_flag || !comm.claim_handle()) return;
+  comm.handle_gate.close();
+  poll_until([&] { return comm.callers_gone(); });
+  if (!keep_handle) destroy_handle(comm, context);
+  comm.handle_gone.open();
+}
+
+NCCLPP_COLD inline void run_teardown(owned_comm& comm, bool keep_handle, call_site where) noexcept {
+  const error_context context = comm.context("close", where);
+  device_scope gpu{comm.api};
+  try {
+    gpu.enter(comm.device, context);
+    const relaxed_capture relaxed{comm.api};
+    end_in_good_order(comm, keep_handle, gpu, context);
+  } catch (const std::exception& caught) {
+    comm.fail(fault_of(caught, context));
+  }
+  comm.drained.open();
+  if (comm.flags != comm_state::closed_flag) {
+    comm.peers_notified.wait();
+    leave_channel(comm);
+  }
+  comm.handle_gone.wait();
+
+  comm.events.destroy();
+  comm.scratch_gate.close_and_wait();
+  comm.fence_stream.reset();
+  comm.follower_stream.reset();
+  comm.free_helpers();
+  comm.own_stream.reset();
+  registry().run_deferred_frees(comm.device);
+}
+
+/// Returns false if it has begun already. With `keep_handle`, NCCL's communicator is left alive.
+NCCLPP_COLD inline bool begin_teardown(const std::shared_ptr<owned_comm>& comm, call_site where,
+                                       bool keep_handle = false) noexcept {
+  if ((comm->flags.fetch_or(comm_state::closed_flag) & comm_state::closed_flag) != 0) return false;
+  comm->closing.open();
+  const auto run = [comm, keep_handle, where] {
+    run_teardown(*comm, keep_handle, where);
+    comm->finished.open();
+    watchdog_wakeup().notify();
+  };
+  if (!start_task(run)) run();
+  return true;
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/nccl_config.hpp ----
+// ---- ncclpp/detail/runtime/close.hpp ----
 
+/// \file
+/// What close(), a destructor and exit() do: begin the teardown, and wait for it only for as long
+/// as there is a reason to.
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <cstdlib>
-#include <optional>
+#include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// One of NCCL's switches. Its configuration files can set them too, which this does not see.
-inline std::optional<bool> nccl_switch(const char* variable) noexcept {
-  const char* const value = std::getenv(variable);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return std::strtol(value, nullptr, 0) != 0;
+/// How long NCCL and the driver get once no work is outstanding.
+inline constexpr milliseconds teardown_grace{3000};
+
+/// Whether all that is left is to free its resources.
+inline bool is_freeing(const owned_comm& comm) noexcept {
+  if (comm.failed()) return comm.flags_raised.is_open();
+  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
 }
+
+/// Whether the freeing waits for the work of another communicator. The last rank in a process frees
+/// for all its ranks, so that work may be on any GPU.
+inline bool is_behind_other_work(const owned_comm& comm) {
+  return is_freeing(comm) && registry().busy(comm.size > 1 ? -1 : comm.device);
+}
+
+/// Logs, once, that nobody waits for the teardown any more.
+NCCLPP_COLD inline void abandon(owned_comm& comm, milliseconds waited) {
+  if (comm.abandoned.exchange(true)) return;
+  const char* why = "NCCL or the driver has not returned";
+  if (comm.captured_by_program && !comm.handle_gone.is_open()) {
+    why = "NCCL waits until every graph that captured it is destroyed, and the program has one";
+  } else if (is_behind_other_work(comm)) {
+    why = "freeing memory waits for the GPU, where another communicator has unfinished work";
+  } else if (comm.size > 1 && !comm.handle_gone.is_open()) {
+    why = "NCCL has not returned, and may be waiting for the other ranks on this host to close";
+  }
+  log(text("abandoned the communicator of rank ", comm.rank, " on GPU ", comm.device, " after ",
+           waited, ": ", why, ". It is freed in the background if that changes"));
+}
+
+/// Stops waiting for a teardown, and logs that only if it then takes too long.
+inline void leave_to_background(const std::shared_ptr<owned_comm>& comm) noexcept {
+  (void)start_task([comm] {
+    if (!comm->finished.wait_for(teardown_grace)) abandon(*comm, teardown_grace);
+  });
+}
+
+/// When to leave a teardown to the background before its grace has passed.
+enum class stop_waiting : std::uint8_t {
+  never,  ///< For exit(), after which there is no background.
+  /// When it waits for another communicator's work, which may need this thread to finish or abort.
+  behind_other_work,
+  also_after_failure,  ///< That, and soon after a failure, which the caller is waiting to throw.
+};
+
+/// Waits for teardowns that have begun. The grace runs only while none of them has outstanding
+/// work, because the watchdog bounds that.
+NCCLPP_COLD inline void await_teardown(const comm_list& comms,
+                                       stop_waiting when = stop_waiting::behind_other_work,
+                                       milliseconds grace = teardown_grace) noexcept {
+  clock::time_point idle_since = clock::now();
+  for (const auto& comm : comms) {
+    while (!comm->finished.wait_for(milliseconds{10})) {
+      bool all_freeing = true;
+      for (const auto& each : comms) {
+        const bool working = !each->failed() && !each->drained.is_open() && each->calls.busy();
+        if (working) idle_since = clock::now();
+        all_freeing = all_freeing && is_freeing(*each);
+      }
+      const milliseconds waited = elapsed_since(idle_since);
+      const bool may_stop =
+          when != stop_waiting::never && waited >= milliseconds{100} && all_freeing;
+      const bool must_throw = when == stop_waiting::also_after_failure && comm->failed();
+      if (may_stop && (must_throw || is_behind_other_work(*comm))) {
+        leave_to_background(comm);
+        break;
+      }
+      if (waited < grace) continue;
+      // NCCL waits for the other ranks on this host to close, which they may do much later. That is
+      // worth no log line, and if the last has only just closed, NCCL gets a little longer.
+      const milliseconds extra = (std::max)(grace + milliseconds{700} - waited, milliseconds{});
+      if (comm->failed() || !comm->left_channel || comm->captured_by_program) {
+        abandon(*comm, waited);
+      } else if (!comm->channel->peers_busy() && !comm->finished.wait_for(extra)) {
+        abandon(*comm, elapsed_since(idle_since));
+      }
+      break;
+    }
+    if (comm->failed()) comm->cause().comm_gone = true;
+  }
+}
+
+/// Ends communicators together. Returns whether it began the teardown of any.
+inline bool end_together(const comm_list& comms, stop_waiting when, call_site where) {
+  comm_list begun;
+  begun.reserve(comms.size());
+  for (const auto& comm : comms) {
+    if (begin_teardown(comm, where)) begun.push_back(comm);
+  }
+  await_teardown(begun, when);
+  return !begun.empty();
+}
+
+/// What close() does.
+inline void close_together(const comm_list& comms, call_site where) {
+  if (in_forked_child()) return;
+  const error_context context{"close", where};
+  refuse_inside_group(context);
+  if (current_thread.capture != nullptr) refuse(context, "this waits, and cannot be captured");
+  stop_waiting when = stop_waiting::also_after_failure;
+  for (const auto& comm : comms) {
+    if (comm->failed()) when = stop_waiting::behind_other_work;
+  }
+  if (end_together(comms, when, where)) throw_first_cause(comms);
+}
+
+/// Whether exit() has begun on the main thread. It destroys that thread's thread-locals first.
+NCCLPP_SHARED inline std::atomic<bool> main_thread_ended{false};
+
+/// What a destructor does. During unwinding the ranks may be waiting for each other in calls that
+/// will never be matched, so then it aborts instead of waiting.
+inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
+  release_when_unused([comms, unwinding] {
+    comm_list unwound;
+    for (const auto& comm : comms) {
+      if (unwinding && !comm->closed()) unwound.push_back(comm);
+      if (main_thread_ended) comm->limits.shorten_for_exit();
+    }
+    if (!unwound.empty()) {
+      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
+    }
+    end_together(comms, stop_waiting::behind_other_work, {});
+  });
+}
+
+/// Closes what is still open when the process exits, while CUDA still works.
+inline void close_at_exit() noexcept {
+  // A failure handler that calls exit() must not release the stuck kernels.
+  if (in_forked_child() || current_thread.in_failure_handler) return;
+  exiting_thread = pthread_self();
+  comm_list open;
+  for (const auto& comm : registry().snapshot()) {
+    comm->limits.shorten_for_exit();
+    begin_teardown(comm, {});
+    if (!comm->abandoned) open.push_back(comm);
+  }
+  await_teardown(open, stop_waiting::never, milliseconds{2500});
+}
+
+/// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.
+NCCLPP_SHARED inline void register_close_at_exit() noexcept {
+  [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // A static that is made from now on is destroyed before close_at_exit runs, so its destructor
+  // needs another way to tell that the process is exiting.
+  if (syscall(SYS_gettid) != getpid()) return;
+  thread_local const at_scope_exit sentinel{+[] { main_thread_ended = true; }};
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/nccl_config.hpp ----
+
+/// \file
+/// From ncclpp's options to NCCL's configuration.
+
+#include <algorithm>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
 inline void check_options(const options& chosen, const error_context& context) {
   check_timeout_variables(context);
@@ -8434,5534 +10795,656 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/call_apart.hpp ----
+// ---- ncclpp/detail/runtime/comm_builder.hpp ----
+
+#include <memory>
+#include <string>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Takes new communicators from their first state to their owner. Unless finish() succeeds, the
+/// destructor aborts them.
+class comm_builder {
+ public:
+  explicit comm_builder(const error_context& context) : context_(context) {
+    if (in_forked_child()) refuse(context, "CUDA cannot be used in a forked child");
+    if (current_thread.group == nullptr) return;
+    refuse(context,
+           "this waits for the other ranks, and cannot be called inside a group. To "
+           "create several ranks from one thread, use ncclpp::team");
+  }
+  comm_builder(const comm_builder&) = delete;
+  comm_builder& operator=(const comm_builder&) = delete;
+
+  NCCLPP_COLD ~comm_builder() {
+    if (comms_.empty()) return;
+    abort_together(comms_, "could not be set up", /*cancelled=*/true, context_.where);
+    end_together(comms_, stop_waiting::also_after_failure, context_.where);
+    register_close_at_exit();
+  }
+
+  [[nodiscard]] const error_context& context() const noexcept { return context_; }
+
+  /// Puts `comm` under the watchdog. Its rank, size and device must be set. Unless this throws, it
+  /// takes over the handle if `comm` has one. The result is usable once finish() has returned.
+  shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel) {
+    comm->channel = std::move(channel);
+    comm->calls.channel = comm->channel.get();
+    if (comm->handle != nullptr) comm->handle_known.open();
+    const auto share = std::make_shared<program_share>();
+    share->comm = comm;
+    shares_.push_front(share);
+    comms_.reserve(comms_.size() + 1);
+    watch_for_fork();
+    if (!the_watchdog().watch(comm)) refuse<error>(context_, "the system has no thread to give");
+    comms_.push_back(comm);
+    if (comm->channel) comm->channel->attach(comm);
+    return {share, comm.get()};
+  }
+
+  /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
+  void finish(const unique_id& id = {}) {
+    shares_.reverse();
+    // This can refuse the options, so it comes before any rank has started.
+    for (const auto& share : shares_) {
+      const owned_comm& comm = *share->comm;
+      if (comm.handle == nullptr)
+        share->config = make_config(comm.settings, comm.version, context_);
+    }
+    std::forward_list<async_setup_call> inits;
+    for (const auto& share : shares_) {
+      const auto run = [share, id, context = context_] { return init(*share, id, context); };
+      inits.emplace_front(*share->comm,
+                          setup_call{call_kind::init, "connecting", context_.where, run});
+    }
+    inits.reverse();
+    for (const async_setup_call& each : inits) {
+      each.await();
+      throw_if_any_failed();
+    }
+    register_close_at_exit();
+    for (const auto& comm : comms_) {
+      comm->connected = true;
+      comm->family.handler->enabled = true;
+    }
+    throw_if_any_failed();
+    comms_.clear();
+  }
+
+ private:
+  /// What the program's communicator and its references point into. The stream must stay valid
+  /// after close(), but must not live on for as long as ncclpp's threads hold the owned_comm.
+  struct program_share {
+    std::shared_ptr<owned_comm> comm;
+    std::shared_ptr<owned_stream> stream;
+    ncclConfig_t config = {};
+  };
+
+  static ncclResult_t init(program_share& share, const unique_id& id, error_context context) {
+    owned_comm& comm = *share.comm;
+    const api_table& api = comm.api;
+    context = comm.context(context.operation, context.where);
+    share.stream = comm.own_stream = make_stream(api, comm.device, 0, context);
+    comm.stream = info_of(*share.stream);
+    comm.calls.add_stream(comm.stream, /*permanent=*/true);
+    (void)comm.scratch(0, context);
+    comm.events.reserve(1, [&] { return context; });
+    comm.driver.enable(api, comm.device);
+    if (comm.handle != nullptr) return ncclSuccess;
+
+    // In a group, NCCL gives out the handle first and blocks later, so that an abort can reach it.
+    check(api, api.ncclGroupStart(), "ncclGroupStart", context);
+    const ncclResult_t begun =
+        api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank, &share.config);
+    // This is a guess until ncclGroupEnd returns. An abort needs one by then, because it must not
+    // interrupt a non-blocking init.
+    comm.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(share.config.blocking != 0);
+    if (!is_error(begun)) comm.handle_known.open();
+    const ncclResult_t ended = api.ncclGroupEnd();
+    if (is_error(begun)) return begun;
+    comm.nonblocking = ended == ncclInProgress;
+    return ended;
+  }
+
+  NCCLPP_COLD void throw_if_any_failed() const {
+    first_cause first{/*to_throw=*/true};
+    for (const auto& comm : comms_) first.consider(*comm);
+    if (first.get() == nullptr) return;
+    fault why = first.get()->cause;
+    // A rank can get the verdict before its own init has begun, and then has no call site.
+    why.context.where = context_.where;
+    if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
+    if (why.message.back() != '.') why.message += '.';
+    // NCCL's wording depends on its version.
+    const bool shared_gpu = why.detail.find("Duplicate GPU") != std::string::npos ||
+                            why.detail.find("using the same GPU") != std::string::npos;
+    if (why.code == ncclInvalidUsage && shared_gpu) {
+      why.message += " Two ranks are on one GPU: give each its own.";
+    }
+    why.message += text(' ', versions_in_use(comms_.front()->api, comms_.front()->version));
+    throw_fault(why);
+  }
+
+  error_context context_;
+  comm_list comms_;
+  std::forward_list<std::shared_ptr<program_share>> shares_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/child.hpp ----
 
 /// \file
-/// Calls that set things up: init, split, shrink and registration. Each runs on a thread of its
-/// own, which the caller can leave behind, and which is outside any group that the program has
-/// open.
+/// Makes the communicator of a split or a shrink.
 
-#include <functional>
+#include <cstdint>
 #include <memory>
 #include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Makes the NCCL call. It may outlive the caller, so it shares what it touches.
-using setup_work = std::function<ncclResult_t(const call_record&)>;
-
-inline void run_apart(monitor& m, pending_call call, const char* nccl_call,
-                      const setup_work& work) noexcept {
-  if (!try_enter(m)) return;
-  const entered inside{m};
-  const api_table& api = m.link.api;
-  const error_context context = m.link.context(name_of(call.kind), call.where);
-  try {
-    m.call_streams.clear();
-    begin(m, {&call, 1}, /*captured=*/false);
-    if (call.kind != call_kind::init) tell_peers(m, {&call, 1});
-    if (is_collective(call.kind)) confirm_with_peers(m);
-    NCCLPP_CALL(api, context, cudaSetDevice, m.link.device);
-    const relaxed_capture relaxed{api};
-    ncclResult_t result = m.failed() ? ncclSuccess : work(call);
-    // Some of these return success from a non-blocking communicator before they have finished.
-    if (result == ncclSuccess && m.link.handle != nullptr) result = ncclInProgress;
-    settle(m, result, nccl_call, context);
-    finish(m, m.link.runtime_calls(), context);
-  } catch (const std::exception& caught) {
-    m.fail(fault_of(caught, context));
-  }
-}
-
-class call_apart {
- public:
-  call_apart(std::shared_ptr<monitor> m, call_kind kind, call_site where, const char* nccl_call,
-             setup_work work)
-      : monitor_(std::move(m)), context_(monitor_->link.context(name_of(kind), where)) {
-    const auto run = [m = monitor_, done = done_, kind, where, nccl_call, work = std::move(work)] {
-      run_apart(*m, call_without_data(kind, where), nccl_call, work);
-      done->open();
-    };
-    if (start_thread("ncclpp-setup", run)) return;
-    throw error(heading(context_) + "the system has no thread to give", context_);
-  }
-
-  /// Returns when the call has, or the communicator has failed.
-  void await() const {
-    while (!done_->wait_for(milliseconds{10}) && !monitor_->failed()) {
-    }
-  }
-
-  /// The same, but throws unless the call succeeded.
-  void complete() const {
-    await();
-    monitor_->throw_if_unusable(context_);
-  }
-
- private:
-  std::shared_ptr<monitor> monitor_;
-  error_context context_;
-  std::shared_ptr<latch> done_ = std::make_shared<latch>();
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/abort.hpp ----
-
-/// \file
-/// What follows a failure, on a thread of its own.
-///
-/// NCCL's documented way to a timeout is a non-blocking communicator, which starts a thread for
-/// every call. A blocking one can be freed too, in two phases: inside a group ncclCommAbort only
-/// raises the abort flags, which makes every stuck call and kernel return, and ncclGroupEnd does
-/// the freeing, once no thread is inside NCCL any more.
-
-#include <algorithm>
-#include <memory>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Whether releasing the kernels of `failed` would hand `other` garbage.
-inline bool is_downstream(const monitor& other, const monitor& failed) {
-  if (other.kin.abort_flags == failed.kin.abort_flags) return true;
-  const auto streams = other.calls.busy_streams();
-  return std::any_of(streams.begin(), streams.end(), [&](const auto& busy) {
-    return failures().spoils(failed.cause(), busy.stream, busy.since);
-  });
-}
-
-inline void run_failure_handler(const monitor& m) noexcept {
-  thread_scopes.in_failure_handler = true;
-  try {
-    try {
-      throw_fault(m.cause().cause);
-    } catch (const error& failure) {
-      m.settings().on_failure(failure);
-    }
-  } catch (...) {
-    log("the failure handler threw an exception, which is ignored");
-  }
-}
-
-/// Runs the failure handler, unless a teammate has, and waits for it for a bounded time.
-inline void sound_alarm(const std::shared_ptr<monitor>& m) {
-  failure_alarm& alarm = *m->kin.alarm;
-  if (!alarm.armed || !m->settings().on_failure) return;
-  if (alarm.started.exchange(true)) return alarm.finished.wait();
-  const auto handle = [m] {
-    run_failure_handler(*m);
-    m->kin.alarm->finished.open();
-  };
-  if (!start_thread("ncclpp-handler", handle)) handle();
-  if (!alarm.finished.wait_for(handler_limit)) {
-    log(text("the failure handler has not returned after ", handler_limit, "; aborting anyway"));
-    alarm.finished.open();
-  }
-}
-
-/// Tells the other ranks. The first news decides the verdict, so a teammate that knows the cause at
-/// first hand speaks before one that does not.
-inline void announce_failure(const monitor& m, const monitor_list& others) {
-  if (!m.channel()) return;
-  const failure& own = m.cause();
-  if (!own.second_hand) return m.channel()->announce(own.cause);
-  for (const auto& other : others) {
-    const bool teammate = m.kin.clique != 0 && other->kin.clique == m.kin.clique;
-    if (teammate && other->channel() && other->failed() && !other->cause().second_hand) {
-      other->channel()->announce(other->cause().cause);
-    }
-  }
-  m.channel()->announce({fault_kind::peer_lost, own.cause.message});
-}
-
-/// An aborted kernel signals its neighbours, which then finish with garbage. So all who can be
-/// told are told before any flag goes up.
-inline void warn_everybody(const std::shared_ptr<monitor>& m, const monitor_list& others) {
-  monitor_list downstream;
-  for (const auto& other : others) {
-    if (other == m || !is_downstream(*other, *m)) continue;
-    other->inherit(m->cause().cause, m->cause().cancelled);
-    if (other->failed()) downstream.push_back(other);
-  }
-  announce_failure(*m, others);
-  sound_alarm(m);
-  m->cause().handled.open();
-  // Once this rank is ready its peers abort, which releases its kernel too. So the ranks of the
-  // communicators behind it come first. Not for long, because two can be behind each other.
-  const auto warned = [](const auto& other) { return other->peers_warned.is_open(); };
-  poll_until([&] { return std::all_of(downstream.begin(), downstream.end(), warned); },
-             warning_patience);
-  if (m->channel()) m->channel()->await_release();
-  m->peers_warned.open();
-  for (const auto& other : downstream) other->peers_warned.wait_for(handler_limit);
-}
-
-inline void abort_handle(monitor& m) {
-  const api_table& api = m.link.api;
-  const auto callers_gone = [&] { return m.callers_gone(); };
-  const auto enter_gpu = [&] { succeeded(api, api.cudaSetDevice(m.link.device)); };
-  m.nccl_gate.close();
-  poll_until([&] { return m.handle_known.is_open() || callers_gone(); });
-  if (m.link.handle == nullptr) return;
-
-  const bool two_phases =
-      m.link.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
-  // The callers of a non-blocking communicator only poll, and leave by themselves.
-  if (m.link.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
-  if (!two_phases) {
-    enter_gpu();
-    m.retire_graphs();
-  }
-  // No CUDA call comes before this one in two phases: the driver may be blocked until it is made.
-  ncclResult_t result = api.ncclCommAbort(m.link.handle);
-  m.flags_raised.open();
-
-  poll_until(callers_gone);
-  if (two_phases) {
-    enter_gpu();
-    m.retire_graphs();
-    // The program may be inside NCCL where the gate cannot see it: for as long as it likes with the
-    // native handle, and otherwise only until a group of its own, now released, has ended.
-    m.closing.wait_for(m.native_taken ? no_timeout : milliseconds{1000});
-    const relaxed_capture relaxed{api};
-    const ncclResult_t freed = api.ncclGroupEnd();
-    if (result == ncclSuccess) result = freed;
-  }
-  if (result == ncclSuccess) return;
-  log(nccl_fault(api, result, "ncclCommAbort", m.link.context("abort", {})).message);
-}
-
-/// `others` are all the communicators in the process.
-inline void run_abort(const std::shared_ptr<monitor>& m, monitor_list others) noexcept {
-  warn_everybody(m, others);
-  others.clear();
-  const bool ours = m->claim_handle();
-  if (ours) abort_handle(*m);
-  m->flags_raised.open();
-  if (ours) m->handle_gone.open();
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/watchdog.hpp ----
-
-#include <algorithm>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Keeps the deadlines of every communicator in the process.
-///
-/// Any CUDA call can block behind a stuck kernel, so the one thread that enforces deadlines makes
-/// none, and waits for nothing. A probe thread per GPU asks CUDA and NCCL how things stand, and
-/// verdicts, logs, aborts and frees get threads of their own. All end when the last communicator
-/// does.
-class watchdog {
- public:
-  /// Returns false if the system has no thread to give.
-  [[nodiscard]] bool watch(const std::shared_ptr<monitor>& m) {
-    const std::lock_guard lock{mutex_};
-    if (!running_) running_ = start_thread("ncclpp-watchdog", [this] { enforce(); });
-    if (!running_ || !start_prober(m->link.device)) return false;
-    entries_.push_back({m});
-    outstanding_work().add(m.get());
-    return true;
-  }
-
-  [[nodiscard]] monitor_list watched() {
-    const std::lock_guard lock{mutex_};
-    return watched_locked();
-  }
-
-  /// Waits a moment for a fresh look at the GPU, so that work which has finished is not counted
-  /// among the unfinished by a failure that follows.
-  void catch_up(const monitor& m) {
-    if (m.failed() || !m.calls.busy()) return;
-    const clock::time_point asked = clock::now();
-    {
-      const std::lock_guard lock{mutex_};
-      probe_now(m.link.device);
-    }
-    poll_until([&] { return m.probed_at.load() >= asked; }, probe_patience);
-  }
-
-  /// No abort starts while this is held, so several communicators can fail as one.
-  [[nodiscard]] std::unique_lock<std::mutex> pause() { return std::unique_lock{mutex_}; }
-
- private:
-  struct entry {
-    std::shared_ptr<monitor> watched;
-    std::optional<clock::time_point> overdue_since = {};
-    clock::time_point warned_of = {};  // the time of the call last logged as slow
-    bool reporting = false;
-    bool aborting = false;
-  };
-
-  static constexpr milliseconds tick{20};
-  static constexpr milliseconds idle_probe{250};
-  static constexpr milliseconds probe_patience{60};
-
-  [[nodiscard]] monitor_list watched_locked() const {
-    monitor_list all;
-    for (const entry& e : entries_) all.push_back(e.watched);
-    return all;
-  }
-
-  void enforce() noexcept {
-    for (;;) {
-      watchdog_bell().wait_for(tick);
-      monitor_list ended;  // destroyed outside the lock
-      const std::lock_guard lock{mutex_};
-      for (auto e = entries_.begin(); e != entries_.end();) {
-        if (inspect(*e)) {
-          ++e;
-          continue;
-        }
-        outstanding_work().remove(e->watched.get());
-        probe_now(e->watched->link.device);
-        ended.push_back(std::move(e->watched));
-        e = entries_.erase(e);
-      }
-      running_ = !entries_.empty();
-      if (!running_) return;
-    }
-  }
-
-  /// Returns whether the communicator still needs watching.
-  bool inspect(entry& e) {
-    const std::shared_ptr<monitor>& m = e.watched;
-    const bool finished = m->finished.is_open();
-    if (m->failed() && !e.aborting) {
-      e.aborting = start_thread(
-          "ncclpp-abort", [m, all = watched_locked()]() mutable { run_abort(m, std::move(all)); });
-      return true;
-    }
-    if (finished || m->failed() || e.reporting) return !finished;
-
-    const clock::time_point probed_at = m->probed_at;  // first, or `seen` could be older than it
-    const progress::snapshot seen = m->calls.look();
-    const std::optional<timed_call> stuck = m->limits.most_urgent(seen);
-    const clock::time_point now = clock::now();
-    if (stuck) probe_now(m->link.device);
-    if (!stuck || now < stuck->deadline()) {
-      e.overdue_since.reset();
-      if (stuck && now >= after(stuck->since, m->settings().warn_after)) warn(e, *stuck);
-      return true;
-    }
-    // The whole process may have been stopped, and the work long done. Look once more first.
-    if (!e.overdue_since) e.overdue_since = now;
-    if (probed_at < *e.overdue_since && now < *e.overdue_since + probe_patience) {
-      return true;
-    }
-    const error_context context = m->link.context(name_of(stuck->call.kind), stuck->call.where);
-    const fault late = timeout_fault(*stuck, seen.last, context, m->link.size, has_neighbours(*m));
-    e.reporting = true;
-    if (!start_thread("ncclpp-verdict", [m, late] { m->report(late); })) m->fail(late);
-    return true;
-  }
-
-  static void warn(entry& e, const timed_call& slow) {
-    if (std::exchange(e.warned_of, slow.call.time) == slow.call.time) return;
-    (void)start_thread("ncclpp-log", [m = e.watched, slow] {
-      const std::string whom = m->channel() ? m->channel()->waiting_for() : "";
-      log(text(to_string(slow.call), " on rank ", m->link.rank, " has waited ",
-               elapsed_since(slow.since), whom.empty() ? "" : " for ", whom,
-               slow.limit == no_timeout ? "" : text(", and gives up after ", slow.limit)));
-    });
-  }
-
-  [[nodiscard]] bool has_neighbours(const monitor& m) const noexcept {
-    return m.kin.clique != 0 && std::any_of(entries_.begin(), entries_.end(), [&](const entry& e) {
-             return e.watched.get() != &m && e.watched->kin.clique == m.kin.clique;
-           });
-  }
-
-  bool start_prober(int device) {
-    if (probers_.count(device) != 0) return true;
-    const auto bell = std::make_shared<doorbell>();
-    probers_[device] = bell;
-    if (start_thread("ncclpp-probe", [this, device, bell] { probe(device, *bell); })) return true;
-    probers_.erase(device);
-    return false;
-  }
-
-  void probe_now(int device) {
-    if (const auto found = probers_.find(device); found != probers_.end()) found->second->ring();
-  }
-
-  void probe(int device, doorbell& bell) noexcept {
-    std::shared_ptr<latch> freed;
-    for (monitor_list mine;; mine.clear()) {
-      bell.wait_for(idle_probe);
-      {
-        const std::lock_guard lock{mutex_};
-        for (const entry& e : entries_) {
-          if (e.watched->link.device == device) mine.push_back(e.watched);
-        }
-        if (mine.empty()) return static_cast<void>(probers_.erase(device));
-      }
-      for (const auto& m : mine) probe(*m);
-      if (!freed || freed->is_open()) freed = release_parked(device);
-    }
-  }
-
-  /// On another thread, because freeing waits for the program's own kernels, and finished calls
-  /// would meanwhile look stuck. Returns what opens when that ends, or null if none was started.
-  static std::shared_ptr<latch> release_parked(int device) {
-    if (!outstanding_work().can_release(device)) return nullptr;
-    auto freed = std::make_shared<latch>();
-    const auto release = [device, freed] {
-      outstanding_work().release_parked(device);
-      freed->open();
-    };
-    return start_thread("ncclpp-free", release) ? freed : nullptr;
-  }
-
-  static void probe(monitor& m) {
-    const clock::time_point start = clock::now();
-    // Teardown does its own looking, and exit() may be unloading CUDA by the time it is done.
-    if (m.failed() || m.drained.is_open()) return;
-    if (m.connected) {
-      const cuda_table& cuda = m.link.api;
-      // The GPU first: entering relaxed mode would make a context on GPU 0.
-      cudaError_t code = cuda.cudaSetDevice(m.link.device);
-      if (code == cudaSuccess) {
-        const relaxed_capture relaxed{cuda};
-        look_for_progress(m, /*thorough=*/true);
-        // The program's own kernel may have faulted, and the other ranks should not wait to learn.
-        code = m.events.sticky_error();
-      }
-      if (code != cudaSuccess) m.fail(cuda_fault(cuda, code, "a kernel", m.current_context()));
-    }
-    m.probed_at = start;
-    if (m.connected) look_for_async_error(m);
-  }
-
-  std::mutex mutex_;
-  std::vector<entry> entries_;
-  std::map<int, std::shared_ptr<doorbell>> probers_;
-  bool running_ = false;
-};
-
-NCCLPP_SHARED inline watchdog& shared_watchdog() {
-  static auto* const dog = new watchdog;  // never destroyed: its threads may outlive statics
-  return *dog;
-}
-
-/// Fails communicators as one, at the program's wish. With `cancelled`, an exception is already on
-/// its way to the program, so no handler runs.
-inline void abort_together(const monitor_list& members, std::string_view why, bool cancelled,
-                           call_site where) {
-  for (const auto& m : members) shared_watchdog().catch_up(*m);
-  const auto paused = shared_watchdog().pause();
-  for (const auto& m : members) {
-    if (cancelled && !m->failed()) m->kin.alarm->armed = false;
-    fault made{fault_kind::aborted, {}, m->link.context("abort", where)};
-    made.message = text("rank ", m->link.rank, "'s communicator ", why);
-    if (const auto waiting = m->status().waiting) {
-      made.message += text(", before ", to_string(*waiting), " had finished");
-    }
-    m->fail(std::move(made), cancelled);
-  }
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/teardown.hpp ----
-
-/// \file
-/// Ending a communicator. Every step of it can block for ever, so it runs on a thread of its own,
-/// and the owner waits only for as long as there is a reason to.
-
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <atomic>
-#include <cstdlib>
-#include <memory>
-#include <mutex>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How long NCCL and the driver get once nothing is outstanding.
-inline constexpr milliseconds teardown_grace{3000};
-
-/// Waits, under the deadline, for all that NCCL has launched for the communicator.
-inline void drain(monitor& m, const error_context& context) {
-  ticket newest = 0;
-  if (try_enter(m, /*teardown=*/true)) {
-    const entered inside{m};
-    // A fence, where `wait` would mark streams: they may hold later work that is not ours.
-    const bool unwaited = !m.calls.take_unwaited(m.wait_streams) || !m.wait_streams.empty();
-    m.wait_streams.clear();
-    m.call_streams.clear();
-    newest = mark_ends(m, unwaited || m.native_taken || m.captured_by_program, context);
-  }
-  await_marks(m, newest);
-}
-
-inline void deregister_all(monitor& m, const error_context& context) {
-  std::unique_lock lock{m.link.registered_mutex};
-  const std::vector<registered_memory> all = std::move(m.link.registered);
-  lock.unlock();
-  for (const registered_memory memory : all) {
-    if (!m.failed()) settle(m, m.link.deregister(memory), "deregistering", context);
-  }
-}
-
-inline void destroy_handle(monitor& m, const error_context& context) {
-  const api_table& api = m.link.api;
-  const ncclResult_t result = api.ncclCommDestroy(m.link.handle);
-  if (result == ncclSuccess) return;
-  m.fail(nccl_fault(api, result, "ncclCommDestroy", context));
-  // It returned early: nothing is freed, and the group that it opened is still open.
-  (void)api.ncclCommAbort(m.link.handle);
-  (void)api.ncclGroupEnd();
-}
-
-inline void leave_channel(monitor& m) {
-  if (!m.channel() || m.left) return;
-  m.channel()->leave();
-  m.left = true;
-}
-
-inline void end_in_good_order(monitor& m, bool keep_handle, const error_context& context) {
-  if (!m.failed()) drain(m, context);
-  m.drained.open();
-  // The others must hear of a failure before they hear that this rank has left.
-  if (m.failed()) return;
-  leave_channel(m);
-  m.retire_graphs();
-  if (try_enter(m, /*teardown=*/true)) {
-    const entered inside{m};
-    deregister_all(m, context);
-    if (!keep_handle && !m.failed()) {
-      settle(m, m.link.api.ncclCommFinalize(m.link.handle), "ncclCommFinalize", context);
-    }
-  }
-  if (m.failed() || !m.claim_handle()) return;
-  m.nccl_gate.close();
-  poll_until([&] { return m.callers_gone(); });
-  if (!keep_handle) destroy_handle(m, context);
-  m.handle_gone.open();
-}
-
-inline void run_teardown(monitor& m, bool keep_handle, call_site where) noexcept {
-  const api_table& api = m.link.api;
-  const error_context context = m.link.context("close", where);
-  device_scope scope{api};
-  try {
-    scope.enter(m.link.device, context);
-    const relaxed_capture relaxed{api};
-    end_in_good_order(m, keep_handle, context);
-  } catch (const std::exception& caught) {
-    m.fail(fault_of(caught, context));
-  }
-  m.drained.open();
-  if (m.failed()) {
-    m.peers_warned.wait();
-    leave_channel(m);
-  }
-  m.handle_gone.wait();
-  m.events.destroy();
-  m.scratch_gate.close();
-  poll_until([&] { return m.scratch_gate.empty(); });
-  m.link.free_helpers();
-  m.keeps_stream.reset();
-  outstanding_work().release_parked(m.link.device);
-}
-
-/// Returns false if it has begun already. With `keep_handle`, NCCL's communicator is left alive.
-inline bool begin_teardown(const std::shared_ptr<monitor>& m, call_site where,
-                           bool keep_handle = false) noexcept {
-  if (m->teardown_begun.exchange(true)) return false;
-  m->closing.open();
-  const auto run = [m, keep_handle, where] {
-    run_teardown(*m, keep_handle, where);
-    m->finished.open();
-    watchdog_bell().ring();
-  };
-  if (!start_thread("ncclpp-close", run)) run();
-  return true;
-}
-
-inline bool is_freeing(const monitor& m) noexcept {
-  return m.failed() ? m.flags_raised.is_open() : m.drained.is_open() && (m.left || !m.channel());
-}
-
-/// Whether freeing is waiting for another communicator's work. The last rank of a process frees
-/// for all of them, so that work may be on any GPU.
-inline bool is_crowded(const monitor& m) {
-  return is_freeing(m) && outstanding_work().busy(m.link.size > 1 ? -1 : m.link.device);
-}
-
-NCCLPP_COLD inline void abandon(monitor& m, milliseconds waited) {
-  if (m.abandoned.exchange(true)) return;
-  const char* why = "NCCL or the driver has not returned";
-  if (m.captured_by_program && !m.handle_gone.is_open()) {
-    why = "NCCL waits until every graph that captured it is destroyed, and the program has one";
-  } else if (is_crowded(m)) {
-    why = "freeing memory waits for the GPU, where another communicator has unfinished work";
-  } else if (m.link.size > 1 && !m.handle_gone.is_open()) {
-    why = "NCCL has not returned, and may be waiting for the other ranks on this host to close";
-  }
-  log(text("abandoned the communicator of rank ", m.link.rank, " on GPU ", m.link.device, " after ",
-           waited, ": ", why, ". It is freed in the background if that changes"));
-}
-
-/// Stops waiting for a teardown, and says so only if it then takes too long.
-inline void leave_to_background(const std::shared_ptr<monitor>& m) noexcept {
-  (void)start_thread("ncclpp-close", [m] {
-    if (!m->finished.wait_for(teardown_grace)) abandon(*m, teardown_grace);
-  });
-}
-
-/// Whether it has outstanding work, which the watchdog bounds.
-inline bool is_working(const monitor& m) noexcept {
-  return !m.failed() && !m.drained.is_open() && m.calls.busy();
-}
-
-/// When to leave a teardown to the background instead of waiting for it.
-enum class patience {
-  full,    ///< Never: the process is ending.
-  normal,  ///< Behind another communicator's work, which may need this thread to go on or abort it.
-  brief,   ///< Also soon after a failure, which the caller is waiting to throw.
-};
-
-/// Waits for teardowns that have begun. The grace runs only while none is working.
-inline void await_teardown(const monitor_list& members, patience mood = patience::normal,
-                           milliseconds grace = teardown_grace) noexcept {
-  clock::time_point idle_since = clock::now();
-  const auto any = [&](auto holds) { return std::any_of(members.begin(), members.end(), holds); };
-  for (const auto& m : members) {
-    while (!m->finished.wait_for(milliseconds{10})) {
-      if (any([&](const auto& each) { return is_working(*each); })) {
-        idle_since = clock::now();
-      }
-      const milliseconds waited = elapsed_since(idle_since);
-      const bool may_go = mood != patience::full && waited >= milliseconds{100} &&
-                          !any([](const auto& each) { return !is_freeing(*each); });
-      if (may_go && (is_crowded(*m) || (mood == patience::brief && m->failed()))) {
-        leave_to_background(m);
-        break;
-      }
-      if (waited >= grace) {
-        // NCCL waits for the other ranks on this host to close, and they may do so in any order.
-        const milliseconds extra = (std::max)(grace + milliseconds{700} - waited, milliseconds{});
-        if (m->failed() || !m->left || m->captured_by_program) {
-          abandon(*m, waited);
-        } else if (!m->channel()->peers_busy() && !m->finished.wait_for(extra)) {
-          abandon(*m, elapsed_since(idle_since));  // the last of them did not leave just now
-        }
-        break;
-      }
-    }
-    if (m->failed()) m->cause().orphaned = true;
-  }
-}
-
-/// Whether exit() has begun on the main thread, whose thread-locals it destroys before any static.
-NCCLPP_SHARED inline std::atomic<bool> main_thread_ended{false};
-
-/// Closes what is still open when the process exits, while CUDA is still there.
-inline void close_at_exit() noexcept {
-  // A handler that exits wants the kernels to stay stuck.
-  if (in_forked_child() || thread_scopes.in_failure_handler) return;
-  exiting_thread = std::this_thread::get_id();
-  monitor_list open;
-  for (const auto& m : shared_watchdog().watched()) {
-    m->limits.hurry();
-    begin_teardown(m, {});
-    if (!m->abandoned) open.push_back(m);
-  }
-  await_teardown(open, patience::full, milliseconds{2500});
-}
-
-/// Call it after CUDA and NCCL have started, so that it runs before their exit handlers.
-NCCLPP_SHARED inline void close_at_exit_from_now_on() noexcept {
-  [[maybe_unused]] static const int once = std::atexit(close_at_exit);
-  // Statics made from now on are destroyed before that handler runs.
-  if (syscall(SYS_gettid) != getpid()) return;
-  thread_local const at_scope_exit sentinel{+[] { main_thread_ended = true; }};
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/connect_state.hpp ----
-
-/// \file
-/// Bringing owned communicators into being, and letting go of them.
-
-#include <algorithm>
-#include <functional>
-#include <memory>
-#include <string_view>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One rank of a new communicator.
-struct comm_spec {
-  unique_id id;
-  int rank;
-  int size;
-  ncclpp::device device;
-  ncclpp::options options;
-  std::shared_ptr<peer_channel> channel;
-  std::vector<int> previous_ranks;
-  error_context context;
-};
-
-/// Ends communicators together, and waits for that as long as is reasonable. Returns whether this
-/// was the call that ended any.
-inline bool end_together(const monitor_list& members, patience mood, call_site where) {
-  monitor_list ours;
-  ours.reserve(members.size());
-  for (const auto& m : members) {
-    if (begin_teardown(m, where)) ours.push_back(m);
-  }
-  await_teardown(ours, mood);
-  return !ours.empty();
-}
-
-/// What close() does.
-inline void close_together(const monitor_list& members, call_site where) {
-  if (in_forked_child()) return;
-  const error_context context{"close", where};
-  refuse_inside_group(context);
-  if (thread_scopes.capture != nullptr) refuse(context, "this waits, and cannot be captured");
-  const bool had_failed =
-      std::any_of(members.begin(), members.end(), [](const auto& m) { return m->failed(); });
-  if (end_together(members, had_failed ? patience::normal : patience::brief, where)) {
-    throw_first_cause(members);
-  }
-}
-
-/// What a destructor does. An exception means that the other ranks may wait for calls that will
-/// never be made, and this rank for theirs, so then it aborts instead of waiting.
-inline void dispose_together(monitor_list members, bool unwinding) noexcept {
-  release_when_unused([members = std::move(members), unwinding] {
-    monitor_list unwound;
-    for (const auto& m : members) {
-      if (unwinding && !m->teardown_begun) unwound.push_back(m);
-      if (main_thread_ended) m->limits.hurry();
-    }
-    if (!unwound.empty())
-      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
-    end_together(members, patience::normal, {});
-  });
-}
-
-/// Communicators on their way to their owner. Unless finish() succeeds, they are aborted.
-class opening {
- public:
-  explicit opening(const error_context& context) : context_(context) {
-    if (in_forked_child()) refuse(context, "CUDA cannot be used in a forked child");
-    if (thread_scopes.group == nullptr) return;
-    refuse(context,
-           "this waits for the other ranks, and cannot be called inside a group. To "
-           "create several ranks from one thread, use ncclpp::team");
-  }
-  opening(const opening&) = delete;
-  opening& operator=(const opening&) = delete;
-  ~opening() {
-    if (monitors_.empty()) return;
-    abort_together(monitors_, "could not be set up", /*cancelled=*/true, context_.where);
-    end_together(monitors_, patience::brief, context_.where);
-    close_at_exit_from_now_on();
-  }
-
-  /// Takes over the handle in `link`, if it has one, unless this throws.
-  shared_state add(const std::shared_ptr<connection>& link, const options& chosen,
-                   std::shared_ptr<peer_channel> channel, kinship kin) {
-    auto state = std::make_shared<comm_state>(link);
-    state->watch = std::make_shared<monitor>(link, chosen, std::move(channel), std::move(kin));
-    if (link->handle != nullptr) state->watch->handle_known.open();
-    states_.reserve(states_.size() + 1);
-    monitors_.reserve(states_.size() + 1);
-    watch_for_fork();
-    if (!shared_watchdog().watch(state->watch)) {
-      throw error(heading(context_) + "the system has no thread to give", context_);
-    }
-    states_.push_back(state);
-    monitors_.push_back(state->watch);
-    if (state->watch->channel()) state->watch->channel()->attach(state->watch);
-    return state;
-  }
-
-  /// Adds a rank that has yet to join its communicator.
-  shared_state add(const api_table& api, const comm_spec& spec, kinship kin) {
-    check_options(spec.options, context_);
-    if (spec.size < 1 || spec.rank < 0 || spec.rank >= spec.size) {
-      refuse<rank_error>(context_, "there is no rank ", spec.rank, " among ", spec.size);
-    }
-    const auto link = std::make_shared<connection>(api, open_nccl(api, context_));
-    check_device(api, spec.device.index(), context_);
-    if (spec.id == unique_id{}) refuse(context_, "the unique_id is blank");
-    link->rank = spec.rank;
-    link->size = spec.size;
-    link->device = spec.device.index();
-    id_ = spec.id;
-    kin.clique = 1 | std::hash<std::string_view>{}({id_.native().internal, NCCL_UNIQUE_ID_BYTES});
-    auto state = add(link, spec.options, spec.channel, std::move(kin));
-    state->previous_ranks = spec.previous_ranks;
-    return state;
-  }
-
-  /// Connects them all at once, under the connect timeout.
-  void finish() {
-    std::vector<ncclConfig_t> configs;
-    for (const auto& m : monitors_) {
-      configs.push_back(m->link.handle != nullptr
-                            ? ncclConfig_t{}
-                            : make_config(m->settings(), m->link.version, context_));
-    }
-    std::vector<call_apart> inits;
-    for (std::size_t i = 0; i < states_.size(); ++i) {
-      inits.emplace_back(monitors_[i], call_kind::init, context_.where, "connecting",
-                         [state = states_[i], id = id_, config = configs[i], context = context_](
-                             const call_record&) { return set_up(*state, id, config, context); });
-    }
-    for (const call_apart& init : inits) {
-      init.await();
-      throw_if_any_failed();
-    }
-    close_at_exit_from_now_on();
-    for (const auto& m : monitors_) {
-      m->connected = true;
-      m->kin.alarm->armed = true;
-    }
-    throw_if_any_failed();
-    monitors_.clear();
-  }
-
- private:
-  static ncclResult_t set_up(comm_state& state, const unique_id& id, ncclConfig_t config,
-                             error_context context) {
-    connection& link = *state.link;
-    context = link.context(context.operation, context.where);
-    state.watch->keeps_stream = state.stream = make_stream(link.api, link.device, 0, context);
-    state.watch->calls.know(info_of(*state.stream));
-    (void)link.scratch(0, context);
-    state.watch->events.reserve(1, context);
-    link.direct.learn(link.api, link.device);
-    if (link.handle != nullptr) return ncclSuccess;
-
-    // In a group NCCL gives the handle first and blocks later, so that an abort can reach it.
-    check(link.api, link.api.ncclGroupStart(), "ncclGroupStart", context);
-    const ncclResult_t begun =
-        link.api.ncclCommInitRankConfig(&link.handle, link.size, id.native(), link.rank, &config);
-    const bool refused = begun != ncclSuccess && begun != ncclInProgress;
-    // Not known yet, and an abort must not meet a non-blocking init in mid-call.
-    link.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(config.blocking != 0);
-    if (!refused) state.watch->handle_known.open();
-    const ncclResult_t ended = link.api.ncclGroupEnd();
-    if (refused) return begun;
-    link.nonblocking = ended == ncclInProgress;
-    return ended;
-  }
-
-  void throw_if_any_failed() const {
-    first_cause first{/*told=*/true};
-    for (const auto& m : monitors_) first.consider(*m);
-    if (first.get() == nullptr) return;
-    fault why = first.get()->cause;
-    // A member can hear the verdict before its own init begins.
-    why.context.where = context_.where;
-    if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
-    if (why.message.back() != '.') why.message += '.';
-    if (why.code == ncclInvalidUsage && why.detail.find("Duplicate GPU") != std::string::npos) {
-      why.message += " Two ranks are on one GPU: give each its own.";
-    }
-    const connection& link = monitors_.front()->link;
-    why.message += ' ' + versions_in_use(link.api, link.version);
-    throw_fault(why);
-  }
-
-  error_context context_;
-  unique_id id_;
-  std::vector<shared_state> states_;
-  monitor_list monitors_;
-};
-
-/// Joins a communicator. Throws what went wrong, with nothing left behind.
-inline shared_state open_state(const api_table& api, const comm_spec& spec) {
-  opening open{spec.context};
-  shared_state state = open.add(api, spec, {});
-  open.finish();
-  return state;
-}
-
-/// Describes a handle that the program made, once NCCL has finished making it.
-inline std::shared_ptr<connection> connect_to(const api_table& api, ncclComm_t handle,
-                                              milliseconds limit, const error_context& context) {
-  if (handle == nullptr) refuse(context, "the handle is null");
-  auto link = std::make_shared<connection>(api, open_nccl(api, context));
-  link->handle = handle;
-  link->nonblocking = nccl_switch("NCCL_COMM_BLOCKING") == false;
-  const clock::time_point deadline = after(clock::now(), limit);
-  const ncclResult_t state = link->settle([&] { return clock::now() >= deadline; });
-  if (state == ncclInProgress) {
-    refuse<timeout_error>(context, "NCCL is still busy with the handle after ", limit);
-  }
-  check(api, state, "the communicator", context);
-  link->describe(context);
-  return link;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/child_state.hpp ----
-
-/// \file
-/// Communicators made from another: split and shrink.
-
-#include <algorithm>
-#include <climits>
-#include <cstdint>
-#include <memory>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
-  const std::uint64_t product = (seed ^ (seed >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
-  return (product ^ (product >> 32U)) + 1;
-}
-
 /// Where NCCL puts a child. It may do so from another thread, after the caller has given up, and
-/// even when the call fails; a child that nobody takes is aborted.
+/// even when the call fails. A child that nobody takes is aborted.
 struct child_slot {
-  explicit child_slot(std::shared_ptr<monitor> of) noexcept : parent(std::move(of)) {}
+  child_slot(std::shared_ptr<owned_comm> of, std::shared_ptr<owned_comm> made) noexcept
+      : parent(std::move(of)), child(std::move(made)) {}
   child_slot(const child_slot&) = delete;
   child_slot& operator=(const child_slot&) = delete;
-  ~child_slot() {
+
+  NCCLPP_COLD ~child_slot() {
     if (handle == nullptr) return;
     // Its abort will release the parent's kernels too.
-    if (shares_flags) {
+    if (child->family.abort_flags == parent->family.abort_flags) {
       parent->fail({fault_kind::aborted, "a child with the same abort flags could not be set up"});
     }
-    const auto done = std::make_shared<latch>();
-    const auto abort = [of = parent, orphan = handle, done] {
+    const auto done = start_awaitable_task([of = parent, unwanted = handle] {
       // After a failed split the parent still points to the child's flags, which its abort raises.
       if (of->failed()) of->flags_raised.wait();
-      const api_table& api = of->link.api;
-      succeeded(api, api.cudaSetDevice(of->link.device));
-      (void)api.ncclCommAbort(orphan);
-      done->open();
-    };
-    if (start_thread("ncclpp-abort", abort)) done->wait_for(milliseconds{100});
+      succeeded(of->api, of->api.cudaSetDevice(of->device));
+      (void)of->api.ncclCommAbort(unwanted);
+    });
+    if (done) done->wait_for(milliseconds{100});
   }
 
-  const std::shared_ptr<monitor> parent;
+  const std::shared_ptr<owned_comm> parent;
+  const std::shared_ptr<owned_comm> child;  ///< `config` points into its settings.
   ncclComm_t handle = nullptr;
   ncclConfig_t config = {};
-  std::uint64_t tag = 0;  ///< The same on exactly the child's members.
-  bool shares_flags = false;
-  bool has_peers = true;
+  std::uint64_t tag = 0;  ///< Equal on exactly the ranks of the child.
 };
 
-/// An abort fails the communicators that share its flags, but only those that were watched when it
-/// began. Call this once `child` is watched.
-inline void inherit_earlier_failure(monitor& child, const std::shared_ptr<monitor>& parent) {
-  monitor_list others = shared_watchdog().watched();
+/// Tells this child from earlier ones with the same key. It needs the parent's call lock.
+inline std::uint64_t child_tag(owned_comm& parent, call_kind kind, std::uint64_t key) {
+  if (is_collective(kind)) return mix(mix(1, parent.calls.collectives()), key);
+  // A shrink has no number, because the excluded ranks do not make the call.
+  parent.shrinks.push_front(key);
+  std::uint64_t repeats = 0;
+  for (const std::uint64_t earlier : parent.shrinks) repeats += earlier == key ? 1 : 0;
+  return mix(key, repeats);
+}
+
+inline bool shares_abort_flags(const options& parent, call_kind kind) noexcept {
+  const bool split = kind == call_kind::split;
+  return nccl_switch(split ? "NCCL_COMM_SPLIT_SHARE_RESOURCES" : "NCCL_COMM_SHRINK_SHARE_RESOURCES")
+      .value_or((split ? parent.split_share : parent.shrink_share).value_or(false));
+}
+
+/// An abort fails the communicators that share its flags, but only those that were in the registry
+/// when it began. Call this once `child` is in it.
+inline void inherit_earlier_failure(owned_comm& child, const std::shared_ptr<owned_comm>& parent) {
+  comm_list others = registry().snapshot();
   others.push_back(parent);
   for (const auto& other : others) {
-    if (other->kin.abort_flags == child.kin.abort_flags && other->failed()) {
+    if (other->family.abort_flags == child.family.abort_flags && other->failed()) {
       child.inherit(other->cause().cause, other->cause().cancelled);
     }
   }
 }
 
-/// `derive` makes NCCL's call, and fills in the slot's handle and tag.
-template <class Derive>
-shared_state derive_state(comm_state& parent, call_kind kind, const char* nccl_call,
-                          const options& chosen, const error_context& context, Derive derive) {
-  const monitor& watch = *parent.watch;
-  opening open{context};
-  watch.throw_if_unusable(context);
-  check_options(chosen, context);
-  // The configuration points into the options, and NCCL may read it after the caller has left.
-  const auto kept = std::make_shared<options>(chosen);
-  const auto slot = std::make_shared<child_slot>(parent.watch);
-  slot->config = make_config(*kept, parent.link->version, context);
-  slot->config.blocking = !parent.link->nonblocking;
-  call_apart{parent.watch, kind, context.where, nccl_call,
-             [kept, slot, derive, link = parent.link](const call_record& call) {
-               return derive(*link, call, *slot);
-             }}
-      .complete();
+inline shared_state make_child(comm_state& state, const child_call& call, const options* given) {
+  owned_comm& parent = as_owned(state);
+  const error_context context = parent.context(name_of(call.kind), call.where);
+  comm_builder builder{context};
+  parent.throw_if_unusable(context);
+  const options settings = given != nullptr ? *given : parent.current_settings();
+  check_options(settings, context);
 
-  const auto link = connect_to(parent.link->api, slot->handle, chosen.connect_timeout, context);
-  link->nonblocking = parent.link->nonblocking.load();
-  link->keeps_config = kept;
-  kinship kin;
-  if (watch.kin.clique != 0) kin.clique = 1 | mix(watch.kin.clique, slot->tag);
-  if (slot->shares_flags) kin.abort_flags = watch.kin.abort_flags;
-  kin.alarm = watch.kin.alarm->child(slot->tag);
-  const bool has_channel = watch.channel() && slot->has_peers;
-  auto child = open.add(
-      link, chosen,
-      has_channel ? watch.channel()->child(slot->tag, link->rank, link->size, chosen.check_calls)
-                  : nullptr,
-      std::move(kin));
+  const auto child = std::make_shared<owned_comm>(parent.api, parent.ops, *parent.owner, settings);
+  if (shares_abort_flags(parent.settings, call.kind)) {
+    child->family.abort_flags = parent.family.abort_flags;
+  }
+  const auto slot = std::make_shared<child_slot>(parent.shared_from_this(), child);
+  slot->config = make_config(child->settings, parent.version, context);
+  slot->config.blocking = !parent.nonblocking;
+  const auto run = [slot, call] {
+    slot->tag = child_tag(*slot->parent, call.kind, call.key);
+    return call.run(*slot->parent, &slot->handle, &slot->config);
+  };
+  async_setup_call{parent, {call.kind, call.nccl_function, call.where, run}}.complete();
+
+  child->attach(slot->handle, settings.connect_timeout, context);
+  child->nonblocking = parent.nonblocking.load();
+  if (parent.family.id != 0) child->family.id = 1 | mix(parent.family.id, slot->tag);
+  child->family.handler = parent.family.handler->child(slot->tag);
+  std::shared_ptr<peer_channel> channel;
+  if (parent.channel && call.wanted) {
+    channel = parent.channel->child(slot->tag, child->rank, child->size, settings.check_calls);
+  }
+  shared_state made = builder.add(child, std::move(channel));
   slot->handle = nullptr;
-  inherit_earlier_failure(*child->watch, parent.watch);
-  open.finish();
-  return child;
-}
-
-// NCCL writes through a null pointer when a split without a colour fails. So such ranks join a
-// spare child, and close it.
-inline constexpr int spare_color = INT_MAX;
-
-inline void check_color(int color, const error_context& context) {
-  if (color >= no_color && color != spare_color) return;
-  refuse(context, "the color is ", color, ", and must be no_color or from 0 to ", spare_color - 1);
-}
-
-/// Null for no_color.
-inline shared_state split_state(comm_state& parent, int color, int key, const options& chosen,
-                                call_site where) {
-  const error_context context = parent.link->context("split", where);
-  check_color(color, context);
-  const int joined = color == no_color ? spare_color : color;
-  const bool shares = nccl_switch("NCCL_COMM_SPLIT_SHARE_RESOURCES")
-                          .value_or(parent.watch->settings().split_share.value_or(false));
-  auto child = derive_state(
-      parent, call_kind::split, "ncclCommSplit", chosen, context,
-      [=](const connection& link, const call_record& call, child_slot& slot) {
-        slot.tag = mix(mix(1, call.number), static_cast<std::uint64_t>(joined));
-        slot.shares_flags = shares;
-        slot.has_peers = color != no_color;
-        return link.api.ncclCommSplit(link.handle, joined, key, &slot.handle, &slot.config);
-      });
-  if (color != no_color) return child;
-  begin_teardown(child->watch, where);
-  leave_to_background(child->watch);
+  inherit_earlier_failure(*child, slot->parent);
+  builder.finish();
+  if (call.wanted) return made;
+  begin_teardown(child, call.where);
+  leave_to_background(child);
   return nullptr;
 }
 
-inline shared_state shrink_state(const shared_state& state, std::vector<int> excluded,
-                                 const options& chosen, call_site where) {
-  comm_state& parent = *state;
-  const error_context context = parent.link->context("shrink", where);
-  require_nccl(since::shrink, parent.link->version, "shrink", context);
-  std::sort(excluded.begin(), excluded.end());
-  excluded.erase(std::unique(excluded.begin(), excluded.end()), excluded.end());
-  if (excluded.empty()) refuse(context, "no rank is excluded");
-  std::uint64_t set = 2;
-  for (const int rank : excluded) {
-    if (rank < 0 || rank >= parent.size) {
-      refuse<rank_error>(context, "there is no rank ", rank, " among ", parent.size);
-    }
-    if (rank == parent.rank) refuse<rank_error>(context, "an excluded rank does not call shrink");
-    set = mix(set, static_cast<std::uint64_t>(rank));
-  }
-  // NCCL requires that nothing is outstanding.
-  wait(*parent.watch, nullptr, std::nullopt, context);
+}  // namespace detail
+NCCLPP_END_NAMESPACE
 
-  const bool shares = nccl_switch("NCCL_COMM_SHRINK_SHARE_RESOURCES")
-                          .value_or(parent.watch->settings().shrink_share.value_or(false));
-  auto child = derive_state(parent, call_kind::shrink, "ncclCommShrink", chosen, context,
-                            [=](const connection& link, const call_record&, child_slot& slot) {
-                              slot.tag = mix(set, ++state->shrinks[set]);
-                              slot.shares_flags = shares;
-                              std::vector<int> ranks = excluded;  // NCCL sorts it, and keeps a copy
-                              return link.api.ncclCommShrink(link.handle, ranks.data(),
-                                                             static_cast<int>(ranks.size()),
-                                                             &slot.handle, &slot.config, 0);
-                            });
-  for (int rank = 0; rank < parent.size; ++rank) {
-    if (std::binary_search(excluded.begin(), excluded.end(), rank)) continue;
-    child->previous_ranks.push_back(rank);
+// ---- ncclpp/detail/runtime/graph_launch.hpp ----
+
+/// \file
+/// Puts the launch of a graph under the deadlines of the communicators that it captured.
+///
+/// A graph can span GPUs, but a marker must be recorded on a stream of its communicator's own GPU.
+/// So a communicator on another GPU than the launching stream uses its *follower stream*, which is
+/// made to wait for the launching stream.
+
+#include <cstddef>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class graph_launch {
+ public:
+  /// The GPU of `stream` is current.
+  graph_launch(graph_state& graph, const stream_info& stream, const error_context& context)
+      : graph_(graph), stream_(stream), context_(context), gpu_(graph.comms.front()->api) {}
+
+  /// Tracks the graph's communicators from `index` on, and then launches.
+  void run(std::size_t index = 0, tracked_call* previous = nullptr) {
+    if (index == graph_.comms.size()) {
+      previous->run([this] { launch(); });
+      return throw_first_cause(graph_.comms);
+    }
+    owned_comm& comm = *graph_.comms[index];
+    const error_context context = comm.context(context_.operation, context_.where);
+    call_lock lock = comm.lock([&] { return context; });
+    pending_call call = call_without_data(call_kind::graph_launch, context.where);
+    call.stream = needs_follower(comm) ? follower_of(comm, context) : stream_;
+    tracked_call tracked{comm, lock, {&call, 1}, gpu_, previous};
+    run(index + 1, &tracked);
   }
-  return child;
+
+ private:
+  [[nodiscard]] bool needs_follower(const owned_comm& comm) const noexcept {
+    return comm.device != stream_.device;
+  }
+
+  /// Also makes the checks on the launching stream that tracked_call makes on the follower.
+  stream_info follower_of(owned_comm& comm, const error_context& context) {
+    error_context on_launching_gpu = context;
+    on_launching_gpu.device = stream_.device;
+    gpu_.enter(stream_.device, on_launching_gpu);
+    if (is_capturing(comm.api, stream_.handle, on_launching_gpu)) {
+      refuse_launch_in_capture(on_launching_gpu);
+    }
+    stream_.id = stream_.identify();
+    if (const auto found = unless_dealt_with(taints().find(stream_.id))) found->raise();
+    try {
+      gpu_.enter(comm.device, context);
+      return comm.helper_stream(comm.follower_stream, context);
+    } catch (const device_fault_error& caught) {
+      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      throw;
+    }
+  }
+
+  void launch() {
+    const at_scope_exit done{[this] {
+      for (const auto& comm : graph_.comms) {
+        if (needs_follower(*comm)) comm->calls.set_issuing(stream_.id, false);
+      }
+    }};
+    for (const auto& comm : graph_.comms) {
+      if (!needs_follower(*comm)) continue;
+      // If the follower is tainted, the stream that really carries the work must be too.
+      note_dependency(stream_, comm->follower_stream->id, clock::now());
+      // And the other way round, although the follower does not wait for that stream yet.
+      comm->calls.set_issuing(stream_.id, true);
+      if (const auto found = unless_dealt_with(taints().find(stream_.id))) {
+        comm->inherit(found->cause);
+        throw_fault(found->cause);
+      }
+    }
+    if (!gpu_.is_on(stream_.device)) gpu_.enter(stream_.device, context_);
+    graph_.launch_untracked(stream_.handle, context_);
+    for (const auto& comm : graph_.comms) {
+      if (!needs_follower(*comm)) continue;
+      const stream_info follower = info_of(*comm->follower_stream);
+      chain_streams(comm->api, stream_.handle, follower.handle, context_);
+      note_dependency(follower, stream_.id, clock::now());
+    }
+  }
+
+  graph_state& graph_;
+  stream_info stream_;
+  const error_context& context_;
+  device_scope gpu_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/submit.hpp ----
+
+/// \file
+/// How an owned communicator's collectives, transfers and groups reach NCCL.
+
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+[[noreturn]] NCCLPP_COLD inline void throw_failure(batch_range batches, nccl_group* group) {
+  // The group may still refer to the handles, so it ends while the call locks are held.
+  if (group != nullptr) (void)group->end();
+  first_cause first{/*to_throw=*/true};
+  for (const batch& b : batches) {
+    if (b.comm->owner != nullptr) first.consider(as_owned(*b.comm));
+  }
+  first.get()->raise();
+}
+
+/// Launches the batches under `call`, which tracks all of them that are owned.
+inline void enqueue(tracked_call& call, batch_range batches, const call_tracer& tracer,
+                    nccl_group* group, device_scope& gpu) {
+  call.run([&] {
+    const call_record& traced = *batches.first->calls.first;
+    if (tracer.begin != nullptr) tracer.begin(traced, tracer.context);
+    const at_scope_exit end_trace{[&] {
+      if (tracer.end != nullptr) tracer.end(traced, tracer.context);
+    }};
+    launch_calls(batches, group, gpu);
+  });
+  if (any_failed(batches)) throw_failure(batches, group);
+}
+
+/// The path of nearly every call.
+NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* group) {
+  owned_comm& comm = as_owned(state);
+  const batch only{&comm, calls};
+  device_scope gpu{comm.api};
+  call_lock lock = comm.lock([&] { return context_of(only); });
+  tracked_call call{comm, lock, calls, gpu};
+  enqueue(call, {&only, 1}, comm.tracer, group, gpu);
+}
+
+/// Tracks the owned communicator with the next higher address, and so on, and then enqueues.
+inline void track_and_enqueue(batch_range batches, nccl_group& group, device_scope& gpu,
+                              tracked_call* previous) {
+  const std::less<const comm_state*> before;
+  const batch* next = nullptr;
+  for (const batch& b : batches) {
+    const bool tracked = previous != nullptr && !before(&previous->comm(), b.comm);
+    if (b.comm->owner == nullptr || tracked) continue;
+    if (next == nullptr || before(b.comm, next->comm)) next = &b;
+  }
+  if (next == nullptr) {
+    comm_state& first = *batches.first->comm;
+    const call_tracer tracer = first.owner != nullptr ? as_owned(first).tracer : call_tracer{};
+    return enqueue(*previous, batches, tracer, &group, gpu);
+  }
+  owned_comm& comm = as_owned(*next->comm);
+  call_lock lock = comm.lock([&] { return context_of(*next); });
+  tracked_call call{comm, lock, next->calls, gpu, previous};
+  track_and_enqueue(batches, group, gpu, &call);
+}
+
+inline void submit_several(batch_range batches, nccl_group& group) {
+  device_scope gpu{batches.first->comm->api};
+  track_and_enqueue(batches, group, gpu, nullptr);
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/communicator.ipp ----
+// ---- ncclpp/detail/runtime/operations.hpp ----
+
+/// \file
+/// Fills in the tables through which the light headers reach the runtime: see call/comm_state.hpp
+/// and cuda/runtime_hooks.hpp.
+
+#include <dlfcn.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
+namespace operation {
 
-NCCLPP_INLINE shared_state open_rank(const api_table& api, const unique_id& id, int rank, int size,
-                                     device on, const options& settings, call_site where) {
-  return open_state(api, {id, rank, size, on, settings, nullptr, {}, {"communicator", where}});
+inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
+
+inline void run_setup(comm_state& comm, const setup_call& call) {
+  async_setup_call{as_owned(comm), call}.complete();
 }
 
-NCCLPP_INLINE shared_state adopt_state(const api_table& api, ncclComm_t handle,
-                                       const options& settings, call_site where) {
-  const error_context context{"communicator::adopt", where};
-  opening open{context};
-  check_options(settings, context);
-  for (const auto& other : shared_watchdog().watched()) {
-    if (other->owns(handle)) refuse(context, "a communicator owns this handle; release() it first");
+inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
+  if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
+  if (comm.closed()) {
+    yield_to_exit();
+    refuse(context, "the communicator has been closed");
   }
-  const auto link = connect_to(api, handle, settings.connect_timeout, context);
-  if (settings.blocking == false) link->nonblocking = true;
-  shared_state state = open.add(link, settings, nullptr, {});
-  open.finish();
-  return state;
+  static_cast<const owned_comm&>(comm).throw_if_failed();
 }
 
-NCCLPP_INLINE void dispose(const shared_state& state, bool unwinding) noexcept {
-  if (state && !in_forked_child() && !state->watch->teardown_begun)
-    dispose_together({state->watch}, unwinding);
+inline void report(comm_state& comm, const fault& seen) { as_owned(comm).report(seen); }
+
+inline void check(comm_state& comm, const error_context& context) {
+  throw_if_unusable(comm, context);
+  poll_async_error(as_owned(comm));
+  as_owned(comm).throw_if_failed();
 }
 
-NCCLPP_INLINE void close_state(const comm_state& comm, call_site where) {
-  close_together({comm.watch}, where);
+inline void take_native(comm_state& state, const error_context& context) {
+  owned_comm& comm = as_owned(state);
+  // The flag is set before the check, and an abort reads it after the failure. So either this
+  // throws, or the abort leaves the handle alive.
+  const bool first = !comm.native_taken.exchange(true);
+  throw_if_unusable(comm, context);
+  if (first && comm.channel) comm.channel->note_native();
 }
 
-NCCLPP_INLINE void let_go_of_handle(const comm_state& comm, call_site where) {
-  const std::shared_ptr<monitor> watch = comm.watch;
-  const error_context context = watch->link.context("release", where);
+inline void abort(comm_state& comm, call_site where) {
+  abort_together(just(comm), text("was aborted at ", where), /*cancelled=*/false, where);
+}
+
+inline std::vector<call_record> history(comm_state& state, std::string& failure) {
+  owned_comm& comm = as_owned(state);
+  the_watchdog().refresh(comm);
+  if (comm.failed()) failure = comm.cause().cause.message;
+  return comm.calls.history();
+}
+
+inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
+  owned_comm& comm = as_owned(state);
+  if (!comm.usable()) return;
+  if (unwinding) the_watchdog().refresh(comm);
+  if (unwinding && comm.calls.busy()) return;
+  pending_wait{comm, nullptr, std::nullopt, comm.context("deregister", {})}.await();
+  async_setup_call{comm, call}.await();
+}
+
+inline void close(comm_state& comm, call_site where) { close_together(just(comm), where); }
+
+inline void release(comm_state& state, call_site where) {
+  const comm_list only = just(state);
+  const error_context context = state.context("release", where);
   refuse_inside_group(context);
-  if (!begin_teardown(watch, where, /*keep_handle=*/true)) watch->throw_if_unusable(context);
-  await_teardown({watch});
-  // The wait above may have left the teardown's thread still using the handle.
-  const bool done = watch->handle_gone.wait_for(std::chrono::seconds{1});
-  watch->throw_if_failed();
+  if (!begin_teardown(only.front(), where, /*keep_handle=*/true)) throw_if_unusable(state, context);
+  await_teardown(only);
+  // That may have stopped waiting while the teardown still uses the handle.
+  const bool done = only.front()->handle_gone.wait_for(milliseconds{1000});
+  only.front()->throw_if_failed();
   if (!done) refuse<timeout_error>(context, "NCCL or the driver has not returned");
 }
 
-NCCLPP_INLINE shared_state split_off(const shared_state& parent, int color, int key,
-                                     const options* settings, call_site where) {
-  const monitor& watch = owned(parent, "split", where);
-  return split_state(*parent, color, key,
-                     settings != nullptr ? *settings : watch.current_settings(), where);
+inline void destroy(comm_state& comm, bool unwinding) noexcept {
+  if (!in_forked_child() && !comm.closed()) destroy_together(just(comm), unwinding);
 }
 
-NCCLPP_INLINE shared_state shrink_off(const shared_state& parent, std::vector<int> excluded,
-                                      call_site where) {
-  const options settings = owned(parent, "shrink", where).current_settings();
-  return shrink_state(parent, std::move(excluded), settings, where);
-}
+}  // namespace operation
 
-NCCLPP_INLINE const std::vector<int>& previous_ranks_of(const shared_state& state,
-                                                        call_site where) {
-  return checked(state, "previous_ranks", where).previous_ranks;
+inline constexpr call_ops owned_call_ops{submit, submit_several, operation::run_setup, wait};
+
+inline constexpr owner_ops owned_ops{operation::throw_if_unusable,
+                                     operation::report,
+                                     operation::check,
+                                     operation::take_native,
+                                     operation::abort,
+                                     operation::history,
+                                     make_child,
+                                     operation::deregister,
+                                     operation::close,
+                                     operation::release,
+                                     operation::destroy};
+
+inline constexpr runtime_hooks hooks_into_runtime{
+    [](stream_id stream, clock::time_point as_of) {
+      if (const auto found = taints().find(stream, as_of)) found->raise();
+    },
+    [](byte_range memory) {
+      if (const auto found = taints().find(memory)) found->raise();
+    },
+    [](stream_id stream) noexcept { taints().forget(stream); },
+    [](byte_range memory) noexcept { taints().forget(memory); },
+    [](stream_id waiter, stream_id source, clock::time_point as_of) {
+      taints().note_dependency(waiter, source, as_of);
+    },
+    [] { taints().begin_wait(); },
+    []() noexcept { taints().end_wait(); },
+    [](int device, const std::function<void()>& free) {
+      return registry().defer_free(device, free);
+    },
+    [](graph_state& graph, const stream_info& stream, const error_context& context) {
+      graph_launch{graph, stream, context}.run();
+    }};
+
+/// A communicator that has no rank or handle yet. The first in a process installs the hooks.
+NCCLPP_COLD inline std::shared_ptr<owned_comm> new_owned_comm(const api_table& api,
+                                                              const options& settings) {
+  const runtime_hooks* none = nullptr;
+  if (this_process.hooks.compare_exchange_strong(none, &hooks_into_runtime)) {
+    // Other libraries will call into this one from now on, so dlclose must not unmap it.
+    Dl_info library{};
+    const bool found = dladdr(&hooks_into_runtime, &library) != 0;
+    if (found) (void)dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
+  return std::make_shared<owned_comm>(api, owned_call_ops, owned_ops, settings);
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/communicator_ref.ipp ----
+// ---- ncclpp/detail/runtime/join.hpp ----
+
+/// \file
+/// Makes communicators from NCCL's unique id.
+
+#include <memory>
+#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-NCCLPP_INLINE shared_state borrow_state(const api_table& api, ncclComm_t handle, call_site where) {
-  const error_context context{"communicator_ref", where};
-  check_timeout_variables(context);
-  auto state = std::make_shared<comm_state>(
-      connect_to(api, handle, default_timeout("NCCLPP_CONNECT_TIMEOUT"), context));
-  state->link->direct.learn(api, state->device);
-  state->borrowed_timeout = default_timeout("NCCLPP_TIMEOUT");
+/// One rank of a new communicator.
+struct rank_spec {
+  unique_id id;
+  int rank;
+  int size;
+  ncclpp::device device;
+  const ncclpp::options& options;
+  std::shared_ptr<peer_channel> channel = {};
+  std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
+};
+
+/// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
+NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table& api,
+                                         const rank_spec& spec) {
+  const error_context& context = builder.context();
+  check_options(spec.options, context);
+  if (spec.size < 1 || spec.rank < 0 || spec.rank >= spec.size) {
+    refuse<rank_error>(context, "there is no rank ", spec.rank, " among ", spec.size);
+  }
+  const int version = open_nccl(api, context);
+  check_device(api, spec.device.index(), context);
+  if (spec.id == unique_id{}) refuse(context, "the unique_id is blank");
+
+  const std::shared_ptr<owned_comm> comm = new_owned_comm(api, spec.options);
+  comm->version = version;
+  comm->rank = spec.rank;
+  comm->size = spec.size;
+  comm->device = spec.device.index();
+  comm->family.id =
+      1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
+  if (spec.handler) comm->family.handler = spec.handler;
+  return builder.add(comm, spec.channel);
+}
+
+/// Joins a communicator. Throws what went wrong, with nothing left behind.
+inline shared_state join(const api_table& api, const rank_spec& spec,
+                         const error_context& context) {
+  comm_builder builder{context};
+  shared_state state = add_rank(builder, api, spec);
+  builder.finish(spec.id);
   return state;
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/comm/nccl_calls.hpp ----
+// ---- ncclpp/core/errors.hpp ----
 
-/// \file
-/// The one place where a checked call becomes a call of NCCL's.
+// A path of release 0.1, kept so that its programs still compile.
 
-#include <cstring>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline ncclResult_t call_nccl(const connection& link, const pending_call& c, ncclRedOp_t op,
-                              cudaStream_t on) noexcept {
-  const api_table& api = link.api;
-  ncclComm_t comm = link.handle;
-  // An NCCL that does not know fp8 can still move it.
-  const bool as_bytes = is_fp8(c.type) && c.reduction == reduction_kind::none;
-  const auto type = as_bytes ? ncclUint8 : static_cast<ncclDataType_t>(c.type);
-  switch (c.kind) {
-    case call_kind::all_reduce:
-      return api.ncclAllReduce(c.in, c.out, c.count, type, op, comm, on);
-    case call_kind::barrier:
-      return api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm, on);
-    case call_kind::reduce:
-      return api.ncclReduce(c.in, c.out, c.count, type, op, c.peer, comm, on);
-    case call_kind::reduce_scatter:
-      return api.ncclReduceScatter(c.in, c.out, c.count, type, op, comm, on);
-    case call_kind::broadcast:
-      return api.ncclBroadcast(c.in, c.out, c.count, type, c.peer, comm, on);
-    case call_kind::all_gather:
-      return api.ncclAllGather(c.in, c.out, c.count, type, comm, on);
-    case call_kind::all_to_all:
-      return api.ncclAlltoAll(c.in, c.out, c.count, type, comm, on);
-    case call_kind::gather:
-      return api.ncclGather(c.in, c.out, c.count, type, c.peer, comm, on);
-    case call_kind::scatter:
-      return api.ncclScatter(c.in, c.out, c.count, type, c.peer, comm, on);
-    case call_kind::send:
-      return api.ncclSend(c.in, c.count, type, c.peer, comm, on);
-    case call_kind::recv:
-      return api.ncclRecv(c.out, c.count, type, c.peer, comm, on);
-    default:
-      return ncclInternalError;
-  }
-}
-
-/// NCCL copies the operator into the call, so it need not outlive it. In a group only: outside
-/// one, a non-blocking communicator would refuse to destroy it.
-NCCLPP_COLD inline ncclResult_t call_nccl_scaled(const connection& link, const pending_call& c,
-                                                 cudaStream_t on) noexcept {
-  factor scale = c.scale;
-  void* scalar = scale.bytes;
-  if (scale.on_device) std::memcpy(&scalar, scale.bytes, sizeof scalar);
-  ncclRedOp_t op = ncclSum;
-  const ncclResult_t made = link.api.ncclRedOpCreatePreMulSum(
-      &op, scalar, static_cast<ncclDataType_t>(c.type),
-      scale.on_device ? ncclScalarDevice : ncclScalarHostImmediate, link.handle);
-  if (made != ncclSuccess) return made;
-  const ncclResult_t result = call_nccl(link, c, op, on);
-  const ncclResult_t destroyed = link.api.ncclRedOpDestroy(op, link.handle);
-  return result != ncclSuccess ? result : destroyed;
-}
-
-/// A send of nothing still pairs with its receive, as in raw NCCL.
-NCCLPP_COLD inline bool goes_when_empty(const pending_call& c) noexcept {
-  return c.kind == call_kind::barrier || (is_transfer(c.kind) && !c.part);
-}
-
-inline ncclResult_t call_nccl(const connection& link, const pending_call& c,
-                              cudaStream_t on) noexcept {
-  if (c.composite || (c.count == 0 && !goes_when_empty(c))) return ncclSuccess;
-  if (c.reduction == reduction_kind::premul_sum) return call_nccl_scaled(link, c, on);
-  // With one rank every reduction is a copy, and NCCL fails an average of fp8.
-  return call_nccl(link, c, link.size == 1 ? ncclSum : static_cast<ncclRedOp_t>(c.reduction), on);
-}
-
-/// NCCL's group on this thread. It is ended whatever happens: left open, it would swallow every
-/// later call.
-class nccl_group {
- public:
-  nccl_group(const nccl_table& nccl, const error_context& context) : nccl_(&nccl) {
-    if (const char* const why = nccl.load_error()) refuse<unsupported_error>(context, why);
-    check(nccl, nccl.ncclGroupStart(), "ncclGroupStart", context);
-  }
-  nccl_group(const nccl_group&) = delete;
-  nccl_group& operator=(const nccl_group&) = delete;
-  ~nccl_group() { (void)end(); }
-
-  [[nodiscard]] ncclResult_t end() noexcept {
-    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
-  }
-
- private:
-  const nccl_table* nccl_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/issue.hpp ----
-
-/// \file
-/// The call path: hands checked calls to NCCL, under the deadline where there is a watchdog.
-
-#include <algorithm>
-#include <functional>
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One communicator's share of a group, or a single call.
-struct batch {
-  batch(comm_state& of, call_range made) noexcept
-      : comm(&of),
-        link(*of.link),
-        watch(of.watch.get()),
-        calls(made),
-        context(link.context(name_of(made.first->kind), made.first->where)) {}
-
-  comm_state* comm;
-  connection& link;
-  monitor* watch;  ///< Null for a borrowed handle.
-  call_range calls;
-  error_context context;
-  bool entered = false;
-  bool captured = false;
-  bool bridged = false;
-};
-
-/// Issues batches together. With a `group`, which the caller has begun, it ends that. `Alone` says
-/// that there is one batch, which spares the usual call a dozen loops.
-template <bool Alone>
-class issue {
- public:
-  issue(batch* first, std::size_t count, nccl_group* group) noexcept
-      : first_(first),
-        last_(first + count),
-        group_(group),
-        gpu_(first->link.api),
-        direct_(Alone && first->link.direct.applies()) {
-    for_each_watched([this](batch&, monitor&) { watched_ = true; });
-    if (direct_) gpu_.assume(first->comm->device);
-  }
-  issue(const issue&) = delete;
-  issue& operator=(const issue&) = delete;
-
-  ~issue() {
-    if (!watched_) return;
-    for_each_watched([](batch& b, monitor& m) {
-      if (b.entered) leave(m);
-    });
-    if (!handed_over_) linger_all();
-  }
-
-  void run() {
-    if (watched_) {
-      hand_over_watched();
-    } else {
-      or_fail_all([this] { hand_over(); });
-    }
-    if (error_ || any_failed()) throw_failure();
-  }
-
- private:
-  void hand_over_watched() {
-    // Until `begin`, a refusal leaves every communicator as it was.
-    enter_all();
-    for_each_watched([&](batch& b, monitor& m) {
-      fail_on_device_fault(m, b.context, [&] {
-        enter_gpu(b);
-        b.captured = prepare(m, b.calls, stream_calls_of(b), b.context);
-      });
-    });
-    or_fail_all([this] {
-      for_each_watched([&](batch& b, monitor& m) {
-        detail::begin(m, b.calls, b.captured);
-        if (!is_lone_self_transfer()) tell_peers(m, b.calls);
-        if (m.link.nonblocking) settle(m, ncclInProgress, "an earlier call", b.context);
-      });
-      for_each_watched([](batch&, monitor& m) { confirm_with_peers(m); });
-      if (!any_failed()) hand_over();
-      for_each_watched([&](batch& b, monitor& m) {
-        enter_gpu(b);
-        finish(m, stream_calls_of(b), b.context);
-      });
-    });
-  }
-
-  template <class Steps>
-  void or_fail_all(Steps steps) {
-    try {
-      steps();
-    } catch (const std::exception& caught) {
-      fail_all(fault_of(caught, first_->context));
-    }
-  }
-
-  NCCLPP_COLD void linger_all() noexcept {
-    for_each_watched([](batch& b, monitor& m) {
-      if (b.entered) linger(m);
-    });
-  }
-
-  [[nodiscard]] batch* begin() const noexcept { return first_; }
-  [[nodiscard]] batch* end() const noexcept { return Alone ? first_ + 1 : last_; }
-
-  template <class Function>
-  void for_each_watched(Function function) {
-    for (batch& b : *this) {
-      if (monitor* const m = b.watch) function(b, *m);
-    }
-  }
-
-  void enter_gpu(const batch& b) {
-    if (!gpu_.is_on(b.comm->device)) gpu_.enter(b.comm->device, b.context);
-  }
-
-  [[nodiscard]] stream_calls stream_calls_of(const batch& b) const noexcept {
-    return direct_ ? b.link.direct.calls() : b.link.runtime_calls();
-  }
-
-  /// In address order, so that two threads cannot each hold what the other needs.
-  void enter_all() {
-    for (auto left = end() - begin(); left > 0; --left) {
-      batch* next = nullptr;
-      for_each_watched([&](batch& b, monitor& m) {
-        if (!b.entered && (next == nullptr || std::less<>{}(&m, next->watch))) next = &b;
-      });
-      if (next == nullptr) return;
-      enter(*next->watch, next->context);
-      next->entered = true;
-    }
-  }
-
-  bool any_failed() noexcept {
-    bool found = false;
-    for_each_watched([&](batch&, monitor& m) { found = found || m.failed(); });
-    return found;
-  }
-
-  /// Right inside the program's own ncclGroupStart, and otherwise refused by NCCL.
-  [[nodiscard]] bool is_lone_self_transfer() const noexcept {
-    const pending_call& call = *first_->calls.first;
-    return group_ == nullptr && is_transfer(call.kind) && call.peer == first_->comm->rank;
-  }
-
-  void hand_over() {
-    const monitor* const traced = first_->watch;
-    const call_tracer tracer = traced != nullptr ? traced->settings().tracer : call_tracer{};
-    if (tracer.begin != nullptr) tracer.begin(*first_->calls.first, tracer.context);
-    const at_scope_exit end_trace{[&] {
-      if (tracer.end != nullptr) tracer.end(*first_->calls.first, tracer.context);
-    }};
-
-    ncclResult_t result = ncclSuccess;
-    for (batch& b : *this) {
-      enter_gpu(b);
-      for (const pending_call& call : b.calls) {
-        result = call_nccl(b.link, call, stream_for(b, call));
-        // The communicators fail before the group ends, in case what NCCL has of it blocks.
-        if (result != ncclSuccess && result != ncclInProgress) return nccl_failed(b, result);
-      }
-    }
-    if (group_ != nullptr) result = group_->end();
-    if (result != ncclSuccess && result != ncclInProgress) return group_failed(*first_, result);
-
-    for (batch& b : *this) {
-      if (result == ncclInProgress && !await_launch(b)) return;
-      if (!b.bridged) continue;
-      enter_gpu(b);
-      b.link.leave_bridge(b.context);
-    }
-    handed_over_ = true;
-  }
-
-  static cudaStream_t stream_for(batch& b, const pending_call& call) {
-    if (call.stream.handle != cudaStreamPerThread || !b.link.nonblocking) {
-      return call.stream.handle;
-    }
-    b.bridged = true;
-    return b.link.enter_bridge(b.context);
-  }
-
-  /// A non-blocking communicator has only begun the call. Returns whether it was launched.
-  NCCLPP_COLD bool await_launch(batch& b) {
-    b.link.nonblocking = true;
-    const milliseconds limit = b.watch != nullptr ? no_timeout : b.comm->borrowed_timeout.load();
-    const clock::time_point deadline = after(clock::now(), limit);
-    const ncclResult_t result =
-        b.link.settle([&] { return any_failed() || clock::now() >= deadline; });
-    if (result == ncclSuccess) return true;
-    if (result == ncclInProgress && !any_failed()) {
-      fail_all({fault_kind::timeout,
-                text(heading(b.context), "NCCL has not enqueued it after ", limit,
-                     ". The communicator is borrowed: its owner must call ncclCommAbort"),
-                b.context});
-    } else {
-      group_failed(b, result);
-    }
-    return false;
-  }
-
-  /// NCCL has one result for a whole group, and does not say whose it is. Only a lost GPU shows.
-  NCCLPP_COLD void group_failed(batch& reporter, ncclResult_t result) {
-    const auto elsewhere = [&](const batch& b) { return b.link.device != reporter.link.device; };
-    if (std::none_of(begin(), end(), elsewhere)) return nccl_failed(reporter, result);
-    gpu_.resync();
-    for (batch& b : *this) {
-      enter_gpu(b);
-      const fault seen = communicator_fault(b.link, result, "the call", b.context);
-      if (seen.kind == fault_kind::cuda) return nccl_failed(b, result);
-    }
-    nccl_failed(reporter, result, /*joint=*/true);
-  }
-
-  NCCLPP_COLD void nccl_failed(batch& b, ncclResult_t result, bool joint = false) {
-    gpu_.resync();
-    if (result == ncclInvalidUsage && is_lone_self_transfer() && !b.link.nonblocking) {
-      error_ = fault{};
-      unmatched_ = true;
-      return;
-    }
-    // An abort makes a blocked call return an error, which is then no news.
-    first_cause earlier{/*told=*/false};
-    for_each_watched([&](batch&, monitor& m) { earlier.consider(m); });
-    if (earlier.get() != nullptr) return fail_all(earlier.get()->cause);
-    fault seen = communicator_fault(b.link, result, joint ? "its group" : "the call", b.context);
-    seen.joint = joint;
-    if (b.watch != nullptr) b.watch->report(seen);
-    fail_all(b.watch != nullptr ? b.watch->cause().cause : seen);
-  }
-
-  /// NCCL drops a whole group for one error, so no communicator in it is in step any more.
-  NCCLPP_COLD void fail_all(const fault& why) {
-    if (!error_) error_ = why;
-    for_each_watched([&](batch&, monitor& m) { m.inherit(why); });
-  }
-
-  [[noreturn]] NCCLPP_COLD void throw_failure() {
-    first_cause first{/*told=*/true};
-    for_each_watched([&](batch&, monitor& m) { first.consider(m); });
-    if (first.get() != nullptr && !handed_over_) fail_all(first.get()->cause);
-    if (group_ != nullptr) (void)group_->end();
-    first.throw_if_any();
-    if (!unmatched_) throw_fault(*error_);
-    refuse(first_->context,
-           "a rank's send to itself and the matching recv must be in one group; use send_recv");
-  }
-
-  batch* const first_;
-  batch* const last_;
-  nccl_group* const group_;
-  device_scope gpu_;
-  const bool direct_;  // The one GPU is current already.
-  std::optional<fault> error_;
-  bool watched_ = false;
-  bool handed_over_ = false;
-  bool unmatched_ = false;
-};
-
-inline void issue_batch(comm_state& comm, call_range calls, nccl_group* group) {
-  batch alone{comm, calls};
-  issue<true>{&alone, 1, group}.run();
-}
-
-NCCLPP_FLAT inline void issue_alone(comm_state& comm, pending_call& call) {
-  issue_batch(comm, {&call, 1}, nullptr);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/self_transfers.hpp ----
-
-/// \file
-/// NCCL would fail a whole group for a transfer to the rank itself that has no partner.
-
-#include <cstddef>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Follows a group's transfers to the rank itself. Mostly each is followed by its partner, and then
-/// the group needs no check_self_transfers.
-class self_pairing {
- public:
-  void add(const pending_call& call) noexcept {
-    if (!open_) {
-      kind_ = call.kind;
-      type_ = call.type;
-      count_ = call.count;
-    } else if (call.kind == kind_ || call.type != type_ || call.count != count_) {
-      doubtful_ = true;
-    }
-    open_ = !open_;
-  }
-
-  /// Some of what was added is gone again.
-  void doubt() noexcept { doubtful_ = true; }
-
-  [[nodiscard]] bool all_paired() const noexcept { return !open_ && !doubtful_; }
-
- private:
-  // The transfer that waits for its partner, if `open_`.
-  std::size_t count_ = 0;
-  call_kind kind_ = {};
-  datatype type_ = {};
-  bool open_ = false;
-  bool doubtful_ = false;
-};
-
-/// Pairs sends with receives in order, as NCCL does.
-NCCLPP_COLD inline void check_self_transfers(const comm_state& comm,
-                                             const std::vector<pending_call>& calls) {
-  const auto next = [&](auto from, call_kind kind) {
-    while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
-    return from;
-  };
-  const auto bytes = [](auto call) { return call->count * size_of(call->type); };
-  const auto context = [&](auto call) {
-    return comm.link->context(name_of(call->kind), call->where);
-  };
-  auto send = next(calls.begin(), call_kind::send);
-  auto recv = next(calls.begin(), call_kind::recv);
-  for (; send != calls.end() && recv != calls.end();
-       send = next(send + 1, call_kind::send), recv = next(recv + 1, call_kind::recv)) {
-    if (bytes(send) == bytes(recv)) continue;
-    refuse<size_error>(context(recv), "the rank sends itself ", bytes(send),
-                       " bytes, and receives ", bytes(recv));
-  }
-  if (send == recv) return;
-  refuse(context(send != calls.end() ? send : recv),
-         "a rank's send to itself and the matching recv must be in one group");
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/open_group.hpp ----
-
-/// \file
-/// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and issues them once
-/// its body has returned.
-
-#include <algorithm>
-#include <cstdint>
-#include <memory>
-#include <new>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-struct group_storage {
-  struct recording {
-    shared_state comm;
-    std::vector<pending_call> calls;
-    self_pairing to_itself;
-  };
-  std::vector<recording> recordings;
-  std::vector<batch> batches;
-};
-
-/// The storage that this thread's groups use in turn, so that they allocate nothing.
-class thread_group_storage {
- public:
-  /// Once the thread has begun to end, the storage is new and `otherwise` owns it.
-  static group_storage& get(std::unique_ptr<group_storage>& otherwise) {
-    return kept_ != nullptr ? *kept_ : make(otherwise);
-  }
-
- private:
-  NCCLPP_COLD static group_storage& make(std::unique_ptr<group_storage>& otherwise) {
-    if (ended_) return *(otherwise = std::make_unique<group_storage>());
-    thread_local const at_scope_exit end{+[] {
-      ended_ = true;
-      // After exit() in a group's body, the destructors of statics still record into it.
-      if (thread_scopes.group == nullptr) delete std::exchange(kept_, nullptr);
-    }};
-    return *(kept_ = new group_storage);
-  }
-
-  static inline thread_local group_storage* kept_ = nullptr;
-  static inline thread_local bool ended_ = false;
-};
-
-/// The outermost group of a thread. Inherits the owners that are destroyed while it is open.
-class open_group : public release_list {
- public:
-  open_group() : storage_(thread_group_storage::get(last_resort_)) { thread_scopes.group = this; }
-  open_group(const open_group&) = delete;
-  open_group& operator=(const open_group&) = delete;
-  ~open_group() {
-    thread_scopes.group = nullptr;
-    for (std::size_t i = 0; i < used_; ++i) {
-      storage_.recordings[i].comm.reset();
-      storage_.recordings[i].calls.clear();
-    }
-  }
-
-  static open_group* current() noexcept { return static_cast<open_group*>(thread_scopes.group); }
-
-  /// `describe` fills in the call where it is kept, and must not throw.
-  template <class Describe>
-  void add(const shared_state& comm, Describe describe) {
-    group_storage::recording& into = recording_for(comm);
-    pending_call& call = into.calls.emplace_back();
-    describe(call);
-    call.order = recorded_++;
-    if (is_transfer(call.kind) && call.peer == comm->rank) into.to_itself.add(call);
-  }
-
-  [[nodiscard]] std::uint32_t recorded() const noexcept { return recorded_; }
-
-  /// Forgets all but the first `kept` calls.
-  NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
-    for (std::size_t i = 0; i < used_; ++i) {
-      auto& [comm, calls, to_itself] = storage_.recordings[i];
-      while (!calls.empty() && calls.back().order >= kept) calls.pop_back();
-      to_itself.doubt();
-    }
-    recorded_ = kept;
-  }
-
-  void issue_all(const nccl_table& nccl, nccl_group& group, const error_context& context) {
-    if (used_ != 1 || recorded_ == 0) return issue_several(nccl, group, context);
-    group_storage::recording& only = storage_.recordings.front();
-    issue_batch(*only.comm, checked_calls(only), &group);
-  }
-
- private:
-  group_storage::recording& recording_for(const shared_state& comm) {
-    auto& all = storage_.recordings;
-    for (std::size_t i = 0; i < used_; ++i) {
-      if (all[i].comm == comm) return all[i];
-    }
-    if (used_ == all.size()) grow();
-    all[used_].comm = comm;
-    all[used_].to_itself = {};
-    return all[used_++];
-  }
-
-  NCCLPP_COLD void grow() { storage_.recordings.emplace_back(); }
-
-  call_range checked_calls(group_storage::recording& of) const {
-    if (!of.to_itself.all_paired()) check_self_transfers(*of.comm, of.calls);
-    of.calls.front().grouped = recorded_ > 1;
-    return {of.calls.data(), of.calls.size()};
-  }
-
-  /// The calls of several communicators, or of none.
-  [[gnu::noinline]] void issue_several(const nccl_table& nccl, nccl_group& group,
-                                       const error_context& context) {
-    std::vector<batch>& batches = storage_.batches;
-    batches.clear();
-    for (std::size_t i = 0; i < used_; ++i) {
-      group_storage::recording& next = storage_.recordings[i];
-      if (next.calls.empty()) continue;
-      batches.emplace_back(*next.comm, checked_calls(next));
-      if (batches.front().link.nonblocking != batches.back().link.nonblocking) {
-        refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
-      }
-    }
-    if (!batches.empty()) return issue<false>{batches.data(), batches.size(), &group}.run();
-    const ncclResult_t result = group.end();
-    if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
-  }
-
-  std::unique_ptr<group_storage> last_resort_;
-  group_storage& storage_;
-  std::size_t used_ = 0;
-  std::uint32_t recorded_ = 0;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/group.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_FLAT NCCLPP_INLINE void run_group(const nccl_table& nccl, function_ref<> body,
-                                         const error_context& context) {
-  if (open_group* const outer = open_group::current()) {
-    const std::uint32_t before = outer->recorded();
-    try {
-      body();
-    } catch (...) {
-      outer->roll_back(before);
-      throw;
-    }
-    return;
-  }
-  open_group ours;
-  nccl_group theirs{nccl, context};  // begun now, so that raw calls in the body join
-  body();
-  ours.issue_all(nccl, theirs, context);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/call_builder.hpp ----
-
-#include <cstddef>
-#include <memory>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline bool stream_fits(const comm_state& comm, const stream_choice& chosen) noexcept {
-  if (!chosen) return comm.stream != nullptr;
-  return (*chosen).device == comm.device || (*chosen).device < 0;
-}
-
-[[noreturn]] NCCLPP_COLD inline void refuse_stream(const comm_state& comm,
-                                                   const stream_choice& chosen,
-                                                   const error_context& context) {
-  if (!chosen) refuse(context, "a borrowed communicator has no stream of its own; pass one");
-  refuse<device_mismatch_error>(context, "stream is on GPU ", (*chosen).device,
-                                ", communicator on GPU ", comm.device);
-}
-
-/// The stream that a call runs on: the one given, or else the communicator's own. It must fit.
-inline stream_info stream_of(const comm_state& comm, const stream_choice& chosen) noexcept {
-  return chosen ? *chosen : info_of(*comm.stream);
-}
-
-inline stream_info choose_stream(const comm_state& comm, const stream_choice& chosen,
-                                 const error_context& context) {
-  if (!stream_fits(comm, chosen)) refuse_stream(comm, chosen, context);
-  return stream_of(comm, chosen);
-}
-
-NCCLPP_COLD inline void check_misplaced(const memory_view& buffer, const char* role,
-                                        const error_context& context) {
-  check_not_moved(buffer.location, text("the ", role).c_str(), context);
-  if (buffer.size == 0) return;
-  refuse<device_mismatch_error>(context, role, " buffer is on GPU ", buffer.location,
-                                ", communicator on GPU ", context.device);
-}
-
-NCCLPP_COLD inline void require_fp8(const connection& link, reduction_kind reduction,
-                                    const error_context& context) {
-  require_nccl(since::fp8, link.version, "reducing fp8", context);
-  if (link.size == 1 && reduction == reduction_kind::premul_sum) {
-    refuse<unsupported_error>(context, "NCCL needs two ranks or more for a premul_sum of fp8");
-  }
-  int major = 0;
-  NCCLPP_CALL(link.api, context, cudaDeviceGetAttribute, &major, cudaDevAttrComputeCapabilityMajor,
-              link.device);
-  if (major >= 9) return;
-  refuse<unsupported_error>(context, "reducing fp8 needs compute capability 9, and GPU ",
-                            link.device, " has ", major);
-}
-
-/// Checks one call's arguments, and then submits it. Every check only compares integers.
-///
-/// On the way to `submit`, nothing that stays out of line gets the builder's address. So in a FLAT
-/// function it lives in registers, and the call is written once, in the place where it is kept.
-class call_builder {
- public:
-  explicit call_builder(const call_request& request)
-      : comm(checked(request.state, request.operation, request.where)), request_(request) {
-    if (comm.watch && !comm.watch->usable()) comm.watch->throw_if_unusable(context());
-    if (!stream_fits(comm, request.stream)) refuse_stream(comm, request.stream, context());
-  }
-
-  comm_state& comm;
-
-  [[nodiscard]] error_context context() const noexcept {
-    return comm.link->context(request_.operation, request_.where);
-  }
-
-  [[nodiscard]] stream_info stream() const noexcept { return stream_of(comm, request_.stream); }
-
-  [[nodiscard]] std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm.size); }
-
-  /// Checks a root or peer, and returns whether it is this rank.
-  bool with_rank(int rank, const char* role) {
-    if (rank < 0 || rank >= comm.size) {
-      refuse<rank_error>(context(), role, ' ', rank,
-                         " is not among the communicator's ranks, 0 to ", comm.size - 1);
-    }
-    peer_ = rank;
-    return rank == comm.rank;
-  }
-
-  /// Checks a buffer that this rank reads, and takes the element type from it.
-  void reads(const memory_view& in) { uses(in, "input"); }
-
-  /// Checks a buffer that this rank writes, and takes the element type from it.
-  void writes(const memory_view& out) { writes_from(out, out); }
-
-  void reads_and_writes(const memory_view& in, const memory_view& out) {
-    reads(in);
-    writes_from(in, out);
-  }
-
-  /// Checks that a buffer holds `shares` times `share` elements.
-  void holds(const memory_view& buffer, const char* role, std::size_t share,
-             std::size_t shares = 1) const {
-    std::size_t needed = 0;
-    if (!__builtin_mul_overflow(share, shares, &needed) && buffer.size == needed) return;
-    refuse<size_error>(context(), role, " has ", buffer.size, " elements, and needs ", share,
-                       shares == 1 ? "" : text(" for each of ", shares, " ranks"));
-  }
-
-  /// Checks that `part` is either apart from `whole`, or in place: at `offset` in it.
-  void apart_or_at(const memory_view& part, const memory_view& whole, std::size_t offset) const {
-    if (part.data == whole.at(offset) || !part.range().overlaps(whole.range())) return;
-    if (part.size == whole.size) {
-      refuse<overlap_error>(context(), "input and output overlap without being the same elements");
-    }
-    refuse<overlap_error>(context(),
-                          "input and output overlap. In place, the smaller must start at element ",
-                          offset, " of the larger, which is this rank's share");
-  }
-
-  void apart(const memory_view& in, const memory_view& out) const {
-    if (!in.range().overlaps(out.range())) return;
-    refuse<overlap_error>(context(),
-                          "input and output overlap, and this call has no in-place form");
-  }
-
-  /// Checks the reduction against the elements of `in`. `op` must last until the call is submitted.
-  void reduces(const reduction& op, const memory_view& in) {
-    if (!allows(in.reductions, op.kind())) {
-      refuse(context(), name_of(op.kind()), " makes no sense for the element type");
-    }
-    reduction_ = op.kind();
-    if (reduction_ == reduction_kind::premul_sum) scales(op);
-    if (is_fp8(type_)) require_fp8(*comm.link, reduction_, context());
-  }
-
-  /// Submits the call. `count` is in the caller's elements; `written` is the size of `out`.
-  void submit(const void* in, void* out, std::size_t count, std::size_t written) const {
-    if (open_group* const group = open_group::current()) {
-      return group->add(request_.state,
-                        [&](pending_call& call) { describe(call, in, out, count, written); });
-    }
-    pending_call call;
-    describe(call, in, out, count, written);
-    if (scale_ == nullptr) return issue_alone(comm, call);
-    in_group([&call, &state = request_.state] {
-      open_group::current()->add(state, [&](pending_call& kept) { kept = call; });
-    });
-  }
-
-  /// Submits the call as the parts that `add_parts` gives with add_part.
-  template <class AddParts>
-  void submit_in_parts(void* out, std::size_t count, std::size_t written,
-                       AddParts add_parts) const {
-    in_group([&] {
-      open_group::current()->add(request_.state, [&](pending_call& call) {
-        describe(call, nullptr, out, count, written);
-        call.composite = true;
-      });
-      add_parts();
-    });
-  }
-
-  void add_part(call_kind kind, const void* in, void* out, std::size_t count, int peer) const {
-    open_group::current()->add(request_.state, [&](pending_call& part) {
-      describe(part, in, out, count, 0);
-      part.kind = kind;
-      part.peer = peer;
-      part.part = true;
-    });
-  }
-
-  void send_part(const void* in, std::size_t count, int to) const {
-    add_part(call_kind::send, in, nullptr, count, to);
-  }
-  void recv_part(void* out, std::size_t count, int from) const {
-    add_part(call_kind::recv, nullptr, out, count, from);
-  }
-
-  void in_group(function_ref<> body) const { run_group(comm.link->api, body, context()); }
-
- private:
-  void uses(const memory_view& buffer, const char* role) {
-    if (buffer.location != comm.device && buffer.location != anywhere) {
-      check_misplaced(buffer, role, context());
-    }
-    if (buffer.typed) {
-      type_ = buffer.type;
-      lanes_ = buffer.lanes;
-    } else if (!is_uneven(request_.kind)) {  // where a rank's share may well be nothing
-      refuse<pointer_error>(context(), "the ", role, " is no_buffer, but this rank uses it");
-    }
-  }
-
-  void writes_from(const memory_view& in, const memory_view& out) {
-    uses(out, "output");
-    if (!compatible(in, out)) check_compatible(in, out, context());
-  }
-
-  void scales(const reduction& op) {
-    const auto& scaling = access::state(op);
-    if (scaling.type != type_) {
-      refuse(context(), "the factor is ", name_of(scaling.type), ", the elements ", name_of(type_));
-    }
-    if (scaling.location != anywhere && scaling.location != comm.device) {
-      refuse<device_mismatch_error>(context(), "the factor is on GPU ", scaling.location,
-                                    ", communicator on GPU ", comm.device);
-    }
-    scale_ = &scaling.factor;
-  }
-
-  void describe(pending_call& call, const void* in, void* out, std::size_t count,
-                std::size_t written) const noexcept {
-    call.count = count * lanes_;
-    call.where = request_.where;
-    call.peer = peer_;
-    call.kind = request_.kind;
-    call.type = type_;
-    call.reduction = reduction_;
-    call.in = in;
-    call.out = out;
-    call.out_bytes = written * lanes_ * size_of(type_);
-    call.stream = stream();
-    if (scale_ != nullptr) call.scale = *scale_;
-  }
-
-  const call_request& request_;
-  int peer_ = -1;
-  datatype type_ = datatype::uint8;
-  std::size_t lanes_ = 1;
-  reduction_kind reduction_ = reduction_kind::none;
-  const factor* scale_ = nullptr;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/registration.ipp ----
-
-#include <algorithm>
-#include <exception>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Makes a set-up call: under the deadline on an owner, and directly on a borrowed handle.
-inline void make_setup_call(comm_state& comm, call_kind kind, const char* nccl_call,
-                            const error_context& context, setup_work work) {
-  refuse_inside_group(context);
-  if (comm.watch) {
-    return call_apart{comm.watch, kind, context.where, nccl_call, std::move(work)}.complete();
-  }
-  const device_scope scope{comm.link->api, comm.device, context};
-  const clock::time_point deadline = after(clock::now(), comm.borrowed_timeout);
-  ncclResult_t result = work({});
-  if (result == ncclSuccess || result == ncclInProgress) {
-    result = comm.link->settle([&] { return clock::now() >= deadline; });
-  }
-  if (result == ncclInProgress) refuse<timeout_error>(context, "timed out");
-  check(comm.link->api, result, nccl_call, context);
-}
-
-NCCLPP_INLINE registered_memory register_memory(const call_request& request,
-                                                const memory_view& memory,
-                                                std::optional<window_kind> window) {
-  call_builder call{request};
-  call.reads(memory);
-  const std::shared_ptr<connection> link = call.comm.link;
-  if (window) {
-    require_nccl(since::windows, link->version, "a window", call.context());
-    // NCCL would skip the barrier that the other ranks wait in.
-    if (memory.size == 0) refuse<size_error>(call.context(), "a window cannot be empty");
-    if (window == window_kind::symmetric && memory.range().begin % 4096 != 0) {
-      refuse<pointer_error>(call.context(),
-                            "a symmetric window must be aligned to 4096 bytes, as "
-                            "memory_kind::nccl is");
-    }
-  }
-  if (memory.size == 0) return {};
-
-  // NCCL may write the handle from another thread, after the caller has given up.
-  const auto made = std::make_shared<registered_memory>(registered_memory{nullptr, bool{window}});
-  const auto refusal = std::make_shared<ncclResult_t>(ncclSuccess);
-  if (window) {
-    make_setup_call(call.comm, call_kind::register_window, "ncclCommWindowRegister", call.context(),
-                    [=](const call_record&) {
-                      return link->api.ncclCommWindowRegister(link->handle, memory.data,
-                                                              memory.bytes(), &made->handle,
-                                                              static_cast<int>(*window));
-                    });
-  } else {
-    // This one is local, so its failure leaves the communicator in step.
-    make_setup_call(call.comm, call_kind::register_buffer, "ncclCommRegister", call.context(),
-                    [=](const call_record&) {
-                      *refusal = link->api.ncclCommRegister(link->handle, memory.data,
-                                                            memory.bytes(), &made->handle);
-                      return ncclSuccess;
-                    });
-    check(link->api, *refusal, "ncclCommRegister", call.context());
-  }
-  const std::lock_guard lock{link->registered_mutex};
-  if (made->handle != nullptr) link->registered.push_back(*made);
-  return *made;
-}
-
-/// Whatever this leaves undone, the communicator's teardown does.
-inline void deregister_memory(comm_state& comm, registered_memory memory, bool unwinding) noexcept {
-  const std::shared_ptr<connection> link = comm.link;
-  const error_context context = link->context("deregister", {});
-  const auto deregister = [link, memory](const call_record&) {
-    std::unique_lock lock{link->registered_mutex};
-    auto& all = link->registered;
-    const auto found = std::find_if(all.begin(), all.end(), [&](registered_memory other) {
-      return other.handle == memory.handle;
-    });
-    if (found == all.end()) return ncclSuccess;
-    all.erase(found);
-    lock.unlock();
-    return link->deregister(memory);
-  };
-  try {
-    if (!comm.watch) {
-      return make_setup_call(comm, call_kind::deregister, "deregistering", context, deregister);
-    }
-    monitor& watch = *comm.watch;
-    if (watch.failed() || watch.closing.is_open()) return;
-    if (unwinding) shared_watchdog().catch_up(watch);
-    if (unwinding && watch.calls.busy()) return;
-    wait_in_progress{watch, nullptr, std::nullopt, context}.await();
-    call_apart{comm.watch, call_kind::deregister, {}, "deregistering", deregister}.await();
-  } catch (const std::exception& caught) {
-    if (!comm.watch) log(caught.what());
-  }
-}
-
-}  // namespace detail
-
-NCCLPP_INLINE registration::~registration() {
-  if (memory_.handle != nullptr) {
-    detail::release_when_unused(
-        [comm = comm_, memory = memory_, unwinding = std::uncaught_exceptions() > 0] {
-          detail::deregister_memory(*comm, memory, unwinding);
-        });
-  }
-  detail::drop_when_unused(std::move(comm_));
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/point_to_point.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_FLAT NCCLPP_INLINE void send(const call_request& request, const memory_view& in, int peer) {
-  call_builder call{request};
-  call.with_rank(peer, "peer");
-  call.reads(in);
-  call.submit(in.data, nullptr, in.size, 0);
-}
-
-NCCLPP_FLAT NCCLPP_INLINE void recv(const call_request& request, const memory_view& out, int peer) {
-  call_builder call{request};
-  call.with_rank(peer, "peer");
-  call.writes(out);
-  call.submit(nullptr, out.data, out.size, out.size);
-}
-
-NCCLPP_INLINE void send_recv(const call_request& request, const memory_view& in, int to,
-                             const memory_view& out, int from) {
-  call_builder call{request};
-  call.apart(in, out);
-  call_request receiving = request;
-  receiving.kind = call_kind::recv;
-  call.in_group([&] {
-    send(request, in, to);
-    recv(receiving, out, from);
-  });
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/parts.hpp ----
-
-/// \file
-/// Collectives built from sends and receives.
-
-#include <cstddef>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Calls `visit(rank, offset, count)` for each rank's share of a buffer that holds them in order.
-template <class CountOf, class Visit>
-void for_each_share(int ranks, CountOf count_of, Visit visit) {
-  std::size_t offset = 0;
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::size_t count = count_of(rank);
-    visit(rank, offset, count);
-    offset += count;
-  }
-}
-
-/// A gather as sends and receives. A root that works in place keeps its share where it is.
-template <class CountOf>
-void add_gather_parts(const call_builder& call, const memory_view& in, const memory_view& out,
-                      int root, CountOf count_of) {
-  if (root != call.comm.rank) return call.send_part(in.data, in.size, root);
-  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
-    if (rank == root && in.data == out.at(offset)) return;
-    if (rank == root) call.send_part(in.data, count, root);
-    call.recv_part(out.at(offset), count, rank);
-  });
-}
-
-template <class CountOf>
-void add_scatter_parts(const call_builder& call, const memory_view& in, const memory_view& out,
-                       int root, CountOf count_of) {
-  if (root != call.comm.rank) return call.recv_part(out.data, out.size, root);
-  for_each_share(call.comm.size, count_of, [&](int rank, std::size_t offset, std::size_t count) {
-    if (rank == root && out.data == in.at(offset)) return;
-    if (rank == root) call.recv_part(out.data, count, root);
-    call.send_part(in.at(offset), count, rank);
-  });
-}
-
-template <class SendCount, class RecvCount>
-void add_all_to_all_parts(const call_builder& call, const memory_view& in, SendCount send_count,
-                          const memory_view& out, RecvCount recv_count) {
-  for_each_share(call.comm.size, send_count, [&](int rank, std::size_t offset, std::size_t count) {
-    call.send_part(in.at(offset), count, rank);
-  });
-  for_each_share(call.comm.size, recv_count, [&](int rank, std::size_t offset, std::size_t count) {
-    call.recv_part(out.at(offset), count, rank);
-  });
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/uneven.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Where this rank's share lies among all the shares.
-struct share_layout {
-  std::size_t offset = 0;
-  std::size_t count = 0;
-  std::size_t total = 0;
-};
-
-inline share_layout lay_out(const call_builder& call, count_list counts) {
-  if (counts.size() != call.ranks()) {
-    refuse<size_error>(call.context(), counts.size(), " counts for ", call.ranks(), " ranks");
-  }
-  share_layout own;
-  for (int rank = 0; rank < call.comm.size; ++rank) {
-    if (rank == call.comm.rank) own = {own.total, counts(rank), own.total};
-    if (__builtin_add_overflow(own.total, counts(rank), &own.total)) {
-      refuse<size_error>(call.context(), "the sum of the counts overflows");
-    }
-  }
-  return own;
-}
-
-/// The ranks compare their element types, so even one that moves nothing must have one.
-inline void check_typed(const call_builder& call, const memory_view& one,
-                        const memory_view& other = {}) {
-  if (one.typed || other.typed) return;
-  refuse<pointer_error>(call.context(),
-                        "no_buffer does not say what the element type is; for a share of nothing, "
-                        "pass an empty buffer");
-}
-
-/// Checks a call in which `part` is this rank's share and `whole` holds them all.
-inline void check_shares(const call_builder& call, count_list counts, const memory_view& part,
-                         const char* part_role, const memory_view& whole, const char* whole_role) {
-  check_typed(call, part, whole);
-  const share_layout own = lay_out(call, counts);
-  call.holds(part, part_role, own.count);
-  call.holds(whole, whole_role, own.total);
-  call.apart_or_at(part, whole, own.offset);
-}
-
-NCCLPP_INLINE void all_gather_v(const call_request& request, const memory_view& in,
-                                const memory_view& out, count_list counts) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  check_shares(call, counts, in, "input", out, "output");
-  call.submit_in_parts(out.data, in.size, out.size, [&] {
-    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
-      void* const share = out.at(offset);
-      call.add_part(call_kind::broadcast, root == call.comm.rank ? in.data : share, share, count,
-                    root);
-    });
-  });
-}
-
-NCCLPP_INLINE void reduce_scatter_v(const call_request& request, const memory_view& in,
-                                    const memory_view& out, count_list counts,
-                                    const reduction& op) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  check_shares(call, counts, out, "output", in, "input");
-  call.reduces(op, in);
-  call.submit_in_parts(out.data, out.size, out.size, [&] {
-    for_each_share(call.comm.size, counts, [&](int root, std::size_t offset, std::size_t count) {
-      call.add_part(call_kind::reduce, in.at(offset), root == call.comm.rank ? out.data : nullptr,
-                    count, root);
-    });
-  });
-}
-
-NCCLPP_INLINE void gather_v(const call_request& request, const memory_view& in,
-                            const memory_view& out, count_list counts, int root) {
-  call_builder call{request};
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    check_shares(call, counts, in, "input", out, "output");
-  } else {
-    call.reads(in);
-    check_typed(call, in);
-    if (counts.size() != 0) call.holds(in, "input", lay_out(call, counts).count);
-  }
-  call.submit_in_parts(out.data, in.size, is_root ? out.size : 0,
-                       [&] { add_gather_parts(call, in, out, root, counts); });
-}
-
-NCCLPP_INLINE void scatter_v(const call_request& request, const memory_view& in,
-                             const memory_view& out, count_list counts, int root) {
-  call_builder call{request};
-  if (call.with_rank(root, "root")) {
-    call.reads_and_writes(in, out);
-    check_shares(call, counts, out, "output", in, "input");
-  } else {
-    call.writes(out);
-    check_typed(call, out);
-    if (counts.size() != 0) call.holds(out, "output", lay_out(call, counts).count);
-  }
-  call.submit_in_parts(out.data, out.size, out.size,
-                       [&] { add_scatter_parts(call, in, out, root, counts); });
-}
-
-NCCLPP_INLINE void all_to_all_v(const call_request& request, const memory_view& in,
-                                count_list send_counts, const memory_view& out,
-                                count_list recv_counts) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  check_typed(call, in, out);
-  const share_layout sent = lay_out(call, send_counts);
-  const share_layout received = lay_out(call, recv_counts);
-  call.holds(in, "input", sent.total);
-  call.holds(out, "output", received.total);
-  if (sent.count != received.count) {
-    refuse<size_error>(call.context(), "the rank sends itself ", sent.count,
-                       " elements, and receives ", received.count);
-  }
-  call.apart(in, out);
-  call.submit_in_parts(out.data, in.size, out.size,
-                       [&] { add_all_to_all_parts(call, in, send_counts, out, recv_counts); });
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/moving.ipp ----
-
-#include <cstddef>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline bool has_all_to_all(const call_builder& call) noexcept {
-  return call.comm.link->version >= since::all_to_all;
-}
-
-NCCLPP_FLAT NCCLPP_INLINE void broadcast(const call_request& request, const memory_view& in,
-                                         const memory_view& out, int root) {
-  call_builder call{request};
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size);
-    call.apart_or_at(in, out, 0);
-  } else {
-    call.writes(out);
-  }
-  call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
-}
-
-NCCLPP_FLAT NCCLPP_INLINE void all_gather(const call_request& request, const memory_view& in,
-                                          const memory_view& out) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  call.holds(out, "output", in.size, call.ranks());
-  call.apart_or_at(in, out, in.size * static_cast<std::size_t>(call.comm.rank));
-  call.submit(in.data, out.data, in.size, out.size);
-}
-
-NCCLPP_INLINE void all_to_all(const call_request& request, const memory_view& in,
-                              const memory_view& out) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  if (in.size % call.ranks() != 0) {
-    refuse<size_error>(call.context(), "input has ", in.size, " elements, which ", call.ranks(),
-                       " ranks cannot share equally");
-  }
-  call.holds(out, "output", in.size);
-  call.apart(in, out);
-  const std::size_t share = in.size / call.ranks();
-  if (has_all_to_all(call)) return call.submit(in.data, out.data, share, out.size);
-  const auto each = [=](int) { return share; };
-  call.submit_in_parts(out.data, share, out.size,
-                       [&] { add_all_to_all_parts(call, in, each, out, each); });
-}
-
-// With NCCL_CHECK_POINTERS, NCCL's gather and scatter demand the buffer that they ignore off the
-// root. The other one stands in.
-
-NCCLPP_INLINE void gather(const call_request& request, const memory_view& in,
-                          const memory_view& out, int root) {
-  call_builder call{request};
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size, call.ranks());
-    call.apart_or_at(in, out, in.size * static_cast<std::size_t>(root));
-  } else {
-    call.reads(in);
-  }
-  void* const target = is_root ? out.data : in.data;
-  const std::size_t written = is_root ? out.size : 0;
-  if (has_all_to_all(call)) return call.submit(in.data, target, in.size, written);
-  call.submit_in_parts(target, in.size, written, [&] {
-    add_gather_parts(call, in, out, root, [&](int) { return in.size; });
-  });
-}
-
-NCCLPP_INLINE void scatter(const call_request& request, const memory_view& in,
-                           const memory_view& out, int root) {
-  call_builder call{request};
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(in, "input", out.size, call.ranks());
-    call.apart_or_at(out, in, out.size * static_cast<std::size_t>(root));
-  } else {
-    call.writes(out);
-  }
-  if (has_all_to_all(call)) {
-    return call.submit(is_root ? in.data : out.data, out.data, out.size, out.size);
-  }
-  call.submit_in_parts(out.data, out.size, out.size, [&] {
-    add_scatter_parts(call, in, out, root, [&](int) { return out.size; });
-  });
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/reducing.ipp ----
-
-#include <mutex>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_FLAT NCCLPP_INLINE void all_reduce(const call_request& request, const memory_view& in,
-                                          const memory_view& out, const reduction& op) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  call.holds(out, "output", in.size);
-  call.apart_or_at(in, out, 0);
-  call.reduces(op, in);
-  call.submit(in.data, out.data, in.size, out.size);
-}
-
-NCCLPP_FLAT NCCLPP_INLINE void reduce(const call_request& request, const memory_view& in,
-                                      const memory_view& out, const reduction& op, int root) {
-  call_builder call{request};
-  const bool is_root = call.with_rank(root, "root");
-  if (is_root) {
-    call.reads_and_writes(in, out);
-    call.holds(out, "output", in.size);
-    call.apart_or_at(in, out, 0);
-  } else {
-    call.reads(in);
-  }
-  call.reduces(op, in);
-  call.submit(in.data, is_root ? out.data : nullptr, in.size, is_root ? out.size : 0);
-}
-
-NCCLPP_FLAT NCCLPP_INLINE void reduce_scatter(const call_request& request, const memory_view& in,
-                                              const memory_view& out, const reduction& op) {
-  call_builder call{request};
-  call.reads_and_writes(in, out);
-  call.holds(in, "input", out.size, call.ranks());
-  call.apart_or_at(out, in, out.size * static_cast<std::size_t>(call.comm.rank));
-  call.reduces(op, in);
-  call.submit(in.data, out.data, out.size, out.size);
-}
-
-NCCLPP_INLINE void all_reduce_on_host(const call_request& request, const memory_view& host,
-                                      const reduction& op) {
-  const call_builder call{request};
-  const error_context context = call.context();
-  static_assert(largest_value <= connection::value_size);
-  connection& link = *call.comm.link;
-  const device_scope scope{link.api, link.device, context};
-  const stream_info stream = call.stream();
-  check_waitable(stream, context);
-  const std::lock_guard lock{call.comm.value_mutex};
-  // Teardown frees the scratch memory only once this gate is empty.
-  gate unwatched;
-  const gate::pass inside{call.comm.watch ? call.comm.watch->scratch_gate : unwatched};
-  if (!inside) call.comm.watch->throw_if_unusable(context);
-
-  memory_view scratch = host;
-  scratch.data = link.scratch(connection::value_offset, context);
-  scratch.location = link.device;
-  copy_memory(host, scratch, stream, context);
-  all_reduce(request, scratch, scratch, op);
-  call.comm.wait(&stream, std::nullopt, link.context("wait", request.where));
-  read_back(scratch, host.data, stream, context);
-}
-
-NCCLPP_INLINE void barrier(const call_request& request) {
-  call_builder call{request};
-  char* const byte = call.comm.link->scratch(connection::barrier_offset, call.context());
-  call.submit(byte, byte, 0, 0);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/control.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace members {
-
-NCCLPP_INLINE int control::rank(call_site where) const {
-  return detail::checked(state_, "rank", where).rank;
-}
-
-NCCLPP_INLINE int control::size(call_site where) const {
-  return detail::checked(state_, "size", where).size;
-}
-
-NCCLPP_INLINE ncclpp::device control::device(call_site where) const {
-  return ncclpp::device{detail::checked(state_, "device", where).device};
-}
-
-NCCLPP_INLINE stream_ref control::stream(call_site where) const {
-  const detail::comm_state& comm = detail::checked(state_, "stream", where);
-  return detail::access::construct<stream_ref>(
-      detail::choose_stream(comm, {}, comm.link->context("stream", where)));
-}
-
-NCCLPP_INLINE ncclComm_t control::native(call_site where) const {
-  const detail::comm_state& comm = detail::checked(state_, "native", where);
-  if (!comm.watch) return comm.link->handle;
-  // An abort looks at the flag after the failure, so one of the two sees the other.
-  const bool first = !comm.watch->native_taken.exchange(true);
-  comm.watch->throw_if_unusable(comm.link->context("native", where));
-  if (first && comm.watch->channel()) comm.watch->channel()->note_native();
-  return comm.link->handle;
-}
-
-NCCLPP_INLINE control::operator bool() const noexcept {
-  return state_ && !(state_->watch && state_->watch->closing.is_open());
-}
-
-NCCLPP_INLINE void control::check(call_site where) const {
-  const detail::comm_state& comm = detail::checked(state_, "check", where);
-  const error_context context = comm.link->context("check", where);
-  if (comm.watch) {
-    comm.watch->throw_if_unusable(context);
-    detail::look_for_async_error(*comm.watch);
-    return comm.watch->throw_if_failed();
-  }
-  if (!failed()) return;
-  detail::throw_fault(detail::asynchronous_fault(*comm.link, comm.link->state(), context));
-}
-
-NCCLPP_INLINE bool control::failed() const noexcept {
-  if (!state_) return false;
-  if (state_->watch) return state_->watch->failed();
-  const ncclResult_t state = state_->link->state();
-  return state != ncclSuccess && state != ncclInProgress;
-}
-
-NCCLPP_INLINE void control::abort(call_site where) const {
-  if (!state_ || detail::in_forked_child()) return;
-  detail::owned(state_, "abort", where);
-  detail::abort_together({state_->watch}, detail::text("was aborted at ", where),
-                         /*cancelled=*/false, where);
-}
-
-NCCLPP_INLINE std::chrono::milliseconds control::timeout(call_site where) const {
-  return detail::checked(state_, "timeout", where).timeout();
-}
-
-NCCLPP_INLINE void control::set_timeout(std::chrono::milliseconds timeout, call_site where) const {
-  detail::check_timeout(timeout, {"set_timeout", where});
-  detail::comm_state& comm = detail::checked(state_, "set_timeout", where);
-  if (comm.watch) comm.watch->throw_if_closed(comm.link->context("set_timeout", where));
-  comm.timeout() = timeout;
-}
-
-NCCLPP_INLINE void control::set_connect_timeout(std::chrono::milliseconds timeout,
-                                                call_site where) const {
-  detail::check_timeout(timeout, {"set_connect_timeout", where});
-  detail::monitor& m = detail::owned(state_, "set_connect_timeout", where);
-  m.throw_if_closed(m.link.context("set_connect_timeout", where));
-  m.limits.connect_timeout = timeout;
-}
-
-NCCLPP_INLINE call_history control::history(call_site where) const {
-  const detail::monitor& watch = detail::owned(state_, "history", where);
-  detail::shared_watchdog().catch_up(watch);
-  const bool has_failed = watch.failed();
-  return detail::access::construct<call_history>(watch.calls.history(), state_->rank, state_->size,
-                                                 state_->device,
-                                                 has_failed ? watch.cause().cause.message : "");
-}
-
-NCCLPP_INLINE void control::wait_for(const detail::stream_choice& chosen,
-                                     std::optional<std::chrono::milliseconds> limit,
-                                     call_site where) const {
-  detail::comm_state& comm = detail::checked(state_, "wait", where);
-  const error_context context = comm.link->context("wait", where);
-  if (limit) detail::check_timeout(*limit, context);
-  const detail::stream_info stream = detail::choose_stream(comm, chosen, context);
-  comm.wait(chosen ? &stream : nullptr, limit, context);
-}
-
-}  // namespace members
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/call_request.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE error_context call_request::context() const {
-  const comm_state& comm = checked(state, operation, where);
-  const error_context made = comm.link->context(operation, where);
-  if (comm.watch) comm.watch->throw_if_unusable(made);
-  return made;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/call_record.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-NCCLPP_INLINE std::string describe_arguments(const call_record& call) {
-  if (!has_data(call.kind)) return {};
-  std::string out = text(call.count, " x ", name_of(call.type));
-  if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
-  if (call.peer < 0) return out;
-  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
-  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
-}
-
-}  // namespace detail
-
-NCCLPP_INLINE std::string to_string(const call_record& call) {
-  std::string out = name_of(call.kind);
-  if (call.number != 0) out += detail::text(" #", call.number);
-  const std::string arguments = detail::describe_arguments(call);
-  if (!arguments.empty()) out += detail::text(" (", arguments, ")");
-  if (call.where.line != 0) out += detail::text(" at ", call.where);
-  return out;
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/json_string.hpp ----
-
-#include <cstddef>
-#include <string>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The length of the well-formed UTF-8 sequence of two or more bytes that `raw` starts with, or 0.
-inline std::size_t multibyte_length(std::string_view raw) noexcept {
-  const auto byte = [&](std::size_t i) {
-    return i < raw.size() ? static_cast<unsigned char>(raw[i]) : 0U;
-  };
-  const unsigned lead = byte(0);
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const unsigned low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  const unsigned high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  if (byte(1) < low || byte(1) > high) return 0;
-  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  for (std::size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xC0U) != 0x80) return 0;
-  }
-  return length;
-}
-
-/// A JSON string, whatever the bytes.
-inline std::string json_string(std::string_view raw) {
-  std::string out = "\"";
-  for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
-    const auto byte = static_cast<unsigned char>(raw.front());
-    step = 1;
-    if (byte == '"' || byte == '\\') {
-      out += {'\\', raw.front()};
-    } else if (byte < 0x20 || byte == 0x7F) {
-      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
-    } else if (byte < 0x80) {
-      out += raw.front();
-    } else if (const std::size_t length = multibyte_length(raw)) {
-      out += raw.substr(0, step = length);
-    } else {
-      out += "\\ufffd";
-    }
-  }
-  return out + '"';
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/history.ipp ----
-
-NCCLPP_BEGIN_NAMESPACE
-
-NCCLPP_INLINE std::string call_history::to_json() const {
-  std::string out = '{' + header() + ",\n\"calls\":[";
-  for (const call_record& call : calls_) {
-    out += detail::text(&call == calls_.data() ? "\n{" : ",\n{", fields(call), '}');
-  }
-  return out + "\n]}\n";
-}
-
-NCCLPP_INLINE std::string call_history::to_trace() const {
-  const std::string track = detail::text(R"("pid":)", rank_, R"(,"tid":0)");
-  std::string out = detail::text(R"({"otherData":{)", header(), "},\n\"traceEvents\":[\n",
-                                 R"({"name":"process_name","ph":"M",)", track,
-                                 R"(,"args":{"name":"rank )", rank_, "\"}}");
-  for (const call_record& call : calls_) {
-    out += detail::text(",\n", R"({"name":")", name_of(call.kind),
-                        R"(","cat":"ncclpp","ph":"i","s":"t",)", track, R"(,"ts":)",
-                        unix_microseconds(call), R"(,"args":{)", fields(call), "}}");
-  }
-  return out + "\n]}\n";
-}
-
-NCCLPP_INLINE std::int64_t call_history::unix_microseconds(const call_record& call) const noexcept {
-  const auto time = wall_now_.time_since_epoch() - (steady_now_ - call.time);
-  return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
-}
-
-NCCLPP_INLINE std::string call_history::header() const {
-  return detail::text(R"("format":"ncclpp-history","version":)", format_version, R"(,"rank":)",
-                      rank_, R"(,"size":)", ranks_, R"(,"device":)", device_, R"(,"failure":)",
-                      failure_.empty() ? "null" : detail::json_string(failure_));
-}
-
-NCCLPP_INLINE std::string call_history::fields(const call_record& call) const {
-  using detail::json_string;
-  const bool has_data = detail::has_data(call.kind);
-  const bool reduces = has_data && call.reduction != reduction_kind::none;
-  return detail::text(
-      R"("number":)", call.number, R"(,"operation":")", name_of(call.kind), R"(","count":)",
-      has_data ? call.count : 0, R"(,"type":)", has_data ? json_string(name_of(call.type)) : "null",
-      R"(,"reduction":)", reduces ? json_string(name_of(call.reduction)) : "null", R"(,"peer":)",
-      call.peer < 0 ? "null" : std::to_string(call.peer), R"(,"file":)",
-      json_string(call.where.file), R"(,"line":)", call.where.line, R"(,"time_us":)",
-      unix_microseconds(call), R"(,"state":")", name_of(call.state), '"');
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/options.ipp ----
-
-#include <cstdio>
-#include <cstdlib>
-
-NCCLPP_BEGIN_NAMESPACE
-
-NCCLPP_INLINE void exit_on_failure(const error& failure) noexcept {
-  log_failure(failure);
-  (void)std::fflush(stderr);
-  // Another thread may hold the lock for ever, and exit() would wait for the stuck kernels.
-  if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
-  std::_Exit(70);
-}
-
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/messages.hpp ----
-
-/// \file
-/// What a rank and the referee of its communicator tell each other. A rank states its present
-/// state, never events, so a new referee needs nothing from the old one but who has left.
-
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
-#include <tuple>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A sequence of calls on which some ranks must agree: the collectives of all ranks, or the sends
-/// of one rank and the matching receives of another. Its positions count from 1.
-struct lane {
-  int from = -1;  ///< Negative for the collectives.
-  int to = -1;
-
-  [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
-  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
-  friend bool operator<(lane a, lane b) noexcept {
-    return std::tie(a.from, a.to) < std::tie(b.from, b.to);
-  }
-};
-
-/// A call, in a form that means something in another process.
-struct call_note {
-  std::string text = {};  ///< As `to_string` gives it.
-  std::uint64_t number = 0;
-  std::uint64_t count = 0;
-  int peer = -1;
-  call_kind kind = call_kind::init;
-  datatype type = datatype::uint8;
-  reduction_kind reduction = reduction_kind::none;
-
-  static call_note of(const call_record& call) {
-    return {to_string(call), call.number, call.count,    call.peer,
-            call.kind,       call.type,   call.reduction};
-  }
-};
-
-/// One position of a lane, as one rank has it.
-struct sample {
-  std::uint64_t position = 0;
-  std::uint64_t number = 0;  ///< Of the call there.
-  std::uint32_t hash = 0;    ///< Of every call up to and including it.
-  std::optional<call_note> call = {};
-};
-
-/// The newest position of a lane.
-struct lane_tip {
-  lane which;
-  sample at;
-};
-
-/// Asks a rank for what it remembers of some positions.
-struct question {
-  struct range {
-    std::uint64_t first = 0;
-    std::uint64_t last = 0;
-  };
-
-  lane which;
-  std::uint32_t serial = 0;
-  std::vector<range> ranges = {};  ///< Ascending and disjoint.
-  bool with_calls = false;
-};
-
-/// The answer to the question of the same serial number.
-struct excerpt {
-  lane which;
-  std::uint32_t serial = 0;
-  std::vector<sample> samples = {};  ///< Ascending.
-};
-
-/// `rank_status`, in a form that means something in another process.
-struct activity {
-  std::optional<call_note> last = {};
-  std::optional<call_note> waiting = {};
-  milliseconds last_age{};
-  milliseconds waited{};
-  milliseconds limit{};
-  std::uint64_t launches = 0;  ///< Of graphs.
-  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
-  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
-  /// has enqueued behind a call cannot be what holds it up.
-  std::vector<lane_tip> group_ends = {};
-};
-
-/// A rank's wish to go on without the ranks that are gone, once there is a verdict.
-struct recovery_bid {
-  milliseconds patience{};  ///< How long to wait for ranks that are alive and have not asked.
-  /// Ranks that an unfinished recovery left out, and that may be alive. They still have a vote.
-  int outsiders = 0;
-};
-
-/// Who goes on. A rank accepts one plan for a communicator, and never a second.
-struct recovery_plan {
-  std::vector<int> survivors = {};  ///< Ascending.
-  int outsiders = 0;                ///< Ranks left out that are not known to have exited.
-};
-
-/// The part of a statement that each new one replaces.
-struct stance {
-  bool checks = false;  ///< It wants a mismatch to fail the communicator.
-  bool strict = false;
-  bool hidden = false;        ///< Its ledger may lack calls, and the user has not vouched for it.
-  bool ready = false;         ///< It has failed, and the abort flags may be raised.
-  bool left = false;          ///< Its tips are final.
-  bool dropped = false;       ///< It says nothing after this.
-  std::uint64_t confirm = 0;  ///< Raised to ask that its calls so far be compared...
-  std::uint64_t confirm_up_to = 0;              ///< ...once every rank has this many collectives.
-  std::uint64_t query = 0;                      ///< Raised to ask for an `outlook`.
-  std::shared_ptr<const fault> complaint = {};  ///< What it wants explained.
-  std::shared_ptr<const fault> failure = {};    ///< Why it failed on its own.
-  std::optional<recovery_bid> bid = {};
-  std::string offer = {};  ///< From rank 0 of a recovered communicator: NCCL's id.
-};
-
-/// From a rank to a referee.
-struct statement {
-  bool first = false;      ///< This referee may know nothing of the rank.
-  std::uint32_t roll = 0;  ///< The newest roll call that it has heard.
-  stance state = {};
-  activity doing = {};
-  std::vector<lane_tip> tips = {};  ///< Those that have moved.
-  std::vector<excerpt> answers = {};
-  std::vector<excerpt> tails = {};  ///< On leaving: the last calls of each lane.
-  /// Decisions of another referee, which this one adopts.
-  std::shared_ptr<const fault> verdict = {};
-  std::shared_ptr<const recovery_plan> plan = {};
-};
-
-/// What a rank may want to know while nothing has failed.
-struct outlook {
-  std::uint64_t query = 0;
-  std::string waiting_for = {};
-  bool peers_busy = false;
-};
-
-/// From a referee to a rank, which answers with a statement if there is a roll call or a question.
-struct directive {
-  std::uint32_t roll = 0;
-  std::vector<question> questions = {};
-  std::uint64_t confirmed = 0;
-  std::optional<outlook> view = {};
-  std::shared_ptr<const fault> verdict = {};
-  bool unexplained = false;  ///< No other rank has a part in the complaint.
-  bool release = false;      ///< Every reachable rank is `ready`.
-  bool farewell = false;     ///< The rank's leaving is on record.
-  std::shared_ptr<const recovery_plan> plan = {};
-  std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
-  std::string offer = {};
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/seat.hpp ----
-
-/// \file
-/// What a referee knows of each rank.
-
-#include <algorithm>
-#include <functional>
-#include <map>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Where a rank runs, and whether it can be reached. Kept current by whoever carries the messages.
-struct whereabouts {
-  std::string host = {};
-  std::string label = {};  ///< "node7, pid 4711, GPU 0000:1c:00.0"
-  clock::time_point heard = {};
-  bool silent = false;  ///< It has missed its heartbeats.
-  bool gone = false;    ///< Its process has ended.
-
-  static whereabouts of(const std::string& host, int pid, const std::string& gpu) {
-    return {host, text(host, ", pid ", pid, ", GPU ", gpu)};
-  }
-};
-
-struct seat {
-  const whereabouts* who = nullptr;  ///< Null while it is not known which process has this rank.
-  bool spoke = false;                ///< To this referee.
-  stance state;
-  activity doing;
-  clock::time_point stated;  ///< When `doing` arrived.
-  std::uint32_t roll = 0;
-  std::uint64_t collectives = 0;  ///< The number of its newest.
-  std::map<lane, std::vector<sample>> tails;
-
-  [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
-  [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
-  /// Whether it has died without leaving.
-  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
-  /// Whether a directive would reach it, if only after it thaws.
-  [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
-  /// Whether it has neither left nor died.
-  [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
-
-  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
-  [[nodiscard]] const sample* group_end(lane which) const noexcept {
-    const auto& ends = doing.group_ends;
-    const auto found = std::partition_point(ends.begin(), ends.end(),
-                                            [&](const lane_tip& end) { return end.which < which; });
-    return found != ends.end() && found->which == which ? &found->at : nullptr;
-  }
-
-  /// The number of the last collective that the call it waits for can depend on.
-  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
-    const sample* const end = group_end({});
-    return end != nullptr ? end->number : collectives;
-  }
-};
-
-/// The seats of a communicator, by rank.
-class seating {
- public:
-  explicit seating(int size) : seats_(static_cast<std::size_t>(size)) {}
-
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(seats_.size()); }
-  seat& operator[](int rank) noexcept { return seats_[static_cast<std::size_t>(rank)]; }
-  const seat& operator[](int rank) const noexcept { return seats_[static_cast<std::size_t>(rank)]; }
-
-  /// The ranks whose seats pass `test`, ascending.
-  template <class Test>
-  [[nodiscard]] std::vector<int> where(Test test) const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
-    }
-    return ranks;
-  }
-
-  template <class Test>
-  [[nodiscard]] bool any(Test test) const {
-    for (const seat& each : seats_) {
-      if (std::invoke(test, each)) return true;
-    }
-    return false;
-  }
-
- private:
-  std::vector<seat> seats_;
-};
-
-/// Directives that wait to be delivered, by rank.
-using directives = std::map<int, directive>;
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/comparison.hpp ----
-
-/// \file
-/// Finds out whether the ranks agree on a lane, and where they first do not.
-
-#include <algorithm>
-#include <limits>
-#include <map>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Where the ranks of a lane part ways.
-struct finding {
-  /// Ranks that made the same calls so far.
-  struct side {
-    std::vector<int> ranks;
-    sample at;
-  };
-
-  lane which;
-  std::vector<side> sides = {};  ///< The largest first.
-  std::vector<int> closed = {};  ///< Ranks that left before they came this far.
-  /// Set if the first difference has left the rings: it lies after this and no later than `sides`.
-  std::optional<sample> after = {};
-};
-
-/// Works in up to three rounds of questions:
-///  - check: every rank's tip is held against the history of the rank that is furthest ahead;
-///  - search: two ranks that differ give their hashes, which shows the first call that differs;
-///  - vote: every rank says what it called there.
-/// Agreeing ranks cost one question however many they are, and none if they are level.
-class comparison {
- public:
-  /// How long a vote waits for ranks that have not reached the call, and could break a tie.
-  static constexpr milliseconds grace{400};
-
-  /// What a step works with.
-  struct context {
-    const seating& seats;
-    directives& out;
-    clock::time_point now;
-    bool hurry = false;  ///< Do without the grace.
-  };
-
-  comparison(lane which, int size) : which_{which} {
-    for (int rank = 0; !which.is_pair() && rank < size; ++rank) parties_.push_back({rank});
-    if (which.is_pair()) parties_ = {{which.from}, {which.to}};
-  }
-
-  void move(int rank, const sample& tip) {
-    if (tip.position < party_of(rank).tip.position) return;
-    party_of(rank).tip = tip;
-    stale_ = true;
-  }
-
-  void hear(int rank, excerpt answer) {
-    party& from = party_of(rank);
-    if (from.asked == 0 || from.asked != answer.serial) return;
-    from.asked = 0;
-    from.samples = std::move(answer.samples);
-  }
-
-  /// Starts over, because questions may have been lost.
-  void restart() {
-    stale_ = true;
-    if (phase_ == phase::found) return;
-    phase_ = phase::idle;
-    for (party& each : parties_) each.asked = 0;
-  }
-
-  /// Looks at the lane again, as soon as the round under way has ended.
-  void touch() noexcept { stale_ = touched_ = true; }
-
-  /// Goes as far as the answers so far allow.
-  void step(const context& at) {
-    for (bool moved = true; moved;) {
-      const phase before = phase_;
-      if (phase_ == phase::idle && (stale_ || (skipped_ && at.now >= retry_))) begin_check(at);
-      if (phase_ == phase::check && gathered(at)) end_check(at);
-      if (phase_ == phase::search && gathered(at)) end_search();
-      if (phase_ == phase::vote) continue_vote(at);
-      moved = phase_ != before || (phase_ == phase::idle && stale_);
-    }
-  }
-
-  /// Makes do with what is known of a difference.
-  void conclude(const seating& seats) {
-    if (phase_ == phase::search) end_search();
-    if (phase_ == phase::vote) end_vote(seats);
-  }
-
-  [[nodiscard]] const std::optional<finding>& found() const noexcept { return found_; }
-  /// Whether a round is under way or due.
-  [[nodiscard]] bool working() const noexcept {
-    return phase_ != phase::found && (phase_ != phase::idle || stale_);
-  }
-  /// Whether a whole check has run since the last `touch`.
-  [[nodiscard]] bool looked_since_touch() const noexcept {
-    return phase_ == phase::found || (!touched_ && !checking_touch_);
-  }
-  /// Whether a silent rank kept the last check from being complete.
-  [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
-  /// How far all ranks are known to agree.
-  [[nodiscard]] std::uint64_t agreed() const noexcept { return agreed_.position; }
-  [[nodiscard]] const sample& tip_of(int rank) const { return parties_[index_of(rank)].tip; }
-
-  /// Whether the rank's calls have been held against all that was known of the others'.
-  [[nodiscard]] bool cleared(int rank) const {
-    const party& one = parties_[index_of(rank)];
-    return phase_ == phase::found || (phase_ <= phase::check && one.cleared == one.tip.position);
-  }
-
-  /// Whether another rank has yet to come as far as this one.
-  [[nodiscard]] bool leads(int rank) const { return tip_of(rank).position > agreed_.position; }
-
- private:
-  enum class phase : std::uint8_t { idle, check, search, vote, found };
-
-  struct party {
-    int rank = 0;
-    sample tip = {};
-    sample checking = {};  // The tip when the check began.
-    std::uint64_t cleared = 0;
-    std::uint32_t asked = 0;  // The serial number of a question that it has not answered.
-    bool polled = false;
-    std::vector<sample> samples = {};
-    std::optional<sample> vote = {};
-
-    [[nodiscard]] const sample* find(std::uint64_t position) const {
-      const auto at = std::partition_point(samples.begin(), samples.end(),
-                                           [&](const sample& s) { return s.position < position; });
-      return at != samples.end() && at->position == position ? &*at : nullptr;
-    }
-  };
-
-  std::size_t index_of(int rank) const noexcept {
-    return static_cast<std::size_t>(which_.is_pair() ? int{rank == which_.to} : rank);
-  }
-  party& party_of(int rank) noexcept { return parties_[index_of(rank)]; }
-
-  void ask(const context& at, party& whom, std::vector<question::range> ranges, bool with_calls) {
-    whom.samples.clear();
-    whom.asked = serial_ = serial_ % 0xffffffff + 1;
-    if (!at.seats[whom.rank].attends()) return;
-    at.out[whom.rank].questions.push_back({which_, serial_, std::move(ranges), with_calls});
-  }
-
-  // Whether no answer is worth waiting for. What a rank left behind answers for it.
-  bool gathered(const context& at) {
-    bool all = true;
-    for (party& each : parties_) {
-      if (each.asked == 0) continue;
-      const seat& from = at.seats[each.rank];
-      if (from.attends() && !from.silent()) {
-        all = false;
-        continue;
-      }
-      each.asked = 0;
-      if (const auto tail = from.tails.find(which_); tail != from.tails.end()) {
-        each.samples = tail->second;
-      }
-    }
-    return all;
-  }
-
-  void begin_check(const context& at) {
-    stale_ = false;
-    checking_touch_ = std::exchange(touched_, false);
-    phase_ = phase::check;
-    leader_ = nullptr;
-    std::map<std::uint64_t, party*> levels;
-    for (party& each : parties_) {
-      each.checking = each.tip;
-      party& level = *levels.emplace(each.tip.position, &each).first->second;
-      if (level.tip.hash != each.tip.hash)
-        return begin_search(at, level, level.tip, each, each.tip);
-      if (leader_ == nullptr || fitness(at, each) > fitness(at, *leader_)) leader_ = &each;
-    }
-    std::vector<question::range> behind;
-    for (const auto& level : levels) {
-      const std::uint64_t position = level.first;
-      if (position > 0 && position < leader_->tip.position) behind.push_back({position, position});
-    }
-    if (!behind.empty()) ask(at, *leader_, std::move(behind), false);
-  }
-
-  static std::tuple<bool, std::uint64_t, bool> fitness(const context& at, const party& one) {
-    const seat& its = at.seats[one.rank];
-    return {its.state.left || !its.silent(), one.tip.position, its.attends() && !its.silent()};
-  }
-
-  void end_check(const context& at) {
-    const sample top = leader_->checking;
-    const seat& leading = at.seats[leader_->rank];
-    const bool unanswered = leading.silent() && !leading.state.left;
-    const sample* lowest = &top;
-    bool complete = true;
-    skipped_ = unanswered;
-    for (party& each : parties_) {
-      const sample& own = each.checking;
-      if (own.position < lowest->position) lowest = &own;
-      skipped_ = skipped_ || own.position > top.position;
-      if (own.position == 0 || own.position >= top.position) continue;
-      const sample* theirs = leader_->find(own.position);
-      if (theirs == nullptr) {
-        complete = false;  // Too far behind. It is compared once it is within the leader's ring.
-      } else if (theirs->hash != own.hash) {
-        return begin_search(at, *leader_, *theirs, each, own);
-      }
-    }
-    phase_ = phase::idle;
-    checking_touch_ = false;
-    retry_ = at.now + milliseconds{100};
-    if (!skipped_) {
-      for (party& each : parties_) each.cleared = each.checking.position;
-      if (complete) agreed_ = *lowest;
-    }
-    look_beyond_leavers(at);
-  }
-
-  void look_beyond_leavers(const context& at) {
-    std::uint64_t end = (std::numeric_limits<std::uint64_t>::max)();
-    std::uint64_t furthest = 0;
-    for (const party& each : parties_) {
-      if (has_closed(at.seats[each.rank])) end = (std::min)(end, each.tip.position);
-      furthest = (std::max)(furthest, each.checking.position);
-    }
-    if (furthest <= end) return;
-    for (party& each : parties_) each.vote.reset();
-    after_.reset();
-    vote_ends_ = at.now;
-    begin_vote(end + 1);
-  }
-
-  static bool has_closed(const seat& one) noexcept { return one.state.left && !one.state.hidden; }
-
-  // The two ranks differ at the position of the two samples.
-  void begin_search(const context& at, party& a, sample of_a, party& b, sample of_b) {
-    if (phase_ != phase::vote) vote_ends_ = at.now + grace;
-    phase_ = phase::search;
-    disputed_ = of_a.position;
-    for (party& each : parties_) {
-      each.vote.reset();
-      each.asked = 0;
-    }
-    a.vote = std::move(of_a);
-    b.vote = std::move(of_b);
-    rivals_[0] = &a;
-    rivals_[1] = &b;
-    for (party* each : rivals_) ask(at, *each, {{agreed_.position + 1, disputed_}}, false);
-  }
-
-  void end_search() {
-    sample same = agreed_;
-    for (const sample& ours : rivals_[0]->samples) {
-      const sample* theirs = rivals_[1]->find(ours.position);
-      if (theirs == nullptr || ours.position <= same.position) continue;
-      if (ours.position >= disputed_) break;
-      if (theirs->hash == ours.hash) {
-        same = ours;
-      } else {
-        disputed_ = ours.position;
-        rivals_[0]->vote = ours;
-        rivals_[1]->vote = *theirs;
-      }
-    }
-    after_ = same.position + 1 < disputed_ ? std::optional{same} : std::nullopt;
-    begin_vote(disputed_);
-  }
-
-  void begin_vote(std::uint64_t position) {
-    phase_ = phase::vote;
-    disputed_ = position;
-    for (party& each : parties_) {
-      each.polled = false;
-      each.samples.clear();
-    }
-  }
-
-  void continue_vote(const context& at) {
-    bool awaited = false;
-    for (party& each : parties_) {
-      if (each.tip.position < disputed_) {
-        awaited = awaited || (at.seats[each.rank].takes_part() && !at.seats[each.rank].silent());
-      } else if (!std::exchange(each.polled, true)) {
-        ask(at, each, {{disputed_ - 1, disputed_}}, true);
-      }
-    }
-    if (!gathered(at)) return;
-    // A third rank may have gone its own way earlier still.
-    party* first = nullptr;
-    for (party& each : parties_) {
-      const sample* before = after_ ? nullptr : each.find(disputed_ - 1);
-      if (before == nullptr) continue;
-      if (first == nullptr) first = &each;
-      const sample& other = *first->find(disputed_ - 1);
-      if (other.hash != before->hash) return begin_search(at, *first, other, each, *before);
-    }
-    if (!awaited || at.hurry || at.now >= vote_ends_) end_vote(at.seats);
-  }
-
-  void end_vote(const seating& seats) {
-    finding result{which_};
-    result.after = after_;
-    std::map<std::uint32_t, std::size_t> side_of;
-    for (party& each : parties_) {
-      if (const sample* said = each.find(disputed_)) each.vote = *said;
-      if (!each.vote && each.tip.position == disputed_) each.vote = each.tip;
-      if (each.vote) {
-        const auto [slot, is_new] = side_of.emplace(each.vote->hash, result.sides.size());
-        if (is_new) result.sides.emplace_back();
-        finding::side& side = result.sides[slot->second];
-        side.ranks.push_back(each.rank);
-        if (!side.at.call) side.at = *each.vote;
-      } else if (each.tip.position < disputed_ && has_closed(seats[each.rank])) {
-        result.closed.push_back(each.rank);
-      }
-    }
-    if (result.sides.empty()) {  // Nobody remembers the call that a leaver did not make.
-      result.sides.push_back({{}, {disputed_}});
-      for (const party& each : parties_) {
-        if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
-      }
-    }
-    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
-      phase_ = phase::idle;
-      checking_touch_ = false;
-      return;
-    }
-    std::stable_sort(result.sides.begin(), result.sides.end(),
-                     [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
-    found_ = std::move(result);
-    phase_ = phase::found;
-  }
-
-  lane which_;
-  std::vector<party> parties_;
-  phase phase_ = phase::idle;
-  bool stale_ = false;
-  bool touched_ = false;
-  bool checking_touch_ = false;
-  bool skipped_ = false;
-  clock::time_point retry_;
-  std::uint32_t serial_ = 0;
-  sample agreed_;
-  party* leader_ = nullptr;
-  party* rivals_[2] = {};
-  std::uint64_t disputed_ = 0;
-  std::optional<sample> after_;
-  clock::time_point vote_ends_;
-  std::optional<finding> found_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/docket.hpp ----
-
-#include <algorithm>
-#include <iterator>
-#include <map>
-#include <set>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The comparisons of all the lanes of a communicator. A step costs only for those with news.
-class docket {
- public:
-  explicit docket(int size) : size_{size} { lanes_.try_emplace(lane{}, lane{}, size); }
-
-  [[nodiscard]] const comparison& collectives() const { return lanes_.at({}); }
-
-  /// Null if no rank has used the lane.
-  [[nodiscard]] const comparison* find(lane which) const {
-    const auto found = lanes_.find(which);
-    return found != lanes_.end() ? &found->second : nullptr;
-  }
-
-  /// A lane that is about to get news.
-  comparison& open(lane which) {
-    active_.insert(which);
-    const auto [found, is_new] = lanes_.try_emplace(which, which, size_);
-    if (is_new) {
-      pairs_of_[which.from].push_back(which);
-      pairs_of_[which.to].push_back(which);
-    }
-    return found->second;
-  }
-
-  /// Calls `action(comparison&)` for each lane that `rank` is a party to.
-  template <class Action>
-  void open_all_of(int rank, Action action) {
-    action(open({}));
-    for (const lane which : pairs_of_[rank]) action(open(which));
-  }
-
-  /// Advances every comparison that has work to do, and returns what they found.
-  std::vector<finding> step(const comparison::context& at) {
-    return advance([&](comparison& each) { each.step(at); });
-  }
-
-  /// The same, without waiting for any more answers.
-  std::vector<finding> conclude(const seating& seats) {
-    return advance([&](comparison& each) { each.conclude(seats); });
-  }
-
-  [[nodiscard]] bool working() const {
-    return std::any_of(active_.begin(), active_.end(),
-                       [&](lane which) { return lanes_.at(which).working(); });
-  }
-
-  /// Whether a rank's calls have all been compared. One that has `left` also waits for what its
-  /// leaving shows.
-  [[nodiscard]] bool cleared(int rank, bool left) const {
-    const auto clear = [&](lane which) {
-      const comparison& each = lanes_.at(which);
-      return each.cleared(rank) && (!left || each.looked_since_touch());
-    };
-    const auto pairs = pairs_of_.find(rank);
-    return clear({}) && (pairs == pairs_of_.end() ||
-                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
-  }
-
-  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
-  /// is waiting for.
-  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
-      const int ahead = sender_leads ? which.from : which.to;
-      const int behind = sender_leads ? which.to : which.from;
-      const sample* const end = seats[ahead].group_end(which);
-      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
-      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
-    }
-    return peers;
-  }
-
-  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
-  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      for (const int rank : {which.from, which.to}) {
-        const int peer = rank == which.from ? which.to : which.from;
-        const sample* const own = seats[rank].group_end(which);
-        const sample* const theirs = seats[peer].group_end(which);
-        const sample& due = own != nullptr ? *own : each.tip_of(rank);
-        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
-      }
-    }
-    return peers;
-  }
-
- private:
-  template <class Action>
-  std::vector<finding> advance(Action action) {
-    std::vector<finding> findings;
-    for (auto next = active_.begin(); next != active_.end();) {
-      comparison& each = lanes_.at(*next);
-      action(each);
-      if (each.found()) findings.push_back(*each.found());
-      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
-    }
-    return findings;
-  }
-
-  int size_;
-  std::map<lane, comparison> lanes_;
-  std::map<int, std::vector<lane>> pairs_of_;
-  std::set<lane> active_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/wording.hpp ----
-
-/// \file
-/// The words of a verdict. Each is one line, of a length that does not grow with the job.
-
-#include <algorithm>
-#include <string>
-#include <string_view>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How many ranks a report describes one by one.
-inline constexpr std::size_t ranks_described = 4;
-
-/// At most `limit` bytes of `raw`, with nothing that a terminal or a log would act on.
-inline std::string printable(std::string_view raw, std::size_t limit) {
-  std::string out{raw.substr(0, limit)};
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(out[i]);
-    const auto next = static_cast<unsigned char>(out[i + 1]);
-    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
-    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1 controls
-  }
-  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
-  return out;
-}
-
-inline std::string capitalized(std::string words) {
-  if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
-  return words;
-}
-
-/// `words`, ending in one full stop.
-inline std::string as_sentence(std::string_view words) {
-  words = trimmed(words);
-  return text(words, words.empty() || words.back() == '.' ? "" : ".");
-}
-
-/// "rank 2", "ranks 0-3, 7", from an ascending list.
-inline std::string ranks_in_words(const std::vector<int>& ranks) {
-  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, runs = 0; first < ranks.size(); ++runs) {
-    if (runs == 8) return text(out, " and ", ranks.size() - first, " more");
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    out += text(runs == 0 ? "" : ", ", ranks[first]);
-    if (last > first) out += text('-', ranks[last]);
-    first = last + 1;
-  }
-  return out;
-}
-
-/// "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)"
-inline std::string introduce(const seating& seats, int rank) {
-  const whereabouts* const who = seats[rank].who;
-  return who == nullptr ? text("rank ", rank) : text("rank ", rank, " (", who->label, ")");
-}
-
-/// Introduces the first few ranks, and lists the rest.
-inline std::string introduce(const seating& seats, const std::vector<int>& ranks) {
-  const std::size_t named = (std::min)(ranks.size(), ranks_described);
-  std::string out;
-  for (std::size_t i = 0; i < named; ++i) {
-    out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", introduce(seats, ranks[i]));
-  }
-  if (named == ranks.size()) return out;
-  return text(out, " and ", ranks_in_words({ranks.begin() + ranks_described, ranks.end()}));
-}
-
-inline fault verdict_on(fault_kind kind, std::string message, std::vector<int> suspects) {
-  std::sort(suspects.begin(), suspects.end());
-  return {kind, std::move(message), {}, std::move(suspects)};
-}
-
-/// `ranks` have died without leaving.
-inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) {
-  const bool one = ranks.size() == 1;
-  std::string out = text(capitalized(introduce(seats, ranks)), one ? " is" : " are",
-                         " gone: ", one ? "its process" : "their processes",
-                         " crashed, got killed or exited without closing the communicator.");
-  if (const auto& last = seats[ranks.front()].doing.last) {
-    out += text(" The last call that rank ", ranks.front(), " reported was ", last->text, ".");
-  }
-  const std::vector<int> waiting =
-      seats.where([](const seat& s) { return s.takes_part() && s.doing.waiting; });
-  if (!waiting.empty()) {
-    out += text(" Rank ", waiting.front(), " was in ", seats[waiting.front()].doing.waiting->text,
-                ".");
-  }
-  return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
-}
-
-/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
-/// that is gone may yet turn out to have left in good order.
-inline fault failure_verdict(const seating& seats, int rank, bool settling) {
-  const fault& cause = *seats[rank].state.failure;
-  const std::string who = capitalized(introduce(seats, rank));
-  const std::string why = as_sentence(printable(cause.message, 2048));
-  if (cause.kind == fault_kind::peer_lost) {
-    const std::vector<int> lost = seats.where(&seat::lost);
-    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
-    return verdict_on(fault_kind::peer_lost,
-                      text(who, " failed along with another communicator: ", why), {});
-  }
-  std::string out = text(who, " failed: ", why);
-  if (const auto& last = seats[rank].doing.last)
-    out += text(" Its last call was ", last->text, ".");
-  return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
-}
-
-/// NCCL reported an error on `rank`. A process that is dying answers nobody, and its connections
-/// can close well before its last descriptor does, so `unanswered` ranks count as lost.
-inline fault transport_verdict(const seating& seats, int rank, const fault& seen,
-                               const std::vector<int>& unanswered, const fault* difference) {
-  const std::string report = text("NCCL failed on ", introduce(seats, rank), ": ",
-                                  as_sentence(printable(seen.message, 2048)));
-  if (!unanswered.empty()) {
-    return verdict_on(
-        fault_kind::peer_lost,
-        text(capitalized(introduce(seats, unanswered)), unanswered.size() == 1 ? " is" : " are",
-             " unresponsive: dying, frozen or cut off. ", report),
-        unanswered);
-  }
-  const std::string reason =
-      difference != nullptr ? text(" This may be why: ", difference->message)
-                            : " Every rank is alive, so suspect the transport or the hardware.";
-  return {fault_kind::transport, report + reason, {}, {}, seen.code, seen.detail};
-}
-
-/// "collective #12", "transfer 3 from rank 0 to rank 1"
-inline std::string place_in_words(lane which, const sample& at) {
-  if (which.is_pair()) {
-    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
-  }
-  return text("collective #", at.number != 0 ? at.number : at.position);
-}
-
-/// "the count and type of "
-inline std::string difference_in_words(const finding& found) {
-  const auto& a = found.sides[0].at.call;
-  const auto& b = found.sides[1].at.call;
-  if (!a || !b) return {};
-  const bool pair = found.which.is_pair();
-  if (!pair && a->kind != b->kind) return "the operation, or the order of calls, at ";
-  std::string out;
-  const auto add = [&](bool differs, const char* what) {
-    if (differs) out += text(out.empty() ? "the " : " and ", what);
-  };
-  add(a->count != b->count && !is_uneven(a->kind), "count");
-  add(a->type != b->type, "type");
-  add(!pair && a->reduction != b->reduction, "reduction");
-  add(!pair && a->peer != b->peer, "root");
-  return out.empty() ? out : out + " of ";
-}
-
-/// The ranks made different calls. The suspects are all but the largest side, or in a tie all.
-inline fault mismatch_verdict(const seating& seats, const finding& found) {
-  const std::vector<finding::side>& sides = found.sides;
-  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
-  std::string out = "Ranks disagree on ";
-  if (!found.after) {
-    out += text(difference_in_words(found), place_in_words(found.which, sides[0].at), ".");
-  } else if (found.which.is_pair()) {
-    out += text("one of transfers ", found.after->position + 1, " to ", sides[0].at.position,
-                " from rank ", found.which.from, " to rank ", found.which.to, ".");
-  } else {
-    out += text("one of collectives #", (std::min)(found.after->number + 1, sides[0].at.number),
-                " to #", sides[0].at.number, ".");
-  }
-
-  const auto describe = [&](const finding::side& side, const std::string& who) {
-    out += text(" ", capitalized(who));
-    if (found.after) {
-      out += &side == &sides[0] ? " made other calls." : " went one way.";
-    } else if (side.at.call) {
-      out += text(" called ", side.at.call->text, ".");
-    } else {
-      out += " made a call that is no longer on record.";
-    }
-  };
-  std::vector<int> suspects = tie ? sides[0].ranks : std::vector<int>{};
-  for (std::size_t i = 1; i < sides.size(); ++i) {
-    suspects.insert(suspects.end(), sides[i].ranks.begin(), sides[i].ranks.end());
-    if (i <= ranks_described) describe(sides[i], introduce(seats, sides[i].ranks));
-  }
-  describe(sides[0], tie ? introduce(seats, sides[0].ranks) : ranks_in_words(sides[0].ranks));
-  if (sides.size() > ranks_described + 1) out += text(" There are ", sides.size(), " versions.");
-  if (found.after) out += " The calls themselves are no longer on record.";
-  return verdict_on(fault_kind::mismatch, std::move(out), std::move(suspects));
-}
-
-/// Some ranks left without making a call that others made. That is a loss if one of those still
-/// runs, and a mismatch if they all got by without it.
-inline fault departure_verdict(const seating& seats, const finding& found) {
-  const finding::side& callers = found.sides.front();
-  const bool needed = std::any_of(callers.ranks.begin(), callers.ranks.end(),
-                                  [&](int rank) { return !seats[rank].state.left; });
-  const int first = found.closed.front();
-  std::string out =
-      text(capitalized(introduce(seats, found.closed)), " left the communicator without ",
-           found.which.is_pair() ? "matching " : "calling ",
-           callers.at.call ? callers.at.call->text : place_in_words(found.which, callers.at),
-           ", which ", ranks_in_words(callers.ranks), " called.");
-  if (const auto& last = seats[first].doing.last) {
-    out += text(" The last call of rank ", first, " was ", last->text, ".");
-  }
-  return verdict_on(needed ? fault_kind::peer_lost : fault_kind::mismatch, std::move(out),
-                    found.closed);
-}
-
-inline fault verdict_on(const seating& seats, const finding& found) {
-  return found.sides.size() > 1 ? mismatch_verdict(seats, found) : departure_verdict(seats, found);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/holdup.hpp ----
-
-/// \file
-/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
+// ---- ncclpp/detail/base/transition.hpp ----
 
 #include <algorithm>
 #include <map>
-#include <set>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The analysis of one stuck call. Views its arguments.
-class holdup {
- public:
-  struct evidence {
-    const seating& seats;
-    /// For each rank, the peers that have not matched the sends and receives that it waits for.
-    std::map<int, std::vector<int>> unmatched;
-    std::set<int> unanswered;  ///< Ranks that missed the roll call.
-    clock::time_point now;
-    /// For each rank, the peers that have matched them behind a call that has not finished.
-    std::map<int, std::vector<int>> queued = {};
-  };
-
-  holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      fewest_ = (std::min)(fewest_, seats_[rank].collectives);
-    }
-    trace();
-  }
-
-  /// The ranks at fault, ascending. Empty if every rank has done its part.
-  [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
-
-  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
-  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
-    return deadlock_ && culprits_.empty() ? links_ : culprits_;
-  }
-
-  /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
-  [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
-    const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
-    std::string out = headline(seen);
-    if (deadlock_) {
-      out += text(" The ranks are waiting for each other",
-                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
-    }
-    std::vector<int> named = links_;
-    named.resize((std::min)(named.size(), ranks_described));
-    for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
-      out += text(" ", account_of(culprits_[i]));
-    }
-    if (culprits_.size() > ranks_described) {
-      out += text(" Also at fault: ",
-                  ranks_in_words({culprits_.begin() + ranks_described, culprits_.end()}), ".");
-    }
-    for (const int rank : named) out += text(" ", account_of(rank));
-
-    std::vector<int> suspects = culprits_;
-    if (difference != nullptr) {
-      out += text(" This may be why: ", difference->message);
-      if (suspects.empty() && !hidden) suspects = difference->suspects;
-    } else if (culprits_.empty() && links_.empty()) {
-      out += nobody_is_missing();
-    }
-    if (hidden) {
-      out += text(" Calls made through the native handle, which ",
-                  ranks_in_words(seats_.where([](const seat& s) { return s.state.hidden; })),
-                  " took, are not on record.");
-    }
-    if (!seen.detail.empty()) out += text(" ", as_sentence(printable(seen.detail, 1024)));
-    return verdict_on(fault_kind::timeout, std::move(out), std::move(suspects));
-  }
-
- private:
-  // Why one rank waits for another.
-  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
-  struct claim {
-    int creditor;
-    debt what;
-  };
-
-  bool unresponsive(int rank) const { return known_.unanswered.count(rank) != 0; }
-
-  const call_note* waiting(int rank) const {
-    const seat& its = seats_[rank];
-    return its.doing.waiting && its.takes_part() ? &*its.doing.waiting : nullptr;
-  }
-
-  void trace() {
-    std::vector<int> queue{origin_};
-    std::vector<int> roots;
-    bool dead_end = false;  // A rank that has done its part, and waits for no other.
-    for (std::size_t i = 0; i < queue.size(); ++i) {
-      const int rank = queue[i];
-      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
-        if (rank != origin_) links_.push_back(rank);
-      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
-        dead_end = true;
-      } else if (rank != origin_) {
-        roots.push_back(rank);
-      }
-    }
-    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
-    // the wait is merely slow to answer.
-    for (const int rank : known_.unanswered) {
-      const bool involved = needs_all_ || waiting(origin_)->peer == rank;
-      const bool explains_it = seats_[rank].silent() ||
-                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
-      if (involved && explains_it && claims_.count(rank) == 0) {
-        claims_.emplace(rank, claim{origin_, debt::presence});
-        roots.push_back(rank);
-      }
-    }
-    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
-    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
-  }
-
-  // Whether `rank` waits for another, each of which joins the queue once.
-  bool blocked(int rank, std::vector<int>& queue) {
-    const auto owes = [&](int debtor, debt what) {
-      if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
-        queue.push_back(debtor);
-      }
-    };
-    const auto behind_on = [&](std::uint64_t number) {
-      for (int other = 0; number > traced_ && other < seats_.size(); ++other) {
-        if (seats_[other].collectives < number) owes(other, debt::collective);
-      }
-      traced_ = (std::max)(traced_, number);
-      return fewest_ < number;
-    };
-
-    const call_note* const call = waiting(rank);
-    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
-    needs_all_ = needs_all_ || !is_transfer(kind);
-    if (is_collective(kind) && behind_on(call->number)) return true;
-    if (const auto peers = known_.unmatched.find(rank); peers != known_.unmatched.end()) {
-      const std::vector<int>& list = peers->second;
-      if (is_transfer(kind) && std::count(list.begin(), list.end(), call->peer) != 0) {
-        owes(call->peer, debt::transfer);
-        return true;
-      }
-      // A group finishes as a whole, so a later call can hold up the oldest.
-      if (!is_collective(kind) || is_uneven(kind) ||
-          call->number == seats_[rank].collectives_due()) {
-        for (const int peer : list) owes(peer, debt::transfer);
-        return true;
-      }
-    }
-    if (rank != origin_) return false;
-    if (behind_on(seats_[rank].collectives_due())) return true;
-    for (int other = 0; other < seats_.size(); ++other) {
-      const seat& its = seats_[other];
-      if (!its.spoke && !its.state.left) {
-        owes(other, debt::presence);
-      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
-                 its.doing.launches < seats_[rank].doing.launches) {
-        owes(other, debt::launch);
-      }
-    }
-    return queue.size() > 1;
-  }
-
-  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
-  bool queued_up(int rank, std::vector<int>& queue) {
-    const call_note* const call = waiting(rank);
-    if (call == nullptr) return false;
-    bool found = false;
-    const auto follow = [&](int other) {
-      if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = queued_ = true;
-      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
-        queue.push_back(other);
-      }
-    };
-    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
-      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
-    }
-    const auto peers = known_.queued.find(rank);
-    if (is_transfer(call->kind) && peers != known_.queued.end() &&
-        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
-      follow(call->peer);
-    }
-    return found;
-  }
-
-  // In a deadlock: those that are not in the collective that most are in. All, if there is none.
-  std::vector<int> odd_ones_out(const std::vector<int>& ranks) const {
-    std::map<std::uint64_t, std::size_t> crowds;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const call = waiting(rank);
-      if (call != nullptr && is_collective(call->kind)) ++crowds[call->number];
-    }
-    for (const auto& crowd : crowds) {
-      std::vector<int> others;
-      for (const int rank : ranks) {
-        const call_note* const call = waiting(rank);
-        if (call == nullptr || !is_collective(call->kind) || call->number != crowd.first) {
-          others.push_back(rank);
-        }
-      }
-      if (!others.empty() && others.size() < crowd.second) return others;
-    }
-    return ranks;
-  }
-
-  // A rank with the native handle may have made the call unseen. It is accused only if it shows
-  // no sign of waiting and there is nobody else.
-  void blame(const std::vector<int>& ranks) {
-    const auto doubtful = [&](int rank) {
-      return seats_[rank].state.hidden && !unresponsive(rank);
-    };
-    const bool all_doubtful = std::all_of(ranks.begin(), ranks.end(), doubtful);
-    std::set<int> mentioned{links_.begin(), links_.end()};
-    for (const int rank : ranks) {
-      if (doubtful(rank) && (!all_doubtful || waiting(rank) != nullptr)) {
-        mentioned.insert(rank);
-      } else {
-        culprits_.push_back(rank);
-        mentioned.erase(rank);
-      }
-    }
-    std::sort(culprits_.begin(), culprits_.end());
-    links_.assign(mentioned.begin(), mentioned.end());
-  }
-
-  std::string headline(const fault& seen) const {
-    const call_note* const call = waiting(origin_);
-    if (call == nullptr) return as_sentence(printable(seen.message, 1024));
-    std::vector<int> with;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
-      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
-                              theirs->kind == call->kind && theirs->number == call->number)) {
-        with.push_back(rank);
-      }
-    }
-    return text(call->text, " timed out after ", seats_[origin_].doing.limit, " on ",
-                ranks_in_words(with), ".");
-  }
-
-  milliseconds since(clock::time_point then) const {
-    return std::chrono::duration_cast<milliseconds>(known_.now - then);
-  }
-
-  std::string account_of(int rank) const {
-    const seat& its = seats_[rank];
-    std::string out = capitalized(introduce(seats_, rank));
-    if (unresponsive(rank)) {
-      out += text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
-                  since(its.who->heard), ".");
-      if (its.doing.last) out += text(" The last call it reported was ", its.doing.last->text, ".");
-      return out;
-    }
-    if (!its.spoke && !its.state.left) return out + " never joined the communicator.";
-    out += omission_of(rank);
-    out += its.state.left ? " It has left; " : " It is alive; ";
-    if (const call_note* const call = waiting(rank)) {
-      return text(out, "it has been waiting in ", call->text, " for ", its.doing.waited, ".");
-    }
-    if (its.doing.last) {
-      out += text("its last call was ", its.doing.last->text, ", ",
-                  its.doing.last_age + since(its.stated), " ago.");
-    } else {
-      out += "it has made no call.";
-    }
-    if (its.doing.elsewhere.empty()) return out;
-    return text(out, " On another communicator it is waiting in ", its.doing.elsewhere, ".");
-  }
-
-  std::string omission_of(int rank) const {
-    const auto found = claims_.find(rank);
-    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
-    const auto [creditor, what] = found->second;
-    const call_note* const call = waiting(creditor);
-    if (what == debt::launch) return " never launched it.";
-    if (what == debt::transfer) {
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
-        return text(" never matched a send or recv of rank ", creditor, ".");
-      }
-      return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
-                  creditor == origin_ ? "" : text(" for rank ", creditor), ".");
-    }
-    const call_note* const stuck = waiting(origin_);
-    const std::uint64_t made = seats_[rank].collectives;
-    if (stuck != nullptr && is_collective(stuck->kind) && made < stuck->number) {
-      return " never called it.";
-    }
-    return text(" never called collective #", made + 1, ".");
-  }
-
-  std::string nobody_is_missing() const {
-    const call_note* const call = waiting(origin_);
-    const bool pair = call != nullptr && is_transfer(call->kind);
-    std::string out =
-        pair ? text(" ", capitalized(introduce(seats_, call->peer)), " made the matching call")
-             : " Every rank made the call";
-    return text(out,
-                " and is alive, so suspect the transport or the hardware, or earlier work on "
-                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
-                introduce(seats_, origin_), ".");
-  }
-
-  const evidence& known_;
-  const seating& seats_;
-  int origin_;
-  std::uint64_t fewest_ = (std::numeric_limits<std::uint64_t>::max)();  // Collectives of any rank.
-  std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
-  bool needs_all_ = false;
-  bool deadlock_ = false;
-  bool queued_ = false;          // Some rank waits only for a call that looks queued.
-  std::map<int, claim> claims_;  // By debtor.
-  std::vector<int> culprits_;
-  std::vector<int> links_;  // Ranks that hold others up because they are held up.
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/quorum.hpp ----
-
-/// \file
-/// Decides which ranks go on after a failure.
-
-#include <algorithm>
-#include <limits>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How long a rank must have been silent before the others go on without it.
-inline constexpr milliseconds silence_before_exclusion{1500};
-/// How long a suspect that is alive has to join a recovery that could do without it.
-inline constexpr milliseconds suspect_grace{5000};
-
-/// Neither member is set while there is a reason to wait.
-struct recovery_decision {
-  std::optional<recovery_plan> plan = {};
-  std::optional<fault> refusal = {};
-};
-
-/// Some rank has been bidding since `began`. `suspects` are those of the verdict.
-inline recovery_decision decide_recovery(const seating& seats, const std::vector<int>& suspects,
-                                         clock::time_point began, clock::time_point now) {
-  std::vector<int> present;
-  std::vector<int> absent;  // Not known to have exited.
-  milliseconds patience = no_timeout;
-  // One rank that saw this communicator work is proof that no earlier recovery is unfinished.
-  int outsiders = (std::numeric_limits<int>::max)();
-  for (int rank = 0; rank < seats.size(); ++rank) {
-    const seat& its = seats[rank];
-    if (its.state.bid) {
-      patience = (std::min)(patience, its.state.bid->patience);
-      outsiders = (std::min)(outsiders, its.state.bid->outsiders);
-    }
-    if (its.gone() || (its.state.left && !its.state.bid)) continue;
-    (its.state.bid && its.spoke && !its.silent() ? present : absent).push_back(rank);
-  }
-  if (present.empty()) return {};
-
-  const std::size_t others = absent.size() + static_cast<std::size_t>(outsiders);
-  const bool has_quorum = present.size() > others || (present.size() == others && outsiders == 0 &&
-                                                      present.front() < absent.front());
-  const auto worth_waiting_for = [&](int rank) {
-    if (seats[rank].silent()) return now - seats[rank].who->heard < silence_before_exclusion;
-    const bool suspect = std::binary_search(suspects.begin(), suspects.end(), rank);
-    return !suspect || !has_quorum || now - began < suspect_grace;
-  };
-  if (now < after(began, patience) &&
-      std::any_of(absent.begin(), absent.end(), worth_waiting_for)) {
-    return {};
-  }
-  if (has_quorum) return {recovery_plan{present, static_cast<int>(others)}};
-
-  std::string out = text("only ", ranks_in_words(present), " of the ", present.size() + others,
-                         " ranks that may be alive asked to recover. That is no majority, and the "
-                         "others may be going on as the job");
-  if (!absent.empty()) out += text(". Missing: ", introduce(seats, absent));
-  return {std::nullopt, verdict_on(fault_kind::peer_lost, std::move(out), absent)};
-}
-
-/// Names the communicator that `plan` makes among the children of the failed one.
-inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
-  std::uint64_t tag = 0x7265636f76657279;
-  for (const int rank : plan.survivors) {
-    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
-  }
-  return tag;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/referee.hpp ----
-
-/// \file
-/// Turns the statements of a communicator's ranks into one verdict for all of them.
-
-#include <map>
-#include <memory>
-#include <set>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The referee of one communicator. Pure logic: it has no thread, socket or clock. Its owner feeds
-/// it statements, keeps the `whereabouts` current, and calls `step` after each batch of news and at
-/// least every 100 ms, or every few while it is `busy`.
-class referee {
- public:
-  /// How long a roll call waits for all answers, and for one more while they still come in.
-  static constexpr milliseconds roll_patience{150};
-  static constexpr milliseconds roll_extension{60};
-
-  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
-
-  [[nodiscard]] const seating& seats() const noexcept { return seats_; }
-  [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
-  [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
-  [[nodiscard]] bool busy() const noexcept { return busy_; }
-
-  /// `who` must outlive the referee.
-  void place(int rank, const whereabouts& who) noexcept { seats_[rank].who = &who; }
-
-  /// Takes a statement from a rank that has been placed.
-  void hear(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (said.first) {
-      told_[static_cast<std::size_t>(rank)] = {};
-      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
-    }
-    if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
-      hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
-    }
-    from.spoke = true;
-    from.roll = said.roll;
-    for (excerpt& answer : said.answers) {
-      comparison& asker = lanes_.open(answer.which);
-      asker.hear(rank, std::move(answer));
-    }
-    record(rank, std::move(said), now);
-  }
-
-  /// Takes the last statement of a rank that left under another referee, unless it can still speak
-  /// for itself.
-  void inherit(int rank, statement will, clock::time_point now) {
-    const seat& its = seats_[rank];
-    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
-  }
-
-  /// What a later referee must know of a rank that has left.
-  [[nodiscard]] statement will_of(int rank) const {
-    const seat& its = seats_[rank];
-    statement will;
-    will.state.left = true;
-    will.state.checks = its.state.checks;
-    will.state.hidden = its.state.hidden;
-    will.state.bid = its.state.bid;
-    will.doing.last = its.doing.last;
-    will.doing.last_age = its.doing.last_age;
-    will.verdict = verdict_;
-    for (const auto& [which, tail] : its.tails) {
-      const comparison* const used = lanes_.find(which);
-      if (used == nullptr) continue;
-      will.tips.push_back({which, used->tip_of(rank)});
-      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
-    }
-    return will;
-  }
-
-  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
-  /// for that: there may be another referee, or news on its way of a rank that left under one.
-  directives step(clock::time_point now, bool settling = false) {
-    directives out;
-    busy_ = false;
-    now_ = now;
-    if (!verdict_ && (!settling || hearing_)) compare(out, now);
-    if (!verdict_) judge(out, now, settling);
-    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
-    if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
-    inform(out, settling);
-    return out;
-  }
-
- private:
-  // What a rank has been told.
-  struct told {
-    bool verdict = false;
-    bool release = false;
-    bool farewell = false;
-    bool plan = false;
-    bool refusal = false;
-    bool offer = false;
-    bool unexplained = false;
-    std::uint32_t roll = 0;
-    std::uint64_t confirmed = 0;
-    std::uint64_t query = 0;
-  };
-
-  // A roll call, on behalf of a complaint, a loss or queries.
-  struct hearing {
-    std::uint32_t roll;
-    clock::time_point ends;
-    int plaintiff = -1;
-  };
-
-  told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
-
-  void record(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (!verdict_) verdict_ = std::move(said.verdict);
-    if (!plan_) plan_ = std::move(said.plan);
-    // A rank that has given up no longer says what it was waiting for.
-    if (!from.state.complaint || said.doing.waiting) {
-      from.doing = std::move(said.doing);
-      from.stated = now;
-    }
-    for (const lane_tip& tip : said.tips) {
-      lanes_.open(tip.which).move(rank, tip.at);
-      if (!tip.which.is_pair()) from.collectives = tip.at.number;
-    }
-    for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
-    if (said.state.left && !from.state.left) {
-      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
-    }
-    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
-    said.state.left = said.state.left || from.state.left;
-    if (!said.state.failure) said.state.failure = from.state.failure;
-    from.state = std::move(said.state);
-    if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
-  }
-
-  void compare(directives& out, clock::time_point now) {
-    const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
-                                               now + roll_extension >= hearing_->ends);
-    weigh(lanes_.step({seats_, out, now, hurry}));
-  }
-
-  void weigh(const std::vector<finding>& findings) {
-    if (findings.empty()) return;
-    const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
-    for (const finding& each : findings) {
-      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
-      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
-      if (enforced || found->kind == fault_kind::peer_lost) {
-        verdict_ = std::move(found);
-      } else if (!difference_) {
-        difference_ = std::move(found);
-      }
-    }
-  }
-
-  bool any_hidden() const {
-    return seats_.any([](const seat& s) { return s.state.hidden; });
-  }
-
-  void rule(fault made) { verdict_ = std::make_shared<const fault>(std::move(made)); }
-
-  void judge(directives& out, clock::time_point now, bool settling) {
-    if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
-      return rule(failure_verdict(seats_, first_failure_, settling));
-    }
-    if (!hearing_ || hearing_->plaintiff < 0) {
-      for (int rank = 0; rank < seats_.size(); ++rank) {
-        if (grievance_of(rank) == nullptr) continue;
-        hearing_ = hearing{++rolls_, now + roll_patience, rank};
-        break;
-      }
-    }
-    // A loss gets a roll call too: it shows where the others stand, and who else has died.
-    const auto lost = seats_.where(&seat::lost);
-    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
-    call_roll(out);
-    const bool over = now >= hearing_->ends;
-    if (!over && !unanswered().empty()) return;
-    if (!lost.empty()) {
-      if (over || !settling) rule(crash_verdict(seats_, lost));
-      return;
-    }
-    if (over || !lanes_.working()) close_hearing(out, now);
-  }
-
-  // Whether another rank may be the cause.
-  static bool is_complaint(const fault& cause) noexcept {
-    return cause.kind == fault_kind::timeout || cause.kind == fault_kind::transport;
-  }
-
-  const fault* grievance_of(int rank) {
-    const stance& its = seats_[rank].state;
-    if (its.complaint && !told_to(rank).unexplained) return its.complaint.get();
-    return its.failure.get();
-  }
-
-  void call_roll(directives& out) {
-    busy_ = true;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      if (!seats_[rank].attends() || told_to(rank).roll >= hearing_->roll) continue;
-      out[rank].roll = told_to(rank).roll = hearing_->roll;
-    }
-  }
-
-  std::set<int> unanswered() const {
-    const auto ranks = seats_.where([&](const seat& s) {
-      return s.who != nullptr && s.takes_part() && s.roll < hearing_->roll;
-    });
-    return {ranks.begin(), ranks.end()};
-  }
-
-  holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
-  }
-
-  void close_hearing(directives& out, clock::time_point now) {
-    weigh(lanes_.conclude(seats_));
-    const int plaintiff = hearing_->plaintiff;
-    const fault* const seen = grievance_of(plaintiff);
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
-    if (verdict_ || seen == nullptr) return;
-    if (seen->kind == fault_kind::timeout) {
-      rule(holdup{known, plaintiff}.verdict(*seen, difference_.get()));
-    } else if (seen->kind == fault_kind::transport || !known.unanswered.empty()) {
-      rule(transport_verdict(seats_, plaintiff, *seen,
-                             {known.unanswered.begin(), known.unanswered.end()},
-                             difference_.get()));
-    } else {
-      out[plaintiff].unexplained = told_to(plaintiff).unexplained = true;
-    }
-  }
-
-  void answer_queries(directives& out, clock::time_point now) {
-    if (hearing_ && hearing_->plaintiff >= 0) return;
-    std::vector<int> asking;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.attends() && !its.state.left && its.state.query > told_to(rank).query)
-        asking.push_back(rank);
-    }
-    if (asking.empty()) return hearing_.reset();
-    if (!hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    call_roll(out);
-    if (now < hearing_->ends && !unanswered().empty()) return;
-
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
-    for (const int rank : asking) {
-      told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
-    }
-  }
-
-  // Tells a rank that has left whether another on its host is still at work.
-  outlook company_of(int rank) {
-    const seat& own = seats_[rank];
-    told_to(rank).query = own.state.query;
-    return {own.state.query, "", !verdict_ && seats_.any([&](const seat& s) {
-              return s.attends() && s.takes_part() && !s.silent() && s.who->host == own.who->host;
-            })};
-  }
-
-  void consider_recovery(directives& out, clock::time_point now) {
-    std::vector<int> bidders =
-        seats_.where([](const seat& s) { return s.attends() && s.state.bid; });
-    if (bidders.empty()) return bidding_since_.reset();
-    if (!bidding_since_) bidding_since_ = now;
-    recovery_decision decision = decide_recovery(seats_, verdict_->suspects, *bidding_since_, now);
-    if (decision.plan) plan_ = std::make_shared<const recovery_plan>(std::move(*decision.plan));
-    if (!decision.refusal) return;
-    const auto refusal = std::make_shared<const fault>(std::move(*decision.refusal));
-    for (const int rank : bidders) {
-      if (!std::exchange(told_to(rank).refusal, true)) out[rank].refusal = refusal;
-    }
-  }
-
-  void inform(directives& out, bool settling) {
-    const bool release = verdict_ && !seats_.any([](const seat& s) {
-      return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
-    });
-    const comparison& collectives = lanes_.collectives();
-    const bool comparable = !any_hidden() && !collectives.found();
-    std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const stance& its = seats_[rank].state;
-      if (!seats_[rank].attends()) continue;
-      told& knows = told_to(rank);
-      const auto news = [](bool is_so, bool& known) {
-        return is_so && !std::exchange(known, true);
-      };
-      if (news(verdict_ != nullptr, knows.verdict)) out[rank].verdict = verdict_;
-      if (news(release, knows.release)) out[rank].release = true;
-      if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
-      if (news(!seats_[0].state.offer.empty(), knows.offer))
-        out[rank].offer = seats_[0].state.offer;
-      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
-        out[rank].farewell = knows.farewell = true;
-      }
-      if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
-      if (verdict_ || its.confirm <= knows.confirmed) continue;
-      if (comparable && collectives.agreed() < its.confirm_up_to) {
-        wanted = (std::max)(wanted, its.confirm_up_to);
-      } else if (lanes_.cleared(rank, its.left)) {
-        out[rank].confirmed = knows.confirmed = its.confirm;
-      }
-    }
-    if (wanted != 0) prod(out, wanted);
-  }
-
-  // Ranks that are not strict report ten times a second, which is too seldom for one that is.
-  void prod(directives& out, std::uint64_t wanted) {
-    const bool due = now_ >= next_prod_;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.state.strict || !its.attends() || its.silent()) continue;
-      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
-      busy_ = true;
-      if (due) out[rank].questions.emplace_back();
-    }
-    if (due) next_prod_ = now_ + milliseconds{2};
-  }
-
-  seating seats_;
-  std::vector<told> told_;
-  docket lanes_;
-  std::optional<hearing> hearing_;
-  std::uint32_t rolls_ = 0;
-  int first_failure_ = -1;
-  bool busy_ = false;
-  clock::time_point now_;
-  clock::time_point next_prod_;
-  std::optional<clock::time_point> bidding_since_;
-  std::shared_ptr<const fault> difference_;  // A mismatch that is only evidence.
-  std::shared_ptr<const fault> verdict_;
-  std::shared_ptr<const recovery_plan> plan_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/ledger.hpp ----
-
-/// \file
-/// One rank's record of the calls on which it must agree with others.
-
-#include <algorithm>
-#include <memory>
-#include <mutex>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One rank's side of a lane: its newest calls in full, and every 64th hash of many more.
-class lane_history {
- public:
-  static constexpr std::uint64_t mark_stride = 64;
-
-  /// `capacity` is a power of two. The memory stays untouched until the first call.
-  lane_history(lane which, std::size_t capacity)
-      : which_{which},
-        capacity_{capacity},
-        entries_{new entry[capacity]},
-        marks_{new mark[capacity / 2]} {}
-
-  /// `whole` is the collective that `call` is a part of, or else its own kind.
-  void add(const call_record& call, call_kind whole) noexcept {
-    if (length_ == 0) touch();
-    const bool has_count = call.kind < call_kind::barrier || is_transfer(call.kind);
-    hash_ = (hash_ ^ (has_count ? call.count : 0)) * 0x9e3779b97f4a7c15;
-    hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
-    hash_ ^= hash_ >> 32;
-    const auto hash = static_cast<std::uint32_t>(hash_);
-    entries_[++length_ & (capacity_ - 1)] = {call.number,
-                                             call.count,
-                                             call.time.time_since_epoch().count(),
-                                             call.where.file,
-                                             call.where.line,
-                                             call.peer,
-                                             hash,
-                                             call.kind,
-                                             whole,
-                                             call.type,
-                                             call.reduction};
-    if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
-    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
-  }
-
-  [[nodiscard]] lane which() const noexcept { return which_; }
-  [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
-  [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
-
-  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
-    return length_ > 0 && is_after(length_, time);
-  }
-
-  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
-  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
-    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
-    for (std::uint64_t high = length_; low < high;) {
-      const std::uint64_t middle = high - (high - low) / 2;
-      if (is_after(middle, time)) {
-        high = middle - 1;
-      } else {
-        low = middle;
-      }
-    }
-    return {which_, low == 0 ? sample{} : at(low)};
-  }
-
-  /// Appends what is remembered of the positions in `wanted`.
-  void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
-    if (wanted.first > length_) return;
-    const std::uint64_t last = (std::min)(wanted.last, length_);
-    std::uint64_t position = (std::max)(wanted.first, oldest(capacity_ / 2 * mark_stride));
-    while (position <= last) {
-      if (position >= oldest(capacity_)) {
-        out.push_back(at(position));
-        if (with_calls) out.back().call = call_at(position);
-      } else if (position % mark_stride == 0) {
-        const mark& kept = marks_[mark_slot(position)];
-        out.push_back({position, kept.number, kept.hash});
-      }
-      ++position;
-    }
-  }
-
-  /// The first of the newest `count` positions.
-  [[nodiscard]] std::uint64_t oldest(std::uint64_t count) const noexcept {
-    return length_ > count ? length_ - count + 1 : 1;
-  }
-
-  std::uint64_t stamp = 0;  ///< The ledger's, when this lane last grew.
-
- private:
-  // No initialisers, so that allocating a ring does not touch it.
-  struct entry {
-    std::uint64_t number;
-    std::size_t count;
-    clock::rep time;  // equal for the calls of a group
-    const char* file;
-    int line;
-    int peer;
-    std::uint32_t hash;
-    call_kind kind;
-    call_kind whole;
-    datatype type;
-    reduction_kind reduction;
-  };
-  struct mark {
-    std::uint64_t number;
-    std::uint32_t hash;
-  };
-
-  // Or every hundredth call would take a page fault, which in a virtual machine outlasts the call.
-  NCCLPP_COLD void touch() noexcept {
-    std::fill_n(entries_.get(), capacity_, entry{});
-    std::fill_n(marks_.get(), capacity_ / 2, mark{});
-  }
-
-  // What must be equal on every side, the count apart.
-  static std::uint64_t shape_of(const call_record& call) noexcept {
-    const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
-    const auto type = static_cast<std::uint64_t>(call.type) + 1;
-    if (is_transfer(call.kind)) return type << 8;
-    if (call.kind >= call_kind::barrier && !is_uneven(call.kind)) return kind;
-    return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
-           static_cast<std::uint64_t>(call.peer) << 32;
-  }
-
-  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
-    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
-  }
-
-  std::size_t mark_slot(std::uint64_t position) const noexcept {
-    return position / mark_stride & (capacity_ / 2 - 1);
-  }
-
-  sample at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    return {position, kept.number, kept.hash};
-  }
-
-  call_note call_at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
-                     kept.kind,   kept.type,  kept.reduction};
-    call_note note = call_note::of(call);
-    if (kept.whole != kept.kind) {
-      note.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
-      if (call.where.line != 0) note.text += text(" at ", call.where);
-    }
-    return note;
-  }
-
-  lane which_;
-  std::size_t capacity_;
-  std::unique_ptr<entry[]> entries_;
-  std::unique_ptr<mark[]> marks_;
-  std::uint64_t length_ = 0;
-  std::uint64_t hash_ = 0;
-};
-
-/// Every lane of one rank. Thread-safe.
-class ledger {
- public:
-  /// How many collectives are remembered in full.
-  static constexpr std::size_t ring_size = 16384;
-
-  ledger(int rank, int size) : rank_{rank}, size_{size} {
-    // All pairs together get a few megabytes at most.
-    while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
-    lanes_.emplace_back(lane{}, ring_size);
-  }
-
-  /// See `peer_channel::note`. Allocates on the first transfer to or from each peer only.
-  void note(const noted_call* first, std::size_t count, std::size_t stride) {
-    const std::lock_guard lock{mutex_};
-    ++stamp_;
-    const auto* bytes = reinterpret_cast<const char*>(first);
-    for (std::size_t i = 0; i < count; ++i) {
-      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
-    }
-  }
-
-  /// The lanes that have grown since `stamp`, which starts at 0 and is brought up to date.
-  std::vector<lane_tip> tips_since(std::uint64_t& stamp) const {
-    std::vector<lane_tip> tips;
-    const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.stamp > stamp) tips.push_back(each.tip());
-    }
-    stamp = stamp_;
-    return tips;
-  }
-
-  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
-  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
-    std::vector<lane_tip> tips;
-    std::unique_lock lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
-    }
-    lock.unlock();
-    std::sort(tips.begin(), tips.end(),
-              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
-    return tips;
-  }
-
-  [[nodiscard]] bool changed_since(std::uint64_t stamp) const {
-    const std::lock_guard lock{mutex_};
-    return stamp_ != stamp;
-  }
-
-  [[nodiscard]] excerpt answer(const question& asked) const {
-    excerpt out{asked.which, asked.serial};
-    const std::lock_guard lock{mutex_};
-    const std::size_t index = asked.which.is_pair() ? index_of(asked.which) : 0;
-    if (asked.which.is_pair() && index == 0) return out;
-    for (const question::range wanted : asked.ranges) {
-      lanes_[index].read(wanted, asked.with_calls, out.samples);
-    }
-    return out;
-  }
-
-  /// The last calls of each lane, for questions that come after this rank has gone.
-  [[nodiscard]] std::vector<excerpt> tails() const {
-    std::vector<excerpt> out;
-    const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      out.push_back({each.which()});
-      if (out.size() > 1024) continue;  // Keeps the message small.
-      each.read({each.oldest(each.which().is_pair() ? 8 : 64), each.length()}, true,
-                out.back().samples);
-    }
-    return out;
-  }
-
-  /// The position that all ranks must reach before a strict one goes on: the first collective of
-  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
-  /// while it waits for the first.
-  [[nodiscard]] std::uint64_t meeting_point() const {
-    const std::lock_guard lock{mutex_};
-    return meeting_point_;
-  }
-
-  [[nodiscard]] std::uint64_t launches() const {
-    const std::lock_guard lock{mutex_};
-    return launches_;
-  }
-
- private:
-  void add(const noted_call& call) {
-    if (!call.part) {
-      whole_ = call.kind;
-    } else if (!is_uneven(whole_)) {
-      return;  // Its own record says all that there is to compare.
-    }
-    if (is_collective(call.kind)) {
-      lane_history& all = lanes_.front();
-      if (all.stamp != stamp_ && call.state != call_state::captured)
-        meeting_point_ = all.length() + 1;
-      extend(all, call);
-    } else if (is_transfer(call.kind) && call.peer != rank_) {
-      const bool sends = call.kind == call_kind::send;
-      extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
-    } else if (call.kind == call_kind::graph_launch) {
-      ++launches_;
-    }
-  }
-
-  void extend(lane_history& history, const noted_call& call) const noexcept {
-    history.add(call, whole_);
-    history.stamp = stamp_;
-  }
-
-  std::size_t slot_of(lane which) const noexcept {
-    return static_cast<std::size_t>(which.from == rank_ ? which.to : size_ + which.from);
-  }
-
-  std::size_t index_of(lane which) const noexcept {
-    return slot_of(which) < pairs_.size() ? pairs_[slot_of(which)] : 0;
-  }
-
-  lane_history& pair(lane which) {
-    if (index_of(which) == 0) {
-      pairs_.resize(2 * static_cast<std::size_t>(size_));
-      lanes_.emplace_back(which, pair_ring_);
-      pairs_[slot_of(which)] = static_cast<std::uint32_t>(lanes_.size() - 1);
-    }
-    return lanes_[index_of(which)];
-  }
-
-  int rank_;
-  int size_;
-  std::size_t pair_ring_ = ring_size;
-  mutable spin_lock mutex_;
-  std::vector<lane_history> lanes_;   // The collectives come first.
-  std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
-  std::uint64_t stamp_ = 0;
-  std::uint64_t meeting_point_ = 0;
-  std::uint64_t launches_ = 0;
-  call_kind whole_ = call_kind::init;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/witness.hpp ----
-
-/// \file
-/// A rank's side of the exchange with its referees.
-
-#include <condition_variable>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One rank of one communicator: what it has to say, and what it has been told. Thread-safe. It
-/// never calls its member while it holds a lock.
-class witness {
- public:
-  /// What the referees have said so far.
-  struct rulings {
-    std::uint64_t confirmed = 0;
-    outlook view;
-    std::shared_ptr<const fault> verdict;
-    bool unexplained = false;
-    bool release = false;
-    bool farewell = false;
-    std::shared_ptr<const recovery_plan> plan;
-    std::shared_ptr<const fault> refusal;
-    std::string offer;
-  };
-
-  /// How far one referee has been kept informed. Belongs to whoever carries the messages.
-  struct cursor {
-    std::uint64_t version = 0;
-    std::uint64_t stamp = 0;
-    std::uint32_t roll = 0;
-    bool prompted = false;
-    bool has_tails = false;
-    bool has_verdict = false;
-    bool has_plan = false;
-    std::vector<question> questions;
-  };
-
-  witness(int rank, int size, std::optional<call_check> check)
-      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
-    state_.checks = check != call_check::off;
-    state_.strict = check == call_check::strict;
-  }
-
-  [[nodiscard]] int rank() const noexcept { return rank_; }
-  [[nodiscard]] int size() const noexcept { return size_; }
-  [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
-  [[nodiscard]] ledger& calls() noexcept { return calls_; }
-
-  void attach(std::weak_ptr<channel_member> member) {
-    std::unique_lock lock{mutex_};
-    member_ = std::move(member);
-    const std::shared_ptr<const fault> verdict = sentence_;
-    lock.unlock();
-    if (verdict) fail_member(*verdict);
-  }
-
-  [[nodiscard]] std::shared_ptr<channel_member> member() const {
-    const std::lock_guard lock{mutex_};
-    return member_.lock();
-  }
-
-  /// Changes what this rank says: `change(stance&)`.
-  template <class Change>
-  void amend(Change change) {
-    const std::lock_guard lock{mutex_};
-    change(state_);
-    ++version_;
-    changed_.notify_all();
-  }
-
-  /// Waits until `test(const rulings&, const stance&)` holds, and returns whether it does.
-  template <class Test>
-  bool await(milliseconds limit, Test test) const {
-    std::unique_lock lock{mutex_};
-    return changed_.wait_until(lock, after(clock::now(), limit),
-                               [&] { return test(told_, state_); });
-  }
-
-  [[nodiscard]] rulings told() const {
-    const std::lock_guard lock{mutex_};
-    return told_;
-  }
-
-  [[nodiscard]] stance state() const {
-    const std::lock_guard lock{mutex_};
-    return state_;
-  }
-
-  /// Whether a thread is waiting for a referee, and cannot wait long.
-  [[nodiscard]] bool pressing() const {
-    const std::lock_guard lock{mutex_};
-    const bool aggrieved = state_.failure || (state_.complaint && !told_.unexplained);
-    return (aggrieved && !told_.verdict) || (state_.left && !told_.farewell) ||
-           state_.query > told_.view.query;
-  }
-
-  /// The call that this rank has been waiting for, if any.
-  [[nodiscard]] std::string waiting_in() const {
-    const std::shared_ptr<channel_member> own = member();
-    const std::optional<call_record> call = own ? own->status().waiting : std::nullopt;
-    return call && !own->failed() ? to_string(*call) : "";
-  }
-
-  /// What the referee of `at` has yet to hear. New calls alone are reported only if `routine`.
-  std::optional<statement> testify(cursor& at, bool routine) {
-    std::unique_lock lock{mutex_};
-    if (at.version == version_ && !at.prompted && !(routine && calls_.changed_since(at.stamp))) {
-      return std::nullopt;
-    }
-    statement said;
-    said.first = at.version == 0;
-    said.roll = at.roll;
-    said.state = state_;
-    if (told_.verdict && !std::exchange(at.has_verdict, true)) said.verdict = told_.verdict;
-    if (told_.plan && !std::exchange(at.has_plan, true)) said.plan = told_.plan;
-    at.version = version_;
-    at.prompted = false;
-    lock.unlock();
-
-    // In this order, no part of the statement is about calls that the later parts do not cover.
-    said.doing = doing();
-    for (const question& asked : std::exchange(at.questions, {})) {
-      said.answers.push_back(calls_.answer(asked));
-    }
-    said.tips = calls_.tips_since(at.stamp);
-    if (said.state.left && !std::exchange(at.has_tails, true)) said.tails = calls_.tails();
-    lock.lock();
-    said.state.hidden = state_.hidden;
-    return said;
-  }
-
-  void hear(directive order, cursor& at) {
-    at.prompted = at.prompted || order.roll != 0 || !order.questions.empty();
-    at.roll = (std::max)(at.roll, order.roll);
-    for (question& asked : order.questions) at.questions.push_back(std::move(asked));
-    at.has_verdict = at.has_verdict || order.verdict;
-    at.has_plan = at.has_plan || order.plan;
-
-    std::unique_lock lock{mutex_};
-    if (order.verdict && !told_.verdict) {
-      // A rank that has finished its work has no part in what befalls the others afterwards.
-      if (!state_.left || (order.verdict->kind == fault_kind::mismatch && !told_.farewell)) {
-        sentence_ = order.verdict;
-        lock.unlock();
-        fail_member(*order.verdict);
-        lock.lock();
-      }
-      told_.verdict = std::move(order.verdict);
-      ++version_;  // Any other referee must hear of it.
-    }
-    if (order.plan && !told_.plan) {
-      told_.plan = std::move(order.plan);
-      ++version_;
-    }
-    told_.confirmed = (std::max)(told_.confirmed, order.confirmed);
-    if (order.view && order.view->query > told_.view.query) told_.view = std::move(*order.view);
-    if (order.refusal) told_.refusal = std::move(order.refusal);
-    if (!order.offer.empty()) told_.offer = std::move(order.offer);
-    told_.unexplained = told_.unexplained || order.unexplained;
-    told_.release = told_.release || order.release;
-    told_.farewell = told_.farewell || order.farewell;
-    changed_.notify_all();
-  }
-
- private:
-  void fail_member(const fault& verdict) const {
-    const std::shared_ptr<channel_member> own = member();
-    if (own && !own->failed()) own->fail(verdict);
-  }
-
-  activity doing() const {
-    activity out;
-    out.launches = calls_.launches();
-    const std::shared_ptr<channel_member> own = member();
-    if (!own) return out;
-    const rank_status status = own->status();
-    if (status.last) {
-      out.last = call_note::of(*status.last);
-      out.last_age = elapsed_since(status.last->time);
-    }
-    if (status.waiting) out.waiting = call_note::of(*status.waiting);
-    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
-    out.waited = status.waited;
-    out.limit = status.limit;
-    return out;
-  }
-
-  int rank_;
-  int size_;
-  std::optional<call_check> check_;
-  ledger calls_;
-  mutable std::mutex mutex_;
-  mutable std::condition_variable changed_;
-  std::weak_ptr<channel_member> member_;
-  stance state_;
-  rulings told_;
-  std::shared_ptr<const fault> sentence_;  // The verdict, if it fails this rank.
-  std::uint64_t version_ = 1;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/refereed_channel.hpp ----
-
-/// \file
-/// The `peer_channel` of teams and jobs alike. They differ in the venue.
-
-#include <atomic>
-#include <memory>
-#include <string>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Carries the messages between witnesses and referees, for a communicator and its descendants.
-/// It stops when the last of their channels lets go of it. Thread-safe.
-class venue {
- public:
-  virtual ~venue() = default;
-
-  /// Serves `rank` of the communicator `id` until it has `dropped`.
-  virtual void admit(std::uint64_t id, std::shared_ptr<witness> rank) = 0;
-
-  /// A witness has something to say.
-  virtual void rouse() = 0;
-
-  /// The same, but takes no lock that is held while a member is called.
-  virtual void rouse_later() noexcept = 0;
-
-  /// Whether all the ranks live in this process.
-  [[nodiscard]] virtual bool is_team() const noexcept = 0;
-};
-
-/// The first communicator of a venue has the id 0.
-constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
-  std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
-  id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
-  return id ^ (id >> 32);
-}
-
-class refereed_channel final : public peer_channel {
- public:
-  /// Without a venue, the rank is alone and nothing is recorded.
-  refereed_channel(std::shared_ptr<venue> place, std::uint64_t id, int rank, int size,
-                   std::optional<call_check> check)
-      : venue_{size > 1 ? std::move(place) : nullptr}, id_{id} {
-    if (!venue_) return;
-    witness_ = std::make_shared<witness>(rank, size, check);
-    venue_->admit(id, witness_);
-  }
-  refereed_channel(const refereed_channel&) = delete;
-  refereed_channel& operator=(const refereed_channel&) = delete;
-
-  ~refereed_channel() override {
-    if (!venue_) return;
-    witness_->amend([&](stance& own) {
-      if (!own.left && !own.failure) own.failure = abandoned_;
-      own.left = own.dropped = true;
-      own.bid.reset();
-    });
-    venue_->rouse_later();
-  }
-
-  void attach(std::weak_ptr<channel_member> member) override {
-    if (venue_) witness_->attach(std::move(member));
-  }
-
-  void note(const noted_call* first, std::size_t count, std::size_t stride) override {
-    if (venue_) witness_->calls().note(first, count, stride);
-  }
-
-  void confirm() override {
-    if (!venue_) return;
-    const std::uint64_t up_to = witness_->calls().meeting_point();
-    say([&](stance& own) {
-      ++own.confirm;
-      own.confirm_up_to = up_to;
-    });
-    const auto answered = [](const rulings& told, const stance& own) {
-      return told.confirmed >= own.confirm || told.verdict || own.failure;
-    };
-    while (!witness_->await(milliseconds{50}, answered)) {
-      const std::shared_ptr<channel_member> member = witness_->member();
-      if (!member || member->failed()) return;
-    }
-  }
-
-  void note_native() override {
-    if (!venue_ || witness_->check().value_or(call_check::off) != call_check::off) return;
-    if (witness_->state().hidden) return;
-    witness_->amend([](stance& own) { own.hidden = true; });
-    venue_->rouse_later();
-  }
-
-  fault explain(const fault& seen) override {
-    if (!venue_ || witness_->state().left) return seen;
-    say([&](stance& own) { own.complaint = std::make_shared<const fault>(seen); });
-    witness_->await(milliseconds{290}, [](const rulings& told, const stance&) {
-      return told.verdict || told.unexplained;
-    });
-    const std::shared_ptr<const fault> verdict = witness_->told().verdict;
-    if (!verdict) return seen;
-    fault own = *verdict;
-    own.context = seen.context;
-    return own;
-  }
-
-  std::string waiting_for() override { return look_ahead().waiting_for; }
-
-  void announce(const fault& cause) override {
-    if (!venue_ || witness_->state().left || witness_->told().verdict) return;
-    say([&](stance& own) {
-      if (!own.failure) own.failure = std::make_shared<const fault>(cause);
-    });
-    // The referee may be this very process, so only its answer shows that the news is out.
-    witness_->await(milliseconds{150},
-                    [](const rulings& told, const stance&) { return told.verdict != nullptr; });
-  }
-
-  void await_release() override {
-    if (!venue_ || witness_->state().left) return;
-    say([](stance& own) { own.ready = true; });
-    witness_->await(warning_patience,
-                    [](const rulings& told, const stance&) { return told.release; });
-  }
-
-  void leave() override {
-    if (!venue_) return;
-    say([](stance& own) {
-      own.left = true;
-      ++own.query;
-    });
-    asked_ = clock::now();
-    witness_->await(milliseconds{950},
-                    [](const rulings& told, const stance&) { return told.farewell; });
-  }
-
-  bool peers_busy() override {
-    // The first answer comes with the farewell, so a job that ends together asks nothing.
-    if (!venue_ || !witness_->told().view.peers_busy) return false;
-    if (elapsed_since(asked_) < milliseconds{1000}) return true;
-    asked_ = clock::now();
-    return look_ahead().peers_busy;
-  }
-
-  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                      std::optional<call_check> check) override {
-    return descendant(tag, rank, size, check);
-  }
-
-  /// `child`, with its type.
-  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size,
-                                               std::optional<call_check> check) const {
-    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size, check);
-  }
-
-  /// \name For recovery
-  ///@{
-  [[nodiscard]] bool is_team() const noexcept { return venue_ && venue_->is_team(); }
-
-  /// Null if the rank is alone.
-  [[nodiscard]] witness* own() const noexcept { return witness_.get(); }
-
-  /// Changes what this rank says, `change(stance&)`, and has it sent.
-  template <class Change>
-  void say(Change change) {
-    witness_->amend(change);
-    venue_->rouse();
-  }
-
-  /// Keeps `earlier` in being, so that it can tell latecomers that the job has gone on.
-  void succeed(std::shared_ptr<peer_channel> earlier) noexcept { earlier_ = std::move(earlier); }
-  ///@}
-
- private:
-  using rulings = witness::rulings;
-
-  outlook look_ahead() {
-    if (!venue_) return {};
-    std::uint64_t query = 0;
-    say([&](stance& own) { query = ++own.query; });
-    witness_->await(milliseconds{900}, [&](const rulings& told, const stance&) {
-      return told.view.query >= query || told.verdict;
-    });
-    const outlook view = witness_->told().view;
-    return view.query >= query ? view : outlook{};
-  }
-
-  std::shared_ptr<venue> venue_;
-  std::uint64_t id_;
-  std::shared_ptr<witness> witness_;
-  std::shared_ptr<peer_channel> earlier_;
-  std::atomic<clock::time_point> asked_{clock::time_point{}};  // Whether peers are busy.
-  // Made beforehand, because a destructor must not allocate.
-  std::shared_ptr<const fault> abandoned_ = std::make_shared<const fault>(
-      fault{fault_kind::aborted, "it gave up the communicator without closing it"});
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/team_channel.hpp ----
-
-/// \file
-/// The channels of a team: witnesses and referees in one process, with function calls between them.
-
-#include <unistd.h>
-
-#include <condition_variable>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <thread>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The referees of a team and of all that is split from it. Whoever has news delivers it and all
-/// that follows from it; a thread does so ten times a second for the calls that nobody announces.
-class team_court {
- public:
-  explicit team_court(const std::vector<std::string>& bus_ids) {
-    char host[256] = {};
-    (void)::gethostname(host, sizeof host - 1);
-    for (const std::string& gpu : bus_ids)
-      places_.push_back(whereabouts::of(host, ::getpid(), gpu));
-  }
-
-  /// `place` is the rank in the first team.
-  void admit(std::uint64_t id, std::size_t place, std::shared_ptr<witness> rank) {
-    const std::lock_guard lock{mutex_};
-    session& into = sessions_.try_emplace(id, rank->size()).first->second;
-    if (rank->size() != into.judge.seats().size()) return;
-    into.judge.place(rank->rank(), places_[place]);
-    const int index = rank->rank();
-    into.ranks[index] = {std::move(rank), place};
-  }
-
-  /// Passes messages until nobody has more to say.
-  void deliver() {
-    std::unique_lock lock{mutex_};
-    bool busy = false;
-    for (auto next = sessions_.begin(); next != sessions_.end();) {
-      session& each = next->second;
-      // New calls are taken once, so that a rank that never rests cannot keep this thread here.
-      for (bool routine = true; exchange(each, routine);) routine = false;
-      busy = busy || each.judge.busy();
-      const bool over = !each.judge.seats().any([](const seat& s) { return !s.state.dropped; });
-      next = over ? sessions_.erase(next) : std::next(next);
-    }
-    lock.unlock();
-    const std::lock_guard pace{pace_mutex_};
-    if (busy && !busy_) paced_.notify_all();
-    busy_ = busy;
-  }
-
-  /// The thread's work, until `stop`.
-  void run() noexcept {
-    std::unique_lock lock{pace_mutex_};
-    thread_ = std::this_thread::get_id();
-    while (!stopping_) {
-      paced_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
-      if (stopping_) break;
-      lock.unlock();
-      try {
-        deliver();
-      } catch (const std::bad_alloc&) {
-        // The ranks' own deadlines still hold.
-      }
-      lock.lock();
-    }
-    stopped_.open();
-  }
-
-  void stop() noexcept {
-    std::unique_lock lock{pace_mutex_};
-    stopping_ = true;
-    paced_.notify_all();
-    const bool is_own_thread = thread_ == std::this_thread::get_id();
-    lock.unlock();
-    if (!is_own_thread) stopped_.wait_for(milliseconds{500});
-  }
-
- private:
-  struct attendee {
-    std::shared_ptr<witness> rank;
-    std::size_t place = 0;
-    witness::cursor informed = {};
-  };
-  struct session {
-    explicit session(int size) : judge{size} {}
-    referee judge;
-    std::map<int, attendee> ranks;
-  };
-
-  // One round. Returns whether the referee said anything.
-  bool exchange(session& in, bool routine) {
-    const clock::time_point now = clock::now();
-    for (auto& [rank, each] : in.ranks) {
-      const bool roll_call = each.informed.prompted && each.informed.questions.empty();
-      std::optional<statement> said = each.rank->testify(each.informed, routine);
-      if (!said) continue;
-      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_at(each.place);
-      in.judge.hear(rank, std::move(*said), now);
-    }
-    directives orders = in.judge.step(now);
-    // Every member fails before any of them can be released.
-    for (auto& [rank, order] : orders) {
-      attendee& each = in.ranks.at(rank);
-      each.rank->hear(std::move(order), each.informed);
-    }
-    return !orders.empty();
-  }
-
-  std::string waiting_at(std::size_t place) const {
-    for (const auto& each : sessions_) {
-      for (const auto& one : each.second.ranks) {
-        std::string call = one.second.place == place ? one.second.rank->waiting_in() : "";
-        if (!call.empty()) return call;
-      }
-    }
-    return {};
-  }
-
-  std::vector<whereabouts> places_;
-  std::mutex mutex_;
-  std::map<std::uint64_t, session> sessions_;
-
-  std::mutex pace_mutex_;
-  std::condition_variable paced_;
-  bool busy_ = false;
-  bool stopping_ = false;
-  std::thread::id thread_;
-  latch stopped_;
-};
-
-/// One GPU's way to the court. The court's thread ends with the last of them.
-class team_venue final : public venue {
- public:
-  team_venue(std::shared_ptr<team_court> court, std::size_t place) noexcept
-      : court_{std::move(court)}, place_{place} {}
-
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
-    court_->admit(id, place_, std::move(rank));
-  }
-  void rouse() override { court_->deliver(); }
-  void rouse_later() noexcept override {}
-  [[nodiscard]] bool is_team() const noexcept override { return true; }
-
- private:
-  std::shared_ptr<team_court> court_;
-  std::size_t place_;
-};
-
-/// One channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
-/// Throws `error` if the system has no thread to give.
-inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
-    const std::vector<std::string>& bus_ids, const options& settings) {
-  const int size = static_cast<int>(bus_ids.size());
-  std::shared_ptr<team_court> lease;
-  if (size > 1) {
-    const auto court = std::make_shared<team_court>(bus_ids);
-    if (!start_thread("ncclpp-referee", [court] { court->run(); })) {
-      refuse<error>({"team"}, "the system has no thread to give");
-    }
-    lease = {court.get(), [court](team_court* done) { done->stop(); }};
-  }
-  std::vector<std::shared_ptr<peer_channel>> channels;
-  channels.reserve(bus_ids.size());
-  for (int rank = 0; rank < size; ++rank) {
-    auto place = std::make_shared<team_venue>(lease, static_cast<std::size_t>(rank));
-    channels.push_back(
-        std::make_shared<refereed_channel>(std::move(place), 0, rank, size, settings.check_calls));
-  }
-  return channels;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/comm/team.ipp ----
-
-#include <deque>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <string>
+#include <system_error>
 #include <thread>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-inline void check_team_devices(const cuda_table& cuda, const device_list& devices,
-                               const error_context& context) {
-  if (devices.empty()) refuse(context, "a team needs at least one GPU");
-  const bool may_share = nccl_switch("NCCL_MULTI_RANK_GPU_ENABLE").value_or(false);
-  for (auto one = devices.begin(); one != devices.end(); ++one) {
-    check_device(cuda, one->index(), context);
-    if (may_share || std::find(devices.begin(), one, *one) == one) continue;
-    refuse(context, "duplicate GPU: GPU ", one->index(),
-           " is in the list twice. Give each rank its "
-           "own, or from NCCL 2.30.3 on set NCCL_MULTI_RANK_GPU_ENABLE=1");
-  }
+template <class T>
+void prefetch(const T*) noexcept {}
+inline bool start_thread(const char* name, std::function<void()> body) noexcept {
+  const bool task =
+      std::string_view{name} == "ncclpp-resolve" || std::string_view{name} == "ncclpp-task";
+  return start_thread(task ? thread_kind::task : thread_kind::channel, std::move(body));
 }
-
-/// Of the members that have not been moved out.
-inline monitor_list monitors_of(const team_states& team) {
-  monitor_list all;
-  all.reserve(team.size());
-  for (const shared_state& member : team) {
-    if (member) all.push_back(member->watch);
-  }
-  return all;
-}
-
-NCCLPP_INLINE team_states open_team(const api_table& api, const device_list& devices,
-                                    const options& settings, call_site where) {
-  const error_context context{"team", where};
-  opening open{context};
-  check_options(settings, context);
-  check_team_devices(api, devices, context);
-  std::vector<std::string> bus_ids;
-  for (const device on : devices) bus_ids.push_back(bus_id_of(api, on.index(), context));
-  const unique_id id = generate_id(api, context);
-  const auto channels = make_team_channels(bus_ids, settings);
-  const auto alarm = std::make_shared<failure_alarm>();
-
-  team_states team;
-  const auto size = static_cast<int>(devices.size());
-  for (std::size_t i = 0; i < devices.size(); ++i) {
-    kinship kin;
-    kin.alarm = alarm;
-    const comm_spec spec{id,       static_cast<int>(i), size, devices[i],
-                         settings, channels[i],         {},   context};
-    team.push_back(open.add(api, spec, kin));
-  }
-  open.finish();
-  return team;
-}
-
-NCCLPP_INLINE void require_whole(const team_states& team, const error_context& context) {
-  const auto is_open = [](const shared_state& member) {
-    return member && !member->watch->closing.is_open();
-  };
-  if (!team.empty() && std::all_of(team.begin(), team.end(), is_open)) return;
-  refuse(context, "the team, or a member, was moved from or closed");
-}
-
-NCCLPP_INLINE void wait_team(const team_states& team, std::optional<milliseconds> limit,
-                             call_site where) {
-  require_whole(team, {"wait", where});
-  if (limit) check_timeout(*limit, {"wait", where});
-  const monitor_list members = monitors_of(team);
-  // Every member's wait starts before any blocks, so that all are under their deadline.
-  std::deque<wait_in_progress> waits;
-  try {
-    for (const auto& m : members) {
-      waits.emplace_back(*m, nullptr, limit, m->link.context("wait", where));
-    }
-  } catch (const error&) {
-    throw_first_cause(members);
-    throw;
-  }
-  for (wait_in_progress& wait : waits) wait.await();
-  throw_first_cause(members);
-}
-
-NCCLPP_INLINE void check_team(const team_states& team, call_site where) {
-  require_whole(team, {"check", where});
-  throw_first_cause(monitors_of(team));
-}
-
-NCCLPP_INLINE void abort_team(const team_states& team, call_site where) {
-  if (in_forked_child()) return;
-  abort_together(monitors_of(team), text("was aborted at ", where), /*cancelled=*/false, where);
-}
-
-NCCLPP_INLINE void close_team(const team_states& team, call_site where) {
-  close_together(monitors_of(team), where);
-}
-
-NCCLPP_INLINE void dispose_team(const team_states& team, bool unwinding) noexcept {
-  if (!in_forked_child()) dispose_together(monitors_of(team), unwinding);
-}
-
-NCCLPP_INLINE void run_team(const team_states& team, function_ref<std::size_t> body,
-                            call_site where) {
-  require_whole(team, {"run", where});
-  refuse_inside_group({"run", where});
-  std::mutex mutex;
-  std::exception_ptr first;
-  const auto note_exception = [&](std::size_t rank) {
-    const std::lock_guard lock{mutex};
-    if (first) return;
-    first = std::current_exception();
-    abort_together({team[rank]->watch}, "was unwound by an exception", /*cancelled=*/true, where);
-  };
-  const auto run = [&](std::size_t rank) {
-    try {
-      const connection& link = *team[rank]->link;
-      device_scope scope{link.api, link.device, link.context("run", where)};
-      const at_scope_exit resync{[&] { scope.resync(); }};
-      body(rank);
-    } catch (...) {
-      note_exception(rank);
-    }
-  };
-  std::vector<std::thread> threads;
-  try {
-    while (threads.size() < team.size()) threads.emplace_back(run, threads.size());
-  } catch (...) {
-    note_exception(threads.size());
-  }
-  for (std::thread& thread : threads) thread.join();
-  if (first) std::rethrow_exception(first);
-}
-
-NCCLPP_INLINE std::vector<team_states> split_team(const team_states& team,
-                                                  const std::vector<int>& colors, call_site where) {
-  for (std::size_t rank = 0; rank < colors.size(); ++rank) {
-    check_color(colors[rank], {"split", where, static_cast<int>(rank)});
-  }
-  team_states children(team.size());
-  try {
-    run_team(
-        team,
-        [&](std::size_t rank) {
-          children[rank] = split_off(team[rank], colors[rank], 0, nullptr, where);
-        },
-        where);
-  } catch (...) {
-    dispose_team(children, /*unwinding=*/true);
-    throw;
-  }
-  std::map<int, team_states> by_color;
-  for (std::size_t rank = 0; rank < colors.size(); ++rank) {
-    if (colors[rank] != no_color) by_color[colors[rank]].push_back(std::move(children[rank]));
-  }
-  std::vector<team_states> teams;
-  teams.reserve(by_color.size());
-  for (auto& colored : by_color) teams.push_back(std::move(colored.second));
-  return teams;
-}
-
 }  // namespace detail
 NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/process.hpp ----
+
+// ---- ncclpp/core/text.hpp ----
+
+// ---- ncclpp/core/threads.hpp ----
+
+// ---- ncclpp/core/config.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
 
 // ---- ncclpp/job/wire.hpp ----
 
@@ -14522,6 +12005,10 @@ inline std::vector<endpoint> interface_addresses(std::string_view filter) {
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/job/placement.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
 
 // ---- ncclpp/job/descriptor.hpp ----
 
@@ -15654,6 +13141,14 @@ struct rejection {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/core/log.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
+
+// ---- ncclpp/core/timeout.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
+
 // ---- ncclpp/job/wait_limit.hpp ----
 
 #include <algorithm>
@@ -15967,6 +13462,852 @@ class acceptor {
   bool knocked_ = false;
   std::string last_refusal_;
 };
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/core/check.hpp ----
+
+// ---- ncclpp/core/fault.hpp ----
+
+// ---- ncclpp/watch/call_record.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
+
+// ---- ncclpp/watch/verdict/messages.hpp ----
+
+/// \file
+/// What a rank and the referee of its communicator tell each other. A rank states its present
+/// state, never events, so a new referee needs nothing from the old one but who has left.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A sequence of calls on which some ranks must agree: the collectives of all ranks, or the sends
+/// of one rank and the matching receives of another. Its positions count from 1.
+struct lane {
+  int from = -1;  ///< Negative for the collectives.
+  int to = -1;
+
+  [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
+  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
+  friend bool operator<(lane a, lane b) noexcept {
+    return std::tie(a.from, a.to) < std::tie(b.from, b.to);
+  }
+};
+
+/// A call, in a form that means something in another process.
+struct call_note {
+  std::string text = {};  ///< As `to_string` gives it.
+  std::uint64_t number = 0;
+  std::uint64_t count = 0;
+  int peer = -1;
+  call_kind kind = call_kind::init;
+  datatype type = datatype::uint8;
+  reduction_kind reduction = reduction_kind::none;
+
+  static call_note of(const call_record& call) {
+    return {to_string(call), call.number, call.count,    call.peer,
+            call.kind,       call.type,   call.reduction};
+  }
+};
+
+/// One position of a lane, as one rank has it.
+struct sample {
+  std::uint64_t position = 0;
+  std::uint64_t number = 0;  ///< Of the call there.
+  std::uint32_t hash = 0;    ///< Of every call up to and including it.
+  std::optional<call_note> call = {};
+};
+
+/// The newest position of a lane.
+struct lane_tip {
+  lane which;
+  sample at;
+};
+
+/// Asks a rank for what it remembers of some positions.
+struct question {
+  struct range {
+    std::uint64_t first = 0;
+    std::uint64_t last = 0;
+  };
+
+  lane which;
+  std::uint32_t serial = 0;
+  std::vector<range> ranges = {};  ///< Ascending and disjoint.
+  bool with_calls = false;
+};
+
+/// The answer to the question of the same serial number.
+struct excerpt {
+  lane which;
+  std::uint32_t serial = 0;
+  std::vector<sample> samples = {};  ///< Ascending.
+};
+
+/// `rank_status`, in a form that means something in another process.
+struct activity {
+  std::optional<call_note> last = {};
+  std::optional<call_note> waiting = {};
+  milliseconds last_age{};
+  milliseconds waited{};
+  milliseconds limit{};
+  std::uint64_t launches = 0;  ///< Of graphs.
+  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
+  /// has enqueued behind a call cannot be what holds it up.
+  std::vector<lane_tip> group_ends = {};
+};
+
+/// A rank's wish to go on without the ranks that are gone, once there is a verdict.
+struct recovery_bid {
+  milliseconds patience{};  ///< How long to wait for ranks that are alive and have not asked.
+  /// Ranks that an unfinished recovery left out, and that may be alive. They still have a vote.
+  int outsiders = 0;
+};
+
+/// Who goes on. A rank accepts one plan for a communicator, and never a second.
+struct recovery_plan {
+  std::vector<int> survivors = {};  ///< Ascending.
+  int outsiders = 0;                ///< Ranks left out that are not known to have exited.
+};
+
+/// The part of a statement that each new one replaces.
+struct stance {
+  bool checks = false;  ///< It wants a mismatch to fail the communicator.
+  bool strict = false;
+  bool hidden = false;        ///< Its ledger may lack calls, and the user has not vouched for it.
+  bool ready = false;         ///< It has failed, and the abort flags may be raised.
+  bool left = false;          ///< Its tips are final.
+  bool dropped = false;       ///< It says nothing after this.
+  std::uint64_t confirm = 0;  ///< Raised to ask that its calls so far be compared...
+  std::uint64_t confirm_up_to = 0;              ///< ...once every rank has this many collectives.
+  std::uint64_t query = 0;                      ///< Raised to ask for an `outlook`.
+  std::shared_ptr<const fault> complaint = {};  ///< What it wants explained.
+  std::shared_ptr<const fault> failure = {};    ///< Why it failed on its own.
+  std::optional<recovery_bid> bid = {};
+  std::string offer = {};  ///< From rank 0 of a recovered communicator: NCCL's id.
+};
+
+/// From a rank to a referee.
+struct statement {
+  bool first = false;      ///< This referee may know nothing of the rank.
+  std::uint32_t roll = 0;  ///< The newest roll call that it has heard.
+  stance state = {};
+  activity doing = {};
+  std::vector<lane_tip> tips = {};  ///< Those that have moved.
+  std::vector<excerpt> answers = {};
+  std::vector<excerpt> tails = {};  ///< On leaving: the last calls of each lane.
+  /// Decisions of another referee, which this one adopts.
+  std::shared_ptr<const fault> verdict = {};
+  std::shared_ptr<const recovery_plan> plan = {};
+};
+
+/// What a rank may want to know while nothing has failed.
+struct outlook {
+  std::uint64_t query = 0;
+  std::string waiting_for = {};
+  bool peers_busy = false;
+};
+
+/// From a referee to a rank, which answers with a statement if there is a roll call or a question.
+struct directive {
+  std::uint32_t roll = 0;
+  std::vector<question> questions = {};
+  std::uint64_t confirmed = 0;
+  std::optional<outlook> view = {};
+  std::shared_ptr<const fault> verdict = {};
+  bool unexplained = false;  ///< No other rank has a part in the complaint.
+  bool release = false;      ///< Every reachable rank is `ready`.
+  bool farewell = false;     ///< The rank's leaving is on record.
+  std::shared_ptr<const recovery_plan> plan = {};
+  std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
+  std::string offer = {};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/seat.hpp ----
+
+/// \file
+/// What a referee knows of each rank.
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Where a rank runs, and whether it can be reached. Kept current by whoever carries the messages.
+struct whereabouts {
+  std::string host = {};
+  std::string label = {};  ///< "node7, pid 4711, GPU 0000:1c:00.0"
+  clock::time_point heard = {};
+  bool silent = false;  ///< It has missed its heartbeats.
+  bool gone = false;    ///< Its process has ended.
+
+  static whereabouts of(const std::string& host, int pid, const std::string& gpu) {
+    return {host, text(host, ", pid ", pid, ", GPU ", gpu)};
+  }
+};
+
+struct seat {
+  const whereabouts* who = nullptr;  ///< Null while it is not known which process has this rank.
+  bool spoke = false;                ///< To this referee.
+  stance state;
+  activity doing;
+  clock::time_point stated;  ///< When `doing` arrived.
+  std::uint32_t roll = 0;
+  std::uint64_t collectives = 0;  ///< The number of its newest.
+  std::map<lane, std::vector<sample>> tails;
+
+  [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
+  [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
+  /// Whether it has died without leaving.
+  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
+  /// Whether a directive would reach it, if only after it thaws.
+  [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
+  /// Whether it has neither left nor died.
+  [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
+
+  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
+  [[nodiscard]] const sample* group_end(lane which) const noexcept {
+    const auto& ends = doing.group_ends;
+    const auto found = std::partition_point(ends.begin(), ends.end(),
+                                            [&](const lane_tip& end) { return end.which < which; });
+    return found != ends.end() && found->which == which ? &found->at : nullptr;
+  }
+
+  /// The number of the last collective that the call it waits for can depend on.
+  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
+    const sample* const end = group_end({});
+    return end != nullptr ? end->number : collectives;
+  }
+};
+
+/// The seats of a communicator, by rank.
+class seating {
+ public:
+  explicit seating(int size) : seats_(static_cast<std::size_t>(size)) {}
+
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(seats_.size()); }
+  seat& operator[](int rank) noexcept { return seats_[static_cast<std::size_t>(rank)]; }
+  const seat& operator[](int rank) const noexcept { return seats_[static_cast<std::size_t>(rank)]; }
+
+  /// The ranks whose seats pass `test`, ascending.
+  template <class Test>
+  [[nodiscard]] std::vector<int> where(Test test) const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  template <class Test>
+  [[nodiscard]] bool any(Test test) const {
+    for (const seat& each : seats_) {
+      if (std::invoke(test, each)) return true;
+    }
+    return false;
+  }
+
+ private:
+  std::vector<seat> seats_;
+};
+
+/// Directives that wait to be delivered, by rank.
+using directives = std::map<int, directive>;
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/comparison.hpp ----
+
+/// \file
+/// Finds out whether the ranks agree on a lane, and where they first do not.
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <optional>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Where the ranks of a lane part ways.
+struct finding {
+  /// Ranks that made the same calls so far.
+  struct side {
+    std::vector<int> ranks;
+    sample at;
+  };
+
+  lane which;
+  std::vector<side> sides = {};  ///< The largest first.
+  std::vector<int> closed = {};  ///< Ranks that left before they came this far.
+  /// Set if the first difference has left the rings: it lies after this and no later than `sides`.
+  std::optional<sample> after = {};
+};
+
+/// Works in up to three rounds of questions:
+///  - check: every rank's tip is held against the history of the rank that is furthest ahead;
+///  - search: two ranks that differ give their hashes, which shows the first call that differs;
+///  - vote: every rank says what it called there.
+/// Agreeing ranks cost one question however many they are, and none if they are level.
+class comparison {
+ public:
+  /// How long a vote waits for ranks that have not reached the call, and could break a tie.
+  static constexpr milliseconds grace{400};
+
+  /// What a step works with.
+  struct context {
+    const seating& seats;
+    directives& out;
+    clock::time_point now;
+    bool hurry = false;  ///< Do without the grace.
+  };
+
+  comparison(lane which, int size) : which_{which} {
+    for (int rank = 0; !which.is_pair() && rank < size; ++rank) parties_.push_back({rank});
+    if (which.is_pair()) parties_ = {{which.from}, {which.to}};
+  }
+
+  void move(int rank, const sample& tip) {
+    if (tip.position < party_of(rank).tip.position) return;
+    party_of(rank).tip = tip;
+    stale_ = true;
+  }
+
+  void hear(int rank, excerpt answer) {
+    party& from = party_of(rank);
+    if (from.asked == 0 || from.asked != answer.serial) return;
+    from.asked = 0;
+    from.samples = std::move(answer.samples);
+  }
+
+  /// Starts over, because questions may have been lost.
+  void restart() {
+    stale_ = true;
+    if (phase_ == phase::found) return;
+    phase_ = phase::idle;
+    for (party& each : parties_) each.asked = 0;
+  }
+
+  /// Looks at the lane again, as soon as the round under way has ended.
+  void touch() noexcept { stale_ = touched_ = true; }
+
+  /// Goes as far as the answers so far allow.
+  void step(const context& at) {
+    for (bool moved = true; moved;) {
+      const phase before = phase_;
+      if (phase_ == phase::idle && (stale_ || (skipped_ && at.now >= retry_))) begin_check(at);
+      if (phase_ == phase::check && gathered(at)) end_check(at);
+      if (phase_ == phase::search && gathered(at)) end_search();
+      if (phase_ == phase::vote) continue_vote(at);
+      moved = phase_ != before || (phase_ == phase::idle && stale_);
+    }
+  }
+
+  /// Makes do with what is known of a difference.
+  void conclude(const seating& seats) {
+    if (phase_ == phase::search) end_search();
+    if (phase_ == phase::vote) end_vote(seats);
+  }
+
+  [[nodiscard]] const std::optional<finding>& found() const noexcept { return found_; }
+  /// Whether a round is under way or due.
+  [[nodiscard]] bool working() const noexcept {
+    return phase_ != phase::found && (phase_ != phase::idle || stale_);
+  }
+  /// Whether a whole check has run since the last `touch`.
+  [[nodiscard]] bool looked_since_touch() const noexcept {
+    return phase_ == phase::found || (!touched_ && !checking_touch_);
+  }
+  /// Whether a silent rank kept the last check from being complete.
+  [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
+  /// How far all ranks are known to agree.
+  [[nodiscard]] std::uint64_t agreed() const noexcept { return agreed_.position; }
+  [[nodiscard]] const sample& tip_of(int rank) const { return parties_[index_of(rank)].tip; }
+
+  /// Whether the rank's calls have been held against all that was known of the others'.
+  [[nodiscard]] bool cleared(int rank) const {
+    const party& one = parties_[index_of(rank)];
+    return phase_ == phase::found || (phase_ <= phase::check && one.cleared == one.tip.position);
+  }
+
+  /// Whether another rank has yet to come as far as this one.
+  [[nodiscard]] bool leads(int rank) const { return tip_of(rank).position > agreed_.position; }
+
+ private:
+  enum class phase : std::uint8_t { idle, check, search, vote, found };
+
+  struct party {
+    int rank = 0;
+    sample tip = {};
+    sample checking = {};  // The tip when the check began.
+    std::uint64_t cleared = 0;
+    std::uint32_t asked = 0;  // The serial number of a question that it has not answered.
+    bool polled = false;
+    std::vector<sample> samples = {};
+    std::optional<sample> vote = {};
+
+    [[nodiscard]] const sample* find(std::uint64_t position) const {
+      const auto at = std::partition_point(samples.begin(), samples.end(),
+                                           [&](const sample& s) { return s.position < position; });
+      return at != samples.end() && at->position == position ? &*at : nullptr;
+    }
+  };
+
+  std::size_t index_of(int rank) const noexcept {
+    return static_cast<std::size_t>(which_.is_pair() ? int{rank == which_.to} : rank);
+  }
+  party& party_of(int rank) noexcept { return parties_[index_of(rank)]; }
+
+  void ask(const context& at, party& whom, std::vector<question::range> ranges, bool with_calls) {
+    whom.samples.clear();
+    whom.asked = serial_ = serial_ % 0xffffffff + 1;
+    if (!at.seats[whom.rank].attends()) return;
+    at.out[whom.rank].questions.push_back({which_, serial_, std::move(ranges), with_calls});
+  }
+
+  // Whether no answer is worth waiting for. What a rank left behind answers for it.
+  bool gathered(const context& at) {
+    bool all = true;
+    for (party& each : parties_) {
+      if (each.asked == 0) continue;
+      const seat& from = at.seats[each.rank];
+      if (from.attends() && !from.silent()) {
+        all = false;
+        continue;
+      }
+      each.asked = 0;
+      if (const auto tail = from.tails.find(which_); tail != from.tails.end()) {
+        each.samples = tail->second;
+      }
+    }
+    return all;
+  }
+
+  void begin_check(const context& at) {
+    stale_ = false;
+    checking_touch_ = std::exchange(touched_, false);
+    phase_ = phase::check;
+    leader_ = nullptr;
+    std::map<std::uint64_t, party*> levels;
+    for (party& each : parties_) {
+      each.checking = each.tip;
+      party& level = *levels.emplace(each.tip.position, &each).first->second;
+      if (level.tip.hash != each.tip.hash)
+        return begin_search(at, level, level.tip, each, each.tip);
+      if (leader_ == nullptr || fitness(at, each) > fitness(at, *leader_)) leader_ = &each;
+    }
+    std::vector<question::range> behind;
+    for (const auto& level : levels) {
+      const std::uint64_t position = level.first;
+      if (position > 0 && position < leader_->tip.position) behind.push_back({position, position});
+    }
+    if (!behind.empty()) ask(at, *leader_, std::move(behind), false);
+  }
+
+  static std::tuple<bool, std::uint64_t, bool> fitness(const context& at, const party& one) {
+    const seat& its = at.seats[one.rank];
+    return {its.state.left || !its.silent(), one.tip.position, its.attends() && !its.silent()};
+  }
+
+  void end_check(const context& at) {
+    const sample top = leader_->checking;
+    const seat& leading = at.seats[leader_->rank];
+    const bool unanswered = leading.silent() && !leading.state.left;
+    const sample* lowest = &top;
+    bool complete = true;
+    skipped_ = unanswered;
+    for (party& each : parties_) {
+      const sample& own = each.checking;
+      if (own.position < lowest->position) lowest = &own;
+      skipped_ = skipped_ || own.position > top.position;
+      if (own.position == 0 || own.position >= top.position) continue;
+      const sample* theirs = leader_->find(own.position);
+      if (theirs == nullptr) {
+        complete = false;  // Too far behind. It is compared once it is within the leader's ring.
+      } else if (theirs->hash != own.hash) {
+        return begin_search(at, *leader_, *theirs, each, own);
+      }
+    }
+    phase_ = phase::idle;
+    checking_touch_ = false;
+    retry_ = at.now + milliseconds{100};
+    if (!skipped_) {
+      for (party& each : parties_) each.cleared = each.checking.position;
+      if (complete) agreed_ = *lowest;
+    }
+    look_beyond_leavers(at);
+  }
+
+  void look_beyond_leavers(const context& at) {
+    std::uint64_t end = (std::numeric_limits<std::uint64_t>::max)();
+    std::uint64_t furthest = 0;
+    for (const party& each : parties_) {
+      if (has_closed(at.seats[each.rank])) end = (std::min)(end, each.tip.position);
+      furthest = (std::max)(furthest, each.checking.position);
+    }
+    if (furthest <= end) return;
+    for (party& each : parties_) each.vote.reset();
+    after_.reset();
+    vote_ends_ = at.now;
+    begin_vote(end + 1);
+  }
+
+  static bool has_closed(const seat& one) noexcept { return one.state.left && !one.state.hidden; }
+
+  // The two ranks differ at the position of the two samples.
+  void begin_search(const context& at, party& a, sample of_a, party& b, sample of_b) {
+    if (phase_ != phase::vote) vote_ends_ = at.now + grace;
+    phase_ = phase::search;
+    disputed_ = of_a.position;
+    for (party& each : parties_) {
+      each.vote.reset();
+      each.asked = 0;
+    }
+    a.vote = std::move(of_a);
+    b.vote = std::move(of_b);
+    rivals_[0] = &a;
+    rivals_[1] = &b;
+    for (party* each : rivals_) ask(at, *each, {{agreed_.position + 1, disputed_}}, false);
+  }
+
+  void end_search() {
+    sample same = agreed_;
+    for (const sample& ours : rivals_[0]->samples) {
+      const sample* theirs = rivals_[1]->find(ours.position);
+      if (theirs == nullptr || ours.position <= same.position) continue;
+      if (ours.position >= disputed_) break;
+      if (theirs->hash == ours.hash) {
+        same = ours;
+      } else {
+        disputed_ = ours.position;
+        rivals_[0]->vote = ours;
+        rivals_[1]->vote = *theirs;
+      }
+    }
+    after_ = same.position + 1 < disputed_ ? std::optional{same} : std::nullopt;
+    begin_vote(disputed_);
+  }
+
+  void begin_vote(std::uint64_t position) {
+    phase_ = phase::vote;
+    disputed_ = position;
+    for (party& each : parties_) {
+      each.polled = false;
+      each.samples.clear();
+    }
+  }
+
+  void continue_vote(const context& at) {
+    bool awaited = false;
+    for (party& each : parties_) {
+      if (each.tip.position < disputed_) {
+        awaited = awaited || (at.seats[each.rank].takes_part() && !at.seats[each.rank].silent());
+      } else if (!std::exchange(each.polled, true)) {
+        ask(at, each, {{disputed_ - 1, disputed_}}, true);
+      }
+    }
+    if (!gathered(at)) return;
+    // A third rank may have gone its own way earlier still.
+    party* first = nullptr;
+    for (party& each : parties_) {
+      const sample* before = after_ ? nullptr : each.find(disputed_ - 1);
+      if (before == nullptr) continue;
+      if (first == nullptr) first = &each;
+      const sample& other = *first->find(disputed_ - 1);
+      if (other.hash != before->hash) return begin_search(at, *first, other, each, *before);
+    }
+    if (!awaited || at.hurry || at.now >= vote_ends_) end_vote(at.seats);
+  }
+
+  void end_vote(const seating& seats) {
+    finding result{which_};
+    result.after = after_;
+    std::map<std::uint32_t, std::size_t> side_of;
+    for (party& each : parties_) {
+      if (const sample* said = each.find(disputed_)) each.vote = *said;
+      if (!each.vote && each.tip.position == disputed_) each.vote = each.tip;
+      if (each.vote) {
+        const auto [slot, is_new] = side_of.emplace(each.vote->hash, result.sides.size());
+        if (is_new) result.sides.emplace_back();
+        finding::side& side = result.sides[slot->second];
+        side.ranks.push_back(each.rank);
+        if (!side.at.call) side.at = *each.vote;
+      } else if (each.tip.position < disputed_ && has_closed(seats[each.rank])) {
+        result.closed.push_back(each.rank);
+      }
+    }
+    if (result.sides.empty()) {  // Nobody remembers the call that a leaver did not make.
+      result.sides.push_back({{}, {disputed_}});
+      for (const party& each : parties_) {
+        if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
+      }
+    }
+    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
+      phase_ = phase::idle;
+      checking_touch_ = false;
+      return;
+    }
+    std::stable_sort(result.sides.begin(), result.sides.end(),
+                     [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
+    found_ = std::move(result);
+    phase_ = phase::found;
+  }
+
+  lane which_;
+  std::vector<party> parties_;
+  phase phase_ = phase::idle;
+  bool stale_ = false;
+  bool touched_ = false;
+  bool checking_touch_ = false;
+  bool skipped_ = false;
+  clock::time_point retry_;
+  std::uint32_t serial_ = 0;
+  sample agreed_;
+  party* leader_ = nullptr;
+  party* rivals_[2] = {};
+  std::uint64_t disputed_ = 0;
+  std::optional<sample> after_;
+  clock::time_point vote_ends_;
+  std::optional<finding> found_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/wording.hpp ----
+
+/// \file
+/// The words of a verdict. Each is one line, of a length that does not grow with the job.
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How many ranks a report describes one by one.
+inline constexpr std::size_t ranks_described = 4;
+
+/// At most `limit` bytes of `raw`, with nothing that a terminal or a log would act on.
+inline std::string printable(std::string_view raw, std::size_t limit) {
+  std::string out{raw.substr(0, limit)};
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(out[i]);
+    const auto next = static_cast<unsigned char>(out[i + 1]);
+    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
+    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1 controls
+  }
+  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
+  return out;
+}
+
+inline std::string capitalized(std::string words) {
+  if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
+  return words;
+}
+
+/// `words`, ending in one full stop.
+inline std::string as_sentence(std::string_view words) {
+  words = trimmed(words);
+  return text(words, words.empty() || words.back() == '.' ? "" : ".");
+}
+
+/// "rank 2", "ranks 0-3, 7", from an ascending list.
+inline std::string ranks_in_words(const std::vector<int>& ranks) {
+  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, runs = 0; first < ranks.size(); ++runs) {
+    if (runs == 8) return text(out, " and ", ranks.size() - first, " more");
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    out += text(runs == 0 ? "" : ", ", ranks[first]);
+    if (last > first) out += text('-', ranks[last]);
+    first = last + 1;
+  }
+  return out;
+}
+
+/// "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)"
+inline std::string introduce(const seating& seats, int rank) {
+  const whereabouts* const who = seats[rank].who;
+  return who == nullptr ? text("rank ", rank) : text("rank ", rank, " (", who->label, ")");
+}
+
+/// Introduces the first few ranks, and lists the rest.
+inline std::string introduce(const seating& seats, const std::vector<int>& ranks) {
+  const std::size_t named = (std::min)(ranks.size(), ranks_described);
+  std::string out;
+  for (std::size_t i = 0; i < named; ++i) {
+    out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", introduce(seats, ranks[i]));
+  }
+  if (named == ranks.size()) return out;
+  return text(out, " and ", ranks_in_words({ranks.begin() + ranks_described, ranks.end()}));
+}
+
+inline fault verdict_on(fault_kind kind, std::string message, std::vector<int> suspects) {
+  std::sort(suspects.begin(), suspects.end());
+  return {kind, std::move(message), {}, std::move(suspects)};
+}
+
+/// `ranks` have died without leaving.
+inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) {
+  const bool one = ranks.size() == 1;
+  std::string out = text(capitalized(introduce(seats, ranks)), one ? " is" : " are",
+                         " gone: ", one ? "its process" : "their processes",
+                         " crashed, got killed or exited without closing the communicator.");
+  if (const auto& last = seats[ranks.front()].doing.last) {
+    out += text(" The last call that rank ", ranks.front(), " reported was ", last->text, ".");
+  }
+  const std::vector<int> waiting =
+      seats.where([](const seat& s) { return s.takes_part() && s.doing.waiting; });
+  if (!waiting.empty()) {
+    out += text(" Rank ", waiting.front(), " was in ", seats[waiting.front()].doing.waiting->text,
+                ".");
+  }
+  return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
+}
+
+/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
+/// that is gone may yet turn out to have left in good order.
+inline fault failure_verdict(const seating& seats, int rank, bool settling) {
+  const fault& cause = *seats[rank].state.failure;
+  const std::string who = capitalized(introduce(seats, rank));
+  const std::string why = as_sentence(printable(cause.message, 2048));
+  if (cause.kind == fault_kind::peer_lost) {
+    const std::vector<int> lost = seats.where(&seat::lost);
+    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
+    return verdict_on(fault_kind::peer_lost,
+                      text(who, " failed along with another communicator: ", why), {});
+  }
+  std::string out = text(who, " failed: ", why);
+  if (const auto& last = seats[rank].doing.last)
+    out += text(" Its last call was ", last->text, ".");
+  return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
+}
+
+/// NCCL reported an error on `rank`. A process that is dying answers nobody, and its connections
+/// can close well before its last descriptor does, so `unanswered` ranks count as lost.
+inline fault transport_verdict(const seating& seats, int rank, const fault& seen,
+                               const std::vector<int>& unanswered, const fault* difference) {
+  const std::string report = text("NCCL failed on ", introduce(seats, rank), ": ",
+                                  as_sentence(printable(seen.message, 2048)));
+  if (!unanswered.empty()) {
+    return verdict_on(
+        fault_kind::peer_lost,
+        text(capitalized(introduce(seats, unanswered)), unanswered.size() == 1 ? " is" : " are",
+             " unresponsive: dying, frozen or cut off. ", report),
+        unanswered);
+  }
+  const std::string reason =
+      difference != nullptr ? text(" This may be why: ", difference->message)
+                            : " Every rank is alive, so suspect the transport or the hardware.";
+  return {fault_kind::transport, report + reason, {}, {}, seen.code, seen.detail};
+}
+
+/// "collective #12", "transfer 3 from rank 0 to rank 1"
+inline std::string place_in_words(lane which, const sample& at) {
+  if (which.is_pair()) {
+    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
+  }
+  return text("collective #", at.number != 0 ? at.number : at.position);
+}
+
+/// "the count and type of "
+inline std::string difference_in_words(const finding& found) {
+  const auto& a = found.sides[0].at.call;
+  const auto& b = found.sides[1].at.call;
+  if (!a || !b) return {};
+  const bool pair = found.which.is_pair();
+  if (!pair && a->kind != b->kind) return "the operation, or the order of calls, at ";
+  std::string out;
+  const auto add = [&](bool differs, const char* what) {
+    if (differs) out += text(out.empty() ? "the " : " and ", what);
+  };
+  add(a->count != b->count && !is_uneven(a->kind), "count");
+  add(a->type != b->type, "type");
+  add(!pair && a->reduction != b->reduction, "reduction");
+  add(!pair && a->peer != b->peer, "root");
+  return out.empty() ? out : out + " of ";
+}
+
+/// The ranks made different calls. The suspects are all but the largest side, or in a tie all.
+inline fault mismatch_verdict(const seating& seats, const finding& found) {
+  const std::vector<finding::side>& sides = found.sides;
+  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
+  std::string out = "Ranks disagree on ";
+  if (!found.after) {
+    out += text(difference_in_words(found), place_in_words(found.which, sides[0].at), ".");
+  } else if (found.which.is_pair()) {
+    out += text("one of transfers ", found.after->position + 1, " to ", sides[0].at.position,
+                " from rank ", found.which.from, " to rank ", found.which.to, ".");
+  } else {
+    out += text("one of collectives #", (std::min)(found.after->number + 1, sides[0].at.number),
+                " to #", sides[0].at.number, ".");
+  }
+
+  const auto describe = [&](const finding::side& side, const std::string& who) {
+    out += text(" ", capitalized(who));
+    if (found.after) {
+      out += &side == &sides[0] ? " made other calls." : " went one way.";
+    } else if (side.at.call) {
+      out += text(" called ", side.at.call->text, ".");
+    } else {
+      out += " made a call that is no longer on record.";
+    }
+  };
+  std::vector<int> suspects = tie ? sides[0].ranks : std::vector<int>{};
+  for (std::size_t i = 1; i < sides.size(); ++i) {
+    suspects.insert(suspects.end(), sides[i].ranks.begin(), sides[i].ranks.end());
+    if (i <= ranks_described) describe(sides[i], introduce(seats, sides[i].ranks));
+  }
+  describe(sides[0], tie ? introduce(seats, sides[0].ranks) : ranks_in_words(sides[0].ranks));
+  if (sides.size() > ranks_described + 1) out += text(" There are ", sides.size(), " versions.");
+  if (found.after) out += " The calls themselves are no longer on record.";
+  return verdict_on(fault_kind::mismatch, std::move(out), std::move(suspects));
+}
+
+/// Some ranks left without making a call that others made. That is a loss if one of those still
+/// runs, and a mismatch if they all got by without it.
+inline fault departure_verdict(const seating& seats, const finding& found) {
+  const finding::side& callers = found.sides.front();
+  const bool needed = std::any_of(callers.ranks.begin(), callers.ranks.end(),
+                                  [&](int rank) { return !seats[rank].state.left; });
+  const int first = found.closed.front();
+  std::string out =
+      text(capitalized(introduce(seats, found.closed)), " left the communicator without ",
+           found.which.is_pair() ? "matching " : "calling ",
+           callers.at.call ? callers.at.call->text : place_in_words(found.which, callers.at),
+           ", which ", ranks_in_words(callers.ranks), " called.");
+  if (const auto& last = seats[first].doing.last) {
+    out += text(" The last call of rank ", first, " was ", last->text, ".");
+  }
+  return verdict_on(needed ? fault_kind::peer_lost : fault_kind::mismatch, std::move(out),
+                    found.closed);
+}
+
+inline fault verdict_on(const seating& seats, const finding& found) {
+  return found.sides.size() > 1 ? mismatch_verdict(seats, found) : departure_verdict(seats, found);
+}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -16791,6 +15132,1605 @@ inline std::optional<seat_record> decode_record(std::string_view payload, int no
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/watch/verdict/docket.hpp ----
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <set>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The comparisons of all the lanes of a communicator. A step costs only for those with news.
+class docket {
+ public:
+  explicit docket(int size) : size_{size} { lanes_.try_emplace(lane{}, lane{}, size); }
+
+  [[nodiscard]] const comparison& collectives() const { return lanes_.at({}); }
+
+  /// Null if no rank has used the lane.
+  [[nodiscard]] const comparison* find(lane which) const {
+    const auto found = lanes_.find(which);
+    return found != lanes_.end() ? &found->second : nullptr;
+  }
+
+  /// A lane that is about to get news.
+  comparison& open(lane which) {
+    active_.insert(which);
+    const auto [found, is_new] = lanes_.try_emplace(which, which, size_);
+    if (is_new) {
+      pairs_of_[which.from].push_back(which);
+      pairs_of_[which.to].push_back(which);
+    }
+    return found->second;
+  }
+
+  /// Calls `action(comparison&)` for each lane that `rank` is a party to.
+  template <class Action>
+  void open_all_of(int rank, Action action) {
+    action(open({}));
+    for (const lane which : pairs_of_[rank]) action(open(which));
+  }
+
+  /// Advances every comparison that has work to do, and returns what they found.
+  std::vector<finding> step(const comparison::context& at) {
+    return advance([&](comparison& each) { each.step(at); });
+  }
+
+  /// The same, without waiting for any more answers.
+  std::vector<finding> conclude(const seating& seats) {
+    return advance([&](comparison& each) { each.conclude(seats); });
+  }
+
+  [[nodiscard]] bool working() const {
+    return std::any_of(active_.begin(), active_.end(),
+                       [&](lane which) { return lanes_.at(which).working(); });
+  }
+
+  /// Whether a rank's calls have all been compared. One that has `left` also waits for what its
+  /// leaving shows.
+  [[nodiscard]] bool cleared(int rank, bool left) const {
+    const auto clear = [&](lane which) {
+      const comparison& each = lanes_.at(which);
+      return each.cleared(rank) && (!left || each.looked_since_touch());
+    };
+    const auto pairs = pairs_of_.find(rank);
+    return clear({}) && (pairs == pairs_of_.end() ||
+                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
+  }
+
+  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
+  /// is waiting for.
+  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
+    std::map<int, std::vector<int>> peers;
+    for (const auto& [which, each] : lanes_) {
+      if (!which.is_pair()) continue;
+      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
+      const int ahead = sender_leads ? which.from : which.to;
+      const int behind = sender_leads ? which.to : which.from;
+      const sample* const end = seats[ahead].group_end(which);
+      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
+      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
+    }
+    return peers;
+  }
+
+  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
+  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
+    std::map<int, std::vector<int>> peers;
+    for (const auto& [which, each] : lanes_) {
+      if (!which.is_pair()) continue;
+      for (const int rank : {which.from, which.to}) {
+        const int peer = rank == which.from ? which.to : which.from;
+        const sample* const own = seats[rank].group_end(which);
+        const sample* const theirs = seats[peer].group_end(which);
+        const sample& due = own != nullptr ? *own : each.tip_of(rank);
+        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
+      }
+    }
+    return peers;
+  }
+
+ private:
+  template <class Action>
+  std::vector<finding> advance(Action action) {
+    std::vector<finding> findings;
+    for (auto next = active_.begin(); next != active_.end();) {
+      comparison& each = lanes_.at(*next);
+      action(each);
+      if (each.found()) findings.push_back(*each.found());
+      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
+    }
+    return findings;
+  }
+
+  int size_;
+  std::map<lane, comparison> lanes_;
+  std::map<int, std::vector<lane>> pairs_of_;
+  std::set<lane> active_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/holdup.hpp ----
+
+/// \file
+/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The analysis of one stuck call. Views its arguments.
+class holdup {
+ public:
+  struct evidence {
+    const seating& seats;
+    /// For each rank, the peers that have not matched the sends and receives that it waits for.
+    std::map<int, std::vector<int>> unmatched;
+    std::set<int> unanswered;  ///< Ranks that missed the roll call.
+    clock::time_point now;
+    /// For each rank, the peers that have matched them behind a call that has not finished.
+    std::map<int, std::vector<int>> queued = {};
+  };
+
+  holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      fewest_ = (std::min)(fewest_, seats_[rank].collectives);
+    }
+    trace();
+  }
+
+  /// The ranks at fault, ascending. Empty if every rank has done its part.
+  [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
+
+  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
+  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
+    return deadlock_ && culprits_.empty() ? links_ : culprits_;
+  }
+
+  /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
+  [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
+    const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
+    std::string out = headline(seen);
+    if (deadlock_) {
+      out += text(" The ranks are waiting for each other",
+                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
+    }
+    std::vector<int> named = links_;
+    named.resize((std::min)(named.size(), ranks_described));
+    for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
+      out += text(" ", account_of(culprits_[i]));
+    }
+    if (culprits_.size() > ranks_described) {
+      out += text(" Also at fault: ",
+                  ranks_in_words({culprits_.begin() + ranks_described, culprits_.end()}), ".");
+    }
+    for (const int rank : named) out += text(" ", account_of(rank));
+
+    std::vector<int> suspects = culprits_;
+    if (difference != nullptr) {
+      out += text(" This may be why: ", difference->message);
+      if (suspects.empty() && !hidden) suspects = difference->suspects;
+    } else if (culprits_.empty() && links_.empty()) {
+      out += nobody_is_missing();
+    }
+    if (hidden) {
+      out += text(" Calls made through the native handle, which ",
+                  ranks_in_words(seats_.where([](const seat& s) { return s.state.hidden; })),
+                  " took, are not on record.");
+    }
+    if (!seen.detail.empty()) out += text(" ", as_sentence(printable(seen.detail, 1024)));
+    return verdict_on(fault_kind::timeout, std::move(out), std::move(suspects));
+  }
+
+ private:
+  // Why one rank waits for another.
+  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
+  struct claim {
+    int creditor;
+    debt what;
+  };
+
+  bool unresponsive(int rank) const { return known_.unanswered.count(rank) != 0; }
+
+  const call_note* waiting(int rank) const {
+    const seat& its = seats_[rank];
+    return its.doing.waiting && its.takes_part() ? &*its.doing.waiting : nullptr;
+  }
+
+  void trace() {
+    std::vector<int> queue{origin_};
+    std::vector<int> roots;
+    bool dead_end = false;  // A rank that has done its part, and waits for no other.
+    for (std::size_t i = 0; i < queue.size(); ++i) {
+      const int rank = queue[i];
+      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
+      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
+        if (rank != origin_) links_.push_back(rank);
+      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
+        dead_end = true;
+      } else if (rank != origin_) {
+        roots.push_back(rank);
+      }
+    }
+    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
+    // the wait is merely slow to answer.
+    for (const int rank : known_.unanswered) {
+      const bool involved = needs_all_ || waiting(origin_)->peer == rank;
+      const bool explains_it = seats_[rank].silent() ||
+                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
+      if (involved && explains_it && claims_.count(rank) == 0) {
+        claims_.emplace(rank, claim{origin_, debt::presence});
+        roots.push_back(rank);
+      }
+    }
+    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
+    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
+    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
+  }
+
+  // Whether `rank` waits for another, each of which joins the queue once.
+  bool blocked(int rank, std::vector<int>& queue) {
+    const auto owes = [&](int debtor, debt what) {
+      if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
+        queue.push_back(debtor);
+      }
+    };
+    const auto behind_on = [&](std::uint64_t number) {
+      for (int other = 0; number > traced_ && other < seats_.size(); ++other) {
+        if (seats_[other].collectives < number) owes(other, debt::collective);
+      }
+      traced_ = (std::max)(traced_, number);
+      return fewest_ < number;
+    };
+
+    const call_note* const call = waiting(rank);
+    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
+    needs_all_ = needs_all_ || !is_transfer(kind);
+    if (is_collective(kind) && behind_on(call->number)) return true;
+    if (const auto peers = known_.unmatched.find(rank); peers != known_.unmatched.end()) {
+      const std::vector<int>& list = peers->second;
+      if (is_transfer(kind) && std::count(list.begin(), list.end(), call->peer) != 0) {
+        owes(call->peer, debt::transfer);
+        return true;
+      }
+      // A group finishes as a whole, so a later call can hold up the oldest.
+      if (!is_collective(kind) || is_uneven(kind) ||
+          call->number == seats_[rank].collectives_due()) {
+        for (const int peer : list) owes(peer, debt::transfer);
+        return true;
+      }
+    }
+    if (rank != origin_) return false;
+    if (behind_on(seats_[rank].collectives_due())) return true;
+    for (int other = 0; other < seats_.size(); ++other) {
+      const seat& its = seats_[other];
+      if (!its.spoke && !its.state.left) {
+        owes(other, debt::presence);
+      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
+                 its.doing.launches < seats_[rank].doing.launches) {
+        owes(other, debt::launch);
+      }
+    }
+    return queue.size() > 1;
+  }
+
+  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
+  bool queued_up(int rank, std::vector<int>& queue) {
+    const call_note* const call = waiting(rank);
+    if (call == nullptr) return false;
+    bool found = false;
+    const auto follow = [&](int other) {
+      if (unresponsive(other) || waiting(other) == nullptr) return;
+      found = queued_ = true;
+      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
+        queue.push_back(other);
+      }
+    };
+    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
+      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
+    }
+    const auto peers = known_.queued.find(rank);
+    if (is_transfer(call->kind) && peers != known_.queued.end() &&
+        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
+      follow(call->peer);
+    }
+    return found;
+  }
+
+  // In a deadlock: those that are not in the collective that most are in. All, if there is none.
+  std::vector<int> odd_ones_out(const std::vector<int>& ranks) const {
+    std::map<std::uint64_t, std::size_t> crowds;
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      const call_note* const call = waiting(rank);
+      if (call != nullptr && is_collective(call->kind)) ++crowds[call->number];
+    }
+    for (const auto& crowd : crowds) {
+      std::vector<int> others;
+      for (const int rank : ranks) {
+        const call_note* const call = waiting(rank);
+        if (call == nullptr || !is_collective(call->kind) || call->number != crowd.first) {
+          others.push_back(rank);
+        }
+      }
+      if (!others.empty() && others.size() < crowd.second) return others;
+    }
+    return ranks;
+  }
+
+  // A rank with the native handle may have made the call unseen. It is accused only if it shows
+  // no sign of waiting and there is nobody else.
+  void blame(const std::vector<int>& ranks) {
+    const auto doubtful = [&](int rank) {
+      return seats_[rank].state.hidden && !unresponsive(rank);
+    };
+    const bool all_doubtful = std::all_of(ranks.begin(), ranks.end(), doubtful);
+    std::set<int> mentioned{links_.begin(), links_.end()};
+    for (const int rank : ranks) {
+      if (doubtful(rank) && (!all_doubtful || waiting(rank) != nullptr)) {
+        mentioned.insert(rank);
+      } else {
+        culprits_.push_back(rank);
+        mentioned.erase(rank);
+      }
+    }
+    std::sort(culprits_.begin(), culprits_.end());
+    links_.assign(mentioned.begin(), mentioned.end());
+  }
+
+  std::string headline(const fault& seen) const {
+    const call_note* const call = waiting(origin_);
+    if (call == nullptr) return as_sentence(printable(seen.message, 1024));
+    std::vector<int> with;
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      const call_note* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
+      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
+                              theirs->kind == call->kind && theirs->number == call->number)) {
+        with.push_back(rank);
+      }
+    }
+    return text(call->text, " timed out after ", seats_[origin_].doing.limit, " on ",
+                ranks_in_words(with), ".");
+  }
+
+  milliseconds since(clock::time_point then) const {
+    return std::chrono::duration_cast<milliseconds>(known_.now - then);
+  }
+
+  std::string account_of(int rank) const {
+    const seat& its = seats_[rank];
+    std::string out = capitalized(introduce(seats_, rank));
+    if (unresponsive(rank)) {
+      out += text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
+                  since(its.who->heard), ".");
+      if (its.doing.last) out += text(" The last call it reported was ", its.doing.last->text, ".");
+      return out;
+    }
+    if (!its.spoke && !its.state.left) return out + " never joined the communicator.";
+    out += omission_of(rank);
+    out += its.state.left ? " It has left; " : " It is alive; ";
+    if (const call_note* const call = waiting(rank)) {
+      return text(out, "it has been waiting in ", call->text, " for ", its.doing.waited, ".");
+    }
+    if (its.doing.last) {
+      out += text("its last call was ", its.doing.last->text, ", ",
+                  its.doing.last_age + since(its.stated), " ago.");
+    } else {
+      out += "it has made no call.";
+    }
+    if (its.doing.elsewhere.empty()) return out;
+    return text(out, " On another communicator it is waiting in ", its.doing.elsewhere, ".");
+  }
+
+  std::string omission_of(int rank) const {
+    const auto found = claims_.find(rank);
+    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
+    const auto [creditor, what] = found->second;
+    const call_note* const call = waiting(creditor);
+    if (what == debt::launch) return " never launched it.";
+    if (what == debt::transfer) {
+      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
+        return text(" never matched a send or recv of rank ", creditor, ".");
+      }
+      return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
+                  creditor == origin_ ? "" : text(" for rank ", creditor), ".");
+    }
+    const call_note* const stuck = waiting(origin_);
+    const std::uint64_t made = seats_[rank].collectives;
+    if (stuck != nullptr && is_collective(stuck->kind) && made < stuck->number) {
+      return " never called it.";
+    }
+    return text(" never called collective #", made + 1, ".");
+  }
+
+  std::string nobody_is_missing() const {
+    const call_note* const call = waiting(origin_);
+    const bool pair = call != nullptr && is_transfer(call->kind);
+    std::string out =
+        pair ? text(" ", capitalized(introduce(seats_, call->peer)), " made the matching call")
+             : " Every rank made the call";
+    return text(out,
+                " and is alive, so suspect the transport or the hardware, or earlier work on "
+                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
+                introduce(seats_, origin_), ".");
+  }
+
+  const evidence& known_;
+  const seating& seats_;
+  int origin_;
+  std::uint64_t fewest_ = (std::numeric_limits<std::uint64_t>::max)();  // Collectives of any rank.
+  std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
+  bool needs_all_ = false;
+  bool deadlock_ = false;
+  bool queued_ = false;          // Some rank waits only for a call that looks queued.
+  std::map<int, claim> claims_;  // By debtor.
+  std::vector<int> culprits_;
+  std::vector<int> links_;  // Ranks that hold others up because they are held up.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/quorum.hpp ----
+
+/// \file
+/// Decides which ranks go on after a failure.
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How long a rank must have been silent before the others go on without it.
+inline constexpr milliseconds silence_before_exclusion{1500};
+/// How long a suspect that is alive has to join a recovery that could do without it.
+inline constexpr milliseconds suspect_grace{5000};
+
+/// Neither member is set while there is a reason to wait.
+struct recovery_decision {
+  std::optional<recovery_plan> plan = {};
+  std::optional<fault> refusal = {};
+};
+
+/// Some rank has been bidding since `began`. `suspects` are those of the verdict.
+inline recovery_decision decide_recovery(const seating& seats, const std::vector<int>& suspects,
+                                         clock::time_point began, clock::time_point now) {
+  std::vector<int> present;
+  std::vector<int> absent;  // Not known to have exited.
+  milliseconds patience = no_timeout;
+  // One rank that saw this communicator work is proof that no earlier recovery is unfinished.
+  int outsiders = (std::numeric_limits<int>::max)();
+  for (int rank = 0; rank < seats.size(); ++rank) {
+    const seat& its = seats[rank];
+    if (its.state.bid) {
+      patience = (std::min)(patience, its.state.bid->patience);
+      outsiders = (std::min)(outsiders, its.state.bid->outsiders);
+    }
+    if (its.gone() || (its.state.left && !its.state.bid)) continue;
+    (its.state.bid && its.spoke && !its.silent() ? present : absent).push_back(rank);
+  }
+  if (present.empty()) return {};
+
+  const std::size_t others = absent.size() + static_cast<std::size_t>(outsiders);
+  const bool has_quorum = present.size() > others || (present.size() == others && outsiders == 0 &&
+                                                      present.front() < absent.front());
+  const auto worth_waiting_for = [&](int rank) {
+    if (seats[rank].silent()) return now - seats[rank].who->heard < silence_before_exclusion;
+    const bool suspect = std::binary_search(suspects.begin(), suspects.end(), rank);
+    return !suspect || !has_quorum || now - began < suspect_grace;
+  };
+  if (now < after(began, patience) &&
+      std::any_of(absent.begin(), absent.end(), worth_waiting_for)) {
+    return {};
+  }
+  if (has_quorum) return {recovery_plan{present, static_cast<int>(others)}};
+
+  std::string out = text("only ", ranks_in_words(present), " of the ", present.size() + others,
+                         " ranks that may be alive asked to recover. That is no majority, and the "
+                         "others may be going on as the job");
+  if (!absent.empty()) out += text(". Missing: ", introduce(seats, absent));
+  return {std::nullopt, verdict_on(fault_kind::peer_lost, std::move(out), absent)};
+}
+
+/// Names the communicator that `plan` makes among the children of the failed one.
+inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
+  std::uint64_t tag = 0x7265636f76657279;
+  for (const int rank : plan.survivors) {
+    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
+  }
+  return tag;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/referee.hpp ----
+
+/// \file
+/// Turns the statements of a communicator's ranks into one verdict for all of them.
+
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The referee of one communicator. Pure logic: it has no thread, socket or clock. Its owner feeds
+/// it statements, keeps the `whereabouts` current, and calls `step` after each batch of news and at
+/// least every 100 ms, or every few while it is `busy`.
+class referee {
+ public:
+  /// How long a roll call waits for all answers, and for one more while they still come in.
+  static constexpr milliseconds roll_patience{150};
+  static constexpr milliseconds roll_extension{60};
+
+  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
+
+  [[nodiscard]] const seating& seats() const noexcept { return seats_; }
+  [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
+  [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
+  [[nodiscard]] bool busy() const noexcept { return busy_; }
+
+  /// `who` must outlive the referee.
+  void place(int rank, const whereabouts& who) noexcept { seats_[rank].who = &who; }
+
+  /// Takes a statement from a rank that has been placed.
+  void hear(int rank, statement said, clock::time_point now) {
+    seat& from = seats_[rank];
+    if (said.first) {
+      told_[static_cast<std::size_t>(rank)] = {};
+      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
+    }
+    if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
+      hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
+    }
+    from.spoke = true;
+    from.roll = said.roll;
+    for (excerpt& answer : said.answers) {
+      comparison& asker = lanes_.open(answer.which);
+      asker.hear(rank, std::move(answer));
+    }
+    record(rank, std::move(said), now);
+  }
+
+  /// Takes the last statement of a rank that left under another referee, unless it can still speak
+  /// for itself.
+  void inherit(int rank, statement will, clock::time_point now) {
+    const seat& its = seats_[rank];
+    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
+  }
+
+  /// What a later referee must know of a rank that has left.
+  [[nodiscard]] statement will_of(int rank) const {
+    const seat& its = seats_[rank];
+    statement will;
+    will.state.left = true;
+    will.state.checks = its.state.checks;
+    will.state.hidden = its.state.hidden;
+    will.state.bid = its.state.bid;
+    will.doing.last = its.doing.last;
+    will.doing.last_age = its.doing.last_age;
+    will.verdict = verdict_;
+    for (const auto& [which, tail] : its.tails) {
+      const comparison* const used = lanes_.find(which);
+      if (used == nullptr) continue;
+      will.tips.push_back({which, used->tip_of(rank)});
+      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
+    }
+    return will;
+  }
+
+  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
+  /// for that: there may be another referee, or news on its way of a rank that left under one.
+  directives step(clock::time_point now, bool settling = false) {
+    directives out;
+    busy_ = false;
+    now_ = now;
+    if (!verdict_ && (!settling || hearing_)) compare(out, now);
+    if (!verdict_) judge(out, now, settling);
+    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
+    if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
+    inform(out, settling);
+    return out;
+  }
+
+ private:
+  // What a rank has been told.
+  struct told {
+    bool verdict = false;
+    bool release = false;
+    bool farewell = false;
+    bool plan = false;
+    bool refusal = false;
+    bool offer = false;
+    bool unexplained = false;
+    std::uint32_t roll = 0;
+    std::uint64_t confirmed = 0;
+    std::uint64_t query = 0;
+  };
+
+  // A roll call, on behalf of a complaint, a loss or queries.
+  struct hearing {
+    std::uint32_t roll;
+    clock::time_point ends;
+    int plaintiff = -1;
+  };
+
+  told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
+
+  void record(int rank, statement said, clock::time_point now) {
+    seat& from = seats_[rank];
+    if (!verdict_) verdict_ = std::move(said.verdict);
+    if (!plan_) plan_ = std::move(said.plan);
+    // A rank that has given up no longer says what it was waiting for.
+    if (!from.state.complaint || said.doing.waiting) {
+      from.doing = std::move(said.doing);
+      from.stated = now;
+    }
+    for (const lane_tip& tip : said.tips) {
+      lanes_.open(tip.which).move(rank, tip.at);
+      if (!tip.which.is_pair()) from.collectives = tip.at.number;
+    }
+    for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
+    if (said.state.left && !from.state.left) {
+      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
+    }
+    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
+    said.state.left = said.state.left || from.state.left;
+    if (!said.state.failure) said.state.failure = from.state.failure;
+    from.state = std::move(said.state);
+    if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
+  }
+
+  void compare(directives& out, clock::time_point now) {
+    const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
+                                               now + roll_extension >= hearing_->ends);
+    weigh(lanes_.step({seats_, out, now, hurry}));
+  }
+
+  void weigh(const std::vector<finding>& findings) {
+    if (findings.empty()) return;
+    const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
+    for (const finding& each : findings) {
+      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
+      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
+      if (enforced || found->kind == fault_kind::peer_lost) {
+        verdict_ = std::move(found);
+      } else if (!difference_) {
+        difference_ = std::move(found);
+      }
+    }
+  }
+
+  bool any_hidden() const {
+    return seats_.any([](const seat& s) { return s.state.hidden; });
+  }
+
+  void rule(fault made) { verdict_ = std::make_shared<const fault>(std::move(made)); }
+
+  void judge(directives& out, clock::time_point now, bool settling) {
+    if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
+      return rule(failure_verdict(seats_, first_failure_, settling));
+    }
+    if (!hearing_ || hearing_->plaintiff < 0) {
+      for (int rank = 0; rank < seats_.size(); ++rank) {
+        if (grievance_of(rank) == nullptr) continue;
+        hearing_ = hearing{++rolls_, now + roll_patience, rank};
+        break;
+      }
+    }
+    // A loss gets a roll call too: it shows where the others stand, and who else has died.
+    const auto lost = seats_.where(&seat::lost);
+    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
+    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
+    call_roll(out);
+    const bool over = now >= hearing_->ends;
+    if (!over && !unanswered().empty()) return;
+    if (!lost.empty()) {
+      if (over || !settling) rule(crash_verdict(seats_, lost));
+      return;
+    }
+    if (over || !lanes_.working()) close_hearing(out, now);
+  }
+
+  // Whether another rank may be the cause.
+  static bool is_complaint(const fault& cause) noexcept {
+    return cause.kind == fault_kind::timeout || cause.kind == fault_kind::transport;
+  }
+
+  const fault* grievance_of(int rank) {
+    const stance& its = seats_[rank].state;
+    if (its.complaint && !told_to(rank).unexplained) return its.complaint.get();
+    return its.failure.get();
+  }
+
+  void call_roll(directives& out) {
+    busy_ = true;
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      if (!seats_[rank].attends() || told_to(rank).roll >= hearing_->roll) continue;
+      out[rank].roll = told_to(rank).roll = hearing_->roll;
+    }
+  }
+
+  std::set<int> unanswered() const {
+    const auto ranks = seats_.where([&](const seat& s) {
+      return s.who != nullptr && s.takes_part() && s.roll < hearing_->roll;
+    });
+    return {ranks.begin(), ranks.end()};
+  }
+
+  holdup::evidence evidence(clock::time_point now) const {
+    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
+  }
+
+  void close_hearing(directives& out, clock::time_point now) {
+    weigh(lanes_.conclude(seats_));
+    const int plaintiff = hearing_->plaintiff;
+    const fault* const seen = grievance_of(plaintiff);
+    const holdup::evidence known = evidence(now);
+    hearing_.reset();
+    if (verdict_ || seen == nullptr) return;
+    if (seen->kind == fault_kind::timeout) {
+      rule(holdup{known, plaintiff}.verdict(*seen, difference_.get()));
+    } else if (seen->kind == fault_kind::transport || !known.unanswered.empty()) {
+      rule(transport_verdict(seats_, plaintiff, *seen,
+                             {known.unanswered.begin(), known.unanswered.end()},
+                             difference_.get()));
+    } else {
+      out[plaintiff].unexplained = told_to(plaintiff).unexplained = true;
+    }
+  }
+
+  void answer_queries(directives& out, clock::time_point now) {
+    if (hearing_ && hearing_->plaintiff >= 0) return;
+    std::vector<int> asking;
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      const seat& its = seats_[rank];
+      if (its.attends() && !its.state.left && its.state.query > told_to(rank).query)
+        asking.push_back(rank);
+    }
+    if (asking.empty()) return hearing_.reset();
+    if (!hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
+    call_roll(out);
+    if (now < hearing_->ends && !unanswered().empty()) return;
+
+    const holdup::evidence known = evidence(now);
+    hearing_.reset();
+    for (const int rank : asking) {
+      told_to(rank).query = seats_[rank].state.query;
+      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
+    }
+  }
+
+  // Tells a rank that has left whether another on its host is still at work.
+  outlook company_of(int rank) {
+    const seat& own = seats_[rank];
+    told_to(rank).query = own.state.query;
+    return {own.state.query, "", !verdict_ && seats_.any([&](const seat& s) {
+              return s.attends() && s.takes_part() && !s.silent() && s.who->host == own.who->host;
+            })};
+  }
+
+  void consider_recovery(directives& out, clock::time_point now) {
+    std::vector<int> bidders =
+        seats_.where([](const seat& s) { return s.attends() && s.state.bid; });
+    if (bidders.empty()) return bidding_since_.reset();
+    if (!bidding_since_) bidding_since_ = now;
+    recovery_decision decision = decide_recovery(seats_, verdict_->suspects, *bidding_since_, now);
+    if (decision.plan) plan_ = std::make_shared<const recovery_plan>(std::move(*decision.plan));
+    if (!decision.refusal) return;
+    const auto refusal = std::make_shared<const fault>(std::move(*decision.refusal));
+    for (const int rank : bidders) {
+      if (!std::exchange(told_to(rank).refusal, true)) out[rank].refusal = refusal;
+    }
+  }
+
+  void inform(directives& out, bool settling) {
+    const bool release = verdict_ && !seats_.any([](const seat& s) {
+      return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
+    });
+    const comparison& collectives = lanes_.collectives();
+    const bool comparable = !any_hidden() && !collectives.found();
+    std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      const stance& its = seats_[rank].state;
+      if (!seats_[rank].attends()) continue;
+      told& knows = told_to(rank);
+      const auto news = [](bool is_so, bool& known) {
+        return is_so && !std::exchange(known, true);
+      };
+      if (news(verdict_ != nullptr, knows.verdict)) out[rank].verdict = verdict_;
+      if (news(release, knows.release)) out[rank].release = true;
+      if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
+      if (news(!seats_[0].state.offer.empty(), knows.offer))
+        out[rank].offer = seats_[0].state.offer;
+      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
+        out[rank].farewell = knows.farewell = true;
+      }
+      if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
+      if (verdict_ || its.confirm <= knows.confirmed) continue;
+      if (comparable && collectives.agreed() < its.confirm_up_to) {
+        wanted = (std::max)(wanted, its.confirm_up_to);
+      } else if (lanes_.cleared(rank, its.left)) {
+        out[rank].confirmed = knows.confirmed = its.confirm;
+      }
+    }
+    if (wanted != 0) prod(out, wanted);
+  }
+
+  // Ranks that are not strict report ten times a second, which is too seldom for one that is.
+  void prod(directives& out, std::uint64_t wanted) {
+    const bool due = now_ >= next_prod_;
+    for (int rank = 0; rank < seats_.size(); ++rank) {
+      const seat& its = seats_[rank];
+      if (its.state.strict || !its.attends() || its.silent()) continue;
+      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
+      busy_ = true;
+      if (due) out[rank].questions.emplace_back();
+    }
+    if (due) next_prod_ = now_ + milliseconds{2};
+  }
+
+  seating seats_;
+  std::vector<told> told_;
+  docket lanes_;
+  std::optional<hearing> hearing_;
+  std::uint32_t rolls_ = 0;
+  int first_failure_ = -1;
+  bool busy_ = false;
+  clock::time_point now_;
+  clock::time_point next_prod_;
+  std::optional<clock::time_point> bidding_since_;
+  std::shared_ptr<const fault> difference_;  // A mismatch that is only evidence.
+  std::shared_ptr<const fault> verdict_;
+  std::shared_ptr<const recovery_plan> plan_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/options.hpp ----
+
+// A path of release 0.1, kept so that its programs still compile.
+
+// ---- ncclpp/watch/peer_channel.hpp ----
+
+// ---- ncclpp/core/prefetch.hpp ----
+
+// ---- ncclpp/watch/spin_lock.hpp ----
+
+// ---- ncclpp/watch/verdict/ledger.hpp ----
+
+/// \file
+/// One rank's record of the calls on which it must agree with others.
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One rank's side of a lane: its newest calls in full, and every 64th hash of many more.
+class lane_history {
+ public:
+  static constexpr std::uint64_t mark_stride = 64;
+
+  /// `capacity` is a power of two. The memory stays untouched until the first call.
+  lane_history(lane which, std::size_t capacity)
+      : which_{which},
+        capacity_{capacity},
+        entries_{new entry[capacity]},
+        marks_{new mark[capacity / 2]} {}
+
+  /// `whole` is the collective that `call` is a part of, or else its own kind.
+  void add(const call_record& call, call_kind whole) noexcept {
+    if (length_ == 0) touch();
+    const bool has_count = call.kind < call_kind::barrier || is_transfer(call.kind);
+    hash_ = (hash_ ^ (has_count ? call.count : 0)) * 0x9e3779b97f4a7c15;
+    hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
+    hash_ ^= hash_ >> 32;
+    const auto hash = static_cast<std::uint32_t>(hash_);
+    entries_[++length_ & (capacity_ - 1)] = {call.number,
+                                             call.count,
+                                             call.time.time_since_epoch().count(),
+                                             call.where.file,
+                                             call.where.line,
+                                             call.peer,
+                                             hash,
+                                             call.kind,
+                                             whole,
+                                             call.type,
+                                             call.reduction};
+    if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
+    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
+  }
+
+  [[nodiscard]] lane which() const noexcept { return which_; }
+  [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
+  [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
+
+  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
+    return length_ > 0 && is_after(length_, time);
+  }
+
+  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
+  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
+    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
+    for (std::uint64_t high = length_; low < high;) {
+      const std::uint64_t middle = high - (high - low) / 2;
+      if (is_after(middle, time)) {
+        high = middle - 1;
+      } else {
+        low = middle;
+      }
+    }
+    return {which_, low == 0 ? sample{} : at(low)};
+  }
+
+  /// Appends what is remembered of the positions in `wanted`.
+  void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
+    if (wanted.first > length_) return;
+    const std::uint64_t last = (std::min)(wanted.last, length_);
+    std::uint64_t position = (std::max)(wanted.first, oldest(capacity_ / 2 * mark_stride));
+    while (position <= last) {
+      if (position >= oldest(capacity_)) {
+        out.push_back(at(position));
+        if (with_calls) out.back().call = call_at(position);
+      } else if (position % mark_stride == 0) {
+        const mark& kept = marks_[mark_slot(position)];
+        out.push_back({position, kept.number, kept.hash});
+      }
+      ++position;
+    }
+  }
+
+  /// The first of the newest `count` positions.
+  [[nodiscard]] std::uint64_t oldest(std::uint64_t count) const noexcept {
+    return length_ > count ? length_ - count + 1 : 1;
+  }
+
+  std::uint64_t stamp = 0;  ///< The ledger's, when this lane last grew.
+
+ private:
+  // No initialisers, so that allocating a ring does not touch it.
+  struct entry {
+    std::uint64_t number;
+    std::size_t count;
+    clock::rep time;  // equal for the calls of a group
+    const char* file;
+    int line;
+    int peer;
+    std::uint32_t hash;
+    call_kind kind;
+    call_kind whole;
+    datatype type;
+    reduction_kind reduction;
+  };
+  struct mark {
+    std::uint64_t number;
+    std::uint32_t hash;
+  };
+
+  // Or every hundredth call would take a page fault, which in a virtual machine outlasts the call.
+  NCCLPP_COLD void touch() noexcept {
+    std::fill_n(entries_.get(), capacity_, entry{});
+    std::fill_n(marks_.get(), capacity_ / 2, mark{});
+  }
+
+  // What must be equal on every side, the count apart.
+  static std::uint64_t shape_of(const call_record& call) noexcept {
+    const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
+    const auto type = static_cast<std::uint64_t>(call.type) + 1;
+    if (is_transfer(call.kind)) return type << 8;
+    if (call.kind >= call_kind::barrier && !is_uneven(call.kind)) return kind;
+    return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
+           static_cast<std::uint64_t>(call.peer) << 32;
+  }
+
+  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
+    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
+  }
+
+  std::size_t mark_slot(std::uint64_t position) const noexcept {
+    return position / mark_stride & (capacity_ / 2 - 1);
+  }
+
+  sample at(std::uint64_t position) const {
+    const entry& kept = entries_[position & (capacity_ - 1)];
+    return {position, kept.number, kept.hash};
+  }
+
+  call_note call_at(std::uint64_t position) const {
+    const entry& kept = entries_[position & (capacity_ - 1)];
+    call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
+                     kept.kind,   kept.type,  kept.reduction};
+    call_note note = call_note::of(call);
+    if (kept.whole != kept.kind) {
+      note.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
+      if (call.where.line != 0) note.text += text(" at ", call.where);
+    }
+    return note;
+  }
+
+  lane which_;
+  std::size_t capacity_;
+  std::unique_ptr<entry[]> entries_;
+  std::unique_ptr<mark[]> marks_;
+  std::uint64_t length_ = 0;
+  std::uint64_t hash_ = 0;
+};
+
+/// Every lane of one rank. Thread-safe.
+class ledger {
+ public:
+  /// How many collectives are remembered in full.
+  static constexpr std::size_t ring_size = 16384;
+
+  ledger(int rank, int size) : rank_{rank}, size_{size} {
+    // All pairs together get a few megabytes at most.
+    while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
+    lanes_.emplace_back(lane{}, ring_size);
+  }
+
+  /// See `peer_channel::note`. Allocates on the first transfer to or from each peer only.
+  void note(const noted_call* first, std::size_t count, std::size_t stride) {
+    const std::lock_guard lock{mutex_};
+    ++stamp_;
+    const auto* bytes = reinterpret_cast<const char*>(first);
+    for (std::size_t i = 0; i < count; ++i) {
+      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
+    }
+  }
+
+  /// The lanes that have grown since `stamp`, which starts at 0 and is brought up to date.
+  std::vector<lane_tip> tips_since(std::uint64_t& stamp) const {
+    std::vector<lane_tip> tips;
+    const std::lock_guard lock{mutex_};
+    for (const lane_history& each : lanes_) {
+      if (each.stamp > stamp) tips.push_back(each.tip());
+    }
+    stamp = stamp_;
+    return tips;
+  }
+
+  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
+  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
+    std::vector<lane_tip> tips;
+    std::unique_lock lock{mutex_};
+    for (const lane_history& each : lanes_) {
+      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
+    }
+    lock.unlock();
+    std::sort(tips.begin(), tips.end(),
+              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
+    return tips;
+  }
+
+  [[nodiscard]] bool changed_since(std::uint64_t stamp) const {
+    const std::lock_guard lock{mutex_};
+    return stamp_ != stamp;
+  }
+
+  [[nodiscard]] excerpt answer(const question& asked) const {
+    excerpt out{asked.which, asked.serial};
+    const std::lock_guard lock{mutex_};
+    const std::size_t index = asked.which.is_pair() ? index_of(asked.which) : 0;
+    if (asked.which.is_pair() && index == 0) return out;
+    for (const question::range wanted : asked.ranges) {
+      lanes_[index].read(wanted, asked.with_calls, out.samples);
+    }
+    return out;
+  }
+
+  /// The last calls of each lane, for questions that come after this rank has gone.
+  [[nodiscard]] std::vector<excerpt> tails() const {
+    std::vector<excerpt> out;
+    const std::lock_guard lock{mutex_};
+    for (const lane_history& each : lanes_) {
+      out.push_back({each.which()});
+      if (out.size() > 1024) continue;  // Keeps the message small.
+      each.read({each.oldest(each.which().is_pair() ? 8 : 64), each.length()}, true,
+                out.back().samples);
+    }
+    return out;
+  }
+
+  /// The position that all ranks must reach before a strict one goes on: the first collective of
+  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
+  /// while it waits for the first.
+  [[nodiscard]] std::uint64_t meeting_point() const {
+    const std::lock_guard lock{mutex_};
+    return meeting_point_;
+  }
+
+  [[nodiscard]] std::uint64_t launches() const {
+    const std::lock_guard lock{mutex_};
+    return launches_;
+  }
+
+ private:
+  void add(const noted_call& call) {
+    if (!call.part) {
+      whole_ = call.kind;
+    } else if (!is_uneven(whole_)) {
+      return;  // Its own record says all that there is to compare.
+    }
+    if (is_collective(call.kind)) {
+      lane_history& all = lanes_.front();
+      if (all.stamp != stamp_ && call.state != call_state::captured)
+        meeting_point_ = all.length() + 1;
+      extend(all, call);
+    } else if (is_transfer(call.kind) && call.peer != rank_) {
+      const bool sends = call.kind == call_kind::send;
+      extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
+    } else if (call.kind == call_kind::graph_launch) {
+      ++launches_;
+    }
+  }
+
+  void extend(lane_history& history, const noted_call& call) const noexcept {
+    history.add(call, whole_);
+    history.stamp = stamp_;
+  }
+
+  std::size_t slot_of(lane which) const noexcept {
+    return static_cast<std::size_t>(which.from == rank_ ? which.to : size_ + which.from);
+  }
+
+  std::size_t index_of(lane which) const noexcept {
+    return slot_of(which) < pairs_.size() ? pairs_[slot_of(which)] : 0;
+  }
+
+  lane_history& pair(lane which) {
+    if (index_of(which) == 0) {
+      pairs_.resize(2 * static_cast<std::size_t>(size_));
+      lanes_.emplace_back(which, pair_ring_);
+      pairs_[slot_of(which)] = static_cast<std::uint32_t>(lanes_.size() - 1);
+    }
+    return lanes_[index_of(which)];
+  }
+
+  int rank_;
+  int size_;
+  std::size_t pair_ring_ = ring_size;
+  mutable spin_lock mutex_;
+  std::vector<lane_history> lanes_;   // The collectives come first.
+  std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
+  std::uint64_t stamp_ = 0;
+  std::uint64_t meeting_point_ = 0;
+  std::uint64_t launches_ = 0;
+  call_kind whole_ = call_kind::init;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/witness.hpp ----
+
+/// \file
+/// A rank's side of the exchange with its referees.
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One rank of one communicator: what it has to say, and what it has been told. Thread-safe. It
+/// never calls its member while it holds a lock.
+class witness {
+ public:
+  /// What the referees have said so far.
+  struct rulings {
+    std::uint64_t confirmed = 0;
+    outlook view;
+    std::shared_ptr<const fault> verdict;
+    bool unexplained = false;
+    bool release = false;
+    bool farewell = false;
+    std::shared_ptr<const recovery_plan> plan;
+    std::shared_ptr<const fault> refusal;
+    std::string offer;
+  };
+
+  /// How far one referee has been kept informed. Belongs to whoever carries the messages.
+  struct cursor {
+    std::uint64_t version = 0;
+    std::uint64_t stamp = 0;
+    std::uint32_t roll = 0;
+    bool prompted = false;
+    bool has_tails = false;
+    bool has_verdict = false;
+    bool has_plan = false;
+    std::vector<question> questions;
+  };
+
+  witness(int rank, int size, std::optional<call_check> check)
+      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
+    state_.checks = check != call_check::off;
+    state_.strict = check == call_check::strict;
+  }
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
+  [[nodiscard]] ledger& calls() noexcept { return calls_; }
+
+  void attach(std::weak_ptr<channel_member> member) {
+    std::unique_lock lock{mutex_};
+    member_ = std::move(member);
+    const std::shared_ptr<const fault> verdict = sentence_;
+    lock.unlock();
+    if (verdict) fail_member(*verdict);
+  }
+
+  [[nodiscard]] std::shared_ptr<channel_member> member() const {
+    const std::lock_guard lock{mutex_};
+    return member_.lock();
+  }
+
+  /// Changes what this rank says: `change(stance&)`.
+  template <class Change>
+  void amend(Change change) {
+    const std::lock_guard lock{mutex_};
+    change(state_);
+    ++version_;
+    changed_.notify_all();
+  }
+
+  /// Waits until `test(const rulings&, const stance&)` holds, and returns whether it does.
+  template <class Test>
+  bool await(milliseconds limit, Test test) const {
+    std::unique_lock lock{mutex_};
+    return changed_.wait_until(lock, after(clock::now(), limit),
+                               [&] { return test(told_, state_); });
+  }
+
+  [[nodiscard]] rulings told() const {
+    const std::lock_guard lock{mutex_};
+    return told_;
+  }
+
+  [[nodiscard]] stance state() const {
+    const std::lock_guard lock{mutex_};
+    return state_;
+  }
+
+  /// Whether a thread is waiting for a referee, and cannot wait long.
+  [[nodiscard]] bool pressing() const {
+    const std::lock_guard lock{mutex_};
+    const bool aggrieved = state_.failure || (state_.complaint && !told_.unexplained);
+    return (aggrieved && !told_.verdict) || (state_.left && !told_.farewell) ||
+           state_.query > told_.view.query;
+  }
+
+  /// The call that this rank has been waiting for, if any.
+  [[nodiscard]] std::string waiting_in() const {
+    const std::shared_ptr<channel_member> own = member();
+    const std::optional<call_record> call = own ? own->status().waiting : std::nullopt;
+    return call && !own->failed() ? to_string(*call) : "";
+  }
+
+  /// What the referee of `at` has yet to hear. New calls alone are reported only if `routine`.
+  std::optional<statement> testify(cursor& at, bool routine) {
+    std::unique_lock lock{mutex_};
+    if (at.version == version_ && !at.prompted && !(routine && calls_.changed_since(at.stamp))) {
+      return std::nullopt;
+    }
+    statement said;
+    said.first = at.version == 0;
+    said.roll = at.roll;
+    said.state = state_;
+    if (told_.verdict && !std::exchange(at.has_verdict, true)) said.verdict = told_.verdict;
+    if (told_.plan && !std::exchange(at.has_plan, true)) said.plan = told_.plan;
+    at.version = version_;
+    at.prompted = false;
+    lock.unlock();
+
+    // In this order, no part of the statement is about calls that the later parts do not cover.
+    said.doing = doing();
+    for (const question& asked : std::exchange(at.questions, {})) {
+      said.answers.push_back(calls_.answer(asked));
+    }
+    said.tips = calls_.tips_since(at.stamp);
+    if (said.state.left && !std::exchange(at.has_tails, true)) said.tails = calls_.tails();
+    lock.lock();
+    said.state.hidden = state_.hidden;
+    return said;
+  }
+
+  void hear(directive order, cursor& at) {
+    at.prompted = at.prompted || order.roll != 0 || !order.questions.empty();
+    at.roll = (std::max)(at.roll, order.roll);
+    for (question& asked : order.questions) at.questions.push_back(std::move(asked));
+    at.has_verdict = at.has_verdict || order.verdict;
+    at.has_plan = at.has_plan || order.plan;
+
+    std::unique_lock lock{mutex_};
+    if (order.verdict && !told_.verdict) {
+      // A rank that has finished its work has no part in what befalls the others afterwards.
+      if (!state_.left || (order.verdict->kind == fault_kind::mismatch && !told_.farewell)) {
+        sentence_ = order.verdict;
+        lock.unlock();
+        fail_member(*order.verdict);
+        lock.lock();
+      }
+      told_.verdict = std::move(order.verdict);
+      ++version_;  // Any other referee must hear of it.
+    }
+    if (order.plan && !told_.plan) {
+      told_.plan = std::move(order.plan);
+      ++version_;
+    }
+    told_.confirmed = (std::max)(told_.confirmed, order.confirmed);
+    if (order.view && order.view->query > told_.view.query) told_.view = std::move(*order.view);
+    if (order.refusal) told_.refusal = std::move(order.refusal);
+    if (!order.offer.empty()) told_.offer = std::move(order.offer);
+    told_.unexplained = told_.unexplained || order.unexplained;
+    told_.release = told_.release || order.release;
+    told_.farewell = told_.farewell || order.farewell;
+    changed_.notify_all();
+  }
+
+ private:
+  void fail_member(const fault& verdict) const {
+    const std::shared_ptr<channel_member> own = member();
+    if (own && !own->failed()) own->fail(verdict);
+  }
+
+  activity doing() const {
+    activity out;
+    out.launches = calls_.launches();
+    const std::shared_ptr<channel_member> own = member();
+    if (!own) return out;
+    const rank_status status = own->status();
+    if (status.last) {
+      out.last = call_note::of(*status.last);
+      out.last_age = elapsed_since(status.last->time);
+    }
+    if (status.waiting) out.waiting = call_note::of(*status.waiting);
+    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
+    out.waited = status.waited;
+    out.limit = status.limit;
+    return out;
+  }
+
+  int rank_;
+  int size_;
+  std::optional<call_check> check_;
+  ledger calls_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::weak_ptr<channel_member> member_;
+  stance state_;
+  rulings told_;
+  std::shared_ptr<const fault> sentence_;  // The verdict, if it fails this rank.
+  std::uint64_t version_ = 1;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/verdict/refereed_channel.hpp ----
+
+/// \file
+/// The `peer_channel` of teams and jobs alike. They differ in the venue.
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Carries the messages between witnesses and referees, for a communicator and its descendants.
+/// It stops when the last of their channels lets go of it. Thread-safe.
+class venue {
+ public:
+  virtual ~venue() = default;
+
+  /// Serves `rank` of the communicator `id` until it has `dropped`.
+  virtual void admit(std::uint64_t id, std::shared_ptr<witness> rank) = 0;
+
+  /// A witness has something to say.
+  virtual void rouse() = 0;
+
+  /// The same, but takes no lock that is held while a member is called.
+  virtual void rouse_later() noexcept = 0;
+
+  /// Whether all the ranks live in this process.
+  [[nodiscard]] virtual bool is_team() const noexcept = 0;
+};
+
+/// The first communicator of a venue has the id 0.
+constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
+  std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
+  id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
+  return id ^ (id >> 32);
+}
+
+class refereed_channel final : public peer_channel {
+ public:
+  /// Without a venue, the rank is alone and nothing is recorded.
+  refereed_channel(std::shared_ptr<venue> place, std::uint64_t id, int rank, int size,
+                   std::optional<call_check> check)
+      : venue_{size > 1 ? std::move(place) : nullptr}, id_{id} {
+    if (!venue_) return;
+    witness_ = std::make_shared<witness>(rank, size, check);
+    venue_->admit(id, witness_);
+  }
+  refereed_channel(const refereed_channel&) = delete;
+  refereed_channel& operator=(const refereed_channel&) = delete;
+
+  ~refereed_channel() override {
+    if (!venue_) return;
+    witness_->amend([&](stance& own) {
+      if (!own.left && !own.failure) own.failure = abandoned_;
+      own.left = own.dropped = true;
+      own.bid.reset();
+    });
+    venue_->rouse_later();
+  }
+
+  void attach(std::weak_ptr<channel_member> member) override {
+    if (venue_) witness_->attach(std::move(member));
+  }
+
+  void note(const noted_call* first, std::size_t count, std::size_t stride) override {
+    if (venue_) witness_->calls().note(first, count, stride);
+  }
+
+  void confirm() override {
+    if (!venue_) return;
+    const std::uint64_t up_to = witness_->calls().meeting_point();
+    say([&](stance& own) {
+      ++own.confirm;
+      own.confirm_up_to = up_to;
+    });
+    const auto answered = [](const rulings& told, const stance& own) {
+      return told.confirmed >= own.confirm || told.verdict || own.failure;
+    };
+    while (!witness_->await(milliseconds{50}, answered)) {
+      const std::shared_ptr<channel_member> member = witness_->member();
+      if (!member || member->failed()) return;
+    }
+  }
+
+  void note_native() override {
+    if (!venue_ || witness_->check().value_or(call_check::off) != call_check::off) return;
+    if (witness_->state().hidden) return;
+    witness_->amend([](stance& own) { own.hidden = true; });
+    venue_->rouse_later();
+  }
+
+  fault explain(const fault& seen) override {
+    if (!venue_ || witness_->state().left) return seen;
+    say([&](stance& own) { own.complaint = std::make_shared<const fault>(seen); });
+    witness_->await(milliseconds{290}, [](const rulings& told, const stance&) {
+      return told.verdict || told.unexplained;
+    });
+    const std::shared_ptr<const fault> verdict = witness_->told().verdict;
+    if (!verdict) return seen;
+    fault own = *verdict;
+    own.context = seen.context;
+    return own;
+  }
+
+  std::string waiting_for() override { return look_ahead().waiting_for; }
+
+  void announce(const fault& cause) override {
+    if (!venue_ || witness_->state().left || witness_->told().verdict) return;
+    say([&](stance& own) {
+      if (!own.failure) own.failure = std::make_shared<const fault>(cause);
+    });
+    // The referee may be this very process, so only its answer shows that the news is out.
+    witness_->await(milliseconds{150},
+                    [](const rulings& told, const stance&) { return told.verdict != nullptr; });
+  }
+
+  void await_release() override {
+    if (!venue_ || witness_->state().left) return;
+    say([](stance& own) { own.ready = true; });
+    witness_->await(warning_patience,
+                    [](const rulings& told, const stance&) { return told.release; });
+  }
+
+  void leave() override {
+    if (!venue_) return;
+    say([](stance& own) {
+      own.left = true;
+      ++own.query;
+    });
+    asked_ = clock::now();
+    witness_->await(milliseconds{950},
+                    [](const rulings& told, const stance&) { return told.farewell; });
+  }
+
+  bool peers_busy() override {
+    // The first answer comes with the farewell, so a job that ends together asks nothing.
+    if (!venue_ || !witness_->told().view.peers_busy) return false;
+    if (elapsed_since(asked_) < milliseconds{1000}) return true;
+    asked_ = clock::now();
+    return look_ahead().peers_busy;
+  }
+
+  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                      std::optional<call_check> check) override {
+    return descendant(tag, rank, size, check);
+  }
+
+  /// `child`, with its type.
+  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size,
+                                               std::optional<call_check> check) const {
+    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size, check);
+  }
+
+  /// \name For recovery
+  ///@{
+  [[nodiscard]] bool is_team() const noexcept { return venue_ && venue_->is_team(); }
+
+  /// Null if the rank is alone.
+  [[nodiscard]] witness* own() const noexcept { return witness_.get(); }
+
+  /// Changes what this rank says, `change(stance&)`, and has it sent.
+  template <class Change>
+  void say(Change change) {
+    witness_->amend(change);
+    venue_->rouse();
+  }
+
+  /// Keeps `earlier` in being, so that it can tell latecomers that the job has gone on.
+  void succeed(std::shared_ptr<peer_channel> earlier) noexcept { earlier_ = std::move(earlier); }
+  ///@}
+
+ private:
+  using rulings = witness::rulings;
+
+  outlook look_ahead() {
+    if (!venue_) return {};
+    std::uint64_t query = 0;
+    say([&](stance& own) { query = ++own.query; });
+    witness_->await(milliseconds{900}, [&](const rulings& told, const stance&) {
+      return told.view.query >= query || told.verdict;
+    });
+    const outlook view = witness_->told().view;
+    return view.query >= query ? view : outlook{};
+  }
+
+  std::shared_ptr<venue> venue_;
+  std::uint64_t id_;
+  std::shared_ptr<witness> witness_;
+  std::shared_ptr<peer_channel> earlier_;
+  std::atomic<clock::time_point> asked_{clock::time_point{}};  // Whether peers are busy.
+  // Made beforehand, because a destructor must not allocate.
+  std::shared_ptr<const fault> abandoned_ = std::make_shared<const fault>(
+      fault{fault_kind::aborted, "it gave up the communicator without closing it"});
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/job/side_channel_coordinator.hpp ----
 
 /// \file
@@ -17475,7 +17415,7 @@ inline std::shared_ptr<peer_channel> make_side_channel(roster&& job, const optio
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/connect.ipp ----
+// ---- ncclpp/detail/bootstrap/connect.ipp ----
 
 #include <array>
 #include <cstring>
@@ -17483,7 +17423,7 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// With one GPU visible the launcher has done the choosing.
+/// If only one GPU is visible, the launcher has already chosen it.
 inline int device_for(const cuda_table& cuda, int local_rank, const error_context& context) {
   const int count = count_devices(cuda, context);
   if (count == 1) return 0;
@@ -17496,9 +17436,9 @@ inline int device_for(const cuda_table& cuda, int local_rank, const error_contex
       {context.rank}};
 }
 
-/// Spares the other ranks the wait for one that cannot take part, if they can be found soon.
-inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds timeout,
-                        const error_context& context) {
+/// Tells rank 0 that this rank cannot take part, if it can be found soon, so that nobody waits.
+inline void report_own_problem(const job_plan& plan, const error& problem, milliseconds timeout,
+                               const error_context& context) {
   arrival self = describe_rank(plan.place, {}, 0);
   self.problem = problem.what();
   if (const std::string own = heading(context); self.problem.rfind(own, 0) == 0) {
@@ -17507,7 +17447,7 @@ inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds
   try {
     rendezvous{plan, self, wait_limit{(std::min)(timeout, reception::linger)}}.run({}, {});
   } catch (const rendezvous_error&) {
-    // The only way that it can end.
+    // A rendezvous with a rank that has a problem always ends like this.
   }
 }
 
@@ -17515,7 +17455,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                                     std::optional<device> chosen, const options& settings,
                                     call_site where) {
   error_context context{"connect", where, plan.place.rank};
-  opening open{context};  // Refuses a call inside a group before any rank has waited for it.
+  comm_builder builder{context};  // Refuses a call inside a group before any rank waits for it.
   check_options(settings, context);
   const wait_limit limit{settings.connect_timeout, settings.warn_after};
 
@@ -17529,7 +17469,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                 context.device);
     self = describe_rank(plan.place, bus_id.data(), version);
   } catch (const error& problem) {
-    if (plan.place.size > 1) excuse_rank(plan, problem, settings.connect_timeout, context);
+    if (plan.place.size > 1) report_own_problem(plan, problem, settings.connect_timeout, context);
     throw;
   }
 
@@ -17544,16 +17484,11 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
   roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
-  const comm_spec spec{unique_id{id},
-                       plan.place.rank,
-                       plan.place.size,
-                       device{context.device},
-                       settings,
-                       make_side_channel(std::move(met), settings),
-                       {},
-                       context};
-  shared_state state = open.add(api, spec, {});
-  open.finish();
+  const unique_id agreed{id};
+  shared_state state = add_rank(builder, api,
+                                {agreed, plan.place.rank, plan.place.size, device{context.device},
+                                 settings, make_side_channel(std::move(met), settings)});
+  builder.finish(agreed);
   return state;
 }
 
@@ -17764,7 +17699,7 @@ class launcher_detector {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/job.ipp ----
+// ---- ncclpp/detail/bootstrap/job.ipp ----
 
 #include <utility>
 
@@ -17968,7 +17903,7 @@ class regrouping {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/recover.ipp ----
+// ---- ncclpp/detail/bootstrap/recover.ipp ----
 
 #include <exception>
 #include <memory>
@@ -17981,17 +17916,17 @@ namespace detail {
 /// How often in a row a recovery may fail without losing a rank.
 inline constexpr int recovery_attempts = 3;
 
-inline std::shared_ptr<refereed_channel> channel_to_recover(const comm_state& comm,
+inline std::shared_ptr<refereed_channel> channel_to_recover(const owned_comm& comm,
                                                             const error_context& context) {
   if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
   refuse_inside_group(context);
-  auto channel = std::static_pointer_cast<refereed_channel>(comm.watch->channel());
+  auto channel = std::static_pointer_cast<refereed_channel>(comm.channel);
   if (!channel || channel->is_team()) {
     refuse(context,
            "only a communicator from connect(), or one made from it, can find out which "
            "ranks are left");
   }
-  if (comm.watch->teardown_begun) {
+  if (comm.closed()) {
     refuse(context, "the communicator has been closed, so the other ranks count this one as gone");
   }
   return channel;
@@ -18007,8 +17942,11 @@ inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const o
   });
   if (!bytes) return nullptr;
   bytes->copy(id.internal, sizeof id.internal);
-  return open_state(api, {unique_id{id}, way.rank(), way.size(), device{context.device}, settings,
-                          way.channel(), way.previous_ranks(), context});
+  shared_state state = join(
+      api, {unique_id{id}, way.rank(), way.size(), device{context.device}, settings, way.channel()},
+      context);
+  state->previous_ranks = way.previous_ranks();
+  return state;
 }
 
 inline shared_state rejoin(const api_table& api, regrouping& way, const options& settings,
@@ -18038,22 +17976,409 @@ inline shared_state rejoin(const api_table& api, regrouping& way, const options&
 }
 
 NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
-                                         function_ref<> let_go, call_site where) {
-  const comm_state& old = checked(state, "recover", where);
-  const error_context context = old.link->context("recover", where);
-  const options settings = old.watch->current_settings();
+                                         function_ref<void()> destroy_old, call_site where) {
+  owned_comm& old = as_owned(checked(state, "recover", where));
+  const error_context context = old.context("recover", where);
+  const options settings = old.current_settings();
   regrouping way{channel_to_recover(old, context), settings.connect_timeout, context};
-  abort_together({old.watch}, text("was given up for a recovery at ", where), /*cancelled=*/true,
-                 where);
-  // The program knows, even if nothing has thrown. Its streams must not pass the failure on.
-  if (old.watch->failed()) old.watch->cause().thrown = true;
-  let_go();
+  abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
+                 /*cancelled=*/true, where);
+  // The program knows of the failure even if nothing has thrown it, so its taint must expire.
+  if (old.failed()) old.cause().thrown = true;
+  destroy_old();
   return rejoin(api, way, settings, context);
 }
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/runtime/comm_factory.ipp ----
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE shared_state join_by_id(const api_table& api, const unique_id& id, int rank, int size,
+                                      device on, const options& settings, call_site where) {
+  return join(api, {id, rank, size, on, settings}, {"communicator", where});
+}
+
+NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
+                                        const options& settings, call_site where) {
+  const error_context context{"communicator::adopt", where};
+  comm_builder builder{context};
+  check_options(settings, context);
+  for (const auto& other : registry().snapshot()) {
+    if (other->owns(handle)) refuse(context, "a communicator owns this handle; release() it first");
+  }
+  const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
+  comm->attach(handle, settings.connect_timeout, context);
+  if (settings.blocking == false) comm->nonblocking = true;
+  shared_state state = builder.add(comm, nullptr);
+  builder.finish();
+  return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/watch/team_channel.hpp ----
+
+/// \file
+/// The channels of a team: witnesses and referees in one process, with function calls between them.
+
+#include <unistd.h>
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The referees of a team and of all that is split from it. Whoever has news delivers it and all
+/// that follows from it; a thread does so ten times a second for the calls that nobody announces.
+class team_court {
+ public:
+  explicit team_court(const std::vector<std::string>& bus_ids) {
+    char host[256] = {};
+    (void)::gethostname(host, sizeof host - 1);
+    for (const std::string& gpu : bus_ids)
+      places_.push_back(whereabouts::of(host, ::getpid(), gpu));
+  }
+
+  /// `place` is the rank in the first team.
+  void admit(std::uint64_t id, std::size_t place, std::shared_ptr<witness> rank) {
+    const std::lock_guard lock{mutex_};
+    session& into = sessions_.try_emplace(id, rank->size()).first->second;
+    if (rank->size() != into.judge.seats().size()) return;
+    into.judge.place(rank->rank(), places_[place]);
+    const int index = rank->rank();
+    into.ranks[index] = {std::move(rank), place};
+  }
+
+  /// Passes messages until nobody has more to say.
+  void deliver() {
+    std::unique_lock lock{mutex_};
+    bool busy = false;
+    for (auto next = sessions_.begin(); next != sessions_.end();) {
+      session& each = next->second;
+      // New calls are taken once, so that a rank that never rests cannot keep this thread here.
+      for (bool routine = true; exchange(each, routine);) routine = false;
+      busy = busy || each.judge.busy();
+      const bool over = !each.judge.seats().any([](const seat& s) { return !s.state.dropped; });
+      next = over ? sessions_.erase(next) : std::next(next);
+    }
+    lock.unlock();
+    const std::lock_guard pace{pace_mutex_};
+    if (busy && !busy_) paced_.notify_all();
+    busy_ = busy;
+  }
+
+  /// The thread's work, until `stop`.
+  void run() noexcept {
+    std::unique_lock lock{pace_mutex_};
+    thread_ = std::this_thread::get_id();
+    while (!stopping_) {
+      paced_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
+      if (stopping_) break;
+      lock.unlock();
+      try {
+        deliver();
+      } catch (const std::bad_alloc&) {
+        // The ranks' own deadlines still hold.
+      }
+      lock.lock();
+    }
+    stopped_.open();
+  }
+
+  void stop() noexcept {
+    std::unique_lock lock{pace_mutex_};
+    stopping_ = true;
+    paced_.notify_all();
+    const bool is_own_thread = thread_ == std::this_thread::get_id();
+    lock.unlock();
+    if (!is_own_thread) stopped_.wait_for(milliseconds{500});
+  }
+
+ private:
+  struct attendee {
+    std::shared_ptr<witness> rank;
+    std::size_t place = 0;
+    witness::cursor informed = {};
+  };
+  struct session {
+    explicit session(int size) : judge{size} {}
+    referee judge;
+    std::map<int, attendee> ranks;
+  };
+
+  // One round. Returns whether the referee said anything.
+  bool exchange(session& in, bool routine) {
+    const clock::time_point now = clock::now();
+    for (auto& [rank, each] : in.ranks) {
+      const bool roll_call = each.informed.prompted && each.informed.questions.empty();
+      std::optional<statement> said = each.rank->testify(each.informed, routine);
+      if (!said) continue;
+      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_at(each.place);
+      in.judge.hear(rank, std::move(*said), now);
+    }
+    directives orders = in.judge.step(now);
+    // Every member fails before any of them can be released.
+    for (auto& [rank, order] : orders) {
+      attendee& each = in.ranks.at(rank);
+      each.rank->hear(std::move(order), each.informed);
+    }
+    return !orders.empty();
+  }
+
+  std::string waiting_at(std::size_t place) const {
+    for (const auto& each : sessions_) {
+      for (const auto& one : each.second.ranks) {
+        std::string call = one.second.place == place ? one.second.rank->waiting_in() : "";
+        if (!call.empty()) return call;
+      }
+    }
+    return {};
+  }
+
+  std::vector<whereabouts> places_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, session> sessions_;
+
+  std::mutex pace_mutex_;
+  std::condition_variable paced_;
+  bool busy_ = false;
+  bool stopping_ = false;
+  std::thread::id thread_;
+  latch stopped_;
+};
+
+/// One GPU's way to the court. The court's thread ends with the last of them.
+class team_venue final : public venue {
+ public:
+  team_venue(std::shared_ptr<team_court> court, std::size_t place) noexcept
+      : court_{std::move(court)}, place_{place} {}
+
+  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
+    court_->admit(id, place_, std::move(rank));
+  }
+  void rouse() override { court_->deliver(); }
+  void rouse_later() noexcept override {}
+  [[nodiscard]] bool is_team() const noexcept override { return true; }
+
+ private:
+  std::shared_ptr<team_court> court_;
+  std::size_t place_;
+};
+
+/// One channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
+/// Throws `error` if the system has no thread to give.
+inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
+    const std::vector<std::string>& bus_ids, const options& settings) {
+  const int size = static_cast<int>(bus_ids.size());
+  std::shared_ptr<team_court> lease;
+  if (size > 1) {
+    const auto court = std::make_shared<team_court>(bus_ids);
+    if (!start_thread("ncclpp-referee", [court] { court->run(); })) {
+      refuse<error>({"team"}, "the system has no thread to give");
+    }
+    lease = {court.get(), [court](team_court* done) { done->stop(); }};
+  }
+  std::vector<std::shared_ptr<peer_channel>> channels;
+  channels.reserve(bus_ids.size());
+  for (int rank = 0; rank < size; ++rank) {
+    auto place = std::make_shared<team_venue>(lease, static_cast<std::size_t>(rank));
+    channels.push_back(
+        std::make_shared<refereed_channel>(std::move(place), 0, rank, size, settings.check_calls));
+  }
+  return channels;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/team.ipp ----
+
+#include <algorithm>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline void check_team_devices(const cuda_table& cuda, const device_list& devices,
+                               const error_context& context) {
+  if (devices.empty()) refuse(context, "a team needs at least one GPU");
+  const bool may_share = nccl_switch("NCCL_MULTI_RANK_GPU_ENABLE").value_or(false);
+  for (auto one = devices.begin(); one != devices.end(); ++one) {
+    check_device(cuda, one->index(), context);
+    if (may_share || std::find(devices.begin(), one, *one) == one) continue;
+    refuse(context, "duplicate GPU: GPU ", one->index(),
+           " is in the list twice. Give each rank its "
+           "own, or from NCCL 2.30.3 on set NCCL_MULTI_RANK_GPU_ENABLE=1");
+  }
+}
+
+/// The members that have not been moved out.
+inline comm_list members_of(const team_states& team) {
+  comm_list all;
+  for (const shared_state& member : team) {
+    if (member) all.push_back(as_owned(*member).shared_from_this());
+  }
+  return all;
+}
+
+NCCLPP_INLINE team_states open_team(const api_table& api, const device_list& devices,
+                                    const options& settings, call_site where) {
+  const error_context context{"team", where};
+  comm_builder builder{context};
+  check_options(settings, context);
+  check_team_devices(api, devices, context);
+  std::vector<std::string> bus_ids;
+  for (const device on : devices) bus_ids.push_back(bus_id_of(api, on.index(), context));
+  const unique_id id = generate_id(api, context);
+  const auto channels = make_team_channels(bus_ids, settings);
+
+  const auto handler = std::make_shared<handler_run>();
+  team_states team;
+  const auto size = static_cast<int>(devices.size());
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    const rank_spec spec{id, static_cast<int>(i), size, devices[i], settings, channels[i], handler};
+    team.push_back(add_rank(builder, api, spec));
+  }
+  builder.finish(id);
+  return team;
+}
+
+NCCLPP_INLINE void require_whole(const team_states& team, const error_context& context) {
+  bool whole = !team.empty();
+  for (const shared_state& member : team) whole = whole && member && !member->closed();
+  if (!whole) refuse(context, "the team, or a member, was moved from or closed");
+}
+
+/// Starts the wait of every member from `index` on before any blocks, so that all are under their
+/// deadlines.
+inline void wait_members(const comm_list& members, std::size_t index,
+                         std::optional<milliseconds> limit, call_site where) {
+  if (index == members.size()) return;
+  pending_wait wait{*members[index], nullptr, limit, members[index]->context("wait", where)};
+  wait_members(members, index + 1, limit, where);
+  wait.await();
+}
+
+NCCLPP_INLINE void wait_team(const team_states& team, std::optional<milliseconds> limit,
+                             call_site where) {
+  require_whole(team, {"wait", where});
+  if (limit) check_timeout(*limit, {"wait", where});
+  const comm_list members = members_of(team);
+  try {
+    wait_members(members, 0, limit, where);
+  } catch (const error&) {
+    throw_first_cause(members);
+    throw;
+  }
+  throw_first_cause(members);
+}
+
+NCCLPP_INLINE void check_team(const team_states& team, call_site where) {
+  require_whole(team, {"check", where});
+  throw_first_cause(members_of(team));
+}
+
+NCCLPP_INLINE void abort_team(const team_states& team, call_site where) {
+  if (in_forked_child()) return;
+  abort_together(members_of(team), text("was aborted at ", where), /*cancelled=*/false, where);
+}
+
+NCCLPP_INLINE void close_team(const team_states& team, call_site where) {
+  close_together(members_of(team), where);
+}
+
+NCCLPP_INLINE void destroy_team(const team_states& team, bool unwinding) noexcept {
+  if (!in_forked_child()) destroy_together(members_of(team), unwinding);
+}
+
+NCCLPP_INLINE void run_team(const team_states& team, function_ref<void(std::size_t)> body,
+                            call_site where) {
+  require_whole(team, {"run", where});
+  refuse_inside_group({"run", where});
+  std::mutex mutex;
+  std::exception_ptr first;
+  const auto note_exception = [&](std::size_t rank) {
+    const std::lock_guard lock{mutex};
+    if (first) return;
+    first = std::current_exception();
+    abort_together(members_of({team[rank]}), "was unwound by an exception", /*cancelled=*/true,
+                   where);
+  };
+  const auto run = [&](std::size_t rank) {
+    try {
+      const comm_state& comm = *team[rank];
+      device_scope scope{comm.api, comm.device, comm.context("run", where)};
+      const at_scope_exit resync{[&] { scope.resync(); }};
+      body(rank);
+    } catch (...) {
+      note_exception(rank);
+    }
+  };
+  std::vector<std::thread> threads;
+  try {
+    while (threads.size() < team.size()) threads.emplace_back(run, threads.size());
+  } catch (...) {
+    note_exception(threads.size());
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (first) std::rethrow_exception(first);
+}
+
+NCCLPP_INLINE std::vector<team_states> split_team(const team_states& team,
+                                                  const std::vector<int>& colors, call_site where) {
+  for (std::size_t rank = 0; rank < colors.size(); ++rank) {
+    check_color(colors[rank], {"split", where, static_cast<int>(rank)});
+  }
+  team_states children(team.size());
+  try {
+    run_team(
+        team,
+        [&](std::size_t rank) {
+          children[rank] = split(team[rank], colors[rank], 0, nullptr, where);
+        },
+        where);
+  } catch (...) {
+    destroy_team(children, /*unwinding=*/true);
+    throw;
+  }
+
+  std::vector<team_states> teams;
+  for (int color = no_color;;) {
+    int next = spare_color;
+    for (const int each : colors) next = each > color && each < next ? each : next;
+    if (next == spare_color) return teams;
+    color = next;
+    team_states& members = teams.emplace_back();
+    for (std::size_t rank = 0; rank < colors.size(); ++rank) {
+      if (colors[rank] == color) members.push_back(children[rank]);
+    }
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 #endif  // NCCLPP_DEFINITIONS
+#endif  // NCCLPP_NO_RUNTIME
 
 #endif  // NCCLPP_SINGLE_HPP

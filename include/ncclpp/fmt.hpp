@@ -34,7 +34,7 @@ inline std::string of(const call_history& calls) {
   return lines;
 }
 
-inline std::string of(const members::control& comm) {
+inline std::string of(const communicator_base& comm) {
   if (!comm) return "no communicator";
   return text("rank ", comm.rank(), " of ", comm.size(), " on ", of(comm.device()));
 }

@@ -3,8 +3,7 @@
 /// \file
 /// Jobs from MPI communicators. Opt-in: the program includes this header and links MPI itself.
 
-#include <ncclpp/job/connect.hpp>
-#include <ncclpp/job/job.hpp>
+#include <ncclpp/job.hpp>
 
 #include <mpi.h>
 

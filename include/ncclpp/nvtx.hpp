@@ -4,7 +4,7 @@
 /// Shows ncclpp's calls in Nsight Systems. Needs the NVTX 3 headers, which come with the CUDA
 /// Toolkit, and no library.
 
-#include <ncclpp/watch/options.hpp>
+#include <ncclpp/options.hpp>
 
 #include <nvtx3/nvToolsExt.h>
 

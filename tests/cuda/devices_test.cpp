@@ -1,5 +1,5 @@
+#include <base/expect.hpp>
 #include <catch2/generators/catch_generators.hpp>
-#include <core/expect.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/event.hpp>
 

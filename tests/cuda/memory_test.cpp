@@ -1,6 +1,6 @@
 #include <array>
+#include <base/expect.hpp>
 #include <catch2/generators/catch_generators.hpp>
-#include <core/expect.hpp>
 #include <ncclpp/cuda/any_span.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/pinned_buffer.hpp>

@@ -1,8 +1,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <base/expect.hpp>
 #include <catch2/generators/catch_generators.hpp>
-#include <core/expect.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/event.hpp>
 #include <ncclpp/cuda/peer_access.hpp>

@@ -1,4 +1,4 @@
-#include <core/expect.hpp>
+#include <base/expect.hpp>
 #include <ncclpp/cuda/peer_access.hpp>
 
 using eight_gpus = expect::clean_machine<8>;

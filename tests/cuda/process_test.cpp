@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <core/expect.hpp>
+#include <base/expect.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/event.hpp>
 #include <ncclpp/cuda/pinned_buffer.hpp>

@@ -1,4 +1,4 @@
-#include <core/expect.hpp>
+#include <base/expect.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/event.hpp>
 #include <ncclpp/cuda/peer_access.hpp>

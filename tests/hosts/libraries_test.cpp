@@ -1,6 +1,6 @@
 // Two shared libraries with hidden visibility, one C++17 and one C++20 with NDEBUG.
 
-#include <comm/rig.hpp>
+#include <collectives/rig.hpp>
 
 #include "library.hpp"
 

@@ -1,6 +1,6 @@
 #include "library.hpp"
 
-#include <ncclpp/comm/open_group.hpp>
+#include <ncclpp/detail/runtime/owned_comm.hpp>
 
 #include <ncclpp/ncclpp.hpp>
 #include <typeinfo>
@@ -19,8 +19,8 @@ std::map<std::string, std::size_t> layouts() {
                   nc::stream_ref, nc::event, nc::graph, nc::device_buffer<int>,
                   nc::device_span<int>, nc::any_span, nc::pinned_buffer<int>, nc::peer_access,
                   nc::reduction, nc::registration, nc::call_record, nc::transport_error, nc::job,
-                  nc::detail::comm_state, nc::detail::connection, nc::detail::monitor,
-                  nc::detail::open_group, nc::detail::pending_call>();
+                  nc::detail::comm_state, nc::detail::owned_comm, nc::detail::open_group,
+                  nc::detail::pending_call>();
 }
 
 nc::team make_team() {

@@ -2,8 +2,8 @@
 
 #include <functional>
 #include <map>
-#include <ncclpp/comm/team.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
+#include <ncclpp/team.hpp>
 #include <string>
 
 /// What each of two shared libraries does with its own copy of ncclpp's code.

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include <comm/rig.hpp>
+#include <collectives/rig.hpp>
 #include <support/support.hpp>
 
 namespace {

@@ -59,7 +59,7 @@ void use(nc::communicator& comm, nc::device gpu, nc::stream& s, nc::device_span<
   // error: this kind of reduction has no tag
   EITHER(nc::reduction{nc::reduction_tag<nc::reduction_kind::none>{}}, nc::reduction{nc::sum});
   // error: protected
-  EITHER(nc::members::registering{std::move(comm)}, nc::communicator{std::move(comm)});
+  EITHER(nc::communicator_base{std::move(comm)}, nc::communicator{std::move(comm)});
   // error: deleted
   EITHER(nc::device_buffer<int>(s, {3}), nc::device_buffer<int>(s, 3));
   // error: the element type must be trivially copyable

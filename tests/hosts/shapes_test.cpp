@@ -1,6 +1,6 @@
 // Other libraries' buffers and streams are taken by their shape. cccl.cu has the real Thrust.
 
-#include <comm/rig.hpp>
+#include <collectives/rig.hpp>
 
 namespace {
 

@@ -3,7 +3,7 @@
 /// \file
 /// The kinds of call, and what the flight recorder and the other ranks need to know of each.
 
-#include <ncclpp/core/config.hpp>
+#include <ncclpp/detail/base/config.hpp>
 
 #include <cstdint>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ncclpp/cuda/memory_view.hpp>
+#include <ncclpp/cuda/stream_ref.hpp>
 
 #include <type_traits>
 #include <vector>
@@ -8,14 +8,69 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
-                 const error_context& context);
+/// The GPU whose default stream is meant, and on which to make the call.
+inline int device_for(const stream_info& stream, int first, int second = anywhere) noexcept {
+  if (stream.device >= 0) return stream.device;
+  return first >= 0 ? first : second;
+}
 
-void zero_memory(const memory_view& out, const stream_info& stream, const error_context& context);
+inline void copy_memory(const memory_view& in, const memory_view& out, const stream_info& stream,
+                        const error_context& context) {
+  check_not_moved(in.location, "the input", context);
+  check_not_moved(out.location, "the output", context);
+  check_compatible(in, out, context);
+  if (in.size != out.size) {
+    refuse<size_error>(context, "input has ", in.size, " elements, output ", out.size);
+  }
+  if (in.size == 0 || in.data == out.data) return;
+  if (in.data == nullptr || out.data == nullptr) refuse<pointer_error>(context, "null pointer");
+  if (in.range().overlaps(out.range())) refuse<overlap_error>(context, "input and output overlap");
 
-/// Copies to the host, waits, and makes sure that what arrived is not garbage.
-void read_back(const memory_view& in, void* host, const stream_info& stream,
-               const error_context& context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
+  const bool captured = is_capturing(cuda, stream.handle, context);
+  const wait_scope waiting;
+  // Pool memory needs the peer form, which cannot be captured.
+  if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
+    NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
+                in.bytes(), stream.handle);
+  } else {
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, out.data, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+  }
+  // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (captured || !any_tainted()) return;
+  throw_if_tainted(stream.identify());
+  throw_if_tainted(in.range());
+}
+
+inline void zero_memory(const memory_view& out, const stream_info& stream,
+                        const error_context& context) {
+  check_not_moved(out.location, "the buffer", context);
+  check_compatible(out, out, context);
+  if (out.size == 0) return;
+  const device_scope scope{stream.cuda(), device_for(stream, out.location), context};
+  NCCLPP_CALL(stream.cuda(), context, cudaMemsetAsync, out.data, 0, out.bytes(), stream.handle);
+}
+
+/// Copies to the host, waits, and throws if what arrived is the garbage of a failed call.
+inline void read_back(const memory_view& in, void* host, const stream_info& stream,
+                      const error_context& context) {
+  check_not_moved(in.location, "the buffer", context);
+  const cuda_table& cuda = stream.cuda();
+  const device_scope scope{cuda, device_for(stream, in.location), context};
+  check_waitable(stream, context);
+  const wait_scope waiting;
+  // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
+  synchronize(stream, context);
+  if (in.size != 0) {
+    const relaxed_capture relaxed{cuda};
+    NCCLPP_CALL(cuda, context, cudaMemcpyAsync, host, in.data, in.bytes(), cudaMemcpyDefault,
+                stream.handle);
+    synchronize(stream, context);
+  }
+  throw_if_tainted(in.range());
+}
 
 template <class T>
 std::vector<T> to_vector(const memory_view& in, const stream_info& stream, call_site where) {
@@ -52,7 +107,3 @@ void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::curren
 }
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/copy.ipp>
-#endif

@@ -1,20 +1,38 @@
 #pragma once
 
-#include <ncclpp/core/check.hpp>
+#include <ncclpp/api.hpp>
 
+#include <cstddef>
 #include <initializer_list>
 #include <string>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Throws an error that says what to do if there is no driver or no GPU.
-int count_devices(const cuda_table& cuda, error_context context);
+inline int count_devices(const cuda_table& cuda, error_context context) {
+  int count = 0;
+  context.device = -1;
+  NCCLPP_CALL(cuda, context, cudaGetDeviceCount, &count);
+  if (count == 0) check(cuda, cudaErrorNoDevice, "cudaGetDeviceCount", context);
+  return count;
+}
 
-void check_device(const cuda_table& cuda, int index, const error_context& context);
+inline void check_device(const cuda_table& cuda, int index, const error_context& context) {
+  const int count = count_devices(cuda, context);
+  if (index >= 0 && index < count) return;
+  refuse(context, "there is no GPU ", index, ": this process sees ", count,
+         ", numbered from 0. CUDA_VISIBLE_DEVICES may hide others");
+}
 
-std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context);
+inline std::string bus_id_of(const cuda_table& cuda, int index, const error_context& context) {
+  check_device(cuda, index, context);
+  char id[32] = {};
+  NCCLPP_CALL(cuda, context, cudaDeviceGetPCIBusId, id, int{sizeof id}, index);
+  return id;
+}
 
 }  // namespace detail
 
@@ -112,7 +130,3 @@ class device_list {
 };
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/device.ipp>
-#endif

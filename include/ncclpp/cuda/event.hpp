@@ -12,7 +12,7 @@ enum class event_timing { off, on };
 
 namespace detail {
 
-/// An event, and what it last marked.
+/// An event, and where and when it was last recorded.
 struct event_state {
   cudaEvent_t handle = nullptr;
   int device = -1;
@@ -21,10 +21,22 @@ struct event_state {
   clock::time_point time = {};
 };
 
-/// Whether CUDA's `question` finds the event reached. Throws the failure of the work before it.
-bool ask_event(const cuda_table& cuda, const event_state& event,
-               cudaError_t (*question)(cudaEvent_t), const char* name,
-               const error_context& context);
+/// Runs `query`, which is cudaEventQuery or cudaEventSynchronize, and returns whether the event has
+/// been reached. Throws the failure that taints the work before the event, if there is one.
+inline bool query_event(const cuda_table& cuda, const event_state& event,
+                        cudaError_t (*query)(cudaEvent_t), const char* name,
+                        const error_context& context) {
+  refuse_inside_group(context);
+  if (event.captured) refuse(context, "the event was last recorded in a capture");
+  const device_scope scope{cuda, event.device, context};
+  const relaxed_capture relaxed{cuda};
+  const wait_scope waiting;
+  const cudaError_t code = query(event.handle);
+  if (code != cudaErrorNotReady) succeeded(cuda, code);
+  throw_if_tainted(event.stream, event.time);
+  if (code != cudaErrorNotReady) check(cuda, code, name, context);
+  return code == cudaSuccess;
+}
 
 }  // namespace detail
 
@@ -92,12 +104,12 @@ class basic_event {
   /// Blocks until the recorded work is done. Throws the failure of a communicator whose unfinished
   /// work it follows, usage_error in a group or capture, and cuda_error.
   void synchronize(call_site where = call_site::current()) const {
-    ask(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
+    query(cuda().cudaEventSynchronize, "cudaEventSynchronize", {"synchronize", where});
   }
 
   /// Whether the recorded work is done. Does not block. Throws as synchronize() does.
   [[nodiscard]] bool done(call_site where = call_site::current()) const {
-    return ask(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
+    return query(cuda().cudaEventQuery, "cudaEventQuery", {"done", where});
   }
 
   /// Waits for both events, and gives the GPU's time from `start` to this one. Both need
@@ -127,9 +139,9 @@ class basic_event {
     return state_;
   }
 
-  bool ask(cudaError_t (*question)(cudaEvent_t), const char* name, error_context context) const {
+  bool query(cudaError_t (*function)(cudaEvent_t), const char* name, error_context context) const {
     context.device = checked(context).device;
-    return detail::ask_event(cuda(), state_, question, name, context);
+    return detail::query_event(cuda(), state_, function, name, context);
   }
 
   state state_;
@@ -139,7 +151,3 @@ class basic_event {
 using event = basic_event<>;
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/event.ipp>
-#endif

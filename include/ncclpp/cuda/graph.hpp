@@ -1,7 +1,7 @@
 #pragma once
 
-#include <ncclpp/core/function_ref.hpp>
 #include <ncclpp/cuda/stream_ref.hpp>
+#include <ncclpp/detail/cuda/graph_state.hpp>
 
 #include <memory>
 #include <utility>
@@ -9,14 +9,38 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class graph_state;
+inline std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
+                                                  function_ref<void()> body, call_site where) {
+  error_context context{"capture", where, -1, stream.device};
+  if (current_thread.group != nullptr || current_thread.capture != nullptr) {
+    refuse(context, "a capture cannot begin inside a group or another capture");
+  }
+  if (stream.handle == cudaStreamLegacy) refuse(context, "the null stream cannot be captured");
+  if (context.device < 0) NCCLPP_CALL(cuda, context, cudaGetDevice, &context.device);
+  device_scope scope{cuda, context.device, context};
+  const at_scope_exit resync{[&] { scope.resync(); }};
+  watch_for_fork();
+  std::shared_ptr<graph_state> made{new graph_state{cuda, context.device}};
+  made->self = made;
 
-std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
-                                           function_ref<> body, call_site where);
-
-void launch_graph(graph_state& graph, const stream_ref& stream, call_site where);
-
-cudaGraphExec_t executable_of(graph_state& graph) noexcept;
+  NCCLPP_CALL(cuda, context, cudaStreamBeginCapture, stream.handle,
+              cudaStreamCaptureModeThreadLocal);
+  cudaGraph_t captured = nullptr;
+  current_thread.capture = made.get();
+  try {
+    body();
+  } catch (...) {
+    current_thread.capture = nullptr;
+    if (succeeded(cuda, cuda.cudaStreamEndCapture(stream.handle, &captured))) {
+      succeeded(cuda, cuda.cudaGraphDestroy(captured));
+    }
+    throw;
+  }
+  current_thread.capture = nullptr;
+  NCCLPP_CALL(cuda, context, cudaStreamEndCapture, stream.handle, &captured);
+  made->instantiate(captured, context);
+  return made;
+}
 
 }  // namespace detail
 
@@ -39,12 +63,12 @@ class basic_graph {
   /// failure, usage_error if one is closed, device_mismatch_error and cuda_error. Thread-safe.
   void launch(stream_ref stream, call_site where = call_site::current()) const {
     if (!state_) detail::refuse({"graph::launch", where}, "the graph was moved from");
-    detail::launch_graph(*state_, stream, where);
+    state_->launch(detail::access::state(stream), where);
   }
 
   /// CUDA's handle. Null if moved from, and once a captured communicator has failed or closed.
   [[nodiscard]] cudaGraphExec_t native() const noexcept {
-    return state_ ? detail::executable_of(*state_) : nullptr;
+    return state_ ? state_->native() : nullptr;
   }
 
  private:
@@ -71,7 +95,3 @@ template <class Api = linked_api, class Body>
 }
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/graph.ipp>
-#endif

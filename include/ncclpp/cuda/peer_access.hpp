@@ -4,8 +4,8 @@
 /// Peer access is one bit per ordered pair of GPUs, which NCCL and other libraries also set and
 /// rely on. So nothing here keeps a copy of it: the driver is asked every time.
 
-#include <ncclpp/core/open_scopes.hpp>
 #include <ncclpp/cuda/device_guard.hpp>
+#include <ncclpp/detail/base/process.hpp>
 
 #include <cstdint>
 #include <utility>
@@ -16,15 +16,24 @@ NCCLPP_BEGIN_NAMESPACE
 /// What enabling peer access found.
 enum class peer_state : std::uint8_t {
   enabled,          ///< This call enabled it.
-  already_enabled,  ///< Somebody else came first, which is as good.
+  already_enabled,  ///< It was on already, which works just as well.
   same_device,      ///< A GPU reaches its own memory.
-  unsupported,      ///< The pair cannot. Copies and collectives still work, by another way.
+  unsupported,      ///< The pair cannot. Copies and collectives still work, more slowly.
 };
 
 /// The enumerator's name, such as "already_enabled".
 constexpr const char* name_of(peer_state state) noexcept {
-  constexpr const char* names[] = {"enabled", "already_enabled", "same_device", "unsupported"};
-  return names[static_cast<std::size_t>(state)];
+  switch (state) {
+    case peer_state::enabled:
+      return "enabled";
+    case peer_state::already_enabled:
+      return "already_enabled";
+    case peer_state::same_device:
+      return "same_device";
+    case peer_state::unsupported:
+      break;
+  }
+  return "unsupported";
 }
 
 /// The outcome for one ordered pair of GPUs.
@@ -49,8 +58,8 @@ template <class Api = linked_api>
   return capable != 0;
 }
 
-/// Lets kernels on `from` reach the memory of `to`, in that direction only. Idempotent whoever came
-/// first, thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
+/// Lets kernels on `from` reach the memory of `to`, in that direction only. It is idempotent and
+/// thread-safe, and leaves nothing for cudaGetLastError. Throws usage_error for a GPU that
 /// does not exist, and cuda_error, as at the limit on peers.
 template <class Api = linked_api>
 peer_state enable_peer_access(device from, device to, call_site where = call_site::current()) {

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <ncclpp/cuda/allocation.hpp>
 #include <ncclpp/cuda/device_span.hpp>
+#include <ncclpp/cuda/stream.hpp>
+#include <ncclpp/detail/cuda/allocation.hpp>
 
 #include <algorithm>
 #include <cstddef>

@@ -10,17 +10,6 @@ NCCLPP_BEGIN_NAMESPACE
 /// Which stream's kernels a GPU starts first.
 enum class stream_priority { normal, high };
 
-namespace detail {
-
-/// A non-blocking stream. The GPU must be current.
-std::shared_ptr<owned_stream> make_stream(const cuda_table& cuda, int index, int priority,
-                                          const error_context& context);
-
-/// CUDA clamps a priority to the range that the GPU has.
-inline constexpr int highest_priority = -1024;
-
-}  // namespace detail
-
 /// Owns a stream that does not order itself against the default stream. Move-only. The destructor
 /// does not wait. Every use of a moved-from stream throws usage_error.
 template <class Api = linked_api>
@@ -29,7 +18,7 @@ class basic_stream {
   /// Throws usage_error if there is no such GPU, and cuda_error.
   explicit basic_stream(ncclpp::device on, stream_priority priority = stream_priority::normal,
                         call_site where = call_site::current())
-      : basic_stream(on, priority == stream_priority::high ? detail::highest_priority : 0, where) {}
+      : basic_stream(on, priority == stream_priority::high ? highest_priority : 0, where) {}
 
   /// With one of CUDA's priorities: 0 is normal, and a lower number goes first.
   basic_stream(ncclpp::device on, int priority, call_site where = call_site::current()) {
@@ -49,8 +38,7 @@ class basic_stream {
       detail::refuse<device_mismatch_error>(context, "stream is on GPU ", found.device,
                                             ", not on GPU ", on.index());
     }
-    detail::watch_for_fork();
-    auto owned = std::make_shared<detail::owned_stream>(detail::cuda_of<Api>, on.index());
+    auto owned = detail::owned_stream::make(detail::cuda_of<Api>, on.index());
     owned->handle = handle;
     owned->id = found.id;
     return basic_stream{std::move(owned)};
@@ -106,6 +94,8 @@ class basic_stream {
   /// @}
 
  private:
+  static constexpr int highest_priority = -1024;  // CUDA clamps it to the range of the GPU.
+
   explicit basic_stream(std::shared_ptr<detail::owned_stream> state) noexcept
       : state_(std::move(state)) {}
 
@@ -121,7 +111,3 @@ class basic_stream {
 using stream = basic_stream<>;
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/stream.ipp>
-#endif

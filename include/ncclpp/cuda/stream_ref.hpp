@@ -1,14 +1,10 @@
 #pragma once
 
-#include <ncclpp/core/access.hpp>
-#include <ncclpp/core/open_scopes.hpp>
-#include <ncclpp/core/stream_id.hpp>
-#include <ncclpp/core/timeout.hpp>
 #include <ncclpp/cuda/device_guard.hpp>
+#include <ncclpp/detail/cuda/memory_view.hpp>
+#include <ncclpp/detail/cuda/stream_info.hpp>
 
-#include <atomic>
 #include <cstddef>
-#include <memory>
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -20,65 +16,6 @@ class basic_event;
 
 namespace detail {
 
-/// A stream that ncclpp destroys. Whatever must use it later shares it or watches it.
-struct owned_stream : std::enable_shared_from_this<owned_stream> {
-  owned_stream(const cuda_table& table, int index) noexcept : cuda(table), device(index) {}
-  owned_stream(const owned_stream&) = delete;
-  owned_stream& operator=(const owned_stream&) = delete;
-  ~owned_stream();
-
-  const cuda_table& cuda;
-  const int device;
-  cudaStream_t handle = nullptr;
-  stream_id id = unknown_stream;
-  std::atomic<bool> released{false};  ///< The program has taken it, and may have destroyed it.
-};
-
-/// What is known of a stream.
-struct stream_info {
-  cudaStream_t handle = cudaStreamLegacy;
-  owned_stream* owner = nullptr;
-  stream_id id = unknown_stream;
-  int device = -1;
-
-  /// Whether the handle means another stream on each GPU or thread.
-  [[nodiscard]] bool is_implicit() const noexcept {
-    return handle == cudaStreamLegacy || handle == cudaStreamPerThread;
-  }
-
-  [[nodiscard]] const cuda_table& cuda() const noexcept {
-    return owner != nullptr ? owner->cuda : cuda_of<linked_api>;
-  }
-
-  /// Unknown during a capture, which the question would invalidate. For an implicit stream, the GPU
-  /// meant must be current.
-  [[nodiscard]] stream_id identify() const noexcept;
-};
-
-inline stream_info info_of(owned_stream& stream) noexcept {
-  return {stream.handle, &stream, stream.id, stream.device};
-}
-
-inline bool is_capturing(const cuda_table& cuda, cudaStream_t handle,
-                         const error_context& context) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  NCCLPP_CALL(cuda, context, cudaStreamIsCapturing, handle, &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
-/// Refuses a wait on the host that could never end, or would invalidate a capture.
-void check_waitable(const stream_info& stream, const error_context& context);
-
-/// Asks CUDA about a stream that the program owns.
-stream_info inspect(cudaStream_t handle) noexcept;
-
-/// A failure comes first: it is the cause of whatever CUDA has to say.
-void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
-                 const error_context& context);
-
-/// The GPU meant must be current.
-void synchronize(const stream_info& stream, const error_context& context);
-
 // Other libraries' streams, by their shape: cuda::stream_ref has get(), RMM's views have value().
 template <class T>
 auto foreign_stream(const T& stream, int) -> decltype(stream.get()) {
@@ -88,19 +25,6 @@ template <class T>
 auto foreign_stream(const T& stream, long) -> decltype(stream.value()) {
   return stream.value();
 }
-
-// A std::array owns its elements although it has no destructor.
-template <class T, class = void>
-inline constexpr bool is_array_class = false;
-template <class T>
-inline constexpr bool is_array_class<T, std::void_t<decltype(std::tuple_size<T>::value)>> = true;
-
-/// Whether a temporary `T` can be used without outliving what it refers to.
-template <class T>
-inline constexpr bool is_lvalue_or_view =
-    std::is_lvalue_reference_v<T> ||
-    (std::is_trivially_destructible_v<std::remove_reference_t<T>> &&
-     !is_array_class<std::decay_t<T>>);
 
 }  // namespace detail
 
@@ -139,14 +63,39 @@ class stream_ref {
 
   /// Blocks until its work is done. Throws the failure of any communicator whose unfinished work
   /// it carried or waited for, usage_error in a group or capture, and cuda_error.
-  void synchronize(call_site where = call_site::current()) const;
+
+  void synchronize(call_site where = call_site::current()) const {
+    const error_context context{"synchronize", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    detail::check_waitable(state_, context);
+    detail::synchronize(state_, context);
+  }
 
   /// Whether its work is done. Does not block. Throws as synchronize() does.
-  [[nodiscard]] bool done(call_site where = call_site::current()) const;
+  [[nodiscard]] bool done(call_site where = call_site::current()) const {
+    const error_context context{"done", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    detail::check_waitable(state_, context);
+    const detail::relaxed_capture relaxed{state_.cuda()};
+    const cudaError_t code = state_.cuda().cudaStreamQuery(state_.handle);
+    detail::finish_wait(state_, code == cudaErrorNotReady ? cudaSuccess : code, "cudaStreamQuery",
+                        context);
+    return code == cudaSuccess;
+  }
 
   /// Makes later work on this stream wait for what `other` holds now; the host does not wait. Works
   /// across GPUs and in a capture. Throws cuda_error.
-  void wait_for(stream_ref other, call_site where = call_site::current()) const;
+  void wait_for(stream_ref other, call_site where = call_site::current()) const {
+    const error_context context{"wait_for", where, -1, state_.device};
+    const detail::stream_info& source = other.state_;
+    const detail::cuda_table& cuda = state_.cuda();
+    const detail::device_scope scope{cuda, source.device >= 0 ? source.device : state_.device,
+                                     context};
+
+    detail::chain_streams(cuda, source.handle, state_.handle, context);
+    if (detail::is_capturing(cuda, source.handle, context)) return;
+    detail::note_dependency(state_, source.identify(), detail::clock::now());
+  }
 
   /// Makes later work on this stream wait for the event's last record. Throws cuda_error.
   template <class Api>
@@ -154,11 +103,19 @@ class stream_ref {
     const error_context context{"wait_for", where, -1, state_.device};
     const auto& recorded = event.checked(context);
     const detail::device_scope scope{state_.cuda(), state_.device, context};
-    follow(recorded.handle, recorded.stream, recorded.time, context);
+
+    NCCLPP_CALL(state_.cuda(), context, cudaStreamWaitEvent, state_.handle, recorded.handle, 0U);
+    detail::note_dependency(state_, recorded.stream, recorded.time);
   }
 
   /// Its priority; a lower number goes first. Throws cuda_error.
-  [[nodiscard]] int priority(call_site where = call_site::current()) const;
+  [[nodiscard]] int priority(call_site where = call_site::current()) const {
+    const error_context context{"priority", where, -1, state_.device};
+    const detail::device_scope scope{state_.cuda(), state_.device, context};
+    int found = 0;
+    NCCLPP_CALL(state_.cuda(), context, cudaStreamGetPriority, state_.handle, &found);
+    return found;
+  }
 
   /// \cond
   friend bool operator==(stream_ref a, stream_ref b) noexcept { return a.native() == b.native(); }
@@ -170,14 +127,7 @@ class stream_ref {
 
   explicit stream_ref(const detail::stream_info& info) noexcept : state_(info) {}
 
-  void follow(cudaEvent_t event, detail::stream_id source, detail::clock::time_point as_of,
-              const error_context& context) const;
-
   detail::stream_info state_;
 };
 
 NCCLPP_END_NAMESPACE
-
-#if NCCLPP_DEFINITIONS
-#include <ncclpp/cuda/stream_ref.ipp>
-#endif

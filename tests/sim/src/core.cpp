@@ -190,7 +190,10 @@ void spawn(std::function<void()> body) {
   sigfillset(&asynchronous);
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
   pthread_sigmask(SIG_BLOCK, &asynchronous, &previous);
-  std::thread{std::move(body)}.detach();
+  std::thread{[run = std::move(body)] {
+    pthread_setname_np(pthread_self(), "simulator");  // Or it would have its starter's name.
+    run();
+  }}.detach();
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 

@@ -1,0 +1,26 @@
+#pragma once
+
+/// \file
+/// NCCL has no barrier, so this is an `ncclAllReduce` of one byte of scratch memory.
+
+#include <ncclpp/collectives/communicator_base.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline ncclResult_t launch_barrier(const comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream.handle);
+}
+
+inline constexpr call_descriptor barrier_call{call_kind::barrier, launch_barrier};
+
+}  // namespace detail
+
+inline void communicator_base::barrier(const detail::optional_stream& stream,
+                                       call_site where) const {
+  const detail::call_builder call{state_, detail::barrier_call, stream, where};
+  char* const byte = call.comm().scratch(detail::comm_state::barrier_offset, call.context());
+  call.submit(byte, byte, 0);
+}
+
+NCCLPP_END_NAMESPACE

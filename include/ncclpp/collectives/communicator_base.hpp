@@ -1,0 +1,337 @@
+#pragma once
+
+#include <ncclpp/collectives/count_list.hpp>
+#include <ncclpp/collectives/history.hpp>
+#include <ncclpp/detail/call/call_builder.hpp>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+
+class registration;
+
+/// What a window is for.
+enum class window_kind : int {
+  plain = 0,
+  symmetric = 1,  ///< Every rank passes the same offsets, which allows NCCL's fastest kernels.
+};
+
+/// The members that communicators and references to them have in common. A function that takes a
+/// `const communicator_base&` accepts either, of any `Api`.
+///
+/// Unless it says otherwise, each member may be called from any thread (on a borrowed handle, from
+/// one at a time), and throws usage_error on an empty or closed communicator. The members that only
+/// describe it (rank, size, device, stream, timeout, history) still answer after close().
+///
+/// Each collective and transfer is enqueued on `stream`, or on the communicator's own, and returns
+/// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
+/// covers that. A call throws a usage_error if its arguments are wrong, with nothing enqueued, and
+/// the communicator's failure if it has one. Buffers must live until the call has finished. One
+/// that a rank does not use may be no_buffer, empty or real.
+///
+/// Each call is defined in the file of its name in this folder.
+class communicator_base {
+ public:
+  /// This rank, from 0.
+  [[nodiscard]] int rank(call_site where = call_site::current()) const {
+    return detail::checked(state_, "rank", where).rank;
+  }
+
+  /// The number of ranks.
+  [[nodiscard]] int size(call_site where = call_site::current()) const {
+    return detail::checked(state_, "size", where).size;
+  }
+
+  /// This rank's GPU.
+  [[nodiscard]] ncclpp::device device(call_site where = call_site::current()) const {
+    return ncclpp::device{detail::checked(state_, "device", where).device};
+  }
+
+  /// The stream of calls that name none. It does not order itself against the default stream, and
+  /// lives until the communicator is destroyed. A borrowed handle has none: usage_error.
+
+  [[nodiscard]] stream_ref stream(call_site where = call_site::current()) const {
+    return detail::access::construct<stream_ref>(
+        detail::optional_stream{}.on(detail::checked(state_, "stream", where), "stream", where));
+  }
+
+  /// NCCL's handle, for raw calls. From now on a failure frees it only in close() or the
+  /// destructor, and calls are no longer compared between ranks unless options::check_calls is set.
+
+  [[nodiscard]] ncclComm_t native(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "native", where);
+    if (comm.owner != nullptr) comm.owner->take_native(comm, comm.context("native", where));
+    return comm.handle;
+  }
+
+  /// Whether it refers to a communicator that has not been closed.
+  explicit operator bool() const noexcept { return state_ && !state_->closed(); }
+
+  /// Blocks until all that it has enqueued is done, on whatever stream. Throws its failure, and
+  /// usage_error in a group or capture, or on a borrowed handle.
+  void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
+
+  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
+  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
+    wait_for({}, timeout, where);
+  }
+
+  /// Blocks until all that is on `stream` is done, under the deadline. This also covers raw NCCL
+  /// calls and the program's own graphs. On a borrowed handle a timeout_error frees nothing.
+  void wait(stream_ref stream, call_site where = call_site::current()) const {
+    wait_for(stream, {}, where);
+  }
+
+  /// The same, with `timeout` in place of the communicator's.
+  void wait(stream_ref stream, std::chrono::milliseconds timeout,
+            call_site where = call_site::current()) const {
+    wait_for(stream, timeout, where);
+  }
+
+  /// Throws its failure, if it has failed. Does not wait for the GPU.
+
+  void check(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "check", where);
+    const error_context context = comm.context("check", where);
+    if (comm.owner != nullptr) return comm.owner->check(comm, context);
+    const ncclResult_t state = comm.async_state();
+    if (detail::is_error(state)) detail::throw_fault(asynchronous_fault(comm, state, context));
+  }
+
+  /// Whether it has failed. Never throws.
+  [[nodiscard]] bool failed() const noexcept {
+    if (!state_) return false;
+    return state_->owner != nullptr ? state_->has_failed()
+                                    : detail::is_error(state_->async_state());
+  }
+
+  /// Fails it with aborted_error, which wakes blocked callers and frees its kernels, and tells the
+  /// other ranks. Returns without waiting for that. Does nothing if it is empty, closed or has
+  /// failed. A borrowed handle is not ours to abort: usage_error.
+
+  void abort(call_site where = call_site::current()) const {
+    if (!state_ || detail::in_forked_child()) return;
+    detail::owned(state_, "abort", where).owner->abort(*state_, where);
+  }
+
+  /// How long outstanding work may make no progress.
+  [[nodiscard]] std::chrono::milliseconds timeout(call_site where = call_site::current()) const {
+    return detail::checked(state_, "timeout", where).timeout;
+  }
+
+  /// Changes that, for outstanding work too. Throws usage_error unless it is positive.
+  void set_timeout(std::chrono::milliseconds timeout,
+                   call_site where = call_site::current()) const {
+    detail::check_timeout(timeout, {"set_timeout", where});
+    detail::comm_state& comm = detail::checked(state_, "set_timeout", where);
+    if (comm.closed()) comm.throw_if_unusable(comm.context("set_timeout", where));
+    comm.timeout = timeout;
+  }
+
+  /// Changes how long a split or shrink may take. Throws usage_error on a borrowed handle.
+  void set_connect_timeout(std::chrono::milliseconds timeout,
+                           call_site where = call_site::current()) const {
+    detail::check_timeout(timeout, {"set_connect_timeout", where});
+    detail::comm_state& comm = detail::owned(state_, "set_connect_timeout", where);
+    if (comm.closed()) comm.throw_if_unusable(comm.context("set_connect_timeout", where));
+    comm.connect_timeout = timeout;
+  }
+
+  /// Its latest calls. Works after a failure and after close(). Throws usage_error on a borrowed
+  /// handle, which records nothing.
+
+  [[nodiscard]] call_history history(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::owned(state_, "history", where);
+    std::string failure;
+    std::vector<call_record> calls = comm.owner->history(comm, failure);
+    return detail::access::construct<call_history>(std::move(calls), comm.rank, comm.size,
+                                                   comm.device, std::move(failure));
+  }
+
+  /// \name Collectives that reduce
+  ///@{
+
+  /// Gives every rank the reduction of all ranks' `in`. Both have one size.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void all_reduce(In&& in, Out&& out, const Op& op, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void all_reduce(Data&& data, const Op& op, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Gives `root` the reduction of all ranks' `in`. Other ranks' `out` is left alone.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce(In&& in, Out&& out, const Op& op, int root,
+              const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, class Op, detail::if_buffer<Data> = 0, detail::if_reduction<Op> = 0>
+  void reduce(Data&& data, const Op& op, int root, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Reduces all ranks' `in`, and gives rank r part r of the result. `in` is size() times as large
+  /// as `out`. In place, `out` is this rank's part of `in`.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter(In&& in, Out&& out, const Op& op, const detail::optional_stream& stream = {},
+                      call_site where = call_site::current()) const;
+
+  /// Returns the reduction of all ranks' `value`. It waits for the stream, so it cannot be in a
+  /// group or capture, and each rank of a team needs a thread: see basic_team::run.
+  template <class T, class Op, detail::if_reduction<Op> = 0>
+  [[nodiscard]] T all_reduce_value(T value, const Op& op,
+                                   const detail::optional_stream& stream = {},
+                                   call_site where = call_site::current()) const;
+
+  /// Holds back later work on each rank's stream until every rank's stream has come this far. The
+  /// host goes on: it waits with wait().
+  void barrier(const detail::optional_stream& stream = {},
+               call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Collectives that move elements
+  /// The elements may be of any trivially copyable type.
+  ///@{
+
+  /// Copies the root's `in` to every rank's `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void broadcast(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// The same, in place.
+  template <class Data, detail::if_buffer<Data> = 0>
+  void broadcast(Data&& data, int root, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// Copies rank r's `in` to part r of every rank's `out`, which is size() times as large. In
+  /// place, `in` is this rank's part of `out`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather(In&& in, Out&& out, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Copies part j of rank i's `in` to part i of rank j's `out`. NCCL has no in-place form.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all(In&& in, Out&& out, const detail::optional_stream& stream = {},
+                  call_site where = call_site::current()) const;
+
+  /// Copies rank r's `in` to part r of the root's `out`. In place, the root's `in` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Copies part r of the root's `in` to rank r's `out`. In place, the root's `out` is its part.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter(In&& in, Out&& out, int root, const detail::optional_stream& stream = {},
+               call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Uneven collectives
+  /// The ranks' shares differ in size, and may be empty. Rank r's has `counts[r]` elements, and a
+  /// buffer that holds all shares has them in rank order, without gaps. Otherwise each behaves as
+  /// the even form does.
+  ///@{
+
+  /// all_gather. Every rank passes the same counts.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_gather_v(In&& in, Out&& out, count_list counts,
+                    const detail::optional_stream& stream = {},
+                    call_site where = call_site::current()) const;
+
+  /// reduce_scatter. Every rank passes the same counts.
+  template <class In, class Out, class Op, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0,
+            detail::if_reduction<Op> = 0>
+  void reduce_scatter_v(In&& in, Out&& out, count_list counts, const Op& op,
+                        const detail::optional_stream& stream = {},
+                        call_site where = call_site::current()) const;
+
+  /// gather. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void gather_v(In&& in, Out&& out, count_list counts, int root,
+                const detail::optional_stream& stream = {},
+                call_site where = call_site::current()) const;
+
+  /// scatter. Off the root, `counts` may be empty.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void scatter_v(In&& in, Out&& out, count_list counts, int root,
+                 const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  /// all_to_all. Rank i's `send_counts[j]` must be rank j's `recv_counts[i]`.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void all_to_all_v(In&& in, count_list send_counts, Out&& out, count_list recv_counts,
+                    const detail::optional_stream& stream = {},
+                    call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Transfers between two ranks
+  /// The sends and receives of a pair match in order, and must have the same size. Each may wait
+  /// for its partner, so transfers that must run at once go in one group.
+  ///@{
+
+  /// Sends `in` to `peer`.
+  template <class In, detail::if_buffer<In> = 0>
+  void send(In&& in, int peer, const detail::optional_stream& stream = {},
+            call_site where = call_site::current()) const;
+
+  /// Receives `out` from `peer`.
+  template <class Out, detail::if_buffer<Out> = 0>
+  void recv(Out&& out, int peer, const detail::optional_stream& stream = {},
+            call_site where = call_site::current()) const;
+
+  /// Sends `in` to rank `to` while it receives `out` from rank `from`. The two must not overlap.
+  template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
+  void send_recv(In&& in, int to, Out&& out, int from, const detail::optional_stream& stream = {},
+                 call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name Registration
+  /// It lets NCCL use memory without staging copies, and works best with memory_kind::nccl. Both
+  /// calls block under the deadline, and cannot be in a group.
+  ///@{
+
+  /// Local, but if one rank passes registered memory to a collective, all must. Throws a
+  /// usage_error, nccl_error, and the communicator's failure.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_buffer(Data&& data, call_site where = call_site::current()) const;
+
+  /// A collective: every rank registers its window at the same point. Throws as above, and
+  /// unsupported_error before NCCL 2.27.
+  template <class Data, detail::if_buffer<Data> = 0>
+  registration register_window(Data&& data, window_kind kind = window_kind::symmetric,
+                               call_site where = call_site::current()) const;
+
+  ///@}
+
+ protected:
+  /// \cond
+  friend detail::access;
+
+  communicator_base() noexcept = default;
+  explicit communicator_base(detail::shared_state state) noexcept : state_(std::move(state)) {}
+  communicator_base(const communicator_base&) = delete;
+  communicator_base& operator=(const communicator_base&) = delete;
+  ~communicator_base() = default;  // It is protected, so that an owner cannot be sliced.
+
+  void wait_for(const detail::optional_stream& given,
+                std::optional<std::chrono::milliseconds> limit, call_site where) const {
+    detail::comm_state& comm = detail::checked(state_, "wait", where);
+    const error_context context = comm.context("wait", where);
+    if (limit) detail::check_timeout(*limit, context);
+    const detail::stream_info& stream = given.on(comm, "wait", where);
+    comm.ops.wait(comm, given ? &stream : nullptr, limit, context);
+  }
+
+  detail::shared_state state_;
+  /// \endcond
+};
+
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,128 @@
+#pragma once
+
+/// \file
+/// Turns return codes and broken preconditions into errors.
+
+#include <ncclpp/detail/base/api_table.hpp>
+#include <ncclpp/detail/base/fault.hpp>
+#include <ncclpp/detail/base/text.hpp>
+
+#include <cstring>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The start of a message: "all_reduce at train.cpp:637 on rank 2: "
+NCCLPP_COLD inline std::string heading(const error_context& context) {
+  std::string out = context.operation;
+  if (context.where.line != 0) out += text(" at ", context.where);
+  if (context.rank >= 0) out += text(" on rank ", context.rank);
+  out += ": ";
+  return out;
+}
+
+template <class Error>
+[[noreturn]] NCCLPP_COLD void throw_with_heading(const error_context& context,
+                                                 std::initializer_list<piece> pieces) {
+  throw Error(heading(context).append(join(pieces)), context);
+}
+
+/// Throws an `Error` whose message is the heading and then the pieces.
+template <class Error = usage_error, class... Pieces>
+[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
+  throw_with_heading<Error>(context, {piece{pieces}...});
+}
+
+inline std::string cuda_version_text(int code) { return text(code / 1000, '.', code % 1000 / 10); }
+
+inline std::string nccl_version_text(int code) {
+  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
+}
+
+/// What to do about the errors that a wrong installation gives.
+NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
+  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
+  if (code == cudaErrorNoDevice) {
+    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
+           "started with GPUs";
+  }
+  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
+    int driver = 0;
+    int runtime = CUDART_VERSION;
+    (void)cuda.cudaDriverGetVersion(&driver);
+    if (driver == 0) {
+      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
+    }
+    (void)cuda.cudaRuntimeGetVersion(&runtime);
+    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
+                " and this program uses CUDA ", cuda_version_text(runtime),
+                ". Update the driver, or build with an older toolkit");
+  }
+  if (code == cudaErrorSystemDriverMismatch) {
+    return ". The driver's kernel module and libraries differ: reboot after a driver update";
+  }
+  return {};
+}
+
+/// Describes a failed CUDA call, and clears its code from the thread's last-error slot.
+NCCLPP_COLD inline fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
+                                    const error_context& context) {
+  fault made{fault_kind::cuda, heading(context), context};
+  made.code = code;
+  made.message += text(call, " failed");
+  if (context.device >= 0) made.message += text(" on GPU ", context.device);
+  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
+                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
+  (void)cuda.cudaGetLastError();
+  return made;
+}
+
+NCCLPP_COLD inline fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
+                                    std::string_view call, const error_context& context) {
+  fault made{fault_kind::nccl, heading(context), context};
+  made.code = code;
+  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
+  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
+    made.detail = trimmed({warning, strnlen(warning, 1023)});
+  }
+  made.message +=
+      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
+  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", made.detail);
+  return made;
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_error(const cuda_table& cuda, cudaError_t code,
+                                                 const char* call, const error_context& context) {
+  throw_fault(cuda_fault(cuda, code, call, context));
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_error(const nccl_table& nccl, ncclResult_t code,
+                                                 const char* call, const error_context& context) {
+  throw_fault(nccl_fault(nccl, code, call, context));
+}
+
+inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
+                  const error_context& context) {
+  if (code != cudaSuccess) throw_error(cuda, code, call, context);
+}
+
+inline void check(const nccl_table& nccl, ncclResult_t code, const char* call,
+                  const error_context& context) {
+  if (code != ncclSuccess) throw_error(nccl, code, call, context);
+}
+
+/// For a call whose failure is tolerated: says whether it worked, and leaves no error behind.
+inline bool succeeded(const cuda_table& cuda, cudaError_t code) noexcept {
+  if (code != cudaSuccess) (void)cuda.cudaGetLastError();
+  return code == cudaSuccess;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+/// Calls a function of an Api table and throws if it fails.
+#define NCCLPP_CALL(table, context, function, ...) \
+  ::ncclpp::detail::check(table, (table).function(__VA_ARGS__), #function, context)

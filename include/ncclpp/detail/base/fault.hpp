@@ -1,0 +1,96 @@
+#pragma once
+
+/// \file
+/// Errors as plain data.
+
+#include <ncclpp/errors.hpp>
+
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Which exception a fault becomes. Ranks send each other the value.
+enum class fault_kind : std::uint8_t {
+  timeout = 0,
+  peer_lost = 1,
+  mismatch = 2,
+  aborted = 3,
+  transport = 4,
+  nccl = 5,
+  cuda = 6,  ///< The code decides between cuda_error and its subclasses.
+};
+
+/// An error as plain data, which can be stored, sent to another rank and thrown many times.
+struct fault {
+  fault_kind kind = fault_kind::aborted;
+  std::string message = {};
+  error_context context = {};
+  std::vector<int> suspects = {};
+  int code = 0;
+  std::string detail = {};
+  /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
+  bool from_group = false;
+};
+
+/// Whether a CUDA error leaves the context unusable. The codes are numbers, because older headers
+/// lack some of the names.
+constexpr bool is_sticky(int cuda_code) noexcept {
+  for (const int sticky :
+       {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911}) {
+    if (cuda_code == sticky) return true;
+  }
+  return false;
+}
+
+[[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
+  const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
+  switch (f.kind) {
+    case fault_kind::timeout:
+      throw timeout_error(f.message, f.context, f.suspects);
+    case fault_kind::peer_lost:
+      throw peer_lost_error(f.message, f.context, f.suspects);
+    case fault_kind::mismatch:
+      throw call_mismatch_error(f.message, f.context, f.suspects);
+    case fault_kind::aborted:
+      throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::transport:
+      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
+    case fault_kind::nccl:
+      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
+    case fault_kind::cuda:
+      break;
+  }
+  const auto code = static_cast<cudaError_t>(f.code);
+  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
+  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
+  throw cuda_error(f.message, f.context, code);
+}
+
+/// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
+NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
+  fault made{fault_kind::aborted, caught.what(), context};
+  if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
+    made.kind = fault_kind::cuda;
+    made.code = cuda->code();
+    // A group or a graph can span GPUs.
+    made.context.device = cuda->device().value_or(context.device);
+  } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
+    made.kind = fault_kind::nccl;
+    made.code = nccl->code();
+    made.detail = nccl->detail();
+  } else if (const auto* transport = dynamic_cast<const transport_error*>(&caught)) {
+    made.kind = fault_kind::transport;
+    made.code = transport->code();
+    made.detail = transport->detail();
+  } else if (dynamic_cast<const timeout_error*>(&caught) != nullptr) {
+    made.kind = fault_kind::timeout;
+  }
+  return made;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,104 @@
+#pragma once
+
+/// \file
+/// Builds messages without iostreams or fmt, both of which are slow to compile.
+
+#include <ncclpp/errors.hpp>
+
+#include <chrono>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Appends "250 ms", "1.5 s" or "10 min". It uses integers only, so the locale has no effect.
+inline void append_duration(std::string& out, std::chrono::milliseconds duration) {
+  const std::int64_t ms = duration.count();
+  if (ms < 1000) {
+    out.append(std::to_string(ms)).append(" ms");
+    return;
+  }
+  const bool minutes = ms >= 120'000;
+  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
+  out += std::to_string(tenths / 10);
+  if (tenths % 10 != 0) out.append(".").append(std::to_string(tenths % 10));
+  out += minutes ? " min" : " s";
+}
+
+/// One argument of `text`. It may refer to the caller's string, so it must not be stored.
+class piece {
+ public:
+  piece(std::string_view words) noexcept : words_(words) {}
+  piece(const std::string& words) noexcept : words_(words) {}
+  piece(const char* words) noexcept : words_(words) {}
+  piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
+  piece(std::chrono::milliseconds duration) noexcept : piece(kind::duration, duration.count()) {}
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  piece(Integer number) noexcept
+      : piece(std::is_same_v<Integer, char> ? kind::letter
+              : std::is_signed_v<Integer>   ? kind::integer
+                                            : kind::natural,
+              static_cast<std::int64_t>(number)) {}
+
+  void append_to(std::string& out) const {
+    switch (kind_) {
+      case kind::words:
+        out += words_;
+        break;
+      case kind::letter:
+        out += static_cast<char>(number_);
+        break;
+      case kind::integer:
+        out += std::to_string(number_);
+        break;
+      case kind::natural:
+        out += std::to_string(static_cast<std::uint64_t>(number_));
+        break;
+      case kind::site:
+        out.append(words_.substr(words_.rfind('/') + 1))
+            .append(":")
+            .append(std::to_string(number_));
+        break;
+      case kind::duration:
+        append_duration(out, std::chrono::milliseconds{number_});
+        break;
+    }
+  }
+
+ private:
+  enum class kind : std::uint8_t { words, letter, integer, natural, site, duration };
+
+  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
+      : words_(words), number_(number), kind_(what) {}
+
+  std::string_view words_;
+  std::int64_t number_ = 0;
+  kind kind_ = kind::words;
+};
+
+NCCLPP_COLD inline std::string join(std::initializer_list<piece> pieces) {
+  std::string out;
+  for (const piece& each : pieces) each.append_to(out);
+  return out;
+}
+
+/// Joins strings, integers, call sites and milliseconds into a message.
+template <class... Pieces>
+NCCLPP_COLD std::string text(const Pieces&... pieces) {
+  return join({piece{pieces}...});
+}
+
+/// `raw` without the white space around it.
+inline std::string_view trimmed(std::string_view raw) noexcept {
+  constexpr std::string_view space = " \t\r\n";
+  const auto first = raw.find_first_not_of(space);
+  if (first == std::string_view::npos) return {};
+  return raw.substr(first, raw.find_last_not_of(space) - first + 1);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,105 @@
+#pragma once
+
+/// \file
+/// Small general-purpose types that C++17 lacks.
+
+#include <ncclpp/detail/base/config.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The one friend of the public classes, through which the library reaches their private parts.
+struct access {
+  template <class T, class... Args>
+  static T construct(Args&&... args) {
+    return T(std::forward<Args>(args)...);
+  }
+
+  template <class Result, class Make>
+  static Result attempt(Make&& make) {
+    return Result::of(std::forward<Make>(make));
+  }
+
+  template <class T>
+  static auto state(T& object) noexcept -> decltype((object.state_)) {
+    return object.state_;
+  }
+
+  template <class T>
+  static auto location(const T& buffer) noexcept -> decltype(buffer.location_) {
+    return buffer.location_;
+  }
+};
+
+/// Runs a function when the scope ends.
+template <class Function>
+class at_scope_exit {
+ public:
+  explicit at_scope_exit(Function function) : function_(std::move(function)) {}
+  at_scope_exit(const at_scope_exit&) = delete;
+  at_scope_exit& operator=(const at_scope_exit&) = delete;
+  ~at_scope_exit() { function_(); }
+
+ private:
+  Function function_;
+};
+
+template <class Signature>
+class function_ref;
+
+/// Refers to a lambda for the length of a call, so that the function called need not be a template.
+template <class Result, class... Args>
+class function_ref<Result(Args...)> {
+ public:
+  template <class Lambda, std::enable_if_t<!std::is_same_v<Lambda, function_ref>, int> = 0>
+  function_ref(const Lambda& lambda) noexcept : lambda_(&lambda), call_(call<Lambda>) {}
+
+  Result operator()(Args... args) const { return call_(lambda_, args...); }
+
+ private:
+  template <class Lambda>
+  static Result call(const void* lambda, Args... args) {
+    return (*static_cast<const Lambda*>(lambda))(args...);
+  }
+
+  const void* lambda_;
+  Result (*call_)(const void*, Args...);
+};
+
+/// Consecutive objects that somebody else owns.
+template <class T>
+struct array_view {
+  T* first = nullptr;
+  std::size_t size = 0;
+
+  [[nodiscard]] T* begin() const noexcept { return first; }
+  [[nodiscard]] T* end() const noexcept { return first + size; }
+};
+
+/// The addresses from `begin` up to, but not including, `end`.
+struct byte_range {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  byte_range() = default;
+  byte_range(const void* data, std::size_t bytes) noexcept
+      : begin(reinterpret_cast<std::uintptr_t>(data)), end(begin + bytes) {}
+
+  [[nodiscard]] bool overlaps(byte_range other) const noexcept {
+    return begin < other.end && other.begin < end && begin < end && other.begin < other.end;
+  }
+};
+
+/// Combines a hash with one more value.
+constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
+  const std::uint64_t product = (seed ^ (seed >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
+  return (product ^ (product >> 32U)) + 1;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

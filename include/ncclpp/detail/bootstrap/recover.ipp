@@ -1,0 +1,92 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/join.hpp>
+#include <ncclpp/job.hpp>
+#include <ncclpp/job/recover_agreement.hpp>
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How often in a row a recovery may fail without losing a rank.
+inline constexpr int recovery_attempts = 3;
+
+inline std::shared_ptr<refereed_channel> channel_to_recover(const owned_comm& comm,
+                                                            const error_context& context) {
+  if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
+  refuse_inside_group(context);
+  auto channel = std::static_pointer_cast<refereed_channel>(comm.channel);
+  if (!channel || channel->is_team()) {
+    refuse(context,
+           "only a communicator from connect(), or one made from it, can find out which "
+           "ranks are left");
+  }
+  if (comm.closed()) {
+    refuse(context, "the communicator has been closed, so the other ranks count this one as gone");
+  }
+  return channel;
+}
+
+/// Null if the attempt failed before NCCL was asked.
+inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const options& settings,
+                                  const error_context& context) {
+  ncclUniqueId id{};
+  const std::optional<std::string> bytes = way.share([&] {
+    NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
+    return std::string{id.internal, sizeof id.internal};
+  });
+  if (!bytes) return nullptr;
+  bytes->copy(id.internal, sizeof id.internal);
+  shared_state state = join(
+      api, {unique_id{id}, way.rank(), way.size(), device{context.device}, settings, way.channel()},
+      context);
+  state->previous_ranks = way.previous_ranks();
+  return state;
+}
+
+inline shared_state rejoin(const api_table& api, regrouping& way, const options& settings,
+                           const error_context& context) {
+  way.next_attempt();
+  for (int in_vain = 0;;) {
+    std::exception_ptr own_fault;
+    try {
+      if (auto state = try_to_rejoin(api, way, settings, context)) {
+        way.finish();
+        return state;
+      }
+    } catch (const comm_error&) {
+      // The verdict says why.
+    } catch (const nccl_error&) {
+      // This is also how NCCL reports a peer that died during init. The next plan will tell.
+      own_fault = std::current_exception();
+      way.channel()->announce({fault_kind::nccl, "it could not connect", context});
+    }
+    const int before = way.size();
+    const std::string why = way.verdict();
+    way.next_attempt();
+    in_vain = way.size() < before ? 0 : in_vain + 1;
+    if (in_vain > 0 && own_fault) std::rethrow_exception(own_fault);
+    if (in_vain == recovery_attempts) way.give_up("the survivors cannot connect. " + why, {});
+  }
+}
+
+NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
+                                         function_ref<void()> destroy_old, call_site where) {
+  owned_comm& old = as_owned(checked(state, "recover", where));
+  const error_context context = old.context("recover", where);
+  const options settings = old.current_settings();
+  regrouping way{channel_to_recover(old, context), settings.connect_timeout, context};
+  abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
+                 /*cancelled=*/true, where);
+  // The program knows of the failure even if nothing has thrown it, so its taint must expire.
+  if (old.failed()) old.cause().thrown = true;
+  destroy_old();
+  return rejoin(api, way, settings, context);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,228 @@
+#pragma once
+
+/// \file
+/// The state behind every communicator, and the two tables of functions through which it is used.
+///
+/// Whoever makes a communicator fills in the tables: call/borrowed.hpp for a borrowed handle, and
+/// runtime/operations.hpp for an owned one. So a file that only uses communicators never includes
+/// the runtime. They hold function pointers for the reason that runtime_hooks gives.
+
+#include <ncclpp/detail/base/gate.hpp>
+#include <ncclpp/detail/call/pending_call.hpp>
+#include <ncclpp/options.hpp>
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class nccl_group;
+
+/// All that the public communicator classes hold.
+using shared_state = std::shared_ptr<comm_state>;
+
+/// What owned and borrowed communicators do differently.
+struct call_ops {
+  /// Hands calls to NCCL, and then ends `group` unless that is null.
+  void (*submit)(comm_state&, call_range, nccl_group* group);
+  /// The same for several communicators. An owner's function also takes borrowed ones.
+  void (*submit_several)(batch_range, nccl_group& group);
+  void (*run_setup)(comm_state&, const setup_call&);
+  /// Waits for `stream` or, if that is null, for all that an owner has enqueued.
+  void (*wait)(comm_state&, const stream_info* stream, std::optional<milliseconds> limit,
+               const error_context&);
+};
+
+/// What only an owned communicator can do. Most are the bodies of public members of that name.
+struct owner_ops {
+  void (*throw_if_unusable)(const comm_state&, const error_context&);
+  /// Fails it with an error that NCCL returned, or with the verdict of all ranks on that error.
+  void (*report)(comm_state&, const fault&);
+  void (*check)(comm_state&, const error_context&);
+  void (*take_native)(comm_state&, const error_context&);
+  void (*abort)(comm_state&, call_site);
+  std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  /// Null `settings` stand for the parent's.
+  shared_state (*make_child)(comm_state&, const child_call&, const options* settings);
+  /// Runs the call once the communicator's work has finished, or leaves it to the teardown.
+  void (*deregister)(comm_state&, const setup_call&, bool unwinding);
+  void (*close)(comm_state&, call_site);
+  void (*release)(comm_state&, call_site);
+  void (*destroy)(comm_state&, bool unwinding) noexcept;
+};
+
+/// A buffer or window that is registered with NCCL.
+struct registered_memory {
+  void* handle = nullptr;
+  bool window = false;
+};
+
+/// NCCL's communicator, and the few resources that calls on it need. The runtime's owned_comm
+/// derives from it. Unless a function says otherwise, the communicator's GPU must be current, and
+/// one thread at a time may call it.
+struct alignas(64) comm_state {
+  comm_state(const api_table& table, const call_ops& functions) noexcept
+      : api(table), ops(functions) {}
+  comm_state(const comm_state&) = delete;
+  comm_state& operator=(const comm_state&) = delete;
+  ~comm_state() { free_helpers(); }
+
+  // The bits of `flags`. None is ever cleared, and a borrowed handle has none.
+  static constexpr unsigned closed_flag = 1;   ///< Its teardown has begun.
+  static constexpr unsigned failing_flag = 2;  ///< A failure is being recorded.
+  static constexpr unsigned failed_flag = 4;   ///< It has been recorded, and can be thrown.
+
+  // Every call reads these, so they are kept together.
+  const api_table& api;
+  ncclComm_t handle = nullptr;
+  int rank = -1;
+  int size = 0;
+  int device = -1;
+  std::atomic<unsigned> flags{0};
+  stream_info stream{nullptr};  ///< For calls that name none. A borrowed handle has none.
+  driver_fast_path driver;
+  /// NCCL does not report the mode. An owner learns it at init, others at the first ncclInProgress.
+  std::atomic<bool> nonblocking{false};
+  bool proxy_in_use = false;  ///< See enter_proxy_stream().
+  int version = 0;            ///< Of NCCL.
+  const call_ops ops;
+
+  const owner_ops* owner = nullptr;  ///< Null for a borrowed handle.
+  std::atomic<milliseconds> timeout{no_timeout};
+  std::atomic<milliseconds> connect_timeout{no_timeout};
+  std::vector<int> previous_ranks;
+
+  std::mutex registered_mutex;
+  std::vector<registered_memory> registered;
+
+  // The regions of scratch().
+  static constexpr std::size_t barrier_offset = 0;
+  static constexpr std::size_t fence_offset = 32;
+  static constexpr std::size_t value_offset = 128;
+  static constexpr std::size_t value_size = 128;
+  std::mutex value_mutex;  ///< Guards the value region.
+  gate scratch_gate;       ///< Held while the host copies to or from the scratch memory.
+
+  [[nodiscard]] bool closed() const noexcept { return (flags & closed_flag) != 0; }
+  [[nodiscard]] bool has_failed() const noexcept { return (flags & failed_flag) != 0; }
+  [[nodiscard]] bool usable() const noexcept { return flags == 0 && !in_forked_child(); }
+
+  [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
+    return {operation, where, rank, device};
+  }
+
+  /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
+  NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
+    if (owner != nullptr) owner->throw_if_unusable(*this, context);
+  }
+
+  /// NCCL's asynchronous error state. Any thread may ask a blocking communicator.
+  [[nodiscard]] ncclResult_t async_state() const noexcept {
+    ncclResult_t found = ncclSuccess;
+    const ncclResult_t asked = api.ncclCommGetAsyncError(handle, &found);
+    return asked != ncclSuccess ? asked : found;
+  }
+
+  /// Polls until a non-blocking communicator has finished its last call, and returns the result.
+  /// That is still ncclInProgress if `limit` passes or `give_up()` becomes true first.
+  [[nodiscard]] ncclResult_t await_nccl(
+      milliseconds limit, function_ref<bool()> give_up = [] { return false; }) {
+    ncclResult_t result = ncclSuccess;
+    const auto done = [&] {
+      result = async_state();
+      if (result == ncclInProgress) nonblocking = true;
+      return result != ncclInProgress || give_up();
+    };
+    poll_until(done, limit);
+    return result;
+  }
+
+  /// Takes on a handle that somebody else made, once NCCL has finished making it.
+  void attach(ncclComm_t made, milliseconds limit, const error_context& context) {
+    if (made == nullptr) refuse(context, "the handle is null");
+    version = open_nccl(api, context);
+    handle = made;
+    nonblocking = nccl_switch("NCCL_COMM_BLOCKING") == false;
+    const ncclResult_t state = await_nccl(limit);
+    if (state == ncclInProgress) {
+      refuse<timeout_error>(context, "NCCL is still busy with the handle after ", limit);
+    }
+    check(api, state, "the communicator", context);
+    NCCLPP_CALL(api, context, ncclCommUserRank, handle, &rank);
+    NCCLPP_CALL(api, context, ncclCommCount, handle, &size);
+    NCCLPP_CALL(api, context, ncclCommCuDevice, handle, &device);
+  }
+
+  /// A little device memory. An owner allocates it at init, so any thread may ask for it. After
+  /// free_helpers() the address dangles, but every call is refused by then.
+  [[nodiscard]] char* scratch(std::size_t offset, const error_context& context) {
+    if (scratch_ == nullptr) {
+      const device_scope scope{api, device, context};
+      const relaxed_capture relaxed{api};
+      void* memory = nullptr;
+      NCCLPP_CALL(api, context, cudaMalloc, &memory, value_offset + value_size);
+      watch_for_fork();
+      scratch_ = static_cast<char*>(memory);
+    }
+    return scratch_ + offset;
+  }
+
+  /// A non-blocking communicator launches from a thread of NCCL's, where cudaStreamPerThread names
+  /// another stream. So such a call goes to the proxy stream that this returns, which has been made
+  /// to wait for the caller's.
+  [[nodiscard]] cudaStream_t enter_proxy_stream(const error_context& context) {
+    if (!proxy_stream_) proxy_stream_ = make_stream(api, device, 0, context);
+    proxy_in_use = true;
+    chain_streams(api, cudaStreamPerThread, proxy_stream_->handle, context);
+    return proxy_stream_->handle;
+  }
+
+  /// After the launch, makes the caller's per-thread stream wait for the proxy stream.
+  void leave_proxy_stream(const error_context& context) {
+    proxy_in_use = false;
+    chain_streams(api, proxy_stream_->handle, cudaStreamPerThread, context);
+  }
+
+  [[nodiscard]] ncclResult_t deregister(registered_memory memory) const noexcept {
+    return memory.window ? api.ncclCommWindowDeregister(handle, memory.handle)
+                         : api.ncclCommDeregister(handle, memory.handle);
+  }
+
+  /// May wait for the whole GPU. Any GPU may be current.
+  void free_helpers() noexcept {
+    proxy_stream_.reset();
+    if (scratch_ == nullptr || std::exchange(scratch_freed_, true)) return;
+    release_on(api, device, [this] { return api.cudaFree(scratch_); });
+  }
+
+ private:
+  char* scratch_ = nullptr;
+  bool scratch_freed_ = false;
+  std::shared_ptr<owned_stream> proxy_stream_;
+};
+
+inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
+  if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
+  return *state;
+}
+
+/// The same, for what a borrowed handle cannot do.
+inline comm_state& owned(const shared_state& state, const char* operation, call_site where) {
+  comm_state& comm = checked(state, operation, where);
+  const error_context context = comm.context(operation, where);
+  if (comm.owner == nullptr) {
+    refuse(context, "this needs an owning communicator, and the handle is borrowed");
+  }
+  if (in_forked_child()) comm.throw_if_unusable(context);
+  return comm;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,97 @@
+#pragma once
+
+/// \file
+/// A call between its checks and NCCL.
+
+#include <ncclpp/collectives/call_record.hpp>
+#include <ncclpp/detail/base/versions.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+struct comm_state;
+struct pending_call;
+
+/// Makes NCCL's C call.
+using launch_function = ncclResult_t (*)(const comm_state&, const pending_call&);
+
+/// What the call path needs to know of one operation. Each file in collectives/ defines its own.
+struct call_descriptor {
+  call_kind kind;
+  launch_function launch = nullptr;  ///< Null if it is always built from parts.
+  int since = since::supported;      ///< The first NCCL release that has the C call.
+};
+
+/// What is compared between ranks.
+///
+/// A collective that ncclpp builds from other calls is followed by those calls, its *parts*. They
+/// are sends, receives, broadcasts or reduces, and carry the collective's number and call site.
+struct noted_call : call_record {
+  bool part = false;
+  bool grouped = false;  ///< It is the first of several calls that are enqueued together.
+};
+
+/// A call that has passed its checks, with all that is needed to launch and track it.
+struct pending_call : noted_call {
+  launch_function launch = nullptr;  ///< Null if nothing goes to NCCL for it.
+  const void* in = nullptr;
+  void* out = nullptr;
+  std::size_t in_bytes = 0;   ///< How much of `in` this rank reads.
+  std::size_t out_bytes = 0;  ///< How much of `out` this rank writes.
+  ncclDataType_t nccl_type = ncclUint8;
+  ncclRedOp_t nccl_op = ncclSum;
+  stream_info stream{nullptr};  ///< A null handle if it uses none.
+  factor scale;
+  std::uint32_t order = 0;  ///< Its place in its group, from 1.
+  call_scope scope = call_scope::local;
+
+  // Set by tracked_call, on the first call of each stream.
+  bool needs_marker = false;
+  cudaEvent_t event = nullptr;
+};
+
+/// Consecutive calls on one communicator.
+using call_range = array_view<pending_call>;
+
+/// One communicator's share of a group, or a single call.
+struct batch {
+  comm_state* comm;
+  call_range calls;
+};
+
+using batch_range = array_view<const batch>;
+
+inline pending_call call_without_data(call_kind kind, call_site where) noexcept {
+  pending_call call;
+  call.kind = kind;
+  call.scope = traits_of(kind).scope;
+  call.where = where;
+  return call;
+}
+
+/// A call that sets something up, such as a registration. It blocks, and goes onto no stream.
+struct setup_call {
+  call_kind kind;
+  const char* nccl_function;  ///< For messages.
+  call_site where;
+  /// Makes the call. It may go on after its caller has given up, so it must own what it touches.
+  std::function<ncclResult_t()> run;
+};
+
+/// A call that makes a communicator from another: a split or a shrink.
+struct child_call {
+  call_kind kind;
+  const char* nccl_function;
+  call_site where;
+  std::uint64_t key;  ///< Equal on exactly the ranks that join the same child.
+  bool wanted;        ///< False if the child is only to be closed again.
+  /// As setup_call::run.
+  std::function<ncclResult_t(const comm_state& parent, ncclComm_t* child, ncclConfig_t*)> run;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

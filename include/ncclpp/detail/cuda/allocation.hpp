@@ -1,0 +1,183 @@
+#pragma once
+
+/// \file
+/// Allocating and freeing the memory of device_buffer and pinned_buffer.
+
+#include <ncclpp/cuda/memory.hpp>
+#include <ncclpp/detail/cuda/stream_info.hpp>
+
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <new>
+#include <string>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Waits for the GPU as freeing cudaMalloc's memory does. cudaDeviceSynchronize would invalidate a
+/// capture on any thread, in any mode.
+inline void wait_for_gpu(const cuda_table& cuda) noexcept {
+  void* token = nullptr;
+  const bool allocated = succeeded(cuda, cuda.cudaMalloc(&token, 1));
+  succeeded(cuda, allocated ? cuda.cudaFree(token) : cuda.cudaDeviceSynchronize());
+}
+
+/// Frees memory through release_when_unused. Freeing waits for the whole GPU, so behind a stuck
+/// collective it would keep an exception from reaching the `catch` that aborts the collective.
+/// During unwinding the runtime therefore takes it over. A negative `device` stands for any GPU.
+template <class Free>
+void free_when_unused(int device, byte_range memory, Free free) noexcept {
+  release_when_unused([device, memory, free] {
+    const auto release = [memory, free] {
+      free();
+      clear_taint(memory);
+    };
+    try {
+      const bool unwinding = std::uncaught_exceptions() > 0;
+      if (unwinding && hooks() != nullptr && hooks()->defer_free(device, release)) return;
+    } catch (const std::bad_alloc&) {
+      // Then it waits after all.
+    }
+    release();
+  });
+}
+
+/// Device memory, and how to free it.
+struct allocation {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+  int device = -1;
+  memory_kind kind = memory_kind::standard;
+  cudaStream_t stream = nullptr;  ///< For memory that is freed in a stream's order.
+  std::shared_ptr<owned_stream> keeps_stream = {};
+  bool captured = false;  ///< It was allocated in a capture, so its free must be captured too.
+
+  cudaError_t free_now(const api_table& api) const noexcept {
+    const bool ordered = stream != nullptr && !(keeps_stream && keeps_stream->released);
+    if (ordered) return api.cudaFreeAsync(data, stream);
+    // Only cudaMalloc's memory makes its free wait for the work that uses it.
+    if (kind != memory_kind::standard) wait_for_gpu(api);
+    if (kind != memory_kind::nccl) return api.cudaFree(data);
+    (void)api.ncclMemFree(data);
+    return cudaSuccess;
+  }
+
+  void free(const api_table& api) noexcept {
+    if (data != nullptr && !in_forked_child()) {
+      const auto release = [&api, self = *this] {
+        release_on(api, self.device, [&] { return self.free_now(api); });
+      };
+      if (captured && current_thread.group == nullptr) {
+        release();
+      } else {
+        free_when_unused(device, {data, bytes}, release);
+      }
+    }
+    drop_when_unused(std::move(keeps_stream));
+    *this = {};
+  }
+};
+
+[[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
+                                                       std::size_t bytes,
+                                                       const error_context& context) {
+  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
+}
+
+/// Memory that is ready on every stream, filled from `host` unless that is null.
+inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
+                           const void* host, const error_context& context) {
+  const device_scope scope{api, on, context};
+  allocation made{nullptr, bytes, on.index(), kind};
+  if (bytes == 0) return made;
+  watch_for_fork();
+  const relaxed_capture relaxed{api};
+  // A temporary stream does not wait for the program's work, and is not part of its capture.
+  const bool needs_stream = host != nullptr || kind == memory_kind::pool;
+  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
+
+  cudaError_t code = cudaSuccess;
+  if (kind == memory_kind::standard) {
+    code = api.cudaMalloc(&made.data, bytes);
+  } else if (kind == memory_kind::pool) {
+    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
+  } else {
+    open_nccl(api, context);
+    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
+    if (result != ncclSuccess) {
+      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
+      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
+      code = cudaErrorMemoryAllocation;
+    }
+  }
+  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  clear_taint(byte_range{made.data, bytes});  // It may be that of a failed call's output.
+
+  try {
+    if (host != nullptr) {
+      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
+                  own->handle);
+    }
+    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
+  } catch (...) {
+    made.free(api);
+    throw;
+  }
+  return made;
+}
+
+/// Pool memory that is allocated and freed in the order of `stream`.
+inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+                              error_context context) {
+  context.device = stream.device;
+  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
+  const device_scope scope{api, context.device, context};
+  allocation made{nullptr, bytes, context.device, memory_kind::pool};
+  if (bytes == 0) return made;
+  watch_for_fork();
+  // The per-thread stream may be another one by the time of the free.
+  if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
+  if (stream.owner != nullptr) made.keeps_stream = stream.owner->self.lock();
+  made.captured = is_capturing(api, stream.handle, context);
+  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
+  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  clear_taint(byte_range{made.data, bytes});
+  return made;
+}
+
+/// Page-locked memory that every GPU can reach. Null for no bytes.
+inline void* allocate_pinned(const cuda_table& cuda, device through, std::size_t bytes,
+                             const error_context& context) {
+  const device_scope scope{cuda, through, context};
+  if (bytes == 0) return nullptr;
+  const relaxed_capture relaxed{cuda};
+  void* memory = nullptr;
+  const cudaError_t code =
+      cuda.cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
+  watch_for_fork();
+  clear_taint(byte_range{memory, bytes});
+  return memory;
+}
+
+/// The GPU through whose context `data` was pinned. Refuses any other memory.
+inline int pinned_through(const cuda_table& cuda, const void* data, const error_context& context) {
+  const any_context query;
+  cudaPointerAttributes found{};
+  NCCLPP_CALL(cuda, context, cudaPointerGetAttributes, &found, data);
+  if (found.type != cudaMemoryTypeHost)
+    refuse<pointer_error>(context, "the memory is not pinned host memory");
+  return found.device;
+}
+
+inline void free_pinned(const cuda_table& cuda, int through, void* data,
+                        std::size_t bytes) noexcept {
+  free_when_unused(/*device=*/-1, {data, bytes}, [&cuda, through, data] {
+    release_on(cuda, through, [&] { return cuda.cudaFreeHost(data); });
+  });
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

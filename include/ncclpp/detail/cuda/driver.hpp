@@ -1,0 +1,163 @@
+#pragma once
+
+/// \file
+/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the runtime,
+/// so that no program has to link libcuda.
+
+#include <ncclpp/api.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The two things that every tracked call asks of CUDA, as the runtime's functions or the driver's.
+/// The two have the same handles and error codes.
+struct stream_calls {
+  cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
+  cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
+};
+
+/// Reads and sets the context of a thread. The runtime reports GPU 0 for a thread that never chose
+/// a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
+/// megabytes there. Only the driver can tell the two cases apart.
+class driver_contexts {
+ public:
+  static const driver_contexts& get() noexcept {
+    static const driver_contexts functions;
+    return functions;
+  }
+
+  /// The calling thread's context. Null if it has none, or the driver cannot be asked.
+  [[nodiscard]] void* current() const noexcept {
+    void* context = nullptr;
+    return complete_ && get_current_(&context) == 0 ? context : nullptr;
+  }
+
+  /// cuCtxGetCurrent, which is there if current() has ever given a context.
+  [[nodiscard]] auto context_getter() const noexcept { return get_current_; }
+
+  /// The driver's own forms of these calls, which need a current context. Null if it lacks one.
+  [[nodiscard]] const stream_calls* direct_calls() const noexcept {
+    return direct_ ? &calls_ : nullptr;
+  }
+
+  [[nodiscard]] bool thread_is_unbound() const noexcept {
+    void* context = nullptr;
+    return complete_ && get_current_(&context) == 0 && context == nullptr;
+  }
+
+  /// Makes a GPU current without the runtime remembering it as the thread's choice.
+  [[nodiscard]] bool bind(int index) const noexcept {
+    int handle = 0;
+    void* context = nullptr;
+    // The runtime's own reference keeps the context alive after ours is released.
+    if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
+    if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
+    const bool bound = set_current_(context) == 0;
+    release_(handle);
+    return bound;
+  }
+
+  /// The first GPU on which the process has a context, or -1.
+  [[nodiscard]] int first_in_use() const noexcept {
+    int handle = 0;
+    for (int index = 0; device_get_(&handle, index) == 0; ++index) {
+      unsigned flags = 0;
+      int active = 0;
+      if (get_state_(handle, &flags, &active) == 0 && active != 0) return index;
+    }
+    return -1;
+  }
+
+  void unbind() const noexcept { set_current_(nullptr); }
+
+ private:
+  driver_contexts() noexcept
+      : complete_(find("cuCtxGetCurrent", get_current_) && find("cuCtxSetCurrent", set_current_) &&
+                  find("cuDeviceGet", device_get_) && find("cuDevicePrimaryCtxRetain", retain_) &&
+                  find("cuDevicePrimaryCtxRelease", release_) &&
+                  find("cuDevicePrimaryCtxGetState", get_state_)),
+        direct_(find("cuStreamIsCapturing", calls_.is_capturing) &&
+                find("cuEventRecord", calls_.record_event)) {}
+
+  template <class Function>
+  static bool find(const char* name, Function*& function) noexcept {
+    void* address = nullptr;
+#if CUDART_VERSION >= 13000
+    const cudaError_t code =
+        cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr);
+#else
+    const cudaError_t code = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr);
+#endif
+    function = reinterpret_cast<Function*>(address);
+    return succeeded(cuda_of<linked_api>, code) && address != nullptr;
+  }
+
+  int (*get_current_)(void**) = nullptr;
+  int (*set_current_)(void*) = nullptr;
+  int (*device_get_)(int*, int) = nullptr;
+  int (*retain_)(void**, int) = nullptr;
+  int (*release_)(int) = nullptr;
+  int (*get_state_)(int, unsigned*, int*) = nullptr;
+  stream_calls calls_;
+  bool complete_;
+  bool direct_;
+};
+
+/// Gives the thread a context while it asks which GPU a pointer or stream belongs to. Any context
+/// will do, so a thread that has none borrows one instead of creating one on GPU 0.
+class any_context {
+ public:
+  any_context() noexcept {
+    const driver_contexts& driver = driver_contexts::get();
+    const int lender = driver.thread_is_unbound() ? driver.first_in_use() : -1;
+    borrowed_ = lender > 0 && driver.bind(lender);
+  }
+  any_context(const any_context&) = delete;
+  any_context& operator=(const any_context&) = delete;
+  ~any_context() {
+    if (borrowed_) driver_contexts::get().unbind();
+  }
+
+ private:
+  bool borrowed_;
+};
+
+/// Lets a call use the driver directly, because going through the runtime doubles the cost of the
+/// device query, the capture query and the event. It applies only to a thread that has the
+/// communicator's context current, and only if the `Api` replaces none of those three functions.
+class driver_fast_path {
+ public:
+  /// Does nothing unless `device` is current. It must come before any thread calls applies().
+  void enable(const cuda_table& cuda, int device) noexcept {
+    const cuda_table& linked = cuda_of<linked_api>;
+    if (cuda.cudaGetDevice != linked.cudaGetDevice ||
+        cuda.cudaStreamIsCapturing != linked.cudaStreamIsCapturing ||
+        cuda.cudaEventRecord != linked.cudaEventRecord) {
+      return;
+    }
+    int current = -1;
+    if (!succeeded(cuda, cuda.cudaGetDevice(&current)) || current != device) return;
+    const driver_contexts& driver = driver_contexts::get();
+    if (driver.direct_calls() == nullptr) return;
+    calls_ = *driver.direct_calls();
+    get_context_ = driver.context_getter();
+    context_ = driver.current();
+  }
+
+  /// Whether this thread has the communicator's GPU current, and may use calls().
+  [[nodiscard]] bool applies() const noexcept {
+    void* current = nullptr;
+    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
+  }
+
+  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
+
+ private:
+  // Copies of the driver's functions, so that a call finds them beside the handle.
+  void* context_ = nullptr;
+  int (*get_context_)(void**) = nullptr;
+  stream_calls calls_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

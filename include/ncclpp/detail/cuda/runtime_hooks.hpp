@@ -1,0 +1,87 @@
+#pragma once
+
+/// \file
+/// How streams, buffers and graphs reach the runtime without including it.
+///
+/// An aborted collective leaves garbage in its output, and its stream still reports success. Such
+/// memory and streams are *tainted*, and every wait and copy to the host must ask whether it
+/// touched any. Only the runtime knows, and it installs these hooks when it makes its first
+/// communicator. Until then nothing can be tainted, and the functions here do nothing.
+
+#include <ncclpp/detail/base/clock.hpp>
+#include <ncclpp/detail/base/process.hpp>
+
+#include <atomic>
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// CUDA's id of a stream. Unlike a handle, it is never reused.
+using stream_id = unsigned long long;
+inline constexpr stream_id unknown_stream = ~stream_id{0};
+
+class graph_state;
+struct stream_info;
+
+/// Function pointers, not virtual functions: g++ would guess the target of a virtual call, and
+/// compile the runtime again in every file that can see it.
+struct runtime_hooks {
+  void (*throw_if_stream_tainted)(stream_id, clock::time_point as_of);
+  void (*throw_if_memory_tainted)(byte_range);
+  void (*forget_stream)(stream_id) noexcept;
+  void (*forget_memory)(byte_range) noexcept;
+  void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
+  void (*begin_wait)();
+  void (*end_wait)() noexcept;
+  /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
+  bool (*defer_free)(int device, const std::function<void()>& free);
+  /// Launches a graph under the deadlines of the communicators that it captured.
+  void (*launch_graph)(graph_state&, const stream_info&, const error_context&);
+};
+
+inline const runtime_hooks* hooks() noexcept {
+  return this_process.hooks.load(std::memory_order_acquire);
+}
+
+inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }
+
+/// Throws the failure, if there is one, that taints what `stream` held at the time `as_of`.
+inline void throw_if_tainted(stream_id stream,
+                             clock::time_point as_of = (clock::time_point::max)()) {
+  if (any_tainted()) hooks()->throw_if_stream_tainted(stream, as_of);
+}
+
+inline void throw_if_tainted(byte_range memory) {
+  if (any_tainted()) hooks()->throw_if_memory_tainted(memory);
+}
+
+/// For a stream that is being destroyed.
+inline void clear_taint(stream_id stream) noexcept {
+  if (any_tainted()) hooks()->forget_stream(stream);
+}
+
+/// For memory that has just been freed or allocated.
+inline void clear_taint(byte_range memory) noexcept {
+  if (any_tainted()) hooks()->forget_memory(memory);
+}
+
+/// Spans a wait for the GPU and the checks after it. Meanwhile another thread may catch a failure
+/// and destroy its communicator, which clears the taint; this thread still finds it.
+class wait_scope {
+ public:
+  wait_scope() : hooks_(hooks()) {
+    if (hooks_ != nullptr) hooks_->begin_wait();
+  }
+  wait_scope(const wait_scope&) = delete;
+  wait_scope& operator=(const wait_scope&) = delete;
+  ~wait_scope() {
+    if (hooks_ != nullptr) hooks_->end_wait();
+  }
+
+ private:
+  const runtime_hooks* hooks_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

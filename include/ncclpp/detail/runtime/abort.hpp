@@ -1,0 +1,142 @@
+#pragma once
+
+/// \file
+/// What follows a failure. The watchdog starts it as a task.
+///
+/// NCCL's documented way to a timeout is a non-blocking communicator, which starts a thread for
+/// every call. A blocking one can be aborted too, in two phases. Inside a group, ncclCommAbort only
+/// raises the *abort flags*, which make every stuck call and kernel return. ncclGroupEnd then frees
+/// the communicator, and can wait until no thread is inside NCCL any more.
+
+#include <ncclpp/detail/runtime/owned_comm.hpp>
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether aborting `failed` would let work of `other` run on garbage.
+inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
+  if (other.family.abort_flags == failed.family.abort_flags) return true;
+  for (const stream_since busy : other.calls.busy_streams()) {
+    if (taints().taints(failed.cause(), busy.stream, busy.since)) return true;
+  }
+  return false;
+}
+
+/// Runs the failure handler, unless another rank in this process has started it, and waits for it
+/// for a bounded time.
+inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
+  handler_run& run = *comm->family.handler;
+  if (!run.enabled || !comm->settings.on_failure) return;
+  if (run.started.exchange(true)) return run.finished.wait();
+  const auto handle = [comm] {
+    current_thread.in_failure_handler = true;
+    try {
+      try {
+        throw_fault(comm->cause().cause);
+      } catch (const error& failure) {
+        comm->settings.on_failure(failure);
+      }
+    } catch (...) {
+      log("the failure handler threw an exception, which is ignored");
+    }
+    comm->family.handler->finished.open();
+  };
+  if (!start_task(handle)) handle();
+  if (!run.finished.wait_for(handler_limit)) {
+    log(text("the failure handler has not returned after ", handler_limit, "; aborting anyway"));
+    run.finished.open();
+  }
+}
+
+/// Tells the other ranks. The first report decides the verdict, so a rank whose failure is only
+/// indirect lets the ranks in this process that know the cause report first.
+inline void announce_failure(const owned_comm& comm, const comm_list& others) {
+  if (!comm.channel) return;
+  const failure& own = comm.cause();
+  if (!own.indirect) return comm.channel->announce(own.cause);
+  for (const auto& other : others) {
+    const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
+    if (same_comm && other->channel && other->failed() && !other->cause().indirect) {
+      other->channel->announce(other->cause().cause);
+    }
+  }
+  comm.channel->announce({fault_kind::peer_lost, own.cause.message});
+}
+
+/// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
+/// wrong data.
+inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const comm_list& others) {
+  comm_list downstream;
+  for (const auto& other : others) {
+    if (other == comm || !is_downstream(*other, *comm)) continue;
+    other->inherit(comm->cause().cause, comm->cause().cancelled);
+    if (other->failed()) downstream.push_back(other);
+  }
+  announce_failure(*comm, others);
+  run_failure_handler(comm);
+  comm->cause().handled.open();
+
+  // Once this rank calls await_release its peers abort, which releases its own kernel too. So the
+  // ranks of the downstream communicators must be notified first. The wait is short, because two
+  // communicators can be downstream of each other.
+  const auto all_notified = [&] {
+    for (const auto& other : downstream) {
+      if (!other->peers_notified.is_open()) return false;
+    }
+    return true;
+  };
+  poll_until(all_notified, warning_patience);
+  if (comm->channel) comm->channel->await_release();
+  comm->peers_notified.open();
+  for (const auto& other : downstream) other->peers_notified.wait_for(handler_limit);
+}
+
+inline void abort_handle(owned_comm& comm) {
+  const api_table& api = comm.api;
+  const auto callers_gone = [&] { return comm.callers_gone(); };
+  const auto destroy_graphs = [&] {
+    succeeded(api, api.cudaSetDevice(comm.device));
+    comm.destroy_graphs();
+  };
+  comm.handle_gate.close();
+  poll_until([&] { return comm.handle_known.is_open() || callers_gone(); });
+  if (comm.handle == nullptr) return;
+
+  const bool two_phases =
+      comm.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
+  // The callers of a non-blocking communicator only poll, and leave by themselves.
+  if (comm.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
+  if (!two_phases) destroy_graphs();
+  // In two phases no CUDA call comes before this one, because the driver may be blocked until then.
+  ncclResult_t result = api.ncclCommAbort(comm.handle);
+  comm.flags_raised.open();
+  poll_until(callers_gone);
+  if (two_phases) {
+    destroy_graphs();
+    // The program may be inside NCCL without ncclpp's knowledge. With the native handle that can
+    // last until it closes the communicator. Otherwise it is in its own ncclGroupEnd, which the
+    // abort flags have just released.
+    comm.closing.wait_for(comm.native_taken ? no_timeout : milliseconds{1000});
+    const relaxed_capture relaxed{api};
+    const ncclResult_t freed = api.ncclGroupEnd();
+    if (result == ncclSuccess) result = freed;
+  }
+  if (result == ncclSuccess) return;
+  log(nccl_fault(api, result, "ncclCommAbort", comm.context("abort", {})).message);
+}
+
+/// `others` are all the communicators in the process.
+NCCLPP_COLD inline void run_abort(const std::shared_ptr<owned_comm>& comm,
+                                  comm_list others) noexcept {
+  notify_before_abort(comm, others);
+  others.clear();
+  const bool ours = comm->claim_handle();
+  if (ours) abort_handle(*comm);
+  comm->flags_raised.open();
+  if (ours) comm->handle_gone.open();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

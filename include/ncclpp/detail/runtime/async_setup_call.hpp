@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/tracked_call.hpp>
+
+#include <exception>
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Makes a setup_call (init, split, shrink or a registration) under the deadline. It runs as a
+/// task, so that the caller can give up on it, and so that it is outside any ncclGroupStart that
+/// the program has open.
+class async_setup_call {
+ public:
+  /// Starts the call.
+  async_setup_call(owned_comm& comm, const setup_call& call)
+      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)) {
+    done_ = start_awaitable_task(
+        [kept = comm.shared_from_this(), call, context = context_] { run(*kept, call, context); });
+    if (!done_) refuse<error>(context_, "the system has no thread to give");
+  }
+
+  /// Returns when the call has, or when the communicator has failed.
+  void await() const {
+    while (!done_->wait_for(milliseconds{10}) && !comm_.failed()) {
+    }
+  }
+
+  /// The same, but throws unless the call succeeded.
+  void complete() const {
+    await();
+    comm_.throw_if_unusable(context_);
+  }
+
+ private:
+  static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
+    call_lock lock = comm.try_lock();
+    if (!lock) {
+      // So that the caller does not take a call that was never made for one that succeeded.
+      poll_until([&] { return comm.closed() || comm.failed(); });
+      return;
+    }
+    try {
+      device_scope gpu{comm.api};
+      pending_call record = call_without_data(call.kind, call.where);
+      tracked_call tracked{comm, lock, {&record, 1}, gpu};
+      tracked.run([&] {
+        NCCLPP_CALL(comm.api, context, cudaSetDevice, comm.device);
+        const relaxed_capture relaxed{comm.api};
+        const ncclResult_t result = call.run();
+        // On a non-blocking communicator, some of these return success before they have finished.
+        const bool unsure = result == ncclSuccess && comm.handle != nullptr;
+        comm.complete(unsure ? ncclInProgress : result, call.nccl_function, context);
+      });
+    } catch (const std::exception& caught) {
+      comm.fail(fault_of(caught, context));
+    }
+  }
+
+  owned_comm& comm_;
+  error_context context_;
+  std::shared_ptr<latch> done_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

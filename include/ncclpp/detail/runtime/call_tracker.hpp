@@ -1,0 +1,433 @@
+#pragma once
+
+/// \file
+/// What a communicator has been asked to do, and how much of that is known to be done.
+///
+/// Behind each call or group, an event is recorded on each of its streams. Such an event is a
+/// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
+/// its stream.
+
+#include <ncclpp/detail/call/comm_state.hpp>
+#include <ncclpp/detail/runtime/call_queue.hpp>
+#include <ncclpp/detail/runtime/flight_recorder.hpp>
+#include <ncclpp/detail/runtime/peer_channel.hpp>
+#include <ncclpp/detail/runtime/taint_registry.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <optional>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Later markers have higher ids.
+using marker_id = std::uint64_t;
+inline constexpr marker_id any_marker = ~marker_id{0};
+
+/// A call that has not been seen to finish.
+struct unfinished_call {
+  noted_call call;
+  clock::time_point since;  ///< When it was made, or when anything was last seen to finish.
+};
+
+/// Thread-safe, except that the functions in the first section need the communicator's call lock.
+/// Its mutex is never held across a CUDA call, so the watchdog can always read it.
+class call_tracker {
+ public:
+  explicit call_tracker(comm_state& comm) noexcept : comm_(comm) {}
+
+  /// Gets every call, for comparing with the other ranks. Set before the first, or left null.
+  peer_channel* channel = nullptr;
+
+  // For the thread that holds the call lock
+
+  /// The host is about to make these calls. Fills in their numbers, time and state.
+  void begin(call_range calls, clock::time_point now, call_state state) {
+    for (pending_call& call : calls) {
+      call.number = number_for(call);
+      call.time = now;
+      call.state = state;
+      if (call.event != nullptr && call.stream.id != latest_stream_) add_stream(call.stream);
+    }
+    if (!queue_.has_room(calls.size)) make_room(calls.size);
+    queue_.begin(calls);
+  }
+
+  /// The host has made them, and recorded their markers.
+  void end() noexcept { queue_.end(); }
+
+  /// Empties the queue, and makes sure that it can take `count` calls.
+  NCCLPP_COLD void make_room(std::size_t count) {
+    const update_lock lock{*this};
+    queue_.rewind(count);
+  }
+
+  /// Lists a stream. One that is `permanent` stays listed, for calls that ncclpp cannot see.
+  NCCLPP_COLD void add_stream(const stream_info& stream, bool permanent = false) {
+    const update_lock lock{*this};
+    stream_progress& added = progress_of(stream.id);
+    if (stream.owner != nullptr && added.owner.expired()) added.owner = stream.owner->self;
+    added.permanent = added.permanent || permanent;
+    latest_stream_ = stream.id;
+  }
+
+  /// Says whether the call in progress is also going onto a stream that gets no marker.
+  void set_issuing(stream_id stream, bool issuing) {
+    const update_lock lock{*this};
+    if (!frozen()) progress_of(stream).issuing = issuing;
+  }
+
+  /// The number of the latest collective.
+  [[nodiscard]] std::uint64_t collectives() const noexcept { return collectives_; }
+
+  /// Adds the streams that have had calls since they were last waited for. Returns false if one of
+  /// them must not be touched, because the program may have destroyed it.
+  bool take_unwaited(std::vector<std::shared_ptr<owned_stream>>& streams) {
+    const update_lock lock{*this};
+    bool complete = !std::exchange(lost_unwaited_, false);
+    for (stream_progress& each : streams_) {
+      if (!std::exchange(each.unwaited, false)) continue;
+      std::shared_ptr<owned_stream> alive = each.owner.lock();
+      if (alive != nullptr && !alive->released) {
+        streams.push_back(std::move(alive));
+      } else {
+        complete = false;
+      }
+    }
+    return complete;
+  }
+
+  /// Makes the next take_unwaited return false, after a wait that took streams and was refused.
+  void lose_unwaited() noexcept {
+    const update_lock lock{*this};
+    lost_unwaited_ = true;
+  }
+
+  // For any thread
+
+  /// Only reads the queue, as every function below does first.
+  void update() noexcept { const update_lock lock{*this}; }
+
+  [[nodiscard]] marker_id newest_marker() noexcept {
+    const update_lock lock{*this};
+    return markers_;
+  }
+
+  [[nodiscard]] std::size_t stream_count() noexcept {
+    const update_lock lock{*this};
+    return streams_.size();
+  }
+
+  /// A marker to ask CUDA about. Its event is null if there is none.
+  struct candidate {
+    cudaEvent_t event = nullptr;
+    marker_id id = 0;
+  };
+
+  /// The newest or the middle one of a stream's markers after `low`, up to and including `high`.
+  [[nodiscard]] candidate pick(std::size_t stream, marker_id low, marker_id high,
+                               bool newest) noexcept {
+    const update_lock lock{*this};
+    const std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t first = count_up_to(markers, low);
+    const std::size_t end = count_up_to(markers, high);
+    if (frozen() || first >= end) return {};
+    const marker& chosen = markers[newest ? end - 1 : first + (end - first - 1) / 2];
+    return {chosen.event, chosen.id};
+  }
+
+  /// That marker has been reached. After a failure this is ignored, because an aborted kernel
+  /// finishes too.
+  void retire(std::size_t stream, marker_id reached) {
+    const clock::time_point now = clock::now();
+    const update_lock lock{*this};
+    std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t count = count_up_to(markers, reached);
+    if (frozen() || count == 0) return;
+    for (std::size_t i = 0; i < count; ++i) {
+      spare_events_.push_back(markers[i].event);
+      // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
+      if (markers[i].calls.first_call.kind != call_kind::wait) last_progress_ = now;
+    }
+    markers.erase(markers.begin(), markers.begin() + static_cast<std::ptrdiff_t>(count));
+    const marker* const next = oldest_marker();
+    recorder_.note_finished(next != nullptr ? next->calls.first
+                            : on_host_      ? latest_.first
+                                            : recorder_.end());
+  }
+
+  /// Moves the events of retired markers to `stock`. `total` is the number that exist.
+  void collect_events(std::vector<cudaEvent_t>& stock, std::size_t total) {
+    const update_lock lock{*this};
+    for (cudaEvent_t event : spare_events_) stock.push_back(event);
+    spare_events_.clear();
+    spare_events_.reserve(total);
+  }
+
+  /// Whether a marker up to `newest` is still to be retired, on that stream or on any.
+  [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
+    const update_lock lock{*this};
+    for (const stream_progress& each : streams_) {
+      const bool wanted = only == unknown_stream || each.id == only;
+      if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool busy() noexcept {
+    const update_lock lock{*this};
+    return on_host_ || oldest_marker() != nullptr;
+  }
+
+  struct snapshot {
+    std::optional<call_record> last;
+    std::optional<unfinished_call> on_gpu;  ///< The oldest.
+    std::optional<unfinished_call> on_host;
+    bool out_of_memory = false;  ///< Some call could not be tracked.
+  };
+
+  [[nodiscard]] snapshot look() noexcept {
+    const update_lock lock{*this};
+    const auto unfinished = [&](const span& calls, call_state state) {
+      unfinished_call found{calls.first_call, (std::max)(calls.first_call.time, last_progress_)};
+      found.call.state = state;
+      return found;
+    };
+    snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
+    if (const marker* first = oldest_marker()) {
+      seen.on_gpu = unfinished(first->calls, call_state::enqueued);
+    }
+    if (on_host_) seen.on_host = unfinished(latest_, call_state::issuing);
+    return seen;
+  }
+
+  /// Each stream that has unfinished calls, with the latest time at which one may have reached it.
+  [[nodiscard]] std::vector<stream_since> busy_streams() {
+    const update_lock lock{*this};
+    std::vector<stream_since> found;
+    for (const stream_progress& each : streams_) {
+      if (!each.issuing && each.markers.empty()) continue;
+      found.push_back({each.id, each.issuing ? clock::now() : each.last_used});
+    }
+    return found;
+  }
+
+  /// Marks the communicator as failed, after which nothing counts as finishing. First it taints the
+  /// streams and outputs of the unfinished calls or, with `everything`, of all calls.
+  NCCLPP_COLD void freeze(const std::shared_ptr<failure>& what, bool everything) {
+    // From here on no call is launched, and every call that has been is in the queue.
+    comm_.flags |= comm_state::failing_flag;
+    const update_lock lock{*this};
+    const at_scope_exit publish{[this] { comm_.flags |= comm_state::failed_flag; }};
+    frozen_at_ = recorder_.end();
+    everything = everything || out_of_memory_;
+
+    std::vector<stream_since> streams;
+    bool graph_running = on_host_ && latest_.first_call.kind == call_kind::graph_launch;
+    for (const stream_progress& each : streams_) {
+      for (const marker& m : each.markers) {
+        graph_running = graph_running || m.calls.first_call.kind == call_kind::graph_launch;
+      }
+      if (everything) {
+        streams.push_back({each.id, {}});
+      } else if (!each.markers.empty()) {
+        streams.push_back({each.id, each.markers.front().calls.first_call.time});
+      } else if (on_host_ && each.issuing) {
+        streams.push_back({each.id, latest_.first_call.time});
+      }
+    }
+    std::vector<byte_range> outputs;
+    for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
+      const byte_range output = recorder_[i].output;
+      const bool tainted = everything || is_unfinished(state_of(i));
+      if (tainted && output.begin != output.end) outputs.push_back(output);
+    }
+    recorder_.evicted_outputs().append_to(outputs);
+    if (everything || graph_running) recorder_.captured_outputs().append_to(outputs);
+    taints().add(what, std::move(streams), std::move(outputs));
+  }
+
+  [[nodiscard]] std::vector<call_record> history() {
+    std::vector<call_record> calls;
+    const update_lock lock{*this};
+    for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
+      calls.push_back(recorder_[i].call);
+      const call_state state = state_of(i);
+      calls.back().state = frozen() && is_unfinished(state) ? call_state::failed : state;
+    }
+    return calls;
+  }
+
+ private:
+  /// Calls that were made together, by their indices in the recorder, which they may have left.
+  struct span {
+    noted_call first_call;
+    std::uint64_t first = 0;
+    std::uint64_t end = 0;
+  };
+
+  struct marker {
+    span calls;
+    cudaEvent_t event;
+    marker_id id;
+  };
+
+  struct stream_progress {
+    stream_id id = unknown_stream;
+    std::weak_ptr<owned_stream> owner;
+    std::vector<marker> markers;  // Those not yet retired, oldest first.
+    clock::time_point last_used;
+    bool issuing = false;    // The host is inside a call that uses it.
+    bool unwaited = false;   // It has had a call since it was last waited for.
+    bool permanent = false;  // Its entry is never reused.
+  };
+
+  /// Holds the mutex, with everything in the queue applied.
+  class update_lock {
+   public:
+    explicit update_lock(call_tracker& tracker) noexcept : lock_(tracker.mutex_) {
+      tracker.apply_queue();
+    }
+
+   private:
+    std::lock_guard<std::mutex> lock_;
+  };
+
+  // Beyond this many streams, the entries of idle ones are reused.
+  static constexpr std::size_t streams_kept = 32;
+
+  [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
+
+  std::uint64_t number_for(const pending_call& call) noexcept {
+    if (call.part) return collectives_;
+    if (call.scope == call_scope::collective) return ++collectives_;
+    if (call.scope == call_scope::transfer) return ++transfers_;
+    return call.scope == call_scope::graph_launch ? ++launches_ : 0;
+  }
+
+  [[gnu::noinline]] void apply_queue() noexcept {
+    for (call_queue::batch calls = queue_.front(); calls.size != 0; calls = queue_.front()) {
+      const bool ended = queue_.front_has_ended();
+      try {
+        if (!std::exchange(front_applied_, true)) apply_begin(calls);
+        if (ended) apply_end(calls);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;  // The watchdog fails the communicator.
+      }
+      if (!ended) return;
+      queue_.pop();
+      front_applied_ = false;
+    }
+  }
+
+  void apply_begin(call_queue::batch calls) {
+    const std::uint64_t first = recorder_.end();
+    // Waits would crowd the calls out of the recorder.
+    if (calls.first->kind != call_kind::wait && calls.first->kind != call_kind::init) {
+      for (const queued_call& call : calls) {
+        if (!call.part) recorder_.add(call, call.output);
+      }
+      if (channel != nullptr) channel->note(calls.first, calls.size, sizeof(queued_call));
+    }
+    if (frozen()) return;
+    latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
+    on_host_ = true;
+    for (const queued_call& call : calls) {
+      if (call.event != nullptr) progress_of(call.stream).issuing = true;
+    }
+  }
+
+  void apply_end(call_queue::batch calls) {
+    if (frozen()) return;
+    on_host_ = false;
+    for (const queued_call& call : calls) {
+      if (call.event == nullptr) continue;
+      stream_progress& on = progress_of(call.stream);
+      on.issuing = false;
+      on.last_used = call.time;
+      on.unwaited = call.kind != call_kind::wait;
+      on.markers.push_back({latest_, call.event, ++markers_});
+    }
+  }
+
+  stream_progress& progress_of(stream_id stream) {
+    stream_progress* stalest = nullptr;
+    for (stream_progress& each : streams_) {
+      if (each.id == stream) return each;
+      const bool idle = each.markers.empty() && !each.issuing && !each.permanent;
+      if (idle && (stalest == nullptr || each.last_used < stalest->last_used)) stalest = &each;
+    }
+    const bool reuse = stalest != nullptr && streams_.size() >= streams_kept;
+    stream_progress& added = reuse ? *stalest : streams_.emplace_back();
+    if (std::exchange(added.unwaited, false)) lost_unwaited_ = true;
+    added.id = stream;
+    added.owner.reset();
+    added.last_used = clock::now();
+    added.markers.reserve(256);
+    return added;
+  }
+
+  /// How many of the markers have an id up to and including `id`.
+  static std::size_t count_up_to(const std::vector<marker>& markers, marker_id id) noexcept {
+    const auto end = std::partition_point(markers.begin(), markers.end(),
+                                          [&](const marker& m) { return m.id <= id; });
+    return static_cast<std::size_t>(end - markers.begin());
+  }
+
+  [[nodiscard]] const marker* oldest_marker() const noexcept {
+    const marker* found = nullptr;
+    for (const stream_progress& each : streams_) {
+      if (each.markers.empty()) continue;
+      if (found == nullptr || each.markers.front().id < found->id) found = &each.markers.front();
+    }
+    return found;
+  }
+
+  static bool is_unfinished(call_state state) noexcept {
+    return state == call_state::issuing || state == call_state::enqueued;
+  }
+
+  [[nodiscard]] call_state state_of(std::uint64_t index) const noexcept {
+    if (on_host_ && index >= latest_.first && index < latest_.end) return call_state::issuing;
+    if (index >= frozen_at_) return call_state::failed;
+    if (recorder_[index].call.state == call_state::captured) return call_state::captured;
+    for (const stream_progress& each : streams_) {
+      const auto covering =
+          std::partition_point(each.markers.begin(), each.markers.end(),
+                               [&](const marker& m) { return m.calls.end <= index; });
+      if (covering == each.markers.end()) continue;
+      if (covering->calls.first <= index) return call_state::enqueued;
+    }
+    return call_state::completed;
+  }
+
+  // The call path uses only these.
+  call_queue queue_;
+  stream_id latest_stream_ = unknown_stream;
+  std::uint64_t collectives_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::uint64_t launches_ = 0;
+
+  alignas(64) std::mutex mutex_;  // Guards the rest.
+  comm_state& comm_;
+  bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
+  span latest_;
+  bool on_host_ = false;                  // The host is still inside the calls of `latest_`.
+  std::vector<stream_progress> streams_;  // It never shrinks, so an index stays valid.
+  std::vector<cudaEvent_t> spare_events_;
+  clock::time_point last_progress_;
+  marker_id markers_ = 0;
+  std::uint64_t frozen_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
+  bool lost_unwaited_ = false;
+  bool out_of_memory_ = false;
+  flight_recorder recorder_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,170 @@
+#pragma once
+
+/// \file
+/// What close(), a destructor and exit() do: begin the teardown, and wait for it only for as long
+/// as there is a reason to.
+
+#include <ncclpp/detail/runtime/teardown.hpp>
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How long NCCL and the driver get once no work is outstanding.
+inline constexpr milliseconds teardown_grace{3000};
+
+/// Whether all that is left is to free its resources.
+inline bool is_freeing(const owned_comm& comm) noexcept {
+  if (comm.failed()) return comm.flags_raised.is_open();
+  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
+}
+
+/// Whether the freeing waits for the work of another communicator. The last rank in a process frees
+/// for all its ranks, so that work may be on any GPU.
+inline bool is_behind_other_work(const owned_comm& comm) {
+  return is_freeing(comm) && registry().busy(comm.size > 1 ? -1 : comm.device);
+}
+
+/// Logs, once, that nobody waits for the teardown any more.
+NCCLPP_COLD inline void abandon(owned_comm& comm, milliseconds waited) {
+  if (comm.abandoned.exchange(true)) return;
+  const char* why = "NCCL or the driver has not returned";
+  if (comm.captured_by_program && !comm.handle_gone.is_open()) {
+    why = "NCCL waits until every graph that captured it is destroyed, and the program has one";
+  } else if (is_behind_other_work(comm)) {
+    why = "freeing memory waits for the GPU, where another communicator has unfinished work";
+  } else if (comm.size > 1 && !comm.handle_gone.is_open()) {
+    why = "NCCL has not returned, and may be waiting for the other ranks on this host to close";
+  }
+  log(text("abandoned the communicator of rank ", comm.rank, " on GPU ", comm.device, " after ",
+           waited, ": ", why, ". It is freed in the background if that changes"));
+}
+
+/// Stops waiting for a teardown, and logs that only if it then takes too long.
+inline void leave_to_background(const std::shared_ptr<owned_comm>& comm) noexcept {
+  (void)start_task([comm] {
+    if (!comm->finished.wait_for(teardown_grace)) abandon(*comm, teardown_grace);
+  });
+}
+
+/// When to leave a teardown to the background before its grace has passed.
+enum class stop_waiting : std::uint8_t {
+  never,  ///< For exit(), after which there is no background.
+  /// When it waits for another communicator's work, which may need this thread to finish or abort.
+  behind_other_work,
+  also_after_failure,  ///< That, and soon after a failure, which the caller is waiting to throw.
+};
+
+/// Waits for teardowns that have begun. The grace runs only while none of them has outstanding
+/// work, because the watchdog bounds that.
+NCCLPP_COLD inline void await_teardown(const comm_list& comms,
+                                       stop_waiting when = stop_waiting::behind_other_work,
+                                       milliseconds grace = teardown_grace) noexcept {
+  clock::time_point idle_since = clock::now();
+  for (const auto& comm : comms) {
+    while (!comm->finished.wait_for(milliseconds{10})) {
+      bool all_freeing = true;
+      for (const auto& each : comms) {
+        const bool working = !each->failed() && !each->drained.is_open() && each->calls.busy();
+        if (working) idle_since = clock::now();
+        all_freeing = all_freeing && is_freeing(*each);
+      }
+      const milliseconds waited = elapsed_since(idle_since);
+      const bool may_stop =
+          when != stop_waiting::never && waited >= milliseconds{100} && all_freeing;
+      const bool must_throw = when == stop_waiting::also_after_failure && comm->failed();
+      if (may_stop && (must_throw || is_behind_other_work(*comm))) {
+        leave_to_background(comm);
+        break;
+      }
+      if (waited < grace) continue;
+      // NCCL waits for the other ranks on this host to close, which they may do much later. That is
+      // worth no log line, and if the last has only just closed, NCCL gets a little longer.
+      const milliseconds extra = (std::max)(grace + milliseconds{700} - waited, milliseconds{});
+      if (comm->failed() || !comm->left_channel || comm->captured_by_program) {
+        abandon(*comm, waited);
+      } else if (!comm->channel->peers_busy() && !comm->finished.wait_for(extra)) {
+        abandon(*comm, elapsed_since(idle_since));
+      }
+      break;
+    }
+    if (comm->failed()) comm->cause().comm_gone = true;
+  }
+}
+
+/// Ends communicators together. Returns whether it began the teardown of any.
+inline bool end_together(const comm_list& comms, stop_waiting when, call_site where) {
+  comm_list begun;
+  begun.reserve(comms.size());
+  for (const auto& comm : comms) {
+    if (begin_teardown(comm, where)) begun.push_back(comm);
+  }
+  await_teardown(begun, when);
+  return !begun.empty();
+}
+
+/// What close() does.
+inline void close_together(const comm_list& comms, call_site where) {
+  if (in_forked_child()) return;
+  const error_context context{"close", where};
+  refuse_inside_group(context);
+  if (current_thread.capture != nullptr) refuse(context, "this waits, and cannot be captured");
+  stop_waiting when = stop_waiting::also_after_failure;
+  for (const auto& comm : comms) {
+    if (comm->failed()) when = stop_waiting::behind_other_work;
+  }
+  if (end_together(comms, when, where)) throw_first_cause(comms);
+}
+
+/// Whether exit() has begun on the main thread. It destroys that thread's thread-locals first.
+NCCLPP_SHARED inline std::atomic<bool> main_thread_ended{false};
+
+/// What a destructor does. During unwinding the ranks may be waiting for each other in calls that
+/// will never be matched, so then it aborts instead of waiting.
+inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
+  release_when_unused([comms, unwinding] {
+    comm_list unwound;
+    for (const auto& comm : comms) {
+      if (unwinding && !comm->closed()) unwound.push_back(comm);
+      if (main_thread_ended) comm->limits.shorten_for_exit();
+    }
+    if (!unwound.empty()) {
+      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
+    }
+    end_together(comms, stop_waiting::behind_other_work, {});
+  });
+}
+
+/// Closes what is still open when the process exits, while CUDA still works.
+inline void close_at_exit() noexcept {
+  // A failure handler that calls exit() must not release the stuck kernels.
+  if (in_forked_child() || current_thread.in_failure_handler) return;
+  exiting_thread = pthread_self();
+  comm_list open;
+  for (const auto& comm : registry().snapshot()) {
+    comm->limits.shorten_for_exit();
+    begin_teardown(comm, {});
+    if (!comm->abandoned) open.push_back(comm);
+  }
+  await_teardown(open, stop_waiting::never, milliseconds{2500});
+}
+
+/// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.
+NCCLPP_SHARED inline void register_close_at_exit() noexcept {
+  [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // A static that is made from now on is destroyed before close_at_exit runs, so its destructor
+  // needs another way to tell that the process is exiting.
+  if (syscall(SYS_gettid) != getpid()) return;
+  thread_local const at_scope_exit sentinel{+[] { main_thread_ended = true; }};
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/comm_factory.hpp>
+#include <ncclpp/detail/runtime/join.hpp>
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE shared_state join_by_id(const api_table& api, const unique_id& id, int rank, int size,
+                                      device on, const options& settings, call_site where) {
+  return join(api, {id, rank, size, on, settings}, {"communicator", where});
+}
+
+NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
+                                        const options& settings, call_site where) {
+  const error_context context{"communicator::adopt", where};
+  comm_builder builder{context};
+  check_options(settings, context);
+  for (const auto& other : registry().snapshot()) {
+    if (other->owns(handle)) refuse(context, "a communicator owns this handle; release() it first");
+  }
+  const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
+  comm->attach(handle, settings.connect_timeout, context);
+  if (settings.blocking == false) comm->nonblocking = true;
+  shared_state state = builder.add(comm, nullptr);
+  builder.finish();
+  return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

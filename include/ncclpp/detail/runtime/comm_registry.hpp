@@ -1,0 +1,96 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/owned_comm.hpp>
+
+#include <forward_list>
+#include <functional>
+#include <mutex>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The owned communicators of the process, from before their init until their teardown has ended,
+/// and the frees that wait for their work.
+class comm_registry {
+ public:
+  /// Guards `comms`. The watchdog holds it while it looks at them, so no abort starts meanwhile.
+  std::mutex mutex;
+  comm_list comms;
+
+  [[nodiscard]] NCCLPP_COLD comm_list snapshot() {
+    const std::lock_guard lock{mutex};
+    return comms;
+  }
+
+  /// Whether any has unfinished work on that GPU. Here and below, a negative `device` means any.
+  [[nodiscard]] bool busy(int device) {
+    const std::lock_guard lock{mutex};
+    return busy_locked(device);
+  }
+
+  /// See runtime_hooks::defer_free.
+  bool defer_free(int device, const std::function<void()>& free) {
+    const std::lock_guard lock{mutex};
+    if (!busy_locked(device)) return false;
+    deferred_.push_front({device, free});
+    return true;
+  }
+
+  /// Whether run_deferred_frees has anything to do.
+  [[nodiscard]] bool has_due_frees(int device) {
+    const std::lock_guard lock{mutex};
+    for (const deferred_free& each : deferred_) {
+      if (is_due(each, device)) return true;
+    }
+    return false;
+  }
+
+  /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
+  void run_deferred_frees(int device) {
+    while (const std::function<void()> free = take_due_free(device)) free();
+  }
+
+ private:
+  struct deferred_free {
+    int device;
+    std::function<void()> free;
+  };
+
+  [[nodiscard]] bool busy_locked(int device) const noexcept {
+    for (const auto& comm : comms) {
+      const bool on_it = device < 0 || device == comm->device;
+      if (on_it && !comm->flags_raised.is_open() && comm->calls.busy()) return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] bool is_due(const deferred_free& free, int device) const noexcept {
+    return (free.device == device || free.device < 0) && !busy_locked(free.device);
+  }
+
+  std::function<void()> take_due_free(int device) {
+    const std::lock_guard lock{mutex};
+    auto before = deferred_.before_begin();
+    for (deferred_free& each : deferred_) {
+      if (is_due(each, device)) {
+        std::function<void()> taken = std::move(each.free);
+        deferred_.erase_after(before);
+        return taken;
+      }
+      ++before;
+    }
+    return {};
+  }
+
+  std::forward_list<deferred_free> deferred_;
+};
+
+NCCLPP_SHARED inline comm_registry& registry() {
+  // Never destroyed, because ncclpp's threads and the destructors of statics use it.
+  static auto* const instance = new comm_registry;
+  return *instance;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

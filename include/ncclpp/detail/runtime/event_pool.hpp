@@ -1,0 +1,119 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/call_tracker.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The events that serve as a communicator's markers, and the only place that asks CUDA about them.
+/// Every function needs the communicator's GPU to be current.
+class event_pool {
+ public:
+  event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
+
+  /// Makes sure that `count` events can be taken. It never waits for one: the pool grows instead.
+  /// This, recycle() and take() need the call lock.
+  void reserve(std::size_t count, function_ref<error_context()> context) {
+    if (stock_.size() < count) restock(count, context());
+  }
+
+  /// Makes the events that are free again the next to be taken, while they are still in the caches.
+  void recycle() { calls_.collect_events(stock_, all_.size()); }
+
+  cudaEvent_t take() noexcept {
+    cudaEvent_t event = stock_.back();
+    stock_.pop_back();
+    prefetch(event, event_size);
+    return event;
+  }
+
+  /// Retires the markers up to `newest` that have been reached. Unless `thorough`, it asks only
+  /// about the last of each stream. Any thread may call it, in relaxed capture mode. Returns CUDA's
+  /// first error.
+  [[nodiscard]] cudaError_t poll(bool thorough, marker_id newest = any_marker) {
+    const gate::guard events_exist{gate_};
+    if (!events_exist) return cudaSuccess;
+    for (std::size_t stream = 0, count = calls_.stream_count(); stream < count; ++stream) {
+      // A binary search that starts at the newest. An event can be reused between pick() and the
+      // query, but only once its marker has been retired, so the answer then does not matter.
+      call_tracker::candidate asked = calls_.pick(stream, 0, newest, /*newest=*/true);
+      marker_id reached = 0;
+      for (marker_id possible = asked.id; asked.event != nullptr;) {
+        const cudaError_t code = cuda_.cudaEventQuery(asked.event);
+        if (code == cudaSuccess) {
+          reached = asked.id;
+        } else if (code == cudaErrorNotReady) {
+          possible = asked.id - 1;
+        } else {
+          return code;
+        }
+        if (!thorough || reached >= possible) break;
+        asked = calls_.pick(stream, reached, possible, /*newest=*/false);
+      }
+      if (reached != 0) calls_.retire(stream, reached);
+    }
+    return cudaSuccess;
+  }
+
+  /// The GPU's sticky error, if it has one. Any thread may ask, in relaxed capture mode.
+  [[nodiscard]] cudaError_t sticky_error() {
+    const gate::guard events_exist{gate_};
+    cudaEvent_t event = any_event_;
+    if (!events_exist || event == nullptr) return cudaSuccess;
+    const cudaError_t code = cuda_.cudaEventQuery(event);
+    return is_sticky(code) ? code : cudaSuccess;
+  }
+
+  /// Only once no call can be made any more.
+  void destroy() noexcept {
+    gate_.close_and_wait();
+    for (cudaEvent_t event : all_) succeeded(cuda_, cuda_.cudaEventDestroy(event));
+    all_.clear();
+  }
+
+ private:
+  // Large enough that a caller seldom runs out, and has to poll.
+  static constexpr std::size_t first_size = 256;
+  // A handle points at about this much of the driver's memory. Recording an event takes more than
+  // twice as long if that memory has left the caches, so it is fetched while NCCL works.
+  static constexpr std::size_t event_size = 512;
+
+  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
+    const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
+    recycle();
+    if (enough()) return;
+
+    const relaxed_capture relaxed{cuda_};
+    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
+    recycle();
+    if (enough()) return;
+
+    const std::size_t size =
+        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
+    all_.reserve(size);
+    stock_.reserve(size);
+    calls_.collect_events(stock_, size);
+    while (all_.size() < size) {
+      cudaEvent_t event = nullptr;
+      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+      all_.push_back(event);
+      stock_.push_back(event);
+    }
+    any_event_ = all_.front();
+  }
+
+  std::vector<cudaEvent_t> stock_;
+  std::vector<cudaEvent_t> all_;
+  const cuda_table& cuda_;
+  call_tracker& calls_;
+  alignas(64) gate gate_;  // The probe writes it, so it is kept out of the call path's cache line.
+  std::atomic<cudaEvent_t> any_event_{nullptr};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

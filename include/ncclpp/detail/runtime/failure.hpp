@@ -1,0 +1,49 @@
+#pragma once
+
+#include <ncclpp/detail/base/process.hpp>
+#include <ncclpp/detail/base/threads.hpp>
+
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How long a failure handler may take.
+inline constexpr milliseconds handler_limit{2000};
+
+/// The thread that is running exit(), once ncclpp knows of it.
+NCCLPP_SHARED inline std::atomic<pthread_t> exiting_thread{pthread_t{}};
+
+/// Comes before an exception that may be due to exit() closing a communicator. On any other thread
+/// than the exiting one, that exception may have no handler and turn a clean exit into a crash. So
+/// this gives the exit time to finish first.
+NCCLPP_COLD inline void yield_to_exit() noexcept {
+  const pthread_t exiting = exiting_thread;
+  if (exiting != pthread_t{} && exiting != pthread_self()) latch{}.wait_for(milliseconds{5000});
+}
+
+/// The failure of one communicator.
+struct failure {
+  fault cause;
+  /// The program gave the communicator up, as by unwinding, and has an exception of its own.
+  bool cancelled = false;
+  /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
+  bool indirect = false;
+  latch handled;                       ///< The failure handler has returned, or run out of time.
+  std::atomic<bool> thrown{false};     ///< The program has been told.
+  std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
+
+  /// Throws the cause to the program.
+  [[noreturn]] NCCLPP_COLD void raise() {
+    // A handler that ends the process must not race with the program's own `catch`.
+    if (!current_thread.in_failure_handler) {
+      handled.wait_for(handler_limit + milliseconds{500});
+      yield_to_exit();
+      thrown = true;
+    }
+    throw_fault(cause);
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <ncclpp/collectives/call_record.hpp>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A set of addresses. A program writes the same few buffers again and again, so it stays small.
+class range_set {
+ public:
+  void add(byte_range range) {
+    if (range.begin == range.end) return;
+    const auto first = std::partition_point(
+        ranges_.begin(), ranges_.end(), [&](byte_range known) { return known.end < range.begin; });
+    auto last = first;
+    for (; last != ranges_.end() && last->begin <= range.end; ++last) {
+      range.begin = (std::min)(range.begin, last->begin);
+      range.end = (std::max)(range.end, last->end);
+    }
+    if (first == last) {
+      ranges_.insert(first, range);
+    } else {
+      *first = range;
+      ranges_.erase(first + 1, last);
+    }
+  }
+
+  void clear() noexcept { ranges_.clear(); }
+
+  void append_to(std::vector<byte_range>& out) const {
+    for (const byte_range range : ranges_) out.push_back(range);
+  }
+
+ private:
+  std::vector<byte_range> ranges_;  // in order, with gaps between them
+};
+
+/// Keeps a communicator's latest calls, and the memory that they write. Not thread-safe.
+class flight_recorder {
+ public:
+  static constexpr std::uint64_t capacity = 1024;
+
+  struct entry {
+    call_record call;
+    byte_range output;
+  };
+
+  void add(const call_record& call, byte_range output) {
+    entry& slot = ring_[end_ % capacity];
+    if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+    if (call.state == call_state::captured) captured_outputs_.add(output);
+    slot = {call, output};
+    ++end_;
+  }
+
+  /// Every call before this index has finished.
+  void note_finished(std::uint64_t index) noexcept {
+    finished_ = index;
+    if (index >= begin()) evicted_outputs_.clear();
+  }
+
+  /// The outputs of calls that have left the ring and may still be unfinished.
+  [[nodiscard]] const range_set& evicted_outputs() const noexcept { return evicted_outputs_; }
+  /// The outputs of all captured calls, which any launch of a graph may write.
+  [[nodiscard]] const range_set& captured_outputs() const noexcept { return captured_outputs_; }
+
+  /// Entries are indexed by how many came before them.
+  [[nodiscard]] std::uint64_t begin() const noexcept {
+    return end_ > capacity ? end_ - capacity : 0;
+  }
+  [[nodiscard]] std::uint64_t end() const noexcept { return end_; }
+  [[nodiscard]] const entry& operator[](std::uint64_t index) const noexcept {
+    return ring_[index % capacity];
+  }
+
+  [[nodiscard]] std::optional<call_record> last() const noexcept {
+    return end_ == 0 ? std::nullopt : std::optional{(*this)[end_ - 1].call};
+  }
+
+ private:
+  entry ring_[capacity];
+  range_set evicted_outputs_;
+  range_set captured_outputs_;
+  std::uint64_t end_ = 0;
+  std::uint64_t finished_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,58 @@
+#pragma once
+
+/// \file
+/// Makes communicators from NCCL's unique id.
+
+#include <ncclpp/detail/runtime/operations.hpp>
+
+#include <memory>
+#include <string_view>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One rank of a new communicator.
+struct rank_spec {
+  unique_id id;
+  int rank;
+  int size;
+  ncclpp::device device;
+  const ncclpp::options& options;
+  std::shared_ptr<peer_channel> channel = {};
+  std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
+};
+
+/// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
+NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table& api,
+                                         const rank_spec& spec) {
+  const error_context& context = builder.context();
+  check_options(spec.options, context);
+  if (spec.size < 1 || spec.rank < 0 || spec.rank >= spec.size) {
+    refuse<rank_error>(context, "there is no rank ", spec.rank, " among ", spec.size);
+  }
+  const int version = open_nccl(api, context);
+  check_device(api, spec.device.index(), context);
+  if (spec.id == unique_id{}) refuse(context, "the unique_id is blank");
+
+  const std::shared_ptr<owned_comm> comm = new_owned_comm(api, spec.options);
+  comm->version = version;
+  comm->rank = spec.rank;
+  comm->size = spec.size;
+  comm->device = spec.device.index();
+  comm->family.id =
+      1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
+  if (spec.handler) comm->family.handler = spec.handler;
+  return builder.add(comm, spec.channel);
+}
+
+/// Joins a communicator. Throws what went wrong, with nothing left behind.
+inline shared_state join(const api_table& api, const rank_spec& spec,
+                         const error_context& context) {
+  comm_builder builder{context};
+  shared_state state = add_rank(builder, api, spec);
+  builder.finish(spec.id);
+  return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

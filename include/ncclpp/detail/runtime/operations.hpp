@@ -1,0 +1,144 @@
+#pragma once
+
+/// \file
+/// Fills in the tables through which the light headers reach the runtime: see call/comm_state.hpp
+/// and cuda/runtime_hooks.hpp.
+
+#include <ncclpp/detail/runtime/child.hpp>
+#include <ncclpp/detail/runtime/graph_launch.hpp>
+#include <ncclpp/detail/runtime/submit.hpp>
+
+#include <dlfcn.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+namespace operation {
+
+inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
+
+inline void run_setup(comm_state& comm, const setup_call& call) {
+  async_setup_call{as_owned(comm), call}.complete();
+}
+
+inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
+  if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
+  if (comm.closed()) {
+    yield_to_exit();
+    refuse(context, "the communicator has been closed");
+  }
+  static_cast<const owned_comm&>(comm).throw_if_failed();
+}
+
+inline void report(comm_state& comm, const fault& seen) { as_owned(comm).report(seen); }
+
+inline void check(comm_state& comm, const error_context& context) {
+  throw_if_unusable(comm, context);
+  poll_async_error(as_owned(comm));
+  as_owned(comm).throw_if_failed();
+}
+
+inline void take_native(comm_state& state, const error_context& context) {
+  owned_comm& comm = as_owned(state);
+  // The flag is set before the check, and an abort reads it after the failure. So either this
+  // throws, or the abort leaves the handle alive.
+  const bool first = !comm.native_taken.exchange(true);
+  throw_if_unusable(comm, context);
+  if (first && comm.channel) comm.channel->note_native();
+}
+
+inline void abort(comm_state& comm, call_site where) {
+  abort_together(just(comm), text("was aborted at ", where), /*cancelled=*/false, where);
+}
+
+inline std::vector<call_record> history(comm_state& state, std::string& failure) {
+  owned_comm& comm = as_owned(state);
+  the_watchdog().refresh(comm);
+  if (comm.failed()) failure = comm.cause().cause.message;
+  return comm.calls.history();
+}
+
+inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
+  owned_comm& comm = as_owned(state);
+  if (!comm.usable()) return;
+  if (unwinding) the_watchdog().refresh(comm);
+  if (unwinding && comm.calls.busy()) return;
+  pending_wait{comm, nullptr, std::nullopt, comm.context("deregister", {})}.await();
+  async_setup_call{comm, call}.await();
+}
+
+inline void close(comm_state& comm, call_site where) { close_together(just(comm), where); }
+
+inline void release(comm_state& state, call_site where) {
+  const comm_list only = just(state);
+  const error_context context = state.context("release", where);
+  refuse_inside_group(context);
+  if (!begin_teardown(only.front(), where, /*keep_handle=*/true)) throw_if_unusable(state, context);
+  await_teardown(only);
+  // That may have stopped waiting while the teardown still uses the handle.
+  const bool done = only.front()->handle_gone.wait_for(milliseconds{1000});
+  only.front()->throw_if_failed();
+  if (!done) refuse<timeout_error>(context, "NCCL or the driver has not returned");
+}
+
+inline void destroy(comm_state& comm, bool unwinding) noexcept {
+  if (!in_forked_child() && !comm.closed()) destroy_together(just(comm), unwinding);
+}
+
+}  // namespace operation
+
+inline constexpr call_ops owned_call_ops{submit, submit_several, operation::run_setup, wait};
+
+inline constexpr owner_ops owned_ops{operation::throw_if_unusable,
+                                     operation::report,
+                                     operation::check,
+                                     operation::take_native,
+                                     operation::abort,
+                                     operation::history,
+                                     make_child,
+                                     operation::deregister,
+                                     operation::close,
+                                     operation::release,
+                                     operation::destroy};
+
+inline constexpr runtime_hooks hooks_into_runtime{
+    [](stream_id stream, clock::time_point as_of) {
+      if (const auto found = taints().find(stream, as_of)) found->raise();
+    },
+    [](byte_range memory) {
+      if (const auto found = taints().find(memory)) found->raise();
+    },
+    [](stream_id stream) noexcept { taints().forget(stream); },
+    [](byte_range memory) noexcept { taints().forget(memory); },
+    [](stream_id waiter, stream_id source, clock::time_point as_of) {
+      taints().note_dependency(waiter, source, as_of);
+    },
+    [] { taints().begin_wait(); },
+    []() noexcept { taints().end_wait(); },
+    [](int device, const std::function<void()>& free) {
+      return registry().defer_free(device, free);
+    },
+    [](graph_state& graph, const stream_info& stream, const error_context& context) {
+      graph_launch{graph, stream, context}.run();
+    }};
+
+/// A communicator that has no rank or handle yet. The first in a process installs the hooks.
+NCCLPP_COLD inline std::shared_ptr<owned_comm> new_owned_comm(const api_table& api,
+                                                              const options& settings) {
+  const runtime_hooks* none = nullptr;
+  if (this_process.hooks.compare_exchange_strong(none, &hooks_into_runtime)) {
+    // Other libraries will call into this one from now on, so dlclose must not unmap it.
+    Dl_info library{};
+    const bool found = dladdr(&hooks_into_runtime, &library) != 0;
+    if (found) (void)dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
+  return std::make_shared<owned_comm>(api, owned_call_ops, owned_ops, settings);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,343 @@
+#pragma once
+
+#include <ncclpp/detail/call/launch.hpp>
+#include <ncclpp/detail/cuda/graph_state.hpp>
+#include <ncclpp/detail/runtime/deadline.hpp>
+#include <ncclpp/detail/runtime/event_pool.hpp>
+
+#include <atomic>
+#include <cstdint>
+#include <forward_list>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <optional>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The one run of options::on_failure that the ranks of a communicator in this process share.
+struct handler_run {
+  /// False while a constructor or an unwinding will report the failure instead.
+  std::atomic<bool> enabled{false};
+  std::atomic<bool> started{false};
+  latch finished;
+
+  /// The same for the child communicator that `tag` names.
+  std::shared_ptr<handler_run> child(std::uint64_t tag) {
+    const std::lock_guard lock{mutex_};
+    children_.remove_if([](const named& each) { return each.run.expired(); });
+    for (const named& each : children_) {
+      std::shared_ptr<handler_run> found = each.tag == tag ? each.run.lock() : nullptr;
+      if (found) return found;
+    }
+    auto made = std::make_shared<handler_run>();
+    children_.push_front({tag, made});
+    return made;
+  }
+
+ private:
+  struct named {
+    std::uint64_t tag;
+    std::weak_ptr<handler_run> run;
+  };
+
+  std::mutex mutex_;
+  std::forward_list<named> children_;
+};
+
+NCCLPP_SHARED inline std::atomic<std::uint64_t> last_abort_flags{0};
+
+/// What ties a communicator to others in this process.
+struct comm_family {
+  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, or 0 if unknown.
+  /// Equal for communicators that share NCCL's abort flags, so that aborting one aborts all.
+  std::uint64_t abort_flags = ++last_abort_flags;
+  std::shared_ptr<handler_run> handler = std::make_shared<handler_run>();
+};
+
+/// Notified when a communicator fails or its teardown ends.
+NCCLPP_SHARED inline wakeup_event& watchdog_wakeup() {
+  // Never destroyed, because the watchdog may outlive the statics.
+  static auto* const event = new wakeup_event;
+  return *event;
+}
+
+/// Held from before a call until its markers are recorded. The watchdog never waits for it.
+using call_lock = std::unique_lock<spin_lock>;
+
+/// The state of an owned communicator, which its callers, the watchdog, the channel and its
+/// teardown share. A shared pointer to it keeps this bookkeeping valid, but does not keep NCCL's
+/// handle open: abort.hpp and teardown.hpp free that.
+// NOLINTNEXTLINE(cppcoreguidelines-virtual-class-destructor): nothing derives from it
+class owned_comm final : public channel_member,
+                         public comm_state,
+                         public std::enable_shared_from_this<owned_comm> {
+ public:
+  owned_comm(const api_table& table, const call_ops& call_functions,
+             const owner_ops& owner_functions, const options& chosen)
+      : comm_state(table, call_functions),
+        strict(chosen.check_calls == call_check::strict),
+        tracer(chosen.tracer),
+        settings(chosen) {
+    owner = &owner_functions;
+    timeout = chosen.timeout;
+    connect_timeout = chosen.connect_timeout;
+  }
+
+  // Every call uses these, so they are kept together.
+  spin_lock call_mutex;
+  const bool strict;
+  const call_tracer tracer;
+  event_pool events{api, calls};
+  mutable call_tracker calls{*this};
+
+  comm_family family;      ///< Fixed once it is in the registry.
+  const options settings;  ///< NCCL keeps a pointer to its comm_name.
+  deadlines limits{*this};
+  std::shared_ptr<peer_channel> channel;  ///< Null if it cannot reach the other ranks.
+
+  /// Held by whoever uses NCCL's handle without the call lock.
+  gate handle_gate;
+
+  std::atomic<bool> connected{false};            ///< Its init has succeeded.
+  std::atomic<bool> left_channel{false};         ///< peer_channel::leave has returned.
+  std::atomic<bool> abandoned{false};            ///< The owner gave up waiting for the teardown.
+  std::atomic<bool> native_taken{false};         ///< The program may make raw calls on it.
+  std::atomic<bool> captured_by_program{false};  ///< It is in a graph that `capture` did not make.
+  /// When the last probe to finish began.
+  std::atomic<clock::time_point> probed_at{clock::time_point{}};
+
+  // The stages of its life, in order.
+  latch handle_known;    ///< NCCL has written `handle`.
+  latch peers_notified;  ///< After a failure: every rank that can be reached knows of it.
+  latch flags_raised;    ///< After a failure: ncclCommAbort is making its kernels and calls return.
+  latch closing;         ///< Its teardown has begun.
+  latch drained;         ///< Its work has finished or failed.
+  latch handle_gone;     ///< NCCL's handle has been freed or released.
+  latch finished;        ///< Its teardown has ended.
+
+  /// Only the watchdog's thread uses this.
+  struct {
+    std::optional<clock::time_point> overdue_since;
+    clock::time_point slow_call;  ///< The time of the call that was last logged as slow.
+    bool reporting = false;
+    bool aborting = false;
+  } watched;
+
+  // These are guarded by the call lock, and released by the teardown.
+  std::shared_ptr<owned_stream> own_stream;       ///< What comm_state::stream refers to.
+  std::shared_ptr<owned_stream> fence_stream;     ///< See wait.hpp.
+  std::shared_ptr<owned_stream> follower_stream;  ///< See graph_launch.hpp.
+  std::vector<pending_call> wait_calls;           ///< Kept, so that a wait allocates nothing.
+  std::vector<std::shared_ptr<owned_stream>> wait_streams;
+  std::forward_list<std::uint64_t> shrinks;  ///< The child_call::key of each shrink so far.
+
+  /// One of the streams above, which is created at its first use.
+  stream_info helper_stream(std::shared_ptr<owned_stream>& which, const error_context& context) {
+    if (!which) which = make_stream(api, device, 0, context);
+    return info_of(*which);
+  }
+
+  /// Its settings, with the deadlines as they are now.
+  [[nodiscard]] options current_settings() const {
+    options now = settings;
+    now.timeout = timeout;
+    now.connect_timeout = connect_timeout;
+    return now;
+  }
+
+  // Who may use NCCL's handle
+
+  /// Takes the call lock. The result is empty if the communicator has failed or, unless this is
+  /// `for_teardown`, is closed.
+  [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
+    const unsigned ignored = for_teardown ? closed_flag : 0;
+    if (in_forked_child() || (flags & ~ignored) != 0) return {};
+    call_lock lock{call_mutex};
+    if ((flags & ~ignored) != 0) return {};
+    return lock;
+  }
+
+  /// Takes the call lock, or throws why it cannot.
+  [[nodiscard]] call_lock lock(function_ref<error_context()> context) {
+    for (;;) {
+      if (call_lock held = try_lock()) return held;
+      comm_state::throw_if_unusable(context());
+    }
+  }
+
+  /// Once handle_gate is closed, the handle may be freed as soon as this is true.
+  [[nodiscard]] bool callers_gone() const noexcept {
+    return handle_gate.empty() && !call_mutex.is_held();
+  }
+
+  /// Abort, destroy and release each ask this, and only the first gets the handle.
+  [[nodiscard]] bool claim_handle() noexcept { return !claimed_.exchange(true); }
+  [[nodiscard]] bool owns(ncclComm_t other) const noexcept {
+    return handle_known.is_open() && !claimed_ && handle == other;
+  }
+
+  // Failure
+
+  [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
+
+  /// Only once failed() is true.
+  [[nodiscard]] failure& cause() const noexcept { return *failure_; }
+
+  void throw_if_failed() const {
+    if (failed()) cause().raise();
+  }
+
+  void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
+
+  /// Records the first failure, taints its streams and outputs, and wakes the watchdog, which then
+  /// starts the abort. With `inherited`, the cause is another communicator's.
+  NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
+    const std::lock_guard lock{failure_mutex_};
+    if (failed() || handle_gone.is_open()) return;
+    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
+                       why.kind == fault_kind::cuda;
+    const int origin = why.context.device;
+    // A failure inherited from another communicator must not blame this one's ranks. An error on
+    // another GPU, or one that may be, must not blame this rank.
+    failure_->indirect = local ? why.from_group || (origin >= 0 && origin != device) : inherited;
+    if (why.context.rank != rank || origin != device) why.context = current_context();
+    // Whoever inherits it from here must still see which GPU it came from.
+    if (failure_->indirect && local) why.context.device = origin;
+    // After a mismatch, calls that seemed to finish may be wrong. Calls that ncclpp cannot see may
+    // be on any of the streams.
+    const bool everything = why.kind == fault_kind::mismatch || native_taken || captured_by_program;
+    failure_->cause = std::move(why);
+    failure_->cancelled = cancelled;
+    try {
+      calls.freeze(failure_, everything);
+    } catch (const std::bad_alloc&) {
+      // The communicator still throws its failure, but its streams and buffers cannot.
+    }
+    watchdog_wakeup().notify();
+  }
+
+  NCCLPP_COLD void inherit(const fault& why, bool cancelled = false) noexcept {
+    fail(why, cancelled, /*inherited=*/true);
+  }
+
+  /// Fails with what this rank saw or, if other ranks may be the cause, with the verdict of all.
+  NCCLPP_COLD void report(const fault& seen) noexcept {
+    if (failed()) return;
+    const bool others_may_know = seen.kind == fault_kind::timeout ||
+                                 seen.kind == fault_kind::transport ||
+                                 (seen.kind == fault_kind::nccl && seen.code == ncclInternalError);
+    fail(channel && others_may_know ? channel->explain(seen) : seen);
+  }
+
+  /// Sees an NCCL call that returned `result` through to its end, and fails on an error.
+  NCCLPP_COLD void complete(ncclResult_t result, const char* call, const error_context& context) {
+    if (result == ncclInProgress) result = await_nccl(no_timeout, [this] { return failed(); });
+    if (result == ncclSuccess || failed()) return;
+    report(communicator_fault(*this, result, call, context));
+  }
+
+  /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
+  /// thread that gave up on one calls this, without the call lock, before it goes on.
+  void wait_for_abort() const noexcept {
+    if (!nonblocking || !failed() || current_thread.in_failure_handler) return;
+    flags_raised.wait_for(handler_limit + milliseconds{1000});
+  }
+
+  /// The call that a failure would interrupt now.
+  [[nodiscard]] error_context current_context() const noexcept {
+    const rank_status now = status();
+    const std::optional<call_record>& call = now.waiting ? now.waiting : now.last;
+    return call ? context(name_of(call->kind), call->where) : context("communicator", {});
+  }
+
+  void flush_calls() const noexcept override { calls.update(); }
+
+  [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
+    const call_tracker::snapshot seen = calls.look();
+    rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
+    if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
+      now.waiting = stuck->call;
+      now.waited = elapsed_since(stuck->since);
+      now.limit = stuck->limit;
+      now.unsure = elapsed_since(probed_at.load()) > milliseconds{500};
+    }
+    return now;
+  }
+
+  // Graphs
+
+  /// A call is going into a graph: that of this thread's `capture`, or one of the program's own.
+  NCCLPP_COLD void note_capture() {
+    graph_state* const graph = graph_state::being_captured();
+    if (graph == nullptr) {
+      captured_by_program = true;
+      return;
+    }
+    // A launch locks the communicators in this order, which must be that of their addresses.
+    auto place = graph->comms.begin();
+    while (place != graph->comms.end() && std::less<>{}(place->get(), this)) ++place;
+    if (place != graph->comms.end() && place->get() == this) return;
+    graph->comms.insert(place, shared_from_this());
+
+    const std::lock_guard lock{graphs_mutex_};
+    graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
+    graphs_.push_front(graph->self);
+  }
+
+  /// NCCL cannot free a communicator while a graph that captured it exists.
+  void destroy_graphs() noexcept {
+    std::unique_lock lock{graphs_mutex_};
+    const auto graphs = std::move(graphs_);
+    lock.unlock();
+    for (const auto& weak : graphs) {
+      if (const auto graph = weak.lock()) graph->destroy();
+    }
+  }
+
+ private:
+  std::atomic<bool> claimed_{false};
+  std::mutex failure_mutex_;
+  const std::shared_ptr<failure> failure_ = std::make_shared<failure>();
+  std::mutex graphs_mutex_;
+  std::forward_list<std::weak_ptr<graph_state>> graphs_;
+};
+
+using comm_list = std::vector<std::shared_ptr<owned_comm>>;
+
+inline owned_comm& as_owned(comm_state& comm) noexcept { return static_cast<owned_comm&>(comm); }
+
+/// Picks, among communicators that failed together, the one whose error says most.
+class first_cause {
+ public:
+  /// With `to_throw`, the caller will throw the cause, which then counts for the others too.
+  explicit first_cause(bool to_throw) noexcept : to_throw_(to_throw) {}
+
+  void consider(const owned_comm& comm) noexcept {
+    if (!comm.failed()) return;
+    // A lost peer is a consequence, and a peer in this process may know the cause.
+    const auto consequence = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
+    failure* other = &comm.cause();
+    if (best_ == nullptr || (consequence(*best_) && !consequence(*other))) std::swap(best_, other);
+    if (other != nullptr && to_throw_) other->thrown = true;
+  }
+
+  [[nodiscard]] failure* get() const noexcept { return best_; }
+
+ private:
+  failure* best_ = nullptr;
+  bool to_throw_;
+};
+
+inline void throw_first_cause(const comm_list& comms) {
+  first_cause first{/*to_throw=*/true};
+  for (const auto& comm : comms) first.consider(*comm);
+  if (first.get() != nullptr) first.get()->raise();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

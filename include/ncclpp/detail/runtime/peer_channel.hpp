@@ -1,0 +1,105 @@
+#pragma once
+
+/// \file
+/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
+/// This is only the interface; diagnosis/ implements it.
+
+#include <ncclpp/detail/call/pending_call.hpp>
+#include <ncclpp/options.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// What a rank is doing.
+struct rank_status {
+  std::optional<call_record> last;     ///< Its newest call.
+  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
+  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
+  milliseconds limit{};                ///< The deadline that applies to `waiting`.
+  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+};
+
+/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
+/// call, never wait, and call nothing of the channel but `note`.
+class channel_member {
+ public:
+  /// Passes every call made so far to peer_channel::note.
+  virtual void flush_calls() const noexcept {}
+
+  [[nodiscard]] virtual rank_status status() const = 0;
+
+  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
+  /// is kept. The communicator fills in the cause's context.
+  virtual void fail(fault cause) noexcept = 0;
+
+  [[nodiscard]] virtual bool failed() const noexcept = 0;
+
+ protected:
+  ~channel_member() = default;
+};
+
+/// How long the other ranks get to acknowledge a failure before its kernels are released.
+inline constexpr milliseconds warning_patience{200};
+
+/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
+///
+/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
+class peer_channel {
+ public:
+  virtual ~peer_channel() = default;
+
+  /// Called once and first, before NCCL is asked to connect.
+  virtual void attach(std::weak_ptr<channel_member> member) = 0;
+
+  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
+  /// it. `stride` is the distance between the calls in bytes.
+  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
+
+  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
+  /// member has failed. A group notes its calls on every communicator before it confirms any.
+  virtual void confirm() = 0;
+
+  /// The program is about to get the native handle.
+  virtual void note_native() = 0;
+
+  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
+  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
+  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
+  virtual fault explain(const fault& seen) = 0;
+
+  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
+  virtual std::string waiting_for() = 0;
+
+  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
+  /// team they have when it returns; in a job it returns once the message has left this process.
+  virtual void announce(const fault& cause) = 0;
+
+  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
+  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
+  virtual void await_release() = 0;
+
+  /// The communicator makes no more calls, and its work has finished or failed. This sends its
+  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
+  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
+  /// at most a second.
+  virtual void leave() = 0;
+
+  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
+  /// NCCL's teardown waits for such ranks. False where it is not known.
+  [[nodiscard]] virtual bool peers_busy() = 0;
+
+  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
+  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
+  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                              std::optional<call_check> check) = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/comm_registry.hpp>
+#include <ncclpp/detail/runtime/wait.hpp>
+
+#include <memory>
+#include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The thread that asks CUDA and NCCL how the communicators on one GPU are doing. Any of its calls
+/// can block behind a stuck kernel, which is why the watchdog does not make them itself.
+class probe {
+ public:
+  explicit probe(int gpu) noexcept : device(gpu) {}
+
+  const int device;
+  wakeup_event wakeup;
+
+  /// Starts the thread unless it is running. It ends when its GPU has no communicator left. The
+  /// caller holds the registry's mutex.
+  [[nodiscard]] bool start() {
+    running_ = running_ || start_thread(thread_kind::probe, [this] { run(); });
+    return running_;
+  }
+
+ private:
+  static constexpr milliseconds idle_interval{250};
+
+  void run() noexcept {
+    std::shared_ptr<latch> freed;
+    for (comm_list mine;; mine.clear()) {
+      wakeup.wait_for(idle_interval);
+      {
+        const std::lock_guard lock{registry().mutex};
+        for (const auto& comm : registry().comms) {
+          if (comm->device == device) mine.push_back(comm);
+        }
+        running_ = !mine.empty();
+        if (!running_) return;
+      }
+      for (const auto& comm : mine) poll(*comm);
+      // Freeing waits for the program's own kernels, and finished calls would meanwhile look stuck.
+      if ((!freed || freed->is_open()) && registry().has_due_frees(device)) {
+        freed = start_awaitable_task([gpu = device] { registry().run_deferred_frees(gpu); });
+      }
+    }
+  }
+
+  static void poll(owned_comm& comm) {
+    const clock::time_point start = clock::now();
+    // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
+    if (comm.failed() || comm.drained.is_open()) return;
+    if (comm.connected) {
+      // The GPU comes first, because changing the capture mode would create a context on GPU 0.
+      cudaError_t code = comm.api.cudaSetDevice(comm.device);
+      if (code == cudaSuccess) {
+        const relaxed_capture relaxed{comm.api};
+        poll_markers(comm, /*thorough=*/true);
+        // If a kernel of the program's has faulted, the other ranks should hear of it at once.
+        code = comm.events.sticky_error();
+      }
+      if (code != cudaSuccess) {
+        comm.fail(cuda_fault(comm.api, code, "a kernel", comm.current_context()));
+      }
+    }
+    comm.probed_at = start;
+    if (comm.connected) poll_async_error(comm);
+  }
+
+  bool running_ = false;  // Guarded by the registry's mutex.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

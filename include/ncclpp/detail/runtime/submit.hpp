@@ -1,0 +1,74 @@
+#pragma once
+
+/// \file
+/// How an owned communicator's collectives, transfers and groups reach NCCL.
+
+#include <ncclpp/detail/runtime/tracked_call.hpp>
+
+#include <functional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+[[noreturn]] NCCLPP_COLD inline void throw_failure(batch_range batches, nccl_group* group) {
+  // The group may still refer to the handles, so it ends while the call locks are held.
+  if (group != nullptr) (void)group->end();
+  first_cause first{/*to_throw=*/true};
+  for (const batch& b : batches) {
+    if (b.comm->owner != nullptr) first.consider(as_owned(*b.comm));
+  }
+  first.get()->raise();
+}
+
+/// Launches the batches under `call`, which tracks all of them that are owned.
+inline void enqueue(tracked_call& call, batch_range batches, const call_tracer& tracer,
+                    nccl_group* group, device_scope& gpu) {
+  call.run([&] {
+    const call_record& traced = *batches.first->calls.first;
+    if (tracer.begin != nullptr) tracer.begin(traced, tracer.context);
+    const at_scope_exit end_trace{[&] {
+      if (tracer.end != nullptr) tracer.end(traced, tracer.context);
+    }};
+    launch_calls(batches, group, gpu);
+  });
+  if (any_failed(batches)) throw_failure(batches, group);
+}
+
+/// The path of nearly every call.
+NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* group) {
+  owned_comm& comm = as_owned(state);
+  const batch only{&comm, calls};
+  device_scope gpu{comm.api};
+  call_lock lock = comm.lock([&] { return context_of(only); });
+  tracked_call call{comm, lock, calls, gpu};
+  enqueue(call, {&only, 1}, comm.tracer, group, gpu);
+}
+
+/// Tracks the owned communicator with the next higher address, and so on, and then enqueues.
+inline void track_and_enqueue(batch_range batches, nccl_group& group, device_scope& gpu,
+                              tracked_call* previous) {
+  const std::less<const comm_state*> before;
+  const batch* next = nullptr;
+  for (const batch& b : batches) {
+    const bool tracked = previous != nullptr && !before(&previous->comm(), b.comm);
+    if (b.comm->owner == nullptr || tracked) continue;
+    if (next == nullptr || before(b.comm, next->comm)) next = &b;
+  }
+  if (next == nullptr) {
+    comm_state& first = *batches.first->comm;
+    const call_tracer tracer = first.owner != nullptr ? as_owned(first).tracer : call_tracer{};
+    return enqueue(*previous, batches, tracer, &group, gpu);
+  }
+  owned_comm& comm = as_owned(*next->comm);
+  call_lock lock = comm.lock([&] { return context_of(*next); });
+  tracked_call call{comm, lock, next->calls, gpu, previous};
+  track_and_enqueue(batches, group, gpu, &call);
+}
+
+inline void submit_several(batch_range batches, nccl_group& group) {
+  device_scope gpu{batches.first->comm->api};
+  track_and_enqueue(batches, group, gpu, nullptr);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

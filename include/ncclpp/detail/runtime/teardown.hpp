@@ -1,0 +1,121 @@
+#pragma once
+
+/// \file
+/// Ending a communicator. Every step of that can block for ever, so it runs as a task. close.hpp
+/// decides how long the owner waits for it.
+
+#include <ncclpp/detail/runtime/watchdog.hpp>
+
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Waits, under the deadline, for all that NCCL has launched for the communicator.
+inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
+  marker_id newest = 0;
+  if (call_lock lock = comm.try_lock(/*for_teardown=*/true)) {
+    // It waits for a fence and not for the streams, which may hold later work of the program's.
+    const bool unwaited =
+        !comm.calls.take_unwaited(comm.wait_streams) || !comm.wait_streams.empty();
+    comm.wait_streams.clear();
+    comm.wait_calls.clear();
+    const bool fenced = unwaited || comm.native_taken || comm.captured_by_program;
+    newest = record_wait_markers(comm, lock, gpu, fenced, /*for_program=*/false, context);
+  }
+  await_markers(comm, newest);
+}
+
+inline void leave_channel(owned_comm& comm) {
+  if (!comm.channel || comm.left_channel) return;
+  comm.channel->leave();
+  comm.left_channel = true;
+}
+
+inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
+                                    const error_context& context) {
+  const call_lock lock = comm.try_lock(/*for_teardown=*/true);
+  if (!lock) return;
+  std::unique_lock listing{comm.registered_mutex};
+  const std::vector<registered_memory> all = std::move(comm.registered);
+  listing.unlock();
+  for (const registered_memory memory : all) {
+    if (!comm.failed()) comm.complete(comm.deregister(memory), "deregistering", context);
+  }
+  if (keep_handle || comm.failed()) return;
+  comm.complete(comm.api.ncclCommFinalize(comm.handle), "ncclCommFinalize", context);
+}
+
+inline void destroy_handle(owned_comm& comm, const error_context& context) {
+  const ncclResult_t result = comm.api.ncclCommDestroy(comm.handle);
+  if (result == ncclSuccess) return;
+  comm.fail(nccl_fault(comm.api, result, "ncclCommDestroy", context));
+  // It returned early, so nothing is freed and the group that it opened is still open.
+  (void)comm.api.ncclCommAbort(comm.handle);
+  (void)comm.api.ncclGroupEnd();
+}
+
+/// The steps for a healthy communicator. If it fails on the way, its abort frees the handle.
+inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& gpu,
+                              const error_context& context) {
+  if (!comm.failed()) drain(comm, gpu, context);
+  comm.drained.open();
+  // The other ranks must hear of a failure before they hear that this rank has left.
+  if (comm.failed()) return;
+  leave_channel(comm);
+  comm.destroy_graphs();
+  deregister_and_finalize(comm, keep_handle, context);
+  comm.wait_for_abort();
+  if (comm.flags != comm_state::closed_flag || !comm.claim_handle()) return;
+  comm.handle_gate.close();
+  poll_until([&] { return comm.callers_gone(); });
+  if (!keep_handle) destroy_handle(comm, context);
+  comm.handle_gone.open();
+}
+
+NCCLPP_COLD inline void run_teardown(owned_comm& comm, bool keep_handle, call_site where) noexcept {
+  const error_context context = comm.context("close", where);
+  device_scope gpu{comm.api};
+  try {
+    gpu.enter(comm.device, context);
+    const relaxed_capture relaxed{comm.api};
+    end_in_good_order(comm, keep_handle, gpu, context);
+  } catch (const std::exception& caught) {
+    comm.fail(fault_of(caught, context));
+  }
+  comm.drained.open();
+  if (comm.flags != comm_state::closed_flag) {
+    comm.peers_notified.wait();
+    leave_channel(comm);
+  }
+  comm.handle_gone.wait();
+
+  comm.events.destroy();
+  comm.scratch_gate.close_and_wait();
+  comm.fence_stream.reset();
+  comm.follower_stream.reset();
+  comm.free_helpers();
+  comm.own_stream.reset();
+  registry().run_deferred_frees(comm.device);
+}
+
+/// Returns false if it has begun already. With `keep_handle`, NCCL's communicator is left alive.
+NCCLPP_COLD inline bool begin_teardown(const std::shared_ptr<owned_comm>& comm, call_site where,
+                                       bool keep_handle = false) noexcept {
+  if ((comm->flags.fetch_or(comm_state::closed_flag) & comm_state::closed_flag) != 0) return false;
+  comm->closing.open();
+  const auto run = [comm, keep_handle, where] {
+    run_teardown(*comm, keep_handle, where);
+    comm->finished.open();
+    watchdog_wakeup().notify();
+  };
+  if (!start_task(run)) run();
+  return true;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

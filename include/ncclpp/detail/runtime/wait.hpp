@@ -1,0 +1,152 @@
+#pragma once
+
+/// \file
+/// How the host waits for an owned communicator: it records new markers, and polls them.
+///
+/// The markers of the calls themselves are not enough. Inside the program's own ncclGroupStart,
+/// which NCCL does not reveal, they went onto the stream before the kernels did.
+
+#include <ncclpp/detail/runtime/tracked_call.hpp>
+
+#include <cstddef>
+#include <optional>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Fails the communicator if NCCL has an asynchronous error. Any thread may call it.
+inline void poll_async_error(owned_comm& comm) {
+  ncclResult_t state = ncclSuccess;
+  {
+    // On a non-blocking communicator the query changes NCCL's state, so two must not race.
+    call_lock only_caller{comm.call_mutex, std::defer_lock};
+    if (comm.nonblocking && (comm.native_taken || !only_caller.try_lock())) return;
+    const gate::guard handle_exists{comm.handle_gate};
+    if (handle_exists) state = comm.async_state();
+  }
+  if (!is_error(state) || comm.failed()) return;
+  comm.report(asynchronous_fault(comm, state, comm.current_context()));
+}
+
+/// As event_pool::poll, but a CUDA error fails the communicator.
+inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any_marker) {
+  const cudaError_t code = comm.events.poll(thorough, newest);
+  if (code == cudaSuccess) return;
+  comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
+}
+
+/// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
+/// deadline of its own: the watchdog fails the communicator.
+inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
+  const relaxed_capture relaxed{comm.api};
+  poll_until([&] {
+    poll_markers(comm, /*thorough=*/false, newest);
+    return comm.failed() || !comm.calls.outstanding(newest, only);
+  });
+  poll_async_error(comm);
+}
+
+/// Enqueues a *fence*: a transfer to the rank itself, on a stream of ncclpp's. NCCL runs the
+/// launches of a communicator in order, whatever their streams. So the fence ends after all of
+/// them, and it touches no stream that the program may have destroyed.
+inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context) {
+  const api_table& api = comm.api;
+  char* const bytes = comm.scratch(comm_state::fence_offset, context);
+  cudaStream_t on = comm.fence_stream->handle;
+  ncclResult_t result = api.ncclGroupStart();
+  if (result != ncclSuccess) return result;
+  result = api.ncclSend(bytes, 1, ncclUint8, comm.rank, comm.handle, on);
+  if (result == ncclSuccess)
+    result = api.ncclRecv(bytes + 16, 1, ncclUint8, comm.rank, comm.handle, on);
+  const ncclResult_t ended = api.ncclGroupEnd();
+  return result != ncclSuccess ? result : ended;
+}
+
+inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site where) {
+  comm.wait_calls.emplace_back() = call_without_data(call_kind::wait, where);
+  comm.wait_calls.back().stream = stream;
+}
+
+/// Records a marker on each stream in comm.wait_calls and, if `fenced`, one behind a fence. With
+/// `for_program`, it first throws the failure that taints any of them. Returns the newest marker.
+inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_scope& gpu,
+                                     bool fenced, bool for_program, const error_context& context) {
+  if (fenced) add_wait_call(comm, comm.helper_stream(comm.fence_stream, context), context.where);
+  if (comm.wait_calls.empty()) add_wait_call(comm, {nullptr}, context.where);
+  // The next calls then use the slots and events that are still in the caches.
+  comm.calls.make_room(comm.wait_calls.size());
+  comm.events.recycle();
+
+  tracked_call call{comm, lock, {comm.wait_calls.data(), comm.wait_calls.size()}, gpu};
+  const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
+  for (std::size_t i = 0; for_program && i < chosen; ++i) {
+    throw_if_tainted(comm.wait_calls[i].stream.id);
+  }
+  call.run([&] {
+    if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
+  });
+  return comm.calls.newest_marker();
+}
+
+/// A wait in two steps, so that a team can start those of all its members before it blocks.
+class pending_wait {
+ public:
+  /// For `stream`, or for all that the communicator has enqueued if that is null.
+  pending_wait(owned_comm& comm, const stream_info* stream, std::optional<milliseconds> limit,
+               const error_context& context)
+      : comm_(comm), context_(context), override_(comm.limits, limit) {
+    if (!comm.usable()) comm.throw_if_unusable(context);
+    refuse_inside_group(context);
+    if (current_thread.capture != nullptr && stream == nullptr) {
+      refuse(context, "this waits, and the calls of the open capture do not run yet");
+    }
+    try {
+      record_markers(stream);
+    } catch (const device_fault_error& caught) {
+      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      throw;
+    }
+  }
+
+  /// Blocks, and leaves it to the caller to look for a failure.
+  void await() {
+    if (comm_.failed()) return;
+    const device_scope gpu{comm_.api, comm_.device, context_};
+    await_markers(comm_, newest_, only_);
+  }
+
+ private:
+  void record_markers(const stream_info* stream) {
+    device_scope gpu{comm_.api, comm_.device, context_};
+    call_lock lock = comm_.lock([this] { return context_; });
+    const at_scope_exit release_streams{[this] { comm_.wait_streams.clear(); }};
+    comm_.wait_calls.clear();
+    try {
+      const bool fenced = stream == nullptr && !comm_.calls.take_unwaited(comm_.wait_streams);
+      if (stream != nullptr) add_wait_call(comm_, *stream, context_.where);
+      for (const auto& each : comm_.wait_streams) {
+        add_wait_call(comm_, info_of(*each), context_.where);
+      }
+      newest_ = record_wait_markers(comm_, lock, gpu, fenced, /*for_program=*/true, context_);
+      if (stream != nullptr) only_ = comm_.wait_calls.front().stream.id;
+    } catch (...) {
+      if (stream == nullptr) comm_.calls.lose_unwaited();
+      throw;
+    }
+  }
+
+  owned_comm& comm_;
+  error_context context_;
+  deadlines::override_scope override_;
+  marker_id newest_ = 0;
+  stream_id only_ = unknown_stream;
+};
+
+inline void wait(comm_state& state, const stream_info* stream, std::optional<milliseconds> limit,
+                 const error_context& context) {
+  pending_wait{as_owned(state), stream, limit, context}.await();
+  as_owned(state).throw_if_failed();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <ncclpp/detail/runtime/abort.hpp>
+#include <ncclpp/detail/runtime/probe.hpp>
+
+#include <forward_list>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Enforces the deadlines of every communicator in the process, and starts the abort of each one
+/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: it leaves the
+/// GPU to the probes, and whatever can block to tasks. It ends when the last communicator does.
+class watchdog {
+ public:
+  /// Adds `comm` to the registry. Returns false if the system refuses to start a thread.
+  [[nodiscard]] bool watch(const std::shared_ptr<owned_comm>& comm) {
+    const std::lock_guard lock{registry().mutex};
+    running_ = running_ || start_thread(thread_kind::watchdog, [this] { run(); });
+    if (!running_ || !probe_of(comm->device).start()) return false;
+    registry().comms.push_back(comm);
+    return true;
+  }
+
+  /// Waits a moment for the probe, so that a failure which follows does not count finished work
+  /// among the unfinished.
+  void refresh(const owned_comm& comm) {
+    if (comm.failed() || !comm.calls.busy()) return;
+    const clock::time_point asked = clock::now();
+    {
+      const std::lock_guard lock{registry().mutex};
+      probe_of(comm.device).wakeup.notify();
+    }
+    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_patience);
+  }
+
+ private:
+  static constexpr milliseconds tick{20};
+  static constexpr milliseconds probe_patience{60};
+
+  void run() noexcept {
+    for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
+      watchdog_wakeup().wait_for(tick);
+      const std::lock_guard lock{registry().mutex};
+      comm_list& comms = registry().comms;
+      for (auto comm = comms.begin(); comm != comms.end();) {
+        if (inspect(*comm)) {
+          ++comm;
+          continue;
+        }
+        probe_of((*comm)->device).wakeup.notify();
+        ended.push_back(*comm);
+        comm = comms.erase(comm);
+      }
+      running_ = !comms.empty();
+      if (!running_) return;
+    }
+  }
+
+  /// Returns whether the communicator still needs watching.
+  bool inspect(const std::shared_ptr<owned_comm>& comm) {
+    const bool finished = comm->finished.is_open();
+    if (comm->failed() && !comm->watched.aborting) {
+      comm->watched.aborting =
+          start_task([comm, all = registry().comms]() mutable { run_abort(comm, std::move(all)); });
+      return true;
+    }
+    if (!finished && !comm->failed() && !comm->watched.reporting) check_deadline(comm);
+    return !finished;
+  }
+
+  void check_deadline(const std::shared_ptr<owned_comm>& comm) {
+    const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
+    const call_tracker::snapshot seen = comm->calls.look();
+    if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
+    const std::optional<timed_call> stuck = comm->limits.most_urgent(seen);
+    std::optional<clock::time_point>& overdue_since = comm->watched.overdue_since;
+    const clock::time_point now = clock::now();
+    if (stuck) probe_of(comm->device).wakeup.notify();
+    if (!stuck || now < stuck->deadline()) {
+      overdue_since.reset();
+      if (stuck && now >= after(stuck->since, comm->settings.warn_after)) warn(comm, *stuck);
+      return;
+    }
+    // The whole process may have been stopped while the work finished, so the probe gets one more
+    // look first.
+    if (!overdue_since) overdue_since = now;
+    if (probed_at < *overdue_since && now < *overdue_since + probe_patience) return;
+
+    const error_context context = comm->context(name_of(stuck->call.kind), stuck->call.where);
+    const fault late = timeout_fault(*stuck, seen.last, context, comm->size, has_neighbours(*comm));
+    comm->watched.reporting = true;
+    // The report waits for the other ranks, and ends by failing the communicator.
+    if (!start_task([comm, late] { comm->report(late); })) comm->fail(late);
+  }
+
+  /// Logs a slow call, once.
+  static void warn(const std::shared_ptr<owned_comm>& comm, const timed_call& slow) {
+    if (std::exchange(comm->watched.slow_call, slow.call.time) == slow.call.time) return;
+    (void)start_task([comm, slow] {
+      const std::string whom = comm->channel ? comm->channel->waiting_for() : "";
+      log(text(to_string(slow.call), " on rank ", comm->rank, " has waited ",
+               elapsed_since(slow.since), whom.empty() ? "" : " for ", whom,
+               slow.limit == no_timeout ? "" : text(", and gives up after ", slow.limit)));
+    });
+  }
+
+  /// Whether this process holds other ranks of the same communicator.
+  [[nodiscard]] static bool has_neighbours(const owned_comm& comm) noexcept {
+    for (const auto& other : registry().comms) {
+      if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
+    }
+    return false;
+  }
+
+  probe& probe_of(int device) {
+    for (probe& each : probes_) {
+      if (each.device == device) return each;
+    }
+    return probes_.emplace_front(device);
+  }
+
+  // Both are guarded by the registry's mutex.
+  std::forward_list<probe> probes_;
+  bool running_ = false;
+};
+
+NCCLPP_SHARED inline watchdog& the_watchdog() {
+  // Never destroyed, because its threads may outlive the statics.
+  static auto* const instance = new watchdog;
+  return *instance;
+}
+
+/// Fails communicators as one, because the program asks for it. With `cancelled`, the program has
+/// an exception of its own already, so no failure handler runs.
+NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view why, bool cancelled,
+                                       call_site where) {
+  for (const auto& comm : comms) the_watchdog().refresh(*comm);
+  const std::lock_guard no_abort_starts{registry().mutex};
+  for (const auto& comm : comms) {
+    if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
+    fault made{fault_kind::aborted, {}, comm->context("abort", where)};
+    made.message = text("rank ", comm->rank, "'s communicator ", why);
+    if (const auto waiting = comm->status().waiting) {
+      made.message += text(", before ", to_string(*waiting), " had finished");
+    }
+    comm->fail(std::move(made), cancelled);
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,80 @@
+#include <ncclpp/collectives/reduction.hpp>
+#include <ncclpp/cuda/datatype.hpp>
+#include <ncclpp/detail/base/clock.hpp>
+
+#include "expect.hpp"
+
+using namespace std::chrono_literals;
+
+namespace {
+
+template <class T>
+constexpr bool is_nccl_type(int code, std::string_view name) {
+  constexpr nc::datatype type = nc::datatype_of<const T>;
+  return static_cast<int>(type) == code && size_of(type) == sizeof(T) &&
+         std::string_view{name_of(type)} == name &&
+         nc::datatype_traits<T>::reductions == nc::reducible::fully;
+}
+
+template <class T>
+constexpr bool is_only_moved = nc::datatype_traits<T>::reductions ==
+                               nc::reducible::none&& nc::datatype_traits<T>::lanes == sizeof(T);
+
+}  // namespace
+
+TEST_CASE("types and reductions have NCCL's numbers") {
+  CHECK(is_nccl_type<signed char>(ncclInt8, "int8"));
+  CHECK(is_nccl_type<unsigned char>(ncclUint8, "uint8"));
+  CHECK(is_nccl_type<int>(ncclInt32, "int32"));
+  CHECK(is_nccl_type<unsigned>(ncclUint32, "uint32"));
+  CHECK(is_nccl_type<long>(ncclInt64, "int64"));
+  CHECK(is_nccl_type<long long>(ncclInt64, "int64"));
+  CHECK(is_nccl_type<std::size_t>(ncclUint64, "uint64"));
+  CHECK(is_nccl_type<__half>(ncclFloat16, "float16"));
+  CHECK(is_nccl_type<float>(ncclFloat32, "float32"));
+  CHECK(is_nccl_type<double>(ncclFloat64, "float64"));
+  CHECK(is_nccl_type<__nv_bfloat16>(ncclBfloat16, "bfloat16"));
+#if NCCL_VERSION_CODE >= 22400
+  CHECK(is_nccl_type<__nv_fp8_e4m3>(ncclFloat8e4m3, "float8_e4m3"));
+  CHECK(is_nccl_type<__nv_fp8_e5m2>(ncclFloat8e5m2, "float8_e5m2"));
+#endif
+  CHECK(nc::datatype_traits<__half2>::lanes == 2);
+  CHECK(nc::datatype_of<__nv_bfloat162> == nc::datatype::bfloat16);
+  CHECK(is_only_moved<short>);
+  CHECK(is_only_moved<long double>);
+  CHECK(is_only_moved<std::byte>);
+
+  const std::pair<std::string_view, ncclRedOp_t> reductions[] = {
+      {"sum", ncclSum}, {"prod", ncclProd}, {"max", ncclMax}, {"min", ncclMin}, {"avg", ncclAvg}};
+  for (const auto& [name, code] : reductions) {
+    CHECK(std::string_view{name_of(static_cast<nc::reduction_kind>(code))} == name);
+  }
+}
+
+TEST_CASE("a duration is read as people write it") {
+  using nc::detail::parse_duration;
+  CHECK(parse_duration("90") == 90s);
+  CHECK(parse_duration(" 90 S ") == 90s);
+  CHECK(parse_duration("1.5min") == 90s);
+  CHECK(parse_duration("500ms") == 500ms);
+  CHECK(parse_duration("0.29") == 290ms);
+  CHECK(parse_duration("99999999999999999999") == nc::no_timeout);
+  for (const char* nonsense : {"", "0", "-5", "1h", "s", "1.2.3", "1e3", "0.1ms", "5 s x"}) {
+    CAPTURE(nonsense);
+    CHECK_FALSE(parse_duration(nonsense));
+  }
+}
+
+TEST_CASE("a duration is written with a fitting unit") {
+  using nc::detail::text;
+  CHECK(text(250ms) == "250 ms");
+  CHECK(text(1500ms) == "1.5 s");
+  CHECK(text(119'000ms) == "119 s");
+  CHECK(text(600'000ms) == "10 min");
+}
+
+TEST_CASE("no_timeout never passes") {
+  const auto now = nc::detail::clock::now();
+  CHECK(nc::detail::after(now, nc::no_timeout) == nc::detail::clock::time_point::max());
+  CHECK(nc::detail::after(now, 5ms) == now + 5ms);
+}
