@@ -53,34 +53,6 @@ if(NCCLPP_BUILD_TESTS OR NCCLPP_BUILD_EXAMPLES)
     HINTS "${ncclpp_cuda_libraries}/../bin" "${ncclpp_cuda_libraries}/../../../bin")
 endif()
 
-# Sets <variable> to whether NCCLPP_ONLY asks for <path>, a file or folder of the source tree.
-function(ncclpp_is_selected variable path)
-  file(RELATIVE_PATH path "${ncclpp_SOURCE_DIR}" "${path}")
-  set(${variable} OFF PARENT_SCOPE)
-  if(NOT NCCLPP_ONLY)
-    set(${variable} ON PARENT_SCOPE)
-  endif()
-  foreach(wanted IN LISTS NCCLPP_ONLY)
-    cmake_path(IS_PREFIX wanted "${path}" inside)
-    if(inside)
-      set(${variable} ON PARENT_SCOPE)
-    endif()
-  endforeach()
-endfunction()
-
-# Adds each selected subfolder that has a CMakeLists.txt, except those named.
-function(ncclpp_add_subfolders)
-  file(GLOB lists CONFIGURE_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/*/CMakeLists.txt")
-  foreach(list IN LISTS lists)
-    cmake_path(GET list PARENT_PATH folder)
-    cmake_path(GET folder FILENAME name)
-    ncclpp_is_selected(selected "${folder}")
-    if(selected AND NOT name IN_LIST ARGN)
-      add_subdirectory(${name})
-    endif()
-  endforeach()
-endfunction()
-
 # ncclpp_add_objects(<name> [HEADER_ONLY] <source>...)
 #
 # Compiles sources once, as one translation unit, for linking with either backend. Unless they are

@@ -1,4 +1,4 @@
-# Each file here is a small program and a test. Each folder is a tool with its own CMakeLists.txt.
+# Each file here is a small program and a test. Each folder has its own CMakeLists.txt.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS sources)
   ncclpp_is_selected(selected "${source}")
@@ -13,4 +13,5 @@ foreach(source IN LISTS sources)
   endif()
 endforeach()
 
-ncclpp_add_subfolders()
+add_subdirectory(tools)
+ncclpp_add_subfolders(tools)

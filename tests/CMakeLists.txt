@@ -6,5 +6,6 @@ endif()
 
 if(NCCLPP_BUILD_TESTS)
   add_subdirectory(support)
+  add_subdirectory(sim/tests)
   ncclpp_add_subfolders(sim support)
 endif()

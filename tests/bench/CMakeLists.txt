@@ -1,6 +1,6 @@
-ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/bench/reference.cpp)
+ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/tools/bench/reference.cpp)
 
-ncclpp_is_selected(selected "${ncclpp_SOURCE_DIR}/examples/bench")
+ncclpp_is_selected(selected "${ncclpp_SOURCE_DIR}/examples/tools/bench")
 if(NOT NCCLPP_BUILD_EXAMPLES OR NOT selected)
   return()
 endif()

@@ -1,9 +1,9 @@
 // The parts of ncclpp-bench that need no GPU: its order of turns, statistics, reference data and
 // JSON.
 
-#include "../../examples/bench/json.hpp"
-#include "../../examples/bench/reference.hpp"
-#include "../../examples/bench/statistics.hpp"
+#include "../../examples/tools/bench/json.hpp"
+#include "../../examples/tools/bench/reference.hpp"
+#include "../../examples/tools/bench/statistics.hpp"
 
 #include <catch2/catch_test_macros.hpp>
 

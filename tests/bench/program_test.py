@@ -42,7 +42,7 @@ def launch(size: int, flags: str, *prefix: Path) -> list[Outcome]:
 
 
 def report(*words: str | Path) -> Outcome:
-    return run(sys.executable, EXAMPLES / "bench/report.py", *words)
+    return run(sys.executable, EXAMPLES / "tools/bench/report.py", *words)
 
 
 def cells(table: str) -> list[list[str]]:
@@ -218,7 +218,7 @@ class Launched(Case):
 
 class Overhead(Case):
     def test_script_table_and_chart(self) -> None:
-        script = [EXAMPLES / "bench/overhead", BENCH.parent, self.folder]
+        script = [EXAMPLES / "tools/bench/overhead", BENCH.parent, self.folder]
         flags = "-e 1K --effort 0.001".split()
         printed = self.succeeded(
             run(*script, *flags, NCCLPP_BENCH_PROGRAM=BENCH.name, NCCLPP_BENCH_RUNS="1")

@@ -1,9 +1,8 @@
 #pragma once
 
+#include <conformance/raw.hpp>
 #include <deque>
 #include <ncclpp/sim.hpp>
-
-#include "../conformance/raw.hpp"
 
 namespace raw {
 
