@@ -38,7 +38,7 @@ def main(report_path: str, project: str) -> None:
     assert report["gpus"][1]["limits"]["fp16"] == {"value": None, "source": "unknown"}
 
     rules = "".join(
-        path.read_text() for path in Path(project, "include/ncclpp/health").rglob("diagnose_*")
+        path.read_text() for path in Path(project, "include/ncclpp/detail/health").rglob("diagnose_*")
     )
     codes = set(re.findall(r'(?:severity::\w+,\s+|fail\(|outcome::\w+, )"([a-z_]+)",', rules))
     assert {"gpu_lost", "peer_copy_hung", "swap_full"} <= codes

@@ -1,6 +1,6 @@
 // Compares the library's own declarations of NVML with the vendor's header.
 
-#include <ncclpp/health/detail/nvml.hpp>
+#include <ncclpp/detail/health/nvml.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <cstddef>

@@ -5,14 +5,14 @@
 
 #include <ncclpp/core/config.hpp>
 #include <ncclpp/core/timeout.hpp>
-#include <ncclpp/health/detail/inventory.hpp>
-#include <ncclpp/health/detail/probe_threads.hpp>
-#include <ncclpp/health/detail/query_cuda.hpp>
-#include <ncclpp/health/detail/query_nvml.hpp>
-#include <ncclpp/health/detail/read_host.hpp>
-#include <ncclpp/health/detail/read_pci.hpp>
-#include <ncclpp/health/detail/read_processes.hpp>
-#include <ncclpp/health/detail/transfers.hpp>
+#include <ncclpp/detail/health/inventory.hpp>
+#include <ncclpp/detail/health/probe_threads.hpp>
+#include <ncclpp/detail/health/query_cuda.hpp>
+#include <ncclpp/detail/health/query_nvml.hpp>
+#include <ncclpp/detail/health/read_host.hpp>
+#include <ncclpp/detail/health/read_pci.hpp>
+#include <ncclpp/detail/health/read_processes.hpp>
+#include <ncclpp/detail/health/transfers.hpp>
 #include <ncclpp/health/diagnose.hpp>
 #include <ncclpp/health/report.hpp>
 

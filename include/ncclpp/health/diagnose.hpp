@@ -4,11 +4,11 @@
 /// From what was seen to what it means.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/diagnose_gpus.hpp>
-#include <ncclpp/health/detail/diagnose_host.hpp>
-#include <ncclpp/health/detail/diagnose_links.hpp>
-#include <ncclpp/health/detail/diagnose_processes.hpp>
-#include <ncclpp/health/detail/diagnose_software.hpp>
+#include <ncclpp/detail/health/diagnose_gpus.hpp>
+#include <ncclpp/detail/health/diagnose_host.hpp>
+#include <ncclpp/detail/health/diagnose_links.hpp>
+#include <ncclpp/detail/health/diagnose_processes.hpp>
+#include <ncclpp/detail/health/diagnose_software.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <algorithm>

@@ -4,8 +4,8 @@
 /// A report for programs. docs/doctor.md has the schema.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/escape.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/escape.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

@@ -4,7 +4,7 @@
 /// A report as one screen of text.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/page.hpp>
+#include <ncclpp/detail/health/page.hpp>
 #include <ncclpp/health/diagnose.hpp>
 #include <ncclpp/health/report.hpp>
 

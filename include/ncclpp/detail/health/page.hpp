@@ -4,8 +4,8 @@
 /// Paragraphs and tables for a terminal. All text is escaped on its way in.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/escape.hpp>
-#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/detail/health/escape.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
 
 #include <fmt/format.h>
 

@@ -4,9 +4,9 @@
 /// GPUs that are lost, damaged, slow or missing.
 
 #include <ncclpp/core/api.hpp>
-#include <ncclpp/health/detail/inventory.hpp>
-#include <ncclpp/health/detail/nvml.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/inventory.hpp>
+#include <ncclpp/detail/health/nvml.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

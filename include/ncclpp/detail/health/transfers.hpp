@@ -7,9 +7,9 @@
 #include <ncclpp/comm/team.hpp>
 #include <ncclpp/core/loaded_api.hpp>
 #include <ncclpp/cuda/peer_access.hpp>
-#include <ncclpp/health/detail/probe_threads.hpp>
-#include <ncclpp/health/detail/query_cuda.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/probe_threads.hpp>
+#include <ncclpp/detail/health/query_cuda.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/device.hpp>
 #include <ncclpp/health/report.hpp>
 

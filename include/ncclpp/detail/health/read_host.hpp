@@ -4,7 +4,7 @@
 /// The host's memory, limits and network devices, and the variables that steer NCCL and CUDA.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <sys/statvfs.h>

@@ -5,9 +5,9 @@
 
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/core/loaded_api.hpp>
-#include <ncclpp/health/detail/probe_threads.hpp>
-#include <ncclpp/health/detail/read_host.hpp>
-#include <ncclpp/health/detail/read_pci.hpp>
+#include <ncclpp/detail/health/probe_threads.hpp>
+#include <ncclpp/detail/health/read_host.hpp>
+#include <ncclpp/detail/health/read_pci.hpp>
 #include <ncclpp/health/device.hpp>
 #include <ncclpp/health/report.hpp>
 

@@ -3,9 +3,9 @@
 /// \file
 /// Transfers that failed, and the settings of the PCI bus that can explain them.
 
-#include <ncclpp/health/detail/file_tree.hpp>
-#include <ncclpp/health/detail/inventory.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
+#include <ncclpp/detail/health/inventory.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

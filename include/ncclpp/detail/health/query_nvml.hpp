@@ -4,9 +4,9 @@
 /// What NVML knows of one GPU.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/nvml.hpp>
-#include <ncclpp/health/detail/probe_threads.hpp>
-#include <ncclpp/health/detail/read_pci.hpp>
+#include <ncclpp/detail/health/nvml.hpp>
+#include <ncclpp/detail/health/probe_threads.hpp>
+#include <ncclpp/detail/health/read_pci.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <dlfcn.h>

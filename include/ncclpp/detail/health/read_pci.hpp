@@ -4,7 +4,7 @@
 /// NVIDIA GPUs and the bridges above them, from /sys/bus/pci.
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

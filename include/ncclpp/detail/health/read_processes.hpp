@@ -7,7 +7,7 @@
 /// for ever. So this reads only "stat", "status", "wchan" and the links under "fd".
 
 #include <ncclpp/core/config.hpp>
-#include <ncclpp/health/detail/file_tree.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <algorithm>

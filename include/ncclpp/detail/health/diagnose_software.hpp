@@ -4,9 +4,9 @@
 /// Whether driver, runtime and NCCL are there and fit together.
 
 #include <ncclpp/core/version.hpp>
-#include <ncclpp/health/detail/inventory.hpp>
-#include <ncclpp/health/detail/nvml.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/inventory.hpp>
+#include <ncclpp/detail/health/nvml.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

@@ -3,8 +3,8 @@
 /// \file
 /// The host's limits and variables. Each is a warning only on a node where it breaks jobs.
 
-#include <ncclpp/health/detail/file_tree.hpp>
-#include <ncclpp/health/detail/wording.hpp>
+#include <ncclpp/detail/health/file_tree.hpp>
+#include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
