@@ -1,3 +1,5 @@
+#include <catch2/generators/catch_generators.hpp>
+
 #include "raw.hpp"
 
 namespace raw {
@@ -83,15 +85,24 @@ void check_graph_blocks_abort(ncclComm_t comm) {
   CHECK(aborting.get() == ncclSuccess);
 }
 
+void check_min_ctas_alone() {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclComm_t comm = nullptr;
+  config.minCTAs = 2;
+  if (nccl_version() <= 23007) {
+    CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config) == ncclInvalidArgument);
+  } else if (nccl_version() >= 23102) {
+    ok(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config));
+    ok(ncclCommDestroy(comm));
+  }
+}
+
 void check_non_blocking() {
   const stream s;
   const buffer<> x{floats{1, 2}};
   const buffer<> y{floats(2)};
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   ncclComm_t comm = nullptr;
-  config.minCTAs = 2;  // without maxCTAs
-  CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config) == ncclInvalidArgument);
-  config.minCTAs = NCCL_CONFIG_UNDEF_INT;
   config.blocking = 0;
   CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &config) == ncclInProgress);
   REQUIRE(comm != nullptr);
@@ -101,10 +112,18 @@ void check_non_blocking() {
     ok(settled(comm));
     CHECK(y.read(s) == floats{1, 2});
   }
-  // A bad argument kills it.
   CHECK(ncclSend(x, 2, ncclFloat, 5, comm, s) == ncclInvalidArgument);
-  CHECK(async_error(comm) == ncclInvalidArgument);
-  CHECK(sum_in_place(x, comm, s) == ncclInvalidArgument);
+  if (nccl_version() <= 23203) {
+    // The bad argument has killed it.
+    CHECK(async_error(comm) == ncclInvalidArgument);
+    CHECK(sum_in_place(x, comm, s) == ncclInvalidArgument);
+  } else if (nccl_version() >= 23206) {
+    CHECK(async_error(comm) == ncclSuccess);
+    const buffer<> z{floats(2)};
+    CHECK(send_to_self(x, z, comm, s) == ncclInProgress);
+    ok(settled(comm));
+    CHECK(z.read(s) == floats{1, 2});
+  }
   ok(ncclCommAbort(comm));
 }
 
@@ -137,6 +156,7 @@ NCCLPP_RANK_PROGRAM(alone) {
   check_premultiplied(comm);
   check_serialized(comm);
   check_graph_blocks_abort(comm);
+  check_min_ctas_alone();
   check_non_blocking();
   if (nccl_version() >= 22200) check_aborted_init();
 }
@@ -144,6 +164,13 @@ NCCLPP_RANK_PROGRAM(alone) {
 TEST_CASE("NCCL: one rank", "[gpu]") {
   support::launch_options options;
   options.time_limit = 30s;
+  support::require_ranks("alone", 1, options);
+}
+
+TEST_CASE("NCCL: one rank, on each side of every change of behaviour") {
+  support::launch_options options;
+  options.env["NCCLPP_SIM_NCCL_VERSION"] = GENERATE("23007", "23102", "23203", "23206");
+  CAPTURE(*options.env["NCCLPP_SIM_NCCL_VERSION"]);
   support::require_ranks("alone", 1, options);
 }
 

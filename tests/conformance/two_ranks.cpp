@@ -1,4 +1,5 @@
 // Two processes, each its own host to NCCL, so that they can share one GPU.
+#include <catch2/generators/catch_generators.hpp>
 #include <csignal>
 
 #include "raw.hpp"
@@ -171,17 +172,32 @@ TEST_CASE("NCCL: a killed peer is a remote error, and pageable memory a sticky o
 }
 
 NCCLPP_RANK_PROGRAM(one_gpu) {
+  const int version = nccl_version();
+  if (version > 22907 && version < 23007) {
+    SKIP("in NCCL 2.30.3 and 2.30.4 only a host's first rank notices that a GPU is shared");
+  }
   ncclComm_t comm = nullptr;
   ok(cudaSetDevice(0));
   CHECK(ncclCommInitRank(&comm, 2, self.from_root(new_id), self.rank()) == ncclInvalidUsage);
-  CHECK(comm == nullptr);
-  CHECK(std::string{ncclGetLastError(nullptr)}.find("Duplicate GPU") != std::string::npos);
+  if (version <= 23007) CHECK(comm == nullptr);
+  if (version >= 23102) CHECK(comm != nullptr);
+  const char* warning =
+      version <= 22907 ? "Duplicate GPU" : "Multiple Ranks are using the same GPU";
+  CHECK(std::string{ncclGetLastError(nullptr)}.find(warning) != std::string::npos);
   self.barrier();
 }
 
 TEST_CASE("NCCL: two ranks of one host cannot share a GPU", "[gpu]") {
   auto options = on_two_hosts();
   options.rank_env[1]["NCCL_HOSTID"] = "first";
+  support::require_ranks("one_gpu", 2, options);
+}
+
+TEST_CASE("NCCL: a shared GPU, on each side of every change of behaviour") {
+  support::launch_options options;
+  options.env["NCCL_HOSTID"] = "first";
+  options.env["NCCLPP_SIM_NCCL_VERSION"] = GENERATE("22907", "23007", "23102");
+  CAPTURE(*options.env["NCCLPP_SIM_NCCL_VERSION"]);
   support::require_ranks("one_gpu", 2, options);
 }
 

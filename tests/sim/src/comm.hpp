@@ -19,6 +19,11 @@ inline constexpr int since_lazy_connect = 22200;
 inline constexpr int since_grouped_teardown = 22200;
 inline constexpr int since_threaded_launch = 22300;
 inline constexpr int since_fp8 = 22400;
+inline constexpr int since_multi_rank_gpu = 23003;
+inline constexpr int since_gpu_partitions = 23007;
+inline constexpr int since_min_ctas_alone = 23102;
+inline constexpr int since_grouped_init_rank = 23102;
+inline constexpr int since_harmless_bad_argument = 23206;
 
 /// What ranks tell each other when they form a communicator. It travels as bytes.
 struct member {

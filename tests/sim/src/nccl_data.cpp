@@ -102,7 +102,9 @@ ncclResult_t data_function(const char* name, operation what, const request& r, i
       add(comm, std::move(call));
     });
     if (result == ncclSuccess) return;
-    if (!comm->blocking) comm->async_error = result;  // a bad argument kills it
+    const bool harmless =
+        result == ncclInvalidArgument && machine().nccl_version >= since_harmless_bad_argument;
+    if (!comm->blocking && !harmless) comm->async_error = result;
     throw nccl_failure{result};
   };
   return grouped_call(name, body, since);

@@ -42,9 +42,11 @@ void apply_config(comm_state& comm, const ncclConfig_t* config) {
     check(config->magic == 0xcafebeef, "not initialized via NCCL_CONFIG_INITIALIZER");
     check(!given(config->blocking) || config->blocking == 0 || config->blocking == 1, "blocking");
     check(!given(config->cgaClusterSize) || config->cgaClusterSize >= 0, "cgaClusterSize");
+    // An older NCCL compares with maxCTAs even when that is undefined, which is the least int.
+    const bool no_max = !given(config->maxCTAs) && machine().nccl_version >= since_min_ctas_alone;
     check((!given(config->minCTAs) || config->minCTAs > 0) &&
               (!given(config->maxCTAs) || config->maxCTAs > 0) &&
-              config->minCTAs <= config->maxCTAs,
+              (no_max || config->minCTAs <= config->maxCTAs),
           "min/max channels");
     check(!given(config->splitShare) || config->splitShare == 0 || config->splitShare == 1,
           "splitShare");
@@ -70,6 +72,17 @@ member describe_rank(const comm_state& comm) {
           comm.size};
 }
 
+std::string shared_gpu_warning(int first, int second) {
+  if (machine().nccl_version < since_multi_rank_gpu) {
+    return "Duplicate GPU detected : rank " + std::to_string(first) + " and rank " +
+           std::to_string(second) + " both on one CUDA device";
+  }
+  const std::string problem = machine().nccl_version < since_gpu_partitions
+                                  ? "Multiple ranks detected using the same GPU on this node."
+                                  : "Multiple Ranks are using the same GPU/Partition.";
+  return problem + " Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration.";
+}
+
 void check_members(const comm_state& comm) {
   const bool may_share = environment_flag("NCCL_MULTI_RANK_GPU_ENABLE");
   for (int a = 0; a < comm.size; ++a) {
@@ -78,8 +91,7 @@ void check_members(const comm_state& comm) {
     }
     for (int b = 0; b < a && !may_share; ++b) {
       if (comm.at(a).host != comm.at(b).host || comm.at(a).gpu != comm.at(b).gpu) continue;
-      refuse(ncclInvalidUsage, "Duplicate GPU detected : rank " + std::to_string(b) + " and rank " +
-                                   std::to_string(a) + " both on one CUDA device");
+      refuse(ncclInvalidUsage, shared_gpu_warning(b, a));
     }
   }
 }
@@ -152,7 +164,7 @@ ncclResult_t init_rank(const char* name, ncclComm_t* handle, int size, const ncc
   return grouped_call(name, body, since);
 }
 
-/// The forms of init that take no config clean up after their own failure.
+/// Frees what a failed init made, and clears its handles.
 ncclResult_t discard_on_failure(ncclResult_t result, ncclComm_t* handles, std::size_t count) {
   if (result == ncclSuccess || result == ncclInProgress) return result;
   const entry held;
@@ -230,8 +242,11 @@ NCCLPP_SIM_API ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 NCCLPP_SIM_API ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
                                              int rank) {
   if (comm != nullptr) *comm = nullptr;
-  return discard_on_failure(init_rank(__func__, comm, nranks, &commId, rank, nullptr), comm,
-                            comm != nullptr ? 1 : 0);
+  const ncclResult_t result = init_rank(__func__, comm, nranks, &commId, rank, nullptr);
+  if (comm == nullptr) return result;
+  // A newer NCCL runs this in a group, and so leaves the handle for the caller to abort.
+  if (const entry held; machine().nccl_version >= since_grouped_init_rank) return result;
+  return discard_on_failure(result, comm, 1);
 }
 
 NCCLPP_SIM_API ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,

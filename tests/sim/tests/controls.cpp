@@ -1,3 +1,5 @@
+#include <catch2/generators/catch_generators.hpp>
+
 #include "rig.hpp"
 
 extern "C" cudaError_t cudaStreamGetId_ptsz(cudaStream_t, unsigned long long*);
@@ -180,6 +182,29 @@ TEST_CASE("sim: an old NCCL lacks newer calls, and frees inside a group") {
   team.abort(0);
   CHECK(sim::live().communicators == 0);
   ok(ncclGroupEnd());
+}
+
+TEST_CASE("sim: a newer NCCL leaves the handle of a failed ncclCommInitRank to be aborted") {
+  const auto [version, leaves_handle, warning] = GENERATE(table<int, bool, std::string>({
+      {22907, false, "Duplicate GPU detected"},
+      {23003, false, "Multiple ranks detected using the same GPU on this node."},
+      {23007, false, "Multiple Ranks are using the same GPU/Partition."},
+      {23102, true, "Multiple Ranks are using the same GPU/Partition."},
+  }));
+  sim::reset(1);
+  sim::set_nccl_version(version);
+  const ncclUniqueId id = new_id();
+  ncclComm_t comms[2] = {};
+  auto other = in_background([&] { return ncclCommInitRank(&comms[1], 2, id, 1); });
+  CHECK(ncclCommInitRank(&comms[0], 2, id, 0) == ncclInvalidUsage);
+  CHECK(other.get() == ncclInvalidUsage);
+  CHECK(std::string{ncclGetLastError(nullptr)}.find(warning) != std::string::npos);
+  for (ncclComm_t comm : comms) {
+    CHECK((comm != nullptr) == leaves_handle);
+    ok(ncclCommAbort(comm));
+  }
+  CHECK(sim::live().communicators == 0);
+  CHECK(sim::misuses() == 0);
 }
 
 }  // namespace raw
