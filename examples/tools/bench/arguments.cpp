@@ -49,6 +49,8 @@ gather, scatter, sendrecv or all. A SIZE is in bytes, or ends in K, M or G.
 different rows. It takes --json, and:
 
   -e, --maxbytes SIZE    the largest transfer (1G)
+  -t, --nthreads N       run N ranks as threads of this process, for the host rows only. To share
+                         one GPU they need NCCL 2.30.3 and NCCL_MULTI_RANK_GPU_ENABLE=1 (1)
       --effort FACTOR    scales the time spent on each row (1)
       --only EXPERIMENT  host or rivals; with one rank, group, completion or graph; with more,
                          profile or lifetime
@@ -140,10 +142,8 @@ const flag flags[] = {
     {"-i", "--stepbytes", [](arguments& a, word v) { a.step_bytes = parse_size(v); }},
     {"-f", "--stepfactor", [](arguments& a, word v) { a.step_factor = parse_count(v, 1); }},
     {"-g", "--ngpus", [](arguments& a, word v) { a.gpus = parse_count(v, 1); }},
-    {"-t", "--nthreads",
-     [](arguments&, word v) {
-       if (v != "1") throw bad_usage{"one thread drives all GPUs of a process; use -g"};
-     }},
+    {"-t", "--nthreads", [](arguments& a, word v) { a.threads = parse_count(v, 1); },
+     used_by::both},
     {"-n", "--iters", [](arguments& a, word v) { a.iterations = parse_count(v, 1); }},
     {"-w", "--warmup_iters", [](arguments& a, word v) { a.warmups = parse_count(v, 0); }},
     {"-d", "--datatype",
@@ -203,6 +203,7 @@ const flag& apply_flag(const std::vector<std::string>& words, std::size_t& at, a
 
 /// Fills in the defaults that depend on other flags, and refuses what does not fit together.
 void reconcile(arguments& chosen, const std::vector<const flag*>& given) {
+  constexpr int most_threads = 64;
   std::set<std::string_view> names;
   for (const flag* each : given) {
     names.insert(each->name);
@@ -213,9 +214,13 @@ void reconcile(arguments& chosen, const std::vector<const flag*>& given) {
   if (chosen.overhead) {
     if (!chosen.collectives.empty()) throw bad_usage{"--overhead chooses its own collectives"};
     if (names.count("--maxbytes") == 0) chosen.max_bytes = std::size_t{1} << 30;
+    if (chosen.threads > most_threads) {
+      throw bad_usage{fmt::format("-t {}: at most {} threads", chosen.threads, most_threads)};
+    }
     chosen.gpus = 1;
     return;
   }
+  if (chosen.threads != 1) throw bad_usage{"one thread drives all GPUs of a process; use -g"};
   if (chosen.collectives.empty()) chosen.collectives = {all_collectives.front()};
   if (names.count("--minbytes") == 0)
     chosen.min_bytes = std::min(chosen.min_bytes, chosen.max_bytes);

@@ -37,6 +37,7 @@ struct arguments {
   int rounds = 12;
 
   bool overhead = false;
+  int threads = 1;
   double effort = 1;
   std::string only;
 

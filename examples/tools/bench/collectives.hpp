@@ -2,8 +2,8 @@
 
 // The collectives, with the sizes and bus bandwidths that nccl-tests gives them.
 
-#include <ncclpp/core/datatype.hpp>
-#include <ncclpp/core/reduction_kind.hpp>
+#include <ncclpp/collectives/reduction.hpp>
+#include <ncclpp/cuda/datatype.hpp>
 
 #include <array>
 #include <cstddef>

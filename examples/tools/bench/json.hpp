@@ -2,7 +2,7 @@
 
 #include "statistics.hpp"
 
-#include <ncclpp/core/json_string.hpp>
+#include <ncclpp/detail/base/json_string.hpp>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -7,7 +7,9 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <system_error>
+#include <thread>
 
 namespace bench {
 namespace {
@@ -63,9 +65,17 @@ std::string banner(const arguments& chosen, const world& ranks) {
       chosen.graph_launches);
 }
 
+/// Prints an error, and returns the exit status for it.
+int report(const std::exception& problem) {
+  const bool usage = dynamic_cast<const bad_usage*>(&problem) != nullptr;
+  fmt::print(stderr, "ncclpp-bench: {}\n{}", problem.what(),
+             usage ? "See ncclpp-bench --help.\n" : "");
+  return usage ? 2 : 1;
+}
+
 /// Returns whether every result was right.
-bool run(const arguments& chosen) {
-  world ranks{nc::job::from_environment(), chosen.gpus, chosen.json_path == "-" ? stderr : stdout};
+bool run(const arguments& chosen, const nc::job& job, rank_threads* threads = nullptr) {
+  world ranks{job, chosen.gpus, chosen.json_path == "-" ? stderr : stdout, threads};
   std::optional<json_file> output;
   if (chosen.json_path && ranks.job().rank() == 0) output.emplace(*chosen.json_path);
 
@@ -86,18 +96,42 @@ bool run(const arguments& chosen) {
   return wrong == 0;
 }
 
+/// Runs a rank on each of several threads. They wait for each other without a deadline, so an error
+/// on one ends the process.
+void run_on_threads(const arguments& chosen) {
+  if (nc::job::from_environment().size() > 1) throw bad_usage{"-t does not go with a launcher"};
+  rank_threads shared{chosen.threads};
+  const auto run_rank = [&](int rank) {
+    try {
+      const auto broadcast = [&](void* data, std::size_t size) {
+        shared.broadcast(rank, data, size);
+      };
+      run(chosen, nc::job::from_broadcast({rank, chosen.threads, rank, chosen.threads}, broadcast),
+          &shared);
+    } catch (const std::exception& problem) {
+      const int status = report(problem);
+      (void)std::fflush(stdout);
+      std::_Exit(status);
+    }
+  };
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < chosen.threads; ++rank) threads.emplace_back(run_rank, rank);
+  for (std::thread& each : threads) each.join();
+}
+
 }  // namespace
 }  // namespace bench
 
 int main(int argc, char** argv) try {
   const bench::arguments chosen = bench::parse_arguments({argv + 1, argv + argc});
-  if (!chosen.help) return bench::run(chosen) ? 0 : 1;
-  fmt::print("{}", bench::help_text);
+  if (chosen.help) {
+    fmt::print("{}", bench::help_text);
+  } else if (chosen.threads > 1) {
+    bench::run_on_threads(chosen);
+  } else if (!bench::run(chosen, nc::job::from_environment())) {
+    return 1;
+  }
   return 0;
-} catch (const bench::bad_usage& problem) {
-  fmt::print(stderr, "ncclpp-bench: {}\nSee ncclpp-bench --help.\n", problem.what());
-  return 2;
 } catch (const std::exception& problem) {
-  fmt::print(stderr, "ncclpp-bench: {}\n", problem.what());
-  return 1;
+  return bench::report(problem);
 }

@@ -30,7 +30,8 @@ class overhead {
         alone_(ranks.size() == 1),
         call_id_(alone_ ? "send_recv" : "all_reduce"),
         call_title_(alone_ ? "one-rank grouped send and receive"
-                           : fmt::format("1 KiB all-reduce, {} ranks", ranks.size())),
+                           : fmt::format("1 KiB all-reduce, {} ranks{}", ranks.size(),
+                                         ranks.on_threads() ? " as threads" : "")),
         in_(comm_.device(), std::vector<float>(small_count)),
         out_(comm_.device(), std::vector<float>(small_count)) {}
 
@@ -52,6 +53,7 @@ class overhead {
 
  private:
   [[nodiscard]] bool wanted(std::string_view experiment) const {
+    if (world_.on_threads() && experiment != "host") return false;
     return chosen_.only.empty() || chosen_.only == experiment;
   }
 
@@ -68,7 +70,7 @@ class overhead {
               const double time = time_us([&] {
                 for (std::size_t i = 0; i < calls; ++i) call();
               });
-              check(cudaDeviceSynchronize());
+              world_.drain(stream_);
               comm_.wait();
               return time / static_cast<double>(calls) / parts;
             }};
@@ -122,14 +124,12 @@ class overhead {
       raw_call(handle_);
       check(driver.record_event(mark.native(), stream_));
     };
-    const timings taken =
-        race(alone_ ? 0.4 : 9, {enqueueing(raw_side, [&] { raw_call(handle_); }),
+    const timings taken = race(alone_ || world_.on_threads() ? 1 : 9,
+                               {enqueueing(raw_side, [&] { raw_call(handle_); }),
                                 enqueueing(our_side, [&] { our_call(comm_, in_, out_); }),
                                 enqueueing("ref", [&] { our_call(borrowed, in, out, stream); }),
                                 enqueueing("floor", marked_raw_call)});
-    card_.add({call_id_ + ".host", "Host time, " + call_title_, alone_ ? 1.10 : 1.08,
-               alone_ ? 1.03 : 1.02},
-              taken);
+    card_.add({call_id_ + ".host", "Host time, " + call_title_, 1.06, alone_ ? 1.03 : 1.02}, taken);
     card_.add({call_id_ + ".host_ref", "Host time, " + call_title_ + ", raw-handle reference", 1.04,
                1.01, "ref"},
               taken);

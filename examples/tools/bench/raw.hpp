@@ -2,7 +2,7 @@
 
 // What the raw side of a comparison needs.
 
-#include <ncclpp/cuda/driver_contexts.hpp>
+#include <ncclpp/detail/cuda/driver.hpp>
 #include <ncclpp/ncclpp.hpp>
 
 #include <fmt/format.h>

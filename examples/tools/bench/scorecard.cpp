@@ -32,11 +32,12 @@ const char* verdict_on(const criterion& row, double value) {
 
 timings race(const world& ranks, double seconds, std::vector<contender> contenders) {
   contenders.push_back({control_side, contenders.front().batch});
+  // An allocation on one thread must not meet the first collective of another.
+  if (ranks.on_threads()) ranks.drain(ranks.local().front().stream);
   for (const contender& each : contenders) each.batch();  // NCCL connects in its first call.
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>{seconds};
   return interleave(contenders, [&](std::size_t rounds) {
-    const int time_is_left = std::chrono::steady_clock::now() < end ? 1 : 0;
-    return rounds < 3 || ranks.across_processes(time_is_left, nc::min) == 1;
+    return rounds < 3 || ranks.everywhere(std::chrono::steady_clock::now() < end);
   });
 }
 

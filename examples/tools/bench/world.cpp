@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <numeric>
 #include <set>
@@ -48,12 +49,15 @@ constexpr const char* compiler = "g++ " __VERSION__;
 
 }  // namespace
 
-world::world(const nc::job& job, std::optional<int> gpus, std::FILE* table)
-    : job_(job), table_(table), simulated_(dlsym(RTLD_DEFAULT, "ncclpp_simulator") != nullptr) {
+world::world(const nc::job& job, std::optional<int> gpus, std::FILE* table, rank_threads* threads)
+    : job_(job),
+      table_(table),
+      threads_(threads),
+      simulated_(dlsym(RTLD_DEFAULT, "ncclpp_simulator") != nullptr) {
   const auto add = [&](const communicator& comm) {
     local_.push_back(
         {&comm, tapped_api::latest_handle(comm.rank()), comm.stream().native(), comm.rank()});
-    seats_.push_back(seat_on(comm.device()));
+    places_.push_back(place_of(comm.device()));
   };
   if (job_.size() > 1 && gpus.value_or(1) != 1) {
     throw bad_usage{fmt::format("-g {}: under a launcher each process drives one GPU", *gpus)};
@@ -61,7 +65,7 @@ world::world(const nc::job& job, std::optional<int> gpus, std::FILE* table)
   if (job_.size() > 1 || gpus == 1) {
     single_ = nc::connect<tapped_api>(job_);
     add(single_);
-    seats_ = from_each_process(seats_.front());
+    places_ = from_each_process(places_.front());
   } else {
     const int visible = nc::device::count();
     if (visible == 0) throw std::runtime_error{"no GPU is visible; ncclpp-doctor can say why"};
@@ -75,8 +79,8 @@ world::world(const nc::job& job, std::optional<int> gpus, std::FILE* table)
   check(cudaSetDevice(local_.front().comm->device().index()));
 }
 
-world::seat world::seat_on(nc::device gpu) {
-  seat made{};
+world::rank_place world::place_of(nc::device gpu) {
+  rank_place made{};
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu.index()));
   std::string_view{properties.name}.copy(made.gpu.data(), made.gpu.size() - 1);
@@ -85,6 +89,18 @@ world::seat world::seat_on(nc::device gpu) {
   made.pid = getpid();
   made.device = gpu.index();
   return made;
+}
+
+void world::drain(cudaStream_t stream) const {
+  if (threads_ == nullptr) return check(cudaDeviceSynchronize());
+  check(cudaStreamSynchronize(stream));
+  threads_->barrier();
+}
+
+bool world::everywhere(bool holds) const {
+  if (threads_ == nullptr) return across_processes(holds, nc::min);
+  const std::vector<bool> all = from_each_process(holds);
+  return std::find(all.begin(), all.end(), false) == all.end();
 }
 
 void world::wait() const {
@@ -111,13 +127,13 @@ void world::say(const std::string& line) const {
 
 bool world::shares_a_gpu() const {
   std::set<std::pair<std::string, std::string>> distinct;
-  for (const seat& each : seats_) distinct.emplace(each.host.data(), each.bus_id.data());
-  return distinct.size() < seats_.size();
+  for (const rank_place& each : places_) distinct.emplace(each.host.data(), each.bus_id.data());
+  return distinct.size() < places_.size();
 }
 
 std::optional<std::string> world::warning() const {
   if (simulated_) return "this is the simulator: times and bandwidth figures mean nothing";
-  if (shares_a_gpu()) return "ranks take turns on a shared GPU: bandwidth figures mean nothing";
+  if (shares_a_gpu()) return "ranks share a GPU: bandwidth figures mean nothing";
   return std::nullopt;
 }
 
@@ -130,7 +146,7 @@ void world::introduce() const {
   say(fmt::format("# NCCL {}, CUDA {}, {}\n#\n# Using devices", nccl_version(), cuda_version(),
                   processor_name()));
   int rank = 0;
-  for (const seat& each : seats_) {
+  for (const rank_place& each : places_) {
     say(fmt::format("#  Rank {:2} Group  0 Pid {:6} on {:>10} device {:2} [{}] {}", rank++,
                     each.pid, each.host.data(), each.device, each.bus_id.data(), each.gpu.data()));
   }
@@ -140,8 +156,8 @@ void world::introduce() const {
 
 json world::describe() const {
   std::vector<json> ranks;
-  ranks.reserve(seats_.size());
-  for (const seat& each : seats_) {
+  ranks.reserve(places_.size());
+  for (const rank_place& each : places_) {
     ranks.push_back(json::object(
         {{"host", each.host.data()}, {"bus_id", each.bus_id.data()}, {"gpu", each.gpu.data()}}));
   }

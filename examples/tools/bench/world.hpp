@@ -1,6 +1,7 @@
 #pragma once
 
 #include "json.hpp"
+#include "rank_threads.hpp"
 #include "raw.hpp"
 
 #include <array>
@@ -24,14 +25,20 @@ struct local_rank {
 /// has its default. All processes must call the same members in the same order.
 class world {
  public:
-  /// Without a launcher it takes `gpus` GPUs, or all. The table goes to `table`.
-  world(const nc::job& job, std::optional<int> gpus, std::FILE* table);
+  /// Without a launcher it takes `gpus` GPUs, or all. The table goes to `table`. With `threads`,
+  /// the job's ranks are threads of this process, and each counts as a process below.
+  world(const nc::job& job, std::optional<int> gpus, std::FILE* table,
+        rank_threads* threads = nullptr);
 
   [[nodiscard]] const nc::job& job() const { return job_; }
   [[nodiscard]] int size() const { return local_.front().comm->size(); }
   [[nodiscard]] const std::vector<local_rank>& local() const { return local_; }
   [[nodiscard]] bool on_simulator() const { return simulated_; }
 
+  [[nodiscard]] bool on_threads() const { return threads_ != nullptr; }
+
+  /// Waits for raw calls too, and so ends a timed batch. Ranks that are threads also meet here.
+  void drain(cudaStream_t stream) const;
   /// Waits, under the deadline, for all that is on the ranks' streams.
   void wait() const;
   /// Waits for the other processes too.
@@ -46,10 +53,14 @@ class world {
     return job_.size() == 1 ? value : single_.all_reduce_value(value, op);
   }
 
+  /// Whether `holds` is true in every process.
+  [[nodiscard]] bool everywhere(bool holds) const;
+
   /// Every process's `value`, by rank.
   template <class T>
   [[nodiscard]] std::vector<T> from_each_process(const T& value) const {
     if (job_.size() == 1) return {value};
+    if (threads_ != nullptr) return threads_->all_gather(job_.rank(), value);
     const nc::device_buffer<T> mine{single_.device(), std::vector<T>(1, value)};
     nc::device_buffer<T> all{single_.device(), static_cast<std::size_t>(job_.size())};
     single_.all_gather(mine, all);
@@ -66,7 +77,7 @@ class world {
   [[nodiscard]] json describe() const;
 
  private:
-  struct seat {
+  struct rank_place {
     std::array<char, 64> host;
     std::array<char, 64> gpu;
     std::array<char, 32> bus_id;
@@ -74,17 +85,18 @@ class world {
     int device;
   };
 
-  static seat seat_on(nc::device gpu);
+  static rank_place place_of(nc::device gpu);
   [[nodiscard]] bool shares_a_gpu() const;
   [[nodiscard]] std::optional<std::string> warning() const;
 
   nc::job job_;
   std::FILE* table_;
+  rank_threads* threads_;
   bool simulated_;
   communicator single_;
   std::optional<nc::basic_team<tapped_api>> team_;
   std::vector<local_rank> local_;
-  std::vector<seat> seats_;
+  std::vector<rank_place> places_;
 };
 
 }  // namespace bench
