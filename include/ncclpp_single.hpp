@@ -71,9 +71,11 @@ SOFTWARE.
 // Each NCCL call evicts the caller's code from the processor's first-level cache, so the cost of a
 // call depends on how many cache lines it runs through. A FLAT function has everything that it
 // calls inlined, except functions that are FLAT or COLD themselves. COLD keeps a rarely used
-// function out of its callers. Both go on definitions only.
-#define NCCLPP_FLAT __attribute__((flatten, noinline))
+// function out of its callers. Both go on definitions only. The hints keep the usual path straight.
+#define NCCLPP_FLAT __attribute__((flatten, noinline, hot))
 #define NCCLPP_COLD __attribute__((cold, noinline))
+#define NCCLPP_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
+#define NCCLPP_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 
 // ---- ncclpp/cuda/datatype.hpp ----
 
@@ -474,10 +476,17 @@ class function_ref<Result(Args...)> {
 template <class T>
 struct array_view {
   T* first = nullptr;
-  std::size_t size = 0;
+  T* limit = nullptr;  ///< One past the last.
+
+  array_view() = default;
+  array_view(T* data, std::size_t count) noexcept : first(data), limit(data + count) {}
+  array_view(T* from, T* to) noexcept : first(from), limit(to) {}
 
   [[nodiscard]] T* begin() const noexcept { return first; }
-  [[nodiscard]] T* end() const noexcept { return first + size; }
+  [[nodiscard]] T* end() const noexcept { return limit; }
+  [[nodiscard]] std::size_t size() const noexcept {
+    return static_cast<std::size_t>(limit - first);
+  }
 };
 
 /// The addresses from `begin` up to, but not including, `end`.
@@ -1463,10 +1472,10 @@ class driver_fast_path {
   /// Whether this thread has the communicator's GPU current, and may use calls().
   [[nodiscard]] bool applies() const noexcept {
     void* current = nullptr;
-    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
+    return NCCLPP_LIKELY(context_ != nullptr && get_context_(&current) == 0 && current == context_);
   }
 
-  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
+  [[nodiscard]] const stream_calls& calls() const noexcept { return calls_; }
 
  private:
   // Copies of the driver's functions, so that a call finds them beside the handle.
@@ -2026,13 +2035,15 @@ inline void watch_for_fork() noexcept {
       pthread_atfork(nullptr, nullptr, [] { this_process.forked.store(true); });
 }
 
-/// Releases that have been postponed. They run, in order, when this is destroyed.
+/// Releases that have been postponed. They run in order, at the latest when this is destroyed.
 class release_list {
  public:
   release_list() = default;
   release_list(const release_list&) = delete;
   release_list& operator=(const release_list&) = delete;
-  ~release_list() {
+  ~release_list() { run_releases(); }
+
+  void run_releases() noexcept {
     if (releases_ != nullptr) run();
   }
 
@@ -2054,6 +2065,7 @@ class release_list {
       releases_ = first->next;
       delete first;
     }
+    end_ = &releases_;
   }
 
   entry* releases_ = nullptr;
@@ -2156,11 +2168,12 @@ class device_scope {
     check(cuda_, code, "cudaSetDevice", context);
   }
 
-  [[nodiscard]] bool is_on(int index) const noexcept { return current_ == index; }
+  [[nodiscard]] bool is_on(int index) const noexcept { return NCCLPP_LIKELY(current_ == index); }
 
   /// Saves the query, for a caller who knows which GPU is current.
   void assume(int index) noexcept {
-    if (previous_ < 0) previous_ = current_ = index;
+    current_ = index;
+    if (NCCLPP_LIKELY(previous_ < 0)) previous_ = index;
   }
 
   [[nodiscard]] cudaError_t try_enter(int index) noexcept {
@@ -3447,7 +3460,7 @@ struct comm_state;
 struct pending_call;
 
 /// Makes NCCL's C call.
-using launch_function = ncclResult_t (*)(const comm_state&, const pending_call&);
+using launch_function = ncclResult_t (*)(comm_state&, const pending_call&);
 
 /// What the call path needs to know of one operation. Each file in collectives/ defines its own.
 struct call_descriptor {
@@ -3465,27 +3478,53 @@ struct noted_call : call_record {
   bool grouped = false;  ///< It is the first of several calls that are enqueued together.
 };
 
+/// What the runtime keeps of a call.
+struct queued_call : noted_call {
+  bool starts_batch = false;  ///< Set by tracked_call, as are `event` and the first call's `time`.
+  byte_range output;          ///< What this rank writes.
+  stream_id stream = unknown_stream;
+  cudaEvent_t event = nullptr;  ///< If not null, it is recorded on `stream` behind the batch.
+};
+
 /// A call that has passed its checks, with all that is needed to launch and track it.
-struct pending_call : noted_call {
-  launch_function launch = nullptr;  ///< Null if nothing goes to NCCL for it.
+struct pending_call : queued_call {
+  launch_function launch = nullptr;  ///< Null for a wait, a graph launch or a setup_call.
   const void* in = nullptr;
   void* out = nullptr;
-  std::size_t in_bytes = 0;   ///< How much of `in` this rank reads.
-  std::size_t out_bytes = 0;  ///< How much of `out` this rank writes.
+  std::size_t in_bytes = 0;  ///< How much of `in` this rank reads.
   ncclDataType_t nccl_type = ncclUint8;
   ncclRedOp_t nccl_op = ncclSum;
-  stream_info stream{nullptr};  ///< A null handle if it uses none.
-  factor scale;
+  cudaStream_t stream_handle = nullptr;  ///< Null if it uses no stream.
+  owned_stream* stream_owner = nullptr;
+  /// Starting from the first call of a batch, this leads to the first call on each other stream.
+  pending_call* next_stream = nullptr;
   std::uint32_t order = 0;  ///< Its place in its group, from 1.
-  call_scope scope = call_scope::local;
 
-  // Set by tracked_call, on the first call of each stream.
-  bool needs_marker = false;
-  cudaEvent_t event = nullptr;
+  // Only for launch_with_helpers.
+  launch_function plain_launch = nullptr;
+  factor scale;
+
+  void set_stream(const stream_info& on) noexcept {
+    stream = on.id;
+    stream_handle = on.handle;
+    stream_owner = on.owner;
+  }
 };
 
 /// Consecutive calls on one communicator.
 using call_range = array_view<pending_call>;
+
+/// Sets pending_call::next_stream, for calls that may be on more than one stream.
+inline void link_streams(call_range calls) noexcept {
+  for (pending_call& call : calls) {
+    call.next_stream = nullptr;
+    pending_call* known = calls.first;
+    while (known->stream_handle != call.stream_handle && known->next_stream != nullptr) {
+      known = known->next_stream;
+    }
+    if (known->stream_handle != call.stream_handle) known->next_stream = &call;
+  }
+}
 
 /// One communicator's share of a group, or a single call.
 struct batch {
@@ -3498,8 +3537,8 @@ using batch_range = array_view<const batch>;
 inline pending_call call_without_data(call_kind kind, call_site where) noexcept {
   pending_call call;
   call.kind = kind;
-  call.scope = traits_of(kind).scope;
   call.where = where;
+  call.state = call_state::enqueued;
   return call;
 }
 
@@ -3924,6 +3963,9 @@ class nccl_group {
   nccl_group& operator=(const nccl_group&) = delete;
   ~nccl_group() { (void)end(); }
 
+  /// Only until end().
+  [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
+
   [[nodiscard]] ncclResult_t end() noexcept {
     return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
@@ -4030,13 +4072,17 @@ inline bool any_failed(batch_range batches) noexcept {
   launch_failed(batches, *reporter, result, /*from_group=*/true);
 }
 
-/// Launches a call that needs a proxy stream, a premul_sum operator or both.
-NCCLPP_COLD inline ncclResult_t launch_with_helpers(const batch& b, pending_call call) {
-  comm_state& comm = *b.comm;
-  if (call.stream.handle == cudaStreamPerThread && comm.nonblocking) {
-    call.stream.handle = comm.enter_proxy_stream(context_of(b));
+inline ncclResult_t launch_nothing(comm_state& /*comm*/, const pending_call& /*call*/) {
+  return ncclSuccess;
+}
+
+/// The launch function of a call that may need a proxy stream, a premul_sum operator or both.
+NCCLPP_COLD inline ncclResult_t launch_with_helpers(comm_state& comm, const pending_call& given) {
+  pending_call call = given;
+  if (call.stream_handle == cudaStreamPerThread && comm.nonblocking) {
+    call.stream_handle = comm.enter_proxy_stream(comm.context(name_of(call.kind), call.where));
   }
-  if (call.reduction != reduction_kind::premul_sum) return call.launch(comm, call);
+  if (call.reduction != reduction_kind::premul_sum) return call.plain_launch(comm, call);
 
   // NCCL copies the operator into the call, so it can be destroyed at once. That is always inside a
   // group: outside one, a non-blocking communicator would refuse to destroy it.
@@ -4046,7 +4092,7 @@ NCCLPP_COLD inline ncclResult_t launch_with_helpers(const batch& b, pending_call
       &call.nccl_op, scalar, call.nccl_type,
       call.scale.on_device ? ncclScalarDevice : ncclScalarHostImmediate, comm.handle);
   if (made != ncclSuccess) return made;
-  const ncclResult_t result = call.launch(comm, call);
+  const ncclResult_t result = call.plain_launch(comm, call);
   const ncclResult_t destroyed = comm.api.ncclRedOpDestroy(call.nccl_op, comm.handle);
   return result != ncclSuccess ? result : destroyed;
 }
@@ -4079,20 +4125,17 @@ NCCLPP_COLD inline void finish_launch(batch_range batches, ncclResult_t result, 
 /// the calls of all the communicators, and `group` may still be open.
 inline void launch_calls(batch_range batches, nccl_group* group, device_scope& gpu) {
   ncclResult_t result = ncclSuccess;
-  bool used_helpers = false;
   for (const batch& b : batches) {
     if (!gpu.is_on(b.comm->device)) gpu.enter(b.comm->device, context_of(b));
     for (const pending_call& call : b.calls) {
-      if (call.launch == nullptr) continue;
-      const bool needs_helpers = call.reduction == reduction_kind::premul_sum ||
-                                 (call.stream.handle == cudaStreamPerThread && b.comm->nonblocking);
-      used_helpers = used_helpers || needs_helpers;
-      result = needs_helpers ? launch_with_helpers(b, call) : call.launch(*b.comm, call);
-      if (is_error(result)) call_failed(batches, b, result, group != nullptr, gpu);
+      result = call.launch(*b.comm, call);
+      if (NCCLPP_UNLIKELY(result != ncclSuccess) && is_error(result))
+        call_failed(batches, b, result, group != nullptr, gpu);
     }
   }
   if (group != nullptr) result = group->end();
-  if (result != ncclSuccess || used_helpers) finish_launch(batches, result, gpu);
+  const bool nonblocking = batches.first->comm->nonblocking;  // Then all of them are.
+  if (result != ncclSuccess || nonblocking) finish_launch(batches, result, gpu);
 }
 
 }  // namespace detail
@@ -4114,7 +4157,7 @@ namespace detail {
 
 /// Pairs a group's sends to the rank itself with its receives, in order, as NCCL does. NCCL would
 /// fail the whole group for one that has no partner.
-inline void check_self_transfers(const comm_state& comm, call_range calls) {
+NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range calls) {
   const auto next = [&](const pending_call* from, call_kind kind) {
     while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
     return from;
@@ -4137,156 +4180,194 @@ inline void check_self_transfers(const comm_state& comm, call_range calls) {
 }
 
 /// The calls that a group has recorded for one communicator.
-struct recording {
-  shared_state comm;
-  std::vector<pending_call> slots;  ///< The first `size` are in use.
-  std::size_t size = 0;
-  bool has_self_transfer = false;
-};
-
-/// Memory that the groups of a thread use in turn, so that a group allocates nothing.
-class group_storage {
+class recording {
  public:
-  std::vector<recording> recordings;
-  std::vector<batch> batches;
+  shared_state comm;  ///< Null while the recording is not in use.
+  std::unique_ptr<recording> following;
 
-  static group_storage& acquire() { return current_ != nullptr ? *current_ : make(); }
+  void start(const shared_state& on, cudaStream_t stream) noexcept {
+    comm = on;
+    next_ = slots_.data();
+    first_stream_ = stream;
+    unpaired_ = 0;
+    irregular_ = false;
+  }
 
-  /// Groups can run after the thread's destructors have. Their storage is freed each time.
-  static void release() noexcept {
-    if (thread_ended_) discard();
+  /// Returns the place for the next call, which the caller must fill in without throwing.
+  pending_call& append(cudaStream_t stream) {
+    if (next_ == slots_.data() + slots_.size()) grow();
+    if (NCCLPP_UNLIKELY(stream != first_stream_)) irregular_ = true;
+    return *next_++;
+  }
+
+  /// Usually each transfer to the rank itself is followed by its partner, which this notices.
+  void note_self_transfer(bool sends, std::size_t bytes) noexcept {
+    const bool partner_expected = unpaired_ != 0;
+    unpaired_ += sends ? bytes + 1 : ~bytes;  // The two cancel, and neither is 0.
+    if (NCCLPP_UNLIKELY(partner_expected && unpaired_ != 0)) irregular_ = true;
+  }
+
+  [[nodiscard]] bool empty() const noexcept { return next_ == slots_.data(); }
+
+  /// Forgets the calls whose pending_call::order is above `kept`.
+  void roll_back(std::uint32_t kept) noexcept {
+    while (!empty() && next_[-1].order > kept) --next_;
+    irregular_ = true;
+  }
+
+  /// Makes the checks that need all the calls, and returns them.
+  call_range finish(bool grouped) {
+    const call_range calls{slots_.data(), next_};
+    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) {
+      check_self_transfers(*comm, calls);
+      link_streams(calls);
+    }
+    calls.first->grouped = grouped;
+    return calls;
   }
 
  private:
-  NCCLPP_COLD static group_storage& make() {
-    if (!thread_ended_) {
-      thread_local const at_scope_exit at_thread_exit{+[] {
-        thread_ended_ = true;
-        // After exit() in a group's body, the destructors of statics still record into that group.
-        if (current_thread.group == nullptr) discard();
-      }};
-    }
-    return *(current_ = new group_storage);
+  NCCLPP_COLD void grow() {
+    slots_.emplace_back();
+    next_ = &slots_.back();
   }
 
-  NCCLPP_COLD static void discard() noexcept { delete std::exchange(current_, nullptr); }
-
-  static inline thread_local group_storage* current_ = nullptr;
-  static inline thread_local bool thread_ended_ = false;
+  std::vector<pending_call> slots_;
+  pending_call* next_ = nullptr;
+  cudaStream_t first_stream_ = nullptr;
+  std::size_t unpaired_ = 0;
+  bool irregular_ = false;  // The calls may be on several streams, or pair up in another order.
 };
 
-/// The outermost group of a thread. As a release_list, it keeps the owners that are destroyed while
-/// it is open.
+/// The calls of a thread's outermost group. A thread uses one object for all its groups in turn, so
+/// that a group allocates nothing. As a release_list, it keeps the owners that are destroyed while
+/// the group is open.
 class open_group : public release_list {
  public:
-  open_group() { current_thread.group = this; }
-  open_group(const open_group&) = delete;
-  open_group& operator=(const open_group&) = delete;
-  ~open_group() {
-    current_thread.group = nullptr;
-    for (recording& each : used()) each.comm.reset();
-    group_storage::release();
-  }
-
+  /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
 
-  /// Returns the place for the next call, which the caller must fill in without throwing.
-  NCCLPP_FLAT pending_call& append(const shared_state& comm, bool self_transfer) {
-    recording& into = recording_for(comm);
-    if (into.size == into.slots.size()) grow(into.slots);
-    into.has_self_transfer = into.has_self_transfer || self_transfer;
-    ++size_;
-    return into.slots[into.size++];
+  static open_group& open() {
+    open_group& group = NCCLPP_LIKELY(idle_ != nullptr) ? *std::exchange(idle_, nullptr) : make();
+    current_thread.group = &group;
+    return group;
   }
 
-  /// The number of calls so far, which is the pending_call::order of the latest.
+  /// Forgets the calls, and runs the postponed releases.
+  void close() noexcept {
+    current_thread.group = nullptr;
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      each->comm.reset();
+    }
+    size_ = 0;
+    run_releases();
+    // A release may have used a group of its own, and groups can run after the thread's
+    // destructors.
+    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
+    idle_ = this;
+  }
+
+  /// Where the next call of `comm`, which is on `stream`, is to be recorded.
+  recording& recording_for(const shared_state& comm, cudaStream_t stream) {
+    if (first_.comm == comm) return first_;
+    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return other_recording(comm, stream);
+    first_.start(comm, stream);
+    return first_;
+  }
+
+  /// Counts one more call, and returns its pending_call::order.
+  std::uint32_t next_order() noexcept { return ++size_; }
+
   [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
 
   /// Forgets all but the first `kept` calls.
   NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
-    for (recording& each : used()) {
-      while (each.size != 0 && each.slots[each.size - 1].order > kept) --each.size;
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      each->roll_back(kept);
     }
     size_ = kept;
   }
 
   /// Submits the recorded calls, and ends `group`.
-  void submit(const nccl_table& nccl, nccl_group& group, call_site where) {
-    if (used_ != 1 || size_ == 0) return submit_several(nccl, group, {"group", where});
-    recording& only = storage_.recordings.front();
-    only.comm->ops.submit(*only.comm, checked_calls(only), &group);
+  void submit(nccl_group& group, call_site where) {
+    const bool several = first_.following != nullptr && first_.following->comm != nullptr;
+    if (NCCLPP_UNLIKELY(several || size_ == 0)) return submit_several(group, where);
+    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
   }
 
  private:
-  [[nodiscard]] array_view<recording> used() const noexcept {
-    return {storage_.recordings.data(), used_};
-  }
-
-  template <class T>
-  NCCLPP_COLD static void grow(std::vector<T>& items) {
-    items.emplace_back();
-  }
-
-  recording& recording_for(const shared_state& comm) {
-    for (recording& each : used()) {
-      if (each.comm == comm) return each;
+  NCCLPP_COLD static open_group& make() {
+    if (!thread_ended_) {
+      thread_local const at_scope_exit at_thread_exit{+[] {
+        thread_ended_ = true;
+        discard(std::exchange(idle_, nullptr));
+      }};
     }
-    if (used_ == storage_.recordings.size()) grow(storage_.recordings);
-    recording& added = storage_.recordings[used_++];
-    added.comm = comm;
-    added.size = 0;
-    added.has_self_transfer = false;
-    return added;
+    return *new open_group;
   }
 
-  call_range checked_calls(recording& of) const {
-    const call_range calls{of.slots.data(), of.size};
-    if (of.has_self_transfer) check_self_transfers(*of.comm, calls);
-    calls.first->grouped = size_ > 1;
-    return calls;
+  NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
+
+  [[gnu::noinline]] recording& other_recording(const shared_state& comm, cudaStream_t stream) {
+    recording* found = &first_;
+    while (found->comm && found->comm != comm) {
+      if (!found->following) found->following = std::make_unique<recording>();
+      found = found->following.get();
+    }
+    if (!found->comm) found->start(comm, stream);
+    return *found;
   }
 
   /// For the calls of several communicators, or of none.
-  [[gnu::noinline]] void submit_several(const nccl_table& nccl, nccl_group& group,
-                                        const error_context& context) {
-    std::vector<batch>& batches = storage_.batches;
-    batches.clear();
+  [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
+    const error_context context{"group", where};
+    batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
-    for (recording& each : used()) {
-      if (each.size == 0) continue;
-      batches.push_back({each.comm.get(), checked_calls(each)});
-      if (submitter == nullptr || submitter->owner == nullptr) submitter = each.comm.get();
-      if (batches.front().comm->nonblocking != each.comm->nonblocking) {
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      if (each->empty()) continue;
+      batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
+      if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
+      if (batches_.front().comm->nonblocking != each->comm->nonblocking) {
         refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
       }
     }
     if (submitter != nullptr) {
-      return submitter->ops.submit_several({batches.data(), batches.size()}, group);
+      return submitter->ops.submit_several({batches_.data(), batches_.size()}, group);
     }
+    const nccl_table& nccl = group.api();
     const ncclResult_t result = group.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
 
-  group_storage& storage_ = group_storage::acquire();
-  std::size_t used_ = 0;  // The number of recordings in use.
   std::uint32_t size_ = 0;
+  recording first_;  // Those in use come first in the list.
+  std::vector<batch> batches_;
+
+  static inline thread_local open_group* idle_ = nullptr;
+  static inline thread_local bool thread_ended_ = false;
 };
 
+inline void run_nested_group(open_group& outer, function_ref<void()> body) {
+  const std::uint32_t before = outer.size();
+  try {
+    body();
+  } catch (...) {
+    outer.roll_back(before);
+    throw;
+  }
+}
+
+/// What `group` does.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  if (open_group* const outer = open_group::current()) {
-    const std::uint32_t before = outer->size();
-    try {
-      return body();
-    } catch (...) {
-      outer->roll_back(before);
-      throw;
-    }
+  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
+    return run_nested_group(*outer, body);
   }
-  open_group recorded;
+  open_group& recorded = open_group::open();
+  const at_scope_exit close{[&] { recorded.close(); }};
   nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
   body();
-  recorded.submit(nccl, started, where);
+  recorded.submit(started, where);
 }
 
 }  // namespace detail
@@ -4307,17 +4388,18 @@ namespace detail {
 /// The optional stream argument of a call: anything that converts to a stream_ref, or nothing.
 class optional_stream {
  public:
-  optional_stream() noexcept = default;
+  // NOLINTNEXTLINE(modernize-use-equals-default): `{}` would then zero all of it on every call.
+  optional_stream() noexcept {}
 
   template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
   optional_stream(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))) {}
 
-  explicit operator bool() const noexcept { return stream_.handle != nullptr; }
+  explicit operator bool() const noexcept { return stream_.has_value(); }
 
   /// The stream given, or else the communicator's own. Refuses one that `comm` cannot use.
   [[nodiscard]] const stream_info& on(const comm_state& comm, const char* operation,
                                       call_site where) const {
-    const stream_info& chosen = *this ? stream_ : comm.stream;
+    const stream_info& chosen = stream_ ? *stream_ : comm.stream;
     if (chosen.device != comm.device) check_foreign(chosen, comm.context(operation, where));
     return chosen;
   }
@@ -4334,7 +4416,7 @@ class optional_stream {
                                   ", communicator on GPU ", context.device);
   }
 
-  stream_info stream_{nullptr};
+  std::optional<stream_info> stream_;
 };
 
 NCCLPP_COLD inline void check_misplaced(int location, std::size_t size, const char* role,
@@ -4361,7 +4443,11 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
 NCCLPP_COLD inline void submit_in_group(const shared_state& comm, const pending_call& call) {
-  const auto record = [&] { open_group::current()->append(comm, false) = call; };
+  const auto record = [&] {
+    open_group& group = *open_group::current();
+    group.recording_for(comm, call.stream_handle).append(call.stream_handle) = call;
+    group.next_order();
+  };
   run_group(comm->api, record, call.where);
 }
 
@@ -4455,7 +4541,7 @@ class call_builder {
   void submit(const void* in, void* out, std::size_t count) const {
     // An empty collective does nothing, but an empty send still pairs with its receive.
     const bool empty = count == 0 && is_collective(descriptor_.kind) && has_data(descriptor_.kind);
-    const launch_function launch = empty ? nullptr : descriptor_.launch;
+    const launch_function launch = empty ? launch_nothing : descriptor_.launch;
     if (open_group* const group = open_group::current()) {
       record(*group, descriptor_.kind, launch, in, out, count, peer_);
       return;
@@ -4471,7 +4557,7 @@ class call_builder {
   void submit_in_parts(const void* in, void* out, std::size_t count,
                        function_ref<void()> add_parts) const {
     in_group([&] {
-      record(*open_group::current(), descriptor_.kind, nullptr, in, out, count, peer_);
+      record(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count, peer_);
       add_parts();
     });
   }
@@ -4479,9 +4565,9 @@ class call_builder {
   void add_part(const call_descriptor& what, const void* in, void* out, std::size_t count,
                 int peer) const {
     pending_call& part = record(*open_group::current(), what.kind,
-                                count == 0 ? nullptr : what.launch, in, out, count, peer);
+                                count == 0 ? launch_nothing : what.launch, in, out, count, peer);
     part.part = true;
-    part.in_bytes = part.out_bytes = 0;  // The collective's own record covers the buffers.
+    part.in_bytes = 0;  // The collective's own record covers the buffers.
   }
 
   void in_group(function_ref<void()> body) const { run_group(comm_.api, body, where_); }
@@ -4541,28 +4627,34 @@ class call_builder {
 
   pending_call& record(open_group& group, call_kind kind, launch_function launch, const void* in,
                        void* out, std::size_t count, int peer) const {
-    pending_call& call = group.append(state_, is_transfer(kind) && peer == comm_.rank);
+    recording& calls = group.recording_for(state_, stream_.handle);
+    pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
-    call.order = group.size();
+    call.order = group.next_order();
+    if (is_transfer(kind) && peer == comm_.rank) {
+      calls.note_self_transfer(kind == call_kind::send, count * lanes_ * size_of(type_));
+    }
     return call;
   }
 
-  /// Sets every field that tracked_call does not, because a group's slots are used again.
+  /// Sets every field that is read, because a group's slots are used again.
   void describe(pending_call& call, call_kind kind, launch_function launch, const void* in,
                 void* out, std::size_t count, int peer) const noexcept {
     call.count = count * lanes_;
     call.where = where_;
     call.peer = peer;
     call.kind = kind;
-    call.scope = traits_of(kind).scope;
     call.type = type_;
     call.reduction = reduction_;
-    call.part = call.grouped = false;
+    call.state = call_state::enqueued;
+    call.part = call.grouped = call.starts_batch = false;
     call.launch = launch;
     call.in = in;
     call.out = out;
     call.in_bytes = in_bytes_;
-    call.out_bytes = out_bytes_;
+    call.output = {out, out_bytes_};
+    call.event = nullptr;
+    call.next_stream = nullptr;
     // An NCCL that does not know fp8 can still move it as bytes.
     const bool as_bytes = is_fp8(type_) && reduction_ == reduction_kind::none;
     call.nccl_type = as_bytes ? ncclUint8 : static_cast<ncclDataType_t>(type_);
@@ -4570,8 +4662,13 @@ class call_builder {
     const bool built_in = reduction_ != reduction_kind::none &&
                           reduction_ != reduction_kind::premul_sum && comm_.size > 1;
     call.nccl_op = built_in ? static_cast<ncclRedOp_t>(reduction_) : ncclSum;
-    call.stream = stream_;
-    if (reduction_ == reduction_kind::premul_sum) call.scale = scale_;
+    call.set_stream(stream_);
+    if (NCCLPP_UNLIKELY(reduction_ == reduction_kind::premul_sum ||
+                        stream_.handle == cudaStreamPerThread) &&
+        launch != launch_nothing) {
+      call.plain_launch = std::exchange(call.launch, launch_with_helpers);
+      call.scale = scale_;
+    }
   }
 
   const shared_state& state_;
@@ -4934,9 +5031,9 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_broadcast(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_broadcast(comm_state& comm, const pending_call& c) {
   return comm.api.ncclBroadcast(c.in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
-                                c.stream.handle);
+                                c.stream_handle);
 }
 
 inline constexpr call_descriptor broadcast_call{call_kind::broadcast, launch_broadcast};
@@ -5055,8 +5152,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_gather(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAllGather(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_all_gather(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllGather(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor all_gather_call{call_kind::all_gather, launch_all_gather};
@@ -5113,9 +5210,9 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_reduce(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_all_reduce(comm_state& comm, const pending_call& c) {
   return comm.api.ncclAllReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
-                                c.stream.handle);
+                                c.stream_handle);
 }
 
 inline constexpr call_descriptor all_reduce_call{call_kind::all_reduce, launch_all_reduce};
@@ -5194,12 +5291,12 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_send(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclSend(c.in, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_send(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclSend(c.in, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
-inline ncclResult_t launch_recv(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclRecv(c.out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_recv(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclRecv(c.out, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor send_call{call_kind::send, launch_send};
@@ -5271,8 +5368,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_to_all(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAlltoAll(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+inline ncclResult_t launch_all_to_all(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAlltoAll(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor all_to_all_call{call_kind::all_to_all, launch_all_to_all, 22800};
@@ -5351,8 +5448,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_barrier(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream.handle);
+inline ncclResult_t launch_barrier(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor barrier_call{call_kind::barrier, launch_barrier};
@@ -5379,10 +5476,10 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_gather(const comm_state& comm, const pending_call& c) {
+inline ncclResult_t launch_gather(comm_state& comm, const pending_call& c) {
   // With NCCL_CHECK_POINTERS, NCCL demands a valid output off the root too, and ignores it.
   void* const out = c.peer == comm.rank ? c.out : const_cast<void*>(c.in);
-  return comm.api.ncclGather(c.in, out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+  return comm.api.ncclGather(c.in, out, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor gather_call{call_kind::gather, launch_gather, 22800};
@@ -5477,9 +5574,9 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_reduce(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_reduce(comm_state& comm, const pending_call& c) {
   return comm.api.ncclReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, c.peer, comm.handle,
-                             c.stream.handle);
+                             c.stream_handle);
 }
 
 inline constexpr call_descriptor reduce_call{call_kind::reduce, launch_reduce};
@@ -5534,9 +5631,9 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_reduce_scatter(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_reduce_scatter(comm_state& comm, const pending_call& c) {
   return comm.api.ncclReduceScatter(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
-                                    c.stream.handle);
+                                    c.stream_handle);
 }
 
 inline constexpr call_descriptor reduce_scatter_call{call_kind::reduce_scatter,
@@ -5752,11 +5849,11 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_scatter(const comm_state& comm, const pending_call& c) {
+inline ncclResult_t launch_scatter(comm_state& comm, const pending_call& c) {
   // With NCCL_CHECK_POINTERS, NCCL demands a valid input off the root too, and ignores it.
   const void* const in = c.peer == comm.rank ? c.in : c.out;
   return comm.api.ncclScatter(in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
-                              c.stream.handle);
+                              c.stream_handle);
 }
 
 inline constexpr call_descriptor scatter_call{call_kind::scatter, launch_scatter, 22800};
@@ -7751,57 +7848,109 @@ NCCLPP_END_NAMESPACE
 
 #if NCCLPP_DEFINITIONS
 
-// ---- ncclpp/detail/runtime/call_queue.hpp ----
+// ---- ncclpp/detail/runtime/call_clock.hpp ----
 
-#include <atomic>
-#include <cstddef>
+#include <chrono>
 #include <cstdint>
-#include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Starts to fetch memory that will soon be written. It is only a hint, and safe at any address.
-inline void prefetch(const void* data, std::size_t bytes) noexcept {
-  const auto* const first = static_cast<const char*>(data);
-  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, /*write=*/1);
-}
+/// Gives calls their time. Between two NCCL calls, reading steady_clock costs a third as much as
+/// the marker does, so for 100 microseconds after each reading this counts processor cycles
+/// instead. The result stays within a few hundred nanoseconds of steady_clock. Not thread-safe.
+class call_clock {
+ public:
+  [[nodiscard]] clock::time_point now() noexcept {
+    const std::uint64_t elapsed = cycles() - read_cycles_;
+    if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
+    return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
+  }
 
-/// What is kept of a pending_call.
-struct queued_call : noted_call {
-  std::uint32_t batch_size = 0;  ///< How many calls were made together with it.
-  byte_range output;
-  cudaEvent_t event = nullptr;  ///< If not null, it is recorded behind the batch, on `stream`.
-  stream_id stream = unknown_stream;
+ private:
+  static constexpr int fraction_bits = 32;  // Of ns_per_cycle_.
+  static constexpr std::uint64_t window_ns = 100'000;
+  static constexpr std::uint64_t longest_reading = 512;  // In cycles.
+
+  /// Where there is no cycle counter, no rate is ever found and every call reads steady_clock.
+  static std::uint64_t cycles() noexcept {
+#ifdef __x86_64__
+    return __builtin_ia32_rdtsc();
+#else
+    return 0;
+#endif
+  }
+
+  NCCLPP_FLAT clock::time_point read() noexcept {
+    const std::uint64_t before = cycles();
+    read_time_ = clock::now();
+    read_cycles_ = cycles();
+    window_ = 0;
+    // If the thread was held up in between, the two readings are not of the same moment.
+    if (read_cycles_ - before > longest_reading) return read_time_;
+
+    // The rate is measured again and again, over at least a millisecond and at most a second.
+    const auto span = static_cast<std::uint64_t>((read_time_ - rate_time_).count());
+    if (span >= 1'000'000) {
+      if (span <= 1'000'000'000 && read_cycles_ > rate_cycles_) {
+        ns_per_cycle_ = (span << fraction_bits) / (read_cycles_ - rate_cycles_);
+      }
+      rate_time_ = read_time_;
+      rate_cycles_ = read_cycles_;
+    }
+    if (ns_per_cycle_ != 0) window_ = (window_ns << fraction_bits) / ns_per_cycle_;
+    return read_time_;
+  }
+
+  std::uint64_t read_cycles_ = 0;
+  std::uint64_t window_ = 0;  // For how many cycles the last reading may be used.
+  std::uint64_t ns_per_cycle_ = 0;
+  clock::time_point read_time_;
+  clock::time_point rate_time_;
+  std::uint64_t rate_cycles_ = 0;
 };
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/call_queue.hpp ----
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
 /// Carries calls from the thread that makes them to the call_tracker, so that the bookkeeping stays
 /// off the call path. The writer is whoever holds the communicator's call lock, and the reader is
 /// whoever holds the tracker's mutex. Neither waits for the other.
 class call_queue {
  public:
-  using batch = array_view<const queued_call>;
+  /// Calls that were made together. They are the reader's until it pops them.
+  using batch = array_view<queued_call>;
 
-  [[nodiscard]] bool has_room(std::size_t count) const noexcept {
-    return count <= capacity_ - begun_.load(std::memory_order_relaxed);
+  /// For the writer: starts to fetch the slots that begin() will fill.
+  void prefetch() const noexcept {
+    const auto next = reinterpret_cast<std::uintptr_t>(begun_.load(std::memory_order_relaxed));
+    __builtin_prefetch(reinterpret_cast<const void*>(next), /*write=*/1);
+    __builtin_prefetch(reinterpret_cast<const void*>(next + 64), /*write=*/1);
+    __builtin_prefetch(reinterpret_cast<const void*>(next + 128), /*write=*/1);
   }
 
-  /// For the writer: the host is about to make these calls.
-  void begin(call_range calls) noexcept {
-    const std::size_t first = begun_.load(std::memory_order_relaxed);
-    queued_call* next = slots_.get() + first;
-    for (const pending_call& call : calls) {
-      static_cast<noted_call&>(*next) = call;
-      next->batch_size = static_cast<std::uint32_t>(calls.size);
-      next->output = {call.out, call.out_bytes};
-      next->event = call.event;
-      next->stream = call.stream.id;
-      ++next;
+  /// For the writer: publishes calls that the host is about to make. Returns false, and publishes
+  /// nothing, if they do not fit.
+  [[nodiscard]] bool begin(call_range calls) noexcept {
+    queued_call* next = begun_.load(std::memory_order_relaxed);
+    for (const queued_call& call : calls) {
+      if (next == limit_) return false;
+      *next++ = call;
     }
     // Sequentially consistent, because the writer looks for a failure next, and a thread that
     // records a failure reads the queue next. At least one of them must see the other.
-    begun_.store(first + calls.size);
-    prefetch(next, 2 * sizeof(queued_call));
+    begun_.store(next);
+    return true;
   }
 
   /// For the writer: the host has made them, and recorded their events.
@@ -7811,34 +7960,36 @@ class call_queue {
 
   /// For the reader: the oldest batch that has begun and has not been popped. Empty if none has.
   [[nodiscard]] batch front() const noexcept {
-    if (popped_ == begun_.load()) return {};
-    return {&slots_[popped_], slots_[popped_].batch_size};
+    queued_call* const begun = begun_.load();
+    queued_call* last = popped_;
+    while (last != begun && (last == popped_ || !last->starts_batch)) ++last;
+    return {popped_, last};
   }
 
-  [[nodiscard]] bool front_has_ended() const noexcept {
-    return popped_ < ended_.load(std::memory_order_acquire);
+  [[nodiscard]] bool has_ended(batch calls) const noexcept {
+    return calls.end() <= ended_.load(std::memory_order_acquire);
   }
 
-  void pop() noexcept { popped_ += slots_[popped_].batch_size; }
+  void pop(batch calls) noexcept { popped_ = calls.end(); }
 
   /// For a thread that is both writer and reader, once the queue is empty: starts again at the
   /// first slot, with room for `count` calls.
   void rewind(std::size_t count) {
-    if (count > capacity_) {
-      slots_.reset(new queued_call[2 * count]);
-      capacity_ = 2 * count;
-    }
-    popped_ = 0;
-    begun_.store(0, std::memory_order_relaxed);
-    ended_.store(0, std::memory_order_relaxed);
+    if (count > slots_.size()) slots_ = std::vector<queued_call>((std::max)(2 * count, least_size));
+    popped_ = slots_.data();
+    limit_ = popped_ + slots_.size();
+    begun_.store(popped_, std::memory_order_relaxed);
+    ended_.store(popped_, std::memory_order_relaxed);
   }
 
  private:
-  std::size_t capacity_ = 256;
-  std::unique_ptr<queued_call[]> slots_{new queued_call[capacity_]};
-  std::atomic<std::size_t> begun_{0};
-  std::atomic<std::size_t> ended_{0};
-  std::size_t popped_ = 0;
+  static constexpr std::size_t least_size = 256;
+
+  std::atomic<queued_call*> begun_{nullptr};
+  std::atomic<queued_call*> ended_{nullptr};
+  queued_call* limit_ = nullptr;
+  queued_call* popped_ = nullptr;
+  std::vector<queued_call> slots_;
 };
 
 }  // namespace detail
@@ -7897,9 +8048,17 @@ class flight_recorder {
   void add(const call_record& call, byte_range output) {
     entry& slot = ring_[end_ % capacity];
     if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
-    if (call.state == call_state::captured) captured_outputs_.add(output);
+    if (call.state == call_state::captured) add_captured_output(output);
     slot = {call, output};
     ++end_;
+  }
+
+  void add_captured_output(byte_range output) { captured_outputs_.add(output); }
+
+  void mark_captured_from(std::uint64_t index) noexcept {
+    for (index = (std::max)(index, begin()); index != end_; ++index) {
+      ring_[index % capacity].call.state = call_state::captured;
+    }
   }
 
   /// Every call before this index has finished.
@@ -8510,20 +8669,32 @@ class call_tracker {
 
   // For the thread that holds the call lock
 
-  /// The host is about to make these calls. Fills in their numbers, time and state.
-  void begin(call_range calls, clock::time_point now, call_state state) {
-    for (pending_call& call : calls) {
-      call.number = number_for(call);
-      call.time = now;
-      call.state = state;
-      if (call.event != nullptr && call.stream.id != latest_stream_) add_stream(call.stream);
-    }
-    if (!queue_.has_room(calls.size)) make_room(calls.size);
-    queue_.begin(calls);
+  /// The host is about to make these calls.
+  void begin(call_range calls, clock::time_point now) {
+    calls.first->starts_batch = true;
+    calls.first->time = now;
+    while (!queue_.begin(calls)) make_room(calls.size());
   }
 
   /// The host has made them, and recorded their markers.
   void end() noexcept { queue_.end(); }
+
+  void prefetch() const noexcept { queue_.prefetch(); }
+
+  /// The calls in progress, which are on one stream, turn out to have been captured.
+  void mark_captured() noexcept {
+    const update_lock lock{*this};
+    if (frozen() || out_of_memory_) return;
+    const call_queue::batch calls = queue_.front();
+    try {
+      progress_of(calls.first->stream).issuing = false;
+      spare_events_.push_back(std::exchange(calls.first->event, nullptr));
+      for (const queued_call& call : calls) recorder_.add_captured_output(call.output);
+      recorder_.mark_captured_from(latest_.first);
+    } catch (const std::bad_alloc&) {
+      out_of_memory_ = true;
+    }
+  }
 
   /// Empties the queue, and makes sure that it can take `count` calls.
   NCCLPP_COLD void make_room(std::size_t count) {
@@ -8531,13 +8702,19 @@ class call_tracker {
     queue_.rewind(count);
   }
 
-  /// Lists a stream. One that is `permanent` stays listed, for calls that ncclpp cannot see.
-  NCCLPP_COLD void add_stream(const stream_info& stream, bool permanent = false) {
+  /// Whether add_stream can be skipped, because this was the last stream that it was given.
+  [[nodiscard]] bool is_latest_stream(stream_id stream) const noexcept {
+    return stream == latest_stream_;
+  }
+
+  /// Lists a stream, with its owner if it is one of ncclpp's. One that is `permanent` stays listed,
+  /// for calls that ncclpp cannot see.
+  void add_stream(stream_id stream, const owned_stream* owner, bool permanent = false) {
     const update_lock lock{*this};
-    stream_progress& added = progress_of(stream.id);
-    if (stream.owner != nullptr && added.owner.expired()) added.owner = stream.owner->self;
+    stream_progress& added = progress_of(stream);
+    if (owner != nullptr && added.owner.expired()) added.owner = owner->self;
     added.permanent = added.permanent || permanent;
-    latest_stream_ = stream.id;
+    latest_stream_ = stream;
   }
 
   /// Says whether the call in progress is also going onto a stream that gets no marker.
@@ -8546,8 +8723,11 @@ class call_tracker {
     if (!frozen()) progress_of(stream).issuing = issuing;
   }
 
-  /// The number of the latest collective.
-  [[nodiscard]] std::uint64_t collectives() const noexcept { return collectives_; }
+  /// The first of the calls in progress, with its number.
+  [[nodiscard]] NCCLPP_COLD call_record current() noexcept {
+    const update_lock lock{*this};
+    return *queue_.front().first;
+  }
 
   /// Adds the streams that have had calls since they were last waited for. Returns false if one of
   /// them must not be touched, because the program may have destroyed it.
@@ -8767,16 +8947,17 @@ class call_tracker {
 
   [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
 
-  std::uint64_t number_for(const pending_call& call) noexcept {
+  std::uint64_t number_for(const noted_call& call) noexcept {
+    const call_scope scope = traits_of(call.kind).scope;
     if (call.part) return collectives_;
-    if (call.scope == call_scope::collective) return ++collectives_;
-    if (call.scope == call_scope::transfer) return ++transfers_;
-    return call.scope == call_scope::graph_launch ? ++launches_ : 0;
+    if (scope == call_scope::collective) return ++collectives_;
+    if (scope == call_scope::transfer) return ++transfers_;
+    return scope == call_scope::graph_launch ? ++launches_ : 0;
   }
 
   [[gnu::noinline]] void apply_queue() noexcept {
-    for (call_queue::batch calls = queue_.front(); calls.size != 0; calls = queue_.front()) {
-      const bool ended = queue_.front_has_ended();
+    for (call_queue::batch calls = queue_.front(); calls.size() != 0; calls = queue_.front()) {
+      const bool ended = queue_.has_ended(calls);
       try {
         if (!std::exchange(front_applied_, true)) apply_begin(calls);
         if (ended) apply_end(calls);
@@ -8784,19 +8965,23 @@ class call_tracker {
         out_of_memory_ = true;  // The watchdog fails the communicator.
       }
       if (!ended) return;
-      queue_.pop();
+      queue_.pop(calls);
       front_applied_ = false;
     }
   }
 
   void apply_begin(call_queue::batch calls) {
+    for (queued_call& call : calls) {
+      call.number = number_for(call);
+      call.time = calls.first->time;
+    }
     const std::uint64_t first = recorder_.end();
     // Waits would crowd the calls out of the recorder.
     if (calls.first->kind != call_kind::wait && calls.first->kind != call_kind::init) {
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add(call, call.output);
       }
-      if (channel != nullptr) channel->note(calls.first, calls.size, sizeof(queued_call));
+      if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
     if (frozen()) return;
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
@@ -8871,14 +9056,14 @@ class call_tracker {
   }
 
   // The call path uses only these.
+  stream_id latest_stream_ = unknown_stream - 1;  // No stream's id, whether known or not.
   call_queue queue_;
-  stream_id latest_stream_ = unknown_stream;
-  std::uint64_t collectives_ = 0;
-  std::uint64_t transfers_ = 0;
-  std::uint64_t launches_ = 0;
 
   alignas(64) std::mutex mutex_;  // Guards the rest.
   comm_state& comm_;
+  std::uint64_t collectives_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::uint64_t launches_ = 0;
   bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
   span latest_;
   bool on_host_ = false;                  // The host is still inside the calls of `latest_`.
@@ -9060,10 +9245,34 @@ class event_pool {
  public:
   event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
 
-  /// Makes sure that `count` events can be taken. It never waits for one: the pool grows instead.
-  /// This, recycle() and take() need the call lock.
-  void reserve(std::size_t count, function_ref<error_context()> context) {
-    if (stock_.size() < count) restock(count, context());
+  /// How many events can be taken. This and the next four functions need the call lock.
+  [[nodiscard]] std::size_t available() const noexcept { return stock_.size(); }
+
+  void prefetch() const noexcept { __builtin_prefetch(stock_.data() + stock_.size()); }
+
+  /// Makes at least `count` available. It never waits for one: the pool grows instead.
+  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
+    const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
+    recycle();
+    if (enough()) return;
+
+    const relaxed_capture relaxed{cuda_};
+    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
+    recycle();
+    if (enough()) return;
+
+    const std::size_t size =
+        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
+    all_.reserve(size);
+    stock_.reserve(size);
+    calls_.collect_events(stock_, size);
+    while (all_.size() < size) {
+      cudaEvent_t event = nullptr;
+      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+      all_.push_back(event);
+      stock_.push_back(event);
+    }
+    any_event_ = all_.front();
   }
 
   /// Makes the events that are free again the next to be taken, while they are still in the caches.
@@ -9072,7 +9281,10 @@ class event_pool {
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();
-    prefetch(event, event_size);
+#pragma GCC unroll 8
+    for (std::size_t at = 0; at < event_size; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(event) + at, /*write=*/1);
+    }
     return event;
   }
 
@@ -9126,30 +9338,6 @@ class event_pool {
   // A handle points at about this much of the driver's memory. Recording an event takes more than
   // twice as long if that memory has left the caches, so it is fetched while NCCL works.
   static constexpr std::size_t event_size = 512;
-
-  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
-    const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
-    recycle();
-    if (enough()) return;
-
-    const relaxed_capture relaxed{cuda_};
-    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
-    recycle();
-    if (enough()) return;
-
-    const std::size_t size =
-        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
-    all_.reserve(size);
-    stock_.reserve(size);
-    calls_.collect_events(stock_, size);
-    while (all_.size() < size) {
-      cudaEvent_t event = nullptr;
-      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-      all_.push_back(event);
-      stock_.push_back(event);
-    }
-    any_event_ = all_.front();
-  }
 
   std::vector<cudaEvent_t> stock_;
   std::vector<cudaEvent_t> all_;
@@ -9240,7 +9428,7 @@ class owned_comm final : public channel_member,
              const owner_ops& owner_functions, const options& chosen)
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
-        tracer(chosen.tracer),
+        traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
         settings(chosen) {
     owner = &owner_functions;
     timeout = chosen.timeout;
@@ -9250,10 +9438,14 @@ class owned_comm final : public channel_member,
   // Every call uses these, so they are kept together.
   spin_lock call_mutex;
   const bool strict;
-  const call_tracer tracer;
+  const bool traced;
+  /// Whether a call must know if it is captured before it is launched. Guarded by the call lock.
+  bool needs_call_state = strict || traced;
+  call_clock time;
   event_pool events{api, calls};
   mutable call_tracker calls{*this};
 
+  const stream_calls runtime_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
   comm_family family;      ///< Fixed once it is in the registry.
   const options settings;  ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
@@ -9315,17 +9507,17 @@ class owned_comm final : public channel_member,
   /// `for_teardown`, is closed.
   [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
     const unsigned ignored = for_teardown ? closed_flag : 0;
-    if (in_forked_child() || (flags & ~ignored) != 0) return {};
+    if (NCCLPP_UNLIKELY(in_forked_child() || (flags & ~ignored) != 0)) return {};
     call_lock lock{call_mutex};
-    if ((flags & ~ignored) != 0) return {};
+    if (NCCLPP_UNLIKELY((flags & ~ignored) != 0)) return {};
     return lock;
   }
 
   /// Takes the call lock, or throws why it cannot.
-  [[nodiscard]] call_lock lock(function_ref<error_context()> context) {
+  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
     for (;;) {
       if (call_lock held = try_lock()) return held;
-      comm_state::throw_if_unusable(context());
+      throw_if_unusable(context(operation, where));
     }
   }
 
@@ -9435,6 +9627,7 @@ class owned_comm final : public channel_member,
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
+      needs_call_state = true;  // It is likely to happen again.
       return;
     }
     // A launch locks the communicators in this order, which must be that of their addresses.
@@ -9446,6 +9639,13 @@ class owned_comm final : public channel_member,
     const std::lock_guard lock{graphs_mutex_};
     graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
     graphs_.push_front(graph->self);
+  }
+
+  /// The same for the call in progress, which was expected to run and has been launched already.
+  NCCLPP_COLD void note_unexpected_capture() noexcept {
+    captured_by_program = true;
+    needs_call_state = true;
+    calls.mark_captured();
   }
 
   /// NCCL cannot free a communicator while a graph that captured it exists.
@@ -9522,27 +9722,31 @@ inline std::shared_ptr<failure> unless_dealt_with(std::shared_ptr<failure> found
   return found && found->cancelled && found->comm_gone ? nullptr : std::move(found);
 }
 
-/// Puts one communicator's calls under its deadline, in its flight recorder, and before the other
-/// ranks for comparison:
+/// For an error that shows before a call has begun: only a sticky one fails the communicator.
+NCCLPP_COLD inline void fail_for_lost_gpu(owned_comm& comm, const device_fault_error& caught,
+                                          const error_context& context) {
+  comm.fail(fault_of(caught, context));
+  comm.throw_if_failed();
+}
+
+/// Puts one communicator's calls under its deadline and in its flight recorder, and has them
+/// compared with those of the other ranks:
 ///
-///     call_lock lock = comm.lock(...);
+///     call_lock lock = comm.lock(operation, where);
 ///     tracked_call call{comm, lock, calls, gpu};  // May refuse, and then nothing has changed.
 ///     call.run([&] { ... });                      // From here on, an error fails `comm`.
 ///
 /// Calls on several communicators that go to NCCL together have one each. Each is given the one
 /// before it, and run() on the last covers them all. They are locked in the order of their
 /// addresses, so that two threads cannot each hold a lock that the other needs.
+///
+/// The rarely used functions are static, so that a FLAT caller can keep the object in registers.
 class tracked_call {
  public:
   tracked_call(owned_comm& comm, call_lock& lock, call_range calls, device_scope& gpu,
                tracked_call* previous = nullptr)
       : comm_(comm), lock_(lock), calls_(calls), gpu_(gpu), previous_(previous) {
-    if (comm.driver.applies()) {
-      cuda_ = comm.driver.calls();
-      gpu.assume(comm.device);
-    } else {
-      cuda_ = {comm.api.cudaStreamIsCapturing, comm.api.cudaEventRecord};
-    }
+    if (NCCLPP_UNLIKELY(calls.first->stream_handle == nullptr)) return;
     try {
       prepare();
     } catch (const device_fault_error& caught) {
@@ -9555,7 +9759,7 @@ class tracked_call {
   tracked_call& operator=(const tracked_call&) = delete;
 
   ~tracked_call() {
-    if (comm_.nonblocking && comm_.failed()) wait_for_abort();
+    if (comm_.nonblocking && comm_.failed()) wait_for_abort(comm_, lock_, previous_);
   }
 
   /// Starts the clock, calls `launch`, and records a marker behind the calls on each of their
@@ -9564,179 +9768,216 @@ class tracked_call {
   template <class Launch>
   void run(const Launch& launch) {
     try {
-      const clock::time_point now = clock::now();
-      for (tracked_call* each = this; each != nullptr; each = each->previous_) each->begin(now);
-      bool failing = false;
-      for (tracked_call* each = this; each != nullptr; each = each->previous_) {
-        if (each->comm_.strict || each->comm_.nonblocking) each->wait_until_ready();
-        failing = failing || (each->comm_.flags & comm_state::failing_flag) != 0;
-      }
-      if (failing) return fail_all(nullptr);
+      const clock::time_point now = comm_.time.now();
+      for_each([now](tracked_call& each) { each.begin(now); });
+      bool ready = true;
+      for_each([&ready](tracked_call& each) { ready = each.wait_until_ready() && ready; });
+      if (NCCLPP_UNLIKELY(!ready)) return fail_all(comm_, calls_, previous_, nullptr);
       launch();
     } catch (const usage_error&) {
-      end_refused();
+      for_each([](tracked_call& each) { each.end(); });
       throw;
     } catch (const std::exception& caught) {
-      return fail_all(&caught);
+      return fail_all(comm_, calls_, previous_, &caught);
     }
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
+    for_each([](tracked_call& each) { each.end(); });
   }
 
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
-  /// For an error that shows before the calls begin: only a sticky one fails the communicator.
-  NCCLPP_COLD static void fail_for_lost_gpu(owned_comm& comm, const device_fault_error& caught,
-                                            const error_context& context) {
-    comm.fail(fault_of(caught, context));
-    comm.throw_if_failed();
-  }
-
  private:
-  [[nodiscard]] NCCLPP_COLD error_context context() const noexcept {
-    const pending_call& call = *calls_.first;
-    const bool graph = call.kind == call_kind::graph_launch;
-    return comm_.context(graph ? "graph::launch" : name_of(call.kind), call.where);
+  template <class Action>
+  void for_each(const Action& action) {
+    action(*this);
+    for (tracked_call* each = previous_; each != nullptr; each = each->previous_) action(*each);
   }
 
-  /// Finds the streams that need a marker, and makes every check that can refuse the calls.
+  /// Makes every check that can refuse the calls, and reserves their markers.
   void prepare() {
-    std::size_t markers = 0;
-    for (pending_call& call : calls_) {
-      call.event = nullptr;
-      call.needs_marker = is_first_on_stream(call) && !is_captured(call);
-      if (!call.needs_marker) continue;
-      ++markers;
-      if (call.stream.id == unknown_stream) identify(call.stream);
+    // After a long computation none of these is in the caches. They arrive while CUDA answers.
+    comm_.calls.prefetch();
+    comm_.events.prefetch();
+    __builtin_prefetch(&comm_.api.ncclAllReduce);
+
+    cuda_ = &comm_.driver.calls();
+    if (NCCLPP_LIKELY(comm_.driver.applies())) {
+      gpu_.assume(comm_.device);
+    } else {
+      cuda_ = &comm_.runtime_calls;
+      gpu_.enter(comm_.device, context());
     }
-    if (captured_) return prepare_capture(markers);
-    if (any_tainted()) refuse_tainted();
-    comm_.events.reserve(markers, [this] { return context(); });
+    marked_ = calls_.first;
+    routine_ = is_routine();
+    if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  [[nodiscard]] bool is_first_on_stream(const pending_call& call) const noexcept {
-    for (const pending_call* earlier = &call; earlier != calls_.first;) {
-      if ((--earlier)->stream.handle == call.stream.handle) return false;
-    }
-    return call.stream.handle != nullptr;
+  /// Whether nothing could refuse the calls, even if their stream is being captured. That query is
+  /// then left until NCCL has them: after an idle gap it would hold up the launch by a microsecond.
+  [[nodiscard]] bool is_routine() const noexcept {
+    const pending_call& first = *calls_.first;
+    return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
+                         comm_.calls.is_latest_stream(first.stream) &&
+                         comm_.events.available() != 0 && !comm_.needs_call_state &&
+                         current_thread.capture == nullptr && !any_tainted());
   }
 
-  [[nodiscard]] bool is_captured(const pending_call& call) {
-    if (!gpu_.is_on(comm_.device)) gpu_.enter(comm_.device, context());
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    const cudaError_t code = cuda_.is_capturing(call.stream.handle, &status);
-    if (code != cudaSuccess) throw_error(comm_.api, code, "cudaStreamIsCapturing", context());
-    if (status == cudaStreamCaptureStatusNone) return false;
-    captured_ = true;
+  void begin(clock::time_point now) {
+    for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
+      call->event = comm_.events.take();
+    }
+    comm_.calls.begin(calls_, now);
+    if (any_tainted()) inherit_taint(comm_, marked_);
+  }
+
+  /// Returns false if the communicator has failed since it was locked.
+  bool wait_until_ready() const {
+    if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
+    return (comm_.flags & comm_state::failing_flag) == 0;
+  }
+
+  void end() noexcept {
+    for (const pending_call* call = marked_; call != nullptr; call = call->next_stream) {
+      if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      cudaError_t code =
+          NCCLPP_LIKELY(routine_) ? cuda_->is_capturing(call->stream_handle, &status) : cudaSuccess;
+      if (code != cudaSuccess) {
+        fail(comm_, calls_, code, "cudaStreamIsCapturing");
+      } else if (status != cudaStreamCaptureStatusNone) {
+        comm_.note_unexpected_capture();
+      } else if ((code = cuda_->record_event(call->event, call->stream_handle)) != cudaSuccess) {
+        fail(comm_, calls_, code, "cudaEventRecord");
+      }
+    }
+    comm_.calls.end();
+    if (any_tainted()) inherit_taint(comm_, marked_);
+  }
+
+  [[nodiscard]] error_context context() const noexcept { return context(comm_, *calls_.first); }
+
+  NCCLPP_COLD static error_context context(const owned_comm& comm,
+                                           const pending_call& call) noexcept {
+    const bool graph = call.kind == call_kind::graph_launch;
+    return comm.context(graph ? "graph::launch" : name_of(call.kind), call.where);
+  }
+
+  /// The checks for calls that are not routine. Returns false if they are being captured.
+  [[gnu::noinline]] static bool check_streams(owned_comm& comm, call_range calls,
+                                              const stream_calls& cuda) {
+    std::size_t streams = 0;
+    std::size_t captured = 0;
+    for (pending_call* call = calls.first; call != nullptr; call = call->next_stream, ++streams) {
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      const cudaError_t code = cuda.is_capturing(call->stream_handle, &status);
+      if (code != cudaSuccess)
+        throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, *call));
+      if (status != cudaStreamCaptureStatusNone) {
+        ++captured;
+        continue;
+      }
+      if (call->stream == unknown_stream) {
+        NCCLPP_CALL(comm.api, context(comm, *call), cudaStreamGetId, call->stream_handle,
+                    &call->stream);
+      }
+      if (!comm.calls.is_latest_stream(call->stream))
+        comm.calls.add_stream(call->stream, call->stream_owner);
+    }
+    if (captured != 0) {
+      prepare_capture(comm, calls, captured == streams);
+      return false;
+    }
+    if (any_tainted()) refuse_tainted(calls);
+    if (comm.events.available() < streams)
+      comm.events.restock(streams, context(comm, *calls.first));
     return true;
   }
 
-  NCCLPP_COLD void identify(stream_info& stream) const {
-    NCCLPP_CALL(comm_.api, context(), cudaStreamGetId, stream.handle, &stream.id);
-  }
-
   /// Captured calls do not run now, so they get no markers. The graph's launches are tracked.
-  NCCLPP_COLD void prepare_capture(std::size_t uncaptured_streams) const {
-    if (calls_.first->kind == call_kind::wait) refuse_wait_in_capture(context());
-    if (calls_.first->kind == call_kind::graph_launch) refuse_launch_in_capture(context());
-    if (uncaptured_streams != 0) {
-      refuse(context(), "some of the group's streams are being captured, and some are not");
-    }
-    comm_.note_capture();
+  NCCLPP_COLD static void prepare_capture(owned_comm& comm, call_range calls, bool all_streams) {
+    const error_context first = context(comm, *calls.first);
+    if (calls.first->kind == call_kind::wait) refuse_wait_in_capture(first);
+    if (calls.first->kind == call_kind::graph_launch) refuse_launch_in_capture(first);
+    if (!all_streams)
+      refuse(first, "some of the group's streams are being captured, and some are not");
+    for (pending_call& call : calls) call.state = call_state::captured;
+    comm.note_capture();
   }
 
-  /// The failure of another communicator that taints one of the streams, or null.
-  [[nodiscard]] std::shared_ptr<failure> failure_on_streams() const {
-    for (const pending_call& call : calls_) {
-      if (!call.needs_marker) continue;
-      if (auto found = unless_dealt_with(taints().find(call.stream.id))) return found;
+  /// The failure of another communicator that taints one of the streams from `call` on, or null.
+  static std::shared_ptr<failure> failure_on_streams(const pending_call* call) {
+    for (; call != nullptr; call = call->next_stream) {
+      if (auto found = unless_dealt_with(taints().find(call->stream))) return found;
     }
     return nullptr;
   }
 
   /// Refuses to send the other ranks the garbage of a failed call. A wait sends nothing.
-  NCCLPP_COLD void refuse_tainted() const {
-    if (calls_.first->kind == call_kind::wait) return;
-    if (const auto found = failure_on_streams()) found->raise();
-    for (const pending_call& call : calls_) {
+  NCCLPP_COLD static void refuse_tainted(call_range calls) {
+    if (calls.first->kind == call_kind::wait) return;
+    if (const auto found = failure_on_streams(calls.first)) found->raise();
+    for (const pending_call& call : calls) {
       const auto found = unless_dealt_with(taints().find(byte_range{call.in, call.in_bytes}));
       if (found) found->raise();
     }
   }
 
-  /// For a taint that appeared since prepare(). Once the calls are in the tracker, the abort of the
-  /// failed communicator finds them too, but it may have looked just before.
-  NCCLPP_COLD void inherit_taint() const noexcept {
-    if (const auto found = failure_on_streams()) comm_.inherit(found->cause);
-  }
-
-  void begin(clock::time_point now) {
-    for (pending_call& call : calls_) {
-      if (call.needs_marker) call.event = comm_.events.take();
-    }
-    comm_.calls.begin(calls_, now, captured_ ? call_state::captured : call_state::enqueued);
-    if (any_tainted()) inherit_taint();
+  /// For a taint that has appeared since prepare(). Once the calls are in the tracker, the abort of
+  /// the failed communicator finds them too, but it may have looked just before.
+  NCCLPP_COLD static void inherit_taint(owned_comm& comm, const pending_call* marked) noexcept {
+    if (const auto found = failure_on_streams(marked)) comm.inherit(found->cause);
   }
 
   /// Waits for NCCL to finish an earlier non-blocking call and, in strict mode, for the other ranks
   /// to confirm that they make the same calls.
-  NCCLPP_COLD void wait_until_ready() const {
-    if (comm_.nonblocking && comm_.handle != nullptr) {
-      comm_.complete(ncclInProgress, "an earlier call", context());
+  NCCLPP_COLD static void wait_for_nccl_and_peers(owned_comm& comm, call_range calls) {
+    if (comm.nonblocking && comm.handle != nullptr) {
+      comm.complete(ncclInProgress, "an earlier call", context(comm, *calls.first));
     }
-    const call_kind kind = calls_.first->kind;
-    if (comm_.strict && comm_.channel && (is_collective(kind) || is_transfer(kind))) {
-      comm_.flush_calls();
-      comm_.channel->confirm();
+    const call_kind kind = calls.first->kind;
+    if (comm.strict && comm.channel && (is_collective(kind) || is_transfer(kind))) {
+      comm.flush_calls();
+      comm.channel->confirm();
     }
   }
 
-  void end() noexcept {
-    for (const pending_call& call : calls_) {
-      if (call.event == nullptr) continue;
-      if (!gpu_.is_on(comm_.device) && !enter_gpu()) break;
-      const cudaError_t code = cuda_.record_event(call.event, call.stream.handle);
-      if (code != cudaSuccess) fail(code, "cudaEventRecord");
-    }
-    comm_.calls.end();
-    if (any_tainted()) inherit_taint();
-  }
-
-  NCCLPP_COLD void end_refused() noexcept {
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
-  }
-
-  [[gnu::noinline]] bool enter_gpu() noexcept {
-    const cudaError_t code = gpu_.try_enter(comm_.device);
-    if (code != cudaSuccess) fail(code, "cudaSetDevice");
+  [[gnu::noinline]] static bool try_enter_gpu(owned_comm& comm, call_range calls,
+                                              device_scope& gpu) noexcept {
+    const cudaError_t code = gpu.try_enter(comm.device);
+    if (code != cudaSuccess) fail(comm, calls, code, "cudaSetDevice");
     return code == cudaSuccess;
   }
 
-  NCCLPP_COLD void fail(cudaError_t code, const char* function) const noexcept {
-    comm_.fail(cuda_fault(comm_.api, code, function, context()));
+  NCCLPP_COLD static void fail(owned_comm& comm, call_range calls, cudaError_t code,
+                               const char* function) noexcept {
+    comm.fail(cuda_fault(comm.api, code, function, context(comm, *calls.first)));
   }
 
   /// NCCL drops a whole group for one error, so none of the communicators is in step with its peers
   /// any more. If one has failed already, that is the cause, and `caught` only follows from it.
-  NCCLPP_COLD void fail_all(const std::exception* caught) const noexcept {
+  NCCLPP_COLD static void fail_all(owned_comm& last, call_range calls, const tracked_call* previous,
+                                   const std::exception* caught) noexcept {
+    const auto for_all = [&](function_ref<void(owned_comm&)> action) {
+      action(last);
+      for (auto* each = previous; each != nullptr; each = each->previous_) action(each->comm_);
+    };
     first_cause earlier{/*to_throw=*/false};
-    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
-      const owned_comm& comm = each->comm_;
+    for_all([&](owned_comm& comm) {
       poll_until([&] { return comm.failed() || (comm.flags & comm_state::failing_flag) == 0; });
       earlier.consider(comm);
-    }
-    const fault why =
-        earlier.get() != nullptr ? earlier.get()->cause : fault_of(*caught, context());
-    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
-      each->comm_.inherit(why);
-    }
+    });
+    const fault why = earlier.get() != nullptr ? earlier.get()->cause
+                                               : fault_of(*caught, context(last, *calls.first));
+    for_all([&](owned_comm& comm) { comm.inherit(why); });
   }
 
   /// An abort waits for the call lock, so all of them are released before any is waited for.
-  NCCLPP_COLD void wait_for_abort() noexcept {
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) {
+  NCCLPP_COLD static void wait_for_abort(const owned_comm& comm, call_lock& lock,
+                                         const tracked_call* previous) noexcept {
+    if (lock) lock.unlock();
+    for (auto* each = previous; each != nullptr; each = each->previous_) {
       if (each->lock_) each->lock_.unlock();
     }
-    comm_.wait_for_abort();
+    comm.wait_for_abort();
   }
 
   owned_comm& comm_;
@@ -9744,8 +9985,9 @@ class tracked_call {
   const call_range calls_;
   device_scope& gpu_;
   tracked_call* const previous_;
-  stream_calls cuda_;
-  bool captured_ = false;
+  const stream_calls* cuda_ = nullptr;
+  pending_call* marked_ = nullptr;  // The first call, unless the calls get no markers.
+  bool routine_ = false;
 };
 
 }  // namespace detail
@@ -10117,7 +10359,7 @@ inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context
 
 inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site where) {
   comm.wait_calls.emplace_back() = call_without_data(call_kind::wait, where);
-  comm.wait_calls.back().stream = stream;
+  comm.wait_calls.back().set_stream(stream);
 }
 
 /// Records a marker on each stream in comm.wait_calls and, if `fenced`, one behind a fence. With
@@ -10130,10 +10372,12 @@ inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_s
   comm.calls.make_room(comm.wait_calls.size());
   comm.events.recycle();
 
-  tracked_call call{comm, lock, {comm.wait_calls.data(), comm.wait_calls.size()}, gpu};
+  const call_range calls{comm.wait_calls.data(), comm.wait_calls.size()};
+  link_streams(calls);
+  tracked_call call{comm, lock, calls, gpu};
   const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
   for (std::size_t i = 0; for_program && i < chosen; ++i) {
-    throw_if_tainted(comm.wait_calls[i].stream.id);
+    throw_if_tainted(comm.wait_calls[i].stream);
   }
   call.run([&] {
     if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
@@ -10156,7 +10400,7 @@ class pending_wait {
     try {
       record_markers(stream);
     } catch (const device_fault_error& caught) {
-      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      fail_for_lost_gpu(comm, caught, context);
       throw;
     }
   }
@@ -10171,7 +10415,7 @@ class pending_wait {
  private:
   void record_markers(const stream_info* stream) {
     device_scope gpu{comm_.api, comm_.device, context_};
-    call_lock lock = comm_.lock([this] { return context_; });
+    call_lock lock = comm_.lock(context_.operation, context_.where);
     const at_scope_exit release_streams{[this] { comm_.wait_streams.clear(); }};
     comm_.wait_calls.clear();
     try {
@@ -10181,7 +10425,7 @@ class pending_wait {
         add_wait_call(comm_, info_of(*each), context_.where);
       }
       newest_ = record_wait_markers(comm_, lock, gpu, fenced, /*for_program=*/true, context_);
-      if (stream != nullptr) only_ = comm_.wait_calls.front().stream.id;
+      if (stream != nullptr) only_ = comm_.wait_calls.front().stream;
     } catch (...) {
       if (stream == nullptr) comm_.calls.lose_unwaited();
       throw;
@@ -10888,9 +11132,9 @@ class comm_builder {
     context = comm.context(context.operation, context.where);
     share.stream = comm.own_stream = make_stream(api, comm.device, 0, context);
     comm.stream = info_of(*share.stream);
-    comm.calls.add_stream(comm.stream, /*permanent=*/true);
+    comm.calls.add_stream(comm.stream.id, comm.stream.owner, /*permanent=*/true);
     (void)comm.scratch(0, context);
-    comm.events.reserve(1, [&] { return context; });
+    comm.events.restock(1, context);
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 
@@ -10979,7 +11223,7 @@ struct child_slot {
 
 /// Tells this child from earlier ones with the same key. It needs the parent's call lock.
 inline std::uint64_t child_tag(owned_comm& parent, call_kind kind, std::uint64_t key) {
-  if (is_collective(kind)) return mix(mix(1, parent.calls.collectives()), key);
+  if (is_collective(kind)) return mix(mix(1, parent.calls.current().number), key);
   // A shrink has no number, because the excluded ranks do not make the call.
   parent.shrinks.push_front(key);
   std::uint64_t repeats = 0;
@@ -11075,9 +11319,9 @@ class graph_launch {
     }
     owned_comm& comm = *graph_.comms[index];
     const error_context context = comm.context(context_.operation, context_.where);
-    call_lock lock = comm.lock([&] { return context; });
+    call_lock lock = comm.lock(context.operation, context.where);
     pending_call call = call_without_data(call_kind::graph_launch, context.where);
-    call.stream = needs_follower(comm) ? follower_of(comm, context) : stream_;
+    call.set_stream(needs_follower(comm) ? follower_of(comm, context) : stream_);
     tracked_call tracked{comm, lock, {&call, 1}, gpu_, previous};
     run(index + 1, &tracked);
   }
@@ -11101,7 +11345,7 @@ class graph_launch {
       gpu_.enter(comm.device, context);
       return comm.helper_stream(comm.follower_stream, context);
     } catch (const device_fault_error& caught) {
-      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      fail_for_lost_gpu(comm, caught, context);
       throw;
     }
   }
@@ -11162,17 +11406,23 @@ namespace detail {
   first.get()->raise();
 }
 
+/// launch_calls, between the two functions of the first communicator's options::tracer.
+NCCLPP_COLD inline void launch_traced(batch_range batches, nccl_group* group, device_scope& gpu) {
+  owned_comm& comm = as_owned(*batches.first->comm);
+  const call_tracer& tracer = comm.settings.tracer;
+  const call_record call = comm.calls.current();
+  if (tracer.begin != nullptr) tracer.begin(call, tracer.context);
+  const at_scope_exit end_trace{[&] {
+    if (tracer.end != nullptr) tracer.end(call, tracer.context);
+  }};
+  launch_calls(batches, group, gpu);
+}
+
 /// Launches the batches under `call`, which tracks all of them that are owned.
-inline void enqueue(tracked_call& call, batch_range batches, const call_tracer& tracer,
-                    nccl_group* group, device_scope& gpu) {
-  call.run([&] {
-    const call_record& traced = *batches.first->calls.first;
-    if (tracer.begin != nullptr) tracer.begin(traced, tracer.context);
-    const at_scope_exit end_trace{[&] {
-      if (tracer.end != nullptr) tracer.end(traced, tracer.context);
-    }};
-    launch_calls(batches, group, gpu);
-  });
+inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_group* group,
+                    device_scope& gpu) {
+  call.run(
+      [&] { traced ? launch_traced(batches, group, gpu) : launch_calls(batches, group, gpu); });
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
@@ -11181,9 +11431,10 @@ NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* 
   owned_comm& comm = as_owned(state);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
-  call_lock lock = comm.lock([&] { return context_of(only); });
+  call_lock lock = comm.try_lock();
+  if (NCCLPP_UNLIKELY(!lock)) lock = comm.lock(name_of(calls.first->kind), calls.first->where);
   tracked_call call{comm, lock, calls, gpu};
-  enqueue(call, {&only, 1}, comm.tracer, group, gpu);
+  enqueue(call, {&only, 1}, comm.traced, group, gpu);
 }
 
 /// Tracks the owned communicator with the next higher address, and so on, and then enqueues.
@@ -11198,11 +11449,11 @@ inline void track_and_enqueue(batch_range batches, nccl_group& group, device_sco
   }
   if (next == nullptr) {
     comm_state& first = *batches.first->comm;
-    const call_tracer tracer = first.owner != nullptr ? as_owned(first).tracer : call_tracer{};
-    return enqueue(*previous, batches, tracer, &group, gpu);
+    return enqueue(*previous, batches, first.owner != nullptr && as_owned(first).traced, &group,
+                   gpu);
   }
   owned_comm& comm = as_owned(*next->comm);
-  call_lock lock = comm.lock([&] { return context_of(*next); });
+  call_lock lock = comm.lock(name_of(next->calls.first->kind), next->calls.first->where);
   tracked_call call{comm, lock, next->calls, gpu, previous};
   track_and_enqueue(batches, group, gpu, &call);
 }
@@ -11428,6 +11679,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 template <class T>
 void prefetch(const T*) noexcept {}
+inline void prefetch(const void*, std::size_t) noexcept {}
 inline bool start_thread(const char* name, std::function<void()> body) noexcept {
   const bool task =
       std::string_view{name} == "ncclpp-resolve" || std::string_view{name} == "ncclpp-task";

@@ -12,8 +12,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_gather(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAllGather(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_all_gather(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllGather(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor all_gather_call{call_kind::all_gather, launch_all_gather};

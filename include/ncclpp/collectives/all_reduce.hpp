@@ -11,9 +11,9 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_reduce(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_all_reduce(comm_state& comm, const pending_call& c) {
   return comm.api.ncclAllReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
-                                c.stream.handle);
+                                c.stream_handle);
 }
 
 inline constexpr call_descriptor all_reduce_call{call_kind::all_reduce, launch_all_reduce};

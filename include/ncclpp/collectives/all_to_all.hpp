@@ -12,8 +12,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_all_to_all(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAlltoAll(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream.handle);
+inline ncclResult_t launch_all_to_all(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAlltoAll(c.in, c.out, c.count, c.nccl_type, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor all_to_all_call{call_kind::all_to_all, launch_all_to_all, 22800};

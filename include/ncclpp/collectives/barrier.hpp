@@ -8,8 +8,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_barrier(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream.handle);
+inline ncclResult_t launch_barrier(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclAllReduce(c.in, c.out, 1, ncclUint8, ncclMax, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor barrier_call{call_kind::barrier, launch_barrier};

@@ -8,9 +8,9 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_broadcast(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_broadcast(comm_state& comm, const pending_call& c) {
   return comm.api.ncclBroadcast(c.in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
-                                c.stream.handle);
+                                c.stream_handle);
 }
 
 inline constexpr call_descriptor broadcast_call{call_kind::broadcast, launch_broadcast};

@@ -12,10 +12,10 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_gather(const comm_state& comm, const pending_call& c) {
+inline ncclResult_t launch_gather(comm_state& comm, const pending_call& c) {
   // With NCCL_CHECK_POINTERS, NCCL demands a valid output off the root too, and ignores it.
   void* const out = c.peer == comm.rank ? c.out : const_cast<void*>(c.in);
-  return comm.api.ncclGather(c.in, out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+  return comm.api.ncclGather(c.in, out, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor gather_call{call_kind::gather, launch_gather, 22800};

@@ -8,9 +8,9 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_reduce(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_reduce(comm_state& comm, const pending_call& c) {
   return comm.api.ncclReduce(c.in, c.out, c.count, c.nccl_type, c.nccl_op, c.peer, comm.handle,
-                             c.stream.handle);
+                             c.stream_handle);
 }
 
 inline constexpr call_descriptor reduce_call{call_kind::reduce, launch_reduce};

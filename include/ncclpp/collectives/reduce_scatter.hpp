@@ -12,9 +12,9 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_reduce_scatter(const comm_state& comm, const pending_call& c) {
+NCCLPP_FLAT inline ncclResult_t launch_reduce_scatter(comm_state& comm, const pending_call& c) {
   return comm.api.ncclReduceScatter(c.in, c.out, c.count, c.nccl_type, c.nccl_op, comm.handle,
-                                    c.stream.handle);
+                                    c.stream_handle);
 }
 
 inline constexpr call_descriptor reduce_scatter_call{call_kind::reduce_scatter,

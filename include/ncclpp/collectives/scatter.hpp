@@ -12,11 +12,11 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_scatter(const comm_state& comm, const pending_call& c) {
+inline ncclResult_t launch_scatter(comm_state& comm, const pending_call& c) {
   // With NCCL_CHECK_POINTERS, NCCL demands a valid input off the root too, and ignores it.
   const void* const in = c.peer == comm.rank ? c.in : c.out;
   return comm.api.ncclScatter(in, c.out, c.count, c.nccl_type, c.peer, comm.handle,
-                              c.stream.handle);
+                              c.stream_handle);
 }
 
 inline constexpr call_descriptor scatter_call{call_kind::scatter, launch_scatter, 22800};

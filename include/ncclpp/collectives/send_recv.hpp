@@ -11,12 +11,12 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline ncclResult_t launch_send(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclSend(c.in, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_send(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclSend(c.in, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
-inline ncclResult_t launch_recv(const comm_state& comm, const pending_call& c) {
-  return comm.api.ncclRecv(c.out, c.count, c.nccl_type, c.peer, comm.handle, c.stream.handle);
+NCCLPP_FLAT inline ncclResult_t launch_recv(comm_state& comm, const pending_call& c) {
+  return comm.api.ncclRecv(c.out, c.count, c.nccl_type, c.peer, comm.handle, c.stream_handle);
 }
 
 inline constexpr call_descriptor send_call{call_kind::send, launch_send};

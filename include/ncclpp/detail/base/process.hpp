@@ -41,13 +41,15 @@ inline void watch_for_fork() noexcept {
       pthread_atfork(nullptr, nullptr, [] { this_process.forked.store(true); });
 }
 
-/// Releases that have been postponed. They run, in order, when this is destroyed.
+/// Releases that have been postponed. They run in order, at the latest when this is destroyed.
 class release_list {
  public:
   release_list() = default;
   release_list(const release_list&) = delete;
   release_list& operator=(const release_list&) = delete;
-  ~release_list() {
+  ~release_list() { run_releases(); }
+
+  void run_releases() noexcept {
     if (releases_ != nullptr) run();
   }
 
@@ -69,6 +71,7 @@ class release_list {
       releases_ = first->next;
       delete first;
     }
+    end_ = &releases_;
   }
 
   entry* releases_ = nullptr;

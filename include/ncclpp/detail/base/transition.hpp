@@ -13,6 +13,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 template <class T>
 void prefetch(const T*) noexcept {}
+inline void prefetch(const void*, std::size_t) noexcept {}
 inline bool start_thread(const char* name, std::function<void()> body) noexcept {
   const bool task =
       std::string_view{name} == "ncclpp-resolve" || std::string_view{name} == "ncclpp-task";

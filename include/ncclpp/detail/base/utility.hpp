@@ -75,10 +75,17 @@ class function_ref<Result(Args...)> {
 template <class T>
 struct array_view {
   T* first = nullptr;
-  std::size_t size = 0;
+  T* limit = nullptr;  ///< One past the last.
+
+  array_view() = default;
+  array_view(T* data, std::size_t count) noexcept : first(data), limit(data + count) {}
+  array_view(T* from, T* to) noexcept : first(from), limit(to) {}
 
   [[nodiscard]] T* begin() const noexcept { return first; }
-  [[nodiscard]] T* end() const noexcept { return first + size; }
+  [[nodiscard]] T* end() const noexcept { return limit; }
+  [[nodiscard]] std::size_t size() const noexcept {
+    return static_cast<std::size_t>(limit - first);
+  }
 };
 
 /// The addresses from `begin` up to, but not including, `end`.

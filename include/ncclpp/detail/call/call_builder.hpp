@@ -15,17 +15,18 @@ namespace detail {
 /// The optional stream argument of a call: anything that converts to a stream_ref, or nothing.
 class optional_stream {
  public:
-  optional_stream() noexcept = default;
+  // NOLINTNEXTLINE(modernize-use-equals-default): `{}` would then zero all of it on every call.
+  optional_stream() noexcept {}
 
   template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
   optional_stream(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))) {}
 
-  explicit operator bool() const noexcept { return stream_.handle != nullptr; }
+  explicit operator bool() const noexcept { return stream_.has_value(); }
 
   /// The stream given, or else the communicator's own. Refuses one that `comm` cannot use.
   [[nodiscard]] const stream_info& on(const comm_state& comm, const char* operation,
                                       call_site where) const {
-    const stream_info& chosen = *this ? stream_ : comm.stream;
+    const stream_info& chosen = stream_ ? *stream_ : comm.stream;
     if (chosen.device != comm.device) check_foreign(chosen, comm.context(operation, where));
     return chosen;
   }
@@ -42,7 +43,7 @@ class optional_stream {
                                   ", communicator on GPU ", context.device);
   }
 
-  stream_info stream_{nullptr};
+  std::optional<stream_info> stream_;
 };
 
 NCCLPP_COLD inline void check_misplaced(int location, std::size_t size, const char* role,
@@ -69,7 +70,11 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
 NCCLPP_COLD inline void submit_in_group(const shared_state& comm, const pending_call& call) {
-  const auto record = [&] { open_group::current()->append(comm, false) = call; };
+  const auto record = [&] {
+    open_group& group = *open_group::current();
+    group.recording_for(comm, call.stream_handle).append(call.stream_handle) = call;
+    group.next_order();
+  };
   run_group(comm->api, record, call.where);
 }
 
@@ -163,7 +168,7 @@ class call_builder {
   void submit(const void* in, void* out, std::size_t count) const {
     // An empty collective does nothing, but an empty send still pairs with its receive.
     const bool empty = count == 0 && is_collective(descriptor_.kind) && has_data(descriptor_.kind);
-    const launch_function launch = empty ? nullptr : descriptor_.launch;
+    const launch_function launch = empty ? launch_nothing : descriptor_.launch;
     if (open_group* const group = open_group::current()) {
       record(*group, descriptor_.kind, launch, in, out, count, peer_);
       return;
@@ -179,7 +184,7 @@ class call_builder {
   void submit_in_parts(const void* in, void* out, std::size_t count,
                        function_ref<void()> add_parts) const {
     in_group([&] {
-      record(*open_group::current(), descriptor_.kind, nullptr, in, out, count, peer_);
+      record(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count, peer_);
       add_parts();
     });
   }
@@ -187,9 +192,9 @@ class call_builder {
   void add_part(const call_descriptor& what, const void* in, void* out, std::size_t count,
                 int peer) const {
     pending_call& part = record(*open_group::current(), what.kind,
-                                count == 0 ? nullptr : what.launch, in, out, count, peer);
+                                count == 0 ? launch_nothing : what.launch, in, out, count, peer);
     part.part = true;
-    part.in_bytes = part.out_bytes = 0;  // The collective's own record covers the buffers.
+    part.in_bytes = 0;  // The collective's own record covers the buffers.
   }
 
   void in_group(function_ref<void()> body) const { run_group(comm_.api, body, where_); }
@@ -249,28 +254,34 @@ class call_builder {
 
   pending_call& record(open_group& group, call_kind kind, launch_function launch, const void* in,
                        void* out, std::size_t count, int peer) const {
-    pending_call& call = group.append(state_, is_transfer(kind) && peer == comm_.rank);
+    recording& calls = group.recording_for(state_, stream_.handle);
+    pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
-    call.order = group.size();
+    call.order = group.next_order();
+    if (is_transfer(kind) && peer == comm_.rank) {
+      calls.note_self_transfer(kind == call_kind::send, count * lanes_ * size_of(type_));
+    }
     return call;
   }
 
-  /// Sets every field that tracked_call does not, because a group's slots are used again.
+  /// Sets every field that is read, because a group's slots are used again.
   void describe(pending_call& call, call_kind kind, launch_function launch, const void* in,
                 void* out, std::size_t count, int peer) const noexcept {
     call.count = count * lanes_;
     call.where = where_;
     call.peer = peer;
     call.kind = kind;
-    call.scope = traits_of(kind).scope;
     call.type = type_;
     call.reduction = reduction_;
-    call.part = call.grouped = false;
+    call.state = call_state::enqueued;
+    call.part = call.grouped = call.starts_batch = false;
     call.launch = launch;
     call.in = in;
     call.out = out;
     call.in_bytes = in_bytes_;
-    call.out_bytes = out_bytes_;
+    call.output = {out, out_bytes_};
+    call.event = nullptr;
+    call.next_stream = nullptr;
     // An NCCL that does not know fp8 can still move it as bytes.
     const bool as_bytes = is_fp8(type_) && reduction_ == reduction_kind::none;
     call.nccl_type = as_bytes ? ncclUint8 : static_cast<ncclDataType_t>(type_);
@@ -278,8 +289,13 @@ class call_builder {
     const bool built_in = reduction_ != reduction_kind::none &&
                           reduction_ != reduction_kind::premul_sum && comm_.size > 1;
     call.nccl_op = built_in ? static_cast<ncclRedOp_t>(reduction_) : ncclSum;
-    call.stream = stream_;
-    if (reduction_ == reduction_kind::premul_sum) call.scale = scale_;
+    call.set_stream(stream_);
+    if (NCCLPP_UNLIKELY(reduction_ == reduction_kind::premul_sum ||
+                        stream_.handle == cudaStreamPerThread) &&
+        launch != launch_nothing) {
+      call.plain_launch = std::exchange(call.launch, launch_with_helpers);
+      call.scale = scale_;
+    }
   }
 
   const shared_state& state_;

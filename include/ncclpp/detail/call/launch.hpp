@@ -23,6 +23,9 @@ class nccl_group {
   nccl_group& operator=(const nccl_group&) = delete;
   ~nccl_group() { (void)end(); }
 
+  /// Only until end().
+  [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
+
   [[nodiscard]] ncclResult_t end() noexcept {
     return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
@@ -129,13 +132,17 @@ inline bool any_failed(batch_range batches) noexcept {
   launch_failed(batches, *reporter, result, /*from_group=*/true);
 }
 
-/// Launches a call that needs a proxy stream, a premul_sum operator or both.
-NCCLPP_COLD inline ncclResult_t launch_with_helpers(const batch& b, pending_call call) {
-  comm_state& comm = *b.comm;
-  if (call.stream.handle == cudaStreamPerThread && comm.nonblocking) {
-    call.stream.handle = comm.enter_proxy_stream(context_of(b));
+inline ncclResult_t launch_nothing(comm_state& /*comm*/, const pending_call& /*call*/) {
+  return ncclSuccess;
+}
+
+/// The launch function of a call that may need a proxy stream, a premul_sum operator or both.
+NCCLPP_COLD inline ncclResult_t launch_with_helpers(comm_state& comm, const pending_call& given) {
+  pending_call call = given;
+  if (call.stream_handle == cudaStreamPerThread && comm.nonblocking) {
+    call.stream_handle = comm.enter_proxy_stream(comm.context(name_of(call.kind), call.where));
   }
-  if (call.reduction != reduction_kind::premul_sum) return call.launch(comm, call);
+  if (call.reduction != reduction_kind::premul_sum) return call.plain_launch(comm, call);
 
   // NCCL copies the operator into the call, so it can be destroyed at once. That is always inside a
   // group: outside one, a non-blocking communicator would refuse to destroy it.
@@ -145,7 +152,7 @@ NCCLPP_COLD inline ncclResult_t launch_with_helpers(const batch& b, pending_call
       &call.nccl_op, scalar, call.nccl_type,
       call.scale.on_device ? ncclScalarDevice : ncclScalarHostImmediate, comm.handle);
   if (made != ncclSuccess) return made;
-  const ncclResult_t result = call.launch(comm, call);
+  const ncclResult_t result = call.plain_launch(comm, call);
   const ncclResult_t destroyed = comm.api.ncclRedOpDestroy(call.nccl_op, comm.handle);
   return result != ncclSuccess ? result : destroyed;
 }
@@ -178,20 +185,17 @@ NCCLPP_COLD inline void finish_launch(batch_range batches, ncclResult_t result, 
 /// the calls of all the communicators, and `group` may still be open.
 inline void launch_calls(batch_range batches, nccl_group* group, device_scope& gpu) {
   ncclResult_t result = ncclSuccess;
-  bool used_helpers = false;
   for (const batch& b : batches) {
     if (!gpu.is_on(b.comm->device)) gpu.enter(b.comm->device, context_of(b));
     for (const pending_call& call : b.calls) {
-      if (call.launch == nullptr) continue;
-      const bool needs_helpers = call.reduction == reduction_kind::premul_sum ||
-                                 (call.stream.handle == cudaStreamPerThread && b.comm->nonblocking);
-      used_helpers = used_helpers || needs_helpers;
-      result = needs_helpers ? launch_with_helpers(b, call) : call.launch(*b.comm, call);
-      if (is_error(result)) call_failed(batches, b, result, group != nullptr, gpu);
+      result = call.launch(*b.comm, call);
+      if (NCCLPP_UNLIKELY(result != ncclSuccess) && is_error(result))
+        call_failed(batches, b, result, group != nullptr, gpu);
     }
   }
   if (group != nullptr) result = group->end();
-  if (result != ncclSuccess || used_helpers) finish_launch(batches, result, gpu);
+  const bool nonblocking = batches.first->comm->nonblocking;  // Then all of them are.
+  if (result != ncclSuccess || nonblocking) finish_launch(batches, result, gpu);
 }
 
 }  // namespace detail

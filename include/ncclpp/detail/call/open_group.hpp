@@ -16,7 +16,7 @@ namespace detail {
 
 /// Pairs a group's sends to the rank itself with its receives, in order, as NCCL does. NCCL would
 /// fail the whole group for one that has no partner.
-inline void check_self_transfers(const comm_state& comm, call_range calls) {
+NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range calls) {
   const auto next = [&](const pending_call* from, call_kind kind) {
     while (from != calls.end() && (from->kind != kind || from->peer != comm.rank)) ++from;
     return from;
@@ -39,156 +39,194 @@ inline void check_self_transfers(const comm_state& comm, call_range calls) {
 }
 
 /// The calls that a group has recorded for one communicator.
-struct recording {
-  shared_state comm;
-  std::vector<pending_call> slots;  ///< The first `size` are in use.
-  std::size_t size = 0;
-  bool has_self_transfer = false;
-};
-
-/// Memory that the groups of a thread use in turn, so that a group allocates nothing.
-class group_storage {
+class recording {
  public:
-  std::vector<recording> recordings;
-  std::vector<batch> batches;
+  shared_state comm;  ///< Null while the recording is not in use.
+  std::unique_ptr<recording> following;
 
-  static group_storage& acquire() { return current_ != nullptr ? *current_ : make(); }
+  void start(const shared_state& on, cudaStream_t stream) noexcept {
+    comm = on;
+    next_ = slots_.data();
+    first_stream_ = stream;
+    unpaired_ = 0;
+    irregular_ = false;
+  }
 
-  /// Groups can run after the thread's destructors have. Their storage is freed each time.
-  static void release() noexcept {
-    if (thread_ended_) discard();
+  /// Returns the place for the next call, which the caller must fill in without throwing.
+  pending_call& append(cudaStream_t stream) {
+    if (next_ == slots_.data() + slots_.size()) grow();
+    if (NCCLPP_UNLIKELY(stream != first_stream_)) irregular_ = true;
+    return *next_++;
+  }
+
+  /// Usually each transfer to the rank itself is followed by its partner, which this notices.
+  void note_self_transfer(bool sends, std::size_t bytes) noexcept {
+    const bool partner_expected = unpaired_ != 0;
+    unpaired_ += sends ? bytes + 1 : ~bytes;  // The two cancel, and neither is 0.
+    if (NCCLPP_UNLIKELY(partner_expected && unpaired_ != 0)) irregular_ = true;
+  }
+
+  [[nodiscard]] bool empty() const noexcept { return next_ == slots_.data(); }
+
+  /// Forgets the calls whose pending_call::order is above `kept`.
+  void roll_back(std::uint32_t kept) noexcept {
+    while (!empty() && next_[-1].order > kept) --next_;
+    irregular_ = true;
+  }
+
+  /// Makes the checks that need all the calls, and returns them.
+  call_range finish(bool grouped) {
+    const call_range calls{slots_.data(), next_};
+    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) {
+      check_self_transfers(*comm, calls);
+      link_streams(calls);
+    }
+    calls.first->grouped = grouped;
+    return calls;
   }
 
  private:
-  NCCLPP_COLD static group_storage& make() {
-    if (!thread_ended_) {
-      thread_local const at_scope_exit at_thread_exit{+[] {
-        thread_ended_ = true;
-        // After exit() in a group's body, the destructors of statics still record into that group.
-        if (current_thread.group == nullptr) discard();
-      }};
-    }
-    return *(current_ = new group_storage);
+  NCCLPP_COLD void grow() {
+    slots_.emplace_back();
+    next_ = &slots_.back();
   }
 
-  NCCLPP_COLD static void discard() noexcept { delete std::exchange(current_, nullptr); }
-
-  static inline thread_local group_storage* current_ = nullptr;
-  static inline thread_local bool thread_ended_ = false;
+  std::vector<pending_call> slots_;
+  pending_call* next_ = nullptr;
+  cudaStream_t first_stream_ = nullptr;
+  std::size_t unpaired_ = 0;
+  bool irregular_ = false;  // The calls may be on several streams, or pair up in another order.
 };
 
-/// The outermost group of a thread. As a release_list, it keeps the owners that are destroyed while
-/// it is open.
+/// The calls of a thread's outermost group. A thread uses one object for all its groups in turn, so
+/// that a group allocates nothing. As a release_list, it keeps the owners that are destroyed while
+/// the group is open.
 class open_group : public release_list {
  public:
-  open_group() { current_thread.group = this; }
-  open_group(const open_group&) = delete;
-  open_group& operator=(const open_group&) = delete;
-  ~open_group() {
-    current_thread.group = nullptr;
-    for (recording& each : used()) each.comm.reset();
-    group_storage::release();
-  }
-
+  /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
 
-  /// Returns the place for the next call, which the caller must fill in without throwing.
-  NCCLPP_FLAT pending_call& append(const shared_state& comm, bool self_transfer) {
-    recording& into = recording_for(comm);
-    if (into.size == into.slots.size()) grow(into.slots);
-    into.has_self_transfer = into.has_self_transfer || self_transfer;
-    ++size_;
-    return into.slots[into.size++];
+  static open_group& open() {
+    open_group& group = NCCLPP_LIKELY(idle_ != nullptr) ? *std::exchange(idle_, nullptr) : make();
+    current_thread.group = &group;
+    return group;
   }
 
-  /// The number of calls so far, which is the pending_call::order of the latest.
+  /// Forgets the calls, and runs the postponed releases.
+  void close() noexcept {
+    current_thread.group = nullptr;
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      each->comm.reset();
+    }
+    size_ = 0;
+    run_releases();
+    // A release may have used a group of its own, and groups can run after the thread's
+    // destructors.
+    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
+    idle_ = this;
+  }
+
+  /// Where the next call of `comm`, which is on `stream`, is to be recorded.
+  recording& recording_for(const shared_state& comm, cudaStream_t stream) {
+    if (first_.comm == comm) return first_;
+    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return other_recording(comm, stream);
+    first_.start(comm, stream);
+    return first_;
+  }
+
+  /// Counts one more call, and returns its pending_call::order.
+  std::uint32_t next_order() noexcept { return ++size_; }
+
   [[nodiscard]] std::uint32_t size() const noexcept { return size_; }
 
   /// Forgets all but the first `kept` calls.
   NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
-    for (recording& each : used()) {
-      while (each.size != 0 && each.slots[each.size - 1].order > kept) --each.size;
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      each->roll_back(kept);
     }
     size_ = kept;
   }
 
   /// Submits the recorded calls, and ends `group`.
-  void submit(const nccl_table& nccl, nccl_group& group, call_site where) {
-    if (used_ != 1 || size_ == 0) return submit_several(nccl, group, {"group", where});
-    recording& only = storage_.recordings.front();
-    only.comm->ops.submit(*only.comm, checked_calls(only), &group);
+  void submit(nccl_group& group, call_site where) {
+    const bool several = first_.following != nullptr && first_.following->comm != nullptr;
+    if (NCCLPP_UNLIKELY(several || size_ == 0)) return submit_several(group, where);
+    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
   }
 
  private:
-  [[nodiscard]] array_view<recording> used() const noexcept {
-    return {storage_.recordings.data(), used_};
-  }
-
-  template <class T>
-  NCCLPP_COLD static void grow(std::vector<T>& items) {
-    items.emplace_back();
-  }
-
-  recording& recording_for(const shared_state& comm) {
-    for (recording& each : used()) {
-      if (each.comm == comm) return each;
+  NCCLPP_COLD static open_group& make() {
+    if (!thread_ended_) {
+      thread_local const at_scope_exit at_thread_exit{+[] {
+        thread_ended_ = true;
+        discard(std::exchange(idle_, nullptr));
+      }};
     }
-    if (used_ == storage_.recordings.size()) grow(storage_.recordings);
-    recording& added = storage_.recordings[used_++];
-    added.comm = comm;
-    added.size = 0;
-    added.has_self_transfer = false;
-    return added;
+    return *new open_group;
   }
 
-  call_range checked_calls(recording& of) const {
-    const call_range calls{of.slots.data(), of.size};
-    if (of.has_self_transfer) check_self_transfers(*of.comm, calls);
-    calls.first->grouped = size_ > 1;
-    return calls;
+  NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
+
+  [[gnu::noinline]] recording& other_recording(const shared_state& comm, cudaStream_t stream) {
+    recording* found = &first_;
+    while (found->comm && found->comm != comm) {
+      if (!found->following) found->following = std::make_unique<recording>();
+      found = found->following.get();
+    }
+    if (!found->comm) found->start(comm, stream);
+    return *found;
   }
 
   /// For the calls of several communicators, or of none.
-  [[gnu::noinline]] void submit_several(const nccl_table& nccl, nccl_group& group,
-                                        const error_context& context) {
-    std::vector<batch>& batches = storage_.batches;
-    batches.clear();
+  [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
+    const error_context context{"group", where};
+    batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
-    for (recording& each : used()) {
-      if (each.size == 0) continue;
-      batches.push_back({each.comm.get(), checked_calls(each)});
-      if (submitter == nullptr || submitter->owner == nullptr) submitter = each.comm.get();
-      if (batches.front().comm->nonblocking != each.comm->nonblocking) {
+    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+      if (each->empty()) continue;
+      batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
+      if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
+      if (batches_.front().comm->nonblocking != each->comm->nonblocking) {
         refuse(context, "NCCL cannot have blocking and non-blocking communicators in one group");
       }
     }
     if (submitter != nullptr) {
-      return submitter->ops.submit_several({batches.data(), batches.size()}, group);
+      return submitter->ops.submit_several({batches_.data(), batches_.size()}, group);
     }
+    const nccl_table& nccl = group.api();
     const ncclResult_t result = group.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
 
-  group_storage& storage_ = group_storage::acquire();
-  std::size_t used_ = 0;  // The number of recordings in use.
   std::uint32_t size_ = 0;
+  recording first_;  // Those in use come first in the list.
+  std::vector<batch> batches_;
+
+  static inline thread_local open_group* idle_ = nullptr;
+  static inline thread_local bool thread_ended_ = false;
 };
 
+inline void run_nested_group(open_group& outer, function_ref<void()> body) {
+  const std::uint32_t before = outer.size();
+  try {
+    body();
+  } catch (...) {
+    outer.roll_back(before);
+    throw;
+  }
+}
+
+/// What `group` does.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  if (open_group* const outer = open_group::current()) {
-    const std::uint32_t before = outer->size();
-    try {
-      return body();
-    } catch (...) {
-      outer->roll_back(before);
-      throw;
-    }
+  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
+    return run_nested_group(*outer, body);
   }
-  open_group recorded;
+  open_group& recorded = open_group::open();
+  const at_scope_exit close{[&] { recorded.close(); }};
   nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
   body();
-  recorded.submit(nccl, started, where);
+  recorded.submit(started, where);
 }
 
 }  // namespace detail

@@ -17,7 +17,7 @@ struct comm_state;
 struct pending_call;
 
 /// Makes NCCL's C call.
-using launch_function = ncclResult_t (*)(const comm_state&, const pending_call&);
+using launch_function = ncclResult_t (*)(comm_state&, const pending_call&);
 
 /// What the call path needs to know of one operation. Each file in collectives/ defines its own.
 struct call_descriptor {
@@ -35,27 +35,53 @@ struct noted_call : call_record {
   bool grouped = false;  ///< It is the first of several calls that are enqueued together.
 };
 
+/// What the runtime keeps of a call.
+struct queued_call : noted_call {
+  bool starts_batch = false;  ///< Set by tracked_call, as are `event` and the first call's `time`.
+  byte_range output;          ///< What this rank writes.
+  stream_id stream = unknown_stream;
+  cudaEvent_t event = nullptr;  ///< If not null, it is recorded on `stream` behind the batch.
+};
+
 /// A call that has passed its checks, with all that is needed to launch and track it.
-struct pending_call : noted_call {
-  launch_function launch = nullptr;  ///< Null if nothing goes to NCCL for it.
+struct pending_call : queued_call {
+  launch_function launch = nullptr;  ///< Null for a wait, a graph launch or a setup_call.
   const void* in = nullptr;
   void* out = nullptr;
-  std::size_t in_bytes = 0;   ///< How much of `in` this rank reads.
-  std::size_t out_bytes = 0;  ///< How much of `out` this rank writes.
+  std::size_t in_bytes = 0;  ///< How much of `in` this rank reads.
   ncclDataType_t nccl_type = ncclUint8;
   ncclRedOp_t nccl_op = ncclSum;
-  stream_info stream{nullptr};  ///< A null handle if it uses none.
-  factor scale;
+  cudaStream_t stream_handle = nullptr;  ///< Null if it uses no stream.
+  owned_stream* stream_owner = nullptr;
+  /// Starting from the first call of a batch, this leads to the first call on each other stream.
+  pending_call* next_stream = nullptr;
   std::uint32_t order = 0;  ///< Its place in its group, from 1.
-  call_scope scope = call_scope::local;
 
-  // Set by tracked_call, on the first call of each stream.
-  bool needs_marker = false;
-  cudaEvent_t event = nullptr;
+  // Only for launch_with_helpers.
+  launch_function plain_launch = nullptr;
+  factor scale;
+
+  void set_stream(const stream_info& on) noexcept {
+    stream = on.id;
+    stream_handle = on.handle;
+    stream_owner = on.owner;
+  }
 };
 
 /// Consecutive calls on one communicator.
 using call_range = array_view<pending_call>;
+
+/// Sets pending_call::next_stream, for calls that may be on more than one stream.
+inline void link_streams(call_range calls) noexcept {
+  for (pending_call& call : calls) {
+    call.next_stream = nullptr;
+    pending_call* known = calls.first;
+    while (known->stream_handle != call.stream_handle && known->next_stream != nullptr) {
+      known = known->next_stream;
+    }
+    if (known->stream_handle != call.stream_handle) known->next_stream = &call;
+  }
+}
 
 /// One communicator's share of a group, or a single call.
 struct batch {
@@ -68,8 +94,8 @@ using batch_range = array_view<const batch>;
 inline pending_call call_without_data(call_kind kind, call_site where) noexcept {
   pending_call call;
   call.kind = kind;
-  call.scope = traits_of(kind).scope;
   call.where = where;
+  call.state = call_state::enqueued;
   return call;
 }
 

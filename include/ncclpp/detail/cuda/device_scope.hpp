@@ -41,11 +41,12 @@ class device_scope {
     check(cuda_, code, "cudaSetDevice", context);
   }
 
-  [[nodiscard]] bool is_on(int index) const noexcept { return current_ == index; }
+  [[nodiscard]] bool is_on(int index) const noexcept { return NCCLPP_LIKELY(current_ == index); }
 
   /// Saves the query, for a caller who knows which GPU is current.
   void assume(int index) noexcept {
-    if (previous_ < 0) previous_ = current_ = index;
+    current_ = index;
+    if (NCCLPP_LIKELY(previous_ < 0)) previous_ = index;
   }
 
   [[nodiscard]] cudaError_t try_enter(int index) noexcept {

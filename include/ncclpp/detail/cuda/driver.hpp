@@ -147,10 +147,10 @@ class driver_fast_path {
   /// Whether this thread has the communicator's GPU current, and may use calls().
   [[nodiscard]] bool applies() const noexcept {
     void* current = nullptr;
-    return context_ != nullptr && get_context_(&current) == 0 && current == context_;
+    return NCCLPP_LIKELY(context_ != nullptr && get_context_(&current) == 0 && current == context_);
   }
 
-  [[nodiscard]] stream_calls calls() const noexcept { return calls_; }
+  [[nodiscard]] const stream_calls& calls() const noexcept { return calls_; }
 
  private:
   // Copies of the driver's functions, so that a call finds them beside the handle.

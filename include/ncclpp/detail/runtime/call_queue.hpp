@@ -2,55 +2,42 @@
 
 #include <ncclpp/detail/call/pending_call.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
-#include <cstdint>
-#include <memory>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
-
-/// Starts to fetch memory that will soon be written. It is only a hint, and safe at any address.
-inline void prefetch(const void* data, std::size_t bytes) noexcept {
-  const auto* const first = static_cast<const char*>(data);
-  for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, /*write=*/1);
-}
-
-/// What is kept of a pending_call.
-struct queued_call : noted_call {
-  std::uint32_t batch_size = 0;  ///< How many calls were made together with it.
-  byte_range output;
-  cudaEvent_t event = nullptr;  ///< If not null, it is recorded behind the batch, on `stream`.
-  stream_id stream = unknown_stream;
-};
 
 /// Carries calls from the thread that makes them to the call_tracker, so that the bookkeeping stays
 /// off the call path. The writer is whoever holds the communicator's call lock, and the reader is
 /// whoever holds the tracker's mutex. Neither waits for the other.
 class call_queue {
  public:
-  using batch = array_view<const queued_call>;
+  /// Calls that were made together. They are the reader's until it pops them.
+  using batch = array_view<queued_call>;
 
-  [[nodiscard]] bool has_room(std::size_t count) const noexcept {
-    return count <= capacity_ - begun_.load(std::memory_order_relaxed);
+  /// For the writer: starts to fetch the slots that begin() will fill.
+  void prefetch() const noexcept {
+    const auto next = reinterpret_cast<std::uintptr_t>(begun_.load(std::memory_order_relaxed));
+    __builtin_prefetch(reinterpret_cast<const void*>(next), /*write=*/1);
+    __builtin_prefetch(reinterpret_cast<const void*>(next + 64), /*write=*/1);
+    __builtin_prefetch(reinterpret_cast<const void*>(next + 128), /*write=*/1);
   }
 
-  /// For the writer: the host is about to make these calls.
-  void begin(call_range calls) noexcept {
-    const std::size_t first = begun_.load(std::memory_order_relaxed);
-    queued_call* next = slots_.get() + first;
-    for (const pending_call& call : calls) {
-      static_cast<noted_call&>(*next) = call;
-      next->batch_size = static_cast<std::uint32_t>(calls.size);
-      next->output = {call.out, call.out_bytes};
-      next->event = call.event;
-      next->stream = call.stream.id;
-      ++next;
+  /// For the writer: publishes calls that the host is about to make. Returns false, and publishes
+  /// nothing, if they do not fit.
+  [[nodiscard]] bool begin(call_range calls) noexcept {
+    queued_call* next = begun_.load(std::memory_order_relaxed);
+    for (const queued_call& call : calls) {
+      if (next == limit_) return false;
+      *next++ = call;
     }
     // Sequentially consistent, because the writer looks for a failure next, and a thread that
     // records a failure reads the queue next. At least one of them must see the other.
-    begun_.store(first + calls.size);
-    prefetch(next, 2 * sizeof(queued_call));
+    begun_.store(next);
+    return true;
   }
 
   /// For the writer: the host has made them, and recorded their events.
@@ -60,34 +47,36 @@ class call_queue {
 
   /// For the reader: the oldest batch that has begun and has not been popped. Empty if none has.
   [[nodiscard]] batch front() const noexcept {
-    if (popped_ == begun_.load()) return {};
-    return {&slots_[popped_], slots_[popped_].batch_size};
+    queued_call* const begun = begun_.load();
+    queued_call* last = popped_;
+    while (last != begun && (last == popped_ || !last->starts_batch)) ++last;
+    return {popped_, last};
   }
 
-  [[nodiscard]] bool front_has_ended() const noexcept {
-    return popped_ < ended_.load(std::memory_order_acquire);
+  [[nodiscard]] bool has_ended(batch calls) const noexcept {
+    return calls.end() <= ended_.load(std::memory_order_acquire);
   }
 
-  void pop() noexcept { popped_ += slots_[popped_].batch_size; }
+  void pop(batch calls) noexcept { popped_ = calls.end(); }
 
   /// For a thread that is both writer and reader, once the queue is empty: starts again at the
   /// first slot, with room for `count` calls.
   void rewind(std::size_t count) {
-    if (count > capacity_) {
-      slots_.reset(new queued_call[2 * count]);
-      capacity_ = 2 * count;
-    }
-    popped_ = 0;
-    begun_.store(0, std::memory_order_relaxed);
-    ended_.store(0, std::memory_order_relaxed);
+    if (count > slots_.size()) slots_ = std::vector<queued_call>((std::max)(2 * count, least_size));
+    popped_ = slots_.data();
+    limit_ = popped_ + slots_.size();
+    begun_.store(popped_, std::memory_order_relaxed);
+    ended_.store(popped_, std::memory_order_relaxed);
   }
 
  private:
-  std::size_t capacity_ = 256;
-  std::unique_ptr<queued_call[]> slots_{new queued_call[capacity_]};
-  std::atomic<std::size_t> begun_{0};
-  std::atomic<std::size_t> ended_{0};
-  std::size_t popped_ = 0;
+  static constexpr std::size_t least_size = 256;
+
+  std::atomic<queued_call*> begun_{nullptr};
+  std::atomic<queued_call*> ended_{nullptr};
+  queued_call* limit_ = nullptr;
+  queued_call* popped_ = nullptr;
+  std::vector<queued_call> slots_;
 };
 
 }  // namespace detail

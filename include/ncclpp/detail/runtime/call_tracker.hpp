@@ -47,20 +47,32 @@ class call_tracker {
 
   // For the thread that holds the call lock
 
-  /// The host is about to make these calls. Fills in their numbers, time and state.
-  void begin(call_range calls, clock::time_point now, call_state state) {
-    for (pending_call& call : calls) {
-      call.number = number_for(call);
-      call.time = now;
-      call.state = state;
-      if (call.event != nullptr && call.stream.id != latest_stream_) add_stream(call.stream);
-    }
-    if (!queue_.has_room(calls.size)) make_room(calls.size);
-    queue_.begin(calls);
+  /// The host is about to make these calls.
+  void begin(call_range calls, clock::time_point now) {
+    calls.first->starts_batch = true;
+    calls.first->time = now;
+    while (!queue_.begin(calls)) make_room(calls.size());
   }
 
   /// The host has made them, and recorded their markers.
   void end() noexcept { queue_.end(); }
+
+  void prefetch() const noexcept { queue_.prefetch(); }
+
+  /// The calls in progress, which are on one stream, turn out to have been captured.
+  void mark_captured() noexcept {
+    const update_lock lock{*this};
+    if (frozen() || out_of_memory_) return;
+    const call_queue::batch calls = queue_.front();
+    try {
+      progress_of(calls.first->stream).issuing = false;
+      spare_events_.push_back(std::exchange(calls.first->event, nullptr));
+      for (const queued_call& call : calls) recorder_.add_captured_output(call.output);
+      recorder_.mark_captured_from(latest_.first);
+    } catch (const std::bad_alloc&) {
+      out_of_memory_ = true;
+    }
+  }
 
   /// Empties the queue, and makes sure that it can take `count` calls.
   NCCLPP_COLD void make_room(std::size_t count) {
@@ -68,13 +80,19 @@ class call_tracker {
     queue_.rewind(count);
   }
 
-  /// Lists a stream. One that is `permanent` stays listed, for calls that ncclpp cannot see.
-  NCCLPP_COLD void add_stream(const stream_info& stream, bool permanent = false) {
+  /// Whether add_stream can be skipped, because this was the last stream that it was given.
+  [[nodiscard]] bool is_latest_stream(stream_id stream) const noexcept {
+    return stream == latest_stream_;
+  }
+
+  /// Lists a stream, with its owner if it is one of ncclpp's. One that is `permanent` stays listed,
+  /// for calls that ncclpp cannot see.
+  void add_stream(stream_id stream, const owned_stream* owner, bool permanent = false) {
     const update_lock lock{*this};
-    stream_progress& added = progress_of(stream.id);
-    if (stream.owner != nullptr && added.owner.expired()) added.owner = stream.owner->self;
+    stream_progress& added = progress_of(stream);
+    if (owner != nullptr && added.owner.expired()) added.owner = owner->self;
     added.permanent = added.permanent || permanent;
-    latest_stream_ = stream.id;
+    latest_stream_ = stream;
   }
 
   /// Says whether the call in progress is also going onto a stream that gets no marker.
@@ -83,8 +101,11 @@ class call_tracker {
     if (!frozen()) progress_of(stream).issuing = issuing;
   }
 
-  /// The number of the latest collective.
-  [[nodiscard]] std::uint64_t collectives() const noexcept { return collectives_; }
+  /// The first of the calls in progress, with its number.
+  [[nodiscard]] NCCLPP_COLD call_record current() noexcept {
+    const update_lock lock{*this};
+    return *queue_.front().first;
+  }
 
   /// Adds the streams that have had calls since they were last waited for. Returns false if one of
   /// them must not be touched, because the program may have destroyed it.
@@ -304,16 +325,17 @@ class call_tracker {
 
   [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
 
-  std::uint64_t number_for(const pending_call& call) noexcept {
+  std::uint64_t number_for(const noted_call& call) noexcept {
+    const call_scope scope = traits_of(call.kind).scope;
     if (call.part) return collectives_;
-    if (call.scope == call_scope::collective) return ++collectives_;
-    if (call.scope == call_scope::transfer) return ++transfers_;
-    return call.scope == call_scope::graph_launch ? ++launches_ : 0;
+    if (scope == call_scope::collective) return ++collectives_;
+    if (scope == call_scope::transfer) return ++transfers_;
+    return scope == call_scope::graph_launch ? ++launches_ : 0;
   }
 
   [[gnu::noinline]] void apply_queue() noexcept {
-    for (call_queue::batch calls = queue_.front(); calls.size != 0; calls = queue_.front()) {
-      const bool ended = queue_.front_has_ended();
+    for (call_queue::batch calls = queue_.front(); calls.size() != 0; calls = queue_.front()) {
+      const bool ended = queue_.has_ended(calls);
       try {
         if (!std::exchange(front_applied_, true)) apply_begin(calls);
         if (ended) apply_end(calls);
@@ -321,19 +343,23 @@ class call_tracker {
         out_of_memory_ = true;  // The watchdog fails the communicator.
       }
       if (!ended) return;
-      queue_.pop();
+      queue_.pop(calls);
       front_applied_ = false;
     }
   }
 
   void apply_begin(call_queue::batch calls) {
+    for (queued_call& call : calls) {
+      call.number = number_for(call);
+      call.time = calls.first->time;
+    }
     const std::uint64_t first = recorder_.end();
     // Waits would crowd the calls out of the recorder.
     if (calls.first->kind != call_kind::wait && calls.first->kind != call_kind::init) {
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add(call, call.output);
       }
-      if (channel != nullptr) channel->note(calls.first, calls.size, sizeof(queued_call));
+      if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
     if (frozen()) return;
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
@@ -408,14 +434,14 @@ class call_tracker {
   }
 
   // The call path uses only these.
+  stream_id latest_stream_ = unknown_stream - 1;  // No stream's id, whether known or not.
   call_queue queue_;
-  stream_id latest_stream_ = unknown_stream;
-  std::uint64_t collectives_ = 0;
-  std::uint64_t transfers_ = 0;
-  std::uint64_t launches_ = 0;
 
   alignas(64) std::mutex mutex_;  // Guards the rest.
   comm_state& comm_;
+  std::uint64_t collectives_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::uint64_t launches_ = 0;
   bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
   span latest_;
   bool on_host_ = false;                  // The host is still inside the calls of `latest_`.

@@ -44,7 +44,7 @@ struct child_slot {
 
 /// Tells this child from earlier ones with the same key. It needs the parent's call lock.
 inline std::uint64_t child_tag(owned_comm& parent, call_kind kind, std::uint64_t key) {
-  if (is_collective(kind)) return mix(mix(1, parent.calls.collectives()), key);
+  if (is_collective(kind)) return mix(mix(1, parent.calls.current().number), key);
   // A shrink has no number, because the excluded ranks do not make the call.
   parent.shrinks.push_front(key);
   std::uint64_t repeats = 0;

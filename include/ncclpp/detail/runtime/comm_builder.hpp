@@ -96,9 +96,9 @@ class comm_builder {
     context = comm.context(context.operation, context.where);
     share.stream = comm.own_stream = make_stream(api, comm.device, 0, context);
     comm.stream = info_of(*share.stream);
-    comm.calls.add_stream(comm.stream, /*permanent=*/true);
+    comm.calls.add_stream(comm.stream.id, comm.stream.owner, /*permanent=*/true);
     (void)comm.scratch(0, context);
-    comm.events.reserve(1, [&] { return context; });
+    comm.events.restock(1, context);
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 

@@ -16,10 +16,34 @@ class event_pool {
  public:
   event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
 
-  /// Makes sure that `count` events can be taken. It never waits for one: the pool grows instead.
-  /// This, recycle() and take() need the call lock.
-  void reserve(std::size_t count, function_ref<error_context()> context) {
-    if (stock_.size() < count) restock(count, context());
+  /// How many events can be taken. This and the next four functions need the call lock.
+  [[nodiscard]] std::size_t available() const noexcept { return stock_.size(); }
+
+  void prefetch() const noexcept { __builtin_prefetch(stock_.data() + stock_.size()); }
+
+  /// Makes at least `count` available. It never waits for one: the pool grows instead.
+  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
+    const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
+    recycle();
+    if (enough()) return;
+
+    const relaxed_capture relaxed{cuda_};
+    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
+    recycle();
+    if (enough()) return;
+
+    const std::size_t size =
+        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
+    all_.reserve(size);
+    stock_.reserve(size);
+    calls_.collect_events(stock_, size);
+    while (all_.size() < size) {
+      cudaEvent_t event = nullptr;
+      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+      all_.push_back(event);
+      stock_.push_back(event);
+    }
+    any_event_ = all_.front();
   }
 
   /// Makes the events that are free again the next to be taken, while they are still in the caches.
@@ -28,7 +52,10 @@ class event_pool {
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();
-    prefetch(event, event_size);
+#pragma GCC unroll 8
+    for (std::size_t at = 0; at < event_size; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(event) + at, /*write=*/1);
+    }
     return event;
   }
 
@@ -82,30 +109,6 @@ class event_pool {
   // A handle points at about this much of the driver's memory. Recording an event takes more than
   // twice as long if that memory has left the caches, so it is fetched while NCCL works.
   static constexpr std::size_t event_size = 512;
-
-  NCCLPP_COLD void restock(std::size_t count, const error_context& context) {
-    const auto enough = [&] { return stock_.size() >= (std::max)(count, all_.size() / 4); };
-    recycle();
-    if (enough()) return;
-
-    const relaxed_capture relaxed{cuda_};
-    check(cuda_, poll(/*thorough=*/true), "cudaEventQuery", context);
-    recycle();
-    if (enough()) return;
-
-    const std::size_t size =
-        (std::max)(first_size, all_.size() + (std::max)(all_.size() / 2, count));
-    all_.reserve(size);
-    stock_.reserve(size);
-    calls_.collect_events(stock_, size);
-    while (all_.size() < size) {
-      cudaEvent_t event = nullptr;
-      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
-      all_.push_back(event);
-      stock_.push_back(event);
-    }
-    any_event_ = all_.front();
-  }
 
   std::vector<cudaEvent_t> stock_;
   std::vector<cudaEvent_t> all_;

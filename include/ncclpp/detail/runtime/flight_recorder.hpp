@@ -53,9 +53,17 @@ class flight_recorder {
   void add(const call_record& call, byte_range output) {
     entry& slot = ring_[end_ % capacity];
     if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
-    if (call.state == call_state::captured) captured_outputs_.add(output);
+    if (call.state == call_state::captured) add_captured_output(output);
     slot = {call, output};
     ++end_;
+  }
+
+  void add_captured_output(byte_range output) { captured_outputs_.add(output); }
+
+  void mark_captured_from(std::uint64_t index) noexcept {
+    for (index = (std::max)(index, begin()); index != end_; ++index) {
+      ring_[index % capacity].call.state = call_state::captured;
+    }
   }
 
   /// Every call before this index has finished.

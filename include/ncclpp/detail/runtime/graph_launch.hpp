@@ -28,9 +28,9 @@ class graph_launch {
     }
     owned_comm& comm = *graph_.comms[index];
     const error_context context = comm.context(context_.operation, context_.where);
-    call_lock lock = comm.lock([&] { return context; });
+    call_lock lock = comm.lock(context.operation, context.where);
     pending_call call = call_without_data(call_kind::graph_launch, context.where);
-    call.stream = needs_follower(comm) ? follower_of(comm, context) : stream_;
+    call.set_stream(needs_follower(comm) ? follower_of(comm, context) : stream_);
     tracked_call tracked{comm, lock, {&call, 1}, gpu_, previous};
     run(index + 1, &tracked);
   }
@@ -54,7 +54,7 @@ class graph_launch {
       gpu_.enter(comm.device, context);
       return comm.helper_stream(comm.follower_stream, context);
     } catch (const device_fault_error& caught) {
-      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      fail_for_lost_gpu(comm, caught, context);
       throw;
     }
   }

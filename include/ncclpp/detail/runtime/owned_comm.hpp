@@ -2,6 +2,7 @@
 
 #include <ncclpp/detail/call/launch.hpp>
 #include <ncclpp/detail/cuda/graph_state.hpp>
+#include <ncclpp/detail/runtime/call_clock.hpp>
 #include <ncclpp/detail/runtime/deadline.hpp>
 #include <ncclpp/detail/runtime/event_pool.hpp>
 
@@ -81,7 +82,7 @@ class owned_comm final : public channel_member,
              const owner_ops& owner_functions, const options& chosen)
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
-        tracer(chosen.tracer),
+        traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
         settings(chosen) {
     owner = &owner_functions;
     timeout = chosen.timeout;
@@ -91,10 +92,14 @@ class owned_comm final : public channel_member,
   // Every call uses these, so they are kept together.
   spin_lock call_mutex;
   const bool strict;
-  const call_tracer tracer;
+  const bool traced;
+  /// Whether a call must know if it is captured before it is launched. Guarded by the call lock.
+  bool needs_call_state = strict || traced;
+  call_clock time;
   event_pool events{api, calls};
   mutable call_tracker calls{*this};
 
+  const stream_calls runtime_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
   comm_family family;      ///< Fixed once it is in the registry.
   const options settings;  ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
@@ -156,17 +161,17 @@ class owned_comm final : public channel_member,
   /// `for_teardown`, is closed.
   [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
     const unsigned ignored = for_teardown ? closed_flag : 0;
-    if (in_forked_child() || (flags & ~ignored) != 0) return {};
+    if (NCCLPP_UNLIKELY(in_forked_child() || (flags & ~ignored) != 0)) return {};
     call_lock lock{call_mutex};
-    if ((flags & ~ignored) != 0) return {};
+    if (NCCLPP_UNLIKELY((flags & ~ignored) != 0)) return {};
     return lock;
   }
 
   /// Takes the call lock, or throws why it cannot.
-  [[nodiscard]] call_lock lock(function_ref<error_context()> context) {
+  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
     for (;;) {
       if (call_lock held = try_lock()) return held;
-      comm_state::throw_if_unusable(context());
+      throw_if_unusable(context(operation, where));
     }
   }
 
@@ -276,6 +281,7 @@ class owned_comm final : public channel_member,
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
+      needs_call_state = true;  // It is likely to happen again.
       return;
     }
     // A launch locks the communicators in this order, which must be that of their addresses.
@@ -287,6 +293,13 @@ class owned_comm final : public channel_member,
     const std::lock_guard lock{graphs_mutex_};
     graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
     graphs_.push_front(graph->self);
+  }
+
+  /// The same for the call in progress, which was expected to run and has been launched already.
+  NCCLPP_COLD void note_unexpected_capture() noexcept {
+    captured_by_program = true;
+    needs_call_state = true;
+    calls.mark_captured();
   }
 
   /// NCCL cannot free a communicator while a graph that captured it exists.

@@ -20,17 +20,23 @@ namespace detail {
   first.get()->raise();
 }
 
+/// launch_calls, between the two functions of the first communicator's options::tracer.
+NCCLPP_COLD inline void launch_traced(batch_range batches, nccl_group* group, device_scope& gpu) {
+  owned_comm& comm = as_owned(*batches.first->comm);
+  const call_tracer& tracer = comm.settings.tracer;
+  const call_record call = comm.calls.current();
+  if (tracer.begin != nullptr) tracer.begin(call, tracer.context);
+  const at_scope_exit end_trace{[&] {
+    if (tracer.end != nullptr) tracer.end(call, tracer.context);
+  }};
+  launch_calls(batches, group, gpu);
+}
+
 /// Launches the batches under `call`, which tracks all of them that are owned.
-inline void enqueue(tracked_call& call, batch_range batches, const call_tracer& tracer,
-                    nccl_group* group, device_scope& gpu) {
-  call.run([&] {
-    const call_record& traced = *batches.first->calls.first;
-    if (tracer.begin != nullptr) tracer.begin(traced, tracer.context);
-    const at_scope_exit end_trace{[&] {
-      if (tracer.end != nullptr) tracer.end(traced, tracer.context);
-    }};
-    launch_calls(batches, group, gpu);
-  });
+inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_group* group,
+                    device_scope& gpu) {
+  call.run(
+      [&] { traced ? launch_traced(batches, group, gpu) : launch_calls(batches, group, gpu); });
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
@@ -39,9 +45,10 @@ NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* 
   owned_comm& comm = as_owned(state);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
-  call_lock lock = comm.lock([&] { return context_of(only); });
+  call_lock lock = comm.try_lock();
+  if (NCCLPP_UNLIKELY(!lock)) lock = comm.lock(name_of(calls.first->kind), calls.first->where);
   tracked_call call{comm, lock, calls, gpu};
-  enqueue(call, {&only, 1}, comm.tracer, group, gpu);
+  enqueue(call, {&only, 1}, comm.traced, group, gpu);
 }
 
 /// Tracks the owned communicator with the next higher address, and so on, and then enqueues.
@@ -56,11 +63,11 @@ inline void track_and_enqueue(batch_range batches, nccl_group& group, device_sco
   }
   if (next == nullptr) {
     comm_state& first = *batches.first->comm;
-    const call_tracer tracer = first.owner != nullptr ? as_owned(first).tracer : call_tracer{};
-    return enqueue(*previous, batches, tracer, &group, gpu);
+    return enqueue(*previous, batches, first.owner != nullptr && as_owned(first).traced, &group,
+                   gpu);
   }
   owned_comm& comm = as_owned(*next->comm);
-  call_lock lock = comm.lock([&] { return context_of(*next); });
+  call_lock lock = comm.lock(name_of(next->calls.first->kind), next->calls.first->where);
   tracked_call call{comm, lock, next->calls, gpu, previous};
   track_and_enqueue(batches, group, gpu, &call);
 }

@@ -21,27 +21,31 @@ inline std::shared_ptr<failure> unless_dealt_with(std::shared_ptr<failure> found
   return found && found->cancelled && found->comm_gone ? nullptr : std::move(found);
 }
 
-/// Puts one communicator's calls under its deadline, in its flight recorder, and before the other
-/// ranks for comparison:
+/// For an error that shows before a call has begun: only a sticky one fails the communicator.
+NCCLPP_COLD inline void fail_for_lost_gpu(owned_comm& comm, const device_fault_error& caught,
+                                          const error_context& context) {
+  comm.fail(fault_of(caught, context));
+  comm.throw_if_failed();
+}
+
+/// Puts one communicator's calls under its deadline and in its flight recorder, and has them
+/// compared with those of the other ranks:
 ///
-///     call_lock lock = comm.lock(...);
+///     call_lock lock = comm.lock(operation, where);
 ///     tracked_call call{comm, lock, calls, gpu};  // May refuse, and then nothing has changed.
 ///     call.run([&] { ... });                      // From here on, an error fails `comm`.
 ///
 /// Calls on several communicators that go to NCCL together have one each. Each is given the one
 /// before it, and run() on the last covers them all. They are locked in the order of their
 /// addresses, so that two threads cannot each hold a lock that the other needs.
+///
+/// The rarely used functions are static, so that a FLAT caller can keep the object in registers.
 class tracked_call {
  public:
   tracked_call(owned_comm& comm, call_lock& lock, call_range calls, device_scope& gpu,
                tracked_call* previous = nullptr)
       : comm_(comm), lock_(lock), calls_(calls), gpu_(gpu), previous_(previous) {
-    if (comm.driver.applies()) {
-      cuda_ = comm.driver.calls();
-      gpu.assume(comm.device);
-    } else {
-      cuda_ = {comm.api.cudaStreamIsCapturing, comm.api.cudaEventRecord};
-    }
+    if (NCCLPP_UNLIKELY(calls.first->stream_handle == nullptr)) return;
     try {
       prepare();
     } catch (const device_fault_error& caught) {
@@ -54,7 +58,7 @@ class tracked_call {
   tracked_call& operator=(const tracked_call&) = delete;
 
   ~tracked_call() {
-    if (comm_.nonblocking && comm_.failed()) wait_for_abort();
+    if (comm_.nonblocking && comm_.failed()) wait_for_abort(comm_, lock_, previous_);
   }
 
   /// Starts the clock, calls `launch`, and records a marker behind the calls on each of their
@@ -63,179 +67,216 @@ class tracked_call {
   template <class Launch>
   void run(const Launch& launch) {
     try {
-      const clock::time_point now = clock::now();
-      for (tracked_call* each = this; each != nullptr; each = each->previous_) each->begin(now);
-      bool failing = false;
-      for (tracked_call* each = this; each != nullptr; each = each->previous_) {
-        if (each->comm_.strict || each->comm_.nonblocking) each->wait_until_ready();
-        failing = failing || (each->comm_.flags & comm_state::failing_flag) != 0;
-      }
-      if (failing) return fail_all(nullptr);
+      const clock::time_point now = comm_.time.now();
+      for_each([now](tracked_call& each) { each.begin(now); });
+      bool ready = true;
+      for_each([&ready](tracked_call& each) { ready = each.wait_until_ready() && ready; });
+      if (NCCLPP_UNLIKELY(!ready)) return fail_all(comm_, calls_, previous_, nullptr);
       launch();
     } catch (const usage_error&) {
-      end_refused();
+      for_each([](tracked_call& each) { each.end(); });
       throw;
     } catch (const std::exception& caught) {
-      return fail_all(&caught);
+      return fail_all(comm_, calls_, previous_, &caught);
     }
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
+    for_each([](tracked_call& each) { each.end(); });
   }
 
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
-  /// For an error that shows before the calls begin: only a sticky one fails the communicator.
-  NCCLPP_COLD static void fail_for_lost_gpu(owned_comm& comm, const device_fault_error& caught,
-                                            const error_context& context) {
-    comm.fail(fault_of(caught, context));
-    comm.throw_if_failed();
-  }
-
  private:
-  [[nodiscard]] NCCLPP_COLD error_context context() const noexcept {
-    const pending_call& call = *calls_.first;
-    const bool graph = call.kind == call_kind::graph_launch;
-    return comm_.context(graph ? "graph::launch" : name_of(call.kind), call.where);
+  template <class Action>
+  void for_each(const Action& action) {
+    action(*this);
+    for (tracked_call* each = previous_; each != nullptr; each = each->previous_) action(*each);
   }
 
-  /// Finds the streams that need a marker, and makes every check that can refuse the calls.
+  /// Makes every check that can refuse the calls, and reserves their markers.
   void prepare() {
-    std::size_t markers = 0;
-    for (pending_call& call : calls_) {
-      call.event = nullptr;
-      call.needs_marker = is_first_on_stream(call) && !is_captured(call);
-      if (!call.needs_marker) continue;
-      ++markers;
-      if (call.stream.id == unknown_stream) identify(call.stream);
+    // After a long computation none of these is in the caches. They arrive while CUDA answers.
+    comm_.calls.prefetch();
+    comm_.events.prefetch();
+    __builtin_prefetch(&comm_.api.ncclAllReduce);
+
+    cuda_ = &comm_.driver.calls();
+    if (NCCLPP_LIKELY(comm_.driver.applies())) {
+      gpu_.assume(comm_.device);
+    } else {
+      cuda_ = &comm_.runtime_calls;
+      gpu_.enter(comm_.device, context());
     }
-    if (captured_) return prepare_capture(markers);
-    if (any_tainted()) refuse_tainted();
-    comm_.events.reserve(markers, [this] { return context(); });
+    marked_ = calls_.first;
+    routine_ = is_routine();
+    if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  [[nodiscard]] bool is_first_on_stream(const pending_call& call) const noexcept {
-    for (const pending_call* earlier = &call; earlier != calls_.first;) {
-      if ((--earlier)->stream.handle == call.stream.handle) return false;
-    }
-    return call.stream.handle != nullptr;
+  /// Whether nothing could refuse the calls, even if their stream is being captured. That query is
+  /// then left until NCCL has them: after an idle gap it would hold up the launch by a microsecond.
+  [[nodiscard]] bool is_routine() const noexcept {
+    const pending_call& first = *calls_.first;
+    return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
+                         comm_.calls.is_latest_stream(first.stream) &&
+                         comm_.events.available() != 0 && !comm_.needs_call_state &&
+                         current_thread.capture == nullptr && !any_tainted());
   }
 
-  [[nodiscard]] bool is_captured(const pending_call& call) {
-    if (!gpu_.is_on(comm_.device)) gpu_.enter(comm_.device, context());
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    const cudaError_t code = cuda_.is_capturing(call.stream.handle, &status);
-    if (code != cudaSuccess) throw_error(comm_.api, code, "cudaStreamIsCapturing", context());
-    if (status == cudaStreamCaptureStatusNone) return false;
-    captured_ = true;
+  void begin(clock::time_point now) {
+    for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
+      call->event = comm_.events.take();
+    }
+    comm_.calls.begin(calls_, now);
+    if (any_tainted()) inherit_taint(comm_, marked_);
+  }
+
+  /// Returns false if the communicator has failed since it was locked.
+  bool wait_until_ready() const {
+    if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
+    return (comm_.flags & comm_state::failing_flag) == 0;
+  }
+
+  void end() noexcept {
+    for (const pending_call* call = marked_; call != nullptr; call = call->next_stream) {
+      if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      cudaError_t code =
+          NCCLPP_LIKELY(routine_) ? cuda_->is_capturing(call->stream_handle, &status) : cudaSuccess;
+      if (code != cudaSuccess) {
+        fail(comm_, calls_, code, "cudaStreamIsCapturing");
+      } else if (status != cudaStreamCaptureStatusNone) {
+        comm_.note_unexpected_capture();
+      } else if ((code = cuda_->record_event(call->event, call->stream_handle)) != cudaSuccess) {
+        fail(comm_, calls_, code, "cudaEventRecord");
+      }
+    }
+    comm_.calls.end();
+    if (any_tainted()) inherit_taint(comm_, marked_);
+  }
+
+  [[nodiscard]] error_context context() const noexcept { return context(comm_, *calls_.first); }
+
+  NCCLPP_COLD static error_context context(const owned_comm& comm,
+                                           const pending_call& call) noexcept {
+    const bool graph = call.kind == call_kind::graph_launch;
+    return comm.context(graph ? "graph::launch" : name_of(call.kind), call.where);
+  }
+
+  /// The checks for calls that are not routine. Returns false if they are being captured.
+  [[gnu::noinline]] static bool check_streams(owned_comm& comm, call_range calls,
+                                              const stream_calls& cuda) {
+    std::size_t streams = 0;
+    std::size_t captured = 0;
+    for (pending_call* call = calls.first; call != nullptr; call = call->next_stream, ++streams) {
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      const cudaError_t code = cuda.is_capturing(call->stream_handle, &status);
+      if (code != cudaSuccess)
+        throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, *call));
+      if (status != cudaStreamCaptureStatusNone) {
+        ++captured;
+        continue;
+      }
+      if (call->stream == unknown_stream) {
+        NCCLPP_CALL(comm.api, context(comm, *call), cudaStreamGetId, call->stream_handle,
+                    &call->stream);
+      }
+      if (!comm.calls.is_latest_stream(call->stream))
+        comm.calls.add_stream(call->stream, call->stream_owner);
+    }
+    if (captured != 0) {
+      prepare_capture(comm, calls, captured == streams);
+      return false;
+    }
+    if (any_tainted()) refuse_tainted(calls);
+    if (comm.events.available() < streams)
+      comm.events.restock(streams, context(comm, *calls.first));
     return true;
   }
 
-  NCCLPP_COLD void identify(stream_info& stream) const {
-    NCCLPP_CALL(comm_.api, context(), cudaStreamGetId, stream.handle, &stream.id);
-  }
-
   /// Captured calls do not run now, so they get no markers. The graph's launches are tracked.
-  NCCLPP_COLD void prepare_capture(std::size_t uncaptured_streams) const {
-    if (calls_.first->kind == call_kind::wait) refuse_wait_in_capture(context());
-    if (calls_.first->kind == call_kind::graph_launch) refuse_launch_in_capture(context());
-    if (uncaptured_streams != 0) {
-      refuse(context(), "some of the group's streams are being captured, and some are not");
-    }
-    comm_.note_capture();
+  NCCLPP_COLD static void prepare_capture(owned_comm& comm, call_range calls, bool all_streams) {
+    const error_context first = context(comm, *calls.first);
+    if (calls.first->kind == call_kind::wait) refuse_wait_in_capture(first);
+    if (calls.first->kind == call_kind::graph_launch) refuse_launch_in_capture(first);
+    if (!all_streams)
+      refuse(first, "some of the group's streams are being captured, and some are not");
+    for (pending_call& call : calls) call.state = call_state::captured;
+    comm.note_capture();
   }
 
-  /// The failure of another communicator that taints one of the streams, or null.
-  [[nodiscard]] std::shared_ptr<failure> failure_on_streams() const {
-    for (const pending_call& call : calls_) {
-      if (!call.needs_marker) continue;
-      if (auto found = unless_dealt_with(taints().find(call.stream.id))) return found;
+  /// The failure of another communicator that taints one of the streams from `call` on, or null.
+  static std::shared_ptr<failure> failure_on_streams(const pending_call* call) {
+    for (; call != nullptr; call = call->next_stream) {
+      if (auto found = unless_dealt_with(taints().find(call->stream))) return found;
     }
     return nullptr;
   }
 
   /// Refuses to send the other ranks the garbage of a failed call. A wait sends nothing.
-  NCCLPP_COLD void refuse_tainted() const {
-    if (calls_.first->kind == call_kind::wait) return;
-    if (const auto found = failure_on_streams()) found->raise();
-    for (const pending_call& call : calls_) {
+  NCCLPP_COLD static void refuse_tainted(call_range calls) {
+    if (calls.first->kind == call_kind::wait) return;
+    if (const auto found = failure_on_streams(calls.first)) found->raise();
+    for (const pending_call& call : calls) {
       const auto found = unless_dealt_with(taints().find(byte_range{call.in, call.in_bytes}));
       if (found) found->raise();
     }
   }
 
-  /// For a taint that appeared since prepare(). Once the calls are in the tracker, the abort of the
-  /// failed communicator finds them too, but it may have looked just before.
-  NCCLPP_COLD void inherit_taint() const noexcept {
-    if (const auto found = failure_on_streams()) comm_.inherit(found->cause);
-  }
-
-  void begin(clock::time_point now) {
-    for (pending_call& call : calls_) {
-      if (call.needs_marker) call.event = comm_.events.take();
-    }
-    comm_.calls.begin(calls_, now, captured_ ? call_state::captured : call_state::enqueued);
-    if (any_tainted()) inherit_taint();
+  /// For a taint that has appeared since prepare(). Once the calls are in the tracker, the abort of
+  /// the failed communicator finds them too, but it may have looked just before.
+  NCCLPP_COLD static void inherit_taint(owned_comm& comm, const pending_call* marked) noexcept {
+    if (const auto found = failure_on_streams(marked)) comm.inherit(found->cause);
   }
 
   /// Waits for NCCL to finish an earlier non-blocking call and, in strict mode, for the other ranks
   /// to confirm that they make the same calls.
-  NCCLPP_COLD void wait_until_ready() const {
-    if (comm_.nonblocking && comm_.handle != nullptr) {
-      comm_.complete(ncclInProgress, "an earlier call", context());
+  NCCLPP_COLD static void wait_for_nccl_and_peers(owned_comm& comm, call_range calls) {
+    if (comm.nonblocking && comm.handle != nullptr) {
+      comm.complete(ncclInProgress, "an earlier call", context(comm, *calls.first));
     }
-    const call_kind kind = calls_.first->kind;
-    if (comm_.strict && comm_.channel && (is_collective(kind) || is_transfer(kind))) {
-      comm_.flush_calls();
-      comm_.channel->confirm();
+    const call_kind kind = calls.first->kind;
+    if (comm.strict && comm.channel && (is_collective(kind) || is_transfer(kind))) {
+      comm.flush_calls();
+      comm.channel->confirm();
     }
   }
 
-  void end() noexcept {
-    for (const pending_call& call : calls_) {
-      if (call.event == nullptr) continue;
-      if (!gpu_.is_on(comm_.device) && !enter_gpu()) break;
-      const cudaError_t code = cuda_.record_event(call.event, call.stream.handle);
-      if (code != cudaSuccess) fail(code, "cudaEventRecord");
-    }
-    comm_.calls.end();
-    if (any_tainted()) inherit_taint();
-  }
-
-  NCCLPP_COLD void end_refused() noexcept {
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) each->end();
-  }
-
-  [[gnu::noinline]] bool enter_gpu() noexcept {
-    const cudaError_t code = gpu_.try_enter(comm_.device);
-    if (code != cudaSuccess) fail(code, "cudaSetDevice");
+  [[gnu::noinline]] static bool try_enter_gpu(owned_comm& comm, call_range calls,
+                                              device_scope& gpu) noexcept {
+    const cudaError_t code = gpu.try_enter(comm.device);
+    if (code != cudaSuccess) fail(comm, calls, code, "cudaSetDevice");
     return code == cudaSuccess;
   }
 
-  NCCLPP_COLD void fail(cudaError_t code, const char* function) const noexcept {
-    comm_.fail(cuda_fault(comm_.api, code, function, context()));
+  NCCLPP_COLD static void fail(owned_comm& comm, call_range calls, cudaError_t code,
+                               const char* function) noexcept {
+    comm.fail(cuda_fault(comm.api, code, function, context(comm, *calls.first)));
   }
 
   /// NCCL drops a whole group for one error, so none of the communicators is in step with its peers
   /// any more. If one has failed already, that is the cause, and `caught` only follows from it.
-  NCCLPP_COLD void fail_all(const std::exception* caught) const noexcept {
+  NCCLPP_COLD static void fail_all(owned_comm& last, call_range calls, const tracked_call* previous,
+                                   const std::exception* caught) noexcept {
+    const auto for_all = [&](function_ref<void(owned_comm&)> action) {
+      action(last);
+      for (auto* each = previous; each != nullptr; each = each->previous_) action(each->comm_);
+    };
     first_cause earlier{/*to_throw=*/false};
-    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
-      const owned_comm& comm = each->comm_;
+    for_all([&](owned_comm& comm) {
       poll_until([&] { return comm.failed() || (comm.flags & comm_state::failing_flag) == 0; });
       earlier.consider(comm);
-    }
-    const fault why =
-        earlier.get() != nullptr ? earlier.get()->cause : fault_of(*caught, context());
-    for (const tracked_call* each = this; each != nullptr; each = each->previous_) {
-      each->comm_.inherit(why);
-    }
+    });
+    const fault why = earlier.get() != nullptr ? earlier.get()->cause
+                                               : fault_of(*caught, context(last, *calls.first));
+    for_all([&](owned_comm& comm) { comm.inherit(why); });
   }
 
   /// An abort waits for the call lock, so all of them are released before any is waited for.
-  NCCLPP_COLD void wait_for_abort() noexcept {
-    for (tracked_call* each = this; each != nullptr; each = each->previous_) {
+  NCCLPP_COLD static void wait_for_abort(const owned_comm& comm, call_lock& lock,
+                                         const tracked_call* previous) noexcept {
+    if (lock) lock.unlock();
+    for (auto* each = previous; each != nullptr; each = each->previous_) {
       if (each->lock_) each->lock_.unlock();
     }
-    comm_.wait_for_abort();
+    comm.wait_for_abort();
   }
 
   owned_comm& comm_;
@@ -243,8 +284,9 @@ class tracked_call {
   const call_range calls_;
   device_scope& gpu_;
   tracked_call* const previous_;
-  stream_calls cuda_;
-  bool captured_ = false;
+  const stream_calls* cuda_ = nullptr;
+  pending_call* marked_ = nullptr;  // The first call, unless the calls get no markers.
+  bool routine_ = false;
 };
 
 }  // namespace detail

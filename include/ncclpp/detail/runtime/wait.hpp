@@ -64,7 +64,7 @@ inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context
 
 inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site where) {
   comm.wait_calls.emplace_back() = call_without_data(call_kind::wait, where);
-  comm.wait_calls.back().stream = stream;
+  comm.wait_calls.back().set_stream(stream);
 }
 
 /// Records a marker on each stream in comm.wait_calls and, if `fenced`, one behind a fence. With
@@ -77,10 +77,12 @@ inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_s
   comm.calls.make_room(comm.wait_calls.size());
   comm.events.recycle();
 
-  tracked_call call{comm, lock, {comm.wait_calls.data(), comm.wait_calls.size()}, gpu};
+  const call_range calls{comm.wait_calls.data(), comm.wait_calls.size()};
+  link_streams(calls);
+  tracked_call call{comm, lock, calls, gpu};
   const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
   for (std::size_t i = 0; for_program && i < chosen; ++i) {
-    throw_if_tainted(comm.wait_calls[i].stream.id);
+    throw_if_tainted(comm.wait_calls[i].stream);
   }
   call.run([&] {
     if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
@@ -103,7 +105,7 @@ class pending_wait {
     try {
       record_markers(stream);
     } catch (const device_fault_error& caught) {
-      tracked_call::fail_for_lost_gpu(comm, caught, context);
+      fail_for_lost_gpu(comm, caught, context);
       throw;
     }
   }
@@ -118,7 +120,7 @@ class pending_wait {
  private:
   void record_markers(const stream_info* stream) {
     device_scope gpu{comm_.api, comm_.device, context_};
-    call_lock lock = comm_.lock([this] { return context_; });
+    call_lock lock = comm_.lock(context_.operation, context_.where);
     const at_scope_exit release_streams{[this] { comm_.wait_streams.clear(); }};
     comm_.wait_calls.clear();
     try {
@@ -128,7 +130,7 @@ class pending_wait {
         add_wait_call(comm_, info_of(*each), context_.where);
       }
       newest_ = record_wait_markers(comm_, lock, gpu, fenced, /*for_program=*/true, context_);
-      if (stream != nullptr) only_ = comm_.wait_calls.front().stream.id;
+      if (stream != nullptr) only_ = comm_.wait_calls.front().stream;
     } catch (...) {
       if (stream == nullptr) comm_.calls.lose_unwaited();
       throw;

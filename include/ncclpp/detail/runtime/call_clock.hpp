@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ncclpp/detail/base/clock.hpp>
+
+#include <chrono>
+#include <cstdint>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Gives calls their time. Between two NCCL calls, reading steady_clock costs a third as much as
+/// the marker does, so for 100 microseconds after each reading this counts processor cycles
+/// instead. The result stays within a few hundred nanoseconds of steady_clock. Not thread-safe.
+class call_clock {
+ public:
+  [[nodiscard]] clock::time_point now() noexcept {
+    const std::uint64_t elapsed = cycles() - read_cycles_;
+    if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
+    return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
+  }
+
+ private:
+  static constexpr int fraction_bits = 32;  // Of ns_per_cycle_.
+  static constexpr std::uint64_t window_ns = 100'000;
+  static constexpr std::uint64_t longest_reading = 512;  // In cycles.
+
+  /// Where there is no cycle counter, no rate is ever found and every call reads steady_clock.
+  static std::uint64_t cycles() noexcept {
+#ifdef __x86_64__
+    return __builtin_ia32_rdtsc();
+#else
+    return 0;
+#endif
+  }
+
+  NCCLPP_FLAT clock::time_point read() noexcept {
+    const std::uint64_t before = cycles();
+    read_time_ = clock::now();
+    read_cycles_ = cycles();
+    window_ = 0;
+    // If the thread was held up in between, the two readings are not of the same moment.
+    if (read_cycles_ - before > longest_reading) return read_time_;
+
+    // The rate is measured again and again, over at least a millisecond and at most a second.
+    const auto span = static_cast<std::uint64_t>((read_time_ - rate_time_).count());
+    if (span >= 1'000'000) {
+      if (span <= 1'000'000'000 && read_cycles_ > rate_cycles_) {
+        ns_per_cycle_ = (span << fraction_bits) / (read_cycles_ - rate_cycles_);
+      }
+      rate_time_ = read_time_;
+      rate_cycles_ = read_cycles_;
+    }
+    if (ns_per_cycle_ != 0) window_ = (window_ns << fraction_bits) / ns_per_cycle_;
+    return read_time_;
+  }
+
+  std::uint64_t read_cycles_ = 0;
+  std::uint64_t window_ = 0;  // For how many cycles the last reading may be used.
+  std::uint64_t ns_per_cycle_ = 0;
+  clock::time_point read_time_;
+  clock::time_point rate_time_;
+  std::uint64_t rate_cycles_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
