@@ -1,9 +1,8 @@
 #pragma once
 
 /// \file
-/// Is this node fit for a job? The checks behind ncclpp-doctor.
+/// Checks whether this node is fit to run a job. ncclpp-doctor is built on it.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/core/timeout.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
@@ -42,7 +41,7 @@ struct check_options {
   std::optional<int> expected_gpus = {};  ///< Fewer working GPUs than this is a failure.
   std::string root = "/";                 ///< The folder that holds proc, sys, dev and etc.
   std::string nvml_library = "libnvidia-ml.so.1";  ///< As dlopen takes it.
-  /// The NAME=value strings to judge. By default, this process's.
+  /// The NAME=value strings to check. By default, this process's.
   std::optional<std::vector<std::string>> environment = {};
 };
 
@@ -55,7 +54,8 @@ inline std::vector<std::string> own_environment() {
   return all;
 }
 
-// The stages of a check. Whatever can block runs in a probe, which captures by value.
+// Runs the stages of a check. Any call that can block runs on a probe thread, which may outlive
+// this object, so the lambdas capture by value.
 class node_check {
  public:
   explicit node_check(const check_options& options)
@@ -68,16 +68,16 @@ class node_check {
     node_.software.nccl_header = NCCL_VERSION_CODE;
     node_.software.simulated = simulated();
     read_files();
-    if (options_.depth >= check_depth::queries) {
-      ask_nvml();  // before CUDA, whose contexts would count as memory in use
-      ask_nccl();
-      ask_cuda();
+    if (options_.depth != check_depth::files) {
+      collect_nvml();  // before CUDA, whose contexts would count as memory in use
+      collect_nccl();
+      collect_cuda();
     }
     finish_inventory();
-    // The GPUs' order is final from here on, so links can refer to it.
-    if (options_.depth == check_depth::transfers) prove_gpus();
+    // The order of node_.gpus is final from here on, so links can refer to positions in it.
+    if (options_.depth == check_depth::transfers) verify_gpus();
     find_links();
-    if (options_.depth == check_depth::transfers) reduce();
+    if (options_.depth == check_depth::transfers) run_all_reduce();
     close_nvml();
     node_.findings = diagnose(node_);
     node_.seconds = std::chrono::duration<double>(clock::now() - start_).count();
@@ -88,18 +88,18 @@ class node_check {
   using clock = std::chrono::steady_clock;
 
   // A stage may take only part of the time left, so one that hangs leaves time for the rest.
-  deadline share(int parts = 2) const {
+  deadline stage_deadline(int parts = 2) const {
     const clock::time_point now = clock::now();
     return now + (end_ - now) / parts;
   }
 
   void read_files() {
-    const auto watch =
+    const auto interval =
         std::min<std::chrono::milliseconds>(options_.timeout / 8, std::chrono::seconds{1});
     const auto environment = options_.environment ? *options_.environment : own_environment();
     node_.host.files = pending();
-    node_ = probe_one(node_, share(),
-                      [tree = tree_, environment, watch](report& node, const checkpoint& save) {
+    node_ = probe_one(node_, stage_deadline(),
+                      [tree = tree_, environment, interval](report& node, const checkpoint& save) {
                         begin_step(node.host.files, "reading /proc", save);
                         node.host = read_host(tree, environment);
                         node.software.kernel_module = read_kernel_module(tree);
@@ -111,15 +111,15 @@ class node_check {
                           save();
                         }
                         begin_step(node.host.files, "listing processes", save);
-                        process_scan scan = scan_processes(tree, watch);
+                        process_scan scan = scan_processes(tree, interval);
                         node.processes = std::move(scan.processes);
                         node.host.processes_hidden = node.host.processes_hidden || scan.denied;
                         node.host.files = passed();
                       });
   }
 
-  void ask_nvml() {
-    const deadline until = share();
+  void collect_nvml() {
+    const deadline until = stage_deadline();
     nvml_ =
         probe_one(nvml_, until,
                   [path = options_.nvml_library](nvml_session& session, const checkpoint& save) {
@@ -131,16 +131,16 @@ class node_check {
                                                  const checkpoint& save) {
       nvml_query{library, gpu, save}.run(static_cast<unsigned>(i));
     };
-    std::vector<gpu_info> blanks(nvml_.count);
-    for (gpu_info& gpu : blanks) gpu.nvml = pending();
-    merge_nvml(node_.gpus, probe_each(blanks, until, query));
-    node_ = probe_one(node_, share(8), [tree = tree_](report& node, const checkpoint&) {
+    std::vector<gpu_info> empty_entries(nvml_.count);
+    for (gpu_info& gpu : empty_entries) gpu.nvml = pending();
+    merge_nvml(node_.gpus, probe_each(empty_entries, until, query));
+    node_ = probe_one(node_, stage_deadline(8), [tree = tree_](report& node, const checkpoint&) {
       name_gpu_processes(tree, node);
     });
   }
 
-  // In a container, NVML's ids may be the host's, and name other processes here. One that really
-  // uses a GPU has its device file open, and is listed already.
+  // Adds the processes that NVML lists. Not in a container, where NVML's process ids may be the
+  // host's; there, a process that uses a GPU was already found by its open device file.
   static void name_gpu_processes(const file_tree& tree, report& node) {
     if (node.host.container) return;
     for (const gpu_info& gpu : node.gpus) {
@@ -152,22 +152,22 @@ class node_check {
     }
   }
 
-  void ask_nccl() {
+  void collect_nccl() {
     node_.software.nccl = pending();
-    node_.software = probe_one(node_.software, share(), load_nccl);
+    node_.software = probe_one(node_.software, stage_deadline(), load_nccl);
   }
 
-  void ask_cuda() {
-    const cuda_session cuda = probe_one(cuda_session{}, share(), start_cuda);
+  void collect_cuda() {
+    const cuda_session cuda = probe_one(cuda_session{}, stage_deadline(), start_cuda);
     node_.software.cuda = cuda.start;
     node_.software.cuda_runtime = cuda.runtime;
     node_.software.cuda_driver = cuda.driver;
     const auto query = [](std::size_t i, gpu_info& gpu, const checkpoint& save) {
       query_cuda(static_cast<int>(i), gpu, save);
     };
-    std::vector<gpu_info> blanks(static_cast<std::size_t>(cuda.count));
-    for (gpu_info& gpu : blanks) gpu.cuda = pending();
-    merge_cuda(node_.gpus, probe_each(blanks, share(), query));
+    std::vector<gpu_info> empty_entries(static_cast<std::size_t>(cuda.count));
+    for (gpu_info& gpu : empty_entries) gpu.cuda = pending();
+    merge_cuda(node_.gpus, probe_each(empty_entries, stage_deadline(), query));
   }
 
   void finish_inventory() {
@@ -175,7 +175,7 @@ class node_check {
       if (!gpu.minor && !gpu.bus_id.empty())
         fill_identity(gpu, read_driver_information(tree, gpu.bus_id));
     };
-    node_.gpus = probe_each(node_.gpus, share(8), identify);
+    node_.gpus = probe_each(node_.gpus, stage_deadline(8), identify);
     std::stable_sort(node_.gpus.begin(), node_.gpus.end(),
                      [](const gpu_info& a, const gpu_info& b) {
                        return !a.bus_id.empty() && (b.bus_id.empty() || a.bus_id < b.bus_id);
@@ -183,14 +183,14 @@ class node_check {
     for (gpu_info& gpu : node_.gpus) gpu.limits = limits_with_link(gpu);
   }
 
-  void prove_gpus() {
+  void verify_gpus() {
     for (gpu_info& gpu : node_.gpus) {
       if (usable(gpu)) gpu.copy = pending();
     }
-    node_.gpus =
-        probe_each(node_.gpus, share(), [](std::size_t, gpu_info& gpu, const checkpoint& save) {
-          if (gpu.copy.result != outcome::skipped) prove_gpu(gpu, save);
-        });
+    node_.gpus = probe_each(node_.gpus, stage_deadline(),
+                            [](std::size_t, gpu_info& gpu, const checkpoint& save) {
+                              if (gpu.copy.result != outcome::skipped) verify_gpu(gpu, save);
+                            });
   }
 
   void find_links() {
@@ -198,22 +198,22 @@ class node_check {
     std::vector<gpu_pair> pairs;
     for (std::size_t a = 0; a < gpus.size(); ++a) {
       for (std::size_t b = a + 1; b < gpus.size(); ++b) {
-        const std::array ways{link_between(gpus, a, b), link_between(gpus, b, a)};
+        const std::array directions{link_between(gpus, a, b), link_between(gpus, b, a)};
         if (usable(gpus[a]) && usable(gpus[b])) {
-          pairs.push_back({{*gpus[a].cuda_device, *gpus[b].cuda_device}, ways});
-          pairs.back().ways[0].copy = pending();
+          pairs.push_back({{*gpus[a].cuda_device, *gpus[b].cuda_device}, directions});
+          pairs.back().directions[0].copy = pending();
         } else {
-          node_.links.insert(node_.links.end(), ways.begin(), ways.end());
+          node_.links.insert(node_.links.end(), directions.begin(), directions.end());
         }
       }
     }
     const bool copy = options_.depth == check_depth::transfers;
     const auto test = [copy](std::size_t, gpu_pair& pair, const checkpoint& save) {
       query_peer_access(pair, save);
-      if (copy) prove_pair(pair, save);
+      if (copy) verify_pair(pair, save);
     };
-    for (const gpu_pair& pair : probe_each(pairs, share(), test)) {
-      node_.links.insert(node_.links.end(), pair.ways.begin(), pair.ways.end());
+    for (const gpu_pair& pair : probe_each(pairs, stage_deadline(), test)) {
+      node_.links.insert(node_.links.end(), pair.directions.begin(), pair.directions.end());
     }
     std::sort(node_.links.begin(), node_.links.end(), [](const link_info& a, const link_info& b) {
       return std::pair{a.from, a.to} < std::pair{b.from, b.to};
@@ -231,7 +231,7 @@ class node_check {
     return nullptr;
   }
 
-  void reduce() {
+  void run_all_reduce() {
     if (const char* const why = reason_not_to_reduce()) {
       node_.all_reduce.detail = why;
       return;
@@ -242,12 +242,12 @@ class node_check {
       node_.all_reduce_gpus.push_back(static_cast<int>(i));
       devices.push_back(*node_.gpus[i].cuda_device);
     }
-    // The team's own deadline comes first, so that it can abort its kernels and clean up.
+    // The team times out before the probe does, so that it can abort its kernels and clean up.
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(end_ - clock::now());
     const auto limit = (std::max)(left - left / 4, std::chrono::milliseconds{1});
     node_.all_reduce =
         probe_one(pending(), end_, [devices, limit](probe& state, const checkpoint& save) {
-          prove_all_reduce(devices, limit, state, save);
+          verify_all_reduce(devices, limit, state, save);
         });
   }
 
@@ -255,8 +255,8 @@ class node_check {
   void close_nvml() {
     const auto hung = [](const gpu_info& gpu) { return gpu.nvml.result == outcome::hung; };
     if (!nvml_.open || std::any_of(node_.gpus.begin(), node_.gpus.end(), hung)) return;
-    probe_threads::run(1, share(),
-                       [library = nvml_.library](std::size_t) { library.call(nvml::shutdown); });
+    run_threads(1, stage_deadline(),
+                [library = nvml_.library](std::size_t) { library.call(nvml::shutdown); });
   }
 
   const check_options& options_;

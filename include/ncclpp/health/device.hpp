@@ -52,7 +52,7 @@ template <class Api = linked_api>
 
 /// Times copies within the GPU, and returns the best rate, in bytes read plus written per second.
 /// `bytes` must be well above the size of its cache; twice as much is allocated. Unknown on the
-/// simulator. Blocks without a deadline, for milliseconds on a sound GPU. Throws cuda_error.
+/// simulator. Blocks without a deadline, for milliseconds on a healthy GPU. Throws cuda_error.
 template <class Api = linked_api>
 [[nodiscard]] figure measure_copy_bandwidth(device gpu, std::size_t bytes = std::size_t{1} << 30,
                                             call_site where = call_site::current()) {
@@ -61,22 +61,22 @@ template <class Api = linked_api>
   const error_context context{"measure_copy_bandwidth", where, -1, gpu.index()};
   device_buffer<char, Api> from(gpu, bytes);
   device_buffer<char, Api> to(gpu, bytes);
-  const basic_stream<Api> queue{gpu};
+  const basic_stream<Api> copy_stream{gpu};
   basic_event<Api> start{gpu, event_timing::on};
   basic_event<Api> stop{gpu, event_timing::on};
   const ncclpp::detail::device_scope current{cuda, gpu, context};
-  NCCLPP_CALL(cuda, context, cudaMemsetAsync, from.data(), 0x5a, bytes, queue.native());
+  NCCLPP_CALL(cuda, context, cudaMemsetAsync, from.data(), 0x5a, bytes, copy_stream.native());
 
   constexpr int rounds = 5;
   constexpr int copies = 4;
   double best = 0;
   for (int round = 0; round < rounds; ++round) {
-    start.record(queue, where);
+    start.record(copy_stream, where);
     for (int i = 0; i < copies; ++i) {
       NCCLPP_CALL(cuda, context, cudaMemcpyAsync, to.data(), from.data(), bytes,
-                  cudaMemcpyDeviceToDevice, queue.native());
+                  cudaMemcpyDeviceToDevice, copy_stream.native());
     }
-    stop.record(queue, where);
+    stop.record(copy_stream, where);
     const double seconds = stop.since(start, where).count();
     if (seconds > 0) best = (std::max)(best, 2.0 * copies * static_cast<double>(bytes) / seconds);
   }

@@ -1,9 +1,8 @@
 #pragma once
 
 /// \file
-/// From what was seen to what it means.
+/// Derives findings from the facts in a report.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/diagnose_gpus.hpp>
 #include <ncclpp/detail/health/diagnose_host.hpp>
 #include <ncclpp/detail/health/diagnose_links.hpp>
@@ -20,7 +19,7 @@ namespace health {
 /// The findings that follow from a report's facts, the most severe first. It reads nothing else,
 /// and `check_node` has called it already.
 [[nodiscard]] inline std::vector<finding> diagnose(const report& node) {
-  // Causes come before their effects, whose advice depends on them.
+  // The order matters: the advice of a later finding depends on what the earlier steps found.
   std::vector<finding> all;
   detail::diagnose_gpus(node, all);
   detail::diagnose_software(node, all);

@@ -1,10 +1,8 @@
 #pragma once
 
 /// \file
-/// A report for programs. docs/doctor.md has the schema.
+/// Writes a report as JSON. docs/doctor.md has the schema.
 
-#include <ncclpp/core/config.hpp>
-#include <ncclpp/detail/health/escape.hpp>
 #include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -12,10 +10,9 @@
 
 #include <cmath>
 #include <cstdint>
-#include <initializer_list>
-#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -27,7 +24,22 @@ inline constexpr int json_schema_version = 1;
 
 namespace detail {
 
-// A value, already written. The constructors are implicit so that the writers read like the JSON.
+// A JSON string in plain ASCII: the library's usual one, with the other characters escaped too.
+inline std::string json_string(std::string_view raw) {
+  const std::string quoted = ncclpp::detail::json_string(raw);  // always valid UTF-8
+  std::string out;
+  for (std::string_view rest = quoted; !rest.empty();) {
+    const character next = first_character(rest);
+    const std::uint32_t code = *next.code;
+    if (code >= 0x10000) out += fmt::format("\\u{:04x}", 0xd800 + ((code - 0x10000) >> 10));
+    const std::uint32_t last = code < 0x10000 ? code : 0xdc00 + (code & 0x3ff);
+    out += code < 0x80 ? std::string{rest.front()} : fmt::format("\\u{:04x}", last);
+    rest.remove_prefix(next.size);
+  }
+  return out;
+}
+
+// A serialised JSON value. The constructors are implicit, so that an object is a braced list.
 class json {
  public:
   using member = std::pair<std::string, json>;
@@ -49,7 +61,7 @@ class json {
   static json array(const Range& values, Write write) {
     std::string text;
     for (const auto& value : values) text += (text.empty() ? "" : ",") + write(value).text_;
-    return written('[' + text + ']');
+    return from_text('[' + text + ']');
   }
 
   static json object(const std::vector<member>& members) {
@@ -57,13 +69,13 @@ class json {
     for (const auto& [name, value] : members) {
       text += fmt::format("{}{}:{}", text.empty() ? "" : ",", json_string(name), value.text_);
     }
-    return written('{' + text + '}');
+    return from_text('{' + text + '}');
   }
 
   const std::string& text() const noexcept { return text_; }
 
  private:
-  static json written(std::string text) {
+  static json from_text(std::string text) {
     json value;
     value.text_ = std::move(text);
     return value;
@@ -145,15 +157,16 @@ inline json gpu_json(const gpu_info& gpu) {
   const auto user = [](const std::pair<const int, std::optional<std::uint64_t>>& entry) {
     return json::object({{"pid", entry.first}, {"memory_used", entry.second}});
   };
-  const device_attributes& is = gpu.attributes;
+  const device_attributes& attributes = gpu.attributes;
   return json::object(
       {{"bus_id", or_null(gpu.bus_id)},
        {"name", or_null(gpu.name)},
        {"uuid", or_null(gpu.uuid)},
        {"cuda_device", gpu.cuda_device},
        {"minor", gpu.minor},
-       {"compute_capability",
-        is.major > 0 ? json(fmt::format("{}.{}", is.major, is.minor)) : json()},
+       {"compute_capability", attributes.major > 0
+                                  ? json(fmt::format("{}.{}", attributes.major, attributes.minor))
+                                  : json()},
        {"memory_total", gpu.memory_total},
        {"memory_used", gpu.memory_used},
        {"users", gpu.memory_by_process ? json::array(*gpu.memory_by_process, user) : json()},

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstddef>
+#include <initializer_list>
 #include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -24,7 +25,7 @@ enum class source {
 /// A rate or a time, in bytes, operations and seconds, and where it came from.
 struct figure {
   double value = 0;                 ///< 0 if unknown.
-  source origin = source::unknown;  ///< How far to trust it.
+  source origin = source::unknown;  ///< Where it came from.
 
   /// Whether there is a value to use.
   constexpr bool known() const noexcept { return origin != source::unknown && value >= 0; }
@@ -41,17 +42,39 @@ inline constexpr std::array<precision, 7> precisions{
     precision::fp64, precision::fp32, precision::tf32, precision::fp16,
     precision::bf16, precision::fp8,  precision::int8};
 
+namespace detail {
+
+// The name that `names` pairs with `value`, or "unknown".
+template <class Enum>
+constexpr const char* name_in(Enum value,
+                              std::initializer_list<std::pair<Enum, const char*>> names) {
+  for (const auto& [key, name] : names) {
+    if (key == value) return name;
+  }
+  return "unknown";
+}
+
+// The position of `type` in `precisions`. Every table by precision is in that order.
+constexpr std::size_t index_of(precision type) noexcept {
+  std::size_t index = 0;
+  while (index + 1 < precisions.size() && precisions[index] != type) ++index;
+  return index;
+}
+
+}  // namespace detail
+
 /// The enumerator's name.
 constexpr const char* name_of(source origin) noexcept {
-  constexpr std::array<const char*, 5> names{"unknown", "estimated", "derived", "measured",
-                                             "given"};
-  return names[static_cast<std::size_t>(origin)];
+  return detail::name_in(origin, {{source::estimated, "estimated"},
+                                  {source::derived, "derived"},
+                                  {source::measured, "measured"},
+                                  {source::given, "given"}});
 }
 
 /// The enumerator's name.
 constexpr const char* name_of(precision type) noexcept {
-  constexpr std::array<const char*, 7> names{"fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"};
-  return names[static_cast<std::size_t>(type)];
+  constexpr std::array names{"fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "int8"};
+  return names[detail::index_of(type)];
 }
 
 /// What CUDA reports of a GPU. Zero means that it did not say.
@@ -72,10 +95,10 @@ struct device_limits {
 
   /// Dense operations per second, on tensor cores where they take the type. A multiply-add is two.
   /// Unknown if the GPU has no arithmetic in that type.
-  constexpr figure& peak(precision type) noexcept { return peaks[static_cast<std::size_t>(type)]; }
+  constexpr figure& peak(precision type) noexcept { return peaks[detail::index_of(type)]; }
   /// The same, to read.
   constexpr const figure& peak(precision type) const noexcept {
-    return peaks[static_cast<std::size_t>(type)];
+    return peaks[detail::index_of(type)];
   }
 };
 
@@ -104,8 +127,8 @@ inline constexpr std::array<architecture, 10> architectures{{
 }};
 // clang-format on
 
-// An unlisted part is taken for the nearest earlier one of its generation. A new generation is
-// taken for the fastest known, which keeps a speed of light on the side of too fast.
+// An unlisted compute capability uses the nearest earlier one of the same major version. A new
+// major version uses the fastest listed, so that a lower bound on time errs towards too short.
 constexpr std::pair<architecture, source> architecture_of(const device_attributes& gpu) noexcept {
   if (gpu.major < architectures.front().major) return {{}, source::unknown};
   architecture nearest = architectures.back();

@@ -4,12 +4,9 @@
 /// What a check of a node saw, and what it concluded. All plain data. An empty string or optional
 /// means "could not be read". Strings from outside are raw; `to_text` and `to_json` escape them.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/health/limits.hpp>
 
 #include <algorithm>
-#include <array>
-#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -19,7 +16,7 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace health {
 
-/// How much a finding matters.
+/// How much a finding matters, from the least to the most.
 enum class severity {
   note,     ///< Worth knowing; jobs still run.
   warning,  ///< Will break some jobs.
@@ -43,7 +40,7 @@ struct finding {
   std::string summary;              ///< What is wrong, in a line.
   std::vector<std::string> evidence;  ///< What was seen.
   std::string advice;                 ///< What to do next.
-  bool needs_reboot = false;          ///< Nothing less will clear it.
+  bool needs_reboot = false;          ///< Only a reboot will clear it.
 };
 
 /// One attempt to ask or exercise something.
@@ -119,12 +116,12 @@ struct gpu_info {
   probe copy;                          ///< A verified copy within it.
 };
 
-/// The way from one GPU to another.
+/// The path from one GPU to another.
 struct link_info {
-  int from = 0;                         ///< Positions in `report::gpus`.
-  int to = 0;                           ///< Likewise.
+  int from = 0;                         ///< The source's position in `report::gpus`.
+  int to = 0;                           ///< The destination's.
   link_kind kind = link_kind::unknown;  ///< The best path that the hardware has.
-  int nvlinks = 0;                      ///< How many carry it.
+  int nvlinks = 0;                      ///< The NVLinks on the path.
   std::optional<bool> peer_access;      ///< Without it, copies go through host memory.
   probe copy;                           ///< A verified copy along it.
 };
@@ -158,14 +155,14 @@ struct report {
   host_info host;                ///< The machine.
   std::vector<gpu_info> gpus;    ///< In the order of their bus ids, as nvidia-smi lists them.
   std::vector<link_info> links;  ///< One for each ordered pair.
-  std::vector<process_info> processes;  ///< Those that bear on the GPUs, or are stuck.
+  std::vector<process_info> processes;  ///< Those that use a GPU, or are stuck.
   probe all_reduce;                     ///< A verified sum through NCCL.
-  std::vector<int> all_reduce_gpus;     ///< Who took part in it.
+  std::vector<int> all_reduce_gpus;     ///< The GPUs that took part in it.
   std::optional<int> expected_gpus;     ///< As in `check_options`.
   std::vector<finding> findings;        ///< The most severe first.
   double seconds = 0;                   ///< How long the check took.
 
-  /// What the most severe finding makes of the node.
+  /// The node's fitness, which the most severe finding decides.
   fitness status() const noexcept {
     severity worst = severity::note;
     for (const finding& each : findings) worst = (std::max)(worst, each.level);
@@ -182,24 +179,33 @@ struct report {
 
 /// The enumerator's name.
 constexpr const char* name_of(severity level) noexcept {
-  return std::array{"note", "warning", "failure"}[static_cast<std::size_t>(level)];
+  return detail::name_in(
+      level,
+      {{severity::note, "note"}, {severity::warning, "warning"}, {severity::failure, "failure"}});
 }
 
 /// The enumerator's name.
 constexpr const char* name_of(fitness status) noexcept {
-  return std::array{"healthy", "warnings", "unfit"}[static_cast<std::size_t>(status)];
+  return detail::name_in(
+      status,
+      {{fitness::healthy, "healthy"}, {fitness::warnings, "warnings"}, {fitness::unfit, "unfit"}});
 }
 
 /// The enumerator's name.
 constexpr const char* name_of(outcome result) noexcept {
-  return std::array{"skipped", "passed", "failed", "corrupt",
-                    "hung"}[static_cast<std::size_t>(result)];
+  return detail::name_in(result, {{outcome::skipped, "skipped"},
+                                  {outcome::passed, "passed"},
+                                  {outcome::failed, "failed"},
+                                  {outcome::corrupt, "corrupt"},
+                                  {outcome::hung, "hung"}});
 }
 
 /// The enumerator's name.
 constexpr const char* name_of(link_kind kind) noexcept {
-  return std::array{"unknown", "nvlink", "pcie_switch", "host_bridge",
-                    "cross_socket"}[static_cast<std::size_t>(kind)];
+  return detail::name_in(kind, {{link_kind::nvlink, "nvlink"},
+                                {link_kind::pcie_switch, "pcie_switch"},
+                                {link_kind::host_bridge, "host_bridge"},
+                                {link_kind::cross_socket, "cross_socket"}});
 }
 
 }  // namespace health

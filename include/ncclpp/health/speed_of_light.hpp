@@ -4,7 +4,6 @@
 /// The shortest time in which a GPU's limits allow an operation. Launch latency is left out.
 /// Each result is in seconds and is as certain as the least certain limit that it rests on.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/health/limits.hpp>
 
 #include <algorithm>
@@ -33,12 +32,13 @@ constexpr figure time_for(double work, figure speed) noexcept {
   return speed.known() && speed.value > 0 ? figure{work / speed.value, speed.origin} : figure{};
 }
 
+// The longer time, with the less certain origin: `source` is ordered by certainty.
 constexpr figure slower_of(figure a, figure b) noexcept {
   if (!a.known() || !b.known()) return {};
   return {(std::max)(a.value, b.value), (std::min)(a.origin, b.origin)};
 }
 
-// These have one whole buffer and one rank's share of it.
+// Whether one of the two buffers is a single rank's share of the other.
 constexpr bool has_shares(collective kind) noexcept {
   return kind == collective::all_gather || kind == collective::reduce_scatter ||
          kind == collective::gather || kind == collective::scatter;
@@ -59,8 +59,8 @@ constexpr figure matmul_time(const device_limits& limits, precision type, std::s
   const auto rows = static_cast<double>(m);
   const auto columns = static_cast<double>(n);
   const auto depth = static_cast<double>(k);
-  const double bytes = (rows * depth + depth * columns + rows * columns) *
-                       element_bytes[static_cast<std::size_t>(type)];
+  const double bytes =
+      (rows * depth + depth * columns + rows * columns) * element_bytes[detail::index_of(type)];
   return detail::slower_of(detail::time_for(2 * rows * columns * depth, limits.peak(type)),
                            detail::time_for(bytes, limits.memory_bandwidth));
 }

@@ -3,7 +3,6 @@
 /// \file
 /// A report as one screen of text.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/page.hpp>
 #include <ncclpp/health/diagnose.hpp>
 #include <ncclpp/health/report.hpp>
@@ -34,7 +33,7 @@ inline void write_software(page& out, const software_info& software) {
   if (software.nccl_cuda > 0) nccl += " for CUDA " + cuda_version_text(software.nccl_cuda);
   nccl +=
       fmt::format(" (header {}) {}", nccl_version_text(software.nccl_header), software.nccl_path);
-  out.paragraph({"NCCL", ink::bold}, {nccl});
+  out.paragraph({"NCCL", ansi::bold}, {nccl});
 
   const std::string driver = software.cuda_driver > 0
                                  ? fmt::format("driver {} for CUDA {}", software.kernel_module,
@@ -43,7 +42,7 @@ inline void write_software(page& out, const software_info& software) {
   const char* fit = versions_fit(software) ? "; the versions fit" : "; the versions do not fit";
   if (software.cuda_driver == 0 || software.nccl_library == 0) fit = "";
   out.paragraph(
-      {"CUDA", ink::bold},
+      {"CUDA", ansi::bold},
       {fmt::format("runtime {}, {}{}", cuda_version_text(software.cuda_runtime), driver, fit)});
 }
 
@@ -64,20 +63,20 @@ inline void write_host(page& out, const report& node) {
       any([](const pci_info& pci) { return pci.acs_readable; }) ? "on no switch" : "not seen";
   if (any([](const pci_info& pci) { return !pci.acs_bridges.empty(); })) acs = "on";
   out.paragraph(
-      {"Host", ink::bold},
+      {"Host", ansi::bold},
       {fmt::format("/dev/shm {}, memlock {}, swap {}, IOMMU {}, ACS {}", size(host.shm_total),
                    size(host.memlock), size(host.swap_total), iommu, acs)});
 }
 
 inline cell state_of(const gpu_info& gpu) {
-  if (off_bus(gpu) || gpu.nvml.code == nvml::gpu_is_lost) return {"LOST", ink::red};
-  if (hangs(gpu)) return {"HUNG", ink::red};
-  if (gpu.copy.result == outcome::corrupt) return {"CORRUPT", ink::red};
-  if (unreachable(gpu) || (gpu.copy.bad() && !occupied(gpu))) return {"ERROR", ink::red};
-  if (gpu.remap_failed || gpu.uncorrected_ecc.value_or(0) > 0) return {"ECC ERRORS", ink::red};
-  if (orphaned_memory(gpu) > 0) return {"memory held", ink::yellow};
-  if (in_use(gpu) || occupied(gpu)) return {"in use", ink::cyan};
-  return gpu.copy.result == outcome::passed ? cell{"ok", ink::green} : cell{"untested"};
+  if (lost(gpu)) return {"LOST", ansi::red};
+  if (hangs(gpu)) return {"HUNG", ansi::red};
+  if (gpu.copy.result == outcome::corrupt) return {"CORRUPT", ansi::red};
+  if (unreachable(gpu) || (gpu.copy.bad() && !occupied(gpu))) return {"ERROR", ansi::red};
+  if (gpu.remap_failed || gpu.uncorrected_ecc.value_or(0) > 0) return {"ECC ERRORS", ansi::red};
+  if (orphaned_memory(gpu) > 0) return {"memory held", ansi::yellow};
+  if (in_use(gpu) || occupied(gpu)) return {"in use", ansi::cyan};
+  return gpu.copy.result == outcome::passed ? cell{"ok", ansi::green} : cell{"untested"};
 }
 
 inline void write_gpus(page& out, const report& node) {
@@ -100,7 +99,7 @@ inline void write_gpus(page& out, const report& node) {
   out.table(std::move(rows));
 }
 
-// "memory 3352 GB/s, link 450 GB/s (derived)". Each run of one origin ends with its name.
+// "memory 3352 GB/s, link 450 GB/s (derived)". Neighbours with one origin name it once.
 inline std::string figures_text(const std::vector<std::pair<std::string, figure>>& figures,
                                 double unit, const char* suffix) {
   std::string text;
@@ -118,7 +117,7 @@ inline std::string figures_text(const std::vector<std::pair<std::string, figure>
   return text;
 }
 
-// Alike GPUs share their lines.
+// GPUs with the same limits are listed together.
 inline void write_limits(page& out, const report& node) {
   std::map<std::pair<std::string, std::string>, std::vector<int>> kinds;
   for (const int number :
@@ -136,29 +135,28 @@ inline void write_limits(page& out, const report& node) {
         .push_back(number);
   }
   for (const auto& [lines, numbers] : kinds) {
-    out.paragraph({"Limits", ink::bold}, {fmt::format("{}: {}", gpus_text(numbers), lines.first)});
+    out.paragraph({"Limits", ansi::bold}, {fmt::format("{}: {}", gpus_text(numbers), lines.first)});
     out.paragraph({}, {lines.second});
   }
 }
 
+// The kind of path, in parentheses if no copy was tried, or else how the copy failed.
 inline cell cell_of(const link_info& link) {
-  const char* const path =
-      std::array{"?", "NVLink", "switch", "CPU", "socket"}[static_cast<std::size_t>(link.kind)];
-  std::string text = link.kind == link_kind::nvlink ? fmt::format("NV{}", link.nvlinks) : path;
+  if (link.copy.result == outcome::hung) return {"HUNG", ansi::red};
+  if (link.copy.result == outcome::corrupt) return {"CORRUPT", ansi::red};
+  if (link.copy.bad()) return {"FAILED", ansi::red};
+  std::string text = link.peer_access == true ? "peer" : "?";
+  if (link.kind == link_kind::nvlink) text = fmt::format("NV{}", link.nvlinks);
+  if (link.kind == link_kind::pcie_switch) text = "switch";
+  if (link.kind == link_kind::host_bridge) text = "CPU";
+  if (link.kind == link_kind::cross_socket) text = "socket";
   if (link.peer_access == false) text = "host";
-  if (link.kind == link_kind::unknown && link.peer_access == true) text = "peer";
-  if (link.copy.result == outcome::skipped) return {fmt::format("({})", text)};
-  if (link.copy.result == outcome::passed) return {text, ink::green};
-  return {link.copy.result == outcome::hung      ? "HUNG"
-          : link.copy.result == outcome::corrupt ? "CORRUPT"
-                                                 : "FAILED",
-          ink::red};
+  return link.copy.result == outcome::passed ? cell{text, ansi::green} : cell{'(' + text + ')'};
 }
 
 inline void write_links(page& out, const report& node) {
   // Rows for the GPUs that CUDA hides would say nothing, and eight of them fill the screen.
-  const std::vector<int> shown =
-      gpus_where(node, [](const gpu_info& gpu) { return gpu.cuda_device.has_value(); });
+  const std::vector<int> shown = visible_gpus(node);
   if (shown.size() < 2) return;
   std::map<std::pair<int, int>, cell> cells;
   for (const link_info& link : node.links) {
@@ -171,11 +169,11 @@ inline void write_links(page& out, const report& node) {
     rows.push_back({{fmt::format("from {}", from)}});
     for (const int to : shown) rows.back().push_back(from == to ? cell{"."} : cells[{from, to}]);
   }
-  out.gap();
+  out.blank_line();
   out.table(std::move(rows));
 }
 
-inline void write_proof(page& out, const report& node) {
+inline void write_transfers(page& out, const report& node) {
   const auto count = [&](auto wanted) { return links_where(node, wanted).size(); };
   const std::size_t tried =
       count([](const link_info& link) { return link.copy.result != outcome::skipped; });
@@ -189,22 +187,24 @@ inline void write_proof(page& out, const report& node) {
     text += fmt::format("all-reduce on {} {}", gpus_text(node.all_reduce_gpus),
                         sum.bad() ? name_of(sum.result) : "verified");
   }
-  out.paragraph({"Proof", ink::bold}, {text});
+  out.paragraph({"Proof", ansi::bold}, {text});
 }
 
 inline void write_findings(page& out, const report& node) {
-  const std::array<cell, 3> labels{
-      {{"note", ink::cyan}, {"WARNING", ink::yellow}, {"FAILURE", ink::red}}};
   for (const finding& each : node.findings) {
-    out.paragraph(labels[static_cast<std::size_t>(each.level)], {each.summary, ink::bold});
+    cell label{"note", ansi::cyan};
+    if (each.level == severity::warning) label = {"WARNING", ansi::yellow};
+    if (each.level == severity::failure) label = {"FAILURE", ansi::red};
+    out.paragraph(label, {each.summary, ansi::bold});
     for (const std::string& evidence : each.evidence) out.paragraph({}, {"- " + evidence}, 2);
     out.paragraph({}, {"> " + each.advice}, 2);
   }
 }
 
-inline void write_verdict(page& out, const report& node) {
-  const std::array<cell, 3> labels{
-      {{"HEALTHY", ink::green}, {"WARNINGS", ink::yellow}, {"UNFIT", ink::red}}};
+inline void write_status(page& out, const report& node) {
+  cell label{"HEALTHY", ansi::green};
+  if (node.status() == fitness::warnings) label = {"WARNINGS", ansi::yellow};
+  if (node.status() == fitness::unfit) label = {"UNFIT", ansi::red};
   std::vector<std::string> counts;
   for (const severity level : {severity::failure, severity::warning, severity::note}) {
     const auto count = std::count_if(node.findings.begin(), node.findings.end(),
@@ -212,35 +212,35 @@ inline void write_verdict(page& out, const report& node) {
     if (count > 0) counts.push_back(count_text(static_cast<std::uint64_t>(count), name_of(level)));
   }
   out.paragraph(
-      labels[static_cast<std::size_t>(node.status())],
+      label,
       {fmt::format("{}{} in {:.1f} s.", node.needs_reboot() ? "Drain and reboot this node. " : "",
                    counts.empty() ? "Nothing found" : list_text(counts), node.seconds),
-       ink::bold});
+       ansi::bold});
 }
 
 }  // namespace detail
 
-/// The report for people; its layout may change. Bytes that would steer a terminal are escaped.
-/// The last line is the verdict.
+/// The report for people; its layout may change. Terminal control characters are escaped.
+/// The last line gives the node's fitness.
 [[nodiscard]] inline std::string to_text(const report& node, const text_style& style = {}) {
   detail::page out{style.width, style.color};
-  out.paragraph({"Node", detail::ink::bold},
+  out.paragraph({"Node", detail::ansi::bold},
                 {(node.host.name.empty() ? "unnamed" : node.host.name) +
                  (node.host.container ? ", in a container" : "") +
                  (node.software.simulated ? ", with SIMULATED GPUs" : "")});
   detail::write_software(out, node.software);
   detail::write_host(out, node);
   if (!node.gpus.empty()) {
-    out.gap();
+    out.blank_line();
     detail::write_gpus(out, node);
     detail::write_limits(out, node);
     detail::write_links(out, node);
-    detail::write_proof(out, node);
+    detail::write_transfers(out, node);
   }
-  out.gap();
+  out.blank_line();
   detail::write_findings(out, node);
-  out.gap();
-  detail::write_verdict(out, node);
+  out.blank_line();
+  detail::write_status(out, node);
   return out.take();
 }
 

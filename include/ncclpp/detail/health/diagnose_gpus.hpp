@@ -5,7 +5,6 @@
 
 #include <ncclpp/core/api.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
-#include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -22,7 +21,7 @@ inline bool hangs(const gpu_info& gpu) {
          gpu.copy.result == outcome::hung;
 }
 
-// Full, or taken by another process in exclusive mode.
+// Whether the GPU is out of memory, or taken by another process in exclusive mode.
 inline bool occupied(const gpu_info& gpu) {
   return gpu.copy.code == cudaErrorMemoryAllocation || gpu.copy.code == cudaErrorDevicesUnavailable;
 }
@@ -43,7 +42,7 @@ inline void diagnose_access(const gpu_info& gpu, int number, findings& all) {
     return add(all, severity::failure, code, name + what, evidence, std::move(advice), {number});
   };
 
-  if (off_bus(gpu) || gpu.nvml.code == nvml::gpu_is_lost) {
+  if (lost(gpu)) {
     fail("gpu_lost", " has fallen off the bus",
          "Save dmesg (Xid 79), then reboot: a GPU reset cannot reach it. If it stays away, "
          "power-cycle the node and check its power and seating.")
@@ -103,9 +102,9 @@ inline void diagnose_gpus(const report& node, findings& all) {
     std::vector<std::string> where;
     for (const int number : hidden) {
       const gpu_info& gpu = gpu_at(node, number);
-      const bool foreign = gpu.pci && gpu.pci->driver != "nvidia";
-      where.push_back(foreign ? fmt::format("{} (driver \"{}\")", gpu.bus_id, gpu.pci->driver)
-                              : gpu.bus_id);
+      const bool other_driver = gpu.pci && gpu.pci->driver != "nvidia";
+      where.push_back(other_driver ? fmt::format("{} (driver \"{}\")", gpu.bus_id, gpu.pci->driver)
+                                   : gpu.bus_id);
     }
     add(all, severity::note, "gpu_hidden",
         gpus_text(hidden) + " went untested, being hidden from CUDA",

@@ -16,10 +16,6 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {
 
-inline std::size_t visible_gpus(const report& node) {
-  return gpus_where(node, [](const gpu_info& gpu) { return gpu.cuda_device.has_value(); }).size();
-}
-
 inline bool enabled(const report& node, const char* name) {
   const std::string* const value = variable(node, name);
   return value != nullptr && number(*value).value_or(0) != 0;
@@ -28,7 +24,7 @@ inline bool enabled(const report& node, const char* name) {
 inline void diagnose_limits(const report& node, findings& all) {
   const host_info& host = node.host;
   // NCCL passes data between the ranks of a host through files here, tens of megabytes a rank.
-  if (const std::size_t gpus = visible_gpus(node);
+  if (const std::size_t gpus = visible_gpus(node).size();
       gpus > 1 && host.shm_free && *host.shm_free < gibibyte) {
     const bool tight = *host.shm_free <= gpus * 32 * mebibyte;
     add(all, tight ? severity::warning : severity::note, "shm_small",
@@ -93,7 +89,7 @@ inline void diagnose_variables(const report& node, findings& all) {
   };
   const bool rdma = !host.rdma_devices.empty();
   const bool rdma_off = enabled(node, "NCCL_IB_DISABLE");
-  const std::size_t gpus = visible_gpus(node);
+  const std::size_t gpus = visible_gpus(node).size();
 
   if (const auto* filter = variable(node, "NCCL_SOCKET_IFNAME");
       filter && !host.interfaces.empty()) {

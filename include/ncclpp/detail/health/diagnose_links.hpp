@@ -42,12 +42,13 @@ inline std::string links_text(const std::vector<link_info>& links) {
   return list_text(names, 6);
 }
 
-// What interferes with peer traffic on those of the links that go over PCIe.
-inline std::vector<std::string> bus_obstacles(const report& node, std::vector<link_info> links) {
-  const auto spared = [](const link_info& link) {
+// Describes the ACS and IOMMU settings that send direct PCIe traffic on `links` through the CPU.
+inline std::vector<std::string> pcie_redirections(const report& node,
+                                                  std::vector<link_info> links) {
+  const auto unaffected = [](const link_info& link) {
     return link.kind == link_kind::nvlink || link.peer_access != true;
   };
-  links.erase(std::remove_if(links.begin(), links.end(), spared), links.end());
+  links.erase(std::remove_if(links.begin(), links.end(), unaffected), links.end());
   std::set<std::string> bridges;
   std::vector<int> translated;
   for (const int number : ends_of(links)) {
@@ -55,13 +56,14 @@ inline std::vector<std::string> bus_obstacles(const report& node, std::vector<li
     if (gpu.pci) bridges.insert(gpu.pci->acs_bridges.begin(), gpu.pci->acs_bridges.end());
     if (iommu_translates(gpu)) translated.push_back(number);
   }
-  std::vector<std::string> obstacles;
+  std::vector<std::string> redirections;
   if (!bridges.empty()) {
-    obstacles.push_back("ACS redirects peer traffic at " +
-                        list_text({bridges.begin(), bridges.end()}));
+    redirections.push_back("ACS redirects peer traffic at " +
+                           list_text({bridges.begin(), bridges.end()}));
   }
-  if (!translated.empty()) obstacles.push_back("the IOMMU translates for " + gpus_text(translated));
-  return obstacles;
+  if (!translated.empty())
+    redirections.push_back("the IOMMU translates for " + gpus_text(translated));
+  return redirections;
 }
 
 inline constexpr const char* bus_advice =
@@ -75,14 +77,14 @@ inline void diagnose_copies(const report& node, outcome result, const char* code
   const link_info& first = links.front();
   std::vector<std::string> evidence{
       fmt::format("{}: {}", links_text({first}), probe_text(first.copy))};
-  const std::vector<std::string> obstacles = bus_obstacles(node, links);
-  evidence.insert(evidence.end(), obstacles.begin(), obstacles.end());
+  const std::vector<std::string> redirections = pcie_redirections(node, links);
+  evidence.insert(evidence.end(), redirections.begin(), redirections.end());
 
   std::string advice =
-      obstacles.empty()
+      redirections.empty()
           ? "Look for Xid and AER errors in dmesg; as root, the doctor also checks ACS."
           : bus_advice;
-  if (obstacles.empty() && first.kind == link_kind::nvlink) {
+  if (redirections.empty() && first.kind == link_kind::nvlink) {
     advice = "Read nvidia-smi nvlink -e and the fabric manager's log, then reset the GPUs.";
   }
   const bool direct = first.peer_access == true;
@@ -102,10 +104,10 @@ inline void diagnose_all_reduce(const report& node, findings& all) {
   std::vector<std::string> evidence{probe_text(state)};
   std::string advice = "Mend the other failures first.";
   if (!explained) {
-    const std::vector<std::string> obstacles = bus_obstacles(node, node.links);
-    evidence.insert(evidence.end(), obstacles.begin(), obstacles.end());
+    const std::vector<std::string> redirections = pcie_redirections(node, node.links);
+    evidence.insert(evidence.end(), redirections.begin(), redirections.end());
     advice = "Run again with --verbose and NCCL_DEBUG=INFO for NCCL's log.";
-    if (!obstacles.empty()) advice = fmt::format("{} {}", advice, bus_advice);
+    if (!redirections.empty()) advice = fmt::format("{} {}", advice, bus_advice);
   }
   const auto fail = [&](const char* code, const char* what) {
     add(all, severity::failure, code,
@@ -124,11 +126,11 @@ inline void diagnose_links(const report& node, findings& all) {
   diagnose_all_reduce(node, all);
 
   const auto bad = [](const link_info& link) { return link.copy.bad(); };
-  const std::vector<std::string> obstacles = bus_obstacles(node, node.links);
-  if (!obstacles.empty() && std::none_of(node.links.begin(), node.links.end(), bad) &&
+  const std::vector<std::string> redirections = pcie_redirections(node, node.links);
+  if (!redirections.empty() && std::none_of(node.links.begin(), node.links.end(), bad) &&
       !node.all_reduce.bad()) {
     add(all, severity::note, "peer_traffic_redirected",
-        "Peer traffic over PCIe takes a detour through the CPU", obstacles, bus_advice);
+        "Peer traffic over PCIe takes a detour through the CPU", redirections, bus_advice);
   }
   const auto indirect =
       links_where(node, [](const link_info& link) { return link.peer_access == false; });

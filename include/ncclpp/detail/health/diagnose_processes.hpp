@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Who holds the GPUs' memory, and who is stuck.
+/// Findings about processes that hold GPU memory or are stuck in the kernel.
 
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
@@ -21,22 +21,22 @@ NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {
 
 // Drivers keep a little memory for themselves, and a context takes some hundred megabytes.
-inline bool substantial(std::uint64_t bytes, const gpu_info& gpu) {
+inline bool exceeds_driver_overhead(std::uint64_t bytes, const gpu_info& gpu) {
   return bytes > (std::max)(gibibyte, gpu.memory_total.value_or(0) / 20);
 }
 
-// Memory in use that NVML puts down to no process. Zero if it gave no full account.
+// Memory in use that NVML attributes to no process. Zero unless it gave every process's use.
 inline std::uint64_t orphaned_memory(const gpu_info& gpu) {
   if (!gpu.memory_used || !gpu.memory_by_process) return 0;
   std::uint64_t rest = *gpu.memory_used;
   for (const auto& [pid, bytes] : *gpu.memory_by_process)
     rest -= (std::min)(rest, bytes.value_or(rest));
-  return substantial(rest, gpu) ? rest : 0;
+  return exceeds_driver_overhead(rest, gpu) ? rest : 0;
 }
 
 inline bool in_use(const gpu_info& gpu) {
   return gpu.memory_by_process ? !gpu.memory_by_process->empty()
-                               : substantial(gpu.memory_used.value_or(0), gpu);
+                               : exceeds_driver_overhead(gpu.memory_used.value_or(0), gpu);
 }
 
 inline bool holds(const process_info& process, const gpu_info& gpu) {
@@ -45,7 +45,7 @@ inline bool holds(const process_info& process, const gpu_info& gpu) {
   return std::count(files.begin(), files.end(), fmt::format("/dev/nvidia{}", *gpu.minor)) > 0;
 }
 
-// A process on its way out has already given up its files, but sleeps inside the driver.
+// An exiting process has closed its device files, so also look at the kernel function it sleeps in.
 inline bool stuck_on_gpu(const process_info& process) {
   const auto inside = [&](const char* prefix) { return starts_with(process.wait_channel, prefix); };
   return process.stuck && (!process.device_files.empty() || inside("nvidia") || inside("nv_") ||
@@ -72,39 +72,44 @@ inline std::string holders_text(const std::vector<const process_info*>& holders)
   return "device files held by " + list_text(names);
 }
 
+inline bool any_needs_reboot(const findings& all) {
+  return std::any_of(all.begin(), all.end(), [](const finding& each) { return each.needs_reboot; });
+}
+
 inline void diagnose_orphaned_memory(const report& node, findings& all) {
   const std::vector<int> gpus =
       gpus_where(node, [](const gpu_info& gpu) { return orphaned_memory(gpu) > 0; });
   if (gpus.empty()) return;
   std::vector<std::string> amounts;
-  bool crippling = false;
+  bool over_a_quarter = false;
   for (const int number : gpus) {
     const gpu_info& gpu = gpu_at(node, number);
     amounts.push_back(fmt::format("{} on GPU {}", size_text(orphaned_memory(gpu)), number));
-    crippling = crippling || orphaned_memory(gpu) > gpu.memory_total.value_or(0) / 4;
+    over_a_quarter = over_a_quarter || orphaned_memory(gpu) > gpu.memory_total.value_or(0) / 4;
   }
   const auto holders = holders_of(node, gpus);
   std::vector<std::string> evidence{list_text(amounts, 8), holders_text(holders)};
-  const bool blind = node.host.container || node.host.processes_hidden;
-  const bool wedged = std::any_of(holders.begin(), holders.end(), [](auto* p) { return p->stuck; });
-  const bool doomed = std::any_of(all.begin(), all.end(), [](auto& f) { return f.needs_reboot; });
+  const bool owner_hidden = node.host.container || node.host.processes_hidden;
+  const bool holder_stuck =
+      std::any_of(holders.begin(), holders.end(), [](auto* p) { return p->stuck; });
 
   const char* advice = "Reset each GPU (nvidia-smi --gpu-reset); if that fails, reboot.";
-  if (doomed || wedged) {
+  if (any_needs_reboot(all) || holder_stuck) {
     advice = "A reboot frees it.";
-  } else if (blind) {
+  } else if (owner_hidden) {
     advice = "Run the doctor as root on the host to see the owner. It may be somebody else's job.";
   } else if (!holders.empty()) {
     advice = "End those of the holders that a job left behind. If the memory stays, reset the GPU.";
   }
-  if (blind) {
+  if (owner_hidden) {
     evidence.emplace_back(node.host.container ? "processes outside this container are invisible"
                                               : "other users' processes are closed to this user");
   }
-  add(all, crippling && !blind ? severity::failure : severity::warning, "memory_orphaned",
+  add(all, over_a_quarter && !owner_hidden ? severity::failure : severity::warning,
+      "memory_orphaned",
       fmt::format("Memory is held on {} with no process listed", gpus_text(gpus)), evidence, advice,
       gpus)
-      .needs_reboot = wedged && crippling && !blind;
+      .needs_reboot = holder_stuck && over_a_quarter && !owner_hidden;
 }
 
 inline void diagnose_users(const report& node, findings& all) {
@@ -136,7 +141,7 @@ inline void diagnose_users(const report& node, findings& all) {
       "If the node should be idle, end these processes.", gpus);
 }
 
-inline std::vector<std::string> one_a_line(std::vector<std::string> items) {
+inline std::vector<std::string> at_most_three(std::vector<std::string> items) {
   constexpr std::size_t most = 3;
   if (items.size() > most) {
     items[most - 1] += fmt::format(", and {} more", items.size() - most);
@@ -155,17 +160,17 @@ inline void diagnose_stuck(const report& node, findings& all) {
                    (process.wait_channel.empty() ? "" : " in " + process.wait_channel));
   }
   if (!on_gpu.empty()) {
-    const bool doomed = std::any_of(all.begin(), all.end(), [](auto& f) { return f.needs_reboot; });
     add(all, severity::warning, "process_stuck",
-        count_text(on_gpu.size(), "GPU process", "es") + " stuck in state D", one_a_line(on_gpu),
-        doomed ? "No signal ends a process in this state; the reboot does."
-               : "No signal ends a process in this state. Check again in a minute, and reboot if "
-                 "it stays.");
+        count_text(on_gpu.size(), "GPU process", "es") + " stuck in state D", at_most_three(on_gpu),
+        any_needs_reboot(all)
+            ? "No signal ends a process in this state; the reboot does."
+            : "No signal ends a process in this state. Check again in a minute, and reboot if "
+              "it stays.");
   }
   if (!elsewhere.empty()) {
     add(all, severity::note, "process_blocked",
-        count_text(elsewhere.size(), "other process", "es") + " in state D", one_a_line(elsewhere),
-        "If this lasts, check the disks and network file systems.");
+        count_text(elsewhere.size(), "other process", "es") + " in state D",
+        at_most_three(elsewhere), "If this lasts, check the disks and network file systems.");
   }
 }
 

@@ -3,7 +3,6 @@
 /// \file
 /// Reading /proc and /sys under a replaceable root. Whatever cannot be read comes back empty.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/core/text.hpp>
 
 #include <dirent.h>

@@ -3,7 +3,7 @@
 /// \file
 /// Joins what /sys, NVML and CUDA each saw into one list of GPUs, and finds the links between them.
 
-#include <ncclpp/core/config.hpp>
+#include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/health/limits.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -16,6 +16,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {
 
 inline bool off_bus(const gpu_info& gpu) { return gpu.pci && gpu.pci->off_bus; }
+inline bool lost(const gpu_info& gpu) { return off_bus(gpu) || gpu.nvml.code == nvml::gpu_is_lost; }
 inline bool unreachable(const gpu_info& gpu) {
   return off_bus(gpu) || gpu.nvml.bad() || gpu.cuda.bad();
 }
@@ -23,35 +24,34 @@ inline bool usable(const gpu_info& gpu) {
   return gpu.cuda.result == outcome::passed && !unreachable(gpu) && !gpu.copy.bad();
 }
 
-// Finds the row of each sighting, adding rows as needed. A broken GPU may not tell its bus id. It
-// is then taken for one that nobody has claimed: any that is known to be broken, or else the next,
-// provided that the numbers leave no choice.
+// Returns the index in `gpus` of each observed GPU, matched by bus id, and appends the new ones. A
+// broken GPU may report no bus id. Such GPUs take the unmatched entries in order if there are
+// equally many of both, and otherwise only entries that are already known to be broken.
 inline std::vector<std::size_t> rows_of(std::vector<gpu_info>& gpus,
-                                        const std::vector<gpu_info>& sightings) {
-  std::vector<std::size_t> unclaimed;
+                                        const std::vector<gpu_info>& observed) {
+  std::vector<std::size_t> unmatched;
   for (std::size_t row = 0; row < gpus.size(); ++row) {
     const gpu_info& gpu = gpus[row];
     const auto same = [&](const gpu_info& seen) { return seen.bus_id == gpu.bus_id; };
-    const bool claimed =
-        !gpu.bus_id.empty() && std::any_of(sightings.begin(), sightings.end(), same);
-    if (!claimed && (!gpu.pci || gpu.pci->driver == "nvidia" || off_bus(gpu)))
-      unclaimed.push_back(row);
+    const bool matched = !gpu.bus_id.empty() && std::any_of(observed.begin(), observed.end(), same);
+    if (!matched && (!gpu.pci || gpu.pci->driver == "nvidia" || off_bus(gpu)))
+      unmatched.push_back(row);
   }
-  const auto nameless = std::count_if(sightings.begin(), sightings.end(),
-                                      [](const gpu_info& seen) { return seen.bus_id.empty(); });
-  if (unclaimed.size() != static_cast<std::size_t>(nameless)) {
-    const auto sound = [&](std::size_t row) { return !unreachable(gpus[row]); };
-    unclaimed.erase(std::remove_if(unclaimed.begin(), unclaimed.end(), sound), unclaimed.end());
+  const auto without_bus_id = std::count_if(
+      observed.begin(), observed.end(), [](const gpu_info& seen) { return seen.bus_id.empty(); });
+  if (unmatched.size() != static_cast<std::size_t>(without_bus_id)) {
+    const auto reachable = [&](std::size_t row) { return !unreachable(gpus[row]); };
+    unmatched.erase(std::remove_if(unmatched.begin(), unmatched.end(), reachable), unmatched.end());
   }
 
   std::vector<std::size_t> rows;
-  auto next = unclaimed.begin();
-  for (const gpu_info& seen : sightings) {
+  auto next = unmatched.begin();
+  for (const gpu_info& seen : observed) {
     const auto same = [&](const gpu_info& gpu) { return gpu.bus_id == seen.bus_id; };
     std::size_t row = gpus.size();
     if (!seen.bus_id.empty()) {
       row = static_cast<std::size_t>(std::find_if(gpus.begin(), gpus.end(), same) - gpus.begin());
-    } else if (next != unclaimed.end()) {
+    } else if (next != unmatched.end()) {
       row = *next++;
     }
     if (row == gpus.size()) gpus.emplace_back().bus_id = seen.bus_id;
@@ -67,27 +67,29 @@ inline void fill_identity(gpu_info& gpu, const gpu_info& seen) {
   if (!gpu.memory_total) gpu.memory_total = seen.memory_total;
 }
 
-inline void merge_nvml(std::vector<gpu_info>& gpus, std::vector<gpu_info> sightings) {
-  const auto withheld = [](const gpu_info& seen) { return seen.nvml.result == outcome::skipped; };
-  sightings.erase(std::remove_if(sightings.begin(), sightings.end(), withheld), sightings.end());
-  const std::vector<std::size_t> rows = rows_of(gpus, sightings);
+inline void merge_nvml(std::vector<gpu_info>& gpus, std::vector<gpu_info> observed) {
+  const auto inaccessible = [](const gpu_info& seen) {
+    return seen.nvml.result == outcome::skipped;
+  };
+  observed.erase(std::remove_if(observed.begin(), observed.end(), inaccessible), observed.end());
+  const std::vector<std::size_t> rows = rows_of(gpus, observed);
   for (std::size_t i = 0; i < rows.size(); ++i) {
     gpu_info& gpu = gpus[rows[i]];
-    sightings[i].bus_id = gpu.bus_id;
-    sightings[i].pci = gpu.pci;
-    gpu = sightings[i];
+    observed[i].bus_id = gpu.bus_id;
+    observed[i].pci = gpu.pci;
+    gpu = observed[i];
   }
 }
 
-inline void merge_cuda(std::vector<gpu_info>& gpus, const std::vector<gpu_info>& sightings) {
-  const std::vector<std::size_t> rows = rows_of(gpus, sightings);
+inline void merge_cuda(std::vector<gpu_info>& gpus, const std::vector<gpu_info>& observed) {
+  const std::vector<std::size_t> rows = rows_of(gpus, observed);
   for (std::size_t i = 0; i < rows.size(); ++i) {
     gpu_info& gpu = gpus[rows[i]];
     if (gpu.cuda_device) continue;  // another MIG instance of the same GPU
-    fill_identity(gpu, sightings[i]);
-    gpu.cuda = sightings[i].cuda;
-    gpu.cuda_device = sightings[i].cuda_device;
-    gpu.attributes = sightings[i].attributes;
+    fill_identity(gpu, observed[i]);
+    gpu.cuda = observed[i].cuda;
+    gpu.cuda_device = observed[i].cuda_device;
+    gpu.attributes = observed[i].attributes;
   }
 }
 
@@ -122,7 +124,7 @@ inline link_info link_between(const std::vector<gpu_info>& gpus, std::size_t fro
         std::mismatch(up.begin(), up.end(), b.pci->path.begin(), b.pci->path.end()).first -
         up.begin();
     const bool apart = a.pci->numa_node != b.pci->numa_node;
-    // Below one root port there can only be a switch.
+    // Paths that share the root complex and a root port can only part at a switch.
     link.kind = shared > 1 ? link_kind::pcie_switch
                 : apart    ? link_kind::cross_socket
                            : link_kind::host_bridge;

@@ -4,7 +4,6 @@
 /// The part of NVML that the checks use, opened at run time. It needs no nvml.h; the tests compare
 /// these declarations with that header where it exists.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <dlfcn.h>
@@ -40,7 +39,7 @@ struct pci_address {
   std::array<char, 32> bus_id;
 };
 
-// The second version, whose `used` leaves out what the driver reserves.
+// nvmlMemory_v2_t, whose `used` leaves out what the driver reserves.
 struct memory {
   unsigned version = sizeof(memory) | 2U << 24;
   unsigned long long total = 0, reserved = 0, free = 0, used = 0;
@@ -84,13 +83,13 @@ inline constexpr function<handle, unsigned, int*> get_link_remote_type{
 inline constexpr function<handle, unsigned, pci_address*> get_link_remote_pci{
     "nvmlDeviceGetNvLinkRemotePciInfo_v2"};
 
-// It is never closed, since an abandoned thread may still be inside.
+// The loaded NVML. It is never unloaded, because a detached probe thread may still be in a call.
 class library {
  public:
   library() = default;
-  explicit library(const std::string& path) : image_{::dlopen(path.c_str(), RTLD_NOW)} {}
+  explicit library(const std::string& path) : handle_{::dlopen(path.c_str(), RTLD_NOW)} {}
 
-  bool loaded() const noexcept { return image_ != nullptr; }
+  bool loaded() const noexcept { return handle_ != nullptr; }
 
   template <class Function, class... Arguments>
   int call(const Function& what, Arguments... arguments) const {
@@ -107,10 +106,10 @@ class library {
  private:
   template <class Pointer>
   Pointer find(const char* name) const {
-    return loaded() ? reinterpret_cast<Pointer>(::dlsym(image_, name)) : nullptr;
+    return loaded() ? reinterpret_cast<Pointer>(::dlsym(handle_, name)) : nullptr;
   }
 
-  void* image_ = nullptr;
+  void* handle_ = nullptr;
 };
 
 }  // namespace health::detail::nvml

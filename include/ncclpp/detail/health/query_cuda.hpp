@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// What CUDA and NCCL say of themselves and of each GPU. Nothing here makes a context.
+/// Queries CUDA's and NCCL's versions, and each GPU's properties. Nothing here makes a context.
 
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/core/loaded_api.hpp>
@@ -20,12 +20,12 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {
 
-inline void require(cudaError_t code) {
+inline void throw_on_error(cudaError_t code) {
   if (code != cudaSuccess) throw cuda_error{cudaGetErrorName(code), {}, code};
 }
 
-// The exception in flight as the end of a probe, whose detail is the step that it was taking.
-inline probe caught_during(const probe& step) {
+// Call it in a catch block. Turns the exception into a probe's result, which names the failed step.
+inline probe result_of_exception(const probe& step) {
   const auto ended = [&](outcome result, const std::string& why, int code) {
     return probe{result, fmt::format("{}: {}", step.detail, why), code};
   };
@@ -48,12 +48,9 @@ inline probe caught_during(const probe& step) {
 
 inline void load_nccl(software_info& software, const checkpoint& save) {
   begin_step(software.nccl, "loading libnccl", save);
-  if (const char* const why = loaded_api::load_error()) {
-    software.nccl = {outcome::failed, why};
-  } else {
-    software.nccl = passed();
-  }
-  // A library too old for ncclpp still tells its version.
+  const char* const why = loaded_api::load_error();
+  software.nccl = why != nullptr ? probe{outcome::failed, why} : passed();
+  // A library too old for ncclpp still reports its version.
   (void)loaded_api::ncclGetVersion(&software.nccl_library);
   software.nccl_path = loaded_api::path();
   software.nccl_cuda = read_nccl_cuda_version(software.nccl_path);
@@ -73,11 +70,11 @@ inline void start_cuda(cuda_session& session, const checkpoint& save) try {
   if (cudaRuntimeGetVersion(&runtime) == cudaSuccess) session.runtime = runtime;
   begin_step(session.start, "cudaGetDeviceCount", save);
   int count = 0;
-  require(cudaGetDeviceCount(&count));
+  throw_on_error(cudaGetDeviceCount(&count));
   session.count = count;
   session.start = passed();
 } catch (...) {
-  session.start = caught_during(session.start);
+  session.start = result_of_exception(session.start);
 }
 
 inline std::string uuid_text(const cudaUUID_t& uuid) {
@@ -93,12 +90,12 @@ inline void query_cuda(int ordinal, gpu_info& gpu, const checkpoint& save) try {
   gpu.cuda_device = ordinal;
   begin_step(gpu.cuda, "cudaDeviceGetPCIBusId", save);
   std::array<char, 32> bus_id{};
-  require(cudaDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()), ordinal));
+  throw_on_error(cudaDeviceGetPCIBusId(bus_id.data(), static_cast<int>(bus_id.size()), ordinal));
   gpu.bus_id = canonical_bus_id(bus_id.data());
 
   begin_step(gpu.cuda, "cudaGetDeviceProperties", save);
   cudaDeviceProp properties{};
-  require(cudaGetDeviceProperties(&properties, ordinal));
+  throw_on_error(cudaGetDeviceProperties(&properties, ordinal));
   gpu.name = properties.name;
   gpu.uuid = uuid_text(properties.uuid);
   gpu.memory_total = properties.totalGlobalMem;
@@ -107,7 +104,7 @@ inline void query_cuda(int ordinal, gpu_info& gpu, const checkpoint& save) try {
   gpu.attributes = attributes_of<loaded_api>(device{ordinal});
   gpu.cuda = passed();
 } catch (...) {
-  gpu.cuda = caught_during(gpu.cuda);
+  gpu.cuda = result_of_exception(gpu.cuda);
 }
 
 }  // namespace health::detail

@@ -1,9 +1,8 @@
 #pragma once
 
 /// \file
-/// What NVML knows of one GPU.
+/// Starts NVML, and reads a GPU's identity, memory, errors and NVLinks from it.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/read_pci.hpp>
@@ -36,15 +35,13 @@ inline void start_nvml(const std::string& path, nvml_session& session, const che
     session.start = {outcome::skipped, why != nullptr ? why : path};
     return;
   }
-  int code = session.library.call(nvml::init);  // touches no GPU yet, so a bad one cannot fail it
-  if (code != nvml::success) {
-    session.start = session.library.failure(nvml::init.name, code);
-    return;
-  }
-  session.open = true;
-  code = session.library.call(nvml::get_count, &session.count);
-  session.start =
-      code == nvml::success ? passed() : session.library.failure(nvml::get_count.name, code);
+  const auto attempt = [&](const auto& function, auto... arguments) {
+    const int code = session.library.call(function, arguments...);
+    session.start = code == nvml::success ? passed() : session.library.failure(function.name, code);
+    return code == nvml::success;
+  };
+  session.open = attempt(nvml::init);  // touches no GPU yet, so a bad one cannot fail it
+  if (session.open) attempt(nvml::get_count, &session.count);
 }
 
 class nvml_query {
@@ -57,7 +54,7 @@ class nvml_query {
     const int code = library_.call(nvml::get_handle, index, &device_);
     if (code != nvml::success) {
       gpu_.nvml = library_.failure(nvml::get_handle.name, code);
-      // A scheduler or a container withholds this GPU.
+      // A scheduler or a container denies access to this GPU.
       if (code == nvml::no_permission) gpu_.nvml.result = outcome::skipped;
       return;
     }
@@ -65,32 +62,32 @@ class nvml_query {
     read_memory();
     read_errors();
     read_nvlinks();
-    gpu_.nvml = fault_.value_or(passed());
+    gpu_.nvml = failure_.value_or(passed());
   }
 
  private:
-  // Many GPUs refuse some queries, so only those errors count that mean a broken GPU. "Unknown
-  // error" does so only from a query that every GPU answers.
+  // Healthy GPUs refuse some queries, so only "GPU is lost" and "reset required" fail the probe,
+  // and "unknown error" from a query that every GPU supports. After a failure, calls are skipped.
   template <class Function, class... Arguments>
-  int ask(bool universal, const Function& what, Arguments... arguments) {
-    if (fault_) return fault_->code;
+  int call(bool always_supported, const Function& what, Arguments... arguments) {
+    if (failure_) return failure_->code;
     begin_step(gpu_.nvml, what.name, save_);
     const int code = library_.call(what, device_, arguments...);
     if (code == nvml::gpu_is_lost || code == nvml::reset_required ||
-        (universal && code == nvml::unknown_error)) {
-      fault_ = library_.failure(what.name, code);
+        (always_supported && code == nvml::unknown_error)) {
+      failure_ = library_.failure(what.name, code);
     }
     return code;
   }
 
   template <class... Arguments>
   bool required(const Arguments&... arguments) {
-    return ask(true, arguments...) == nvml::success;
+    return call(true, arguments...) == nvml::success;
   }
 
   template <class... Arguments>
   bool optional(const Arguments&... arguments) {
-    return ask(false, arguments...) == nvml::success;
+    return call(false, arguments...) == nvml::success;
   }
 
   void read_identity() {
@@ -124,7 +121,7 @@ class nvml_query {
     for (int attempt = 0; attempt < 3 && code == nvml::insufficient_size; ++attempt) {
       count += 64;
       list.resize(count);
-      code = ask(false, query, &count, list.data());
+      code = call(false, query, &count, list.data());
     }
     if (code != nvml::success) return false;
     list.resize(count);
@@ -170,7 +167,7 @@ class nvml_query {
   gpu_info& gpu_;
   const checkpoint& save_;
   nvml::handle device_ = nullptr;
-  std::optional<probe> fault_;
+  std::optional<probe> failure_;
 };
 
 }  // namespace health::detail

@@ -1,9 +1,8 @@
 #pragma once
 
 /// \file
-/// The host's memory, limits and network devices, and the variables that steer NCCL and CUDA.
+/// The host's memory, limits and network devices, and the variables that configure NCCL and CUDA.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -43,7 +42,7 @@ inline void read_shared_memory(const file_tree& tree, const std::string& mounts,
   struct statvfs status {};
   // A tmpfs without a limit has no blocks.
   if (::statvfs(tree.locate("/dev/shm").c_str(), &status) != 0 || status.f_blocks == 0) return;
-  // Under another root, the directory need not be the mount that the root's table describes.
+  // Prefer the mount table: with check_options::root, statvfs may describe another file system.
   host.shm_total = kibibytes(mount_option(mounts, "/dev/shm", "size=").value_or(""));
   if (host.shm_total.value_or(0) == 0) host.shm_total = status.f_blocks * status.f_frsize;
   host.shm_free = std::min<std::uint64_t>(status.f_bavail * status.f_frsize, *host.shm_total);

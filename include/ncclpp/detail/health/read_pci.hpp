@@ -3,7 +3,6 @@
 /// \file
 /// NVIDIA GPUs and the bridges above them, from /sys/bus/pci.
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -40,7 +39,7 @@ inline std::optional<bool> acs_redirects(const std::string& config) {
                                  static_cast<unsigned char>(config[at + 1]) << 8);
   };
   std::size_t at = first_capability;
-  // The count ends the walk if a broken device's list is a ring.
+  // The count ends the loop if a broken device's capability list has a cycle.
   for (std::size_t left = config.size() / 4; left > 0; --left) {
     if (at < first_capability || at + 8 > config.size()) break;
     if (word(at) == acs_id) return (word(at + acs_control) & redirect_requests_or_completions) != 0;
@@ -75,7 +74,7 @@ inline pci_info read_pci_device(const file_tree& tree, const std::string& bus_id
   pci.numa_node = number<int>(tree.line(directory + "/numa_node")).value_or(-1);
   if (!pci.off_bus)
     pci.lanes = number<int>(tree.line(directory + "/current_link_width")).value_or(0);
-  // An idle GPU slows its link, so the current speed says nothing.
+  // An idle GPU slows its link, so read the highest speed and not the current one.
   pci.gigatransfers = max_gigatransfers(tree, bus_id);
 
   // The link reads "../../../devices/pci0000:00/0000:00:01.0/0000:01:00.0".

@@ -1,12 +1,11 @@
 #pragma once
 
 /// \file
-/// Who has the GPUs' device files open, and who is stuck, from /proc.
+/// Finds in /proc the processes that have a GPU's device file open, or are stuck.
 ///
 /// Reading a process's "cmdline" or "maps" takes its memory lock, which a stuck process may hold
 /// for ever. So this reads only "stat", "status", "wchan" and the links under "fd".
 
-#include <ncclpp/core/config.hpp>
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/health/report.hpp>
 
@@ -67,8 +66,8 @@ inline void add_device_files(const file_tree& tree, const std::string& task,
 }
 
 // How often a thread in uninterruptible sleep has gone to sleep; null in any other state.
-// Ordinary disk traffic passes through that state too, but it moves the count.
-inline std::optional<std::string> sleep_mark(const file_tree& tree, const std::string& task) {
+// Ordinary disk traffic passes through that state too, but then the count keeps rising.
+inline std::optional<std::string> sleep_count(const file_tree& tree, const std::string& task) {
   const std::string status = tree.read(task + "/status");
   if (!starts_with(field(status, "State:"), "D")) return std::nullopt;
   return field(status, "voluntary_ctxt_switches:");
@@ -79,14 +78,14 @@ struct process_scan {
   bool denied = false;
 };
 
-// Blocks for `watch` if some thread is in uninterruptible sleep.
-inline process_scan scan_processes(const file_tree& tree, std::chrono::milliseconds watch) {
-  struct sleeper {
+// A thread is stuck if it stays in one uninterruptible sleep for `interval`, which this waits out.
+inline process_scan scan_processes(const file_tree& tree, std::chrono::milliseconds interval) {
+  struct sleeping_thread {
     std::size_t process;
-    std::string task, mark;
+    std::string task, count;
   };
   process_scan scan;
-  std::vector<sleeper> sleepers;
+  std::vector<sleeping_thread> sleeping;
   const std::optional<int> self = number<int>(tree.link("/proc/self").value_or(""));
 
   for (const std::string& entry : tree.list("/proc")) {
@@ -107,16 +106,16 @@ inline process_scan scan_processes(const file_tree& tree, std::chrono::milliseco
     }
     for (const std::string& task : tasks) {
       if (zombie && files.empty()) add_device_files(tree, task, files, scan.denied);
-      if (auto mark = sleep_mark(tree, task))
-        sleepers.push_back({scan.processes.size(), task, *mark});
+      if (auto count = sleep_count(tree, task))
+        sleeping.push_back({scan.processes.size(), task, *count});
     }
     process->device_files.assign(files.begin(), files.end());
     scan.processes.push_back(std::move(*process));
   }
 
-  if (!sleepers.empty()) std::this_thread::sleep_for(watch);
-  for (const sleeper& each : sleepers) {
-    if (sleep_mark(tree, each.task) != each.mark) continue;
+  if (!sleeping.empty()) std::this_thread::sleep_for(interval);
+  for (const sleeping_thread& each : sleeping) {
+    if (sleep_count(tree, each.task) != each.count) continue;
     process_info& process = scan.processes[each.process];
     process.stuck = true;
     const std::string channel = tree.line(each.task + "/wchan");
@@ -124,8 +123,8 @@ inline process_scan scan_processes(const file_tree& tree, std::chrono::milliseco
   }
 
   auto& all = scan.processes;
-  const auto bystander = [](const process_info& p) { return !p.stuck && p.device_files.empty(); };
-  all.erase(std::remove_if(all.begin(), all.end(), bystander), all.end());
+  const auto irrelevant = [](const process_info& p) { return !p.stuck && p.device_files.empty(); };
+  all.erase(std::remove_if(all.begin(), all.end(), irrelevant), all.end());
   std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) { return a.pid < b.pid; });
   return scan;
 }

@@ -1,16 +1,19 @@
 #pragma once
 
 /// \file
-/// Phrases that findings and tables share.
+/// Text formatting and look-ups in a report, which the findings and both outputs share.
 
 #include <ncclpp/core/check.hpp>
+#include <ncclpp/core/json_string.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -21,6 +24,23 @@ using ncclpp::detail::nccl_version_text;
 
 inline constexpr std::uint64_t mebibyte = std::uint64_t{1} << 20;
 inline constexpr std::uint64_t gibibyte = std::uint64_t{1} << 30;
+
+struct character {
+  std::optional<std::uint32_t> code;  // null for a byte that is not valid UTF-8
+  std::size_t size = 1;
+};
+
+inline character first_character(std::string_view text) {
+  const auto byte = [&](std::size_t i) -> std::uint32_t {
+    return static_cast<unsigned char>(text[i]);
+  };
+  if (byte(0) < 0x80) return {byte(0)};
+  const std::size_t size = ncclpp::detail::multibyte_length(text);
+  if (size == 0) return {};
+  std::uint32_t code = byte(0) & (0x7fU >> size);
+  for (std::size_t i = 1; i < size; ++i) code = code << 6 | (byte(i) & 0x3f);
+  return {code, size};
+}
 
 inline std::string size_text(std::uint64_t bytes) {
   if (bytes == host_info::unlimited) return "unlimited";
@@ -81,6 +101,11 @@ std::vector<int> gpus_where(const report& node, Predicate wanted) {
     if (wanted(node.gpus[i])) numbers.push_back(static_cast<int>(i));
   }
   return numbers;
+}
+
+// The positions of the GPUs that CUDA shows to this process.
+inline std::vector<int> visible_gpus(const report& node) {
+  return gpus_where(node, [](const gpu_info& gpu) { return gpu.cuda_device.has_value(); });
 }
 
 inline const gpu_info& gpu_at(const report& node, int number) {
