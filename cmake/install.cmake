@@ -21,8 +21,9 @@ endif()
 
 string(REGEX MATCH "^[0-9]+" cuda_major "${ncclpp_cuda_version}")
 configure_file(cmake/ncclpp-config.cmake.in "${generated}/ncclpp-config.cmake" @ONLY)
+# A program written against one release builds with every later one, whatever its major version.
 write_basic_package_version_file("${generated}/ncclpp-config-version.cmake"
-  COMPATIBILITY SameMinorVersion)
+  COMPATIBILITY AnyNewerVersion)
 install(FILES "${generated}/ncclpp-config.cmake" "${generated}/ncclpp-config-version.cmake"
   cmake/dependencies.cmake cmake/FindCUDARuntime.cmake cmake/FindNCCL.cmake cmake/wheels.cmake
   cmake/separate.cmake cmake/separate.cpp
