@@ -59,6 +59,8 @@ system_layout() {
 
   rm "$folder"/libnccl*
   prints "CUDA toolkit toolkit" build/loaded
+  refuses "There is no libnccl" configure
+  configure -DCOMPONENTS=loaded -DFIND_ONLY=ON
 }
 
 cuda_layout() {
@@ -67,6 +69,7 @@ cuda_layout() {
   mv "$machine"/opt/toolkit/lib{,64}
   mock_cuda "$machine/usr/local/cuda" default
   CUDA_HOME=$machine/opt/toolkit finds toolkit toolkit
+  CUDA_PATH=$machine/opt/toolkit finds toolkit toolkit
   finds toolkit toolkit -DCUDAToolkit_ROOT="$machine/opt/toolkit"
 }
 
@@ -98,6 +101,9 @@ nccl_root() {
   mock_nccl "$machine/src/nccl/build" mine
   finds toolkit mine -DNCCL_ROOT="$machine/src/nccl"
   NCCL_ROOT=$machine/src/nccl/build finds toolkit mine
+  NCCL_HOME=$machine/src/nccl/build finds toolkit mine
+  mock_cuda "$machine/src/nccl/build" mine
+  finds mine mine -DCMAKE_PREFIX_PATH="$machine/src/nccl/build"
   refuses "set NCCL_ROOT" configure -DNCCL_ROOT="$machine/misspelt"
 }
 
@@ -109,6 +115,12 @@ parent_target() {
   finds toolkit parent "${parent[@]}" -DPARENT_TARGET=NCCL::NCCL
   finds toolkit parent "${parent[@]}" -DPARENT_TARGET=our_nccl -DNCCLPP_NCCL_TARGET=our_nccl \
     -DFROM="$SOURCE"
+
+  mock_cuda "$machine/third_party" parent
+  finds parent parent "${parent[@]}" -DPARENT_TARGET=NCCL::nccl -DPARENT_CUDART=CUDA::cudart
+  finds parent parent "${parent[@]}" -DPARENT_TARGET=nccl::nccl -DPARENT_CUDART=CUDA::cudart
+  finds parent parent "${parent[@]}" -DPARENT_TARGET=nccl \
+    -D{PARENT_CUDART,NCCLPP_CUDART_TARGET}=CUDA::cudart_static
 }
 
 headers_only() {

@@ -8,6 +8,13 @@ if(PARENT_TARGET)
     INTERFACE_INCLUDE_DIRECTORIES "${PARENT_PREFIX}/include")
 endif()
 
+if(PARENT_CUDART)
+  add_library(${PARENT_CUDART} SHARED IMPORTED)
+  set_target_properties(${PARENT_CUDART} PROPERTIES
+    IMPORTED_LOCATION "${PARENT_PREFIX}/lib/libcudart.so.12"
+    INTERFACE_INCLUDE_DIRECTORIES "${PARENT_PREFIX}/include")
+endif()
+
 if(FROM)
   add_subdirectory("${FROM}" ncclpp)
 else()
