@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ncclpp/health/check.hpp>
+
+#include <stdexcept>
+#include <string>
+
+namespace doctor {
+
+/// What the command line asks for.
+struct request {
+  ncclpp::health::check_options check;
+  std::string nccl_library;
+  bool json = false;
+  bool verbose = false;
+  bool help = false;
+  bool version = false;
+};
+
+/// Throws std::invalid_argument, with a message for the user.
+request parse_command_line(int argc, char** argv);
+
+/// The text of --help.
+std::string usage();
+
+}  // namespace doctor
