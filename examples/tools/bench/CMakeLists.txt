@@ -13,5 +13,10 @@ if(NCCLPP_BENCH_TORCH)
 endif()
 
 # The baseline of compile_time.py is a working program.
-ncclpp_add_example(quick_start_raw SOURCES HEADER_ONLY quick_start_raw.cpp)
+ncclpp_add_example(quick_start_raw SOURCES HEADER_ONLY compile_time/quick_start_raw.cpp)
 ncclpp_add_test(example.quick_start_raw_sim COMMAND quick_start_raw_sim)
+# Its other files are never built here; this puts them where editors and clang-tidy find them.
+foreach(name buffers calls job)
+  ncclpp_add_objects(compile_time_${name} compile_time/${name}.cpp)
+  set_target_properties(compile_time_${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+endforeach()
