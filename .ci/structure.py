@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent / "include" / "ncclpp"
-LAYERS = ["core", "cuda", "watch", "comm", "job", "health"]
+LAYERS = ["core", "collectives", "cuda", "watch", "diagnosis", "comm"]
+LAYERS += ["net", "bootstrap", "job", "health"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
 DEFINE = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
 
@@ -17,7 +18,7 @@ SOCKETS = re.compile(r"sys/socket\.h|netdb\.h|netinet/")
 
 def problems(header: Path) -> Iterator[str]:
     text = header.read_text(encoding="utf-8")
-    layer = header.relative_to(ROOT).parts[0]
+    layer = layer_of(header.relative_to(ROOT).as_posix())
     in_core = layer in LAYERS[:-1] or layer == "ncclpp.hpp"
     if "#pragma once" not in text:
         yield "has no #pragma once"
@@ -29,11 +30,15 @@ def problems(header: Path) -> Iterator[str]:
             yield f'includes "{name}": use <ncclpp/...>'
         if in_core and HEAVY.match(name):
             yield f"includes <{name}>, which the core does without"
-        if layer != "job" and SOCKETS.match(name):
-            yield f"includes <{name}>, but only job/ has sockets"
+        if layer not in ("net", "bootstrap") and SOCKETS.match(name):
+            yield f"includes <{name}>, but only net/ and bootstrap/ have sockets"
         if name.startswith("ncclpp/") and (in_core or layer in LAYERS):
-            if name.split("/")[1] not in visible_from(layer):
+            if layer_of(name.removeprefix("ncclpp/")) not in visible_from(layer):
                 yield f"includes <{name}> from a higher layer"
+
+
+def layer_of(path: str) -> str:
+    return path.removeprefix("detail/").split("/")[0]
 
 
 def visible_from(layer: str) -> list[str]:

@@ -11,7 +11,7 @@
 
 #include <algorithm>
 #include <charconv>
-#include <ncclpp/job/side_channel.hpp>
+#include <ncclpp/detail/net/socket_transport.hpp>
 #include <stdexcept>
 #include <string_view>
 #include <thread>

@@ -2,7 +2,7 @@
 
 #include <ncclpp/comm/child_state.hpp>
 #include <ncclpp/comm/team.hpp>
-#include <ncclpp/watch/team_channel.hpp>
+#include <ncclpp/detail/diagnosis/local_transport.hpp>
 
 #include <deque>
 #include <map>

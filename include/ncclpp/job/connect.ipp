@@ -1,9 +1,9 @@
 #pragma once
 
 #include <ncclpp/comm/connect_state.hpp>
+#include <ncclpp/detail/bootstrap/rendezvous.hpp>
+#include <ncclpp/detail/net/socket_transport.hpp>
 #include <ncclpp/job/connect.hpp>
-#include <ncclpp/job/rendezvous.hpp>
-#include <ncclpp/job/side_channel.hpp>
 
 #include <array>
 #include <cstring>

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <ncclpp/core/check.hpp>
+#include <ncclpp/detail/bootstrap/job_plan.hpp>
+#include <ncclpp/detail/bootstrap/launcher_detector.hpp>
 #include <ncclpp/job/job.hpp>
-#include <ncclpp/job/job_plan.hpp>
-#include <ncclpp/job/launchers.hpp>
 
 #include <utility>
 

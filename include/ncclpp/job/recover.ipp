@@ -1,8 +1,8 @@
 #pragma once
 
 #include <ncclpp/comm/connect_state.hpp>
+#include <ncclpp/detail/bootstrap/recovery_agreement.hpp>
 #include <ncclpp/job/recover.hpp>
-#include <ncclpp/job/recover_agreement.hpp>
 
 #include <exception>
 #include <memory>

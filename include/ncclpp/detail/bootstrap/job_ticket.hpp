@@ -1,0 +1,114 @@
+#pragma once
+
+/// \file
+/// What a rank needs to find rank 0 and be let in, and the file that can carry it.
+
+#include <ncclpp/detail/bootstrap/address.hpp>
+#include <ncclpp/detail/bootstrap/host.hpp>
+
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The size of a ticket in a broadcast or a file, in every version of the protocol.
+inline constexpr std::size_t ticket_bytes = 512;
+
+struct job_ticket {
+  static constexpr std::string_view magic = "ncclpp ticket\n";
+  static constexpr std::size_t max_addresses = 16;
+
+  digest token{};                   ///< Names the job: random, or a hash of the launcher's name.
+  std::vector<endpoint> addresses;  ///< Of rank 0's host, without ports. None for one host.
+
+  /// This host's addresses, on the interfaces that NCCL_SOCKET_IFNAME allows.
+  static std::vector<endpoint> own_addresses() {
+    std::vector<endpoint> found = interface_addresses(setting("NCCL_SOCKET_IFNAME"));
+    if (found.size() > max_addresses) found.resize(max_addresses);
+    return found;
+  }
+
+  /// A ticket for a new job whose rank 0 is this process.
+  static job_ticket issue(bool one_host) {
+    return {random_digest(), one_host ? std::vector<endpoint>{} : own_addresses()};
+  }
+
+  /// Rank 0's Unix socket. Anyone can list such names, so it gives the token away no more than a
+  /// hash does.
+  endpoint local_address() const {
+    return endpoint::local(hmac(token, text("socket of user ", ::geteuid())));
+  }
+
+  /// Where no port is given, rank 0 takes the first of these that is free. They lie below both the
+  /// kernel's ephemeral ports and torchrun's defaults.
+  std::vector<std::uint16_t> ports() const {
+    const digest hash = hmac(token, "ports");
+    reader in{as_bytes(hash)};
+    std::vector<std::uint16_t> result(3);
+    for (std::uint16_t& port : result) port = static_cast<std::uint16_t>(20000 + in.u32() % 7000);
+    return result;
+  }
+
+  std::string encode() const {
+    writer out;
+    out.raw(magic).u32(protocol_version).raw(as_bytes(token)).count(addresses.size());
+    for (const endpoint& address : addresses) address.write(out);
+    std::string bytes = out.take();
+    bytes.resize(ticket_bytes);
+    return bytes;
+  }
+
+  /// Gives nothing, and sets `why`, unless `bytes` is a ticket of this version.
+  static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
+    reader in{bytes};
+    in.require(bytes.size() == ticket_bytes && in.raw(magic.size()) == magic);
+    if (const std::uint32_t version = in.u32(); in.ok() && version != protocol_version) {
+      why = text("it is for version ", version,
+                 " of ncclpp's protocol, and this rank speaks version ", protocol_version);
+      return std::nullopt;
+    }
+    job_ticket result;
+    in.raw(result.token);
+    result.addresses.resize(static_cast<std::size_t>(in.index(max_addresses + 1)));
+    for (endpoint& address : result.addresses) {
+      address = endpoint::read(in);
+      in.require(address.is_tcp());
+    }
+    if (in.ok()) return result;
+    why = "it is not an ncclpp ticket";
+    return std::nullopt;
+  }
+};
+
+/// Offers a ticket in a file that only this user can read, until it is destroyed.
+class ticket_file {
+ public:
+  /// Readers see the whole ticket or none. Throws `std::system_error`.
+  ticket_file(std::string path, const job_ticket& offered)
+      : path_{std::move(path)}, bytes_{offered.encode()} {
+    std::string draft = path_ + ".XXXXXX";
+    const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
+    if (fd < 0) throw std::system_error{errno, std::generic_category(), "cannot write " + path_};
+    errno = ENOSPC;  // What a short write means.
+    const bool written = ::write(fd, bytes_.data(), bytes_.size()) == ssize_t{ticket_bytes};
+    if (::close(fd) != 0 || !written || std::rename(draft.c_str(), path_.c_str()) != 0) {
+      const int code = errno;
+      ::unlink(draft.c_str());
+      throw std::system_error{code, std::generic_category(), "cannot write " + path_};
+    }
+  }
+
+  ticket_file(const ticket_file&) = delete;
+  ticket_file& operator=(const ticket_file&) = delete;
+
+  ~ticket_file() {
+    if (file_contents(path_, ticket_bytes) == bytes_) ::unlink(path_.c_str());
+  }
+
+ private:
+  std::string path_;
+  std::string bytes_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,116 @@
+#pragma once
+
+/// \file
+/// How two ends prove to each other that they hold a job's key, without sending it.
+///
+///     server: "ncclpp\r\n", version, nonce
+///     client: "ncclpp\r\n", version, nonce, HMAC(key, "client", both nonces)
+///     server: HMAC(key, "server", both nonces), or zeros to refuse
+///
+/// The server speaks first, so a client that has reached some other service sends it nothing. The
+/// client proves first, so a stranger that connects learns nothing to guess the key from. The first
+/// twelve bytes each way are the same in every version of the protocol.
+
+#include <ncclpp/detail/net/digest.hpp>
+#include <ncclpp/detail/net/wire.hpp>
+
+#include <algorithm>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One end of the handshake, as a state machine that does no I/O.
+class handshake {
+ public:
+  enum class role : std::uint8_t { client, server };
+  enum class status : std::uint8_t { pending, accepted, garbage, wrong_version, wrong_key };
+
+  static constexpr std::string_view magic = "ncclpp\r\n";
+
+  handshake(role side, const digest& key, const digest& nonce)
+      : side_{side}, key_{key}, nonce_{nonce} {
+    if (side == role::server) output_ = greeting();
+  }
+
+  /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
+  void feed(std::string_view& bytes) {
+    while (status_ == status::pending && !bytes.empty()) {
+      const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
+      const std::size_t taken = std::min(wanted - field_.size(), bytes.size());
+      field_ += bytes.substr(0, taken);
+      bytes.remove_prefix(taken);
+      if (field_.size() == wanted) on_field(std::exchange(field_, {}));
+    }
+  }
+
+  /// What this end has to send next, even after a refusal.
+  std::string take_output() noexcept { return std::exchange(output_, {}); }
+
+  status state() const noexcept { return status_; }
+  std::uint32_t peer_version() const noexcept { return peer_version_; }
+
+ private:
+  enum class step : std::uint8_t { version, nonce, proof };
+
+  void on_field(const std::string& field) {
+    reader in{field};
+    switch (step_) {
+      case step::version:
+        return on_version(in);
+      case step::nonce:
+        in.raw(peer_nonce_);
+        if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+        step_ = step::proof;
+        return;
+      case step::proof:
+        return on_proof(in);
+    }
+  }
+
+  void on_version(reader& in) {
+    if (in.raw(magic.size()) != magic) {
+      status_ = status::garbage;
+      return;
+    }
+    if (side_ == role::client) output_ += greeting();
+    peer_version_ = in.u32();
+    if (peer_version_ != protocol_version) status_ = status::wrong_version;
+    step_ = step::nonce;
+  }
+
+  void on_proof(reader& in) {
+    digest proof{};
+    in.raw(proof);
+    const bool valid =
+        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
+    if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
+    status_ = valid ? status::accepted : status::wrong_key;
+  }
+
+  std::string greeting() const {
+    return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
+  }
+
+  digest proof_of(role prover) const {
+    const bool mine = prover == side_;
+    return hmac(key_, writer{}
+                          .raw(prover == role::client ? "client" : "server")
+                          .raw(as_bytes(mine ? nonce_ : peer_nonce_))
+                          .raw(as_bytes(mine ? peer_nonce_ : nonce_))
+                          .take());
+  }
+
+  role side_;
+  step step_ = step::version;
+  status status_ = status::pending;
+  std::uint32_t peer_version_ = 0;
+  digest key_;
+  digest nonce_;
+  digest peer_nonce_{};
+  std::string field_;
+  std::string output_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

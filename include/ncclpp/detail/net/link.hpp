@@ -1,0 +1,244 @@
+#pragma once
+
+/// \file
+/// An authenticated connection that carries frames and never blocks.
+
+#include <ncclpp/detail/net/frame.hpp>
+#include <ncclpp/detail/net/handshake.hpp>
+#include <ncclpp/detail/net/listener.hpp>
+
+#include <poll.h>
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Why a link has ended.
+enum class link_end : std::uint8_t {
+  none,           ///< It has not.
+  closed,         ///< The other process closed it, or died.
+  refused,        ///< The host answered, and nothing listens at that address.
+  unreachable,    ///< The network or this process failed; nothing is known of the peer.
+  wrong_user,     ///< Another user holds the other end of a Unix socket.
+  wrong_key,      ///< The peer belongs to another job.
+  wrong_version,  ///< The peer speaks another version of the protocol.
+  garbage,        ///< The peer speaks another protocol, or announced too large a frame.
+  backlog,        ///< The peer has left `link::max_backlog_bytes` unread.
+};
+
+/// A connection between two holders of one key. Failures end the link instead of throwing. Used by
+/// one thread at a time, which calls `advance` when `poll` reports `interest()`; see `poller`.
+class link {
+ public:
+  static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
+
+  /// A link that has ended.
+  link() = default;
+
+  /// Starts to connect. Sets no deadline: the caller drops a link that stays unproven too long.
+  static link dial(const endpoint& where, const digest& key) {
+    link result{handshake::role::client, key, where.is_tcp()};
+    native_address address = where.native();
+    result.socket_ = open_socket(where);
+    if (!result.socket_ || (::connect(result.socket_.get(), address.get(), address.size) != 0 &&
+                            errno != EINPROGRESS)) {
+      result.fail(errno);
+    } else {
+      result.start();
+    }
+    return result;
+  }
+
+  /// Takes over a connection that a listener accepted.
+  static link serve(descriptor socket, const digest& key, bool tcp) {
+    link result{handshake::role::server, key, tcp};
+    result.socket_ = std::move(socket);
+    result.start();
+    return result;
+  }
+
+  /// Queues a frame and writes what the socket takes. Frames wait until the peer is proven, and are
+  /// dropped once the link has ended.
+  void send(packet bytes) {
+    if (end_ != link_end::none) return;
+    backlog_ += bytes->size();
+    outbox_.push_back(std::move(bytes));
+    if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
+    flush();
+  }
+
+  template <class Type>
+  void send(Type type, std::string_view payload) {
+    send(make_packet(type, payload));
+  }
+
+  /// The next frame that has arrived. Call it until it gives nothing.
+  std::optional<frame> receive() { return inbox_.next(); }
+
+  /// Whether the peer has proved that it holds the key. Stays true after the end.
+  bool proven() const noexcept { return proven_; }
+
+  /// Whether the link has ended and `receive` has handed over every frame that came before.
+  bool ended() const noexcept { return end_ != link_end::none && !inbox_.has_frame(); }
+  link_end end() const noexcept { return end_; }
+
+  /// Whether the kernel has everything that was sent, or it can no longer be delivered.
+  bool flushed() const noexcept { return outbox_.empty(); }
+
+  /// Why it ended, as a clause for a message.
+  std::string why() const {
+    switch (end_) {
+      case link_end::none:
+        return "no answer";
+      case link_end::closed:
+        return "the connection was closed";
+      case link_end::refused:
+        return "nothing listens there";
+      case link_end::unreachable:
+        return std::generic_category().message(error_number_);
+      case link_end::wrong_user:
+        return "the other end belongs to another user";
+      case link_end::wrong_key:
+        return "the other end belongs to another job, or has another NCCLPP_SECRET";
+      case link_end::wrong_version:
+        return "the other end speaks version " + std::to_string(peer_version_) +
+               " of ncclpp's protocol, and this rank version " + std::to_string(protocol_version);
+      case link_end::garbage:
+        return "the other end does not speak ncclpp's protocol";
+      case link_end::backlog:
+        break;
+    }
+    return "the other end has stopped reading";
+  }
+
+  const descriptor& socket() const noexcept { return socket_; }
+  std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
+  std::uint64_t bytes_received() const noexcept { return bytes_received_; }
+
+  /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
+  pollfd interest() const noexcept {
+    const bool writing = proven_ && !outbox_.empty();
+    return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
+  }
+
+  /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
+  void advance() {
+    std::array<char, 16384> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
+      const ssize_t count = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
+      if (count > 0) {
+        on_bytes({buffer.data(), static_cast<std::size_t>(count)});
+      } else if (count == 0) {
+        finish(link_end::closed);
+      } else if (errno == EAGAIN || errno == EINTR) {
+        break;
+      } else {
+        fail(errno);
+      }
+    }
+    flush();
+  }
+
+ private:
+  link(handshake::role side, const digest& key, bool tcp)
+      : handshake_{std::make_unique<handshake>(side, key, random_digest())},
+        end_{link_end::none},
+        tcp_{tcp} {}
+
+  void start() {
+    if (tcp_) {
+      set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+    } else if (!same_user(socket_)) {
+      return finish(link_end::wrong_user);
+    }
+    send_handshake();
+  }
+
+  void on_bytes(std::string_view bytes) {
+    bytes_received_ += bytes.size();
+    if (!proven_) {
+      handshake_->feed(bytes);
+      send_handshake();
+      peer_version_ = handshake_->peer_version();
+      switch (handshake_->state()) {
+        case handshake::status::pending:
+          return;
+        case handshake::status::garbage:
+          return finish(link_end::garbage);
+        case handshake::status::wrong_version:
+          return finish(link_end::wrong_version);
+        case handshake::status::wrong_key:
+          return finish(link_end::wrong_key);
+        case handshake::status::accepted:
+          proven_ = true;
+          handshake_.reset();
+      }
+    }
+    inbox_.feed(bytes);
+    if (inbox_.broken()) finish(link_end::garbage);
+  }
+
+  // The handshake is under 100 bytes, which a new socket always has room for.
+  void send_handshake() {
+    const std::string bytes = handshake_->take_output();
+    if (!bytes.empty()) write_some(bytes);
+  }
+
+  void flush() {
+    while (proven_ && !outbox_.empty()) {
+      const std::string_view rest = std::string_view{*outbox_.front()}.substr(front_written_);
+      const std::size_t count = write_some(rest);
+      backlog_ -= count;
+      front_written_ += count;
+      if (count < rest.size()) return;
+      outbox_.pop_front();
+      front_written_ = 0;
+    }
+  }
+
+  // A failed write does not end the link: the peer's last frames may still be unread, and reading
+  // finds the end after them.
+  std::size_t write_some(std::string_view bytes) noexcept {
+    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (count < 0) {
+      // The kernel reports a network failure once, and then a plain end of stream.
+      if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
+        error_number_ = errno;
+      }
+      return 0;
+    }
+    bytes_sent_ += static_cast<std::size_t>(count);
+    return static_cast<std::size_t>(count);
+  }
+
+  void fail(int code) noexcept {
+    if (code == ECONNREFUSED) return finish(link_end::refused);
+    if (code == ECONNRESET || code == EPIPE) return finish(link_end::closed);
+    error_number_ = code;
+    finish(link_end::unreachable);
+  }
+
+  void finish(link_end reason) noexcept {
+    end_ = error_number_ != 0 ? link_end::unreachable : reason;
+    socket_ = {};
+    outbox_.clear();
+  }
+
+  descriptor socket_;
+  std::unique_ptr<handshake> handshake_;
+  frame_decoder inbox_;
+  std::list<packet> outbox_;
+  std::size_t front_written_ = 0;
+  std::size_t backlog_ = 0;
+  std::uint64_t bytes_sent_ = 0;
+  std::uint64_t bytes_received_ = 0;
+  std::uint32_t peer_version_ = 0;
+  int error_number_ = 0;
+  link_end end_ = link_end::closed;
+  bool tcp_ = false;
+  bool proven_ = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,169 @@
+// The table of verdicts, for jobs of four processes and for communicators split from them.
+
+#include <sstream>
+
+#include "scenarios.hpp"
+
+namespace verdict_tests {
+namespace {
+
+// The argument is "whole" or "split", then the name and culprit of each scene.
+NCCLPP_RANK_PROGRAM(scenes) {
+  std::istringstream words{self.argument()};
+  std::string kind;
+  words >> kind;
+  for (scene next; words >> next.name >> next.culprit;) {
+    nc::communicator world = join(self);
+    nc::communicator child = kind == "split" ? world.split(0, -self.rank()) : nc::communicator{};
+    next.play(kind == "split" ? child : world, self);
+  }
+}
+
+void perform(const std::string& kind, const std::vector<scene>& scenes) {
+  std::string argument = kind;
+  for (const scene& each : scenes) argument += fmt::format(" {} {}", each.name, each.culprit);
+  support::ranks job{"scenes", cast_size, job_of(cast_size, argument)};
+  int killed = -1;
+  try {
+    for (const scene& each : scenes) {
+      const int process = kind == "split" ? cast_size - 1 - each.culprit : each.culprit;
+      if (each.name == "killed") killed = process;
+      each.review(job.mail(), [&] { job[process].signal(SIGCONT); });
+    }
+  } catch (const std::runtime_error& missing) {
+    FAIL(missing.what() << '\n' << job.wait().report());
+  }
+  const support::outcomes ended = job.wait();
+  INFO(ended.report());
+  for (int rank = 0; rank < cast_size; ++rank) CHECK(ended[rank].ok() == (rank != killed));
+}
+
+TEST_CASE("a job names a rank that is lost", "[gpu]") {
+  perform("whole", {{"aborted", 0}, {"unwound", 3}, {"left", 0}, {"killed", 2}});
+}
+
+TEST_CASE("a job names the rank that holds it up", "[gpu]") {
+  perform("whole", {{"absent", 0}, {"hung", 1}, {"frozen", 0}});
+}
+
+TEST_CASE("a job names the rank whose call differs", "[gpu]") {
+  perform("whole", {{"count", 0}, {"type", 2}, {"order", 1}});
+}
+
+TEST_CASE("a job names other culprits, and the other arguments") {
+  perform("whole", {{"reduction", 0}, {"root", 3}, {"frozen", 2}, {"left", 1}, {"killed", 0}});
+}
+
+TEST_CASE("a split communicator names its own ranks", "[gpu]") {
+  perform("split", {{"reduction", 1}, {"killed", 3}});
+}
+
+TEST_CASE("a split communicator gives every other verdict") {
+  perform("split",
+          {{"aborted", 3}, {"unwound", 0}, {"left", 3}, {"absent", 3}, {"frozen", 3}, {"hung", 0}});
+}
+
+// The root is absent, and one rank gives up long before the others would. Its aborted kernel
+// signals its neighbours, which would finish with garbage if they had not been told first.
+NCCLPP_RANK_PROGRAM(first_to_time_out) {
+  for (int hasty = 1; hasty <= std::stoi(self.argument()); ++hasty) {
+    nc::communicator comm = join(self);
+    nc::device_buffer<float> x(comm.device(), std::vector<float>(1024, 1));
+    comm.broadcast(x, 0);
+    comm.wait();
+    self.barrier();
+    if (self.rank() == hasty) comm.set_timeout(300ms);
+    if (self.rank() == 0) {
+      CHECK_THROWS_AS(await_failure(comm), nc::timeout_error);
+    } else {
+      const auto receive = [&] {
+        comm.broadcast(x, 0);
+        comm.wait();
+      };
+      CHECK_THROWS_AS(receive(), nc::timeout_error);
+    }
+  }
+}
+
+TEST_CASE("no wait succeeds on the garbage of a rank that timed out first", "[gpu]") {
+  support::require_ranks("first_to_time_out", 4, job_of(4, support::on_simulator() ? "3" : "1"));
+}
+
+NCCLPP_RANK_PROGRAM(strict_mismatch) {
+  nc::options settings = patient();
+  settings.check_calls = nc::call_check::strict;
+  nc::communicator comm = join(self, settings);
+  CHECK(sum_of_ranks(comm) == 10);
+  nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
+  try {
+    comm.all_reduce(x, self.rank() == 1 ? nc::reduction{nc::max} : nc::reduction{nc::sum});
+    FAIL("the call was enqueued");
+  } catch (const nc::call_mismatch_error& mismatch) {
+    CHECK(mismatch.suspects() == ranks{1});
+  }
+  std::vector<float> after(8);
+  REQUIRE(cudaMemcpy(after.data(), x.data(), 8 * sizeof(float), cudaMemcpyDefault) == cudaSuccess);
+  CHECK(after == std::vector<float>(8, 1));
+}
+
+TEST_CASE("strict keeps a mismatched call from running", "[gpu]") {
+  support::require_ranks("strict_mismatch", 4, job_of(4));
+}
+
+NCCLPP_RANK_PROGRAM(mismatch_then_close) {
+  nc::communicator comm = join(self);
+  nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
+  told::file(self, fmt::format("told{}", self.rank()), [&] {
+    comm.all_reduce(x, self.rank() == 1 ? nc::reduction{nc::max} : nc::reduction{nc::sum});
+    comm.wait();
+    if (self.rank() == 1) self.get("told0");
+    comm.close();
+  });
+  if (self.rank() == 1) CHECK(self.get("told1.type") == "call_mismatch_error");
+}
+
+TEST_CASE("a mismatch in the last call comes out in the later rank's close") {
+  support::require_ranks("mismatch_then_close", 2, job_of(2));
+}
+
+NCCLPP_RANK_PROGRAM(bad_transfer) {
+  const bool unmatched = self.argument() == "unmatched";
+  nc::communicator comm = join(self);
+  nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
+  if (unmatched) comm.set_timeout(500ms);
+  told::file(self, fmt::format("told{}", self.rank()), [&] {
+    if (self.rank() == 1) comm.send(x, 2);
+    if (self.rank() == 2 && !unmatched) comm.recv(x.subspan(0, 6), 1);
+    await_failure(comm);
+  });
+  const told caught = told::fetch(self, fmt::format("told{}", self.rank()));
+  CHECK(caught.type == (unmatched ? "timeout_error" : "call_mismatch_error"));
+  CHECK(caught.suspects == (unmatched ? "[2]" : "[1, 2]"));
+  CHECK_THAT(caught.what, ContainsSubstring("send #1 (8 x float32, to rank 2)") &&
+                              ContainsSubstring(unmatched ? "matching recv" : "recv #1 (6 x"));
+}
+
+TEST_CASE("an unmatched or wrongly sized transfer is named") {
+  support::require_ranks("bad_transfer", 3, job_of(3, "unmatched"));
+  support::require_ranks("bad_transfer", 3, job_of(3, "wrong size"));
+}
+
+NCCLPP_RANK_PROGRAM(long_wait) {
+  nc::options settings = patient();
+  settings.warn_after = 300ms;
+  nc::communicator comm = join(self, settings);
+  if (self.rank() == 1) self.get("logged");
+  CHECK(sum_of_ranks(comm) == 3);
+}
+
+TEST_CASE("a long wait logs whom it is waiting for, and goes on") {
+  support::ranks job{"long_wait", 2, job_of(2)};
+  CHECK(job[0].wait_for_output("for rank 1 ("));
+  job.mail().put("logged");
+  const support::outcomes ended = job.wait();
+  INFO(ended.report());
+  CHECK(ended.ok());
+}
+
+}  // namespace
+}  // namespace verdict_tests

@@ -1,0 +1,64 @@
+// The table of verdicts, for teams.
+
+#include <catch2/generators/catch_generators.hpp>
+#include <future>
+
+#include "scenarios.hpp"
+
+namespace verdict_tests {
+namespace {
+
+void perform_on(nc::team& team, const scene& played) {
+  const support::scratch_folder folder;
+  const support::mailbox mail{folder.path()};
+  std::vector<std::future<void>> parts;
+  for (nc::communicator& comm : team) {
+    parts.push_back(std::async(std::launch::async, [&] { played.play(comm, mail); }));
+  }
+  for (auto& part : parts) part.get();
+  played.review(mail);
+}
+
+TEST_CASE("a team gives the verdicts of a job") {
+  nc::team team{{0, 1, 2, 3}, patient()};
+  perform_on(team, GENERATE(scene{"aborted", 1}, scene{"left", 0}, scene{"absent", 0},
+                            scene{"hung", 3}, scene{"count", 0}, scene{"type", 1},
+                            scene{"reduction", 2}, scene{"root", 3}, scene{"order", 2}));
+}
+
+TEST_CASE("a team's child has verdicts of its own") {
+  nc::team team{{0, 1, 2, 3}, patient()};
+  std::vector<nc::team> children = team.split([](int) { return 0; });
+  perform_on(children.at(0), GENERATE(scene{"absent", 2}, scene{"type", 0}));
+  CHECK_NOTHROW(team.check());
+}
+
+TEST_CASE("a mismatch in one thread's group is caught by strict at once, and else by close") {
+  const bool strict = GENERATE(false, true);
+  nc::options settings = patient();
+  if (strict) settings.check_calls = nc::call_check::strict;
+  nc::team team{{0, 1, 2}, settings};
+  std::vector<nc::device_buffer<float>> x;
+  for (nc::communicator& comm : team) x.emplace_back(comm.device(), std::vector<float>(8, 1));
+  const auto reduce = [&](nc::reduction of_rank_2) {
+    nc::group([&] {
+      for (nc::communicator& comm : team) {
+        comm.all_reduce(x[static_cast<std::size_t>(comm.rank())],
+                        comm.rank() == 2 ? of_rank_2 : nc::reduction{nc::sum});
+      }
+    });
+  };
+  reduce(nc::sum);
+  team.wait();
+  try {
+    reduce(nc::max);
+    CHECK_FALSE(strict);
+    team.close();
+    FAIL("nothing was thrown");
+  } catch (const nc::call_mismatch_error& mismatch) {
+    CHECK(mismatch.suspects() == ranks{2});
+  }
+}
+
+}  // namespace
+}  // namespace verdict_tests

@@ -1,9 +1,0 @@
-# The referee as pure logic, and the channels with stand-ins for communicators.
-ncclpp_add_suite(referee_tests SOURCES
-  ledger_test.cpp mismatch_test.cpp quorum_test.cpp side_channel_test.cpp holdup_test.cpp
-  wire_test.cpp)
-
-# Whole programs. Those that need the simulator's controls cannot be in the suite that runs on GPUs.
-ncclpp_add_suite(verdict_tests GPU SOURCES
-  correct_programs_test.cpp job_test.cpp partition_test.cpp recovery_test.cpp team_test.cpp)
-ncclpp_add_suite(verdict_fault_tests SOURCES injected_faults_test.cpp)
