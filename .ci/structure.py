@@ -32,6 +32,8 @@ def problems(header: Path) -> Iterator[str]:
             yield f"includes <{name}>, which the core does without"
         if layer not in ("net", "bootstrap") and SOCKETS.match(name):
             yield f"includes <{name}>, but only net/ and bootstrap/ have sockets"
+        if name == "ncclpp/job/placement.hpp":
+            continue  # A plain public struct, which bootstrap fills in.
         if name.startswith("ncclpp/") and (in_core or layer in LAYERS):
             if layer_of(name.removeprefix("ncclpp/")) not in visible_from(layer):
                 yield f"includes <{name}> from a higher layer"

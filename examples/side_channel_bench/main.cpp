@@ -35,10 +35,10 @@ detail::noted_call call_of(nc::call_kind kind, std::uint64_t number, int peer = 
   return call;
 }
 
-// Stands in for a communicator.
-class rank_state final : public detail::channel_member {
+// A communicator without NCCL.
+class fake_member final : public detail::channel_member {
  public:
-  virtual ~rank_state() = default;
+  virtual ~fake_member() = default;
 
   void calls(const detail::noted_call& call, bool stuck = false) {
     channel->note(&call, 1, sizeof call);
@@ -58,7 +58,7 @@ class rank_state final : public detail::channel_member {
   }
   [[nodiscard]] bool failed() const noexcept override { return has_failed.is_open(); }
 
-  std::shared_ptr<detail::side_venue> venue;
+  std::shared_ptr<detail::socket_transport> transport;
   std::shared_ptr<detail::peer_channel> channel;
   detail::fault cause;
   clock::time_point failed_at;
@@ -75,20 +75,20 @@ class running_job {
   static constexpr std::uint64_t next_call = 101;
 
   explicit running_job(int size) {
-    const auto members = std::make_shared<std::vector<detail::member>>();
+    const auto entries = std::make_shared<std::vector<detail::roster_entry>>();
     const detail::digest key = detail::random_digest();
-    std::vector<detail::roster> rosters;
+    std::vector<detail::job_roster> rosters;
     for (int rank = 0; rank < size; ++rank) {
-      rosters.push_back({rank, {}, key, members, detail::listener::local()});
-      members->push_back({fmt::format("node{}", rank / 8), 1000 + rank, "0000:1c:00.0",
-                          rosters.back().door.address()});
+      rosters.push_back({rank, {}, key, entries, detail::listener::local()});
+      entries->push_back({fmt::format("node{}", rank / 8), 1000 + rank, "0000:1c:00.0",
+                          rosters.back().own_listener.address()});
     }
-    for (detail::roster& roster : rosters) {
+    for (detail::job_roster& roster : rosters) {
       const int rank = roster.rank;
-      const auto& own = ranks_.emplace_back(std::make_shared<rank_state>());
-      own->venue = std::make_shared<detail::side_venue>(std::move(roster));
+      const auto& own = ranks_.emplace_back(std::make_shared<fake_member>());
+      own->transport = std::make_shared<detail::socket_transport>(std::move(roster));
       own->channel =
-          std::make_shared<detail::refereed_channel>(own->venue, 0, rank, size, std::nullopt);
+          std::make_shared<detail::rank_channel>(own->transport, 0, rank, size, std::nullopt);
       own->channel->attach(own);
       own->calls(call_of(nc::call_kind::send, 1, (rank + 1) % size));
       own->calls(call_of(nc::call_kind::recv, 2, (rank + size - 1) % size));
@@ -103,30 +103,30 @@ class running_job {
     // The coordinator goes last, so that nobody has to take over.
     while (!ranks_.empty()) {
       ranks_.back()->channel.reset();
-      ranks_.back()->venue.reset();
+      ranks_.back()->transport.reset();
       ranks_.pop_back();
     }
   }
 
-  rank_state& operator[](int rank) { return *ranks_[static_cast<std::size_t>(rank)]; }
+  fake_member& operator[](int rank) { return *ranks_[static_cast<std::size_t>(rank)]; }
 
-  // Closes a rank's sockets without a last word, as the end of its process does.
-  void kill(int rank) { (*this)[rank].venue->stop(); }
+  // Closes a rank's sockets without a last report, as the end of its process does.
+  void kill(int rank) { (*this)[rank].transport->stop(); }
 
   [[nodiscard]] double traffic() const {
     std::uint64_t bytes = 0;
-    for (const auto& each : ranks_) bytes += each->venue->traffic();
+    for (const auto& each : ranks_) bytes += each->transport->traffic();
     return static_cast<double>(bytes);
   }
 
-  // From `start` until the last rank other than `culprit` has the right verdict.
-  seconds time_to_verdict(clock::time_point start, detail::fault_kind kind, int culprit) {
+  // From `start` until the last rank other than `suspect` has the right verdict.
+  seconds time_to_verdict(clock::time_point start, detail::fault_kind kind, int suspect) {
     clock::time_point last = start;
     for (int rank = 0; rank < static_cast<int>(ranks_.size()); ++rank) {
-      const rank_state& each = (*this)[rank];
-      if (rank == culprit) continue;
+      const fake_member& each = (*this)[rank];
+      if (rank == suspect) continue;
       if (!each.has_failed.wait_for(30s) || each.cause.kind != kind ||
-          each.cause.suspects != std::vector{culprit}) {
+          each.cause.suspects != std::vector{suspect}) {
         throw std::runtime_error{fmt::format("rank {} got \"{}\"", rank, each.cause.message)};
       }
       last = std::max(last, each.failed_at);
@@ -135,14 +135,14 @@ class running_job {
   }
 
  private:
-  std::vector<std::shared_ptr<rank_state>> ranks_;
+  std::vector<std::shared_ptr<fake_member>> ranks_;
 };
 
-seconds crash(int size, int victim) {
+seconds crash(int size, int rank) {
   running_job job{size};
   const clock::time_point start = clock::now();
-  job.kill(victim);
-  return job.time_to_verdict(start, detail::fault_kind::peer_lost, victim);
+  job.kill(rank);
+  return job.time_to_verdict(start, detail::fault_kind::peer_lost, rank);
 }
 
 seconds absence(int size) {
@@ -175,7 +175,7 @@ void measure(int size) {
   running_job job{size};
   const double heap = allocated_bytes() - heap_before;
 
-  const auto idle = detail::side_pace{size}.beat * 2 + 1s;
+  const auto idle = detail::side_intervals{size}.heartbeat * 2 + 1s;
   const double traffic_before = job.traffic();
   const seconds time_before = processor_time();
   std::this_thread::sleep_for(idle);

@@ -1,5 +1,5 @@
 # The transport, launcher detection and the rendezvous, with threads for ranks and no GPU involved.
-ncclpp_add_suite(launch_tests SOURCES
+ncclpp_add_suite(bootstrap_tests SOURCES
   environment_test.cpp link_test.cpp parser_test.cpp rendezvous_test.cpp wire_test.cpp)
 
 # Whole jobs: the real launchers start `job_probe` and the quick start.
@@ -32,5 +32,5 @@ ncclpp_add_suite(launcher_tests GPU
     NCCLPP_TEST_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 
 list(TRANSFORM ncclpp_vendor_includes PREPEND "-isystem" OUTPUT_VARIABLE vendor_flags)
-ncclpp_add_test(launch.fuzz SLOW
+ncclpp_add_test(bootstrap.fuzz SLOW
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/fuzz.sh" 10 ${vendor_flags})

@@ -243,22 +243,22 @@ TEST_CASE("rank 0 moves to another port if the one that it would choose is taken
   job.ranks.clear();
 
   hand_started other{2, hosts.ipv4(0)};
-  support::process& squatter =
+  support::process& port_holder =
       other.start(0, hosts.on(0, jobs::probe()), {{"MASTER_PORT", std::to_string(favourite)}});
   REQUIRE(rendezvous_port(hosts) == favourite);
   SECTION("by another job") {}
-  SECTION("by something silent") { squatter.signal(SIGSTOP); }
+  SECTION("by something silent") { port_holder.signal(SIGSTOP); }
 
   for (const int rank : {1, 0}) job.start(rank, hosts.on(rank, jobs::probe()));
   jobs::check_ranks(jobs::finish(job.ranks), "torchrun", 2);
-  CHECK(squatter.running());
+  CHECK(port_holder.running());
 }
 
-TEST_CASE("strangers at every port harm a job neither as it starts nor as it runs") {
+TEST_CASE("unauthenticated clients at every port harm a job neither as it starts nor as it runs") {
   const support::two_hosts hosts;
   const support::scratch_folder folder;
   const command held = jobs::probe({"hold=" + folder.path() + "/go"});
-  std::deque<support::process> strangers;
+  std::deque<support::process> bad_clients;
   const auto pester = [&](int host) {
     const std::string script = R"(
       exec 3<>"$0" 4<>"$0" 5<>"$0" || exit
@@ -269,8 +269,8 @@ TEST_CASE("strangers at every port harm a job neither as it starts nor as it run
     REQUIRE_FALSE(ports.empty());
     for (const int port : ports) {
       const std::string target = fmt::format("/dev/tcp/{}/{}", hosts.ipv4(host), port);
-      strangers.emplace_back(hosts.on(1 - host, {"bash", "-c", script, target}));
-      REQUIRE(strangers.back().wait_for_output("connected"));
+      bad_clients.emplace_back(hosts.on(1 - host, {"bash", "-c", script, target}));
+      REQUIRE(bad_clients.back().wait_for_output("connected"));
     }
   };
 

@@ -50,7 +50,7 @@ std::string job_under(const variables::table& values) {
 }
 
 bool same_job(const variables::table& base, const variables::table& changes) {
-  return plan_under(base).pass.token == plan_under(with(base, changes)).pass.token;
+  return plan_under(base).ticket.token == plan_under(with(base, changes)).ticket.token;
 }
 
 void check_refused(const variables::table& values, const std::string& words) {

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs libFuzzer, with AddressSanitizer and UBSan, on every parser of the job layer.
+# Runs libFuzzer, with AddressSanitizer and UBSan, on every parser of net/ and bootstrap/.
 # usage: fuzz.sh SECONDS [COMPILER OPTION...]     (the options must find CUDA's and NCCL's headers)
 set -eu
 seconds=${1:?usage: fuzz.sh SECONDS [COMPILER OPTION...]}

@@ -15,33 +15,33 @@ namespace nd = ncclpp::detail;
 namespace {
 
 // Both ends of some links, on one poll loop.
-struct switchboard {
-  explicit switchboard(bool tcp, std::size_t peers = 1)
-      : door{tcp ? nd::listener{sockets::loopback()} : nd::listener::local(), key, peers} {}
+struct link_fixture {
+  explicit link_fixture(bool tcp, std::size_t peers = 1)
+      : acceptor{tcp ? nd::listener{sockets::loopback()} : nd::listener::local(), key, peers} {}
 
-  nd::link& dial() { return clients.emplace_back(nd::link::dial(door.address(), key)); }
+  nd::link& dial() { return clients.emplace_back(nd::link::dial(acceptor.address(), key)); }
 
   template <class Condition>
   bool run_until(Condition done) {
     const auto deadline = support::clock::now() + std::chrono::seconds{20};
     while (!done()) {
       if (support::clock::now() > deadline) return false;
-      door.watch(events);
+      acceptor.watch(events);
       for (nd::link& each : clients) events.watch(each);
       for (nd::link& each : served) events.watch(each);
       events.wait(support::clock::now() + std::chrono::milliseconds{20});
-      for (nd::link& each : door.take()) served.push_back(std::move(each));
+      for (nd::link& each : acceptor.take()) served.push_back(std::move(each));
     }
     return true;
   }
 
   void connect_pair() {
     const nd::link& client = dial();
-    REQUIRE(run_until([&] { return client.proven() && !served.empty(); }));
+    REQUIRE(run_until([&] { return client.authenticated() && !served.empty(); }));
   }
 
   nd::digest key = nd::random_digest();
-  nd::acceptor door;
+  nd::acceptor acceptor;
   nd::poller events;
   std::list<nd::link> clients;
   std::list<nd::link> served;
@@ -57,18 +57,18 @@ bool peer_has_closed(const nd::descriptor& socket) {
 }  // namespace
 
 TEST_CASE("a link delivers its frames in order, and its end after them") {
-  switchboard board{GENERATE(false, true)};
+  link_fixture net{GENERATE(false, true)};
   const std::string large(3 << 20, 'x');
-  nd::link& client = board.dial();
+  nd::link& client = net.dial();
   client.send(1, "early");
   client.send(2, large);
   client.send(3, "");
-  REQUIRE(board.run_until([&] { return client.flushed(); }));
-  board.clients.clear();
-  REQUIRE(board.run_until(
-      [&] { return !board.served.empty() && board.served.front().end() == nd::link_end::closed; }));
+  REQUIRE(net.run_until([&] { return client.flushed(); }));
+  net.clients.clear();
+  REQUIRE(net.run_until(
+      [&] { return !net.served.empty() && net.served.front().end() == nd::link_end::closed; }));
 
-  nd::link& server = board.served.front();
+  nd::link& server = net.served.front();
   CHECK_FALSE(server.ended());
   CHECK(server.receive().value().payload == "early");
   CHECK((server.receive().value().payload == large));
@@ -84,88 +84,88 @@ TEST_CASE("one poll loop serves 1,024 peers under the usual limit on open files"
   limit.rlim_cur = 1024;
   REQUIRE(::setrlimit(RLIMIT_NOFILE, &limit) == 0);
 
-  switchboard board{true, peers};
-  for (std::size_t i = 0; i < peers; ++i) board.dial().send(1, "hello");
+  link_fixture net{true, peers};
+  for (std::size_t i = 0; i < peers; ++i) net.dial().send(1, "hello");
   std::size_t heard = 0;
-  CHECK(board.run_until([&] {
-    for (nd::link& each : board.served) heard += each.receive().has_value();
+  CHECK(net.run_until([&] {
+    for (nd::link& each : net.served) heard += each.receive().has_value();
     return heard == peers;
   }));
 }
 
 TEST_CASE("garbage and silent clients are dropped, and delay nobody") {
-  switchboard board{GENERATE(false, true)};
-  const nd::endpoint where = board.door.address();
+  link_fixture net{GENERATE(false, true)};
+  const nd::endpoint where = net.acceptor.address();
   const nd::descriptor web = sockets::plain_client(where, "GET / HTTP/1.1\r\n\r\n");
   const nd::descriptor huge = sockets::plain_client(where, std::string(64, '\xff'));
   std::vector<nd::descriptor> silent;
-  for (std::size_t i = 0; i < 2 * nd::acceptor::max_strangers; ++i) {
+  for (std::size_t i = 0; i < 2 * nd::acceptor::max_unexpected; ++i) {
     silent.push_back(sockets::plain_client(where, i % 2 == 0 ? "" : "nccl"));
   }
 
-  board.connect_pair();
-  CHECK(board.served.size() == 1);
+  net.connect_pair();
+  CHECK(net.served.size() == 1);
   CHECK(peer_has_closed(web));
   CHECK(peer_has_closed(huge));
   const auto kept = silent.size() - static_cast<std::size_t>(std::count_if(
                                         silent.begin(), silent.end(), peer_has_closed));
-  CHECK(kept <= nd::acceptor::max_strangers + 1);
+  CHECK(kept <= nd::acceptor::max_unexpected + 1);
 }
 
 TEST_CASE("a link says why it ended") {
-  switchboard board{GENERATE(false, true)};
+  link_fixture net{GENERATE(false, true)};
   const auto ending_of = [&](nd::link& connection) {
-    REQUIRE(board.run_until([&] { return connection.end() != nd::link_end::none; }));
+    REQUIRE(net.run_until([&] { return connection.end() != nd::link_end::none; }));
     return connection.end();
   };
 
   SECTION("nothing listens") {
-    const nd::endpoint where = board.door.address();
-    board.door = {};
-    CHECK(ending_of(board.clients.emplace_back(nd::link::dial(where, board.key))) ==
+    const nd::endpoint where = net.acceptor.address();
+    net.acceptor = {};
+    CHECK(ending_of(net.clients.emplace_back(nd::link::dial(where, net.key))) ==
           nd::link_end::refused);
   }
   SECTION("another key") {
-    board.key = nd::random_digest();
-    CHECK(ending_of(board.dial()) == nd::link_end::wrong_key);
-    CHECK(board.served.empty());
-    CHECK(board.door.last_refusal().find("NCCLPP_SECRET") != std::string::npos);
+    net.key = nd::random_digest();
+    CHECK(ending_of(net.dial()) == nd::link_end::wrong_key);
+    CHECK(net.served.empty());
+    CHECK(net.acceptor.last_refusal().find("NCCLPP_SECRET") != std::string::npos);
   }
   SECTION("another version") {
     const nd::descriptor future = sockets::plain_client(
-        board.door.address(), nd::writer{}.raw(nd::handshake::magic).u32(99).take());
-    REQUIRE(board.run_until([&] { return peer_has_closed(future); }));
-    CHECK(board.door.last_refusal().find("version 99") != std::string::npos);
+        net.acceptor.address(), nd::writer{}.raw(nd::handshake::magic).u32(99).take());
+    REQUIRE(net.run_until([&] { return peer_has_closed(future); }));
+    CHECK(net.acceptor.last_refusal().find("version 99") != std::string::npos);
   }
-  SECTION("a huge length from a member") {
-    board.connect_pair();
-    board.clients.front().send(std::make_shared<const std::string>(5, '\xff'));
-    CHECK(ending_of(board.served.front()) == nd::link_end::garbage);
+  SECTION("a huge length from an authenticated peer") {
+    net.connect_pair();
+    net.clients.front().send(std::make_shared<const std::string>(5, '\xff'));
+    CHECK(ending_of(net.served.front()) == nd::link_end::garbage);
   }
   SECTION("a peer that has stopped reading") {
-    board.connect_pair();
+    net.connect_pair();
     const nd::packet megabyte = nd::make_packet(1, std::string(1 << 20, 'x'));
-    for (int i = 0; i < 100; ++i) board.clients.front().send(megabyte);
-    CHECK(board.clients.front().end() == nd::link_end::backlog);
+    for (int i = 0; i < 100; ++i) net.clients.front().send(megabyte);
+    CHECK(net.clients.front().end() == nd::link_end::backlog);
   }
 }
 
 TEST_CASE("writing to a dead peer raises no SIGPIPE") {
   std::signal(SIGPIPE, SIG_DFL);
-  switchboard board{GENERATE(false, true)};
-  board.connect_pair();
-  board.served.clear();
-  nd::link& client = board.clients.front();
+  link_fixture net{GENERATE(false, true)};
+  net.connect_pair();
+  net.served.clear();
+  nd::link& client = net.clients.front();
   for (int i = 0; i < 100; ++i) client.send(1, "anyone?");
-  CHECK(board.run_until([&] { return client.ended(); }));
+  CHECK(net.run_until([&] { return client.ended(); }));
   CHECK(client.end() == nd::link_end::closed);
 }
 
 TEST_CASE("a child process holds none of a rank's sockets") {
-  switchboard board{GENERATE(false, true)};
-  board.connect_pair();
-  const nd::endpoint where = board.door.address();
-  for (const nd::link* each : {&board.clients.front(), &board.served.front()}) {
+  link_fixture net{GENERATE(false, true)};
+  net.connect_pair();
+  const nd::endpoint where = net.acceptor.address();
+  for (const nd::link* each : {&net.clients.front(), &net.served.front()}) {
     CHECK((::fcntl(each->socket().get(), F_GETFD) & FD_CLOEXEC) != 0);
   }
 
@@ -174,7 +174,7 @@ TEST_CASE("a child process holds none of a rank's sockets") {
   if (child == 0) {
     // The child may reuse a number, and then run the destructor that once owned it.
     const int number = ::open("/dev/null", O_RDONLY);
-    board.door = {};
+    net.acceptor = {};
     if (::fcntl(number, F_GETFD) < 0) ::_exit(1);
     ::alarm(60);
     ::raise(SIGSTOP);
@@ -184,9 +184,9 @@ TEST_CASE("a child process holds none of a rank's sockets") {
   ::waitpid(child, &status, WUNTRACED);
   REQUIRE(WIFSTOPPED(status));
 
-  board.served.clear();
-  board.door = {};
-  CHECK(board.run_until([&] { return board.clients.front().ended(); }));
+  net.served.clear();
+  net.acceptor = {};
+  CHECK(net.run_until([&] { return net.clients.front().ended(); }));
   CHECK_FALSE(sockets::plain_client(where));
   ::kill(child, SIGKILL);
   ::waitpid(child, nullptr, 0);
@@ -194,19 +194,19 @@ TEST_CASE("a child process holds none of a rank's sockets") {
 
 TEST_CASE("a Unix socket refuses another user, even one with the key") {
   constexpr uid_t nobody = 65534;
-  switchboard board{false};
+  link_fixture net{false};
   if (::geteuid() != 0 || ::seteuid(nobody) != 0) SKIP("only root can act as another user");
-  const nd::descriptor visitor = sockets::plain_client(board.door.address());
-  const nd::link_end own_verdict = board.dial().end();
+  const nd::descriptor other_user = sockets::plain_client(net.acceptor.address());
+  const nd::link_end own_end = net.dial().end();
   const nd::listener foreign = nd::listener::local();
   REQUIRE(::seteuid(0) == 0);
 
-  CHECK(own_verdict == nd::link_end::wrong_user);
-  CHECK(nd::link::dial(foreign.address(), board.key).end() == nd::link_end::wrong_user);
+  CHECK(own_end == nd::link_end::wrong_user);
+  CHECK(nd::link::dial(foreign.address(), net.key).end() == nd::link_end::wrong_user);
   char byte = 0;
   ssize_t count = -1;
-  CHECK(board.run_until(
-      [&] { return (count = ::recv(visitor.get(), &byte, 1, MSG_DONTWAIT)) >= 0; }));
-  CHECK(count == 0);  // Closed without so much as a greeting.
-  CHECK(board.served.empty());
+  CHECK(net.run_until(
+      [&] { return (count = ::recv(other_user.get(), &byte, 1, MSG_DONTWAIT)) >= 0; }));
+  CHECK(count == 0);  // Closed without the first message of the handshake.
+  CHECK(net.served.empty());
 }

@@ -1,13 +1,13 @@
 #pragma once
 
 /// \file
-/// Every parser of the job layer behind one function, for fuzzing.
+/// Every parser of net/ and bootstrap/ behind one function, for fuzzing.
 
 #include <ncclpp/detail/bootstrap/arrival_table.hpp>
-#include <ncclpp/detail/bootstrap/job_ticket.hpp>
-#include <ncclpp/detail/net/frame.hpp>
+#include <ncclpp/detail/bootstrap/launcher_detector.hpp>
 #include <ncclpp/detail/net/handshake.hpp>
 #include <ncclpp/detail/net/message_codec.hpp>
+#include <ncclpp/detail/net/wire.hpp>
 
 #include <stdexcept>
 
@@ -39,21 +39,21 @@ inline std::vector<std::string> cut_frames(std::string_view bytes, std::size_t s
   return payloads;
 }
 
-// A stream of arrivals, as rank 0 hears them.
+// A stream of arrivals, as rank 0 reads them.
 inline bool arrivals(std::string_view bytes) {
   const std::vector<std::string> payloads = cut_frames(bytes, bytes.size());
   expect(payloads == cut_frames(bytes, 3), "frames do not depend on how the stream is cut");
-  nd::attendance room;
+  nd::arrival_table table;
   nd::arrival root;
   root.size = 3;
-  room.add(root);
+  table.add(root);
   for (const std::string& payload : payloads) {
-    if (round_trip<nd::arrival>(payload)) room.add(*nd::arrival::decode(payload));
+    if (round_trip<nd::arrival>(payload)) table.add(*nd::arrival::decode(payload));
   }
-  const auto objection = room.objection();
-  expect(!objection || !objection->suspects.empty(), "an objection names a rank");
-  expect(objection || !room.full() || room.missing().empty(), "a full room lacks nobody");
-  return room.full();
+  const auto problem = table.problem();
+  expect(!problem || !problem->suspects.empty(), "a problem names a rank");
+  expect(problem || !table.full() || table.missing().empty(), "a full table lacks nobody");
+  return table.full();
 }
 
 inline bool handshake(nd::handshake::role side, std::string_view bytes) {
@@ -65,10 +65,11 @@ inline bool handshake(nd::handshake::role side, std::string_view bytes) {
 
 template <class Message>
 bool side_message(std::string_view bytes) {
-  nd::seat_address seat;
+  nd::rank_address address;
   Message message;
-  if (!nd::decode_for(bytes, 4, seat, message)) return false;
-  expect(seat.rank >= 0 && seat.rank < seat.size && seat.size <= 4, "a seat is within the job");
+  if (!nd::message_codec::decode(bytes, 4, address, message)) return false;
+  expect(address.rank >= 0 && address.rank < address.size && address.size <= 4,
+         "an address is within the job");
   return true;
 }
 
@@ -98,11 +99,11 @@ inline bool feed(std::string_view input) {
     case 'i':
       return nd::interface_selected("eth0", bytes);
     case 'S':
-      return side_message<nd::statement>(bytes);
+      return side_message<nd::rank_report>(bytes);
     case 'D':
-      return side_message<nd::directive>(bytes);
+      return side_message<nd::analyzer_reply>(bytes);
     case 'R':
-      return nd::decode_record(bytes, 4).has_value();
+      return side_message<nd::rank_record>(bytes);
     default:
       return false;
   }
@@ -111,27 +112,26 @@ inline bool feed(std::string_view input) {
 /// A well-formed input for each parser.
 inline std::vector<std::string> samples() {
   const nd::endpoint address = *nd::endpoint::numeric("2001:db8::1", 80);
-  const nd::member member{"node7", 4711, "0000:1c:00.0", address};
+  const nd::roster_entry entry{"node7", 4711, "0000:1c:00.0", address};
   std::string stream;
   for (const int rank : {1, 2}) {
     nd::arrival newcomer;
     newcomer.rank = rank;
     newcomer.size = 3;
-    newcomer.self = member;
+    newcomer.self = entry;
     stream += *nd::make_packet(nd::rendezvous_message::arrive, newcomer.encode());
   }
-  const std::string greeting =
+  const std::string hello =
       nd::handshake{nd::handshake::role::server, {}, {}}.take_output() + std::string(32, 'p');
-  nd::seat_record record;
-  record.seat.size = 4;
+  const nd::rank_address first{0, 4, 0};
   return {'f' + stream,
-          'S' + nd::encode_for(record.seat, nd::statement{}),
-          'D' + nd::encode_for(record.seat, nd::directive{}),
-          'R' + nd::encode_record(record),
-          'a' + nd::admission{{}, {}, {member, member}}.encode(),
+          'S' + nd::message_codec::encode(first, nd::rank_report{}),
+          'D' + nd::message_codec::encode(first, nd::analyzer_reply{}),
+          'R' + nd::message_codec::encode(first, nd::rank_record{}),
+          'a' + nd::admission{{}, {}, {entry, entry}}.encode(),
           'r' + nd::rejection{"ranks 1-2 never arrived", {1, 2}}.encode(),
-          's' + greeting,
-          'c' + greeting,
+          's' + hello,
+          'c' + hello,
           't' + nd::job_ticket{{}, {address}}.encode(),
           "h[2001:db8::1]:29500",
           "nr[2-3]n[07,09-12],login",

@@ -28,10 +28,10 @@ inline nd::descriptor plain_client(const nd::endpoint& where, std::string_view b
 }
 
 /// Waits for a connection, and sends it `bytes`.
-inline nd::descriptor plain_server(const nd::listener& door, std::string_view bytes) {
-  pollfd knock{door.fd(), POLLIN, 0};
-  ::poll(&knock, 1, 30000);
-  nd::descriptor socket = door.accept();
+inline nd::descriptor plain_server(const nd::listener& listening, std::string_view bytes) {
+  pollfd readable{listening.fd(), POLLIN, 0};
+  ::poll(&readable, 1, 30000);
+  nd::descriptor socket = listening.accept();
   ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   return socket;
 }

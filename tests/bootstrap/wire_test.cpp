@@ -1,7 +1,7 @@
 #include <ncclpp/detail/bootstrap/job_ticket.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_protocol.hpp>
-#include <ncclpp/detail/net/frame.hpp>
 #include <ncclpp/detail/net/handshake.hpp>
+#include <ncclpp/detail/net/wire.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -99,8 +99,8 @@ TEST_CASE("the handshake admits the holder of the key and nobody else") {
   }
   SECTION("a client's own proof, sent back to it") {
     nd::handshake client{role::client, key, {}};
-    nd::handshake impostor{role::server, {}, {}};
-    relay(impostor, client);
+    nd::handshake keyless_server{role::server, {}, {}};
+    relay(keyless_server, client);
     const std::string said = client.take_output();
     std::string_view echo = std::string_view{said}.substr(said.size() - 32);
     client.feed(echo);

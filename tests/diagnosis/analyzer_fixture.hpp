@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// A referee and its witnesses on one thread, with a clock that the test turns.
+/// An analyzer and its ranks' reporters on one thread, with a clock that the test advances.
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -19,64 +19,69 @@ using Catch::Matchers::ContainsSubstring;
 using ranks = std::vector<int>;
 
 /// Every message passes through its encoding.
-class mock_trial {
+class analyzer_fixture {
  public:
-  struct party {
-    party(int rank, int size, std::optional<nc::call_check> check)
-        : own{rank, size, check},
-          who{detail::whereabouts::of("node" + std::to_string(rank / 8), 4700 + rank,
-                                      "0000:1c:00.0")} {
-      own.attach(member);
+  struct test_rank {
+    test_rank(int rank, int size, std::optional<nc::call_check> check)
+        : reporter{rank, size, check},
+          process{detail::rank_process::of("node" + std::to_string(rank / 8), 4700 + rank,
+                                           "0000:1c:00.0")} {
+      reporter.attach(member);
     }
 
-    party& calls(const detail::noted_call& call, bool stuck = false, bool joins = false) {
+    test_rank& calls(const detail::noted_call& call, bool stuck = false, bool joins = false) {
       const detail::noted_call numbered = member->begin(call, stuck, joins);
-      own.calls().note(&numbered, 1, sizeof numbered);
+      reporter.calls().note(&numbered, 1, sizeof numbered);
       return *this;
     }
-    party& hangs_in(const detail::noted_call& call) { return calls(call, true); }
-    party& grouped_with(const detail::noted_call& call) { return calls(call, false, true); }
+    test_rank& hangs_in(const detail::noted_call& call) { return calls(call, true); }
+    test_rank& grouped_with(const detail::noted_call& call) { return calls(call, false, true); }
     void leaves() {
-      own.amend([](detail::stance& s) { s.left = true; });
+      reporter.update([](detail::reported_state& s) { s.left = true; });
     }
     void takes_native() {
-      own.amend([](detail::stance& s) { s.hidden = true; });
+      reporter.update([](detail::reported_state& s) { s.log_incomplete = true; });
     }
-    void complains(const detail::fault& seen = timed_out()) {
-      own.amend([&](detail::stance& s) { s.complaint = std::make_shared<detail::fault>(seen); });
+    void observes(const detail::fault& seen = timed_out()) {
+      reporter.update(
+          [&](detail::reported_state& s) { s.observed = std::make_shared<detail::fault>(seen); });
     }
     void confirms() {
-      const std::uint64_t up_to = own.calls().meeting_point();
-      own.amend([&](detail::stance& s) {
+      const std::uint64_t up_to = reporter.calls().position_to_confirm();
+      reporter.update([&](detail::reported_state& s) {
         ++s.confirm;
         s.confirm_up_to = up_to;
       });
     }
-    [[nodiscard]] bool confirmed() const { return own.told().confirmed == own.state().confirm; }
-    void bids(int outsiders = 0) {
-      own.amend([&](detail::stance& s) { s.bid = detail::recovery_bid{60s, outsiders}; });
+    [[nodiscard]] bool confirmed() const {
+      return reporter.decisions().confirmed == reporter.state().confirm;
+    }
+    void asks_to_recover(int excluded = 0) {
+      reporter.update([&](detail::reported_state& s) {
+        s.recovery = detail::recovery_request{60s, excluded};
+      });
     }
 
-    std::shared_ptr<stand_in> member = std::make_shared<stand_in>();
-    detail::witness own;
-    detail::whereabouts who;
-    detail::witness::cursor informed;
+    std::shared_ptr<fake_member> member = std::make_shared<fake_member>();
+    detail::rank_reporter reporter;
+    detail::rank_process process;
+    detail::rank_reporter::cursor cursor;
     bool frozen = false;
   };
 
-  explicit mock_trial(int size, std::optional<nc::call_check> check = {})
-      : mock_trial{std::vector(static_cast<std::size_t>(size), check)} {}
+  explicit analyzer_fixture(int size, std::optional<nc::call_check> check = {})
+      : analyzer_fixture{std::vector(static_cast<std::size_t>(size), check)} {}
 
-  explicit mock_trial(const std::vector<std::optional<nc::call_check>>& checks)
+  explicit analyzer_fixture(const std::vector<std::optional<nc::call_check>>& checks)
       : size_{static_cast<int>(checks.size())} {
     for (const auto check : checks) {
-      parties_.emplace_back(static_cast<int>(parties_.size()), size_, check).who.heard = now_;
+      ranks_.emplace_back(static_cast<int>(ranks_.size()), size_, check).process.last_heard = now_;
     }
-    seat_referee();
+    make_analyzer();
   }
 
-  party& operator[](int rank) { return parties_.at(static_cast<std::size_t>(rank)); }
-  detail::referee& judge() { return *judge_; }
+  test_rank& operator[](int rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
+  detail::failure_analyzer& analyzer() { return *analyzer_; }
 
   /// Every rank but those in `except` makes the call.
   void all(const detail::noted_call& call, const ranks& except = {}, bool stuck = false) {
@@ -91,91 +96,100 @@ class mock_trial {
   /// Lets time pass, in steps of 10 ms.
   void pass(std::chrono::milliseconds time = 10ms) {
     for (const auto end = now_ + time; now_ < end; now_ += 10ms) {
-      for (party& each : parties_) {
-        if (!each.frozen) each.who.heard = now_;
-        each.who.silent = now_ - each.who.heard > 500ms;
+      for (test_rank& each : ranks_) {
+        if (!each.frozen) each.process.last_heard = now_;
+        each.process.silent = now_ - each.process.last_heard > 500ms;
       }
       while (exchange()) ++rounds;
     }
   }
 
-  /// A new referee takes over, and inherits only the wills.
-  void replace_referee() {
-    const std::unique_ptr<detail::referee> old = std::move(judge_);
-    seat_referee();
-    for (const int rank : old->seats().where([](auto& s) { return s.state.left; })) {
-      const auto bytes = detail::encode_record({{0, size_, rank}, rank, old->will_of(rank)});
-      judge_->inherit(rank, *detail::decode_record(bytes, size_).value().will, now_);
+  /// A new analyzer takes over, and gets only the final reports of the ranks that have left.
+  void replace_analyzer() {
+    const std::unique_ptr<detail::failure_analyzer> old = std::move(analyzer_);
+    make_analyzer();
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!old->ranks()[rank].reported.left) continue;
+      const detail::rank_record record{rank, true, old->final_report(rank)};
+      std::vector<std::string> unused;
+      analyzer_->restore(rank, round_trip(rank, record, unused).final_report, now_);
     }
   }
 
   /// The verdict, which every rank that runs and has not left must have been given.
   detail::fault verdict(detail::fault_kind kind, const ranks& suspects) {
-    REQUIRE(judge_->verdict() != nullptr);
-    const detail::fault& ruled = *judge_->verdict();
-    INFO(ruled.message);
-    CHECK(ruled.kind == kind);
-    CHECK(ruled.suspects == suspects);
-    for (party& each : parties_) {
-      if (each.frozen || each.who.gone || each.own.state().left) continue;
+    REQUIRE(analyzer_->verdict() != nullptr);
+    const detail::fault& decided = *analyzer_->verdict();
+    INFO(decided.message);
+    CHECK(decided.kind == kind);
+    CHECK(decided.suspects == suspects);
+    for (test_rank& each : ranks_) {
+      if (each.frozen || each.process.exited || each.reporter.state().left) continue;
       REQUIRE(each.member->failed());
-      CHECK(each.member->cause()->message == ruled.message);
+      CHECK(each.member->cause()->message == decided.message);
       CHECK(each.member->cause()->suspects == suspects);
     }
-    return ruled;
+    return decided;
   }
 
   /// The verdict's text, or nothing if there is none.
-  [[nodiscard]] std::string accusation() const {
-    return judge_->verdict() ? judge_->verdict()->message : "";
+  [[nodiscard]] std::string verdict_text() const {
+    return analyzer_->verdict() ? analyzer_->verdict()->message : "";
   }
 
-  bool settling = false;  ///< As after a change of coordinator.
+  bool catching_up = false;  ///< As after a change of coordinator.
   int rounds = 0;
-  std::size_t questions = 0;
-  std::vector<std::string> statements;  ///< Every one so far, encoded.
-  std::vector<std::string> directives;
+  std::size_t requests = 0;
+  std::vector<std::string> reports;  ///< Every one so far, encoded.
+  std::vector<std::string> replies;
 
  private:
-  void seat_referee() {
-    judge_ = std::make_unique<detail::referee>(size_);
+  void make_analyzer() {
+    analyzer_ = std::make_unique<detail::failure_analyzer>(size_);
     for (int rank = 0; rank < size_; ++rank) {
-      judge_->place(rank, (*this)[rank].who);
-      (*this)[rank].informed = {};
+      analyzer_->set_process(rank, (*this)[rank].process);
+      (*this)[rank].cursor = {};
     }
   }
 
   template <class Message>
-  Message carried(int rank, const Message& message, std::vector<std::string>& log) {
-    detail::seat_address seat{0, size_, rank};
-    log.push_back(detail::encode_for(seat, message));
+  Message round_trip(int rank, const Message& message, std::vector<std::string>& log) {
+    detail::rank_address address{0, size_, rank};
+    log.push_back(detail::message_codec::encode(address, message));
     Message arrived;
-    if (!detail::decode_for(log.back(), size_, seat, arrived)) FAIL("a message does not decode");
+    if (!detail::message_codec::decode(log.back(), size_, address, arrived))
+      FAIL("a message does not decode");
     return arrived;
   }
 
   bool exchange() {
     for (int rank = 0; rank < size_; ++rank) {
-      party& each = (*this)[rank];
-      if (each.frozen || each.who.gone) continue;
-      for (auto& order : std::exchange(mail_[rank], {})) each.own.hear(order, each.informed);
-      if (const auto said = each.own.testify(each.informed, true)) {
-        judge_->hear(rank, carried(rank, *said, statements), now_);
+      test_rank& each = (*this)[rank];
+      if (each.frozen || each.process.exited) continue;
+      for (auto& reply : std::exchange(in_flight_[rank], {})) {
+        each.reporter.receive(std::move(reply), each.cursor);
       }
+      if (!each.reporter.has_news(each.cursor, true)) continue;
+      analyzer_->receive(rank, round_trip(rank, each.reporter.make_report(each.cursor), reports),
+                         now_);
     }
-    const detail::directives orders = judge_->step(now_, settling);
-    for (const auto& [rank, order] : orders) {
-      questions += order.questions.size();
-      mail_[rank].push_back(carried(rank, order, directives));
+    analyzer_->step(now_, catching_up);
+    bool replied = false;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (!analyzer_->ranks()[rank].has_reply) continue;
+      const detail::analyzer_reply reply = analyzer_->take_reply(rank);
+      requests += reply.requests.size();
+      in_flight_[rank].push_back(round_trip(rank, reply, replies));
+      replied = true;
     }
-    return !orders.empty();
+    return replied;
   }
 
   int size_;
   detail::clock::time_point now_{1h};
-  std::deque<party> parties_;
-  std::unique_ptr<detail::referee> judge_;
-  std::map<int, std::vector<detail::directive>> mail_;
+  std::deque<test_rank> ranks_;
+  std::unique_ptr<detail::failure_analyzer> analyzer_;
+  std::map<int, std::vector<detail::analyzer_reply>> in_flight_;
 };
 
 }  // namespace verdict_tests

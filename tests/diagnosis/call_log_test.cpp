@@ -5,16 +5,16 @@
 namespace verdict_tests {
 namespace {
 
-std::vector<detail::lane_tip> tips_after(const std::vector<detail::noted_call>& calls,
-                                         int rank = 0) {
-  detail::ledger book{rank, 4};
-  book.note(calls.data(), calls.size(), sizeof(detail::noted_call));
-  std::uint64_t stamp = 0;
-  return book.tips_since(stamp);
+std::vector<detail::sample> heads_after(const std::vector<detail::noted_call>& calls,
+                                        int rank = 0) {
+  detail::call_log log{rank, 4};
+  log.note(calls.data(), calls.size(), sizeof(detail::noted_call));
+  std::uint64_t version = 0;
+  return log.heads_since(version);
 }
 
 std::uint32_t hash_after(const std::vector<detail::noted_call>& calls, int rank = 0) {
-  return tips_after(calls, rank).at(0).at.hash;
+  return heads_after(calls, rank).at(0).hash;
 }
 
 detail::noted_call as_part(detail::noted_call call) {
@@ -41,13 +41,13 @@ TEST_CASE("the hash covers what must be equal on all ranks, and nothing else") {
 }
 
 TEST_CASE("only the parts of uneven collectives are compared, and never a rank with itself") {
-  CHECK(tips_after({call_of(nc::call_kind::all_to_all), as_part(send_to(1))}).size() == 1);
-  CHECK(tips_after({call_of(nc::call_kind::all_to_all_v), as_part(send_to(1))}).size() == 2);
-  CHECK(tips_after({send_to(0), recv_from(0), call_of(nc::call_kind::graph_launch)}).empty());
+  CHECK(heads_after({call_of(nc::call_kind::all_to_all), as_part(send_to(1))}).size() == 1);
+  CHECK(heads_after({call_of(nc::call_kind::all_to_all_v), as_part(send_to(1))}).size() == 2);
+  CHECK(heads_after({send_to(0), recv_from(0), call_of(nc::call_kind::graph_launch)}).empty());
 }
 
-TEST_CASE("a lane keeps its newest calls in full and every 64th hash before them") {
-  detail::lane_history history{{}, 128};
+TEST_CASE("a sequence keeps its newest calls in full and every 64th hash before them") {
+  detail::sequence_log history{{}, 128};
   for (std::uint64_t number = 1; number <= 10'000; ++number) {
     detail::noted_call call = all_reduce(number);
     call.number = number;
@@ -64,8 +64,8 @@ TEST_CASE("a lane keeps its newest calls in full and every 64th hash before them
         "all_reduce #10000 (10000 x float32, sum) at train.cpp:637");
 }
 
-TEST_CASE("a lane knows where it stood at a time, as far back as its ring") {
-  detail::lane_history calls{{}, 8};
+TEST_CASE("a sequence knows where it stood at a time, as far back as its ring") {
+  detail::sequence_log calls{{}, 8};
   const auto at = [](int second) { return detail::clock::time_point{second * 1s}; };
   const auto add_pairs = [&](int first, int last) {
     for (int call = 2 * first; call <= 2 * last + 1; ++call) {
@@ -74,29 +74,31 @@ TEST_CASE("a lane knows where it stood at a time, as far back as its ring") {
       calls.add(made, made.kind);
     }
   };
-  CHECK(calls.tip_at(at(1)).at.position == 0);
+  CHECK(calls.head_at(at(1)).position == 0);
   add_pairs(1, 4);
   for (int second = 0; second <= 4; ++second) {
-    CHECK(calls.tip_at(at(second)).at.position == static_cast<std::uint64_t>(2 * second));
+    CHECK(calls.head_at(at(second)).position == static_cast<std::uint64_t>(2 * second));
   }
   add_pairs(5, 10);
-  CHECK(calls.tip_at(at(8)).at.position == 16);
-  CHECK(calls.tip_at(at(2)).at.position == 13);
+  CHECK(calls.head_at(at(8)).position == 16);
+  CHECK(calls.head_at(at(2)).position == 13);
 }
 
-TEST_CASE("a seat finds the end of a group in each lane that has gone on, and in no other") {
+TEST_CASE(
+    "a rank's state has the end of a group in each sequence that has later calls, and in no "
+    "other") {
   const auto at = [](int second) { return detail::clock::time_point{second * 1s}; };
-  detail::ledger book{0, 4};
+  detail::call_log log{0, 4};
   const auto note = [&](int second, std::vector<detail::noted_call> calls) {
     for (detail::noted_call& call : calls) call.time = at(second);
-    book.note(calls.data(), calls.size(), sizeof(detail::noted_call));
+    log.note(calls.data(), calls.size(), sizeof(detail::noted_call));
   };
   note(1, {recv_from(3), recv_from(3), send_to(2), send_to(1), all_reduce()});
   note(2, {recv_from(3), send_to(1), recv_from(1)});
 
-  detail::seat rank;
-  rank.doing.group_ends = book.tips_at(at(1));
-  const auto end_of = [&](detail::lane which) {
+  detail::rank_state rank;
+  rank.activity.group_ends = log.heads_at(at(1));
+  const auto end_of = [&](detail::sequence which) {
     const detail::sample* const end = rank.group_end(which);
     return end != nullptr ? static_cast<int>(end->position) : -1;
   };
@@ -105,7 +107,7 @@ TEST_CASE("a seat finds the end of a group in each lane that has gone on, and in
   CHECK(end_of({1, 0}) == 0);
   CHECK(end_of({0, 2}) == -1);
   CHECK(end_of({}) == -1);
-  CHECK(book.tips_at(at(2)).empty());
+  CHECK(log.heads_at(at(2)).empty());
 }
 
 TEST_CASE("ranks are listed in runs, within a bound") {

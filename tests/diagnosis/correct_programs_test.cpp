@@ -1,4 +1,4 @@
-// Programs that look odd and are right. Any verdict on them is a false accusation.
+// Programs that look odd and are right. Any verdict on them is a false alarm.
 
 #include <atomic>
 #include <catch2/generators/catch_generators.hpp>
@@ -77,9 +77,9 @@ NCCLPP_RANK_PROGRAM(soak) {
   const char* const seconds = std::getenv("NCCLPP_SOAK_SECONDS");
   const auto end = clock::now() + std::chrono::seconds{seconds != nullptr ? std::stoi(seconds) : 3};
   std::mt19937 plan{static_cast<unsigned>(std::stoi(std::getenv("MASTER_PORT")))};
-  std::mt19937 whim{static_cast<unsigned>(self.rank())};
+  std::mt19937 random{static_cast<unsigned>(self.rank())};
   const auto dawdle = [&](unsigned rarity, unsigned most_ms) {
-    if (whim() % rarity == 0) std::this_thread::sleep_for(whim() % most_ms * 1ms);
+    if (random() % rarity == 0) std::this_thread::sleep_for(random() % most_ms * 1ms);
   };
   int steps = 0;
   for (bool more = true; more;) {
@@ -95,7 +95,7 @@ NCCLPP_RANK_PROGRAM(soak) {
     }
     more = world.all_reduce_value(clock::now() < end ? 1 : 0, nc::min) == 1;
     world.wait();
-    if (whim() % 2 == 0) world.close();
+    if (random() % 2 == 0) world.close();
     std::mt19937 own_plan{static_cast<unsigned>(plan())};
     for (int i = 0; i < 20 + self.rank() % 2 * 30; ++i, ++steps) random_step(half, own_plan, x, y);
     half.wait();
@@ -106,7 +106,7 @@ NCCLPP_RANK_PROGRAM(soak) {
   fmt::print("{} steps\n", steps);
 }
 
-TEST_CASE("skewed and bursty ranks on busy cores are never accused", "[serial][slow]") {
+TEST_CASE("skewed and bursty ranks on busy cores are never blamed", "[serial][slow]") {
   const std::string modes = GENERATE("------", "s-ob-s");
   support::launch_options launch = job_of(6, modes);
   launch.time_limit = 1h;
@@ -120,14 +120,14 @@ TEST_CASE("skewed and bursty ranks on busy cores are never accused", "[serial][s
     }};
   }
   // Pauses long enough to have the coordinator replaced, as a debugger or a swapping host makes.
-  std::mt19937 whim{1};
+  std::mt19937 random{1};
   support::eventually([&] { return job.mail().has("running5") || !running(); });
   while (running()) {
-    support::process& victim = job[whim() % 2 == 0 ? 0 : static_cast<int>(whim() % 6)];
-    victim.signal(SIGSTOP);
-    std::this_thread::sleep_for(whim() % 900 * 1ms);
-    victim.signal(SIGCONT);
-    std::this_thread::sleep_for(whim() % 900 * 1ms);
+    support::process& stopped = job[random() % 2 == 0 ? 0 : static_cast<int>(random() % 6)];
+    stopped.signal(SIGSTOP);
+    std::this_thread::sleep_for(random() % 900 * 1ms);
+    stopped.signal(SIGCONT);
+    std::this_thread::sleep_for(random() % 900 * 1ms);
   }
   over = true;
   for (std::thread& hog : hogs) hog.join();
@@ -177,7 +177,7 @@ NCCLPP_RANK_PROGRAM(half_ported) {
   if (self.argument() == "explicit") settings.check_calls = nc::call_check::background;
   nc::communicator comm = join(self, settings);
   nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
-  told::file(self, fmt::format("told{}", self.rank()), [&] {
+  caught_error::record(self, fmt::format("told{}", self.rank()), [&] {
     if (self.rank() == 0) {
       ncclAllReduce(x.data(), x.data(), 8, ncclFloat, ncclSum, comm.native(),
                     comm.stream().native());

@@ -42,9 +42,9 @@ inline detail::noted_call recv_from(int peer, std::size_t count = 8) {
 
 inline detail::fault timed_out() { return {detail::fault_kind::timeout, "it timed out"}; }
 
-class stand_in final : public detail::channel_member {
+class fake_member final : public detail::channel_member {
  public:
-  virtual ~stand_in() = default;
+  virtual ~fake_member() = default;
 
   /// Numbers a call as a communicator does. If `stuck`, it never finishes. If `joins`, it is in one
   /// group with the call before it.

@@ -32,8 +32,8 @@ NCCLPP_RANK_PROGRAM(injected) {
     return;
   }
   const std::string key = fmt::format("told{}", self.rank());
-  told::file(self, key, work);
-  const told caught = told::fetch(self, key);
+  caught_error::record(self, key, work);
+  const caught_error caught = caught_error::fetch(self, key);
   CHECK(caught.what == self.get("told1"));
   CHECK(caught.type == (gpu ? "peer_lost_error" : "transport_error"));
   CHECK(caught.suspects == (gpu ? "[0]" : "[]"));
@@ -75,9 +75,9 @@ NCCLPP_RANK_PROGRAM(threads) {
     nc::communicator world = join(self);
     nc::communicator first = world.split(0);
     nc::communicator second = first.split(0);
-    CHECK(comes_to(self.size() > 1 ? 1 : 0, "ncclpp-side"));
+    CHECK(comes_to(self.size() > 1 ? 1 : 0, "ncclpp-channel"));
   }
-  CHECK(comes_to(0, "ncclpp-side"));
+  CHECK(comes_to(0, "ncclpp-channel"));
 }
 
 TEST_CASE("a job or team and its children share one thread, and a rank alone has none") {
@@ -87,9 +87,9 @@ TEST_CASE("a job or team and its children share one thread, and a rank alone has
     const nc::team alone{{0}};
     nc::team team{{0, 1, 2, 3}};
     const std::vector<nc::team> halves = team.split([](int rank) { return rank / 2; });
-    CHECK(comes_to(1, "ncclpp-referee"));
+    CHECK(comes_to(1, "ncclpp-channel"));
   }
-  CHECK(comes_to(0, "ncclpp-referee"));
+  CHECK(comes_to(0, "ncclpp-channel"));
 }
 
 }  // namespace

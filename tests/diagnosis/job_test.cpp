@@ -7,59 +7,59 @@
 namespace verdict_tests {
 namespace {
 
-// The argument is "whole" or "split", then the name and culprit of each scene.
-NCCLPP_RANK_PROGRAM(scenes) {
+// The argument is "whole" or "split", then the name and the faulty rank of each scenario.
+NCCLPP_RANK_PROGRAM(scenarios) {
   std::istringstream words{self.argument()};
   std::string kind;
   words >> kind;
-  for (scene next; words >> next.name >> next.culprit;) {
+  for (scenario_run next; words >> next.name >> next.faulty;) {
     nc::communicator world = join(self);
     nc::communicator child = kind == "split" ? world.split(0, -self.rank()) : nc::communicator{};
-    next.play(kind == "split" ? child : world, self);
+    next.run(kind == "split" ? child : world, self);
   }
 }
 
-void perform(const std::string& kind, const std::vector<scene>& scenes) {
+void run_all(const std::string& kind, const std::vector<scenario_run>& runs) {
   std::string argument = kind;
-  for (const scene& each : scenes) argument += fmt::format(" {} {}", each.name, each.culprit);
-  support::ranks job{"scenes", cast_size, job_of(cast_size, argument)};
+  for (const scenario_run& each : runs) argument += fmt::format(" {} {}", each.name, each.faulty);
+  support::ranks job{"scenarios", scenario_size, job_of(scenario_size, argument)};
   int killed = -1;
   try {
-    for (const scene& each : scenes) {
-      const int process = kind == "split" ? cast_size - 1 - each.culprit : each.culprit;
+    for (const scenario_run& each : runs) {
+      const int process = kind == "split" ? scenario_size - 1 - each.faulty : each.faulty;
       if (each.name == "killed") killed = process;
-      each.review(job.mail(), [&] { job[process].signal(SIGCONT); });
+      each.check(job.mail(), [&] { job[process].signal(SIGCONT); });
     }
   } catch (const std::runtime_error& missing) {
     FAIL(missing.what() << '\n' << job.wait().report());
   }
   const support::outcomes ended = job.wait();
   INFO(ended.report());
-  for (int rank = 0; rank < cast_size; ++rank) CHECK(ended[rank].ok() == (rank != killed));
+  for (int rank = 0; rank < scenario_size; ++rank) CHECK(ended[rank].ok() == (rank != killed));
 }
 
 TEST_CASE("a job names a rank that is lost", "[gpu]") {
-  perform("whole", {{"aborted", 0}, {"unwound", 3}, {"left", 0}, {"killed", 2}});
+  run_all("whole", {{"aborted", 0}, {"unwound", 3}, {"left", 0}, {"killed", 2}});
 }
 
 TEST_CASE("a job names the rank that holds it up", "[gpu]") {
-  perform("whole", {{"absent", 0}, {"hung", 1}, {"frozen", 0}});
+  run_all("whole", {{"absent", 0}, {"hung", 1}, {"frozen", 0}});
 }
 
 TEST_CASE("a job names the rank whose call differs", "[gpu]") {
-  perform("whole", {{"count", 0}, {"type", 2}, {"order", 1}});
+  run_all("whole", {{"count", 0}, {"type", 2}, {"order", 1}});
 }
 
-TEST_CASE("a job names other culprits, and the other arguments") {
-  perform("whole", {{"reduction", 0}, {"root", 3}, {"frozen", 2}, {"left", 1}, {"killed", 0}});
+TEST_CASE("a job names other faulty ranks, and the other arguments") {
+  run_all("whole", {{"reduction", 0}, {"root", 3}, {"frozen", 2}, {"left", 1}, {"killed", 0}});
 }
 
 TEST_CASE("a split communicator names its own ranks", "[gpu]") {
-  perform("split", {{"reduction", 1}, {"killed", 3}});
+  run_all("split", {{"reduction", 1}, {"killed", 3}});
 }
 
 TEST_CASE("a split communicator gives every other verdict") {
-  perform("split",
+  run_all("split",
           {{"aborted", 3}, {"unwound", 0}, {"left", 3}, {"absent", 3}, {"frozen", 3}, {"hung", 0}});
 }
 
@@ -113,7 +113,7 @@ TEST_CASE("strict keeps a mismatched call from running", "[gpu]") {
 NCCLPP_RANK_PROGRAM(mismatch_then_close) {
   nc::communicator comm = join(self);
   nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
-  told::file(self, fmt::format("told{}", self.rank()), [&] {
+  caught_error::record(self, fmt::format("told{}", self.rank()), [&] {
     comm.all_reduce(x, self.rank() == 1 ? nc::reduction{nc::max} : nc::reduction{nc::sum});
     comm.wait();
     if (self.rank() == 1) self.get("told0");
@@ -131,12 +131,12 @@ NCCLPP_RANK_PROGRAM(bad_transfer) {
   nc::communicator comm = join(self);
   nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
   if (unmatched) comm.set_timeout(500ms);
-  told::file(self, fmt::format("told{}", self.rank()), [&] {
+  caught_error::record(self, fmt::format("told{}", self.rank()), [&] {
     if (self.rank() == 1) comm.send(x, 2);
     if (self.rank() == 2 && !unmatched) comm.recv(x.subspan(0, 6), 1);
     await_failure(comm);
   });
-  const told caught = told::fetch(self, fmt::format("told{}", self.rank()));
+  const caught_error caught = caught_error::fetch(self, fmt::format("told{}", self.rank()));
   CHECK(caught.type == (unmatched ? "timeout_error" : "call_mismatch_error"));
   CHECK(caught.suspects == (unmatched ? "[2]" : "[1, 2]"));
   CHECK_THAT(caught.what, ContainsSubstring("send #1 (8 x float32, to rank 2)") &&

@@ -60,16 +60,16 @@ inline void await_failure(const nc::communicator& comm) {
 }
 
 /// What a rank caught.
-struct told {
+struct caught_error {
   std::string type;
   std::string suspects;
   std::string what;
   clock::time_point when;
 
-  /// Runs `body`, and files what it throws under `key`.
+  /// Runs `body`, and records what it throws under `key`.
   template <class Body>
-  static void file(const support::mailbox& mail, const std::string& key, Body body) {
-    told caught{"nothing", "", "", {}};
+  static void record(const support::mailbox& mail, const std::string& key, Body body) {
+    caught_error caught{"nothing", "", "", {}};
     try {
       body();
     } catch (const nc::comm_error& failure) {
@@ -81,8 +81,8 @@ struct told {
     mail.put(key, caught.what);
   }
 
-  /// Blocks until it has been filed.
-  static told fetch(const support::mailbox& mail, const std::string& key) {
+  /// Blocks until it has been recorded.
+  static caught_error fetch(const support::mailbox& mail, const std::string& key) {
     std::string what = mail.get(key);
     return {mail.get(key + ".type"), mail.get(key + ".suspects"), std::move(what),
             mail.get_value<clock::time_point>(key + ".when")};

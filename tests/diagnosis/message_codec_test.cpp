@@ -6,34 +6,34 @@ namespace verdict_tests {
 namespace {
 
 // A run that sends every kind of message.
-void eventful_run(mock_trial& trial) {
-  trial.all(all_reduce());
-  trial[0].calls(send_to(1)).calls(all_reduce()).confirms();
-  trial[3].calls(all_reduce()).calls(all_reduce()).leaves();
-  trial[2].own.amend([](detail::stance& s) { ++s.query; });
-  trial.pass();
-  trial[1].hangs_in(recv_from(0, 1)).complains();
-  for (const int rank : {0, 1, 2}) trial[rank].bids();
-  trial.pass(1s);
-  REQUIRE(trial.judge().plan() != nullptr);
+void eventful_run(analyzer_fixture& job) {
+  job.all(all_reduce());
+  job[0].calls(send_to(1)).calls(all_reduce()).confirms();
+  job[3].calls(all_reduce()).calls(all_reduce()).leaves();
+  job[2].reporter.update([](detail::reported_state& s) { ++s.query; });
+  job.pass();
+  job[1].hangs_in(recv_from(0, 1)).observes();
+  for (const int rank : {0, 1, 2}) job[rank].asks_to_recover();
+  job.pass(1s);
+  REQUIRE(job.analyzer().plan() != nullptr);
 }
 
 TEST_CASE("no truncated or extended message decodes") {
-  mock_trial trial{4};
-  eventful_run(trial);
-  for (const std::string& whole : trial.statements) {
+  analyzer_fixture job{4};
+  eventful_run(job);
+  for (const std::string& whole : job.reports) {
     std::size_t accepted = 0;
     for (std::size_t size = 0; size <= whole.size() + 1; ++size) {
-      detail::seat_address seat;
-      detail::statement said;
-      accepted += detail::decode_for((whole + '\0').substr(0, size), 4, seat, said);
+      detail::rank_address address;
+      detail::rank_report report;
+      accepted += detail::message_codec::decode((whole + '\0').substr(0, size), 4, address, report);
     }
     CHECK(accepted == 1);
   }
 }
 
-TEST_CASE("whatever decodes is safe to give to a referee or a witness") {
-  mock_trial source{4};
+TEST_CASE("whatever decodes is safe to give to an analyzer or a reporter") {
+  analyzer_fixture source{4};
   eventful_run(source);
   std::mt19937 random{1};
   const auto damaged = [&](const std::vector<std::string>& corpus) {
@@ -45,26 +45,28 @@ TEST_CASE("whatever decodes is safe to give to a referee or a witness") {
   };
   int decoded = 0;
   for (int round = 0; round < 400; ++round) {
-    mock_trial trial{4};
+    analyzer_fixture job{4};
     for (int i = 0; i < 20; ++i) {
       const auto now = detail::clock::time_point{1h} + i * 50ms;
-      detail::seat_address seat;
-      detail::statement said;
-      if (detail::decode_for(damaged(source.statements), 4, seat, said) && seat.size == 4) {
+      detail::rank_address address;
+      detail::rank_report report;
+      if (detail::message_codec::decode(damaged(source.reports), 4, address, report) &&
+          address.size == 4) {
         ++decoded;
-        if (round % 2 == 0) said.verdict = nullptr;
-        trial.judge().hear(seat.rank, std::move(said), now);
-        trial.judge().step(now);
+        if (round % 2 == 0) report.verdict = nullptr;
+        job.analyzer().receive(address.rank, std::move(report), now);
+        job.analyzer().step(now);
       }
-      detail::directive order;
-      if (detail::decode_for(damaged(source.directives), 4, seat, order) && seat.size == 4) {
-        auto& party = trial[seat.rank].calls(all_reduce());
-        party.own.hear(std::move(order), party.informed);
-        party.own.testify(party.informed, true);
+      detail::analyzer_reply reply;
+      if (detail::message_codec::decode(damaged(source.replies), 4, address, reply) &&
+          address.size == 4) {
+        auto& one = job[address.rank].calls(all_reduce());
+        one.reporter.receive(std::move(reply), one.cursor);
+        if (one.reporter.has_news(one.cursor, true)) one.reporter.make_report(one.cursor);
       }
     }
-    const std::string words = trial.accusation();
-    REQUIRE(words == detail::printable(words, 8192));
+    const std::string message = job.verdict_text();
+    REQUIRE(message == detail::printable(message, 8192));
   }
   CHECK(decoded > 2000);
 }

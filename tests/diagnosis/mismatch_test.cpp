@@ -9,13 +9,13 @@ namespace {
 constexpr auto mismatch = detail::fault_kind::mismatch;
 
 TEST_CASE("a mismatch names the first call that differs, both sides and the minority") {
-  mock_trial trial{4};
-  trial.all(all_reduce());
-  trial.all(all_reduce(1024), {2});
-  trial[2].calls(all_reduce(1000));
-  trial.all(all_reduce());
-  trial.pass();
-  CHECK(trial.verdict(mismatch, {2}).message ==
+  analyzer_fixture job{4};
+  job.all(all_reduce());
+  job.all(all_reduce(1024), {2});
+  job[2].calls(all_reduce(1000));
+  job.all(all_reduce());
+  job.pass();
+  CHECK(job.verdict(mismatch, {2}).message ==
         "Ranks disagree on the count of collective #2. Rank 2 (node0, pid 4702, GPU 0000:1c:00.0) "
         "called all_reduce #2 (1000 x float32, sum) at train.cpp:637. Ranks 0-1, 3 called "
         "all_reduce #2 (1024 x float32, sum) at train.cpp:637.");
@@ -29,216 +29,216 @@ TEST_CASE("each argument that must agree is named") {
   if (what == "reduction") wrong.reduction = nc::reduction_kind::max;
   if (what == "root") wrong.peer = 1;
   if (what == "operation") wrong.kind = nc::call_kind::broadcast;
-  mock_trial trial{3};
-  trial[0].calls(wrong);
-  trial.all(right, {0});
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {0}).message, ContainsSubstring("disagree on the " + what));
+  analyzer_fixture job{3};
+  job[0].calls(wrong);
+  job.all(right, {0});
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {0}).message, ContainsSubstring("disagree on the " + what));
 }
 
 TEST_CASE("in a tie both sides are suspects") {
-  mock_trial trial{4};
-  trial.all(all_reduce(1), {0, 1});
-  trial.all(all_reduce(2), {2, 3});
-  trial.pass();
-  trial.verdict(mismatch, {0, 1, 2, 3});
+  analyzer_fixture job{4};
+  job.all(all_reduce(1), {0, 1});
+  job.all(all_reduce(2), {2, 3});
+  job.pass();
+  job.verdict(mismatch, {0, 1, 2, 3});
 }
 
 TEST_CASE("a vote waits a little for the ranks that can break a tie") {
-  mock_trial trial{4};
-  trial[0].calls(all_reduce(1));
-  trial[1].calls(all_reduce(2));
-  trial.pass(300ms);
-  CHECK(trial.accusation().empty());
+  analyzer_fixture job{4};
+  job[0].calls(all_reduce(1));
+  job[1].calls(all_reduce(2));
+  job.pass(300ms);
+  CHECK(job.verdict_text().empty());
   SECTION("they come") {
-    trial.all(all_reduce(2), {0, 1});
-    trial.pass();
-    trial.verdict(mismatch, {0});
+    job.all(all_reduce(2), {0, 1});
+    job.pass();
+    job.verdict(mismatch, {0});
   }
   SECTION("they do not") {
-    trial.pass(150ms);
-    trial.verdict(mismatch, {0, 1});
+    job.pass(150ms);
+    job.verdict(mismatch, {0, 1});
   }
 }
 
 TEST_CASE("of two ranks that go wrong the earlier is reported") {
   const int earlier = GENERATE(1, 4);
-  mock_trial trial{5};
+  analyzer_fixture job{5};
   for (int call = 1; call <= 20; ++call) {
     for (int rank = 0; rank < 5; ++rank) {
       const bool wrong = (call == 5 && rank == earlier) || (call == 10 && rank == 2);
-      trial[rank].calls(all_reduce(wrong ? 1 : 2));
+      job[rank].calls(all_reduce(wrong ? 1 : 2));
     }
   }
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {earlier}).message, ContainsSubstring("collective #5."));
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {earlier}).message, ContainsSubstring("collective #5."));
 }
 
 TEST_CASE("ranks that are thousands of calls apart are compared call by call") {
-  mock_trial trial{3};
+  analyzer_fixture job{3};
   const auto run = [&](int rank, std::size_t first, std::size_t last) {
-    for (std::size_t i = first; i <= last; ++i) trial[rank].calls(all_reduce(i));
+    for (std::size_t i = first; i <= last; ++i) job[rank].calls(all_reduce(i));
   };
   run(0, 1, 15'000);
   run(1, 1, 9000);
   run(2, 1, 2999);
-  trial.pass(1s);
-  CHECK(trial.accusation().empty());
-  CHECK(trial.questions == 1);
-  trial[2].hangs_in(all_reduce(7));
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {2}).message,
+  job.pass(1s);
+  CHECK(job.verdict_text().empty());
+  CHECK(job.requests == 1);
+  job[2].hangs_in(all_reduce(7));
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {2}).message,
              ContainsSubstring("#3000 (7 x") && ContainsSubstring("#3000 (3000 x"));
 }
 
 TEST_CASE("a difference that has left the ring is narrowed to a range") {
-  mock_trial trial{3};
+  analyzer_fixture job{3};
   for (int call = 1; call <= 20'000; ++call) {
-    for (int rank = 0; rank < 3; ++rank) trial[rank].calls(all_reduce(call == 200 && rank == 1));
+    for (int rank = 0; rank < 3; ++rank) job[rank].calls(all_reduce(call == 200 && rank == 1));
   }
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {1}).message,
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {1}).message,
              ContainsSubstring("one of collectives #193 to #256"));
 }
 
 TEST_CASE("a frozen rank that is ahead does not keep the others from being compared") {
-  mock_trial trial{4};
-  for (int i = 0; i < 9; ++i) trial[0].calls(all_reduce());
-  trial.pass();
-  trial[0].frozen = true;
-  trial.all(all_reduce(), {0, 1});
-  trial.all(all_reduce(), {0, 1});
-  trial[1].calls(all_reduce(1));
-  trial.pass(700ms);
-  trial.verdict(mismatch, {1});
+  analyzer_fixture job{4};
+  for (int i = 0; i < 9; ++i) job[0].calls(all_reduce());
+  job.pass();
+  job[0].frozen = true;
+  job.all(all_reduce(), {0, 1});
+  job.all(all_reduce(), {0, 1});
+  job[1].calls(all_reduce(1));
+  job.pass(700ms);
+  job.verdict(mismatch, {1});
 }
 
 TEST_CASE("sends and receives are compared per ordered pair") {
-  mock_trial trial{3};
-  trial[0].calls(send_to(1, 5)).calls(send_to(2, 6)).calls(recv_from(1, 7)).calls(send_to(1, 1));
-  trial[1].calls(send_to(0, 7)).calls(recv_from(0, 5));
-  trial[2].calls(recv_from(0, 6));
-  trial.pass(1s);
-  CHECK(trial.accusation().empty());
-  trial[1].calls(recv_from(0, 2));
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {0, 1}).message,
+  analyzer_fixture job{3};
+  job[0].calls(send_to(1, 5)).calls(send_to(2, 6)).calls(recv_from(1, 7)).calls(send_to(1, 1));
+  job[1].calls(send_to(0, 7)).calls(recv_from(0, 5));
+  job[2].calls(recv_from(0, 6));
+  job.pass(1s);
+  CHECK(job.verdict_text().empty());
+  job[1].calls(recv_from(0, 2));
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {0, 1}).message,
              ContainsSubstring("the count of transfer 2 from rank 0 to rank 1") &&
                  ContainsSubstring("send #4 (1 x float32, to rank 1)") &&
                  ContainsSubstring("recv #3 (2 x float32, from rank 0)"));
 }
 
 TEST_CASE("a wrong share of an uneven collective is named by that collective") {
-  mock_trial trial{2};
+  analyzer_fixture job{2};
   for (const int rank : {0, 1}) {
     detail::noted_call part = rank == 0 ? send_to(1, 3) : recv_from(0, 4);
     part.part = true;
-    trial[rank].calls(call_of(nc::call_kind::all_to_all_v, rank == 0 ? 10 : 20)).calls(part);
+    job[rank].calls(call_of(nc::call_kind::all_to_all_v, rank == 0 ? 10 : 20)).calls(part);
   }
-  trial.pass();
-  CHECK_THAT(trial.verdict(mismatch, {0, 1}).message,
+  job.pass();
+  CHECK_THAT(job.verdict(mismatch, {0, 1}).message,
              ContainsSubstring("all_to_all_v #1 (3 x float32, to rank 1) at train.cpp:637"));
 }
 
 TEST_CASE("with checks off or a native handle taken, a difference is only evidence") {
   const bool native = GENERATE(false, true);
-  mock_trial trial{3, native ? std::nullopt : std::optional{nc::call_check::off}};
-  if (native) trial[2].takes_native();
-  trial.all_hang_in(all_reduce(1), {1});
-  trial[1].hangs_in(all_reduce(2));
-  trial.pass(2s);
-  CHECK(trial.accusation().empty());
-  trial[0].complains();
-  trial.pass();
-  CHECK_THAT(trial.verdict(detail::fault_kind::timeout, native ? ranks{} : ranks{1}).message,
+  analyzer_fixture job{3, native ? std::nullopt : std::optional{nc::call_check::off}};
+  if (native) job[2].takes_native();
+  job.all_hang_in(all_reduce(1), {1});
+  job[1].hangs_in(all_reduce(2));
+  job.pass(2s);
+  CHECK(job.verdict_text().empty());
+  job[0].observes();
+  job.pass();
+  CHECK_THAT(job.verdict(detail::fault_kind::timeout, native ? ranks{} : ranks{1}).message,
              ContainsSubstring("This may be why: Ranks disagree on the count"));
 }
 
 TEST_CASE("a rank that leaves is no fault until a call goes beyond its counts") {
-  mock_trial trial{3};
+  analyzer_fixture job{3};
   const bool pair = GENERATE(false, true);
   const bool failover = GENERATE(false, true);
-  trial[0].calls(all_reduce()).calls(recv_from(1)).leaves();
-  trial.pass();
-  CHECK(trial[0].own.told().farewell);
-  trial[0].who.gone = true;
-  if (failover) trial.replace_referee();
-  trial.all(all_reduce(), {0});
-  trial[1].calls(send_to(0)).calls(send_to(2));
-  trial.pass(2s);
-  CHECK(trial.accusation().empty());
-  trial[1].hangs_in(pair ? send_to(0) : all_reduce());
-  trial.pass();
+  job[0].calls(all_reduce()).calls(recv_from(1)).leaves();
+  job.pass();
+  CHECK(job[0].reporter.decisions().leave_acknowledged);
+  job[0].process.exited = true;
+  if (failover) job.replace_analyzer();
+  job.all(all_reduce(), {0});
+  job[1].calls(send_to(0)).calls(send_to(2));
+  job.pass(2s);
+  CHECK(job.verdict_text().empty());
+  job[1].hangs_in(pair ? send_to(0) : all_reduce());
+  job.pass();
   CHECK_THAT(
-      trial.verdict(detail::fault_kind::peer_lost, {0}).message,
+      job.verdict(detail::fault_kind::peer_lost, {0}).message,
       ContainsSubstring(pair ? "without matching send #3" : "without calling all_reduce #2"));
 }
 
-TEST_CASE("a call beyond the counts of a leaver that took the native handle is no fault") {
-  mock_trial trial{2};
-  trial[0].takes_native();
-  trial[0].leaves();
-  trial[1].calls(all_reduce()).leaves();
-  trial.pass(1s);
-  CHECK(trial.accusation().empty());
+TEST_CASE("a call beyond the counts of a closed rank that took the native handle is no fault") {
+  analyzer_fixture job{2};
+  job[0].takes_native();
+  job[0].leaves();
+  job[1].calls(all_reduce()).leaves();
+  job.pass(1s);
+  CHECK(job.verdict_text().empty());
 }
 
-TEST_CASE("the later rank to leave learns of a mismatch before its farewell") {
-  mock_trial trial{2};
-  trial[0].calls(all_reduce(1)).calls(send_to(1)).leaves();
-  trial.pass();
-  trial[0].who.gone = true;
-  if (GENERATE(false, true)) trial.replace_referee();
+TEST_CASE("the later rank to leave learns of a mismatch before its leaving is acknowledged") {
+  analyzer_fixture job{2};
+  job[0].calls(all_reduce(1)).calls(send_to(1)).leaves();
+  job.pass();
+  job[0].process.exited = true;
+  if (GENERATE(false, true)) job.replace_analyzer();
   const bool differs = GENERATE(false, true);
-  trial[1].calls(all_reduce(differs ? 2 : 1));
-  if (differs) trial[1].calls(recv_from(0));
-  trial[1].leaves();
-  trial.pass();
-  REQUIRE(trial[1].member->failed());
-  CHECK_THAT(trial.verdict(mismatch, differs ? ranks{0, 1} : ranks{1}).message,
+  job[1].calls(all_reduce(differs ? 2 : 1));
+  if (differs) job[1].calls(recv_from(0));
+  job[1].leaves();
+  job.pass();
+  REQUIRE(job[1].member->failed());
+  CHECK_THAT(job.verdict(mismatch, differs ? ranks{0, 1} : ranks{1}).message,
              ContainsSubstring(differs ? "all_reduce #1 (1 x" : "without matching send #1"));
 }
 
 TEST_CASE("strict confirms a collective only once every rank has made the same one") {
-  mock_trial trial{{nc::call_check::strict, nc::call_check::strict, nc::call_check::off}};
-  trial[0].calls(all_reduce()).confirms();
-  trial[1].calls(all_reduce()).confirms();
-  trial.pass(1s);
-  CHECK_FALSE(trial[0].confirmed());
+  analyzer_fixture job{{nc::call_check::strict, nc::call_check::strict, nc::call_check::off}};
+  job[0].calls(all_reduce()).confirms();
+  job[1].calls(all_reduce()).confirms();
+  job.pass(1s);
+  CHECK_FALSE(job[0].confirmed());
   const bool same = GENERATE(false, true);
-  trial[2].calls(all_reduce(same ? 8 : 9));
-  trial.pass();
-  CHECK(trial[0].confirmed() == same);
-  CHECK(trial[1].confirmed() == same);
-  if (!same) trial.verdict(mismatch, {2});
+  job[2].calls(all_reduce(same ? 8 : 9));
+  job.pass();
+  CHECK(job[0].confirmed() == same);
+  CHECK(job[1].confirmed() == same);
+  if (!same) job.verdict(mismatch, {2});
 }
 
 TEST_CASE("strict compares a whole group, and does not wait for a rank that groups otherwise") {
-  mock_trial trial{2, nc::call_check::strict};
+  analyzer_fixture job{2, nc::call_check::strict};
   const auto group = [&](int rank, const std::vector<detail::noted_call>& calls) {
-    trial[rank].own.calls().note(calls.data(), calls.size(), sizeof calls[0]);
-    trial[rank].confirms();
-    trial.pass();
+    job[rank].reporter.calls().note(calls.data(), calls.size(), sizeof calls[0]);
+    job[rank].confirms();
+    job.pass();
   };
   group(0, {all_reduce(1), all_reduce(2)});
   const bool apart = GENERATE(false, true);
   group(1, apart ? std::vector{all_reduce(1)} : std::vector{all_reduce(1), all_reduce(3)});
-  CHECK(trial[0].confirmed() == apart);
-  CHECK(trial[1].confirmed() == apart);
+  CHECK(job[0].confirmed() == apart);
+  CHECK(job[1].confirmed() == apart);
 }
 
 TEST_CASE("strict lets the first end of a transfer go, and stops a second that differs") {
-  mock_trial trial{2, nc::call_check::strict};
-  for (const int rank : {0, 1}) trial[rank].calls(send_to(1 - rank)).confirms();
-  trial.pass();
-  CHECK((trial[0].confirmed() && trial[1].confirmed()));
-  trial[1].calls(recv_from(0, 9)).confirms();
-  trial.pass();
-  CHECK_FALSE(trial[1].confirmed());
-  trial.verdict(mismatch, {0, 1});
+  analyzer_fixture job{2, nc::call_check::strict};
+  for (const int rank : {0, 1}) job[rank].calls(send_to(1 - rank)).confirms();
+  job.pass();
+  CHECK((job[0].confirmed() && job[1].confirmed()));
+  job[1].calls(recv_from(0, 9)).confirms();
+  job.pass();
+  CHECK_FALSE(job[1].confirmed());
+  job.verdict(mismatch, {0, 1});
 }
 
-TEST_CASE("correct ranks are never accused, however they are interleaved") {
+TEST_CASE("correct ranks are never blamed, however they are interleaved") {
   for (unsigned seed = 0; seed < 20; ++seed) {
     std::mt19937 random{seed};
     const auto below = [&](int limit) { return static_cast<int>(random() % unsigned(limit)); };
@@ -254,22 +254,22 @@ TEST_CASE("correct ranks are never accused, however they are interleaved") {
         if (from != to && rank == to) program[rank].push_back(recv_from(from, count));
       }
     }
-    mock_trial trial{size};
+    analyzer_fixture job{size};
     for (int gone = 0; gone < size;) {
       const int rank = below(size);
-      auto& party = trial[rank];
-      if (party.who.gone) continue;
-      party.frozen = below(4) == 0;
-      for (int burst = below(40); !party.frozen && burst > 0 && !program[rank].empty(); --burst) {
-        party.calls(program[rank].front());
+      auto& one = job[rank];
+      if (one.process.exited) continue;
+      one.frozen = below(4) == 0;
+      for (int burst = below(40); !one.frozen && burst > 0 && !program[rank].empty(); --burst) {
+        one.calls(program[rank].front());
         program[rank].pop_front();
       }
-      if (program[rank].empty()) party.leaves();
-      trial.pass(below(5) == 0 ? 600ms : 10ms);
-      if (party.own.told().farewell) gone += party.who.gone = true;
-      if (below(10) == 0) trial.replace_referee();
+      if (program[rank].empty()) one.leaves();
+      job.pass(below(5) == 0 ? 600ms : 10ms);
+      if (one.reporter.decisions().leave_acknowledged) gone += one.process.exited = true;
+      if (below(10) == 0) job.replace_analyzer();
       INFO("seed " << seed);
-      REQUIRE(trial.accusation().empty());
+      REQUIRE(job.verdict_text().empty());
     }
   }
 }

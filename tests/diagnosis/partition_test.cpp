@@ -38,7 +38,7 @@ NCCLPP_RANK_PROGRAM(cut_off) {
   // Each side waits in a call that the other cannot finish.
   const std::string& hosts = self.argument();
   const bool on_host_1 = hosts[static_cast<std::size_t>(self.rank())] == '1';
-  told::file(self, fmt::format("told{}", self.rank()), [&] {
+  caught_error::record(self, fmt::format("told{}", self.rank()), [&] {
     if (on_host_1) {
       comm.all_reduce(x, nc::sum);
     } else if (self.rank() == static_cast<int>(hosts.find('0'))) {
@@ -72,13 +72,13 @@ TEST_CASE("each side of a partition has one verdict, and only one side recovers"
   std::map<char, ranks> sides;
   for (int rank = 0; rank < 4; ++rank) sides[hosts[static_cast<std::size_t>(rank)]].push_back(rank);
   for (const auto& [host, side] : sides) {
-    const told first = told::fetch(job.mail(), fmt::format("told{}", side.front()));
+    const caught_error first = caught_error::fetch(job.mail(), fmt::format("told{}", side.front()));
     CHECK(first.type == "timeout_error");
     CHECK(first.suspects == fmt::to_string(host == '1' ? sides['0'] : ranks{1}));
     CHECK_THAT(first.what, ContainsSubstring("unresponsive") &&
                                ContainsSubstring(host == '1' ? "(host0, " : "(host1, "));
     for (const int rank : side) {
-      const told own = told::fetch(job.mail(), fmt::format("told{}", rank));
+      const caught_error own = caught_error::fetch(job.mail(), fmt::format("told{}", rank));
       CHECK(own.what == first.what);
       CHECK(own.when - cut >= 1s);
       if (!support::under_sanitizer()) CHECK(own.when - cut < 2s);
@@ -95,11 +95,11 @@ NCCLPP_RANK_PROGRAM(brief_outage) {
     std::this_thread::sleep_for(20ms);
   }
   nc::device_buffer<float> x(comm.device(), std::vector<float>(8, 1));
-  told::file(self, fmt::format("told{}", self.rank()), [&] {
+  caught_error::record(self, fmt::format("told{}", self.rank()), [&] {
     comm.all_reduce(x, self.rank() == 3 ? nc::reduction{nc::max} : nc::reduction{nc::sum});
     await_failure(comm);
   });
-  const told caught = told::fetch(self, fmt::format("told{}", self.rank()));
+  const caught_error caught = caught_error::fetch(self, fmt::format("told{}", self.rank()));
   CHECK(caught.type == "call_mismatch_error");
   CHECK(caught.suspects == "[3]");
 }

@@ -5,82 +5,83 @@
 namespace verdict_tests {
 namespace {
 
-// One letter a rank: it bids, has exited, is frozen, has closed, or is alive and does nothing.
-struct recovery_trial : mock_trial {
-  explicit recovery_trial(std::string_view fates, int outsiders = 0)
-      : mock_trial{static_cast<int>(fates.size())} {
+// One letter a rank: it asks to recover (r), has exited (x), is frozen (f), has closed (c), or is
+// idle.
+struct recovery_fixture : analyzer_fixture {
+  explicit recovery_fixture(std::string_view states, int excluded = 0)
+      : analyzer_fixture{static_cast<int>(states.size())} {
     pass();
     int rank = 0;
-    for (const char fate : fates) {
-      party& one = (*this)[rank++];
-      one.who.gone = fate == 'x';
-      one.frozen = fate == 'f';
-      if (fate == 'c') one.leaves();
-      if (fate != 'b') continue;
-      one.hangs_in(all_reduce()).complains();
-      one.bids(outsiders);
+    for (const char state : states) {
+      test_rank& one = (*this)[rank++];
+      one.process.exited = state == 'x';
+      one.frozen = state == 'f';
+      if (state == 'c') one.leaves();
+      if (state != 'r') continue;
+      one.hangs_in(all_reduce()).observes();
+      one.asks_to_recover(excluded);
     }
   }
 
-  ranks survivors() { return judge().plan() ? judge().plan()->survivors : ranks{}; }
+  ranks survivors() { return analyzer().plan() ? analyzer().plan()->survivors : ranks{}; }
 };
 
 TEST_CASE("recovery needs a majority of the ranks not known to have exited") {
-  const auto [fates, survivors] = GENERATE(table<std::string, ranks>({
-      {"xbbb", {1, 2, 3}},
-      {"xxxb", {3}},
-      {"ccbx", {2}},
-      {"bbbf", {0, 1, 2}},
-      {"bbff", {0, 1}},  // An exact half, with the lowest.
-      {"ffbb", {}},
-      {"xbf", {1}},
-      {"xfb", {}},
-      {"bfff", {}},
+  const auto [states, survivors] = GENERATE(table<std::string, ranks>({
+      {"xrrr", {1, 2, 3}},
+      {"xxxr", {3}},
+      {"ccrx", {2}},
+      {"rrrf", {0, 1, 2}},
+      {"rrff", {0, 1}},  // An exact half, with the lowest.
+      {"ffrr", {}},
+      {"xrf", {1}},
+      {"xfr", {}},
+      {"rfff", {}},
   }));
-  INFO(fates);
-  recovery_trial trial{fates};
-  trial.pass(2s);
-  CHECK(trial.survivors() == survivors);
-  const auto told = trial[static_cast<int>(fates.find('b'))].own.told();
-  CHECK((told.plan != nullptr) == !survivors.empty());
-  CHECK((told.refusal != nullptr) == survivors.empty());
+  INFO(states);
+  recovery_fixture job{states};
+  job.pass(2s);
+  CHECK(job.survivors() == survivors);
+  const auto known = job[static_cast<int>(states.find('r'))].reporter.decisions();
+  CHECK((known.plan != nullptr) == !survivors.empty());
+  CHECK((known.refusal != nullptr) == survivors.empty());
 }
 
 TEST_CASE("recovery waits for a healthy rank, and for a short while for a suspect") {
   SECTION("healthy") {
-    recovery_trial trial{"xbb-"};
-    trial.pass(30s);
-    CHECK(trial.survivors().empty());
-    trial[3].bids();
-    trial.pass();
-    CHECK(trial.survivors() == ranks{1, 2, 3});
+    recovery_fixture job{"xrr-"};
+    job.pass(30s);
+    CHECK(job.survivors().empty());
+    job[3].asks_to_recover();
+    job.pass();
+    CHECK(job.survivors() == ranks{1, 2, 3});
   }
   SECTION("suspect") {
-    recovery_trial trial{"bb-"};
-    trial.pass(4s);
-    CHECK(trial.survivors().empty());
-    trial.pass(2s);
-    CHECK(trial.survivors() == ranks{0, 1});
-    CHECK(trial.judge().plan()->outsiders == 1);
-    CHECK(trial[2].own.told().plan != nullptr);
+    recovery_fixture job{"rr-"};
+    job.pass(4s);
+    CHECK(job.survivors().empty());
+    job.pass(2s);
+    CHECK(job.survivors() == ranks{0, 1});
+    CHECK(job.analyzer().plan()->excluded == 1);
+    CHECK(job[2].reporter.decisions().plan != nullptr);
   }
 }
 
-TEST_CASE("ranks that an unfinished recovery left out keep their vote") {
-  recovery_trial trial{"bbx", 2};
-  trial.pass(2s);
-  CHECK(trial.survivors().empty());
-  CHECK(trial[0].own.told().refusal != nullptr);
+TEST_CASE("ranks that an unfinished recovery left out still count") {
+  recovery_fixture job{"rrx", 2};
+  job.pass(2s);
+  CHECK(job.survivors().empty());
+  CHECK(job[0].reporter.decisions().refusal != nullptr);
 }
 
-TEST_CASE("a plan outlives its referee, so a rank that thaws cannot make another") {
-  recovery_trial trial{"fbb"};
-  trial.pass(2s);
-  trial[1].who.gone = true;
-  trial.replace_referee();
-  trial[0].bids();
-  trial.pass();
-  CHECK(trial.survivors() == ranks{1, 2});
+TEST_CASE("a plan outlives its analyzer, so a rank that resumes cannot make another") {
+  recovery_fixture job{"frr"};
+  job.pass(2s);
+  job[1].process.exited = true;
+  job.replace_analyzer();
+  job[0].asks_to_recover();
+  job.pass();
+  CHECK(job.survivors() == ranks{1, 2});
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ NCCLPP_RANK_PROGRAM(sleeper) {
   if (self.argument() == "running") self.get("refused");
 }
 
-TEST_CASE("a rank that thaws after a recovery gets an error, never a second job") {
+TEST_CASE("a rank that resumes after a recovery gets an error, never a second job") {
   const std::string others = GENERATE("running", "finished");
   support::ranks job{"sleeper", 3, job_of(3, others)};
   REQUIRE(support::eventually([&] {
@@ -172,7 +172,7 @@ NCCLPP_RANK_PROGRAM(stopped_at_the_end) {
   CHECK_NOTHROW(comm.close());
 }
 
-TEST_CASE("a rank that thaws after the coordinator has closed and exited accuses nobody") {
+TEST_CASE("a rank that resumes after the coordinator has closed and exited blames nobody") {
   support::ranks job{"stopped_at_the_end", 2, job_of(2)};
   REQUIRE(job[0].wait().ok());
   job[1].signal(SIGCONT);

@@ -1,4 +1,4 @@
-// Real sockets and threads, with stand-ins for communicators.
+// Real sockets and threads, with fake communicators.
 
 #include <catch2/generators/catch_generators.hpp>
 #include <future>
@@ -31,32 +31,32 @@ struct end_of_channel {
     channel.reset();
   }
 
-  std::shared_ptr<stand_in> member = std::make_shared<stand_in>();
+  std::shared_ptr<fake_member> member = std::make_shared<fake_member>();
   std::shared_ptr<detail::peer_channel> channel;
 };
 
-// A rank that is not started is a frozen one: its door is open and nobody answers. Dropping its
+// A rank that is not started is a frozen one: its listener is open and nobody accepts. Dropping its
 // roster then kills it.
 class socket_job {
  public:
   explicit socket_job(int size, const ranks& frozen = {}) {
-    const auto members = std::make_shared<std::vector<detail::member>>();
+    const auto entries = std::make_shared<std::vector<detail::roster_entry>>();
     const detail::digest key = detail::random_digest();
     for (int rank = 0; rank < size; ++rank) {
-      rosters_[rank] = {rank, {}, key, members, detail::listener::local()};
-      members->push_back({"node", 100 + rank, "gpu", rosters_[rank].door.address()});
+      rosters_[rank] = {rank, {}, key, entries, detail::listener::local()};
+      entries->push_back({"node", 100 + rank, "gpu", rosters_[rank].own_listener.address()});
     }
     for (int rank = 0; rank < size; ++rank) {
-      if (!std::count(frozen.begin(), frozen.end(), rank)) thaw(rank);
+      if (!std::count(frozen.begin(), frozen.end(), rank)) resume(rank);
     }
   }
 
-  void thaw(int rank) { ends_.emplace(rank, make_side_channel(std::move(rosters_[rank]), {})); }
+  void resume(int rank) { ends_.emplace(rank, make_side_channel(std::move(rosters_[rank]), {})); }
   void kill_frozen(int rank) { rosters_.erase(rank); }
   end_of_channel& operator[](int rank) { return ends_.at(rank); }
 
  private:
-  std::map<int, detail::roster> rosters_;
+  std::map<int, detail::job_roster> rosters_;
   std::map<int, end_of_channel> ends_;
 };
 
@@ -65,16 +65,16 @@ TEST_CASE("the coordinator's role passes on as ranks finish, and what they did i
   for (int rank = 0; rank < 8; ++rank) job[rank].calls(all_reduce());
   const ranks early = GENERATE(ranks{0, 1, 2, 3, 4, 5}, ranks{7, 1, 2, 0, 6, 3});
   for (const int rank : early) job[rank].exits();
-  auto& stayer = job[early.front() == 0 ? 7 : 4];
-  CHECK(stayer.channel->waiting_for().empty());
-  CHECK(stayer.member->cause().value_or(detail::fault{}).message == "");
-  stayer.calls(all_reduce(), true);
-  const detail::fault verdict = stayer.verdict();
+  auto& remaining = job[early.front() == 0 ? 7 : 4];
+  CHECK(remaining.channel->waiting_for().empty());
+  CHECK(remaining.member->cause().value_or(detail::fault{}).message == "");
+  remaining.calls(all_reduce(), true);
+  const detail::fault verdict = remaining.verdict();
   CHECK_THAT(verdict.message, ContainsSubstring("left the communicator without calling"));
   CHECK(verdict.suspects.size() == early.size());
 }
 
-TEST_CASE("doubts about a silent rank hold up no communicator that it is not in") {
+TEST_CASE("waiting for a silent rank's record delays no communicator that it is not in") {
   socket_job job{4, {2, 3}};
   end_of_channel first{job[0].channel->child(1, 0, 2, {})};
   end_of_channel second{job[1].channel->child(1, 1, 2, {})};
@@ -88,7 +88,7 @@ TEST_CASE("doubts about a silent rank hold up no communicator that it is not in"
   CHECK(second.member->failed());
 }
 
-TEST_CASE("many ranks that finish at once accuse nobody") {
+TEST_CASE("many ranks that finish at once blame nobody") {
   for (int round = 0; round < 3; ++round) {
     socket_job job{24};
     std::vector<std::future<void>> done;
@@ -105,7 +105,7 @@ TEST_CASE("many ranks that finish at once accuse nobody") {
   }
 }
 
-TEST_CASE("a verdict is reached with the coordinator and its first heirs frozen") {
+TEST_CASE("a verdict is reached with the coordinator and its first standbys frozen") {
   socket_job job{6, {0, 1, 2}};
   for (const int rank : {3, 4, 5}) job[rank].calls(all_reduce(), true);
   const auto start = detail::clock::now();
@@ -113,7 +113,7 @@ TEST_CASE("a verdict is reached with the coordinator and its first heirs frozen"
   if (!support::under_sanitizer()) CHECK(detail::elapsed_since(start) < 500ms);
   CHECK(job[3].verdict().suspects == ranks{0, 1, 2});
   CHECK(job[5].verdict().message == job[3].verdict().message);
-  job.thaw(0);
+  job.resume(0);
   CHECK(job[0].verdict().message == job[3].verdict().message);
 }
 
@@ -147,13 +147,13 @@ TEST_CASE("a rank that is stuck on another communicator is reported with that ca
              ContainsSubstring("On another communicator it is waiting in recv #1"));
 }
 
-TEST_CASE("a rank that drops its channel without a word fails the others") {
+TEST_CASE("a rank that drops its channel without leaving fails the others") {
   socket_job job{3};
   job[GENERATE(0, 1)].channel.reset();
   CHECK(job[2].verdict().kind == detail::fault_kind::peer_lost);
 }
 
-TEST_CASE("a leaver knows whether a neighbour is still busy") {
+TEST_CASE("a rank that has left knows whether another on its host is still busy") {
   socket_job job{2};
   CHECK(job[1].channel->waiting_for().empty());
   job[0].channel->leave();
@@ -165,16 +165,16 @@ TEST_CASE("a leaver knows whether a neighbour is still busy") {
 TEST_CASE("survivors agree on their new ranks and share an id") {
   socket_job job{4, {0}};
   job.kill_frozen(0);
-  std::map<int, detail::regrouping> ways;
+  std::map<int, detail::recovery_agreement> agreements;
   for (const int rank : {1, 2, 3}) {
-    ways.try_emplace(rank, std::static_pointer_cast<detail::refereed_channel>(job[rank].channel),
-                     20s, nc::error_context{"recover"});
+    agreements.try_emplace(rank, std::static_pointer_cast<detail::rank_channel>(job[rank].channel),
+                           20s, nc::error_context{"recover"});
   }
-  for (auto& [rank, way] : ways) {
-    way.next_attempt();
-    CHECK(way.rank() == rank - 1);
-    CHECK(way.previous_ranks() == ranks{1, 2, 3});
-    CHECK(way.share([] { return "id"; }) == "id");
+  for (auto& [rank, agreement] : agreements) {
+    agreement.next_attempt();
+    CHECK(agreement.rank() == rank - 1);
+    CHECK(agreement.previous_ranks() == ranks{1, 2, 3});
+    CHECK(agreement.share([] { return "id"; }) == "id");
   }
 }
 

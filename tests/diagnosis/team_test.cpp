@@ -8,28 +8,29 @@
 namespace verdict_tests {
 namespace {
 
-void perform_on(nc::team& team, const scene& played) {
+void run_on(nc::team& team, const scenario_run& planned) {
   const support::scratch_folder folder;
   const support::mailbox mail{folder.path()};
   std::vector<std::future<void>> parts;
   for (nc::communicator& comm : team) {
-    parts.push_back(std::async(std::launch::async, [&] { played.play(comm, mail); }));
+    parts.push_back(std::async(std::launch::async, [&] { planned.run(comm, mail); }));
   }
   for (auto& part : parts) part.get();
-  played.review(mail);
+  planned.check(mail);
 }
 
 TEST_CASE("a team gives the verdicts of a job") {
   nc::team team{{0, 1, 2, 3}, patient()};
-  perform_on(team, GENERATE(scene{"aborted", 1}, scene{"left", 0}, scene{"absent", 0},
-                            scene{"hung", 3}, scene{"count", 0}, scene{"type", 1},
-                            scene{"reduction", 2}, scene{"root", 3}, scene{"order", 2}));
+  run_on(team,
+         GENERATE(scenario_run{"aborted", 1}, scenario_run{"left", 0}, scenario_run{"absent", 0},
+                  scenario_run{"hung", 3}, scenario_run{"count", 0}, scenario_run{"type", 1},
+                  scenario_run{"reduction", 2}, scenario_run{"root", 3}, scenario_run{"order", 2}));
 }
 
 TEST_CASE("a team's child has verdicts of its own") {
   nc::team team{{0, 1, 2, 3}, patient()};
   std::vector<nc::team> children = team.split([](int) { return 0; });
-  perform_on(children.at(0), GENERATE(scene{"absent", 2}, scene{"type", 0}));
+  run_on(children.at(0), GENERATE(scenario_run{"absent", 2}, scenario_run{"type", 0}));
   CHECK_NOTHROW(team.check());
 }
 

@@ -33,7 +33,8 @@ inline void excuse_rank(const job_plan& plan, const error& problem, milliseconds
     self.problem.erase(0, own.size());
   }
   try {
-    rendezvous{plan, self, wait_limit{(std::min)(timeout, reception::linger)}}.run({}, {});
+    rendezvous{plan, self, wait_limit{(std::min)(timeout, rendezvous_server::late_arrival_wait)}}
+        .run({}, {});
   } catch (const rendezvous_error&) {
     // The only way that it can end.
   }
@@ -69,7 +70,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
     std::memcpy(bytes.data(), &id, sizeof id);
     return bytes;
   };
-  roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
+  job_roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
   const comm_spec spec{unique_id{id},

@@ -40,14 +40,14 @@ NCCLPP_INLINE job job::from_broadcast(const placement& place,
   const error_context context{"job::from_broadcast", where};
   if (!broadcast) detail::refuse(context, "the callback is empty");
   auto plan = checked("broadcast", place, {}, context);
-  std::string bytes = place.rank == 0 ? detail::job_ticket::issue(plan.one_host).encode()
+  std::string bytes = place.rank == 0 ? detail::job_ticket::create(plan.one_host).encode()
                                       : std::string(detail::ticket_bytes, '\0');
   broadcast(bytes.data(), bytes.size());
 
   std::string why;
   const auto received = detail::job_ticket::decode(bytes, why);
   if (!received) detail::refuse<rendezvous_error>(context, "cannot use what was broadcast: ", why);
-  plan.pass = *received;
+  plan.ticket = *received;
   plan.one_host = received->addresses.empty();
   return job{std::move(plan)};
 }

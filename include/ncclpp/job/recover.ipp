@@ -15,11 +15,11 @@ namespace detail {
 /// How often in a row a recovery may fail without losing a rank.
 inline constexpr int recovery_attempts = 3;
 
-inline std::shared_ptr<refereed_channel> channel_to_recover(const comm_state& comm,
-                                                            const error_context& context) {
+inline std::shared_ptr<rank_channel> channel_to_recover(const comm_state& comm,
+                                                        const error_context& context) {
   if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
   refuse_inside_group(context);
-  auto channel = std::static_pointer_cast<refereed_channel>(comm.watch->channel());
+  auto channel = std::static_pointer_cast<rank_channel>(comm.watch->channel());
   if (!channel || channel->is_team()) {
     refuse(context,
            "only a communicator from connect(), or one made from it, can find out which "
@@ -32,8 +32,8 @@ inline std::shared_ptr<refereed_channel> channel_to_recover(const comm_state& co
 }
 
 /// Null if the attempt failed before NCCL was asked.
-inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const options& settings,
-                                  const error_context& context) {
+inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
+                                  const options& settings, const error_context& context) {
   ncclUniqueId id{};
   const std::optional<std::string> bytes = way.share([&] {
     NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
@@ -45,7 +45,7 @@ inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const o
                           way.channel(), way.previous_ranks(), context});
 }
 
-inline shared_state rejoin(const api_table& api, regrouping& way, const options& settings,
+inline shared_state rejoin(const api_table& api, recovery_agreement& way, const options& settings,
                            const error_context& context) {
   way.next_attempt();
   for (int in_vain = 0;;) {
@@ -76,7 +76,7 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   const comm_state& old = checked(state, "recover", where);
   const error_context context = old.link->context("recover", where);
   const options settings = old.watch->current_settings();
-  regrouping way{channel_to_recover(old, context), settings.connect_timeout, context};
+  recovery_agreement way{channel_to_recover(old, context), settings.connect_timeout, context};
   abort_together({old.watch}, text("was given up for a recovery at ", where), /*cancelled=*/true,
                  where);
   // The program knows, even if nothing has thrown. Its streams must not pass the failure on.

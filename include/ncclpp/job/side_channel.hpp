@@ -1,6 +1,32 @@
 #pragma once
 
 /// \file
-/// Keeps the side_channel_bench example of release 0.1 compiling.
+/// The names that release 0.1's side_channel_bench example uses, so that it still compiles.
 
 #include <ncclpp/detail/net/socket_transport.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+using member = roster_entry;
+using refereed_channel = rank_channel;
+using side_venue = socket_transport;
+
+// An alias cannot rename a data member, so these two are types of their own.
+struct roster {
+  int rank;
+  nccl_id_bytes nccl_id;
+  digest key;
+  std::shared_ptr<const std::vector<member>> members;
+  listener door;
+
+  operator job_roster() && { return {rank, nccl_id, key, members, std::move(door)}; }
+};
+
+struct side_pace {
+  explicit side_pace(int nodes) noexcept : beat{side_intervals{nodes}.heartbeat} {}
+  clock::duration beat;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

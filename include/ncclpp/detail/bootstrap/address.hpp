@@ -1,10 +1,9 @@
 #pragma once
 
 /// \file
-/// Addresses as people and launchers write them, and the endpoints that they stand for.
+/// Parses and resolves addresses as people and launchers write them, and lists this host's own.
 
 #include <ncclpp/core/process.hpp>
-#include <ncclpp/core/text.hpp>
 #include <ncclpp/core/threads.hpp>
 #include <ncclpp/detail/net/endpoint.hpp>
 
@@ -13,17 +12,15 @@
 #include <netdb.h>
 #include <strings.h>
 
-#include <algorithm>
 #include <charconv>
-#include <memory>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// A whole decimal number in [low, high], or nothing.
-inline std::optional<std::int64_t> parse_integer(std::string_view digits, std::int64_t low,
-                                                 std::int64_t high) noexcept {
+NCCLPP_COLD inline std::optional<std::int64_t> parse_integer(std::string_view digits,
+                                                             std::int64_t low,
+                                                             std::int64_t high) noexcept {
   digits = trimmed(digits);
   if (digits.size() > 1 && digits[0] == '+' && digits[1] != '-') digits.remove_prefix(1);
   std::int64_t value = 0;
@@ -37,8 +34,8 @@ struct host_and_port {
   std::string host;
   std::uint16_t port = 0;  ///< 0 if none was given.
 
-  /// Whether it says "this host" outright. A host's own name does not count, though it may resolve
-  /// to loopback: it means something else on the other hosts.
+  /// Whether it is "localhost" or a loopback address. A host's own name does not count even if it
+  /// resolves to loopback there, because it resolves to something else on the other hosts.
   bool is_loopback() const noexcept {
     if (const auto ip = endpoint::numeric(host)) return ip->is_loopback();
     return ::strcasecmp(host.c_str(), "localhost") == 0;
@@ -47,7 +44,7 @@ struct host_and_port {
 
 /// Reads "node7", "node7:29500", "10.0.0.7:29500", "fd00::7" or "[fd00::7]:29500", with or without
 /// a leading "tcp://". Gives nothing for anything else.
-inline std::optional<host_and_port> parse_address(std::string_view raw) {
+NCCLPP_COLD inline std::optional<host_and_port> parse_address(std::string_view raw) {
   constexpr auto npos = std::string_view::npos;
   raw = trimmed(raw);
   if (raw.substr(0, 6) == "tcp://") raw.remove_prefix(6);
@@ -70,33 +67,12 @@ inline std::optional<host_and_port> parse_address(std::string_view raw) {
     if (rest.front() != ':' || !port) return std::nullopt;
     result.port = static_cast<std::uint16_t>(*port);
   }
+  constexpr std::string_view name_characters =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._";
   const bool is_name = result.host.find_first_not_of("0123456789.") != npos &&
-                       std::all_of(result.host.begin(), result.host.end(), [](char c) {
-                         return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
-                                (c >= '0' && c <= '9') || c == '-' || c == '.' || c == '_';
-                       });
+                       result.host.find_first_not_of(name_characters) == npos;
   if (!is_name && !endpoint::numeric(result.host)) return std::nullopt;
   return result;
-}
-
-/// The first name in one of Slurm's compressed lists: "r[2-3]n[07,09-12],login" gives "r2n07".
-inline std::optional<std::string> first_slurm_node(std::string_view list) {
-  std::string name;
-  while (!list.empty() && list.front() != ',') {
-    if (list.front() != '[') {
-      name += list.front();
-      list.remove_prefix(1);
-      continue;
-    }
-    const std::size_t close = list.find(']');
-    const std::size_t digits = list.find_first_not_of("0123456789", 1);
-    if (close == std::string_view::npos || digits == 1) return std::nullopt;
-    name += list.substr(1, digits - 1);
-    list.remove_prefix(close + 1);
-  }
-  const auto address = parse_address(name);
-  if (!address || address->port != 0) return std::nullopt;
-  return address->host;
 }
 
 struct resolution {
@@ -104,16 +80,15 @@ struct resolution {
   std::string failure;              ///< Why there are none.
 };
 
-/// Looks a host up. The resolver cannot be interrupted, so it runs on a thread that is left behind
+/// Looks a host up. `getaddrinfo` cannot be interrupted, so it runs on a thread that is abandoned
 /// once `limit` has passed.
-inline resolution resolve(const std::string& host, milliseconds limit) {
+NCCLPP_COLD inline resolution resolve(const std::string& host, milliseconds limit) {
   if (const auto ip = endpoint::numeric(host)) return {{*ip}, {}};
-
   struct lookup {
     latch done;
     resolution result;
   };
-  const auto shared = std::make_shared<lookup>();
+  const std::shared_ptr<lookup> shared{new lookup};
   const auto look_up = [shared, host] {
     addrinfo hints{};
     hints.ai_socktype = SOCK_STREAM;
@@ -128,8 +103,8 @@ inline resolution resolve(const std::string& host, milliseconds limit) {
     }
     shared->done.open();
   };
-  if (!start_thread("ncclpp-resolve", look_up)) return {{}, "no thread could be started"};
-  return shared->done.wait_for(limit) ? shared->result : resolution{{}, "no answer"};
+  if (!start_thread("ncclpp-task", look_up)) return {{}, "no thread could be started"};
+  return shared->done.wait_for(limit) ? std::move(shared->result) : resolution{{}, "no answer"};
 }
 
 /// Applies a filter in the syntax of NCCL_SOCKET_IFNAME: prefixes separated by commas, after "^" to
@@ -155,7 +130,7 @@ inline bool interface_selected(std::string_view name, std::string_view filter) n
 }
 
 /// The addresses under which other hosts might reach this one, IPv4 first.
-inline std::vector<endpoint> interface_addresses(std::string_view filter) {
+NCCLPP_COLD inline std::vector<endpoint> interface_addresses(std::string_view filter) {
   std::vector<endpoint> addresses;
   ifaddrs* interfaces = nullptr;
   if (::getifaddrs(&interfaces) != 0) return addresses;

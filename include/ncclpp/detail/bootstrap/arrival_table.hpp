@@ -1,137 +1,130 @@
 #pragma once
 
 /// \file
-/// Rank 0's record of who has arrived, and whether they can form a communicator.
+/// Rank 0's record of the ranks that have arrived, and its check that they can form a communicator.
 
 #include <ncclpp/core/check.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_protocol.hpp>
 #include <ncclpp/detail/diagnosis/verdict_text.hpp>
 
-#include <algorithm>
-#include <map>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// "node7, pid 4711"
-inline std::string host_and_pid(const arrival& who) {
-  return text(who.self.host, ", pid ", who.self.pid);
-}
-
 /// Does no I/O. The first arrival must be rank 0's own.
-class attendance {
+class arrival_table {
  public:
   /// Records an arrival, unless its rank is taken.
-  void add(const arrival& newcomer) {
-    ++seen_;
-    sizes_differ_ = sizes_differ_ || (!arrived_.empty() && newcomer.size != size());
+  NCCLPP_COLD void add(const arrival& newcomer) {
+    ++count_;
     largest_size_ = (std::max)(largest_size_, newcomer.size);
-    const auto [holder, added] = arrived_.try_emplace(newcomer.rank, newcomer);
-    if (early_fault_) return;
+    const bool added = by_rank_.try_emplace(newcomer.rank, newcomer).second;
+    sizes_differ_ = sizes_differ_ || newcomer.size != by_rank_.at(0).size;
     if (!added) {
-      early_fault_ = {
-          text("rank ", newcomer.rank, " is claimed twice: by (", host_and_pid(holder->second),
-               ") and by (", host_and_pid(newcomer),
-               "). If these are two jobs, give each its own port, file or NCCLPP_JOB_ID"),
-          {newcomer.rank}};
+      fail(newcomer.rank,
+           text("rank ", newcomer.rank, " is claimed twice: by (", process_of(newcomer.rank),
+                ") and by (", newcomer.self.host, ", pid ", newcomer.self.pid,
+                "). If these are two jobs, give each its own port, file or NCCLPP_JOB_ID"));
     } else if (!newcomer.problem.empty()) {
-      early_fault_ = {text("rank ", newcomer.rank, " (", host_and_pid(newcomer),
-                           ") cannot take part: ", newcomer.problem),
-                      {newcomer.rank}};
+      fail(newcomer.rank, text(identify(newcomer.rank), " cannot take part: ", newcomer.problem));
     }
   }
 
-  /// Records that a rank which had arrived has gone.
-  void lose(int rank) {
-    if (early_fault_) return;
-    early_fault_ = {text("rank ", rank, " (", host_and_pid(arrived_.at(rank)),
-                         ") arrived, and then left before the others had"),
-                    {rank}};
+  /// Records that a rank which had arrived has disconnected.
+  NCCLPP_COLD void lose(int rank) {
+    fail(rank, text(identify(rank), " arrived, and then left before the others had"));
   }
 
-  /// Whether the rendezvous must fail, whoever else comes.
-  bool doomed() const noexcept { return early_fault_ || sizes_differ_; }
+  /// Whether the rendezvous must fail, whoever else arrives.
+  bool must_fail() const noexcept { return first_problem_ || sizes_differ_; }
+  /// Whether as many ranks have arrived as any of them expects.
+  bool full() const noexcept { return count_ >= largest_size_; }
+  const std::map<int, arrival>& by_rank() const noexcept { return by_rank_; }
 
-  /// Whether as many have come as anyone expects.
-  bool full() const noexcept { return seen_ >= largest_size_; }
-
-  std::vector<int> missing() const {
+  NCCLPP_COLD std::vector<int> missing() const {
     std::vector<int> ranks;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (arrived_.count(rank) == 0) ranks.push_back(rank);
+    for (int rank = 0; rank < by_rank_.at(0).size; ++rank) {
+      if (by_rank_.count(rank) == 0) ranks.push_back(rank);
     }
     return ranks;
   }
 
-  /// Why those who have arrived cannot form a communicator, if they cannot.
-  std::optional<rejection> objection() const {
-    if (early_fault_) return early_fault_;
-    if (auto found = dissent("the job's size", &arrival::size, [](int n) { return text(n); })) {
-      return found;
-    }
-    if (auto found = dissent("NCCL's version", &arrival::nccl_version, nccl_version_text)) {
-      return found;
-    }
-    return shared_gpu();
+  /// Gives "node7, pid 4711".
+  NCCLPP_COLD std::string process_of(int rank) const {
+    return text(by_rank_.at(rank).self.host, ", pid ", by_rank_.at(rank).self.pid);
   }
 
-  /// By rank.
-  const std::map<int, arrival>& arrived() const noexcept { return arrived_; }
+  /// Gives "rank 3 (node7, pid 4711)".
+  std::string identify(int rank) const { return text("rank ", rank, " (", process_of(rank), ")"); }
+
+  /// Why the ranks that have arrived cannot form a communicator, or nothing if they can.
+  NCCLPP_COLD std::optional<rejection> problem() const {
+    if (first_problem_) return first_problem_;
+    rejection found = disagreement("the job's size", &arrival::size, [](int n) { return text(n); });
+    if (found.suspects.empty()) {
+      found = disagreement("NCCL's version", &arrival::nccl_version, nccl_version_text);
+    }
+    if (found.suspects.empty()) found = shared_gpu();
+    if (found.suspects.empty()) return std::nullopt;
+    return found;
+  }
 
  private:
-  int size() const { return arrived_.at(0).size; }
+  void fail(int rank, const std::string& reason) {
+    if (!first_problem_) first_problem_ = rejection{reason, {rank}};
+  }
 
-  // The suspects are those outside the largest camp, or everyone if no camp is the largest.
-  std::optional<rejection> dissent(std::string_view subject, int arrival::*field,
-                                   std::string (*spell)(int)) const {
-    std::map<int, std::vector<int>> camps;
-    for (const auto& [rank, who] : arrived_) camps[who.*field].push_back(rank);
-    if (camps.size() == 1) return std::nullopt;
+  // The suspects are the ranks outside the largest group of equal values, or all ranks in a tie.
+  NCCLPP_COLD rejection disagreement(std::string_view subject, int arrival::*field,
+                                     std::string (*to_text)(int)) const {
+    std::map<int, std::vector<int>> groups;
+    for (const auto& [rank, who] : by_rank_) groups[who.*field].push_back(rank);
+    if (groups.size() == 1) return {};
 
     rejection result{text("the ranks disagree on ", subject)};
     std::size_t largest = 0;
-    const char* separator = ": ";
-    for (const auto& [value, ranks] : camps) {
+    bool tie = false;
+    for (auto& [value, ranks] : groups) {
+      result.reason +=
+          text(largest == 0 ? ": " : "; ", to_text(value), " on ", ranks_in_words(ranks),
+               ranks.size() > 1 ? " (the first at " : " (", process_of(ranks[0]), ')');
+      if (ranks.size() >= largest) tie = ranks.size() == largest;
       largest = (std::max)(largest, ranks.size());
-      result.reason += text(std::exchange(separator, "; "), spell(value), " on ",
-                            ranks_in_words(ranks), " (", ranks.size() > 1 ? "the first at " : "",
-                            host_and_pid(arrived_.at(ranks.front())), ')');
     }
-    const bool tie = std::count_if(camps.begin(), camps.end(), [&](const auto& camp) {
-                       return camp.second.size() == largest;
-                     }) > 1;
-    for (const auto& [rank, who] : arrived_) {
-      if (tie || camps[who.*field].size() < largest) result.suspects.push_back(rank);
+    for (const auto& [rank, who] : by_rank_) {
+      if (tie || groups[who.*field].size() < largest) result.suspects.push_back(rank);
     }
     return result;
   }
 
-  // NCCL's own test, which it would report as a bare "invalid usage".
-  std::optional<rejection> shared_gpu() const {
-    std::map<std::pair<digest, std::string>, std::vector<int>> users;
-    for (const auto& [rank, who] : arrived_) users[{who.nccl_host, who.self.gpu}].push_back(rank);
+  // NCCL makes this check too, but reports no more than "invalid usage".
+  NCCLPP_COLD rejection shared_gpu() const {
+    std::map<std::string, std::vector<int>> users;  // By host and bus id.
+    const auto users_of = [&](const arrival& who) -> std::vector<int>& {
+      return users[text(as_bytes(who.nccl_host), who.self.gpu)];
+    };
+    for (const auto& [rank, who] : by_rank_) users_of(who).push_back(rank);
 
     rejection result;
-    for (const auto& [gpu, ranks] : users) {
-      const bool meant = std::all_of(ranks.begin(), ranks.end(),
-                                     [&](int rank) { return arrived_.at(rank).may_share_gpu; });
-      if (ranks.size() == 1 || meant) continue;
-      result.suspects.insert(result.suspects.end(), ranks.begin(), ranks.end());
-      if (!result.reason.empty()) continue;
-      result.reason = text(ranks_in_words(ranks), " use the same GPU (", gpu.second, " on ",
-                           arrived_.at(ranks.front()).self.host,
-                           "). Start one rank per GPU or, to share one on purpose, give each rank "
-                           "its own NCCL_HOSTID");
+    for (auto& [gpu, ranks] : users) {
+      bool intended = true;
+      for (const int rank : ranks) intended = intended && by_rank_.at(rank).may_share_gpu;
+      if (ranks.size() == 1 || intended) ranks.clear();
+      if (ranks.empty() || !result.reason.empty()) continue;
+      const roster_entry& first = by_rank_.at(ranks[0]).self;
+      result.reason =
+          text(ranks_in_words(ranks), " use the same GPU (", first.gpu, " on ", first.host,
+               "). Start one rank per GPU or, to share one on purpose, give each rank "
+               "its own NCCL_HOSTID");
     }
-    if (result.suspects.empty()) return std::nullopt;
-    std::sort(result.suspects.begin(), result.suspects.end());
+    for (const auto& [rank, who] : by_rank_) {
+      if (!users_of(who).empty()) result.suspects.push_back(rank);
+    }
     return result;
   }
 
-  std::map<int, arrival> arrived_;
-  std::optional<rejection> early_fault_;
-  int seen_ = 0;
+  std::map<int, arrival> by_rank_;
+  std::optional<rejection> first_problem_;
+  int count_ = 0;  // Includes arrivals whose rank was taken.
   int largest_size_ = 0;
   bool sizes_differ_ = false;
 };

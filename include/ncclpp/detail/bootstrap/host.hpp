@@ -1,43 +1,39 @@
 #pragma once
 
 /// \file
-/// What a process can learn about where it runs.
+/// Reads what identifies this process's host and launcher, from the environment and from /proc.
 
-#include <ncclpp/core/process.hpp>
-#include <ncclpp/core/text.hpp>
 #include <ncclpp/detail/bootstrap/address.hpp>
-#include <ncclpp/detail/net/descriptor.hpp>
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdio>
+#include <climits>
 #include <cstdlib>
-#include <limits>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// An environment variable without the white space around it. Empty counts as unset.
-inline std::string setting(const char* name) {
+NCCLPP_COLD inline std::string setting(const char* name) {
   const char* const value = std::getenv(name);
   return value == nullptr ? std::string{} : std::string{trimmed(value)};
 }
 
 /// Up to `limit` bytes of a file, or nothing, with `errno` set. Does not wait on a pipe.
-inline std::optional<std::string> file_contents(const std::string& path, std::size_t limit) {
+NCCLPP_COLD inline std::optional<std::string> file_contents(const std::string& path,
+                                                            std::size_t limit) {
   const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0) return std::nullopt;
   const at_scope_exit release{[&] { ::close(fd); }};
   std::string contents;
-  std::array<char, 4096> chunk{};
+  char chunk[4096];
   while (contents.size() < limit) {
-    const ssize_t count =
-        ::read(fd, chunk.data(), (std::min)(chunk.size(), limit - contents.size()));
+    const ssize_t count = ::read(fd, chunk, (std::min)(sizeof chunk, limit - contents.size()));
     if (count == 0) break;
     if (count > 0) {
-      contents.append(chunk.data(), static_cast<std::size_t>(count));
+      contents.append(chunk, static_cast<std::size_t>(count));
     } else if (errno != EINTR) {
       return std::nullopt;
     }
@@ -46,13 +42,13 @@ inline std::optional<std::string> file_contents(const std::string& path, std::si
 }
 
 inline std::string this_host_name() {
-  std::array<char, 65> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
+  char name[65] = {};
+  ::gethostname(name, sizeof name - 1);
+  return name;
 }
 
-/// Equal in processes that NCCL takes to be on one host, NCCL_HOSTID aside.
-inline std::string this_machine() {
+/// Equal in processes that NCCL takes to be on one host when NCCL_HOSTID is not set.
+NCCLPP_COLD inline std::string this_machine() {
   return this_host_name() + file_contents("/proc/sys/kernel/random/boot_id", 64).value_or("");
 }
 
@@ -64,8 +60,8 @@ inline digest unix_socket_domain() {
 }
 
 /// The process that started this rank: its nearest ancestor that lacks `variable`, which the
-/// launcher gives to ranks only. That looks past any wrapper scripts.
-inline std::int64_t launcher_process(std::string_view variable) {
+/// launcher sets only for ranks. Wrapper scripts inherit the variable, and so are skipped.
+NCCLPP_COLD inline std::int64_t launcher_process(std::string_view variable) {
   const std::string entry = text('\0', variable, '=');
   std::int64_t pid = ::getppid();
   for (;;) {
@@ -77,8 +73,7 @@ inline std::int64_t launcher_process(std::string_view variable) {
     const std::size_t at = status.find(label);
     if (at == std::string::npos) return pid;
     const std::string_view rest = std::string_view{status}.substr(at + label.size());
-    pid = parse_integer(rest.substr(0, rest.find('\n')), 0, std::numeric_limits<int>::max())
-              .value_or(0);
+    pid = parse_integer(rest.substr(0, rest.find('\n')), 0, INT_MAX).value_or(0);
   }
 }
 

@@ -1,51 +1,51 @@
 #pragma once
 
-#include <ncclpp/detail/bootstrap/address.hpp>
+/// \file
+/// The state of a `job`: which rank this process is, and how it finds rank 0.
+
 #include <ncclpp/detail/bootstrap/job_ticket.hpp>
 #include <ncclpp/job/placement.hpp>
-
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Every way of starting a job comes down to this.
+/// Every launcher, and every other way of starting a job, is reduced to one of these.
 struct job_plan {
   std::string_view launcher;
   placement place;
-  bool one_host = false;  ///< Known before the ranks have met.
+  bool one_host = false;  ///< The job is known to be on one host before its ranks have met.
 
-  // Where rank 0 is: at `address`, or where the ticket says, which is in `file` if one is named.
-  job_ticket pass;
+  // Rank 0 is at `address`, or else where the ticket says. If `file` is set, it holds the ticket.
+  job_ticket ticket;
   host_and_port address;
   std::string file;
   std::string address_source;  ///< The variable that `address` came from, for messages.
+  std::string secret;          ///< NCCLPP_SECRET. The key is made from this and the ticket's token.
 
-  std::string secret;  ///< Proved along with the ticket's token.
-
-  digest key_for(const job_ticket& held) const {
+  NCCLPP_COLD digest key_for(const job_ticket& held) const {
     return hmac(sha256(secret), as_bytes(held.token));
   }
 
   /// The ports that rank 0 may be listening on.
-  std::vector<std::uint16_t> ports_for(const job_ticket& held) const {
-    return address.port == 0 ? held.ports() : std::vector<std::uint16_t>{address.port};
+  NCCLPP_COLD std::vector<int> ports_for(const job_ticket& held) const {
+    return address.port == 0 ? held.ports() : std::vector<int>{address.port};
   }
 
-  /// A plan whose ranks know `name` without being told. NCCLPP_JOB_ID extends it.
-  static job_plan named(std::string_view launcher, const placement& place, std::string_view name) {
+  /// A plan whose token is a hash of NCCLPP_JOB_ID and `name`, which all ranks must compute alike.
+  NCCLPP_COLD static job_plan named(std::string_view launcher, const placement& place,
+                                    std::string_view name) {
     job_plan plan;
     plan.launcher = launcher;
     plan.place = place;
     plan.one_host = place.size == 1 || place.local_size == place.size;
-    plan.pass.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
+    plan.ticket.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
     plan.secret = setting("NCCLPP_SECRET");
     return plan;
   }
 
-  /// Loopback means one host, unless the launcher says otherwise: people often give it to the ranks
-  /// on rank 0's host, and a real name to the rest.
-  void meet_at(host_and_port where, std::string source) {
+  /// Sets rank 0's address. Loopback implies one host only if the local size is unknown, because
+  /// people often give it to the ranks on rank 0's host, and a real name to the rest.
+  NCCLPP_COLD void meet_at(host_and_port where, std::string source) {
     one_host = one_host || (where.is_loopback() && place.local_size == 0);
     address = std::move(where);
     address_source = std::move(source);

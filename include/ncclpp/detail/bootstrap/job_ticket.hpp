@@ -1,12 +1,12 @@
 #pragma once
 
 /// \file
-/// What a rank needs to find rank 0 and be let in, and the file that can carry it.
+/// A *ticket* is what a rank needs to find rank 0 and authenticate. It is derived from the
+/// launcher's name for the job, or else rank 0 makes one and passes it on by file or broadcast.
 
-#include <ncclpp/detail/bootstrap/address.hpp>
 #include <ncclpp/detail/bootstrap/host.hpp>
 
-#include <vector>
+#include <cstdio>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -22,34 +22,33 @@ struct job_ticket {
   std::vector<endpoint> addresses;  ///< Of rank 0's host, without ports. None for one host.
 
   /// This host's addresses, on the interfaces that NCCL_SOCKET_IFNAME allows.
-  static std::vector<endpoint> own_addresses() {
+  NCCLPP_COLD static std::vector<endpoint> own_addresses() {
     std::vector<endpoint> found = interface_addresses(setting("NCCL_SOCKET_IFNAME"));
-    if (found.size() > max_addresses) found.resize(max_addresses);
+    while (found.size() > max_addresses) found.pop_back();
     return found;
   }
 
   /// A ticket for a new job whose rank 0 is this process.
-  static job_ticket issue(bool one_host) {
+  static job_ticket create(bool one_host) {
     return {random_digest(), one_host ? std::vector<endpoint>{} : own_addresses()};
   }
 
-  /// Rank 0's Unix socket. Anyone can list such names, so it gives the token away no more than a
-  /// hash does.
-  endpoint local_address() const {
+  /// Rank 0's Unix socket. Any user can list socket names, so this is only a hash of the token.
+  NCCLPP_COLD endpoint local_address() const {
     return endpoint::local(hmac(token, text("socket of user ", ::geteuid())));
   }
 
   /// Where no port is given, rank 0 takes the first of these that is free. They lie below both the
   /// kernel's ephemeral ports and torchrun's defaults.
-  std::vector<std::uint16_t> ports() const {
+  NCCLPP_COLD std::vector<int> ports() const {
     const digest hash = hmac(token, "ports");
     reader in{as_bytes(hash)};
-    std::vector<std::uint16_t> result(3);
-    for (std::uint16_t& port : result) port = static_cast<std::uint16_t>(20000 + in.u32() % 7000);
+    std::vector<int> result(3, 0);
+    for (int& port : result) port = static_cast<int>(20000 + in.u32() % 7000);
     return result;
   }
 
-  std::string encode() const {
+  NCCLPP_COLD std::string encode() const {
     writer out;
     out.raw(magic).u32(protocol_version).raw(as_bytes(token)).count(addresses.size());
     for (const endpoint& address : addresses) address.write(out);
@@ -59,7 +58,7 @@ struct job_ticket {
   }
 
   /// Gives nothing, and sets `why`, unless `bytes` is a ticket of this version.
-  static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
+  NCCLPP_COLD static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
     reader in{bytes};
     in.require(bytes.size() == ticket_bytes && in.raw(magic.size()) == magic);
     if (const std::uint32_t version = in.u32(); in.ok() && version != protocol_version) {
@@ -69,10 +68,9 @@ struct job_ticket {
     }
     job_ticket result;
     in.raw(result.token);
-    result.addresses.resize(static_cast<std::size_t>(in.index(max_addresses + 1)));
-    for (endpoint& address : result.addresses) {
-      address = endpoint::read(in);
-      in.require(address.is_tcp());
+    for (int count = in.index(max_addresses + 1); count > 0; --count) {
+      result.addresses.push_back(endpoint::read(in));
+      in.require(result.addresses.back().is_tcp());
     }
     if (in.ok()) return result;
     why = "it is not an ncclpp ticket";
@@ -80,28 +78,27 @@ struct job_ticket {
   }
 };
 
-/// Offers a ticket in a file that only this user can read, until it is destroyed.
+/// Publishes a ticket in a file that only this user can read. The destructor removes the file.
 class ticket_file {
  public:
   /// Readers see the whole ticket or none. Throws `std::system_error`.
-  ticket_file(std::string path, const job_ticket& offered)
-      : path_{std::move(path)}, bytes_{offered.encode()} {
-    std::string draft = path_ + ".XXXXXX";
-    const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
+  NCCLPP_COLD ticket_file(std::string path, const job_ticket& ticket)
+      : path_{std::move(path)}, bytes_{ticket.encode()} {
+    std::string temporary = path_ + ".XXXXXX";
+    const int fd = ::mkostemp(temporary.data(), O_CLOEXEC);
     if (fd < 0) throw std::system_error{errno, std::generic_category(), "cannot write " + path_};
-    errno = ENOSPC;  // What a short write means.
+    errno = ENOSPC;  // A short write sets no errno, and means that the disk is full.
     const bool written = ::write(fd, bytes_.data(), bytes_.size()) == ssize_t{ticket_bytes};
-    if (::close(fd) != 0 || !written || std::rename(draft.c_str(), path_.c_str()) != 0) {
+    if (::close(fd) != 0 || !written || std::rename(temporary.c_str(), path_.c_str()) != 0) {
       const int code = errno;
-      ::unlink(draft.c_str());
+      ::unlink(temporary.c_str());
       throw std::system_error{code, std::generic_category(), "cannot write " + path_};
     }
   }
-
   ticket_file(const ticket_file&) = delete;
   ticket_file& operator=(const ticket_file&) = delete;
 
-  ~ticket_file() {
+  NCCLPP_COLD ~ticket_file() {
     if (file_contents(path_, ticket_bytes) == bytes_) ::unlink(path_.c_str());
   }
 

@@ -4,21 +4,39 @@
 /// Reads a job from the variables that its launcher set.
 
 #include <ncclpp/core/check.hpp>
-#include <ncclpp/core/errors.hpp>
-#include <ncclpp/detail/bootstrap/host.hpp>
 #include <ncclpp/detail/bootstrap/job_plan.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Every value comes from one launcher. Throws a rendezvous_error that names the variable at fault.
+/// The first name in one of Slurm's compressed lists: "r[2-3]n[07,09-12],login" gives "r2n07".
+NCCLPP_COLD inline std::optional<std::string> first_slurm_node(std::string_view list) {
+  std::string name;
+  while (!list.empty() && list.front() != ',') {
+    if (list.front() != '[') {
+      name += list.front();
+      list.remove_prefix(1);
+      continue;
+    }
+    const std::size_t close = list.find(']');
+    const std::size_t digits = list.find_first_not_of("0123456789", 1);
+    if (close == std::string_view::npos || digits == 1) return std::nullopt;
+    name += list.substr(1, digits - 1);
+    list.remove_prefix(close + 1);
+  }
+  const auto address = parse_address(name);
+  if (!address || address->port != 0) return std::nullopt;
+  return address->host;
+}
+
+/// Takes all values from one launcher. Throws a rendezvous_error that names the variable at fault.
 class launcher_detector {
  public:
   explicit launcher_detector(const error_context& context) : context_{context} {}
 
   /// Launchers nest, as when srun starts torchrun, so the one that is usually innermost is tried
-  /// first. A job script may export WORLD_SIZE for its own ends, so that alone decides nothing.
-  job_plan detect() const {
+  /// first. A job script may export WORLD_SIZE for its own use, so that alone decides nothing.
+  NCCLPP_COLD job_plan detect() const {
     if (is_set("TORCHELASTIC_RUN_ID") || is_set("TORCHELASTIC_USE_AGENT_STORE")) return torchrun();
     if (is_set("RANK") && is_set("WORLD_SIZE")) return by_hand();
     if (is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE")) return open_mpi();
@@ -42,7 +60,7 @@ class launcher_detector {
         job_plan::named("torchrun", place,
                         text("torchrun ", master.port, ' ', setting("TORCHELASTIC_RUN_ID"), ' ',
                              one_agent ? setting("TORCHELASTIC_RESTART_COUNT") : ""));
-    // MASTER_PORT is taken: by the agent's store, or else by rank 0's.
+    // MASTER_PORT is not used, because PyTorch's own store listens on it.
     if (!apply_override(plan)) plan.meet_at({master.host}, "MASTER_ADDR");
     return plan;
   }
@@ -66,11 +84,11 @@ class launcher_detector {
     job_plan plan = job_plan::named("Open MPI", place,
                                     text("ompi ", setting("PMIX_NAMESPACE"), ' ',
                                          setting("OMPI_MCA_orte_precondition_transports")));
-    if (!plan.one_host) ask_for_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
+    if (!plan.one_host) require_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
     return plan;
   }
 
-  // Hydra gives a job no name. On one host its proxy process serves as one.
+  // Hydra gives a job no name. On one host, the id of its proxy process serves as one.
   job_plan hydra() const {
     const placement place =
         read_place("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
@@ -82,7 +100,7 @@ class launcher_detector {
     if (number == 0 && is_set("MASTER_PORT")) number = port("MASTER_PORT");
 
     job_plan plan = job_plan::named("Hydra", place, text("hydra port ", number));
-    ask_for_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
+    require_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
     if (number == 0 && !is_set("NCCLPP_JOB_ID")) {
       fail("Hydra gives a job no name, so two jobs could mix. Add a port to ", variable,
            ", or set NCCLPP_JOB_ID");
@@ -90,7 +108,7 @@ class launcher_detector {
     return plan;
   }
 
-  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved one.
+  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved step id.
   bool in_slurm_step() const {
     constexpr std::int64_t last_ordinary_step = 0xfffffff0;
     if (!is_set("SLURM_STEP_ID")) return false;
@@ -118,8 +136,8 @@ class launcher_detector {
     return plan;
   }
 
-  placement read_place(const char* rank, const char* size, const char* local_rank,
-                       const char* local_size) const {
+  NCCLPP_COLD placement read_place(const char* rank, const char* size, const char* local_rank,
+                                   const char* local_size) const {
     const auto number = [&](const char* name, int low, int high) {
       return static_cast<int>(integer(name, low, high));
     };
@@ -143,7 +161,7 @@ class launcher_detector {
     return place;
   }
 
-  host_and_port master_address() const {
+  NCCLPP_COLD host_and_port master_address() const {
     host_and_port master = address("MASTER_ADDR");
     if (master.port != 0 && !is_set("MASTER_PORT")) return master;
     const std::uint16_t given = port("MASTER_PORT");
@@ -153,14 +171,14 @@ class launcher_detector {
     return {master.host, given};
   }
 
-  bool apply_override(job_plan& plan) const {
+  NCCLPP_COLD bool apply_override(job_plan& plan) const {
     if (!is_set("NCCLPP_ADDR")) return false;
     plan.meet_at(address("NCCLPP_ADDR"), "NCCLPP_ADDR");
     return true;
   }
 
-  // MASTER_PORT is left free for whatever else in the program it was exported for.
-  void ask_for_address(job_plan& plan, std::string_view example) const {
+  // MASTER_PORT is not used, because some other part of the program may listen on it.
+  void require_address(job_plan& plan, std::string_view example) const {
     if (apply_override(plan)) return;
     if (!is_set("MASTER_ADDR")) {
       fail("the job spans several hosts and mpirun does not say where rank 0 is. Set NCCLPP_ADDR (",
@@ -169,14 +187,14 @@ class launcher_detector {
     plan.meet_at({address("MASTER_ADDR").host}, "MASTER_ADDR");
   }
 
-  static bool is_set(const char* name) { return !setting(name).empty(); }
+  NCCLPP_COLD static bool is_set(const char* name) { return !setting(name).empty(); }
 
-  std::string required(const char* name) const {
+  NCCLPP_COLD std::string required(const char* name) const {
     if (!is_set(name)) fail(name, " is not set, though other variables of the job are");
     return setting(name);
   }
 
-  std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
+  NCCLPP_COLD std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
     const auto value = parse_integer(required(name), low, high);
     if (!value) malformed(name, text("a whole number from ", low, " to ", high));
     return *value;
@@ -186,7 +204,7 @@ class launcher_detector {
     return static_cast<std::uint16_t>(integer(name, 1, 65535));
   }
 
-  host_and_port address(const char* name) const {
+  NCCLPP_COLD host_and_port address(const char* name) const {
     const auto parsed = parse_address(required(name));
     if (!parsed) malformed(name, "a host name or an IP address, with an optional port");
     return *parsed;

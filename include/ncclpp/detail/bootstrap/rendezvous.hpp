@@ -1,17 +1,17 @@
 #pragma once
 
 /// \file
-/// Brings the ranks of a job together before NCCL is involved.
+/// The *rendezvous* brings the ranks of a job together at rank 0 before NCCL is involved. It checks
+/// that they fit together, and gives each of them NCCL's id and the addresses of the others.
 
 #include <ncclpp/core/errors.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_client.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_server.hpp>
-#include <ncclpp/detail/net/job_roster.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// This process, as it presents itself to rank 0.
+/// Describes this process for rank 0.
 inline arrival describe_rank(const placement& place, std::string gpu, int nccl_version) {
   constexpr int first_with_multi_rank_gpu = 23003;
   const std::string host_id = setting("NCCL_HOSTID");
@@ -35,11 +35,12 @@ class rendezvous {
 
   /// Blocks until the limit, or a few seconds beyond it to learn or tell who is at fault. Throws
   /// rendezvous_error, or what `make_id` throws, which only rank 0 calls.
-  roster run(const std::function<nccl_id_bytes()>& make_id, const error_context& context) {
+  NCCLPP_COLD job_roster run(const std::function<nccl_id_bytes()>& make_id,
+                             const error_context& context) {
     try {
-      if (self_.size == 1) return roster_from({make_id(), random_digest(), {self_.self}});
-      open_doors();
-      return roster_from(self_.rank == 0 ? as_root(make_id) : as_guest());
+      if (self_.size == 1) return make_roster({make_id(), random_digest(), {self_.self}});
+      open_side_channel_listeners();
+      return make_roster(self_.rank == 0 ? run_server(make_id) : run_client());
     } catch (rejection& failure) {
       throw rendezvous_error{heading(context) + failure.reason, context,
                              std::move(failure.suspects)};
@@ -49,97 +50,92 @@ class rendezvous {
   }
 
  private:
-  // Which of the two the job will use is known only once all ranks have arrived.
-  void open_doors() {
-    local_door_ = listener::local();
-    self_.self.address = local_door_.address();
+  // Which of the two the side channel will use is known only once all ranks have arrived.
+  void open_side_channel_listeners() {
+    local_listener_ = listener::local();
+    self_.self.address = local_listener_.address();
     if (plan_.one_host) return;
-    tcp_door_ = listener{endpoint::any()};
-    self_.port = tcp_door_.address().port;
+    tcp_listener_ = listener{endpoint::any()};
+    self_.port = tcp_listener_.address().port;
   }
 
-  admission as_guest() {
-    approach search{plan_};
-    auto root = search.find(limit_);
+  admission run_client() {
+    rendezvous_client client{plan_};
+    std::optional<link> root = client.find(limit_);
     if (!root) {
-      throw rejection{text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
-                           ": ", search.obstacle()),
-                      {0}};
+      throw_rejection(0, text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
+                              ": ", client.last_error()));
     }
-    key_ = search.key();
-    return present(std::move(*root), self_, limit_);
+    key_ = client.key();
+    return client.join(*root, self_, limit_);
   }
 
-  admission as_root(const std::function<nccl_id_bytes()>& make_id) {
+  admission run_server(const std::function<nccl_id_bytes()>& make_id) {
     const bool by_file = !plan_.file.empty();
     if (by_file) check_file_is_free();
-    const job_ticket pass = by_file ? job_ticket::issue(plan_.one_host) : plan_.pass;
-    key_ = plan_.key_for(pass);
-    reception desk{open_entrances(pass), key_, self_};
-    std::optional<ticket_file> offer;
-    if (by_file) offer.emplace(plan_.file, pass);
-    return desk.run(limit_, make_id);
+    const job_ticket ticket = by_file ? job_ticket::create(plan_.one_host) : plan_.ticket;
+    key_ = plan_.key_for(ticket);
+    listener local = try_listen(ticket.local_address());
+    if (!local) {
+      check_for_second_root();
+      throw_rejection(
+          0, text("another process holds this job's socket, ", ticket.local_address().to_string(),
+                  ". If it is another job, give each its own port or NCCLPP_JOB_ID"));
+    }
+    rendezvous_server server{std::move(local), plan_.one_host ? listener{} : listen_on_tcp(ticket),
+                             key_, self_};
+    if (!by_file) return server.run(limit_, make_id);
+    const ticket_file published{plan_.file, ticket};
+    return server.run(limit_, make_id);
   }
 
-  std::vector<listener> open_entrances(const job_ticket& pass) {
-    std::vector<listener> entrances;
-    if (!try_listen(pass.local_address(), entrances)) {
-      throw rejection{
-          text("another process holds this job's socket, ", pass.local_address().to_string(),
-               ". If it is another job, give each its own port or NCCLPP_JOB_ID"),
-          {0}};
-    }
-    if (plan_.one_host) return entrances;
-
-    // Not the given address itself, which may be a gateway's, or resolve to loopback only here.
+  // Listens on all interfaces. The given address may be a gateway's, or be loopback only here.
+  listener listen_on_tcp(const job_ticket& ticket) const {
     std::string taken;
-    for (const std::uint16_t port : plan_.ports_for(pass)) {
-      if (try_listen(endpoint::any(port), entrances)) return entrances;
+    for (const int port : plan_.ports_for(ticket)) {
+      if (listener made = try_listen(endpoint::any(static_cast<std::uint16_t>(port)))) return made;
       taken += text(taken.empty() ? "" : ", ", port);
     }
-    throw rejection{text("rank 0 cannot listen on port ", taken, ": another program does. ",
-                         plan_.address.port == 0 ? "Choose one with NCCLPP_ADDR=HOST:PORT"
-                                                 : "The port is from " + plan_.address_source),
-                    {0}};
+    throw_rejection(0, text("rank 0 cannot listen on port ", taken, ": another program does. ",
+                            plan_.address.port == 0 ? "Choose one with NCCLPP_ADDR=HOST:PORT"
+                                                    : "The port is from " + plan_.address_source));
   }
 
-  bool try_listen(const endpoint& where, std::vector<listener>& entrances) {
+  // The result is empty if the address is in use.
+  NCCLPP_COLD static listener try_listen(const endpoint& where) {
     try {
-      entrances.emplace_back(where);
-      return true;
+      return listener{where};
     } catch (const std::system_error& failure) {
-      if (failure.code() != std::errc::address_in_use) throw;
+      if (failure.code().value() != EADDRINUSE) throw;
+      return {};
     }
-    // Any other rank 0 of this job holds the Unix socket, so a taken port needs no look.
-    if (!where.is_tcp()) look_for_rival();
-    return false;
   }
 
   void check_file_is_free() {
     const auto bytes = file_contents(plan_.file, job_ticket::magic.size());
     if (!bytes || bytes->empty()) return;
     if (*bytes != job_ticket::magic) {
-      throw rejection{plan_.file + " exists and is not ncclpp's, so it is not overwritten", {0}};
+      throw_rejection(0, plan_.file + " exists and is not ncclpp's, so it is not overwritten");
     }
-    look_for_rival();
+    check_for_second_root();
   }
 
-  // Joins a live rank 0 of the same name as a second rank 0, which it rejects for everyone. The
-  // ranks of two jobs that cannot be told apart must not be left to mix.
-  void look_for_rival() {
+  // If another rank 0 with this job's name is running, this joins it as a second rank 0. That fails
+  // both jobs, whose ranks cannot be told apart and would otherwise mix.
+  NCCLPP_COLD void check_for_second_root() {
     wait_limit briefly{limit_.at_most(milliseconds{500})};
-    job_plan nearby = plan_;
-    nearby.one_host = nearby.one_host || nearby.file.empty();
-    if (auto rival = approach{nearby}.find(briefly)) present(std::move(*rival), self_, limit_);
+    rendezvous_client client{plan_, /*local_only=*/plan_.file.empty()};
+    if (std::optional<link> other = client.find(briefly)) client.join(*other, self_, limit_);
   }
 
-  roster roster_from(admission granted) {
-    roster result;
+  NCCLPP_COLD job_roster make_roster(admission&& granted) {
+    job_roster result;
     result.rank = self_.rank;
     result.nccl_id = granted.nccl_id;
     result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
-    result.members = std::make_shared<const std::vector<member>>(std::move(granted.members));
-    result.door = std::move(result[self_.rank].address.is_tcp() ? tcp_door_ : local_door_);
+    result.entries.reset(new const std::vector<roster_entry>(std::move(granted.entries)));
+    const bool tcp = result[self_.rank].address.is_tcp();
+    result.own_listener = std::move(tcp ? tcp_listener_ : local_listener_);
     return result;
   }
 
@@ -147,8 +143,8 @@ class rendezvous {
   arrival self_;
   wait_limit limit_;
   digest key_{};
-  listener local_door_;
-  listener tcp_door_;
+  listener local_listener_;
+  listener tcp_listener_;
 };
 
 }  // namespace detail

@@ -1,11 +1,10 @@
 #pragma once
 
 /// \file
-/// The other ranks' side of the rendezvous.
+/// The side of the rendezvous that every rank but 0 takes: it finds rank 0 and asks to join.
 
 #include <ncclpp/detail/bootstrap/job_plan.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_protocol.hpp>
-#include <ncclpp/detail/bootstrap/wait_limit.hpp>
 #include <ncclpp/detail/net/poller.hpp>
 
 #include <list>
@@ -13,169 +12,164 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Looks for rank 0, at every place that it could be at once, until one proves the job's key.
-class approach {
+class rendezvous_client {
  public:
-  explicit approach(const job_plan& plan) : plan_{plan}, pass_{plan.pass} {}
+  /// `plan` must outlive the client. With `local_only`, it tries only rank 0's Unix socket.
+  explicit rendezvous_client(const job_plan& plan, bool local_only = false)
+      : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
 
-  /// A proven link, or nothing at the deadline. Throws a `rejection` for another protocol version.
-  std::optional<link> find(wait_limit& limit) {
-    constexpr milliseconds longest_pause{250};
+  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first link
+  /// that authenticates, or nothing at the deadline. Throws a `rejection` if the versions differ.
+  NCCLPP_COLD std::optional<link> find(wait_limit& limit) {
     milliseconds pause{2};
     for (auto next_round = clock::now();;) {
       if (clock::now() >= next_round) {
-        dial_all(limit);
+        if (plan_.file.empty() || read_ticket()) dial_all(limit);
         next_round = clock::now() + pause;
-        pause = (std::min)(2 * pause, longest_pause);
+        pause = (std::min)(pause + pause, milliseconds{250});
       }
-      for (attempt& each : attempts_) events_.watch(each.connection);
+      for (link& each : attempts_) events_.watch(each);
       events_.wake_at(next_round);
-      events_.wait(limit.remind(plan_.place.rank, [&] { return "rank 0: " + obstacle(); }));
-      for (attempt& each : attempts_) {
-        if (each.connection.proven()) return std::move(each.connection);
+      if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
+      events_.wait(limit.next_check());
+      for (link& each : attempts_) {
+        if (each.authenticated()) return std::move(each);
       }
-      attempts_.remove_if([&](const attempt& each) { return has_failed(each); });
+      attempts_.remove_if([&](const link& each) { return has_failed(each); });
       if (limit.expired()) return std::nullopt;
     }
   }
 
-  /// The key of the link that was found.
-  digest key() const { return plan_.key_for(pass_); }
+  /// Sends `self` over the link that `find` gave, and waits for the answer. Throws a `rejection`.
+  NCCLPP_COLD admission join(link& root, const arrival& self, wait_limit& limit) {
+    root.send(rendezvous_message::arrive, self.encode());
+    for (std::optional<clock::time_point> final_deadline;;) {
+      if (const auto message = root.receive()) return decode_answer(*message, self.size);
+      if (root.ended()) {
+        throw_rejection(0, text("rank 0 arrived, and then left without an answer: ", root.why()));
+      }
+      if (!final_deadline && limit.expired()) {
+        // Only rank 0 knows who is missing, so it gets a little longer to say.
+        root.send(rendezvous_message::out_of_time, {});
+        final_deadline = clock::now() + milliseconds{2000};
+      } else if (final_deadline && clock::now() >= *final_deadline) {
+        throw_rejection(0, text("rank 0 arrived, and has given no answer in ", limit.waited(),
+                                ": it is frozen or cut off"));
+      }
+      if (limit.warning_due()) limit.warn(self.rank, "the ranks that rank 0's log names");
+      events_.watch(root);
+      events_.wait(final_deadline ? *final_deadline : limit.next_check());
+    }
+  }
 
-  /// What stood in the way, for a message.
-  std::string obstacle() const {
-    std::string out = obstacle_;
-    if (!attempts_.empty() && worst_end_ <= link_end::refused) {
-      out = text("at ", attempts_.front().where.to_string(), ", no answer");
+  /// The key of the link that was found.
+  digest key() const { return plan_.key_for(ticket_); }
+
+  /// Why rank 0 has not been found, for a message.
+  NCCLPP_COLD std::string last_error() const {
+    std::string out = error_;
+    if (!attempts_.empty() && error_priority_ <= priority_of(link_end::refused)) {
+      out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
     }
-    if (!plan_.address_source.empty() && !plan_.one_host) {
-      out += text(". The address, ", plan_.address.host, ", is from ", plan_.address_source);
-    }
-    if (plan_.one_host) out += ". The job is taken to be on this host alone";
-    return out;
+    if (one_host_) return out += ". The job is taken to be on this host alone";
+    if (plan_.address_source.empty()) return out;
+    return text(out, ". The address, ", plan_.address.host, ", is from ", plan_.address_source);
   }
 
  private:
-  struct attempt {
-    endpoint where;
-    link connection;
-    clock::time_point started;
-  };
-
-  void dial_all(const wait_limit& limit) {
-    if (!plan_.file.empty() && !read_ticket()) return;
-    for (const endpoint& where : candidates(limit)) {
-      const bool under_way = std::any_of(attempts_.begin(), attempts_.end(),
-                                         [&](const attempt& each) { return each.where == where; });
-      if (!under_way) attempts_.push_back({where, link::dial(where, key()), clock::now()});
+  static admission decode_answer(const frame& message, int size) {
+    const auto type = static_cast<rendezvous_message>(message.type);
+    if (type == rendezvous_message::reject) {
+      if (auto why = rejection::decode(message.payload)) throw std::move(*why);
+    } else if (type == rendezvous_message::admit) {
+      auto result = admission::decode(message.payload);
+      if (result && static_cast<int>(result->entries.size()) == size) return std::move(*result);
     }
+    throw_rejection(0, "rank 0 sent an answer that makes no sense");
   }
 
-  // Each round reads the file again: it may be a dead job's, which rank 0 is about to replace.
+  // Each round reads the file again, because it may be a dead job's that rank 0 will replace.
   bool read_ticket() {
     const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
     std::string why = bytes ? "" : std::generic_category().message(errno);
-    const auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
+    auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
     if (!found) {
-      obstacle_ = text("cannot use ", plan_.file, ": ", why);
+      error_ = text("cannot use ", plan_.file, ": ", why);
       return false;
     }
-    if (found->token != pass_.token) {
+    if (found->token != ticket_.token) {
       attempts_.clear();
-      worst_end_ = link_end::none;
+      error_priority_ = 0;
     }
-    pass_ = *found;
+    ticket_ = std::move(*found);
     return true;
   }
 
-  // A token that a launcher's name stands for may be in use on this host too, by a job whose rank 0
-  // is here. So the Unix socket is not tried when the address points elsewhere.
-  std::vector<endpoint> candidates(const wait_limit& limit) {
+  void dial_all(const wait_limit& limit) {
+    // If the address names another host, the Unix socket is not tried. It could belong to another
+    // job that has the same name from its launcher, and whose rank 0 is on this host.
     const bool by_address = !plan_.address.host.empty();
-    std::vector<endpoint> result;
-    if (plan_.one_host || !by_address || plan_.address.is_loopback()) {
-      result.push_back(pass_.local_address());
+    const bool may_be_local = one_host_ || !by_address || plan_.address.is_loopback();
+    if (!one_host_ && by_address && clock::now() >= next_lookup_) {
+      // The lookup is repeated, because a container's name often appears after its peers start.
+      resolution found = resolve(plan_.address.host, limit.at_most(milliseconds{30'000}));
+      if (found.addresses.empty()) error_ = text("the name does not resolve: ", found.failure);
+      ticket_.addresses = std::move(found.addresses);
+      next_lookup_ = clock::now() + milliseconds{2000};
     }
-    if (plan_.one_host) return result;
-
-    if (by_address && clock::now() >= next_lookup_) {
-      // A new container's name often appears only after its peers have started.
-      resolution found = resolve(plan_.address.host, limit.at_most(std::chrono::seconds{30}));
-      if (found.addresses.empty()) obstacle_ = "the name does not resolve: " + found.failure;
-      pass_.addresses = std::move(found.addresses);
-      next_lookup_ = clock::now() + std::chrono::seconds{2};
+    if (may_be_local) dial(ticket_.local_address());
+    if (one_host_) return;
+    for (const int port : plan_.ports_for(ticket_)) {
+      for (endpoint& ip : ticket_.addresses) dial(ip.with_port(static_cast<std::uint16_t>(port)));
     }
-    for (const std::uint16_t port : plan_.ports_for(pass_)) {
-      for (const endpoint& ip : pass_.addresses) result.push_back(ip.with_port(port));
-    }
-    return result;
   }
 
-  bool has_failed(const attempt& tried) {
-    // Longer than rank 0 keeps an unproven connection, and short of TCP's slowest retries.
-    constexpr std::chrono::seconds patience{35};
-    const link_end end = tried.connection.end();
-    if (end == link_end::none) return clock::now() - tried.started > patience;
-
-    const std::string what = text("at ", tried.where.to_string(), ", ", tried.connection.why());
-    // A port that was only a guess may be another job's.
-    if (end == link_end::wrong_version && (!tried.where.is_tcp() || plan_.address.port != 0)) {
-      throw rejection{"cannot join rank 0: " + what, {0}};
+  NCCLPP_COLD void dial(const endpoint& where) {
+    for (link& each : attempts_) {
+      if (each.dialed() == where) return;
     }
-    if (end > worst_end_) {  // The later reasons tell more.
-      worst_end_ = end;
-      obstacle_ = what;
+    attempts_.push_back(link::dial(where, key()));
+  }
+
+  // Of the reasons why attempts have failed, the message gives the one that tells the user most.
+  static int priority_of(link_end end) noexcept {
+    int priority = 0;
+    for (const link_end each :
+         {link_end::closed, link_end::refused, link_end::unreachable, link_end::wrong_user,
+          link_end::wrong_key, link_end::wrong_version, link_end::garbage, link_end::backlog}) {
+      ++priority;
+      if (each == end) return priority;
+    }
+    return 0;
+  }
+
+  bool has_failed(const link& attempt) {
+    // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
+    constexpr milliseconds attempt_timeout{35'000};
+    const link_end end = attempt.end();
+    if (end == link_end::none) return clock::now() > attempt.opened() + attempt_timeout;
+
+    const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
+    // A port that was derived from the ticket may be another job's, so there the search goes on.
+    if (end == link_end::wrong_version && (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
+      throw_rejection(0, text("cannot join rank 0: ", what));
+    }
+    if (priority_of(end) > error_priority_) {
+      error_priority_ = priority_of(end);
+      error_ = what;
     }
     return true;
   }
 
   const job_plan& plan_;
-  job_ticket pass_;
-  std::list<attempt> attempts_;
+  job_ticket ticket_;
+  bool one_host_;
+  std::list<link> attempts_;
   poller events_;
   clock::time_point next_lookup_;
-  link_end worst_end_ = link_end::none;
-  std::string obstacle_ = "no answer";
+  int error_priority_ = 0;
+  std::string error_ = "no answer";
 };
-
-/// Presents `self` to rank 0 and waits for its answer. Throws a `rejection`.
-inline admission present(link root, const arrival& self, wait_limit& limit) {
-  // Only rank 0 knows who is missing, so at the deadline it gets this long to say.
-  constexpr milliseconds grace{2000};
-  std::optional<clock::time_point> final_deadline;
-
-  root.send(rendezvous_message::arrive, self.encode());
-  for (poller events;;) {
-    if (const auto message = root.receive()) {
-      const auto type = static_cast<rendezvous_message>(message->type);
-      if (type == rendezvous_message::reject) {
-        if (auto why = rejection::decode(message->payload)) throw std::move(*why);
-      } else if (type == rendezvous_message::admit) {
-        auto result = admission::decode(message->payload);
-        if (result && result->members.size() == static_cast<std::size_t>(self.size)) {
-          return std::move(*result);
-        }
-      }
-      throw rejection{"rank 0 sent an answer that makes no sense", {0}};
-    }
-    if (root.ended()) {
-      throw rejection{"rank 0 arrived, and then left without an answer: " + root.why(), {0}};
-    }
-
-    if (!final_deadline && limit.expired()) {
-      root.send(rendezvous_message::out_of_time, {});
-      final_deadline = clock::now() + grace;
-    } else if (final_deadline && clock::now() >= *final_deadline) {
-      throw rejection{text("rank 0 arrived, and has given no answer in ", limit.waited(),
-                           ": it is frozen or cut off"),
-                      {0}};
-    }
-    const auto reminder =
-        limit.remind(self.rank, [] { return "the ranks that rank 0's log names"; });
-    events.watch(root);
-    events.wait(final_deadline.value_or(reminder));
-  }
-}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

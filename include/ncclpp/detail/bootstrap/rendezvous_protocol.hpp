@@ -1,55 +1,51 @@
 #pragma once
 
 /// \file
-/// The messages of the rendezvous. Each decoder gives nothing for bytes that are not its message.
+/// What both sides of a rendezvous share: its messages and its deadline. Each rank sends rank 0 an
+/// `arrival`, and rank 0 answers all of them with the same `admission` or `rejection`.
 
+#include <ncclpp/core/log.hpp>
+#include <ncclpp/core/timeout.hpp>
 #include <ncclpp/detail/net/job_roster.hpp>
-#include <ncclpp/detail/net/wire.hpp>
-
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 enum class rendezvous_message : std::uint8_t {
-  arrive = 1,   ///< To rank 0: an `arrival`.
-  out_of_time,  ///< To rank 0: my deadline has passed, so tell everyone who is missing.
-  admit,        ///< From rank 0: an `admission`.
-  reject,       ///< From rank 0: a `rejection`.
+  arrive = 1,       ///< To rank 0: an `arrival`.
+  out_of_time = 2,  ///< To rank 0: the sender's deadline has passed, so say now who is missing.
+  admit = 3,        ///< From rank 0: an `admission`.
+  reject = 4,       ///< From rank 0: a `rejection`.
 };
 
-/// The longest host name or bus id. It keeps the largest `admission` within a frame.
-inline constexpr std::size_t max_name_bytes = 64;
-inline constexpr std::size_t max_problem_bytes = 2048;
-
-/// What a rank tells rank 0 about itself.
+/// What a rank tells rank 0 about itself. Each `decode` here gives nothing for malformed bytes.
 struct arrival {
+  static constexpr std::size_t max_problem_bytes = 2048;
+
   int rank = 0;
   int size = 0;
-  member self;             ///< Its address is the rank's Unix socket.
+  roster_entry self;       ///< Its address is the rank's Unix socket.
   std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
   digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
   digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
   int nccl_version = 0;
   bool may_share_gpu = false;
-  std::string problem;  ///< Why it cannot take part, if it cannot.
+  std::string problem;  ///< Why the rank cannot take part, or empty if it can.
+  endpoint seen_from;   ///< Not sent. Rank 0 notes here the address of a rank on another host.
 
-  std::string encode() const {
+  NCCLPP_COLD std::string encode() const {
     writer out;
-    out.i32(rank).i32(size).text(self.host).i32(self.pid).text(self.gpu);
-    self.address.write(out);
+    self.write(out.i32(rank).i32(size));
     out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
     return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
   }
 
-  static std::optional<arrival> decode(std::string_view bytes) {
+  NCCLPP_COLD static std::optional<arrival> decode(std::string_view bytes) {
     reader in{bytes};
     arrival result;
     result.rank = in.index(max_ranks);
     result.size = in.index(max_ranks + 1);
-    result.self = {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
+    result.self = roster_entry::read(in);
     result.port = in.u16();
     in.raw(result.socket_domain);
     in.raw(result.nccl_host);
@@ -61,56 +57,86 @@ struct arrival {
   }
 };
 
-/// Everyone has arrived, and they fit together.
+/// Says that all ranks have arrived, and that they can form a communicator.
 struct admission {
   nccl_id_bytes nccl_id{};
-  digest salt{};  ///< Makes the roster's key, which is never sent, a fresh one.
-  std::vector<member> members;
+  digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
+  std::vector<roster_entry> entries;
 
-  std::string encode() const {
+  NCCLPP_COLD std::string encode() const {
     writer out;
-    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(members.size());
-    for (const member& each : members) {
-      each.address.write(out.text(each.host).i32(each.pid).text(each.gpu));
-    }
+    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(entries.size());
+    for (const roster_entry& each : entries) each.write(out);
     return out.take();
   }
 
-  static std::optional<admission> decode(std::string_view bytes) {
-    constexpr std::size_t smallest_member = 31;
+  NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
+    constexpr std::size_t smallest_entry = 31;
     reader in{bytes};
     admission result;
     in.raw(result.nccl_id);
     in.raw(result.salt);
-    result.members.resize(in.count(smallest_member));
-    for (member& each : result.members) {
-      each = {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
-    }
+    result.entries = std::vector<roster_entry>(in.count(smallest_entry));
+    for (roster_entry& each : result.entries) each = roster_entry::read(in);
     if (!in.complete()) return std::nullopt;
     return result;
   }
 };
 
-/// The rendezvous has failed. Thrown within it, and turned into a rendezvous_error at its edge.
+/// Says why the rendezvous failed. It is also thrown, until `rendezvous::run` makes it an error.
 struct rejection {
   std::string reason;
   std::vector<int> suspects = {};
 
-  std::string encode() const {
+  NCCLPP_COLD std::string encode() const {
     writer out;
     out.text(reason).count(suspects.size());
     for (const int rank : suspects) out.i32(rank);
     return out.take();
   }
 
-  static std::optional<rejection> decode(std::string_view bytes) {
+  NCCLPP_COLD static std::optional<rejection> decode(std::string_view bytes) {
     reader in{bytes};
     rejection result{in.text()};
-    result.suspects.resize(in.count(sizeof(std::int32_t)));
-    for (int& rank : result.suspects) rank = in.index(max_ranks);
+    for (auto n = in.count(4); n > 0; --n) result.suspects.push_back(in.index(max_ranks));
     if (!in.complete()) return std::nullopt;
     return result;
   }
+};
+
+/// Throws a `rejection` that has one suspect.
+[[noreturn]] NCCLPP_COLD inline void throw_rejection(int suspect, const std::string& reason) {
+  throw rejection{reason, {suspect}};
+}
+
+/// The deadline of a rendezvous, and the time at which a long wait is logged, once.
+class wait_limit {
+ public:
+  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
+      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
+
+  clock::time_point deadline() const noexcept { return deadline_; }
+  bool expired() const noexcept { return clock::now() >= deadline_; }
+  milliseconds waited() const noexcept { return elapsed_since(start_); }
+  bool warning_due() const noexcept { return clock::now() >= warning_; }
+  /// When a wait must end, to check for the warning or the deadline.
+  clock::time_point next_check() const noexcept { return (std::min)(deadline_, warning_); }
+
+  /// `limit`, or the time left if that is less.
+  milliseconds at_most(milliseconds limit) const noexcept {
+    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
+    return std::clamp(left, milliseconds{1}, limit);
+  }
+
+  NCCLPP_COLD void warn(int rank, std::string_view awaited) {
+    warning_ = (clock::time_point::max)();
+    log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited));
+  }
+
+ private:
+  clock::time_point start_ = clock::now();
+  clock::time_point deadline_;
+  clock::time_point warning_;
 };
 
 }  // namespace detail

@@ -1,10 +1,9 @@
 #pragma once
 
 /// \file
-/// Rank 0's side of the rendezvous.
+/// Rank 0's side of the rendezvous: it waits for the other ranks, and gives them all one answer.
 
 #include <ncclpp/detail/bootstrap/arrival_table.hpp>
-#include <ncclpp/detail/bootstrap/wait_limit.hpp>
 #include <ncclpp/detail/net/acceptor.hpp>
 
 #include <functional>
@@ -13,154 +12,151 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Waits for the other ranks, and gives all of them one answer.
-class reception {
+class rendezvous_server {
  public:
-  /// How long a failed rendezvous waits for latecomers, who would otherwise blame rank 0.
-  static constexpr milliseconds linger{3000};
+  /// How long a failed rendezvous waits for more ranks, which would otherwise blame rank 0.
+  static constexpr milliseconds late_arrival_wait{3000};
 
-  reception(std::vector<listener> entrances, const digest& key, const arrival& self) {
-    for (listener& each : entrances) {
-      entrances_.emplace_back(std::move(each), key, static_cast<std::size_t>(self.size));
-    }
-    attendance_.add(self);
+  /// `tcp` is empty if the job is known to be on one host.
+  rendezvous_server(listener local, listener tcp, const digest& key, const arrival& self)
+      : local_{std::move(local), key, static_cast<std::size_t>(self.size)},
+        tcp_{std::move(tcp), key, static_cast<std::size_t>(self.size)} {
+    arrivals_.add(self);
   }
 
   /// Throws a `rejection`, or what `make_id` throws. NCCL's id is made only once nothing else can
   /// go wrong, because an unused one leaks a thread and a socket.
-  admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
-    while (!attendance_.full() && !attendance_.doomed() && !impatient_ && !limit.expired()) {
-      serve(limit.remind(0, [&] { return ranks_in_words(attendance_.missing()); }));
+  NCCLPP_COLD admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
+    while (!arrivals_.full() && !arrivals_.must_fail() && !client_expired_ && !limit.expired()) {
+      if (limit.warning_due()) limit.warn(0, ranks_in_words(arrivals_.missing()));
+      serve(limit.next_check());
     }
-    if (attendance_.doomed()) {
-      const auto until = after(clock::now(), limit.at_most(linger));
-      while (!attendance_.full() && !impatient_ && clock::now() < until) serve(until);
+    if (arrivals_.must_fail()) {
+      const auto until = after(clock::now(), limit.at_most(late_arrival_wait));
+      while (!arrivals_.full() && !client_expired_ && clock::now() < until) serve(until);
     }
-    if (!attendance_.doomed() && !attendance_.full()) reject(absence(limit));
-    if (const auto objection = attendance_.objection()) reject(*objection);
+    if (!arrivals_.must_fail() && !arrivals_.full()) reject(missing_ranks(limit));
+    if (const auto problem = arrivals_.problem()) reject(*problem);
 
-    admission result{{}, random_digest(), members()};
+    admission result{{}, random_digest(), make_entries()};
     try {
       result.nccl_id = make_id();
     } catch (const std::exception& failure) {
-      answer(rejection{text("rank 0 cannot take part: ", failure.what()), {0}});
+      const rejection why{text("rank 0 cannot take part: ", failure.what()), {0}};
+      send_to_all(make_packet(rendezvous_message::reject, why.encode()), clock::now());
       throw;
     }
-    answer(make_packet(rendezvous_message::admit, result.encode()), limit.deadline());
+    send_to_all(make_packet(rendezvous_message::admit, result.encode()), limit.deadline());
     return result;
   }
 
  private:
-  struct guest {
+  struct client {
     link connection;
-    int rank = -1;  // Until it has said.
+    int rank = -1;  // Unknown until its arrival has been read.
   };
 
-  void serve(clock::time_point until) {
-    for (acceptor& each : entrances_) each.watch(events_);
-    for (guest& each : guests_) events_.watch(each.connection);
+  NCCLPP_COLD void serve(clock::time_point until) {
+    local_.watch(events_);
+    tcp_.watch(events_);
+    for (client& each : clients_) events_.watch(each.connection);
     events_.wait(until);
-    for (acceptor& each : entrances_) {
-      for (link& proven : each.take()) guests_.push_back({std::move(proven)});
-    }
-    guests_.remove_if([&](guest& each) {
-      if (hear(each) && !each.connection.ended()) return false;
-      if (each.rank >= 0) attendance_.lose(each.rank);
-      return true;
+    for (link& accepted : local_.take()) clients_.push_back({std::move(accepted)});
+    for (link& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
+    clients_.remove_if([&](client& each) {
+      const bool lost = !receive(each) || each.connection.ended();
+      if (lost && each.rank >= 0) arrivals_.lose(each.rank);
+      return lost;
     });
   }
 
-  // Returns whether the guest keeps to the protocol.
-  bool hear(guest& from) {
+  // Returns false if the client breaks the protocol.
+  bool receive(client& from) {
     while (const auto message = from.connection.receive()) {
       const auto type = static_cast<rendezvous_message>(message->type);
       if (from.rank >= 0) {
         if (type != rendezvous_message::out_of_time) return false;
-        impatient_ = true;
+        client_expired_ = true;
         continue;
       }
-      const auto newcomer = arrival::decode(message->payload);
+      auto newcomer = arrival::decode(message->payload);
       if (type != rendezvous_message::arrive || !newcomer) return false;
-      from.rank = newcomer->rank;
-      attendance_.add(*newcomer);
-
-      const endpoint remote = far_end(from.connection.socket());
+      const endpoint remote = address_of(from.connection.socket(), socket_end::peer);
       if (remote.is_tcp() && !remote.is_loopback()) {
-        seen_at_[from.rank] = remote;
-        own_address_ = near_end(from.connection.socket());
+        newcomer->seen_from = remote;
+        own_address_ = address_of(from.connection.socket(), socket_end::own);
       }
+      from.rank = newcomer->rank;
+      arrivals_.add(*newcomer);
     }
     return true;
   }
 
-  rejection absence(const wait_limit& limit) const {
-    rejection result{{}, attendance_.missing()};
-    result.reason = text(ranks_in_words(result.suspects), " never arrived. Rank 0 (",
-                         host_and_pid(attendance_.arrived().at(0)), ") waited ", limit.waited(),
-                         " at ", entrances_.back().address().to_string());
-    for (const acceptor& each : entrances_) {
-      if (each.last_refusal().empty()) continue;
-      result.reason += text(". It turned a connection away: ", each.last_refusal());
+  rejection missing_ranks(const wait_limit& limit) const {
+    const acceptor& outermost = tcp_.address().is_tcp() ? tcp_ : local_;
+    rejection result{{}, arrivals_.missing()};
+    result.reason =
+        text(ranks_in_words(result.suspects), " never arrived. Rank 0 (", arrivals_.process_of(0),
+             ") waited ", limit.waited(), " at ", outermost.address().to_string());
+    for (const acceptor* each : {&local_, &tcp_}) {
+      if (each->last_refusal().empty()) continue;
+      result.reason += text(". It turned a connection away: ", each->last_refusal());
     }
     return result;
   }
 
-  // A job that turns out to be on one host moves to Unix sockets. Otherwise a rank is reached at
-  // the address that it came from, and one on this host at the address that the others came to.
-  std::vector<member> members() {
-    const auto& arrived = attendance_.arrived();
-    const bool one_host = std::all_of(arrived.begin(), arrived.end(), [&](const auto& each) {
-      return each.second.socket_domain == arrived.at(0).socket_domain;
-    });
-    const bool no_ports = entrances_.size() == 1 && !entrances_.front().address().is_tcp();
-    std::vector<member> result;
+  // A job that turns out to be on one host uses Unix sockets. Otherwise a rank is reached at the
+  // address that it connected from, and one on this host at the address that others connected to.
+  std::vector<roster_entry> make_entries() {
+    const std::map<int, arrival>& arrived = arrivals_.by_rank();
+    bool one_host = true;
     for (const auto& [rank, who] : arrived) {
-      result.push_back(who.self);
-      if (one_host || no_ports) continue;
+      one_host = one_host && who.socket_domain == arrived.at(0).socket_domain;
+    }
+    std::vector<roster_entry> entries(arrived.size());
+    for (const auto& [rank, who] : arrived) {
+      roster_entry& entry = entries[static_cast<std::size_t>(rank)] = who.self;
+      if (one_host || !tcp_.address().is_tcp()) continue;
       if (who.port == 0) {
-        reject({text("rank ", rank, " (", host_and_pid(who),
-                     ") was told that the job is on one host, and it is not. Give it rank 0's "
+        reject({text(arrivals_.identify(rank),
+                     " was told that the job is on one host, and it is not. Give it rank 0's "
                      "real address and its true local size"),
                 {rank}});
       }
-      const auto remote = seen_at_.find(rank);
-      result.back().address =
-          (remote == seen_at_.end() ? own_address_ : remote->second).with_port(who.port);
+      entry.address = (who.seen_from.is_tcp() ? who.seen_from : own_address_).with_port(who.port);
     }
-    return result;
+    return entries;
   }
 
-  [[noreturn]] void reject(const rejection& why) {
-    answer(why);
+  [[noreturn]] NCCLPP_COLD void reject(const rejection& why) {
+    send_to_all(make_packet(rendezvous_message::reject, why.encode()), clock::now());
     throw why;
   }
 
-  void answer(const rejection& why) {
-    answer(make_packet(rendezvous_message::reject, why.encode()), clock::now());
-  }
-
-  // The entrances close first, so a rank that goes straight on to its next `connect` can only
-  // reach the next rendezvous. The answer gets at least `linger` to leave.
-  void answer(const packet& message, clock::time_point deadline) {
-    entrances_.clear();
-    guests_.remove_if([](const guest& each) { return each.rank < 0; });
-    for (guest& each : guests_) each.connection.send(message);
-    deadline = (std::max)(deadline, after(clock::now(), linger));
+  // The listeners close first, so that a rank which goes straight on to its next `connect` can only
+  // reach the next rendezvous. The answer gets at least `late_arrival_wait` to be written.
+  NCCLPP_COLD void send_to_all(const packet& answer, clock::time_point deadline) {
+    local_ = {};
+    tcp_ = {};
+    for (client& each : clients_) {
+      if (each.rank >= 0) each.connection.send(answer);
+    }
+    deadline = (std::max)(deadline, after(clock::now(), late_arrival_wait));
     for (;;) {
-      guests_.remove_if([](const guest& each) { return each.connection.flushed(); });
-      if (guests_.empty() || clock::now() >= deadline) return;
-      for (guest& each : guests_) events_.watch(each.connection);
+      clients_.remove_if([](const client& each) { return each.connection.flushed(); });
+      if (clients_.empty() || clock::now() >= deadline) return;
+      for (client& each : clients_) events_.watch(each.connection);
       events_.wait(deadline);
     }
   }
 
-  std::vector<acceptor> entrances_;
-  std::list<guest> guests_;
+  acceptor local_;
+  acceptor tcp_;
+  std::list<client> clients_;
   poller events_;
-  attendance attendance_;
-  std::map<int, endpoint> seen_at_;
+  arrival_table arrivals_;
   endpoint own_address_ = *endpoint::numeric("127.0.0.1");
-  bool impatient_ = false;
+  bool client_expired_ = false;  // Some client's deadline has passed.
 };
 
 }  // namespace detail

@@ -1,66 +1,61 @@
 #pragma once
 
 /// \file
-/// One rank's record of the calls on which it must agree with others.
+/// One rank's log of the calls on which it must agree with other ranks, with their rolling hashes.
 
-#include <ncclpp/core/prefetch.hpp>
 #include <ncclpp/detail/diagnosis/messages.hpp>
 #include <ncclpp/watch/peer_channel.hpp>
 #include <ncclpp/watch/spin_lock.hpp>
 
-#include <algorithm>
-#include <memory>
 #include <mutex>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// One rank's side of a lane: its newest calls in full, and every 64th hash of many more.
-class lane_history {
+/// One rank's calls in one sequence. One ring buffer keeps the newest calls in full. Another keeps
+/// *checkpoints*, which are the hashes at every 64th position, and reaches 32 times as far back.
+class sequence_log {
  public:
-  static constexpr std::uint64_t mark_stride = 64;
+  static constexpr std::uint64_t checkpoint_interval = 64;
 
-  /// `capacity` is a power of two. The memory stays untouched until the first call.
-  lane_history(lane which, std::size_t capacity)
+  /// `capacity` is the number of calls kept in full, and must be a power of two.
+  sequence_log(sequence which, std::size_t capacity)
       : which_{which},
         capacity_{capacity},
         entries_{new entry[capacity]},
-        marks_{new mark[capacity / 2]} {}
+        checkpoints_{new checkpoint[capacity / 2]} {}
 
-  /// `whole` is the collective that `call` is a part of, or else its own kind.
+  /// `whole` is the kind of the collective that `call` is a part of, or else the call's own kind.
   void add(const call_record& call, call_kind whole) noexcept {
-    if (length_ == 0) touch();
-    const bool has_count = call.kind < call_kind::barrier || is_transfer(call.kind);
-    hash_ = (hash_ ^ (has_count ? call.count : 0)) * 0x9e3779b97f4a7c15;
-    hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
+    const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
+    hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15;
+    hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
     hash_ ^= hash_ >> 32;
     const auto hash = static_cast<std::uint32_t>(hash_);
-    entries_[++length_ & (capacity_ - 1)] = {call.number,
-                                             call.count,
-                                             call.time.time_since_epoch().count(),
-                                             call.where.file,
-                                             call.where.line,
-                                             call.peer,
-                                             hash,
-                                             call.kind,
-                                             whole,
-                                             call.type,
-                                             call.reduction};
-    if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
-    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
+    entry_at(++length_) = {call.number,
+                           call.count,
+                           call.time.time_since_epoch().count(),
+                           call.where.file,
+                           call.where.line,
+                           call.peer,
+                           hash,
+                           call.kind,
+                           whole,
+                           call.type,
+                           call.reduction};
+    if (length_ % checkpoint_interval == 0) checkpoint_at(length_) = {call.number, hash};
   }
 
-  [[nodiscard]] lane which() const noexcept { return which_; }
+  [[nodiscard]] sequence which() const noexcept { return which_; }
   [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
-  [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
+  [[nodiscard]] sample head() const { return sample_at(length_); }
 
   [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
     return length_ > 0 && is_after(length_, time);
   }
 
-  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
-  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
+  /// The head as it was at `time`, or the oldest call that is kept in full if that is later.
+  [[nodiscard]] sample head_at(clock::time_point time) const {
     std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
     for (std::uint64_t high = length_; low < high;) {
       const std::uint64_t middle = high - (high - low) / 2;
@@ -70,23 +65,22 @@ class lane_history {
         low = middle;
       }
     }
-    return {which_, low == 0 ? sample{} : at(low)};
+    return sample_at(low);
   }
 
-  /// Appends what is remembered of the positions in `wanted`.
-  void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
-    if (wanted.first > length_) return;
+  /// Appends a sample for each position in `wanted` that is kept in full or has a checkpoint.
+  NCCLPP_COLD void read(log_request::range wanted, bool with_calls,
+                        std::vector<sample>& out) const {
+    const std::uint64_t first = oldest(capacity_ / 2 * checkpoint_interval);
     const std::uint64_t last = (std::min)(wanted.last, length_);
-    std::uint64_t position = (std::max)(wanted.first, oldest(capacity_ / 2 * mark_stride));
-    while (position <= last) {
+    for (std::uint64_t position = (std::max)(wanted.first, first); position <= last; ++position) {
       if (position >= oldest(capacity_)) {
-        out.push_back(at(position));
+        out.push_back(sample_at(position));
         if (with_calls) out.back().call = call_at(position);
-      } else if (position % mark_stride == 0) {
-        const mark& kept = marks_[mark_slot(position)];
-        out.push_back({position, kept.number, kept.hash});
+      } else if (position % checkpoint_interval == 0) {
+        const checkpoint& kept = checkpoint_at(position);
+        out.push_back({which_, position, kept.number, kept.hash});
       }
-      ++position;
     }
   }
 
@@ -95,14 +89,14 @@ class lane_history {
     return length_ > count ? length_ - count + 1 : 1;
   }
 
-  std::uint64_t stamp = 0;  ///< The ledger's, when this lane last grew.
+  std::uint64_t version = 0;  ///< The version of the `call_log` when this sequence last grew.
 
  private:
-  // No initialisers, so that allocating a ring does not touch it.
+  // These have no initialisers, so that the pages of a ring are not touched until they are used.
   struct entry {
     std::uint64_t number;
     std::size_t count;
-    clock::rep time;  // equal for the calls of a group
+    clock::rep time;  // The calls of one group have the same time.
     const char* file;
     int line;
     int peer;
@@ -112,141 +106,135 @@ class lane_history {
     datatype type;
     reduction_kind reduction;
   };
-  struct mark {
+  struct checkpoint {
     std::uint64_t number;
     std::uint32_t hash;
   };
 
-  // Or every hundredth call would take a page fault, which in a virtual machine outlasts the call.
-  NCCLPP_COLD void touch() noexcept {
-    std::fill_n(entries_.get(), capacity_, entry{});
-    std::fill_n(marks_.get(), capacity_ / 2, mark{});
-  }
-
-  // What must be equal on every side, the count apart.
-  static std::uint64_t shape_of(const call_record& call) noexcept {
+  // Packs everything except the count that must be equal on all ranks of the sequence.
+  static std::uint64_t signature_of(const call_record& call) noexcept {
     const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
     const auto type = static_cast<std::uint64_t>(call.type) + 1;
     if (is_transfer(call.kind)) return type << 8;
-    if (call.kind >= call_kind::barrier && !is_uneven(call.kind)) return kind;
+    if (!has_data(call.kind)) return kind;
     return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
            static_cast<std::uint64_t>(call.peer) << 32;
   }
 
+  entry& entry_at(std::uint64_t position) const noexcept {
+    return entries_[position & (capacity_ - 1)];
+  }
+
+  checkpoint& checkpoint_at(std::uint64_t position) const noexcept {
+    return checkpoints_[position / checkpoint_interval & (capacity_ / 2 - 1)];
+  }
+
   bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
-    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
+    return entry_at(position).time > time.time_since_epoch().count();
   }
 
-  std::size_t mark_slot(std::uint64_t position) const noexcept {
-    return position / mark_stride & (capacity_ / 2 - 1);
+  sample sample_at(std::uint64_t position) const {
+    if (position == 0) return {which_};
+    return {which_, position, entry_at(position).number, entry_at(position).hash};
   }
 
-  sample at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    return {position, kept.number, kept.hash};
-  }
-
-  call_note call_at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
-                     kept.kind,   kept.type,  kept.reduction};
-    call_note note = call_note::of(call);
+  call_summary call_at(std::uint64_t position) const {
+    const entry& kept = entry_at(position);
+    const call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
+                           kept.kind,   kept.type,  kept.reduction};
+    call_summary out = call_summary::of(call);
     if (kept.whole != kept.kind) {
-      note.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
-      if (call.where.line != 0) note.text += text(" at ", call.where);
+      out.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
+      if (call.where.line != 0) out.text += text(" at ", call.where);
     }
-    return note;
+    return out;
   }
 
-  lane which_;
+  sequence which_;
   std::size_t capacity_;
   std::unique_ptr<entry[]> entries_;
-  std::unique_ptr<mark[]> marks_;
+  std::unique_ptr<checkpoint[]> checkpoints_;
   std::uint64_t length_ = 0;
   std::uint64_t hash_ = 0;
 };
 
-/// Every lane of one rank. Thread-safe.
-class ledger {
+/// The logs of all the sequences that one rank takes part in. Thread-safe.
+class call_log {
  public:
-  /// How many collectives are remembered in full.
+  /// How many collectives are kept in full.
   static constexpr std::size_t ring_size = 16384;
 
-  ledger(int rank, int size) : rank_{rank}, size_{size} {
-    // All pairs together get a few megabytes at most.
+  call_log(int rank, int size) : rank_{rank} {
+    // Pairs get smaller rings in larger jobs, so that together they take a few megabytes at most.
     while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
-    lanes_.emplace_back(lane{}, ring_size);
+    log_of({});
   }
 
-  /// See `peer_channel::note`. Allocates on the first transfer to or from each peer only.
+  /// See `peer_channel::note`. For `position_to_confirm`, the calls of one `note` are one group.
   void note(const noted_call* first, std::size_t count, std::size_t stride) {
     const std::lock_guard lock{mutex_};
-    ++stamp_;
+    ++version_;
     const auto* bytes = reinterpret_cast<const char*>(first);
     for (std::size_t i = 0; i < count; ++i) {
       add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
     }
   }
 
-  /// The lanes that have grown since `stamp`, which starts at 0 and is brought up to date.
-  std::vector<lane_tip> tips_since(std::uint64_t& stamp) const {
-    std::vector<lane_tip> tips;
+  /// The heads that have moved since `version`, which starts at 0 and is brought up to date.
+  std::vector<sample> heads_since(std::uint64_t& version) const {
+    std::vector<sample> heads;
     const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.stamp > stamp) tips.push_back(each.tip());
+    for (const sequence_log& log : logs_) {
+      if (log.version > version) heads.push_back(log.head());
     }
-    stamp = stamp_;
-    return tips;
+    version = version_;
+    return heads;
   }
 
-  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
-  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
-    std::vector<lane_tip> tips;
-    std::unique_lock lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
+  /// The heads as they were at `time`, of the sequences that have grown since, sorted by sequence.
+  [[nodiscard]] std::vector<sample> heads_at(clock::time_point time) const {
+    std::vector<sample> heads;
+    const std::lock_guard lock{mutex_};
+    for (const auto& [key, index] : index_) {
+      if (logs_[index].grown_since(time)) heads.push_back(logs_[index].head_at(time));
     }
-    lock.unlock();
-    std::sort(tips.begin(), tips.end(),
-              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
-    return tips;
+    return heads;
   }
 
-  [[nodiscard]] bool changed_since(std::uint64_t stamp) const {
+  [[nodiscard]] bool changed_since(std::uint64_t version) const {
     const std::lock_guard lock{mutex_};
-    return stamp_ != stamp;
+    return version_ != version;
   }
 
-  [[nodiscard]] excerpt answer(const question& asked) const {
-    excerpt out{asked.which, asked.serial};
+  [[nodiscard]] NCCLPP_COLD log_excerpt answer(const log_request& request) const {
+    log_excerpt out{request.which, request.serial};
     const std::lock_guard lock{mutex_};
-    const std::size_t index = asked.which.is_pair() ? index_of(asked.which) : 0;
-    if (asked.which.is_pair() && index == 0) return out;
-    for (const question::range wanted : asked.ranges) {
-      lanes_[index].read(wanted, asked.with_calls, out.samples);
+    const auto found = index_.find(request.which.key());
+    for (std::size_t i = 0; found != index_.end() && i < request.ranges.size(); ++i) {
+      logs_[found->second].read(request.ranges[i], request.with_calls, out.samples);
     }
     return out;
   }
 
-  /// The last calls of each lane, for questions that come after this rank has gone.
-  [[nodiscard]] std::vector<excerpt> tails() const {
-    std::vector<excerpt> out;
+  /// The last calls of each sequence. The analyzer reads these once it can no longer ask the rank.
+  [[nodiscard]] NCCLPP_COLD std::vector<log_excerpt> tails() const {
+    std::vector<log_excerpt> out;
     const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      out.push_back({each.which()});
-      if (out.size() > 1024) continue;  // Keeps the message small.
-      each.read({each.oldest(each.which().is_pair() ? 8 : 64), each.length()}, true,
-                out.back().samples);
+    for (const sequence_log& log : logs_) {
+      out.push_back({log.which()});
+      if (out.size() > 1024) continue;  // This bounds the size of the message.
+      const std::uint64_t first = log.oldest(log.which().is_pair() ? 8 : 64);
+      log.read({first, log.length()}, true, out.back().samples);
     }
     return out;
   }
 
-  /// The position that all ranks must reach before a strict one goes on: the first collective of
-  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
-  /// while it waits for the first.
-  [[nodiscard]] std::uint64_t meeting_point() const {
+  /// The position that all ranks must reach before a strict rank may enqueue its calls: the first
+  /// collective of the newest group that is not being captured. Waiting for the group's last one
+  /// could deadlock with a rank that makes the same calls one at a time.
+  [[nodiscard]] std::uint64_t position_to_confirm() const {
     const std::lock_guard lock{mutex_};
-    return meeting_point_;
+    return position_to_confirm_;
   }
 
   [[nodiscard]] std::uint64_t launches() const {
@@ -259,51 +247,40 @@ class ledger {
     if (!call.part) {
       whole_ = call.kind;
     } else if (!is_uneven(whole_)) {
-      return;  // Its own record says all that there is to compare.
+      return;  // The record of the whole collective already has all that must be compared.
     }
+    sequence_log* log = nullptr;
     if (is_collective(call.kind)) {
-      lane_history& all = lanes_.front();
-      if (all.stamp != stamp_ && call.state != call_state::captured)
-        meeting_point_ = all.length() + 1;
-      extend(all, call);
+      log = &logs_[0];
+      if (log->version != version_ && call.state != call_state::captured) {
+        position_to_confirm_ = log->length() + 1;
+      }
     } else if (is_transfer(call.kind) && call.peer != rank_) {
       const bool sends = call.kind == call_kind::send;
-      extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
-    } else if (call.kind == call_kind::graph_launch) {
-      ++launches_;
+      log = &log_of(sends ? sequence{rank_, call.peer} : sequence{call.peer, rank_});
+    } else {
+      if (call.kind == call_kind::graph_launch) ++launches_;
+      return;
     }
+    log->add(call, whole_);
+    log->version = version_;
   }
 
-  void extend(lane_history& history, const noted_call& call) const noexcept {
-    history.add(call, whole_);
-    history.stamp = stamp_;
-  }
-
-  std::size_t slot_of(lane which) const noexcept {
-    return static_cast<std::size_t>(which.from == rank_ ? which.to : size_ + which.from);
-  }
-
-  std::size_t index_of(lane which) const noexcept {
-    return slot_of(which) < pairs_.size() ? pairs_[slot_of(which)] : 0;
-  }
-
-  lane_history& pair(lane which) {
-    if (index_of(which) == 0) {
-      pairs_.resize(2 * static_cast<std::size_t>(size_));
-      lanes_.emplace_back(which, pair_ring_);
-      pairs_[slot_of(which)] = static_cast<std::uint32_t>(lanes_.size() - 1);
-    }
-    return lanes_[index_of(which)];
+  sequence_log& log_of(sequence which) {
+    const std::uint64_t key = which.key();
+    if (const auto found = index_.find(key); found != index_.end()) return logs_[found->second];
+    logs_.push_back({which, which.is_pair() ? pair_ring_ : ring_size});
+    index_[key] = logs_.size() - 1;
+    return logs_.back();
   }
 
   int rank_;
-  int size_;
   std::size_t pair_ring_ = ring_size;
   mutable spin_lock mutex_;
-  std::vector<lane_history> lanes_;   // The collectives come first.
-  std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
-  std::uint64_t stamp_ = 0;
-  std::uint64_t meeting_point_ = 0;
+  std::vector<sequence_log> logs_;  // The collectives come first.
+  index_map index_;                 // From the key of a sequence to its place in logs_.
+  std::uint64_t version_ = 0;       // Incremented by each `note`.
+  std::uint64_t position_to_confirm_ = 0;
   std::uint64_t launches_ = 0;
   call_kind whole_ = call_kind::init;
 };

@@ -1,348 +1,321 @@
 #pragma once
 
 /// \file
-/// Turns the statements of a communicator's ranks into one verdict for all of them.
+/// Turns the reports of a communicator's ranks into one verdict for all of them.
 
 #include <ncclpp/detail/diagnosis/recovery_quorum.hpp>
-#include <ncclpp/detail/diagnosis/sequence_checks.hpp>
 #include <ncclpp/detail/diagnosis/wait_graph.hpp>
-
-#include <map>
-#include <memory>
-#include <set>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The referee of one communicator. Pure logic: it has no thread, socket or clock. Its owner feeds
-/// it statements, keeps the `whereabouts` current, and calls `step` after each batch of news and at
-/// least every 100 ms, or every few while it is `busy`.
-class referee {
+/// The analyzer of one communicator. It has no thread, socket or clock. Its owner passes it the
+/// reports, keeps each `rank_process` up to date, calls `step`, and delivers the replies. A step is
+/// due after each batch of reports and at least every 100 ms, or every few ms while it is `busy`.
+class failure_analyzer {
  public:
-  /// How long a roll call waits for all answers, and for one more while they still come in.
-  static constexpr milliseconds roll_patience{150};
-  static constexpr milliseconds roll_extension{60};
+  /// How long a survey waits for all answers, and how much longer after each one that arrives.
+  static constexpr milliseconds survey_timeout{150};
+  static constexpr milliseconds survey_extension{60};
 
-  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
+  NCCLPP_COLD explicit failure_analyzer(int size) : ranks_{size}, checks_{size} {}
 
-  [[nodiscard]] const seating& seats() const noexcept { return seats_; }
+  [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
   [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
   [[nodiscard]] bool busy() const noexcept { return busy_; }
 
-  /// `who` must outlive the referee.
-  void place(int rank, const whereabouts& who) noexcept { seats_[rank].who = &who; }
+  /// `process` must outlive the analyzer.
+  void set_process(int rank, const rank_process& process) { ranks_[rank].process = &process; }
 
-  /// Takes a statement from a rank that has been placed.
-  void hear(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (said.first) {
-      told_[static_cast<std::size_t>(rank)] = {};
-      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
+  /// Takes a report from a rank whose process has been set.
+  void receive(int rank, rank_report&& report, clock::time_point now) {
+    rank_state& from = ranks_[rank];
+    if (report.first) {
+      from.sent = {};
+      if (from.has_reported) checks_.for_each_of(rank, &sequence_check::restart);
     }
-    if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
-      hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
+    if (surveying_ && report.survey >= survey_ && from.survey < survey_) {
+      survey_deadline_ = (std::max)(survey_deadline_, now + survey_extension);
     }
-    from.spoke = true;
-    from.roll = said.roll;
-    for (excerpt& answer : said.answers) {
-      comparison& asker = lanes_.open(answer.which);
-      asker.hear(rank, std::move(answer));
-    }
-    record(rank, std::move(said), now);
+    from.has_reported = true;
+    from.survey = report.survey;
+    for (log_excerpt& answer : report.answers) checks_.open(answer.which).receive(rank, answer);
+    record(rank, report, now);
   }
 
-  /// Takes the last statement of a rank that left under another referee, unless it can still speak
-  /// for itself.
-  void inherit(int rank, statement will, clock::time_point now) {
-    const seat& its = seats_[rank];
-    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
+  /// What a later analyzer must know about a rank that has left, and that it can no longer ask.
+  [[nodiscard]] NCCLPP_COLD rank_report final_report(int rank) const {
+    const rank_state& state = ranks_[rank];
+    rank_report report;
+    report.state.left = true;
+    report.state.checks = state.reported.checks;
+    report.state.log_incomplete = state.reported.log_incomplete;
+    report.state.recovery = state.reported.recovery;
+    report.activity.last = state.activity.last;
+    report.activity.last_age = state.activity.last_age;
+    report.verdict = verdict_;
+    checks_.add_to_final_report(rank, report);
+    return report;
   }
 
-  /// What a later referee must know of a rank that has left.
-  [[nodiscard]] statement will_of(int rank) const {
-    const seat& its = seats_[rank];
-    statement will;
-    will.state.left = true;
-    will.state.checks = its.state.checks;
-    will.state.hidden = its.state.hidden;
-    will.state.bid = its.state.bid;
-    will.doing.last = its.doing.last;
-    will.doing.last_age = its.doing.last_age;
-    will.verdict = verdict_;
-    for (const auto& [which, tail] : its.tails) {
-      const comparison* const used = lanes_.find(which);
-      if (used == nullptr) continue;
-      will.tips.push_back({which, used->tip_of(rank)});
-      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
-    }
-    return will;
+  /// Takes another analyzer's `final_report`, unless the rank can still report for itself.
+  void restore(int rank, rank_report&& report, clock::time_point now) {
+    if (!ranks_[rank].reported.left && !ranks_[rank].responsive()) record(rank, report, now);
   }
 
-  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
-  /// for that: there may be another referee, or news on its way of a rank that left under one.
-  directives step(clock::time_point now, bool settling = false) {
-    directives out;
+  /// Decides what it can, and prepares the replies. An analyzer is `catching_up` while another may
+  /// be running, or a final report may be on its way. It then decides only what a rank waits for.
+  void step(clock::time_point now, bool catching_up = false) {
     busy_ = false;
-    now_ = now;
-    if (!verdict_ && (!settling || hearing_)) compare(out, now);
-    if (!verdict_) judge(out, now, settling);
-    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
-    if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
-    inform(out, settling);
-    return out;
+    if (!verdict_ && (!catching_up || surveying_)) {
+      const bool survey_is_ending = requester_ >= 0 && now + survey_extension >= survey_deadline_;
+      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending));
+    }
+    if (!verdict_) diagnose(now, catching_up);
+    if (!verdict_ && !ranks_.any(&rank_state::lost)) answer_queries(now);
+    if (verdict_ && !plan_ && !catching_up) consider_recovery(now);
+    send_decisions(now, catching_up);
+  }
+
+  /// Removes and returns the reply for a rank whose `rank_state::has_reply` is set.
+  analyzer_reply take_reply(int rank) noexcept {
+    ranks_[rank].has_reply = false;
+    return std::exchange(ranks_[rank].reply, {});
   }
 
  private:
-  // What a rank has been told.
-  struct told {
-    bool verdict = false;
-    bool release = false;
-    bool farewell = false;
-    bool plan = false;
-    bool refusal = false;
-    bool offer = false;
-    bool unexplained = false;
-    std::uint32_t roll = 0;
-    std::uint64_t confirmed = 0;
-    std::uint64_t query = 0;
-  };
-
-  // A roll call, on behalf of a complaint, a loss or queries.
-  struct hearing {
-    std::uint32_t roll;
-    clock::time_point ends;
-    int plaintiff = -1;
-  };
-
-  told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
-
-  void record(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (!verdict_) verdict_ = std::move(said.verdict);
-    if (!plan_) plan_ = std::move(said.plan);
-    // A rank that has given up no longer says what it was waiting for.
-    if (!from.state.complaint || said.doing.waiting) {
-      from.doing = std::move(said.doing);
-      from.stated = now;
+  void record(int rank, rank_report& report, clock::time_point now) {
+    rank_state& from = ranks_[rank];
+    if (!verdict_) verdict_ = report.verdict;
+    if (!plan_) plan_ = report.plan;
+    // A rank that has timed out stops reporting the call that it waited for, so keep that call.
+    if (!from.reported.observed || report.activity.waiting) {
+      from.activity = std::move(report.activity);
+      from.activity_time = now;
     }
-    for (const lane_tip& tip : said.tips) {
-      lanes_.open(tip.which).move(rank, tip.at);
-      if (!tip.which.is_pair()) from.collectives = tip.at.number;
+    for (const sample& head : report.heads) {
+      checks_.open(head.which).move_head(rank, head);
+      if (!head.which.is_pair()) from.collectives = head.number;
     }
-    for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
-    if (said.state.left && !from.state.left) {
-      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
-    }
-    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
-    said.state.left = said.state.left || from.state.left;
-    if (!said.state.failure) said.state.failure = from.state.failure;
-    from.state = std::move(said.state);
-    if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
+    for (log_excerpt& tail : report.tails) checks_.open(tail.which).keep_tail(rank, tail);
+    const bool has_just_left = report.state.left && !from.reported.left;
+    if (has_just_left) checks_.for_each_of(rank, &sequence_check::recheck);
+    // Leaving and failing are permanent, but a final report can overtake the rank's own reports.
+    report.state.left = report.state.left || from.reported.left;
+    if (!report.state.failure) report.state.failure = from.reported.failure;
+    from.reported = std::move(report.state);
+    if (from.reported.failure && first_failure_ < 0) first_failure_ = rank;
   }
 
-  void compare(directives& out, clock::time_point now) {
-    const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
-                                               now + roll_extension >= hearing_->ends);
-    weigh(lanes_.step({seats_, out, now, hurry}));
-  }
-
-  void weigh(const std::vector<finding>& findings) {
-    if (findings.empty()) return;
-    const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
-    for (const finding& each : findings) {
-      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
-      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
-      if (enforced || found->kind == fault_kind::peer_lost) {
-        verdict_ = std::move(found);
-      } else if (!difference_) {
-        difference_ = std::move(found);
+  // A divergence is the verdict if checks are on or a peer is lost. Otherwise it is only evidence.
+  void evaluate(const std::vector<int>& diverged) {
+    if (diverged.empty()) return;
+    const bool enforced =
+        ranks_.any(&rank_state::checks) && !ranks_.any(&rank_state::log_incomplete);
+    for (const int index : diverged) {
+      const divergence& found = checks_.found(index);
+      const bool calls_differ = found.sides.size() > 1;
+      if (verdict_ || (mismatch_ && !enforced && calls_differ)) continue;
+      const std::shared_ptr<const fault> made = share_fault(
+          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found));
+      if (enforced || made->kind == fault_kind::peer_lost) {
+        verdict_ = made;
+      } else if (!mismatch_) {
+        mismatch_ = made;
       }
     }
   }
 
-  bool any_hidden() const {
-    return seats_.any([](const seat& s) { return s.state.hidden; });
-  }
+  NCCLPP_COLD void decide(fault verdict) { verdict_ = share_fault(std::move(verdict)); }
 
-  void rule(fault made) { verdict_ = std::make_shared<const fault>(std::move(made)); }
-
-  void judge(directives& out, clock::time_point now, bool settling) {
-    if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
-      return rule(failure_verdict(seats_, first_failure_, settling));
+  // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
+  void diagnose(clock::time_point now, bool catching_up) {
+    if (first_failure_ >= 0) {
+      const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
+      const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
+      if (!peer_may_be_cause) return decide(failure_verdict(ranks_, first_failure_, catching_up));
     }
-    if (!hearing_ || hearing_->plaintiff < 0) {
-      for (int rank = 0; rank < seats_.size(); ++rank) {
-        if (grievance_of(rank) == nullptr) continue;
-        hearing_ = hearing{++rolls_, now + roll_patience, rank};
-        break;
-      }
+    for (int rank = 0; requester_ < 0 && rank < ranks_.size(); ++rank) {
+      if (fault_to_explain(rank) != nullptr) begin_survey(now, rank);
     }
-    // A loss gets a roll call too: it shows where the others stand, and who else has died.
-    const auto lost = seats_.where(&seat::lost);
-    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
-    call_roll(out);
-    const bool over = now >= hearing_->ends;
-    if (!over && !unanswered().empty()) return;
-    if (!lost.empty()) {
-      if (over || !settling) rule(crash_verdict(seats_, lost));
-      return;
+    // A lost process gets a survey too, which shows what the others wait in and who else has died.
+    const bool any_lost = ranks_.any(&rank_state::lost);
+    if (requester_ < 0 && (!any_lost || catching_up)) return;
+    if (!surveying_) begin_survey(now, -1);
+    if (!continue_survey(now)) return;
+    const bool expired = now >= survey_deadline_;
+    if (any_lost) {
+      if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
+    } else if (expired || !checks_.working()) {
+      explain(now);
     }
-    if (over || !lanes_.working()) close_hearing(out, now);
   }
 
-  // Whether another rank may be the cause.
-  static bool is_complaint(const fault& cause) noexcept {
-    return cause.kind == fault_kind::timeout || cause.kind == fault_kind::transport;
+  const fault* fault_to_explain(int rank) const noexcept {
+    const rank_state& state = ranks_[rank];
+    if (state.reported.observed && !state.sent.unexplained) return state.reported.observed.get();
+    return state.reported.failure.get();
   }
 
-  const fault* grievance_of(int rank) {
-    const stance& its = seats_[rank].state;
-    if (its.complaint && !told_to(rank).unexplained) return its.complaint.get();
-    return its.failure.get();
+  void begin_survey(clock::time_point now, int requester) {
+    surveying_ = true;
+    ++survey_;
+    survey_deadline_ = now + survey_timeout;
+    requester_ = requester;
   }
 
-  void call_roll(directives& out) {
+  // Asks the ranks that have not been asked. Returns whether all have answered or the time is up.
+  NCCLPP_COLD bool continue_survey(clock::time_point now) {
     busy_ = true;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      if (!seats_[rank].attends() || told_to(rank).roll >= hearing_->roll) continue;
-      out[rank].roll = told_to(rank).roll = hearing_->roll;
+    bool complete = true;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      complete = complete && !state.missed(survey_);
+      if (!state.connected() || state.sent.survey >= survey_) continue;
+      state.next_reply().survey = state.sent.survey = survey_;
     }
+    return complete || now >= survey_deadline_;
   }
 
-  std::set<int> unanswered() const {
-    const auto ranks = seats_.where([&](const seat& s) {
-      return s.who != nullptr && s.takes_part() && s.roll < hearing_->roll;
-    });
-    return {ranks.begin(), ranks.end()};
-  }
-
-  holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
-  }
-
-  void close_hearing(directives& out, clock::time_point now) {
-    weigh(lanes_.conclude(seats_));
-    const int plaintiff = hearing_->plaintiff;
-    const fault* const seen = grievance_of(plaintiff);
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
+  // Ends the survey that was held to explain a rank's fault.
+  NCCLPP_COLD void explain(clock::time_point now) {
+    evaluate(checks_.conclude(ranks_));
+    const int rank = requester_;
+    surveying_ = false;
+    requester_ = -1;
+    const fault* const seen = fault_to_explain(rank);
     if (verdict_ || seen == nullptr) return;
     if (seen->kind == fault_kind::timeout) {
-      rule(holdup{known, plaintiff}.verdict(*seen, difference_.get()));
-    } else if (seen->kind == fault_kind::transport || !known.unanswered.empty()) {
-      rule(transport_verdict(seats_, plaintiff, *seen,
-                             {known.unanswered.begin(), known.unanswered.end()},
-                             difference_.get()));
-    } else {
-      out[plaintiff].unexplained = told_to(plaintiff).unexplained = true;
+      const wait_graph graph{ranks_, checks_, rank, survey_, now};
+      return decide(graph.verdict(*seen, mismatch_.get()));
+    }
+    std::vector<int> unanswered;
+    for (int other = 0; other < ranks_.size(); ++other) {
+      if (ranks_[other].missed(survey_)) unanswered.push_back(other);
+    }
+    if (seen->kind == fault_kind::transport || !unanswered.empty()) {
+      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()));
+    }
+    ranks_[rank].next_reply().unexplained = ranks_[rank].sent.unexplained = true;
+  }
+
+  // Tells the ranks that have asked whom they are waiting for.
+  void answer_queries(clock::time_point now) {
+    if (requester_ >= 0) return;
+    const auto is_asking = [](const rank_state& state) {
+      return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
+    };
+    int rank = 0;
+    while (rank < ranks_.size() && !is_asking(ranks_[rank])) ++rank;
+    if (rank < ranks_.size()) {
+      if (!surveying_) begin_survey(now, -1);
+      if (!continue_survey(now)) return;
+    }
+    surveying_ = false;
+    for (; rank < ranks_.size(); ++rank) {
+      if (!is_asking(ranks_[rank])) continue;
+      const wait_graph graph{ranks_, checks_, rank, survey_, now};
+      answer_query(ranks_[rank]).waiting_for = identify(ranks_, graph.awaited());
     }
   }
 
-  void answer_queries(directives& out, clock::time_point now) {
-    if (hearing_ && hearing_->plaintiff >= 0) return;
+  static query_result& answer_query(rank_state& state) noexcept {
+    query_result& result = state.next_reply().result;
+    result.query = state.sent.query = state.reported.query;
+    return result;
+  }
+
+  bool any_busy_on(const std::string& host) const {
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      const rank_state& state = ranks_[rank];
+      if (state.responsive() && state.active() && state.process->host == host) return true;
+    }
+    return false;
+  }
+
+  NCCLPP_COLD void consider_recovery(clock::time_point now) {
     std::vector<int> asking;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.attends() && !its.state.left && its.state.query > told_to(rank).query)
-        asking.push_back(rank);
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (ranks_[rank].connected() && ranks_[rank].reported.recovery) asking.push_back(rank);
     }
-    if (asking.empty()) return hearing_.reset();
-    if (!hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    call_roll(out);
-    if (now < hearing_->ends && !unanswered().empty()) return;
-
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
+    if (!recovering_) recovery_began_ = now;
+    recovering_ = !asking.empty();
+    if (!recovering_) return;
+    const recovery_decision made =
+        decide_recovery(ranks_, verdict_->suspects, recovery_began_, now);
+    plan_ = made.plan;
     for (const int rank : asking) {
-      told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
+      rank_state& state = ranks_[rank];
+      if (made.refusal && first_time(state.sent.refusal)) state.next_reply().refusal = made.refusal;
     }
   }
 
-  // Tells a rank that has left whether another on its host is still at work.
-  outlook company_of(int rank) {
-    const seat& own = seats_[rank];
-    told_to(rank).query = own.state.query;
-    return {own.state.query, "", !verdict_ && seats_.any([&](const seat& s) {
-              return s.attends() && s.takes_part() && !s.silent() && s.who->host == own.who->host;
-            })};
-  }
+  static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
-  void consider_recovery(directives& out, clock::time_point now) {
-    std::vector<int> bidders =
-        seats_.where([](const seat& s) { return s.attends() && s.state.bid; });
-    if (bidders.empty()) return bidding_since_.reset();
-    if (!bidding_since_) bidding_since_ = now;
-    recovery_decision decision = decide_recovery(seats_, verdict_->suspects, *bidding_since_, now);
-    if (decision.plan) plan_ = std::make_shared<const recovery_plan>(std::move(*decision.plan));
-    if (!decision.refusal) return;
-    const auto refusal = std::make_shared<const fault>(std::move(*decision.refusal));
-    for (const int rank : bidders) {
-      if (!std::exchange(told_to(rank).refusal, true)) out[rank].refusal = refusal;
+  void send_decisions(clock::time_point now, bool catching_up) {
+    bool release = static_cast<bool>(verdict_);
+    for (int rank = 0; release && rank < ranks_.size(); ++rank) {
+      const rank_state& state = ranks_[rank];
+      const bool reachable = state.process != nullptr && state.active() && !state.silent();
+      release = !reachable || state.reported.ready_to_abort;
     }
-  }
-
-  void inform(directives& out, bool settling) {
-    const bool release = verdict_ && !seats_.any([](const seat& s) {
-      return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
-    });
-    const comparison& collectives = lanes_.collectives();
-    const bool comparable = !any_hidden() && !collectives.found();
-    std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const stance& its = seats_[rank].state;
-      if (!seats_[rank].attends()) continue;
-      told& knows = told_to(rank);
-      const auto news = [](bool is_so, bool& known) {
-        return is_so && !std::exchange(known, true);
-      };
-      if (news(verdict_ != nullptr, knows.verdict)) out[rank].verdict = verdict_;
-      if (news(release, knows.release)) out[rank].release = true;
-      if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
-      if (news(!seats_[0].state.offer.empty(), knows.offer))
-        out[rank].offer = seats_[0].state.offer;
-      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
-        out[rank].farewell = knows.farewell = true;
+    const sequence_check& collectives = checks_.collectives();
+    const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
+    const std::string& nccl_id = ranks_[0].reported.nccl_id;
+    std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      if (!state.connected()) continue;
+      const reported_state& reported = state.reported;
+      rank_state::sent_so_far& sent = state.sent;
+      if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
+      if (release && first_time(sent.release)) state.next_reply().release = true;
+      if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
+      if (!nccl_id.empty() && first_time(sent.nccl_id)) state.next_reply().nccl_id = nccl_id;
+      if (reported.left && !sent.leave_acknowledged && !catching_up &&
+          (verdict_ || checks_.compared(rank, true))) {
+        state.next_reply().leave_acknowledged = sent.leave_acknowledged = true;
       }
-      if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
-      if (verdict_ || its.confirm <= knows.confirmed) continue;
-      if (comparable && collectives.agreed() < its.confirm_up_to) {
-        wanted = (std::max)(wanted, its.confirm_up_to);
-      } else if (lanes_.cleared(rank, its.left)) {
-        out[rank].confirmed = knows.confirmed = its.confirm;
+      if (sent.leave_acknowledged && reported.query > sent.query) {
+        answer_query(state).peers_busy = !verdict_ && any_busy_on(state.process->host);
+      }
+      if (verdict_ || reported.confirm <= sent.confirmed) continue;
+      if (comparable && collectives.agreed() < reported.confirm_up_to) {
+        awaited = (std::max)(awaited, reported.confirm_up_to);
+      } else if (checks_.compared(rank, reported.left)) {
+        state.next_reply().confirmed = sent.confirmed = reported.confirm;
       }
     }
-    if (wanted != 0) prod(out, wanted);
+    if (awaited != 0) request_reports(now, awaited);
   }
 
-  // Ranks that are not strict report ten times a second, which is too seldom for one that is.
-  void prod(directives& out, std::uint64_t wanted) {
-    const bool due = now_ >= next_prod_;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.state.strict || !its.attends() || its.silent()) continue;
-      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
+  // Other ranks report only ten times a second, which would stall a strict rank in every call. So
+  // those that have not reached `position` get an empty request every 2 ms, which they must answer.
+  void request_reports(clock::time_point now, std::uint64_t position) {
+    const bool due = now >= next_request_;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      if (state.reported.strict || !state.responsive()) continue;
+      if (checks_.collectives().head_of(rank) >= position) continue;
       busy_ = true;
-      if (due) out[rank].questions.emplace_back();
+      if (due) state.next_reply().requests.push_back({});
     }
-    if (due) next_prod_ = now_ + milliseconds{2};
+    if (due) next_request_ = now + milliseconds{2};
   }
 
-  seating seats_;
-  std::vector<told> told_;
-  docket lanes_;
-  std::optional<hearing> hearing_;
-  std::uint32_t rolls_ = 0;
-  int first_failure_ = -1;
+  rank_table ranks_;
+  sequence_checks checks_;
+  bool surveying_ = false;
+  std::uint32_t survey_ = 0;  // The number of the newest survey.
+  clock::time_point survey_deadline_;
+  int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
+  int first_failure_ = -1;  // The first rank that reported a failure, or -1.
   bool busy_ = false;
-  clock::time_point now_;
-  clock::time_point next_prod_;
-  std::optional<clock::time_point> bidding_since_;
-  std::shared_ptr<const fault> difference_;  // A mismatch that is only evidence.
+  bool recovering_ = false;
+  clock::time_point recovery_began_;
+  clock::time_point next_request_;
+  std::shared_ptr<const fault> mismatch_;  // Did not fail the ranks, but may explain a later fault.
   std::shared_ptr<const fault> verdict_;
   std::shared_ptr<const recovery_plan> plan_;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// The channels of a team: witnesses and referees in one process, with function calls between them.
+/// The transport of a team, whose ranks share one process, so that messages are function calls.
 
 #include <ncclpp/core/threads.hpp>
 #include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
@@ -10,172 +10,168 @@
 #include <unistd.h>
 
 #include <condition_variable>
-#include <map>
-#include <memory>
 #include <mutex>
-#include <string>
 #include <thread>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The referees of a team and of all that is split from it. Whoever has news delivers it and all
-/// that follows from it; a thread does so ten times a second for the calls that nobody announces.
-class team_court {
+/// Runs the analyzers of a team and of all that is split from it. The thread that calls `notify`
+/// delivers the messages itself. A background thread also does so ten times a second, because
+/// logging a call notifies nobody.
+class local_transport final : public transport {
  public:
-  explicit team_court(const std::vector<std::string>& bus_ids) {
+  NCCLPP_COLD explicit local_transport(const std::vector<std::string>& bus_ids)
+      : gpus_(bus_ids.size()) {
     char host[256] = {};
     (void)::gethostname(host, sizeof host - 1);
-    for (const std::string& gpu : bus_ids)
-      places_.push_back(whereabouts::of(host, ::getpid(), gpu));
+    for (std::size_t i = 0; i < bus_ids.size(); ++i) {
+      gpus_[i] = rank_process::of(host, ::getpid(), bus_ids[i]);
+    }
   }
 
-  /// `place` is the rank in the first team.
-  void admit(std::uint64_t id, std::size_t place, std::shared_ptr<witness> rank) {
+  NCCLPP_COLD void add(std::uint64_t id, int root_rank,
+                       const std::shared_ptr<rank_reporter>& reporter) override {
     const std::lock_guard lock{mutex_};
-    session& into = sessions_.try_emplace(id, rank->size()).first->second;
-    if (rank->size() != into.judge.seats().size()) return;
-    into.judge.place(rank->rank(), places_[place]);
-    const int index = rank->rank();
-    into.ranks[index] = {std::move(rank), place};
+    session& into = sessions_.try_emplace(id, reporter->size()).first->second;
+    if (reporter->size() != into.analyzer.ranks().size()) return;
+    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)]);
+    into[reporter->rank()] = {reporter};
   }
 
-  /// Passes messages until nobody has more to say.
-  void deliver() {
+  /// Passes messages back and forth until there are no more.
+  NCCLPP_COLD void notify() override {
     std::unique_lock lock{mutex_};
     bool busy = false;
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       session& each = next->second;
-      // New calls are taken once, so that a rank that never rests cannot keep this thread here.
-      for (bool routine = true; exchange(each, routine);) routine = false;
-      busy = busy || each.judge.busy();
-      const bool over = !each.judge.seats().any([](const seat& s) { return !s.state.dropped; });
+      // Only the first round picks up new calls, or a rank that keeps calling would never end this.
+      for (bool periodic = true; exchange(each, periodic);) periodic = false;
+      busy = busy || each.analyzer.busy();
+      const rank_table& ranks = each.analyzer.ranks();
+      bool over = true;
+      for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
     }
     lock.unlock();
-    const std::lock_guard pace{pace_mutex_};
-    if (busy && !busy_) paced_.notify_all();
+    const std::lock_guard timer{timer_mutex_};
+    if (busy && !busy_) timer_changed_.notify_all();
     busy_ = busy;
   }
 
-  /// The thread's work, until `stop`.
-  void run() noexcept {
-    std::unique_lock lock{pace_mutex_};
+  void notify_later() noexcept override {}
+  [[nodiscard]] bool is_team() const noexcept override { return true; }
+
+  /// The body of the background thread. Returns after `stop`.
+  NCCLPP_COLD void run() noexcept {
+    std::unique_lock lock{timer_mutex_};
     thread_ = std::this_thread::get_id();
     while (!stopping_) {
-      paced_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
+      timer_changed_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
       if (stopping_) break;
       lock.unlock();
       try {
-        deliver();
+        notify();
       } catch (const std::bad_alloc&) {
-        // The ranks' own deadlines still hold.
+        // The next round tries again, and the ranks' own deadlines still hold meanwhile.
       }
       lock.lock();
     }
     stopped_.open();
   }
 
-  void stop() noexcept {
-    std::unique_lock lock{pace_mutex_};
+  NCCLPP_COLD void stop() noexcept {
+    std::unique_lock lock{timer_mutex_};
     stopping_ = true;
-    paced_.notify_all();
+    timer_changed_.notify_all();
     const bool is_own_thread = thread_ == std::this_thread::get_id();
     lock.unlock();
     if (!is_own_thread) stopped_.wait_for(milliseconds{500});
   }
 
  private:
-  struct attendee {
-    std::shared_ptr<witness> rank;
-    std::size_t place = 0;
-    witness::cursor informed = {};
-  };
-  struct session {
-    explicit session(int size) : judge{size} {}
-    referee judge;
-    std::map<int, attendee> ranks;
+  struct local_rank {
+    std::shared_ptr<rank_reporter> reporter = {};  // Null until the rank has been added.
+    rank_reporter::cursor cursor = {};
   };
 
-  // One round. Returns whether the referee said anything.
-  bool exchange(session& in, bool routine) {
+  // The state of one communicator.
+  struct session {
+    explicit session(int size) : analyzer{size}, ranks(static_cast<std::size_t>(size)) {}
+    local_rank& operator[](int rank) noexcept { return ranks[static_cast<std::size_t>(rank)]; }
+
+    failure_analyzer analyzer;
+    std::vector<local_rank> ranks;
+  };
+
+  // Runs one round of reports and replies, and returns whether there was any reply.
+  bool exchange(session& in, bool periodic) {
     const clock::time_point now = clock::now();
-    for (auto& [rank, each] : in.ranks) {
-      const bool roll_call = each.informed.prompted && each.informed.questions.empty();
-      std::optional<statement> said = each.rank->testify(each.informed, routine);
-      if (!said) continue;
-      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_at(each.place);
-      in.judge.hear(rank, std::move(*said), now);
+    const rank_table& states = in.analyzer.ranks();
+    for (int rank = 0; rank < states.size(); ++rank) {
+      local_rank& each = in[rank];
+      if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
+      const bool in_survey = each.cursor.in_survey();
+      rank_report report = each.reporter->make_report(each.cursor);
+      if (in_survey && !report.activity.waiting) {
+        report.activity.elsewhere = waiting_on(states[rank].process);
+      }
+      in.analyzer.receive(rank, std::move(report), now);
     }
-    directives orders = in.judge.step(now);
-    // Every member fails before any of them can be released.
-    for (auto& [rank, order] : orders) {
-      attendee& each = in.ranks.at(rank);
-      each.rank->hear(std::move(order), each.informed);
+    in.analyzer.step(now);
+    // All ranks get a verdict in the same round, so each has failed before any may abort.
+    bool replied = false;
+    for (int rank = 0; rank < states.size(); ++rank) {
+      if (!states[rank].has_reply) continue;
+      in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
+      replied = true;
     }
-    return !orders.empty();
+    return replied;
   }
 
-  std::string waiting_at(std::size_t place) const {
-    for (const auto& each : sessions_) {
-      for (const auto& one : each.second.ranks) {
-        std::string call = one.second.place == place ? one.second.rank->waiting_in() : "";
+  // Describes a call that a GPU is waiting for in any communicator. Empty if there is none.
+  NCCLPP_COLD std::string waiting_on(const rank_process* gpu) {
+    for (auto& [id, each] : sessions_) {
+      const rank_table& states = each.analyzer.ranks();
+      for (int rank = 0; rank < states.size(); ++rank) {
+        if (states[rank].process != gpu) continue;
+        std::string call = each[rank].reporter->waiting_in();
         if (!call.empty()) return call;
       }
     }
     return {};
   }
 
-  std::vector<whereabouts> places_;
-  std::mutex mutex_;
+  std::vector<rank_process> gpus_;  // By rank in the root communicator.
+  std::mutex mutex_;                // Guards sessions_, and is held while members are called.
   std::map<std::uint64_t, session> sessions_;
 
-  std::mutex pace_mutex_;
-  std::condition_variable paced_;
+  std::mutex timer_mutex_;  // Guards the rest.
+  std::condition_variable timer_changed_;
   bool busy_ = false;
   bool stopping_ = false;
   std::thread::id thread_;
   latch stopped_;
 };
 
-/// One GPU's way to the court. The court's thread ends with the last of them.
-class team_venue final : public venue {
- public:
-  team_venue(std::shared_ptr<team_court> court, std::size_t place) noexcept
-      : court_{std::move(court)}, place_{place} {}
-
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
-    court_->admit(id, place_, std::move(rank));
-  }
-  void rouse() override { court_->deliver(); }
-  void rouse_later() noexcept override {}
-  [[nodiscard]] bool is_team() const noexcept override { return true; }
-
- private:
-  std::shared_ptr<team_court> court_;
-  std::size_t place_;
-};
-
-/// One channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
-/// Throws `error` if the system has no thread to give.
-inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
+/// Makes one channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
+/// Throws `error` if the thread cannot be started.
+NCCLPP_COLD inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
     const std::vector<std::string>& bus_ids, const options& settings) {
   const int size = static_cast<int>(bus_ids.size());
-  std::shared_ptr<team_court> lease;
+  std::shared_ptr<transport> shared;
   if (size > 1) {
-    const auto court = std::make_shared<team_court>(bus_ids);
-    if (!start_thread("ncclpp-referee", [court] { court->run(); })) {
+    const std::shared_ptr<local_transport> owner{new local_transport{bus_ids}};
+    if (!start_thread("ncclpp-channel", [owner] { owner->run(); })) {
       refuse<error>({"team"}, "the system has no thread to give");
     }
-    lease = {court.get(), [court](team_court* done) { done->stop(); }};
+    // The channels have a count of their own, so that the last of them stops the thread.
+    shared.reset(static_cast<transport*>(owner.get()), [owner](transport*) { owner->stop(); });
   }
-  std::vector<std::shared_ptr<peer_channel>> channels;
-  channels.reserve(bus_ids.size());
+  std::vector<std::shared_ptr<peer_channel>> channels(bus_ids.size());
   for (int rank = 0; rank < size; ++rank) {
-    auto place = std::make_shared<team_venue>(lease, static_cast<std::size_t>(rank));
-    channels.push_back(
-        std::make_shared<refereed_channel>(std::move(place), 0, rank, size, settings.check_calls));
+    channels[static_cast<std::size_t>(rank)].reset(
+        new rank_channel{shared, 0, rank, size, settings.check_calls});
   }
   return channels;
 }

@@ -1,39 +1,54 @@
 #pragma once
 
 /// \file
-/// What a rank and the referee of its communicator tell each other. A rank states its present
-/// state, never events, so a new referee needs nothing from the old one but who has left.
+/// The messages between a rank and the `failure_analyzer` of its communicator. A rank reports its
+/// present state and never events, so a new analyzer can rebuild its view by asking the ranks.
 
 #include <ncclpp/core/fault.hpp>
 #include <ncclpp/core/timeout.hpp>
 #include <ncclpp/watch/call_record.hpp>
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A sequence of calls on which some ranks must agree: the collectives of all ranks, or the sends
-/// of one rank and the matching receives of another. Its positions count from 1.
-struct lane {
-  int from = -1;  ///< Negative for the collectives.
-  int to = -1;
+/// An ordered map from a number to an index or a count. It is reused wherever it fits, because
+/// every distinct container type adds about 0.1 s to the compile time of the user's file.
+using index_map = std::map<std::uint64_t, std::size_t>;
+
+/// Makes a fault that many messages can hold. Here and in the layers above, `new` is used in place
+/// of `make_shared`, which emits twice the code for each type.
+NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
+  return std::shared_ptr<const fault>{new const fault{std::move(value)}};
+}
+
+/// Names a series of calls on which some ranks must agree: either the collectives of all ranks, or
+/// a *pair*, which is the sends of one rank and the matching receives of another.
+struct sequence {
+  int from = -1;  ///< The sender, or -1 for the collectives.
+  int to = -1;    ///< The receiver, or -1 for the collectives.
 
   [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
-  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
-  friend bool operator<(lane a, lane b) noexcept {
-    return std::tie(a.from, a.to) < std::tie(b.from, b.to);
+
+  /// A number that identifies the sequence, and sorts by sender and then by receiver.
+  [[nodiscard]] std::uint64_t key() const noexcept {
+    return static_cast<std::uint64_t>(from + 1) << 32 | static_cast<std::uint64_t>(to + 1);
   }
 };
 
-/// A call, in a form that means something in another process.
-struct call_note {
-  std::string text = {};  ///< As `to_string` gives it.
+/// A `call_record` without pointers or clock readings, so that another process can use it.
+struct call_summary {
+  std::string text = {};  ///< The call as `to_string` gives it.
   std::uint64_t number = 0;
   std::uint64_t count = 0;
   int peer = -1;
@@ -41,124 +56,123 @@ struct call_note {
   datatype type = datatype::uint8;
   reduction_kind reduction = reduction_kind::none;
 
-  static call_note of(const call_record& call) {
+  NCCLPP_COLD static call_summary of(const call_record& call) {
     return {to_string(call), call.number, call.count,    call.peer,
             call.kind,       call.type,   call.reduction};
   }
 };
 
-/// One position of a lane, as one rank has it.
+/// One position of a sequence, as one rank logged it. The newest position is that rank's *head*.
 struct sample {
-  std::uint64_t position = 0;
-  std::uint64_t number = 0;  ///< Of the call there.
-  std::uint32_t hash = 0;    ///< Of every call up to and including it.
-  std::optional<call_note> call = {};
+  sequence which = {};
+  std::uint64_t position = 0;  ///< Counts from 1. Position 0 is before the first call.
+  std::uint64_t number = 0;    ///< The `call_record::number` of the call at this position.
+  std::uint32_t hash = 0;      ///< Covers every call up to and including this one.
+  std::optional<call_summary> call = {};
 };
 
-/// The newest position of a lane.
-struct lane_tip {
-  lane which;
-  sample at;
-};
-
-/// Asks a rank for what it remembers of some positions.
-struct question {
+/// Asks a rank for the samples that it still has of some positions.
+struct log_request {
   struct range {
     std::uint64_t first = 0;
     std::uint64_t last = 0;
   };
 
-  lane which;
+  sequence which = {};
   std::uint32_t serial = 0;
   std::vector<range> ranges = {};  ///< Ascending and disjoint.
-  bool with_calls = false;
+  bool with_calls = false;         ///< Whether to fill in `sample::call`.
 };
 
-/// The answer to the question of the same serial number.
-struct excerpt {
-  lane which;
+/// A part of a rank's log. It answers the `log_request` that has the same serial number.
+struct log_excerpt {
+  sequence which = {};
   std::uint32_t serial = 0;
-  std::vector<sample> samples = {};  ///< Ascending.
+  std::vector<sample> samples = {};  ///< Ascending by position.
 };
 
-/// `rank_status`, in a form that means something in another process.
-struct activity {
-  std::optional<call_note> last = {};
-  std::optional<call_note> waiting = {};
+/// A `rank_status` in a form that another process can use.
+struct rank_activity {
+  std::optional<call_summary> last = {};
+  std::optional<call_summary> waiting = {};
   milliseconds last_age{};
   milliseconds waited{};
   milliseconds limit{};
-  std::uint64_t launches = 0;  ///< Of graphs.
+  std::uint64_t launches = 0;  ///< How many graphs the rank has launched.
   std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
-  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
-  /// has enqueued behind a call cannot be what holds it up.
-  std::vector<lane_tip> group_ends = {};
+  /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
+  /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
+  std::vector<sample> group_ends = {};
 };
 
-/// A rank's wish to go on without the ranks that are gone, once there is a verdict.
-struct recovery_bid {
-  milliseconds patience{};  ///< How long to wait for ranks that are alive and have not asked.
-  /// Ranks that an unfinished recovery left out, and that may be alive. They still have a vote.
-  int outsiders = 0;
+/// A rank's request to continue, after a verdict, without the ranks that are gone.
+struct recovery_request {
+  milliseconds max_wait{};  ///< How long to wait for live ranks that have not asked to recover.
+  int excluded = 0;  ///< From the previous plan, if that recovery is unfinished. They still count.
 };
 
-/// Who goes on. A rank accepts one plan for a communicator, and never a second.
+/// The ranks that continue after a failure. A rank accepts only one plan for a communicator.
 struct recovery_plan {
   std::vector<int> survivors = {};  ///< Ascending.
-  int outsiders = 0;                ///< Ranks left out that are not known to have exited.
+  int excluded = 0;                 ///< How many ranks were left out and may still be alive.
 };
 
-/// The part of a statement that each new one replaces.
-struct stance {
-  bool checks = false;  ///< It wants a mismatch to fail the communicator.
-  bool strict = false;
-  bool hidden = false;        ///< Its ledger may lack calls, and the user has not vouched for it.
-  bool ready = false;         ///< It has failed, and the abort flags may be raised.
-  bool left = false;          ///< Its tips are final.
-  bool dropped = false;       ///< It says nothing after this.
-  std::uint64_t confirm = 0;  ///< Raised to ask that its calls so far be compared...
-  std::uint64_t confirm_up_to = 0;              ///< ...once every rank has this many collectives.
-  std::uint64_t query = 0;                      ///< Raised to ask for an `outlook`.
-  std::shared_ptr<const fault> complaint = {};  ///< What it wants explained.
-  std::shared_ptr<const fault> failure = {};    ///< Why it failed on its own.
-  std::optional<recovery_bid> bid = {};
-  std::string offer = {};  ///< From rank 0 of a recovered communicator: NCCL's id.
+/// A rank's settings, progress and open requests. Every report carries all of it.
+struct reported_state {
+  bool checks = false;          ///< A mismatch should fail the communicator.
+  bool strict = false;          ///< The rank has each call confirmed before it enqueues it.
+  bool log_incomplete = false;  ///< The program may be making calls through the native handle.
+  bool ready_to_abort = false;  ///< The rank has marked its communicator as failed.
+  bool left = false;            ///< The rank makes no more calls, so its heads are final.
+  bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
+  std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
+  std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
+  std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
+  std::shared_ptr<const fault> observed = {};  ///< A timeout or NCCL error to be explained.
+  std::shared_ptr<const fault> failure = {};   ///< Why the rank failed without having a verdict.
+  std::optional<recovery_request> recovery = {};
+  std::string nccl_id = {};  ///< Set by rank 0 of a recovered communicator, for the other ranks.
 };
 
-/// From a rank to a referee.
-struct statement {
-  bool first = false;      ///< This referee may know nothing of the rank.
-  std::uint32_t roll = 0;  ///< The newest roll call that it has heard.
-  stance state = {};
-  activity doing = {};
-  std::vector<lane_tip> tips = {};  ///< Those that have moved.
-  std::vector<excerpt> answers = {};
-  std::vector<excerpt> tails = {};  ///< On leaving: the last calls of each lane.
-  /// Decisions of another referee, which this one adopts.
+/// The message from a rank to an analyzer.
+struct rank_report {
+  bool first = false;        ///< The analyzer may know nothing about this rank yet.
+  std::uint32_t survey = 0;  ///< The newest `analyzer_reply::survey` that the rank has received.
+  reported_state state = {};
+  rank_activity activity = {};
+  std::vector<sample> heads = {};  ///< Only those that have moved since the previous report.
+  std::vector<log_excerpt> answers = {};
+  std::vector<log_excerpt> tails = {};  ///< The last calls of each sequence, sent once on leaving.
+  /// What another analyzer has already decided. The receiving analyzer adopts it.
   std::shared_ptr<const fault> verdict = {};
   std::shared_ptr<const recovery_plan> plan = {};
 };
 
-/// What a rank may want to know while nothing has failed.
-struct outlook {
-  std::uint64_t query = 0;
-  std::string waiting_for = {};
-  bool peers_busy = false;
+/// Answers a rank's query about the other ranks. Asking does not fail the communicator.
+struct query_result {
+  std::uint64_t query = 0;       ///< The `reported_state::query` that is answered, or 0 for none.
+  std::string waiting_for = {};  ///< See `peer_channel::waiting_for`.
+  bool peers_busy = false;       ///< See `peer_channel::peers_busy`.
 };
 
-/// From a referee to a rank, which answers with a statement if there is a roll call or a question.
-struct directive {
-  std::uint32_t roll = 0;
-  std::vector<question> questions = {};
-  std::uint64_t confirmed = 0;
-  std::optional<outlook> view = {};
-  std::shared_ptr<const fault> verdict = {};
-  bool unexplained = false;  ///< No other rank has a part in the complaint.
-  bool release = false;      ///< Every reachable rank is `ready`.
-  bool farewell = false;     ///< The rank's leaving is on record.
+/// What an analyzer has decided for one rank. A field that has its default value says nothing.
+struct analyzer_decisions {
+  std::uint64_t confirmed = 0;  ///< The newest `reported_state::confirm` that has been granted.
+  query_result result = {};
+  std::shared_ptr<const fault> verdict = {};  ///< The one diagnosis that all ranks get.
+  bool unexplained = false;                   ///< No other rank caused the `observed` fault.
+  bool release = false;                       ///< Every reachable rank is `ready_to_abort`.
+  bool leave_acknowledged = false;            ///< The rank has `left`, and may now exit.
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
-  std::string offer = {};
+  std::string nccl_id = {};
+};
+
+/// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
+struct analyzer_reply : analyzer_decisions {
+  /// If not 0, the number of a *survey*, in which the analyzer asks all ranks for a fresh report.
+  std::uint32_t survey = 0;
+  std::vector<log_request> requests = {};
 };
 
 }  // namespace detail

@@ -1,200 +1,190 @@
 #pragma once
 
 /// \file
-/// The `peer_channel` of teams and jobs alike. They differ in the venue.
+/// The `peer_channel` of both teams and jobs, and the transport interface in which they differ.
 
 #include <ncclpp/detail/diagnosis/rank_reporter.hpp>
 
 #include <atomic>
-#include <memory>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Carries the messages between witnesses and referees, for a communicator and its descendants.
-/// It stops when the last of their channels lets go of it. Thread-safe.
-class venue {
+/// Carries reports and replies between reporters and analyzers, for a *root* communicator and all
+/// that are split or recovered from it. It stops when their last channel is gone. Thread-safe.
+class transport {
  public:
-  virtual ~venue() = default;
+  virtual ~transport() = default;
 
-  /// Serves `rank` of the communicator `id` until it has `dropped`.
-  virtual void admit(std::uint64_t id, std::shared_ptr<witness> rank) = 0;
+  /// Serves one rank of the communicator `id` until it has `detached`. `root_rank` is the rank that
+  /// the same GPU has in the root communicator.
+  virtual void add(std::uint64_t id, int root_rank,
+                   const std::shared_ptr<rank_reporter>& reporter) = 0;
 
-  /// A witness has something to say.
-  virtual void rouse() = 0;
+  /// Says that a reporter has news.
+  virtual void notify() = 0;
 
-  /// The same, but takes no lock that is held while a member is called.
-  virtual void rouse_later() noexcept = 0;
+  /// Like `notify`, but delivery may be later. It is safe inside a call to a `channel_member`.
+  virtual void notify_later() noexcept = 0;
 
   /// Whether all the ranks live in this process.
   [[nodiscard]] virtual bool is_team() const noexcept = 0;
 };
 
-/// The first communicator of a venue has the id 0.
+/// The id of a child communicator, which all its ranks compute alike. The root has the id 0.
 constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
   std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
   id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
   return id ^ (id >> 32);
 }
 
-class refereed_channel final : public peer_channel {
+/// Turns each operation of a `peer_channel` into a change of the rank's reported state, and then
+/// waits a bounded time for the analyzer's reply.
+class rank_channel final : public peer_channel {
  public:
-  /// Without a venue, the rank is alone and nothing is recorded.
-  refereed_channel(std::shared_ptr<venue> place, std::uint64_t id, int rank, int size,
-                   std::optional<call_check> check)
-      : venue_{size > 1 ? std::move(place) : nullptr}, id_{id} {
-    if (!venue_) return;
-    witness_ = std::make_shared<witness>(rank, size, check);
-    venue_->admit(id, witness_);
+  /// A rank that is alone needs no transport, and logs nothing. Only a child has a `parent`.
+  rank_channel(const std::shared_ptr<transport>& carrier, std::uint64_t id, int rank, int size,
+               std::optional<call_check> check, const rank_channel* parent = nullptr)
+      : id_{id}, root_rank_{parent != nullptr ? parent->root_rank_ : rank} {
+    if (size <= 1 || !carrier) return;
+    transport_ = carrier;
+    reporter_.reset(new rank_reporter{rank, size, check});
+    transport_->add(id, root_rank_, reporter_);
   }
-  refereed_channel(const refereed_channel&) = delete;
-  refereed_channel& operator=(const refereed_channel&) = delete;
+  rank_channel(const rank_channel&) = delete;
+  rank_channel& operator=(const rank_channel&) = delete;
 
-  ~refereed_channel() override {
-    if (!venue_) return;
-    witness_->amend([&](stance& own) {
-      if (!own.left && !own.failure) own.failure = abandoned_;
-      own.left = own.dropped = true;
-      own.bid.reset();
+  NCCLPP_COLD ~rank_channel() override {
+    if (!transport_) return;
+    reporter_->update([&](reported_state& state) {
+      if (!state.left && !state.failure) state.failure = abandoned_;
+      state.left = state.detached = true;
+      state.recovery.reset();
     });
-    venue_->rouse_later();
+    transport_->notify_later();
   }
 
-  void attach(std::weak_ptr<channel_member> member) override {
-    if (venue_) witness_->attach(std::move(member));
+  NCCLPP_COLD void attach(std::weak_ptr<channel_member> member) override {
+    if (transport_) reporter_->attach(std::move(member));
   }
 
   void note(const noted_call* first, std::size_t count, std::size_t stride) override {
-    if (venue_) witness_->calls().note(first, count, stride);
+    if (transport_) reporter_->calls().note(first, count, stride);
   }
 
-  void confirm() override {
-    if (!venue_) return;
-    const std::uint64_t up_to = witness_->calls().meeting_point();
-    say([&](stance& own) {
-      ++own.confirm;
-      own.confirm_up_to = up_to;
+  NCCLPP_COLD void confirm() override {
+    if (!transport_) return;
+    const std::uint64_t position = reporter_->calls().position_to_confirm();
+    report([&](reported_state& state) {
+      ++state.confirm;
+      state.confirm_up_to = position;
     });
-    const auto answered = [](const rulings& told, const stance& own) {
-      return told.confirmed >= own.confirm || told.verdict || own.failure;
+    const auto answered = [](const analyzer_decisions& known, const reported_state& state) {
+      return known.confirmed >= state.confirm || known.verdict || state.failure;
     };
-    while (!witness_->await(milliseconds{50}, answered)) {
-      const std::shared_ptr<channel_member> member = witness_->member();
+    while (!reporter_->wait_for(milliseconds{50}, answered)) {
+      const std::shared_ptr<channel_member> member = reporter_->member();
       if (!member || member->failed()) return;
     }
   }
 
-  void note_native() override {
-    if (!venue_ || witness_->check().value_or(call_check::off) != call_check::off) return;
-    if (witness_->state().hidden) return;
-    witness_->amend([](stance& own) { own.hidden = true; });
-    venue_->rouse_later();
+  NCCLPP_COLD void note_native() override {
+    if (!transport_) return;
+    // By asking for checks, the program has promised to make no calls through the handle.
+    const std::optional<call_check> check = reporter_->check();
+    if ((check && *check != call_check::off) || reporter_->state().log_incomplete) return;
+    reporter_->update([](reported_state& state) { state.log_incomplete = true; });
+    transport_->notify_later();
   }
 
-  fault explain(const fault& seen) override {
-    if (!venue_ || witness_->state().left) return seen;
-    say([&](stance& own) { own.complaint = std::make_shared<const fault>(seen); });
-    witness_->await(milliseconds{290}, [](const rulings& told, const stance&) {
-      return told.verdict || told.unexplained;
+  NCCLPP_COLD fault explain(const fault& seen) override {
+    if (is_finished()) return seen;
+    report([&](reported_state& state) { state.observed = share_fault(seen); });
+    reporter_->wait_for(milliseconds{290},
+                        [](auto& known, auto&) { return known.verdict || known.unexplained; });
+    const analyzer_decisions known = reporter_->decisions();
+    fault result = known.verdict ? *known.verdict : seen;
+    result.context = seen.context;
+    return result;
+  }
+
+  NCCLPP_COLD std::string waiting_for() override { return query().waiting_for; }
+
+  NCCLPP_COLD void announce(const fault& cause) override {
+    if (is_finished() || reporter_->decisions().verdict) return;
+    report([&](reported_state& state) {
+      if (!state.failure) state.failure = share_fault(cause);
     });
-    const std::shared_ptr<const fault> verdict = witness_->told().verdict;
-    if (!verdict) return seen;
-    fault own = *verdict;
-    own.context = seen.context;
-    return own;
+    // The analyzer may run in this process, so only its verdict shows that the others were told.
+    reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
   }
 
-  std::string waiting_for() override { return look_ahead().waiting_for; }
+  NCCLPP_COLD void await_release() override {
+    if (is_finished()) return;
+    report([](reported_state& state) { state.ready_to_abort = true; });
+    reporter_->wait_for(warning_patience, [](auto& known, auto&) { return known.release; });
+  }
 
-  void announce(const fault& cause) override {
-    if (!venue_ || witness_->state().left || witness_->told().verdict) return;
-    say([&](stance& own) {
-      if (!own.failure) own.failure = std::make_shared<const fault>(cause);
+  NCCLPP_COLD void leave() override {
+    if (!transport_) return;
+    report([](reported_state& state) {
+      state.left = true;
+      ++state.query;
     });
-    // The referee may be this very process, so only its answer shows that the news is out.
-    witness_->await(milliseconds{150},
-                    [](const rulings& told, const stance&) { return told.verdict != nullptr; });
+    last_query_ = clock::now();
+    reporter_->wait_for(milliseconds{950},
+                        [](auto& known, auto&) { return known.leave_acknowledged; });
   }
 
-  void await_release() override {
-    if (!venue_ || witness_->state().left) return;
-    say([](stance& own) { own.ready = true; });
-    witness_->await(warning_patience,
-                    [](const rulings& told, const stance&) { return told.release; });
+  NCCLPP_COLD bool peers_busy() override {
+    // `leave` got the first answer, so a job whose ranks end together sends no further query.
+    if (!transport_ || !reporter_->decisions().result.peers_busy) return false;
+    if (elapsed_since(last_query_) < milliseconds{1000}) return true;
+    last_query_ = clock::now();
+    return query().peers_busy;
   }
 
-  void leave() override {
-    if (!venue_) return;
-    say([](stance& own) {
-      own.left = true;
-      ++own.query;
-    });
-    asked_ = clock::now();
-    witness_->await(milliseconds{950},
-                    [](const rulings& told, const stance&) { return told.farewell; });
+  NCCLPP_COLD std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                                  std::optional<call_check> check) override {
+    return std::shared_ptr<peer_channel>{
+        new rank_channel{transport_, child_id(id_, tag), rank, size, check, this}};
   }
 
-  bool peers_busy() override {
-    // The first answer comes with the farewell, so a job that ends together asks nothing.
-    if (!venue_ || !witness_->told().view.peers_busy) return false;
-    if (elapsed_since(asked_) < milliseconds{1000}) return true;
-    asked_ = clock::now();
-    return look_ahead().peers_busy;
-  }
-
-  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                      std::optional<call_check> check) override {
-    return descendant(tag, rank, size, check);
-  }
-
-  /// `child`, with its type.
-  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size,
-                                               std::optional<call_check> check) const {
-    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size, check);
-  }
-
-  /// \name For recovery
-  ///@{
-  [[nodiscard]] bool is_team() const noexcept { return venue_ && venue_->is_team(); }
+  [[nodiscard]] bool is_team() const noexcept { return transport_ && transport_->is_team(); }
 
   /// Null if the rank is alone.
-  [[nodiscard]] witness* own() const noexcept { return witness_.get(); }
+  [[nodiscard]] rank_reporter* reporter() const noexcept { return reporter_.get(); }
 
-  /// Changes what this rank says, `change(stance&)`, and has it sent.
+  /// Calls `change(reported_state&)`, and has the result sent. The rank must not be alone.
   template <class Change>
-  void say(Change change) {
-    witness_->amend(change);
-    venue_->rouse();
+  void report(Change change) {
+    reporter_->update(change);
+    transport_->notify();
   }
 
-  /// Keeps `earlier` in being, so that it can tell latecomers that the job has gone on.
-  void succeed(std::shared_ptr<peer_channel> earlier) noexcept { earlier_ = std::move(earlier); }
-  ///@}
+  /// Keeps the channel of the communicator that this one recovers, so that a rank which comes late
+  /// can still learn from it that the job has continued without it.
+  void keep_alive(std::shared_ptr<peer_channel> failed) noexcept { failed_ = std::move(failed); }
 
  private:
-  using rulings = witness::rulings;
+  NCCLPP_COLD bool is_finished() const { return !transport_ || reporter_->state().left; }
 
-  outlook look_ahead() {
-    if (!venue_) return {};
-    std::uint64_t query = 0;
-    say([&](stance& own) { query = ++own.query; });
-    witness_->await(milliseconds{900}, [&](const rulings& told, const stance&) {
-      return told.view.query >= query || told.verdict;
-    });
-    const outlook view = witness_->told().view;
-    return view.query >= query ? view : outlook{};
+  NCCLPP_COLD query_result query() {
+    if (!transport_) return {};
+    std::uint64_t number = 0;
+    report([&](reported_state& state) { number = ++state.query; });
+    return reporter_->wait_for_query(milliseconds{900}, number);
   }
 
-  std::shared_ptr<venue> venue_;
+  std::shared_ptr<transport> transport_;  // Null if the rank is alone.
   std::uint64_t id_;
-  std::shared_ptr<witness> witness_;
-  std::shared_ptr<peer_channel> earlier_;
-  std::atomic<clock::time_point> asked_{clock::time_point{}};  // Whether peers are busy.
-  // Made beforehand, because a destructor must not allocate.
-  std::shared_ptr<const fault> abandoned_ = std::make_shared<const fault>(
-      fault{fault_kind::aborted, "it gave up the communicator without closing it"});
+  int root_rank_;
+  std::shared_ptr<rank_reporter> reporter_;
+  std::shared_ptr<peer_channel> failed_;
+  std::atomic<clock::time_point> last_query_{clock::time_point{}};
+  // This is made in advance, because the destructor must not allocate.
+  std::shared_ptr<const fault> abandoned_ =
+      share_fault({fault_kind::aborted, "it gave up the communicator without closing it"});
 };
 
 }  // namespace detail

@@ -1,65 +1,57 @@
 #pragma once
 
 /// \file
-/// A rank's side of the exchange with its referees.
+/// A rank's side of the exchange with the `failure_analyzer` of its communicator.
 
 #include <ncclpp/detail/diagnosis/call_log.hpp>
 #include <ncclpp/watch/options.hpp>
 #include <ncclpp/watch/peer_channel.hpp>
 
 #include <condition_variable>
-#include <memory>
 #include <mutex>
-#include <optional>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// One rank of one communicator: what it has to say, and what it has been told. Thread-safe. It
-/// never calls its member while it holds a lock.
-class witness {
+/// Holds what one rank of one communicator has to report, and the decisions that it has received.
+/// Thread-safe. It never calls its `channel_member` while it holds a lock.
+class rank_reporter {
  public:
-  /// What the referees have said so far.
-  struct rulings {
-    std::uint64_t confirmed = 0;
-    outlook view;
-    std::shared_ptr<const fault> verdict;
-    bool unexplained = false;
-    bool release = false;
-    bool farewell = false;
-    std::shared_ptr<const recovery_plan> plan;
-    std::shared_ptr<const fault> refusal;
-    std::string offer;
-  };
-
-  /// How far one referee has been kept informed. Belongs to whoever carries the messages.
+  /// How much one analyzer has been told. The transport keeps a cursor for each, because a job can
+  /// briefly have two analyzers for one communicator.
   struct cursor {
-    std::uint64_t version = 0;
-    std::uint64_t stamp = 0;
-    std::uint32_t roll = 0;
-    bool prompted = false;
+    std::uint64_t state_version = 0;
+    std::uint64_t log_version = 0;
+    std::uint32_t survey = 0;
+    bool report_requested = false;
     bool has_tails = false;
     bool has_verdict = false;
     bool has_plan = false;
-    std::vector<question> questions;
+    std::vector<log_request> requests;  ///< Not answered yet.
+
+    /// Whether the next report answers a survey, and so should fill in `rank_activity::elsewhere`.
+    [[nodiscard]] bool in_survey() const noexcept { return report_requested && requests.empty(); }
   };
 
-  witness(int rank, int size, std::optional<call_check> check)
+  /// A test of the decisions so far. Its second argument is the rank's own state.
+  using condition = bool (*)(const analyzer_decisions&, const reported_state&);
+
+  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check)
       : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
-    state_.checks = check != call_check::off;
-    state_.strict = check == call_check::strict;
+    state_.checks = !check || *check != call_check::off;
+    state_.strict = check && *check == call_check::strict;
   }
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
   [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
-  [[nodiscard]] ledger& calls() noexcept { return calls_; }
+  [[nodiscard]] call_log& calls() noexcept { return calls_; }
 
+  /// Sets the communicator that a verdict fails. It is failed at once if one has already arrived.
   void attach(std::weak_ptr<channel_member> member) {
     std::unique_lock lock{mutex_};
     member_ = std::move(member);
-    const std::shared_ptr<const fault> verdict = sentence_;
+    const std::shared_ptr<const fault> verdict = fatal_verdict_;
     lock.unlock();
     if (verdict) fail_member(*verdict);
   }
@@ -69,143 +61,158 @@ class witness {
     return member_.lock();
   }
 
-  /// Changes what this rank says: `change(stance&)`.
+  /// Calls `change(reported_state&)` under the lock. The next report carries the result.
   template <class Change>
-  void amend(Change change) {
+  void update(Change change) {
     const std::lock_guard lock{mutex_};
     change(state_);
     ++version_;
     changed_.notify_all();
   }
 
-  /// Waits until `test(const rulings&, const stance&)` holds, and returns whether it does.
-  template <class Test>
-  bool await(milliseconds limit, Test test) const {
+  /// Blocks until `done` holds or `limit` has passed, and returns whether it holds.
+  NCCLPP_COLD bool wait_for(milliseconds limit, condition done) const {
     std::unique_lock lock{mutex_};
-    return changed_.wait_until(lock, after(clock::now(), limit),
-                               [&] { return test(told_, state_); });
+    const auto holds = [&] { return done(decisions_, state_); };
+    return changed_.wait_until(lock, after(clock::now(), limit), holds);
   }
 
-  [[nodiscard]] rulings told() const {
+  /// Blocks in the same way until the query with this number is answered, or there is a verdict.
+  NCCLPP_COLD query_result wait_for_query(milliseconds limit, std::uint64_t number) const {
+    std::unique_lock lock{mutex_};
+    const auto answered = [&] { return decisions_.result.query >= number; };
+    changed_.wait_until(lock, after(clock::now(), limit),
+                        [&] { return answered() || decisions_.verdict; });
+    return answered() ? decisions_.result : query_result{};
+  }
+
+  [[nodiscard]] NCCLPP_COLD analyzer_decisions decisions() const {
     const std::lock_guard lock{mutex_};
-    return told_;
+    return decisions_;
   }
 
-  [[nodiscard]] stance state() const {
+  [[nodiscard]] NCCLPP_COLD reported_state state() const {
     const std::lock_guard lock{mutex_};
     return state_;
   }
 
-  /// Whether a thread is waiting for a referee, and cannot wait long.
-  [[nodiscard]] bool pressing() const {
+  /// Whether a thread is waiting for an analyzer, with a short deadline.
+  [[nodiscard]] bool urgent() const {
     const std::lock_guard lock{mutex_};
-    const bool aggrieved = state_.failure || (state_.complaint && !told_.unexplained);
-    return (aggrieved && !told_.verdict) || (state_.left && !told_.farewell) ||
-           state_.query > told_.view.query;
+    const bool needs_verdict = state_.failure || (state_.observed && !decisions_.unexplained);
+    return (needs_verdict && !decisions_.verdict) || state_.query > decisions_.result.query ||
+           (state_.left && !decisions_.leave_acknowledged);
   }
 
-  /// The call that this rank has been waiting for, if any.
-  [[nodiscard]] std::string waiting_in() const {
+  /// Describes the call that this rank is waiting for. Empty if there is none.
+  [[nodiscard]] NCCLPP_COLD std::string waiting_in() const {
     const std::shared_ptr<channel_member> own = member();
-    const std::optional<call_record> call = own ? own->status().waiting : std::nullopt;
-    return call && !own->failed() ? to_string(*call) : "";
+    if (!own) return {};
+    const rank_status status = own->status();
+    return status.waiting && !own->failed() ? to_string(*status.waiting) : std::string{};
   }
 
-  /// What the referee of `at` has yet to hear. New calls alone are reported only if `routine`.
-  std::optional<statement> testify(cursor& at, bool routine) {
+  /// Whether a report is due. New calls alone are a reason only for a `periodic` report.
+  [[nodiscard]] bool has_news(const cursor& at, bool periodic) const {
+    const std::lock_guard lock{mutex_};
+    return at.state_version != version_ || at.report_requested ||
+           (periodic && calls_.changed_since(at.log_version));
+  }
+
+  /// Returns what the analyzer behind `at` has not been told, and advances the cursor.
+  rank_report make_report(cursor& at) {
+    rank_report report;
     std::unique_lock lock{mutex_};
-    if (at.version == version_ && !at.prompted && !(routine && calls_.changed_since(at.stamp))) {
-      return std::nullopt;
-    }
-    statement said;
-    said.first = at.version == 0;
-    said.roll = at.roll;
-    said.state = state_;
-    if (told_.verdict && !std::exchange(at.has_verdict, true)) said.verdict = told_.verdict;
-    if (told_.plan && !std::exchange(at.has_plan, true)) said.plan = told_.plan;
-    at.version = version_;
-    at.prompted = false;
+    report.first = at.state_version == 0;
+    report.survey = at.survey;
+    report.state = state_;
+    const analyzer_decisions& known = decisions_;
+    if (known.verdict && !std::exchange(at.has_verdict, true)) report.verdict = known.verdict;
+    if (known.plan && !std::exchange(at.has_plan, true)) report.plan = known.plan;
+    at.state_version = version_;
+    at.report_requested = false;
     lock.unlock();
 
-    // In this order, no part of the statement is about calls that the later parts do not cover.
-    said.doing = doing();
-    for (const question& asked : std::exchange(at.questions, {})) {
-      said.answers.push_back(calls_.answer(asked));
-    }
-    said.tips = calls_.tips_since(at.stamp);
-    if (said.state.left && !std::exchange(at.has_tails, true)) said.tails = calls_.tails();
+    // The rank may be making calls meanwhile. The heads are read after the activity and the
+    // answers, so that they cover every call that those mention.
+    describe_activity(report.activity);
+    for (log_request& request : at.requests) report.answers.push_back(calls_.answer(request));
+    at.requests.clear();
+    report.heads = calls_.heads_since(at.log_version);
+    if (report.state.left && !std::exchange(at.has_tails, true)) report.tails = calls_.tails();
     lock.lock();
-    said.state.hidden = state_.hidden;
-    return said;
+    report.state.log_incomplete = state_.log_incomplete;
+    return report;
   }
 
-  void hear(directive order, cursor& at) {
-    at.prompted = at.prompted || order.roll != 0 || !order.questions.empty();
-    at.roll = (std::max)(at.roll, order.roll);
-    for (question& asked : order.questions) at.questions.push_back(std::move(asked));
-    at.has_verdict = at.has_verdict || order.verdict;
-    at.has_plan = at.has_plan || order.plan;
+  /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
+  void receive(analyzer_reply&& reply, cursor& at) {
+    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    at.survey = (std::max)(at.survey, reply.survey);
+    for (log_request& request : reply.requests) at.requests.push_back(std::move(request));
+    at.has_verdict = at.has_verdict || reply.verdict;
+    at.has_plan = at.has_plan || reply.plan;
 
     std::unique_lock lock{mutex_};
-    if (order.verdict && !told_.verdict) {
-      // A rank that has finished its work has no part in what befalls the others afterwards.
-      if (!state_.left || (order.verdict->kind == fault_kind::mismatch && !told_.farewell)) {
-        sentence_ = order.verdict;
+    analyzer_decisions& known = decisions_;
+    if (reply.verdict && !known.verdict) {
+      // A rank that has left is failed only by a mismatch that is found while it is leaving.
+      const bool mismatch = reply.verdict->kind == fault_kind::mismatch;
+      if (!state_.left || (mismatch && !known.leave_acknowledged)) {
+        fatal_verdict_ = reply.verdict;
         lock.unlock();
-        fail_member(*order.verdict);
+        fail_member(*reply.verdict);
         lock.lock();
       }
-      told_.verdict = std::move(order.verdict);
-      ++version_;  // Any other referee must hear of it.
+      known.verdict = reply.verdict;
+      ++version_;  // Any other analyzer must be told.
     }
-    if (order.plan && !told_.plan) {
-      told_.plan = std::move(order.plan);
+    if (reply.plan && !known.plan) {
+      known.plan = reply.plan;
       ++version_;
     }
-    told_.confirmed = (std::max)(told_.confirmed, order.confirmed);
-    if (order.view && order.view->query > told_.view.query) told_.view = std::move(*order.view);
-    if (order.refusal) told_.refusal = std::move(order.refusal);
-    if (!order.offer.empty()) told_.offer = std::move(order.offer);
-    told_.unexplained = told_.unexplained || order.unexplained;
-    told_.release = told_.release || order.release;
-    told_.farewell = told_.farewell || order.farewell;
+    known.confirmed = (std::max)(known.confirmed, reply.confirmed);
+    if (reply.result.query > known.result.query) known.result = std::move(reply.result);
+    if (reply.refusal) known.refusal = reply.refusal;
+    if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
+    known.unexplained = known.unexplained || reply.unexplained;
+    known.release = known.release || reply.release;
+    known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
     changed_.notify_all();
   }
 
  private:
-  void fail_member(const fault& verdict) const {
+  NCCLPP_COLD void fail_member(const fault& verdict) const {
     const std::shared_ptr<channel_member> own = member();
     if (own && !own->failed()) own->fail(verdict);
   }
 
-  activity doing() const {
-    activity out;
+  void describe_activity(rank_activity& out) const {
     out.launches = calls_.launches();
     const std::shared_ptr<channel_member> own = member();
-    if (!own) return out;
+    if (!own) return;
     const rank_status status = own->status();
     if (status.last) {
-      out.last = call_note::of(*status.last);
+      out.last = call_summary::of(*status.last);
       out.last_age = elapsed_since(status.last->time);
     }
-    if (status.waiting) out.waiting = call_note::of(*status.waiting);
-    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
+    if (status.waiting) out.waiting = call_summary::of(*status.waiting);
+    if (status.waiting && !status.unsure) out.group_ends = calls_.heads_at(status.waiting->time);
     out.waited = status.waited;
     out.limit = status.limit;
-    return out;
   }
 
   int rank_;
   int size_;
   std::optional<call_check> check_;
-  ledger calls_;
+  call_log calls_;
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   std::weak_ptr<channel_member> member_;
-  stance state_;
-  rulings told_;
-  std::shared_ptr<const fault> sentence_;  // The verdict, if it fails this rank.
-  std::uint64_t version_ = 1;
+  reported_state state_;
+  analyzer_decisions decisions_;
+  std::shared_ptr<const fault> fatal_verdict_;  // The verdict, if it fails this rank.
+  std::uint64_t version_ = 1;                   // Incremented when there is something to report.
 };
 
 }  // namespace detail

@@ -1,99 +1,129 @@
 #pragma once
 
 /// \file
-/// What a referee knows of each rank.
+/// What a `failure_analyzer` knows about each rank of its communicator.
 
 #include <ncclpp/detail/diagnosis/messages.hpp>
-
-#include <algorithm>
-#include <functional>
-#include <map>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Where a rank runs, and whether it can be reached. Kept current by whoever carries the messages.
-struct whereabouts {
+/// Where a rank runs, and whether it can be reached. The transport keeps this up to date.
+struct rank_process {
   std::string host = {};
-  std::string label = {};  ///< "node7, pid 4711, GPU 0000:1c:00.0"
-  clock::time_point heard = {};
-  bool silent = false;  ///< It has missed its heartbeats.
-  bool gone = false;    ///< Its process has ended.
+  std::string label = {};  ///< For messages: "node7, pid 4711, GPU 0000:1c:00.0".
+  clock::time_point last_heard = {};
+  bool silent = false;  ///< The process has missed its heartbeats, but may be alive.
+  bool exited = false;  ///< The process is known to have ended.
 
-  static whereabouts of(const std::string& host, int pid, const std::string& gpu) {
+  static rank_process of(const std::string& host, int pid, const std::string& gpu) {
     return {host, text(host, ", pid ", pid, ", GPU ", gpu)};
   }
 };
 
-struct seat {
-  const whereabouts* who = nullptr;  ///< Null while it is not known which process has this rank.
-  bool spoke = false;                ///< To this referee.
-  stance state;
-  activity doing;
-  clock::time_point stated;  ///< When `doing` arrived.
-  std::uint32_t roll = 0;
-  std::uint64_t collectives = 0;  ///< The number of its newest.
-  std::map<lane, std::vector<sample>> tails;
+/// The analyzer's view of one rank.
+struct rank_state {
+  /// What the analyzer has already told the rank, so that it says nothing twice.
+  struct sent_so_far {
+    bool verdict = false;
+    bool release = false;
+    bool leave_acknowledged = false;
+    bool plan = false;
+    bool refusal = false;
+    bool nccl_id = false;
+    bool unexplained = false;
+    std::uint32_t survey = 0;
+    std::uint64_t confirmed = 0;
+    std::uint64_t query = 0;
+  };
 
-  [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
-  [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
-  /// Whether it has died without leaving.
-  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
-  /// Whether a directive would reach it, if only after it thaws.
-  [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
-  /// Whether it has neither left nor died.
-  [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
+  const rank_process* process = nullptr;  ///< Null until it is known which process has this rank.
+  bool has_reported = false;              ///< This analyzer has had a report from the rank itself.
+  reported_state reported;
+  rank_activity activity;
+  clock::time_point activity_time;  ///< When `activity` arrived.
+  std::uint32_t survey = 0;         ///< The newest survey that the rank has answered.
+  std::uint64_t collectives = 0;    ///< The number of the rank's newest collective.
+  sent_so_far sent;
+  analyzer_reply reply;  ///< Waits here until the transport takes it.
+  bool has_reply = false;
 
-  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
-  [[nodiscard]] const sample* group_end(lane which) const noexcept {
-    const auto& ends = doing.group_ends;
-    const auto found = std::partition_point(ends.begin(), ends.end(),
-                                            [&](const lane_tip& end) { return end.which < which; });
-    return found != ends.end() && found->which == which ? &found->at : nullptr;
+  /// The next reply to this rank, for adding to.
+  analyzer_reply& next_reply() noexcept {
+    has_reply = true;
+    return reply;
   }
 
-  /// The number of the last collective that the call it waits for can depend on.
+  [[nodiscard]] bool exited() const noexcept { return process != nullptr && process->exited; }
+  [[nodiscard]] bool silent() const noexcept { return process != nullptr && process->silent; }
+  [[nodiscard]] bool exited_while_silent() const noexcept { return exited() && silent(); }
+  /// Whether the process ended without leaving the communicator.
+  [[nodiscard]] bool lost() const noexcept { return exited() && !reported.left; }
+  /// Whether the rank has neither left nor exited.
+  [[nodiscard]] bool active() const noexcept { return !reported.left && !exited(); }
+  /// Whether a reply would reach the rank, though a frozen one reads it only when it resumes.
+  [[nodiscard]] bool connected() const noexcept {
+    return has_reported && !exited() && !reported.detached;
+  }
+  /// Whether the rank can be expected to answer a request promptly.
+  [[nodiscard]] bool responsive() const noexcept { return connected() && !silent(); }
+  [[nodiscard]] bool checks() const noexcept { return reported.checks; }
+  [[nodiscard]] bool log_incomplete() const noexcept { return reported.log_incomplete; }
+
+  /// Whether the rank should have answered the given survey, and has not.
+  [[nodiscard]] bool missed(std::uint32_t number) const noexcept {
+    return process != nullptr && active() && survey < number;
+  }
+
+  /// The entry of `rank_activity::group_ends` for a sequence, or null if it has no later calls.
+  [[nodiscard]] const sample* group_end(sequence which) const noexcept {
+    const sample* const first = activity.group_ends.data();
+    const sample* const last = first + activity.group_ends.size();
+    const sample* const found = std::partition_point(
+        first, last, [&](const sample& end) { return end.which.key() < which.key(); });
+    return found != last && found->which.key() == which.key() ? found : nullptr;
+  }
+
+  /// The number of the last collective that can be delaying the call this rank waits for.
   [[nodiscard]] std::uint64_t collectives_due() const noexcept {
     const sample* const end = group_end({});
     return end != nullptr ? end->number : collectives;
   }
 };
 
-/// The seats of a communicator, by rank.
-class seating {
+/// The state of every rank of a communicator, indexed by rank.
+class rank_table {
  public:
-  explicit seating(int size) : seats_(static_cast<std::size_t>(size)) {}
+  using predicate = bool (rank_state::*)() const noexcept;
 
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(seats_.size()); }
-  seat& operator[](int rank) noexcept { return seats_[static_cast<std::size_t>(rank)]; }
-  const seat& operator[](int rank) const noexcept { return seats_[static_cast<std::size_t>(rank)]; }
+  explicit rank_table(int size) : ranks_(static_cast<std::size_t>(size)), size_{size} {}
 
-  /// The ranks whose seats pass `test`, ascending.
-  template <class Test>
-  [[nodiscard]] std::vector<int> where(Test test) const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
-    }
-    return ranks;
+  [[nodiscard]] int size() const noexcept { return size_; }
+  rank_state& operator[](int rank) noexcept { return ranks_[static_cast<std::size_t>(rank)]; }
+  const rank_state& operator[](int rank) const noexcept {
+    return ranks_[static_cast<std::size_t>(rank)];
   }
 
-  template <class Test>
-  [[nodiscard]] bool any(Test test) const {
-    for (const seat& each : seats_) {
-      if (std::invoke(test, each)) return true;
+  /// The ranks that pass `test`, ascending.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> where(predicate test) const {
+    std::vector<int> found;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (((*this)[rank].*test)()) found.push_back(rank);
+    }
+    return found;
+  }
+
+  [[nodiscard]] bool any(predicate test) const noexcept {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (((*this)[rank].*test)()) return true;
     }
     return false;
   }
 
  private:
-  std::vector<seat> seats_;
+  std::vector<rank_state> ranks_;
+  int size_;
 };
-
-/// Directives that wait to be delivered, by rank.
-using directives = std::map<int, directive>;
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -1,359 +1,386 @@
 #pragma once
 
 /// \file
-/// Finds out whether the ranks agree on a lane, and where they first do not.
+/// Finds out whether the ranks agree on one sequence of calls, and where they first differ.
 
 #include <ncclpp/detail/diagnosis/rank_state.hpp>
-
-#include <algorithm>
-#include <limits>
-#include <map>
-#include <optional>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Where the ranks of a lane part ways.
-struct finding {
-  /// Ranks that made the same calls so far.
+/// The first position at which the ranks of a sequence differ, and what each of them has there.
+struct divergence {
+  /// Ranks that made the same calls up to and including that position.
   struct side {
-    std::vector<int> ranks;
-    sample at;
+    std::vector<int> ranks = {};
+    sample at = {};
   };
 
-  lane which;
-  std::vector<side> sides = {};  ///< The largest first.
-  std::vector<int> closed = {};  ///< Ranks that left before they came this far.
-  /// Set if the first difference has left the rings: it lies after this and no later than `sides`.
-  std::optional<sample> after = {};
+  sequence which = {};
+  std::vector<side> sides = {};  ///< The largest comes first.
+  std::vector<int> closed = {};  ///< Ranks that left the communicator before that position.
+  /// False if only checkpoints remain. The first difference then lies after `last_agreed`, and no
+  /// later than the position of the sides.
+  bool exact = true;
+  sample last_agreed = {};
 };
 
-/// Works in up to three rounds of questions:
-///  - check: every rank's tip is held against the history of the rank that is furthest ahead;
-///  - search: two ranks that differ give their hashes, which shows the first call that differs;
-///  - vote: every rank says what it called there.
-/// Agreeing ranks cost one question however many they are, and none if they are level.
-class comparison {
+/// Compares the ranks of one sequence, in up to three rounds of requests:
+///  - check: each rank's head is compared with the log of the *reference*, the rank furthest ahead;
+///  - search: two ranks that differ send their hashes, which shows the first call that differs;
+///  - vote: every rank says what it called at that position.
+/// Ranks that agree cost one request however many they are, and none if their heads are level.
+class sequence_check {
  public:
-  /// How long a vote waits for ranks that have not reached the call, and could break a tie.
-  static constexpr milliseconds grace{400};
+  /// How long a vote waits for ranks that have not reached the call yet, and could break a tie.
+  static constexpr milliseconds vote_grace{400};
 
-  /// What a step works with.
-  struct context {
-    const seating& seats;
-    directives& out;
-    clock::time_point now;
-    bool hurry = false;  ///< Do without the grace.
-  };
-
-  comparison(lane which, int size) : which_{which} {
-    for (int rank = 0; !which.is_pair() && rank < size; ++rank) parties_.push_back({rank});
-    if (which.is_pair()) parties_ = {{which.from}, {which.to}};
+  NCCLPP_COLD sequence_check(sequence which, int size)
+      : which_{which}, participants_(static_cast<std::size_t>(which.is_pair() ? 2 : size)) {
+    found_.which = which;
+    for (int rank = 0; !which.is_pair() && rank < size; ++rank) of(rank).rank = rank;
+    if (which.is_pair()) of(which.from).rank = which.from;
+    if (which.is_pair()) of(which.to).rank = which.to;
   }
+  sequence_check(sequence_check&&) = default;  // A copy would point into the original.
 
-  void move(int rank, const sample& tip) {
-    if (tip.position < party_of(rank).tip.position) return;
-    party_of(rank).tip = tip;
+  void move_head(int rank, const sample& head) {
+    if (head.position < head_of(rank)) return;
+    of(rank).head = head;
     stale_ = true;
   }
 
-  void hear(int rank, excerpt answer) {
-    party& from = party_of(rank);
-    if (from.asked == 0 || from.asked != answer.serial) return;
-    from.asked = 0;
-    from.samples = std::move(answer.samples);
+  void receive(int rank, log_excerpt& answer) {
+    participant& from = of(rank);
+    if (from.pending == 0 || from.pending != answer.serial) return;
+    from.pending = 0;
+    from.answer.swap(answer.samples);
   }
 
-  /// Starts over, because questions may have been lost.
+  /// Keeps the last calls of a rank that is leaving. They serve as its answer once it is gone.
+  void keep_tail(int rank, log_excerpt& tail) {
+    of(rank).tail.swap(tail.samples);
+    of(rank).has_tail = true;
+  }
+
+  /// Adds what another analyzer would need to know about a rank that has left.
+  NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
+    const participant& one = of(rank);
+    if (!one.has_tail) return;
+    report.heads.push_back({which_, one.head.position, one.head.number, one.head.hash});
+    report.tails.push_back({which_});
+    if (one.head.position > agreed()) report.tails.back().samples = one.tail;
+  }
+
+  /// Abandons the round under way, because its requests may have been lost.
   void restart() {
     stale_ = true;
     if (phase_ == phase::found) return;
     phase_ = phase::idle;
-    for (party& each : parties_) each.asked = 0;
+    for (participant& each : participants_) each.pending = 0;
   }
 
-  /// Looks at the lane again, as soon as the round under way has ended.
-  void touch() noexcept { stale_ = touched_ = true; }
+  /// Asks for one more check, which begins after the round under way has ended.
+  void recheck() noexcept { stale_ = recheck_wanted_ = true; }
 
-  /// Goes as far as the answers so far allow.
-  void step(const context& at) {
+  /// Goes as far as the answers so far allow, and adds its requests to the replies in `ranks`. An
+  /// `urgent` step does without `vote_grace`.
+  void step(rank_table& ranks, clock::time_point now, bool urgent) {
     for (bool moved = true; moved;) {
       const phase before = phase_;
-      if (phase_ == phase::idle && (stale_ || (skipped_ && at.now >= retry_))) begin_check(at);
-      if (phase_ == phase::check && gathered(at)) end_check(at);
-      if (phase_ == phase::search && gathered(at)) end_search();
-      if (phase_ == phase::vote) continue_vote(at);
+      if (phase_ == phase::idle && (stale_ || (skipped_ && now >= retry_))) begin_check(ranks, now);
+      if (phase_ == phase::check && all_answered(ranks)) end_check(ranks, now);
+      if (phase_ == phase::search && all_answered(ranks)) end_search();
+      if (phase_ == phase::vote) continue_vote(ranks, now, urgent);
       moved = phase_ != before || (phase_ == phase::idle && stale_);
     }
   }
 
-  /// Makes do with what is known of a difference.
-  void conclude(const seating& seats) {
+  /// Ends a search or a vote with the answers that have arrived so far.
+  void conclude(const rank_table& ranks) {
     if (phase_ == phase::search) end_search();
-    if (phase_ == phase::vote) end_vote(seats);
+    if (phase_ == phase::vote) end_vote(ranks);
   }
 
-  [[nodiscard]] const std::optional<finding>& found() const noexcept { return found_; }
+  [[nodiscard]] sequence which() const noexcept { return which_; }
+  /// Null until the ranks are known to differ.
+  [[nodiscard]] const divergence* found() const noexcept {
+    return phase_ == phase::found ? &found_ : nullptr;
+  }
   /// Whether a round is under way or due.
   [[nodiscard]] bool working() const noexcept {
     return phase_ != phase::found && (phase_ != phase::idle || stale_);
   }
-  /// Whether a whole check has run since the last `touch`.
-  [[nodiscard]] bool looked_since_touch() const noexcept {
-    return phase_ == phase::found || (!touched_ && !checking_touch_);
-  }
-  /// Whether a silent rank kept the last check from being complete.
+  /// Whether the last check must be repeated, because a silent rank kept it from being complete.
   [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
-  /// How far all ranks are known to agree.
+  /// The position up to which all ranks are known to agree.
   [[nodiscard]] std::uint64_t agreed() const noexcept { return agreed_.position; }
-  [[nodiscard]] const sample& tip_of(int rank) const { return parties_[index_of(rank)].tip; }
+  [[nodiscard]] std::uint64_t head_of(int rank) const noexcept { return of(rank).head.position; }
 
-  /// Whether the rank's calls have been held against all that was known of the others'.
-  [[nodiscard]] bool cleared(int rank) const {
-    const party& one = parties_[index_of(rank)];
-    return phase_ == phase::found || (phase_ <= phase::check && one.cleared == one.tip.position);
+  /// Whether all of a rank's calls have been compared with what is known of the other ranks. For a
+  /// rank that has `left`, the check that `recheck` asked for must have ended too.
+  [[nodiscard]] bool compared(int rank, bool left) const noexcept {
+    if (phase_ == phase::found) return true;
+    if (phase_ == phase::search || phase_ == phase::vote) return false;
+    if (left && (recheck_wanted_ || rechecking_)) return false;
+    return of(rank).compared == head_of(rank);
   }
-
-  /// Whether another rank has yet to come as far as this one.
-  [[nodiscard]] bool leads(int rank) const { return tip_of(rank).position > agreed_.position; }
 
  private:
   enum class phase : std::uint8_t { idle, check, search, vote, found };
 
-  struct party {
+  struct participant {
     int rank = 0;
-    sample tip = {};
-    sample checking = {};  // The tip when the check began.
-    std::uint64_t cleared = 0;
-    std::uint32_t asked = 0;  // The serial number of a question that it has not answered.
-    bool polled = false;
-    std::vector<sample> samples = {};
-    std::optional<sample> vote = {};
+    std::uint32_t pending = 0;  // The serial number of its unanswered request, or 0.
+    sample head;
+    sample checked;              // Its head when the check began.
+    std::uint64_t compared = 0;  // Its position in the last complete check.
+    std::optional<sample> vote;  // What it has at the disputed position.
+    std::vector<sample> answer;
+    std::vector<sample> tail;
+    bool has_tail = false;
+    bool asked_to_vote = false;
 
-    [[nodiscard]] const sample* find(std::uint64_t position) const {
-      const auto at = std::partition_point(samples.begin(), samples.end(),
-                                           [&](const sample& s) { return s.position < position; });
-      return at != samples.end() && at->position == position ? &*at : nullptr;
+    const sample* find(std::uint64_t position) const noexcept {
+      const sample* const last = answer.data() + answer.size();
+      const sample* const at = std::partition_point(
+          answer.data(), last, [&](const sample& each) { return each.position < position; });
+      return at != last && at->position == position ? at : nullptr;
     }
   };
 
   std::size_t index_of(int rank) const noexcept {
     return static_cast<std::size_t>(which_.is_pair() ? int{rank == which_.to} : rank);
   }
-  party& party_of(int rank) noexcept { return parties_[index_of(rank)]; }
+  participant& of(int rank) noexcept { return participants_[index_of(rank)]; }
+  const participant& of(int rank) const noexcept { return participants_[index_of(rank)]; }
 
-  void ask(const context& at, party& whom, std::vector<question::range> ranges, bool with_calls) {
-    whom.samples.clear();
-    whom.asked = serial_ = serial_ % 0xffffffff + 1;
-    if (!at.seats[whom.rank].attends()) return;
-    at.out[whom.rank].questions.push_back({which_, serial_, std::move(ranges), with_calls});
+  NCCLPP_COLD void ask(rank_table& ranks, participant& whom, std::vector<log_request::range> ranges,
+                       bool with_calls) {
+    whom.answer.clear();
+    whom.pending = serial_ = serial_ % 0xffffffff + 1;
+    if (!ranks[whom.rank].connected()) return;
+    analyzer_reply& reply = ranks[whom.rank].next_reply();
+    reply.requests.push_back({which_, serial_, std::move(ranges), with_calls});
   }
 
-  // Whether no answer is worth waiting for. What a rank left behind answers for it.
-  bool gathered(const context& at) {
+  // Whether no more answers can be expected. A rank that cannot answer is answered for by its tail.
+  bool all_answered(const rank_table& ranks) {
     bool all = true;
-    for (party& each : parties_) {
-      if (each.asked == 0) continue;
-      const seat& from = at.seats[each.rank];
-      if (from.attends() && !from.silent()) {
+    for (participant& each : participants_) {
+      if (each.pending == 0) continue;
+      if (ranks[each.rank].responsive()) {
         all = false;
-        continue;
-      }
-      each.asked = 0;
-      if (const auto tail = from.tails.find(which_); tail != from.tails.end()) {
-        each.samples = tail->second;
+      } else {
+        each.pending = 0;
+        each.answer = each.tail;
       }
     }
     return all;
   }
 
-  void begin_check(const context& at) {
+  void begin_check(rank_table& ranks, clock::time_point now) {
     stale_ = false;
-    checking_touch_ = std::exchange(touched_, false);
+    rechecking_ = std::exchange(recheck_wanted_, false);
     phase_ = phase::check;
-    leader_ = nullptr;
-    std::map<std::uint64_t, party*> levels;
-    for (party& each : parties_) {
-      each.checking = each.tip;
-      party& level = *levels.emplace(each.tip.position, &each).first->second;
-      if (level.tip.hash != each.tip.hash)
-        return begin_search(at, level, level.tip, each, each.tip);
-      if (leader_ == nullptr || fitness(at, each) > fitness(at, *leader_)) leader_ = &each;
+    reference_ = nullptr;
+    index_map first_at;  // From a position to the first participant whose head is there.
+    for (participant& each : participants_) {
+      each.checked = each.head;
+      const auto first = first_at.emplace(each.head.position, index_of(each.rank)).first;
+      participant& level = participants_[first->second];
+      if (level.head.hash != each.head.hash) {
+        return begin_search(ranks, now, level, level.head, each, each.head);
+      }
+      if (reference_ == nullptr || is_better_reference(ranks, each)) reference_ = &each;
     }
-    std::vector<question::range> behind;
-    for (const auto& level : levels) {
-      const std::uint64_t position = level.first;
-      if (position > 0 && position < leader_->tip.position) behind.push_back({position, position});
+    std::vector<log_request::range> behind;
+    for (const auto& [position, index] : first_at) {
+      if (position == 0 || position >= reference_->head.position) continue;
+      behind.push_back({position, position});
     }
-    if (!behind.empty()) ask(at, *leader_, std::move(behind), false);
+    if (!behind.empty()) ask(ranks, *reference_, std::move(behind), false);
   }
 
-  static std::tuple<bool, std::uint64_t, bool> fitness(const context& at, const party& one) {
-    const seat& its = at.seats[one.rank];
-    return {its.state.left || !its.silent(), one.tip.position, its.attends() && !its.silent()};
+  // The log of a silent rank cannot be read, unless the rank has left and so has sent its tail.
+  static bool is_readable(const rank_state& one) noexcept {
+    return one.reported.left || !one.silent();
   }
 
-  void end_check(const context& at) {
-    const sample top = leader_->checking;
-    const seat& leading = at.seats[leader_->rank];
-    const bool unanswered = leading.silent() && !leading.state.left;
+  bool is_better_reference(const rank_table& ranks, const participant& one) const noexcept {
+    const rank_state& candidate = ranks[one.rank];
+    const rank_state& best = ranks[reference_->rank];
+    if (is_readable(candidate) != is_readable(best)) return is_readable(candidate);
+    const std::uint64_t to_beat = reference_->head.position;
+    if (one.head.position != to_beat) return one.head.position > to_beat;
+    return candidate.responsive() && !best.responsive();
+  }
+
+  void end_check(rank_table& ranks, clock::time_point now) {
+    const sample& top = reference_->checked;
     const sample* lowest = &top;
     bool complete = true;
-    skipped_ = unanswered;
-    for (party& each : parties_) {
-      const sample& own = each.checking;
+    skipped_ = !is_readable(ranks[reference_->rank]);
+    for (participant& each : participants_) {
+      const sample& own = each.checked;
       if (own.position < lowest->position) lowest = &own;
       skipped_ = skipped_ || own.position > top.position;
       if (own.position == 0 || own.position >= top.position) continue;
-      const sample* theirs = leader_->find(own.position);
+      const sample* const theirs = reference_->find(own.position);
       if (theirs == nullptr) {
-        complete = false;  // Too far behind. It is compared once it is within the leader's ring.
+        complete = false;  // This rank is compared once it comes within the reference's ring.
       } else if (theirs->hash != own.hash) {
-        return begin_search(at, *leader_, *theirs, each, own);
+        return begin_search(ranks, now, *reference_, *theirs, each, own);
       }
     }
     phase_ = phase::idle;
-    checking_touch_ = false;
-    retry_ = at.now + milliseconds{100};
+    rechecking_ = false;
+    retry_ = now + milliseconds{100};
     if (!skipped_) {
-      for (party& each : parties_) each.cleared = each.checking.position;
+      for (participant& each : participants_) each.compared = each.checked.position;
       if (complete) agreed_ = *lowest;
     }
-    look_beyond_leavers(at);
+    check_closed_ranks(ranks, now);
   }
 
-  void look_beyond_leavers(const context& at) {
+  // Starts a vote if any rank has made a call beyond the last one of a rank that has closed.
+  void check_closed_ranks(const rank_table& ranks, clock::time_point now) {
     std::uint64_t end = (std::numeric_limits<std::uint64_t>::max)();
     std::uint64_t furthest = 0;
-    for (const party& each : parties_) {
-      if (has_closed(at.seats[each.rank])) end = (std::min)(end, each.tip.position);
-      furthest = (std::max)(furthest, each.checking.position);
+    for (participant& each : participants_) {
+      if (has_closed(ranks[each.rank])) end = (std::min)(end, each.head.position);
+      furthest = (std::max)(furthest, each.checked.position);
     }
     if (furthest <= end) return;
-    for (party& each : parties_) each.vote.reset();
-    after_.reset();
-    vote_ends_ = at.now;
+    for (participant& each : participants_) each.vote.reset();
+    found_.exact = true;
+    vote_deadline_ = now;
     begin_vote(end + 1);
   }
 
-  static bool has_closed(const seat& one) noexcept { return one.state.left && !one.state.hidden; }
-
-  // The two ranks differ at the position of the two samples.
-  void begin_search(const context& at, party& a, sample of_a, party& b, sample of_b) {
-    if (phase_ != phase::vote) vote_ends_ = at.now + grace;
-    phase_ = phase::search;
-    disputed_ = of_a.position;
-    for (party& each : parties_) {
-      each.vote.reset();
-      each.asked = 0;
-    }
-    a.vote = std::move(of_a);
-    b.vote = std::move(of_b);
-    rivals_[0] = &a;
-    rivals_[1] = &b;
-    for (party* each : rivals_) ask(at, *each, {{agreed_.position + 1, disputed_}}, false);
+  static bool has_closed(const rank_state& one) noexcept {
+    return one.reported.left && !one.log_incomplete();
   }
 
-  void end_search() {
-    sample same = agreed_;
-    for (const sample& ours : rivals_[0]->samples) {
-      const sample* theirs = rivals_[1]->find(ours.position);
-      if (theirs == nullptr || ours.position <= same.position) continue;
+  // The two samples are at the same position, and have different hashes.
+  NCCLPP_COLD void begin_search(rank_table& ranks, clock::time_point now, participant& a,
+                                const sample& of_a, participant& b, const sample& of_b) {
+    if (phase_ != phase::vote) vote_deadline_ = now + vote_grace;
+    phase_ = phase::search;
+    disputed_ = of_a.position;
+    for (participant& each : participants_) {
+      each.vote.reset();
+      each.pending = 0;
+    }
+    a.vote = of_a;
+    b.vote = of_b;
+    differing_[0] = &a;
+    differing_[1] = &b;
+    for (participant* each : differing_) ask(ranks, *each, {{agreed() + 1, disputed_}}, false);
+  }
+
+  NCCLPP_COLD void end_search() {
+    const sample* same = &agreed_;
+    for (const sample& ours : differing_[0]->answer) {
+      const sample* const theirs = differing_[1]->find(ours.position);
+      if (theirs == nullptr || ours.position <= same->position) continue;
       if (ours.position >= disputed_) break;
       if (theirs->hash == ours.hash) {
-        same = ours;
+        same = &ours;
       } else {
         disputed_ = ours.position;
-        rivals_[0]->vote = ours;
-        rivals_[1]->vote = *theirs;
+        differing_[0]->vote = ours;
+        differing_[1]->vote = *theirs;
       }
     }
-    after_ = same.position + 1 < disputed_ ? std::optional{same} : std::nullopt;
+    found_.exact = same->position + 1 >= disputed_;
+    found_.last_agreed = *same;
     begin_vote(disputed_);
   }
 
-  void begin_vote(std::uint64_t position) {
+  NCCLPP_COLD void begin_vote(std::uint64_t position) {
     phase_ = phase::vote;
     disputed_ = position;
-    for (party& each : parties_) {
-      each.polled = false;
-      each.samples.clear();
+    for (participant& each : participants_) {
+      each.asked_to_vote = false;
+      each.answer.clear();
     }
   }
 
-  void continue_vote(const context& at) {
-    bool awaited = false;
-    for (party& each : parties_) {
-      if (each.tip.position < disputed_) {
-        awaited = awaited || (at.seats[each.rank].takes_part() && !at.seats[each.rank].silent());
-      } else if (!std::exchange(each.polled, true)) {
-        ask(at, each, {{disputed_ - 1, disputed_}}, true);
+  NCCLPP_COLD void continue_vote(rank_table& ranks, clock::time_point now, bool urgent) {
+    bool more_may_come = false;
+    for (participant& each : participants_) {
+      if (each.head.position < disputed_) {
+        more_may_come = more_may_come || (ranks[each.rank].active() && !ranks[each.rank].silent());
+      } else if (!std::exchange(each.asked_to_vote, true)) {
+        ask(ranks, each, {{disputed_ - 1, disputed_}}, true);
       }
     }
-    if (!gathered(at)) return;
-    // A third rank may have gone its own way earlier still.
-    party* first = nullptr;
-    for (party& each : parties_) {
-      const sample* before = after_ ? nullptr : each.find(disputed_ - 1);
+    if (!all_answered(ranks)) return;
+    // A third rank may have diverged even earlier, which shows at the position before.
+    participant* first = nullptr;
+    for (participant& each : participants_) {
+      const sample* const before = found_.exact ? each.find(disputed_ - 1) : nullptr;
       if (before == nullptr) continue;
       if (first == nullptr) first = &each;
       const sample& other = *first->find(disputed_ - 1);
-      if (other.hash != before->hash) return begin_search(at, *first, other, each, *before);
+      if (other.hash != before->hash) return begin_search(ranks, now, *first, other, each, *before);
     }
-    if (!awaited || at.hurry || at.now >= vote_ends_) end_vote(at.seats);
+    if (!more_may_come || urgent || now >= vote_deadline_) end_vote(ranks);
   }
 
-  void end_vote(const seating& seats) {
-    finding result{which_};
-    result.after = after_;
-    std::map<std::uint32_t, std::size_t> side_of;
-    for (party& each : parties_) {
-      if (const sample* said = each.find(disputed_)) each.vote = *said;
-      if (!each.vote && each.tip.position == disputed_) each.vote = each.tip;
+  NCCLPP_COLD void end_vote(const rank_table& ranks) {
+    std::vector<divergence::side> sides;
+    std::vector<int> closed;
+    index_map side_of;  // From a hash to its place in `sides`.
+    for (participant& each : participants_) {
+      if (const sample* const answer = each.find(disputed_)) each.vote = *answer;
+      if (!each.vote && each.head.position == disputed_) each.vote = each.head;
       if (each.vote) {
-        const auto [slot, is_new] = side_of.emplace(each.vote->hash, result.sides.size());
-        if (is_new) result.sides.emplace_back();
-        finding::side& side = result.sides[slot->second];
+        const auto [place, is_new] = side_of.emplace(each.vote->hash, sides.size());
+        if (is_new) sides.push_back({});
+        divergence::side& side = sides[place->second];
         side.ranks.push_back(each.rank);
         if (!side.at.call) side.at = *each.vote;
-      } else if (each.tip.position < disputed_ && has_closed(seats[each.rank])) {
-        result.closed.push_back(each.rank);
+      } else if (each.head.position < disputed_ && has_closed(ranks[each.rank])) {
+        closed.push_back(each.rank);
       }
     }
-    if (result.sides.empty()) {  // Nobody remembers the call that a leaver did not make.
-      result.sides.push_back({{}, {disputed_}});
-      for (const party& each : parties_) {
-        if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
+    if (sides.empty()) {  // No rank still has the call that a closed rank did not make.
+      sides.push_back({{}, {which_, disputed_}});
+      for (participant& each : participants_) {
+        if (each.head.position >= disputed_) sides[0].ranks.push_back(each.rank);
       }
     }
-    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
+    if (sides.size() == 1 && closed.empty()) {  // The answers contradict the heads.
       phase_ = phase::idle;
-      checking_touch_ = false;
+      rechecking_ = false;
       return;
     }
-    std::stable_sort(result.sides.begin(), result.sides.end(),
-                     [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
-    found_ = std::move(result);
+    index_map order;  // Sorts the sides by descending size, and otherwise keeps their order.
+    for (std::size_t i = 0; i < sides.size(); ++i) {
+      order[(participants_.size() - sides[i].ranks.size()) * sides.size() + i] = i;
+    }
+    for (const auto& [key, index] : order) found_.sides.push_back(std::move(sides[index]));
+    found_.closed = std::move(closed);
     phase_ = phase::found;
   }
 
-  lane which_;
-  std::vector<party> parties_;
+  sequence which_;
+  std::vector<participant> participants_;
   phase phase_ = phase::idle;
-  bool stale_ = false;
-  bool touched_ = false;
-  bool checking_touch_ = false;
-  bool skipped_ = false;
+  bool stale_ = false;  // There is news that no check has seen.
+  bool recheck_wanted_ = false;
+  bool rechecking_ = false;
+  bool skipped_ = false;  // The last check could not read the log of the rank furthest ahead.
   clock::time_point retry_;
   std::uint32_t serial_ = 0;
   sample agreed_;
-  party* leader_ = nullptr;
-  party* rivals_[2] = {};
-  std::uint64_t disputed_ = 0;
-  std::optional<sample> after_;
-  clock::time_point vote_ends_;
-  std::optional<finding> found_;
+  participant* reference_ = nullptr;
+  participant* differing_[2] = {};  // The two ranks of a search.
+  std::uint64_t disputed_ = 0;      // The earliest position at which ranks are known to differ.
+  clock::time_point vote_deadline_;
+  divergence found_;  // Complete only in phase::found.
 };
 
 }  // namespace detail

@@ -1,123 +1,129 @@
 #pragma once
 
-#include <ncclpp/detail/diagnosis/sequence_check.hpp>
+/// \file
+/// Holds the `sequence_check` of every sequence of a communicator, and runs those that have work.
 
-#include <algorithm>
-#include <iterator>
-#include <map>
-#include <set>
-#include <vector>
+#include <ncclpp/detail/diagnosis/sequence_check.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The comparisons of all the lanes of a communicator. A step costs only for those with news.
-class docket {
+/// The collectives always have a check. A pair gets one when either end first reports it.
+class sequence_checks {
  public:
-  explicit docket(int size) : size_{size} { lanes_.try_emplace(lane{}, lane{}, size); }
-
-  [[nodiscard]] const comparison& collectives() const { return lanes_.at({}); }
-
-  /// Null if no rank has used the lane.
-  [[nodiscard]] const comparison* find(lane which) const {
-    const auto found = lanes_.find(which);
-    return found != lanes_.end() ? &found->second : nullptr;
+  explicit sequence_checks(int size) : size_{size}, by_rank_(static_cast<std::size_t>(size)) {
+    checks_.push_back({sequence{}, size});
+    for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;
   }
 
-  /// A lane that is about to get news.
-  comparison& open(lane which) {
-    active_.insert(which);
-    const auto [found, is_new] = lanes_.try_emplace(which, which, size_);
-    if (is_new) {
-      pairs_of_[which.from].push_back(which);
-      pairs_of_[which.to].push_back(which);
+  [[nodiscard]] const sequence_check& collectives() const noexcept { return checks_[0]; }
+
+  /// Returns the check of a sequence that there is news for, and schedules it for the next step.
+  /// The reference is valid until the next call.
+  sequence_check& open(sequence which) {
+    const std::uint64_t key = which.key();
+    if (which.is_pair() && of(which.from).count(key) == 0) {
+      checks_.push_back({which, size_});
+      of(which.from)[key] = of(which.to)[key] = checks_.size() - 1;
     }
-    return found->second;
+    const std::size_t index = which.is_pair() ? of(which.from)[key] : 0;
+    scheduled_[key] = index;
+    return checks_[index];
   }
 
-  /// Calls `action(comparison&)` for each lane that `rank` is a party to.
-  template <class Action>
-  void open_all_of(int rank, Action action) {
-    action(open({}));
-    for (const lane which : pairs_of_[rank]) action(open(which));
+  /// Calls `action` on the check of each sequence that `rank` takes part in, and schedules them.
+  void for_each_of(int rank, void (sequence_check::*action)()) {
+    for (const auto& [key, index] : of(rank)) (open(checks_[index].which()).*action)();
   }
 
-  /// Advances every comparison that has work to do, and returns what they found.
-  std::vector<finding> step(const comparison::context& at) {
-    return advance([&](comparison& each) { each.step(at); });
+  NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
+    for (const auto& [key, index] : of(rank)) checks_[index].add_to_final_report(rank, report);
   }
 
-  /// The same, without waiting for any more answers.
-  std::vector<finding> conclude(const seating& seats) {
-    return advance([&](comparison& each) { each.conclude(seats); });
+  /// Steps every scheduled check, and returns the indices of those that have found a divergence.
+  std::vector<int> step(rank_table& ranks, clock::time_point now, bool urgent) {
+    for (const auto& [key, index] : scheduled_) checks_[index].step(ranks, now, urgent);
+    return collect();
+  }
+
+  /// Like `step`, but waits for no more answers.
+  std::vector<int> conclude(const rank_table& ranks) {
+    for (const auto& [key, index] : scheduled_) checks_[index].conclude(ranks);
+    return collect();
+  }
+
+  /// `index` comes from `step` or `conclude`.
+  [[nodiscard]] const divergence& found(int index) const noexcept {
+    return *checks_[static_cast<std::size_t>(index)].found();
   }
 
   [[nodiscard]] bool working() const {
-    return std::any_of(active_.begin(), active_.end(),
-                       [&](lane which) { return lanes_.at(which).working(); });
+    for (const auto& [key, index] : scheduled_) {
+      if (checks_[index].working()) return true;
+    }
+    return false;
   }
 
-  /// Whether a rank's calls have all been compared. One that has `left` also waits for what its
-  /// leaving shows.
-  [[nodiscard]] bool cleared(int rank, bool left) const {
-    const auto clear = [&](lane which) {
-      const comparison& each = lanes_.at(which);
-      return each.cleared(rank) && (!left || each.looked_since_touch());
-    };
-    const auto pairs = pairs_of_.find(rank);
-    return clear({}) && (pairs == pairs_of_.end() ||
-                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
+  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in.
+  [[nodiscard]] bool compared(int rank, bool left) const {
+    for (const auto& [key, index] : of(rank)) {
+      if (!checks_[index].compared(rank, left)) return false;
+    }
+    return true;
   }
 
-  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
-  /// is waiting for.
-  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
-      const int ahead = sender_leads ? which.from : which.to;
-      const int behind = sender_leads ? which.to : which.from;
-      const sample* const end = seats[ahead].group_end(which);
-      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
-      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
+  /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
+  /// of the group that it waits for. A peer appears once for each direction.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> unmatched(const rank_table& ranks, int rank) const {
+    std::vector<int> peers;
+    for (const auto& [key, index] : of(rank)) {
+      const sequence_check& check = checks_[index];
+      if (!check.which().is_pair()) continue;
+      const int peer = check.which().from == rank ? check.which().to : check.which().from;
+      const std::uint64_t matched = check.head_of(peer);
+      if (check.head_of(rank) > matched && due(ranks, check, rank) > matched) peers.push_back(peer);
     }
     return peers;
   }
 
-  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
-  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      for (const int rank : {which.from, which.to}) {
-        const int peer = rank == which.from ? which.to : which.from;
-        const sample* const own = seats[rank].group_end(which);
-        const sample* const theirs = seats[peer].group_end(which);
-        const sample& due = own != nullptr ? *own : each.tip_of(rank);
-        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
-      }
+  /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
+  [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
+    const sequence directions[] = {{rank, peer}, {peer, rank}};
+    for (const sequence which : directions) {
+      const auto found = of(rank).find(which.key());
+      const sample* const theirs = ranks[peer].group_end(which);
+      if (found == of(rank).end() || theirs == nullptr) continue;
+      if (theirs->position < due(ranks, checks_[found->second], rank)) return true;
     }
-    return peers;
+    return false;
   }
 
  private:
-  template <class Action>
-  std::vector<finding> advance(Action action) {
-    std::vector<finding> findings;
-    for (auto next = active_.begin(); next != active_.end();) {
-      comparison& each = lanes_.at(*next);
-      action(each);
-      if (each.found()) findings.push_back(*each.found());
-      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
+  index_map& of(int rank) noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
+  const index_map& of(int rank) const noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
+
+  // Lists the divergences, and takes the checks that have nothing left to do off the schedule.
+  std::vector<int> collect() {
+    std::vector<int> diverged;
+    for (auto next = scheduled_.begin(); next != scheduled_.end();) {
+      const sequence_check& check = checks_[next->second];
+      if (check.found() != nullptr) diverged.push_back(static_cast<int>(next->second));
+      next = check.working() || check.incomplete() ? std::next(next) : scheduled_.erase(next);
     }
-    return findings;
+    return diverged;
+  }
+
+  // The last position of a sequence that can be delaying the call that `rank` waits for.
+  static std::uint64_t due(const rank_table& ranks, const sequence_check& check, int rank) {
+    const sample* const end = ranks[rank].group_end(check.which());
+    return end != nullptr ? end->position : check.head_of(rank);
   }
 
   int size_;
-  std::map<lane, comparison> lanes_;
-  std::map<int, std::vector<lane>> pairs_of_;
-  std::set<lane> active_;
+  std::vector<sequence_check> checks_;  // The collectives come first.
+  // These map the key of a sequence to its place in checks_.
+  std::vector<index_map> by_rank_;
+  index_map scheduled_;
 };
 
 }  // namespace detail

@@ -1,219 +1,212 @@
 #pragma once
 
 /// \file
-/// The words of a verdict. Each is one line, of a length that does not grow with the job.
+/// Writes the verdicts on crashes, failures and mismatches; `wait_graph` writes those on timeouts.
+/// A verdict's message is one line, whose length does not grow with the job.
 
 #include <ncclpp/detail/diagnosis/sequence_check.hpp>
-
-#include <algorithm>
-#include <string>
-#include <string_view>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// How many ranks a report describes one by one.
+/// How many ranks a message describes one by one.
 inline constexpr std::size_t ranks_described = 4;
 
-/// At most `limit` bytes of `raw`, with nothing that a terminal or a log would act on.
+/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
 inline std::string printable(std::string_view raw, std::size_t limit) {
   std::string out{raw.substr(0, limit)};
   for (std::size_t i = 0; i < out.size(); ++i) {
     const auto byte = static_cast<unsigned char>(out[i]);
     const auto next = static_cast<unsigned char>(out[i + 1]);
     if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
-    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1 controls
+    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
   }
   if (raw.size() > limit) out.replace(limit - 3, 3, "...");
   return out;
 }
 
-inline std::string capitalized(std::string words) {
+NCCLPP_COLD inline std::string capitalized(std::string words) {
   if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
   return words;
 }
 
-/// `words`, ending in one full stop.
-inline std::string as_sentence(std::string_view words) {
-  words = trimmed(words);
+/// Prepares another rank's message for quoting: printable, bounded, and ending in a full stop.
+NCCLPP_COLD inline std::string quotable(const std::string& message, std::size_t limit) {
+  const std::string safe = printable(message, limit);
+  const std::string_view words = trimmed(safe);
   return text(words, words.empty() || words.back() == '.' ? "" : ".");
 }
 
-/// "rank 2", "ranks 0-3, 7", from an ascending list.
-inline std::string ranks_in_words(const std::vector<int>& ranks) {
-  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, runs = 0; first < ranks.size(); ++runs) {
-    if (runs == 8) return text(out, " and ", ranks.size() - first, " more");
+/// Gives "rank 2" or "ranks 0-3, 7" for an ascending list, starting at its element `first`.
+NCCLPP_COLD inline std::string ranks_in_words(const std::vector<int>& list, std::size_t first = 0) {
+  std::string out = list.size() - first == 1 ? "rank " : "ranks ";
+  for (std::size_t runs = 0; first < list.size(); ++runs) {
+    if (runs == 8) return text(out, " and ", list.size() - first, " more");
     std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    out += text(runs == 0 ? "" : ", ", ranks[first]);
-    if (last > first) out += text('-', ranks[last]);
+    while (last + 1 < list.size() && list[last + 1] == list[last] + 1) ++last;
+    out += text(runs == 0 ? "" : ", ", list[first]);
+    if (last > first) out += text('-', list[last]);
     first = last + 1;
   }
   return out;
 }
 
-/// "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)"
-inline std::string introduce(const seating& seats, int rank) {
-  const whereabouts* const who = seats[rank].who;
-  return who == nullptr ? text("rank ", rank) : text("rank ", rank, " (", who->label, ")");
+/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)".
+NCCLPP_COLD inline std::string identify(const rank_table& ranks, int rank) {
+  const rank_process* const process = ranks[rank].process;
+  return process == nullptr ? text("rank ", rank) : text("rank ", rank, " (", process->label, ")");
 }
 
-/// Introduces the first few ranks, and lists the rest.
-inline std::string introduce(const seating& seats, const std::vector<int>& ranks) {
-  const std::size_t named = (std::min)(ranks.size(), ranks_described);
+/// Identifies the first few ranks of an ascending list, and gives only the numbers of the rest.
+NCCLPP_COLD inline std::string identify(const rank_table& ranks, const std::vector<int>& list) {
   std::string out;
-  for (std::size_t i = 0; i < named; ++i) {
-    out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", introduce(seats, ranks[i]));
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    if (i == ranks_described) return text(out, " and ", ranks_in_words(list, i));
+    if (i > 0) out += i + 1 == list.size() ? " and " : ", ";
+    out += identify(ranks, list[i]);
   }
-  if (named == ranks.size()) return out;
-  return text(out, " and ", ranks_in_words({ranks.begin() + ranks_described, ranks.end()}));
+  return out;
 }
 
-inline fault verdict_on(fault_kind kind, std::string message, std::vector<int> suspects) {
-  std::sort(suspects.begin(), suspects.end());
-  return {kind, std::move(message), {}, std::move(suspects)};
+/// The *suspects* are the ranks at fault, ascending.
+NCCLPP_COLD inline fault make_verdict(fault_kind kind, const std::string& message,
+                                      const std::vector<int>& suspects) {
+  return {kind, message, {}, suspects};
 }
 
-/// `ranks` have died without leaving.
-inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) {
-  const bool one = ranks.size() == 1;
-  std::string out = text(capitalized(introduce(seats, ranks)), one ? " is" : " are",
-                         " gone: ", one ? "its process" : "their processes",
-                         " crashed, got killed or exited without closing the communicator.");
-  if (const auto& last = seats[ranks.front()].doing.last) {
-    out += text(" The last call that rank ", ranks.front(), " reported was ", last->text, ".");
+/// The processes of the `lost` ranks have ended without leaving the communicator.
+NCCLPP_COLD inline fault crash_verdict(const rank_table& ranks, const std::vector<int>& lost) {
+  std::string out = capitalized(identify(ranks, lost));
+  out += lost.size() == 1 ? " is gone: its process" : " are gone: their processes";
+  out += " crashed, got killed or exited without closing the communicator.";
+  if (const auto& last = ranks[lost[0]].activity.last) {
+    out += text(" The last call that rank ", lost[0], " reported was ", last->text, ".");
   }
-  const std::vector<int> waiting =
-      seats.where([](const seat& s) { return s.takes_part() && s.doing.waiting; });
-  if (!waiting.empty()) {
-    out += text(" Rank ", waiting.front(), " was in ", seats[waiting.front()].doing.waiting->text,
-                ".");
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (!ranks[rank].active() || !ranks[rank].activity.waiting) continue;
+    out += text(" Rank ", rank, " was in ", ranks[rank].activity.waiting->text, ".");
+    break;
   }
-  return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
+  return make_verdict(fault_kind::peer_lost, out, lost);
 }
 
-/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
-/// that is gone may yet turn out to have left in good order.
-inline fault failure_verdict(const seating& seats, int rank, bool settling) {
-  const fault& cause = *seats[rank].state.failure;
-  const std::string who = capitalized(introduce(seats, rank));
-  const std::string why = as_sentence(printable(cause.message, 2048));
-  if (cause.kind == fault_kind::peer_lost) {
-    const std::vector<int> lost = seats.where(&seat::lost);
-    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
-    return verdict_on(fault_kind::peer_lost,
-                      text(who, " failed along with another communicator: ", why), {});
+/// `rank` has failed, on its own or through another communicator. No exited rank is blamed while
+/// the analyzer is `catching_up`, because it may yet learn that the rank had left properly.
+NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool catching_up) {
+  const fault& cause = *ranks[rank].reported.failure;
+  const bool inherited = cause.kind == fault_kind::peer_lost;
+  if (inherited && !catching_up && ranks.any(&rank_state::lost)) {
+    return crash_verdict(ranks, ranks.where(&rank_state::lost));
   }
-  std::string out = text(who, " failed: ", why);
-  if (const auto& last = seats[rank].doing.last)
+  std::string out = capitalized(identify(ranks, rank));
+  out += inherited ? " failed along with another communicator: " : " failed: ";
+  out += quotable(cause.message, 2048);
+  if (inherited) return make_verdict(fault_kind::peer_lost, out, {});
+  if (const auto& last = ranks[rank].activity.last) {
     out += text(" Its last call was ", last->text, ".");
-  return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
-}
-
-/// NCCL reported an error on `rank`. A process that is dying answers nobody, and its connections
-/// can close well before its last descriptor does, so `unanswered` ranks count as lost.
-inline fault transport_verdict(const seating& seats, int rank, const fault& seen,
-                               const std::vector<int>& unanswered, const fault* difference) {
-  const std::string report = text("NCCL failed on ", introduce(seats, rank), ": ",
-                                  as_sentence(printable(seen.message, 2048)));
-  if (!unanswered.empty()) {
-    return verdict_on(
-        fault_kind::peer_lost,
-        text(capitalized(introduce(seats, unanswered)), unanswered.size() == 1 ? " is" : " are",
-             " unresponsive: dying, frozen or cut off. ", report),
-        unanswered);
   }
-  const std::string reason =
-      difference != nullptr ? text(" This may be why: ", difference->message)
-                            : " Every rank is alive, so suspect the transport or the hardware.";
-  return {fault_kind::transport, report + reason, {}, {}, seen.code, seen.detail};
+  return make_verdict(fault_kind::peer_lost, out, {rank});
 }
 
-/// "collective #12", "transfer 3 from rank 0 to rank 1"
-inline std::string place_in_words(lane which, const sample& at) {
+/// NCCL reported the error `seen` on `rank`. Ranks that left the survey `unanswered` count as lost,
+/// because a dying process can lose its NCCL connections well before its side channel closes.
+/// `mismatch` is null, or a difference between the ranks that was not reason enough to fail.
+NCCLPP_COLD inline fault transport_verdict(const rank_table& ranks, int rank, const fault& seen,
+                                           const std::vector<int>& unanswered,
+                                           const fault* mismatch) {
+  std::string out =
+      text("NCCL failed on ", identify(ranks, rank), ": ", quotable(seen.message, 2048));
+  if (!unanswered.empty()) {
+    out = text(capitalized(identify(ranks, unanswered)), unanswered.size() == 1 ? " is" : " are",
+               " unresponsive: dying, frozen or cut off. ", out);
+    return make_verdict(fault_kind::peer_lost, out, unanswered);
+  }
+  out += mismatch != nullptr ? text(" This may be why: ", mismatch->message)
+                             : " Every rank is alive, so suspect the transport or the hardware.";
+  return {fault_kind::transport, out, {}, {}, seen.code, seen.detail};
+}
+
+/// Gives "collective #12" or "transfer 3 from rank 0 to rank 1".
+NCCLPP_COLD inline std::string position_in_words(sequence which, const sample& at) {
   if (which.is_pair()) {
     return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
   }
   return text("collective #", at.number != 0 ? at.number : at.position);
 }
 
-/// "the count and type of "
-inline std::string difference_in_words(const finding& found) {
-  const auto& a = found.sides[0].at.call;
-  const auto& b = found.sides[1].at.call;
-  if (!a || !b) return {};
+/// Says how the two largest sides differ, as in "the count and type of ". Empty if that is unknown.
+NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
+  if (!found.sides[0].at.call || !found.sides[1].at.call) return {};
+  const call_summary& a = *found.sides[0].at.call;
+  const call_summary& b = *found.sides[1].at.call;
   const bool pair = found.which.is_pair();
-  if (!pair && a->kind != b->kind) return "the operation, or the order of calls, at ";
+  if (!pair && a.kind != b.kind) return "the operation, or the order of calls, at ";
   std::string out;
-  const auto add = [&](bool differs, const char* what) {
-    if (differs) out += text(out.empty() ? "the " : " and ", what);
-  };
-  add(a->count != b->count && !is_uneven(a->kind), "count");
-  add(a->type != b->type, "type");
-  add(!pair && a->reduction != b->reduction, "reduction");
-  add(!pair && a->peer != b->peer, "root");
-  return out.empty() ? out : out + " of ";
+  const auto add = [&](const char* what) { out.append(out.empty() ? "the " : " and ") += what; };
+  if (a.count != b.count && !is_uneven(a.kind)) add("count");
+  if (a.type != b.type) add("type");
+  if (!pair && a.reduction != b.reduction) add("reduction");
+  if (!pair && a.peer != b.peer) add("root");
+  if (!out.empty()) out += " of ";
+  return out;
 }
 
-/// The ranks made different calls. The suspects are all but the largest side, or in a tie all.
-inline fault mismatch_verdict(const seating& seats, const finding& found) {
-  const std::vector<finding::side>& sides = found.sides;
-  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
+/// The ranks made different calls. The suspects are all but the largest side, or all in a tie.
+NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const divergence& found) {
+  const std::vector<divergence::side>& sides = found.sides;
+  const sample& at = sides[0].at;
   std::string out = "Ranks disagree on ";
-  if (!found.after) {
-    out += text(difference_in_words(found), place_in_words(found.which, sides[0].at), ".");
+  if (found.exact) {
+    out += text(difference_in_words(found), position_in_words(found.which, at), ".");
   } else if (found.which.is_pair()) {
-    out += text("one of transfers ", found.after->position + 1, " to ", sides[0].at.position,
+    out += text("one of transfers ", found.last_agreed.position + 1, " to ", at.position,
                 " from rank ", found.which.from, " to rank ", found.which.to, ".");
   } else {
-    out += text("one of collectives #", (std::min)(found.after->number + 1, sides[0].at.number),
-                " to #", sides[0].at.number, ".");
+    out += text("one of collectives #", (std::min)(found.last_agreed.number + 1, at.number),
+                " to #", at.number, ".");
   }
 
-  const auto describe = [&](const finding::side& side, const std::string& who) {
-    out += text(" ", capitalized(who));
-    if (found.after) {
-      out += &side == &sides[0] ? " made other calls." : " went one way.";
-    } else if (side.at.call) {
-      out += text(" called ", side.at.call->text, ".");
+  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
+  const auto describe = [&](std::size_t i) {
+    const std::vector<int>& who = sides[i].ranks;
+    out += text(" ", capitalized(i > 0 || tie ? identify(ranks, who) : ranks_in_words(who)));
+    if (!found.exact) {
+      out += i == 0 ? " made other calls." : " went one way.";
+    } else if (sides[i].at.call) {
+      out += text(" called ", sides[i].at.call->text, ".");
     } else {
       out += " made a call that is no longer on record.";
     }
   };
-  std::vector<int> suspects = tie ? sides[0].ranks : std::vector<int>{};
-  for (std::size_t i = 1; i < sides.size(); ++i) {
-    suspects.insert(suspects.end(), sides[i].ranks.begin(), sides[i].ranks.end());
-    if (i <= ranks_described) describe(sides[i], introduce(seats, sides[i].ranks));
-  }
-  describe(sides[0], tie ? introduce(seats, sides[0].ranks) : ranks_in_words(sides[0].ranks));
+  for (std::size_t i = 1; i < sides.size() && i <= ranks_described; ++i) describe(i);
+  describe(0);
   if (sides.size() > ranks_described + 1) out += text(" There are ", sides.size(), " versions.");
-  if (found.after) out += " The calls themselves are no longer on record.";
-  return verdict_on(fault_kind::mismatch, std::move(out), std::move(suspects));
-}
+  if (!found.exact) out += " The calls themselves are no longer on record.";
 
-/// Some ranks left without making a call that others made. That is a loss if one of those still
-/// runs, and a mismatch if they all got by without it.
-inline fault departure_verdict(const seating& seats, const finding& found) {
-  const finding::side& callers = found.sides.front();
-  const bool needed = std::any_of(callers.ranks.begin(), callers.ranks.end(),
-                                  [&](int rank) { return !seats[rank].state.left; });
-  const int first = found.closed.front();
-  std::string out =
-      text(capitalized(introduce(seats, found.closed)), " left the communicator without ",
-           found.which.is_pair() ? "matching " : "calling ",
-           callers.at.call ? callers.at.call->text : place_in_words(found.which, callers.at),
-           ", which ", ranks_in_words(callers.ranks), " called.");
-  if (const auto& last = seats[first].doing.last) {
-    out += text(" The last call of rank ", first, " was ", last->text, ".");
+  index_map sorted;
+  for (std::size_t i = tie ? 0 : 1; i < sides.size(); ++i) {
+    for (const int rank : sides[i].ranks) ++sorted[static_cast<std::uint64_t>(rank)];
   }
-  return verdict_on(needed ? fault_kind::peer_lost : fault_kind::mismatch, std::move(out),
-                    found.closed);
+  std::vector<int> suspects;
+  for (const auto& [rank, count] : sorted) suspects.push_back(static_cast<int>(rank));
+  return make_verdict(fault_kind::mismatch, out, suspects);
 }
 
-inline fault verdict_on(const seating& seats, const finding& found) {
-  return found.sides.size() > 1 ? mismatch_verdict(seats, found) : departure_verdict(seats, found);
+/// Some ranks left without making a call that others made. That is a lost peer if one of the
+/// callers is still running, and a mismatch if they have all left too.
+NCCLPP_COLD inline fault departure_verdict(const rank_table& ranks, const divergence& found) {
+  const divergence::side& callers = found.sides[0];
+  std::string out =
+      text(capitalized(identify(ranks, found.closed)), " left the communicator without ",
+           found.which.is_pair() ? "matching " : "calling ",
+           callers.at.call ? callers.at.call->text : position_in_words(found.which, callers.at),
+           ", which ", ranks_in_words(callers.ranks), " called.");
+  if (const auto& last = ranks[found.closed[0]].activity.last) {
+    out += text(" The last call of rank ", found.closed[0], " was ", last->text, ".");
+  }
+  bool all_left = true;
+  for (const int rank : callers.ranks) all_left = all_left && ranks[rank].reported.left;
+  return make_verdict(all_left ? fault_kind::mismatch : fault_kind::peer_lost, out, found.closed);
 }
 
 }  // namespace detail

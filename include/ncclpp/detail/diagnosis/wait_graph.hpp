@@ -3,323 +3,325 @@
 /// \file
 /// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
 
+#include <ncclpp/detail/diagnosis/sequence_checks.hpp>
 #include <ncclpp/detail/diagnosis/verdict_text.hpp>
-
-#include <algorithm>
-#include <map>
-#include <set>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The analysis of one stuck call. Views its arguments.
-class holdup {
+/// A breadth-first search from the *origin*, the rank whose call is stuck. The suspects are the
+/// ranks it reaches that wait for no other, or ranks on a cycle if there are none. The ranks in
+/// between are *intermediates*: they delay others only because they are delayed themselves.
+class wait_graph {
  public:
-  struct evidence {
-    const seating& seats;
-    /// For each rank, the peers that have not matched the sends and receives that it waits for.
-    std::map<int, std::vector<int>> unmatched;
-    std::set<int> unanswered;  ///< Ranks that missed the roll call.
-    clock::time_point now;
-    /// For each rank, the peers that have matched them behind a call that has not finished.
-    std::map<int, std::vector<int>> queued = {};
-  };
-
-  holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      fewest_ = (std::min)(fewest_, seats_[rank].collectives);
+  /// `ranks` and `checks` must outlive the graph. A rank that missed `survey` is unresponsive.
+  NCCLPP_COLD wait_graph(const rank_table& ranks, const sequence_checks& checks, int origin,
+                         std::uint32_t survey, clock::time_point now)
+      : ranks_{ranks},
+        checks_{checks},
+        origin_{origin},
+        survey_{survey},
+        now_{now},
+        nodes_(static_cast<std::size_t>(ranks.size())) {
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      fewest_collectives_ = (std::min)(fewest_collectives_, ranks_[rank].collectives);
     }
-    trace();
+    search();
   }
 
-  /// The ranks at fault, ascending. Empty if every rank has done its part.
-  [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
-
-  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
+  /// The ranks that the origin waits for. In a deadlock they are known even if none is a suspect.
   [[nodiscard]] const std::vector<int>& awaited() const noexcept {
-    return deadlock_ && culprits_.empty() ? links_ : culprits_;
+    return deadlock_ && suspects_.empty() ? intermediates_ : suspects_;
   }
 
-  /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
-  [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
-    const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
-    std::string out = headline(seen);
+  /// The verdict on the timeout that the origin has `seen`. `mismatch` is null, or a difference
+  /// between the ranks that was not reason enough to fail.
+  [[nodiscard]] NCCLPP_COLD fault verdict(const fault& seen, const fault* mismatch) const {
+    std::string out = summary(seen);
     if (deadlock_) {
-      out += text(" The ranks are waiting for each other",
-                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
+      out += " The ranks are waiting for each other";
+      out += any_queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".";
     }
-    std::vector<int> named = links_;
-    named.resize((std::min)(named.size(), ranks_described));
-    for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
-      out += text(" ", account_of(culprits_[i]));
+    describe_first(suspects_, out);
+    if (suspects_.size() > ranks_described) {
+      out += text(" Also at fault: ", ranks_in_words(suspects_, ranks_described), ".");
     }
-    if (culprits_.size() > ranks_described) {
-      out += text(" Also at fault: ",
-                  ranks_in_words({culprits_.begin() + ranks_described, culprits_.end()}), ".");
-    }
-    for (const int rank : named) out += text(" ", account_of(rank));
+    describe_first(intermediates_, out);
 
-    std::vector<int> suspects = culprits_;
-    if (difference != nullptr) {
-      out += text(" This may be why: ", difference->message);
-      if (suspects.empty() && !hidden) suspects = difference->suspects;
-    } else if (culprits_.empty() && links_.empty()) {
+    const std::vector<int> unlogged = ranks_.where(&rank_state::log_incomplete);
+    if (mismatch != nullptr) {
+      out += text(" This may be why: ", mismatch->message);
+    } else if (suspects_.empty() && intermediates_.empty()) {
       out += nobody_is_missing();
     }
-    if (hidden) {
-      out += text(" Calls made through the native handle, which ",
-                  ranks_in_words(seats_.where([](const seat& s) { return s.state.hidden; })),
+    if (!unlogged.empty()) {
+      out += text(" Calls made through the native handle, which ", ranks_in_words(unlogged),
                   " took, are not on record.");
     }
-    if (!seen.detail.empty()) out += text(" ", as_sentence(printable(seen.detail, 1024)));
-    return verdict_on(fault_kind::timeout, std::move(out), std::move(suspects));
+    if (!seen.detail.empty()) out += text(" ", quotable(seen.detail, 1024));
+    const bool blame_mismatch = mismatch != nullptr && suspects_.empty() && unlogged.empty();
+    return make_verdict(fault_kind::timeout, out, blame_mismatch ? mismatch->suspects : suspects_);
   }
 
  private:
   // Why one rank waits for another.
-  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
-  struct claim {
-    int creditor;
-    debt what;
+  enum class cause : std::uint8_t {
+    none,
+    collective,  // The other has not made a collective.
+    transfer,    // The other has not made the matching send or receive.
+    launch,      // The other has not launched a graph.
+    absent,      // The other is unresponsive, or never joined.
+    queued,      // The other has made the call, but behind one that has not finished.
   };
 
-  bool unresponsive(int rank) const { return known_.unanswered.count(rank) != 0; }
+  // A rank, with the first edge by which the search reached it.
+  struct node {
+    int waiter = -1;
+    cause why = cause::none;
+    bool intermediate = false;
+    bool suspect = false;
+  };
 
-  const call_note* waiting(int rank) const {
-    const seat& its = seats_[rank];
-    return its.doing.waiting && its.takes_part() ? &*its.doing.waiting : nullptr;
+  node& node_of(int rank) noexcept { return nodes_[static_cast<std::size_t>(rank)]; }
+  bool unresponsive(int rank) const noexcept { return ranks_[rank].missed(survey_); }
+
+  const call_summary* waiting(int rank) const noexcept {
+    const rank_state& state = ranks_[rank];
+    return state.activity.waiting && state.active() ? &*state.activity.waiting : nullptr;
   }
 
-  void trace() {
-    std::vector<int> queue{origin_};
-    std::vector<int> roots;
-    bool dead_end = false;  // A rank that has done its part, and waits for no other.
-    for (std::size_t i = 0; i < queue.size(); ++i) {
-      const int rank = queue[i];
+  // The number of the collective that `rank` waits in, or null if it waits in none.
+  const std::uint64_t* waiting_collective(int rank) const noexcept {
+    const call_summary* const call = waiting(rank);
+    return call != nullptr && is_collective(call->kind) ? &call->number : nullptr;
+  }
+
+  milliseconds since(clock::time_point then) const noexcept {
+    return std::chrono::duration_cast<milliseconds>(now_ - then);
+  }
+
+  NCCLPP_COLD void search() {
+    std::vector<int> sinks;
+    bool dead_end = false;  // Some rank has made its calls, and waits for no other rank.
+    queue_.push_back(origin_);
+    for (std::size_t i = 0; i < queue_.size(); ++i) {
+      const int rank = queue_[i];
       const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
-        if (rank != origin_) links_.push_back(rank);
-      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
+      const bool waits = follow && (add_missing_calls(rank) || add_queued_calls(rank));
+      if (rank == origin_) continue;
+      if (waits) {
+        node_of(rank).intermediate = true;
+      } else if (node_of(rank).why == cause::queued) {
         dead_end = true;
-      } else if (rank != origin_) {
-        roots.push_back(rank);
+      } else {
+        sinks.push_back(rank);
       }
     }
-    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
-    // the wait is merely slow to answer.
-    for (const int rank : known_.unanswered) {
-      const bool involved = needs_all_ || waiting(origin_)->peer == rank;
-      const bool explains_it = seats_[rank].silent() ||
-                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
-      if (involved && explains_it && claims_.count(rank) == 0) {
-        claims_.emplace(rank, claim{origin_, debt::presence});
-        roots.push_back(rank);
+    // A frozen rank also stalls the calls that it has made. But a rank that was heard from during
+    // most of the wait is only slow to answer.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (!unresponsive(rank) || node_of(rank).why != cause::none) continue;
+      const rank_process& process = *ranks_[rank].process;
+      const bool involved = needs_all_ranks_ || waiting(origin_)->peer == rank;
+      const milliseconds waited = ranks_[origin_].activity.waited;
+      if (involved && (process.silent || since(process.last_heard) > waited / 2)) {
+        node_of(rank) = {origin_, cause::absent};
+        sinks.push_back(rank);
       }
     }
-    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
-    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
+    deadlock_ = sinks.empty() && !dead_end && queue_.size() > 1;
+    // Calls inside the program's own ncclGroupStart look queued too, so that cycle has no suspect.
+    blame(deadlock_ && !any_queued_ ? deadlock_minority() : sinks);
   }
 
-  // Whether `rank` waits for another, each of which joins the queue once.
-  bool blocked(int rank, std::vector<int>& queue) {
-    const auto owes = [&](int debtor, debt what) {
-      if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
-        queue.push_back(debtor);
-      }
-    };
-    const auto behind_on = [&](std::uint64_t number) {
-      for (int other = 0; number > traced_ && other < seats_.size(); ++other) {
-        if (seats_[other].collectives < number) owes(other, debt::collective);
-      }
-      traced_ = (std::max)(traced_, number);
-      return fewest_ < number;
-    };
+  NCCLPP_COLD void add_edge(int waiter, int awaited, cause why) {
+    if (node_of(awaited).why != cause::none) return;
+    node_of(awaited).waiter = waiter;
+    node_of(awaited).why = why;
+    if (awaited != origin_) queue_.push_back(awaited);
+  }
 
-    const call_note* const call = waiting(rank);
+  // Adds an edge to each rank that has not made the collective `number`, and says if there is one.
+  bool add_ranks_behind(int waiter, std::uint64_t number) {
+    for (int other = 0; number > searched_up_to_ && other < ranks_.size(); ++other) {
+      if (ranks_[other].collectives < number) add_edge(waiter, other, cause::collective);
+    }
+    searched_up_to_ = (std::max)(searched_up_to_, number);
+    return fewest_collectives_ < number;
+  }
+
+  // Adds an edge to each rank that has not made a call that `rank` needs, and says if there is one.
+  NCCLPP_COLD bool add_missing_calls(int rank) {
+    const rank_state& state = ranks_[rank];
+    const call_summary* const call = waiting(rank);
     const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
-    needs_all_ = needs_all_ || !is_transfer(kind);
-    if (is_collective(kind) && behind_on(call->number)) return true;
-    if (const auto peers = known_.unmatched.find(rank); peers != known_.unmatched.end()) {
-      const std::vector<int>& list = peers->second;
-      if (is_transfer(kind) && std::count(list.begin(), list.end(), call->peer) != 0) {
-        owes(call->peer, debt::transfer);
-        return true;
-      }
-      // A group finishes as a whole, so a later call can hold up the oldest.
-      if (!is_collective(kind) || is_uneven(kind) ||
-          call->number == seats_[rank].collectives_due()) {
-        for (const int peer : list) owes(peer, debt::transfer);
-        return true;
-      }
+    needs_all_ranks_ = needs_all_ranks_ || !is_transfer(kind);
+    if (is_collective(kind) && add_ranks_behind(rank, call->number)) return true;
+
+    const std::vector<int> peers = checks_.unmatched(ranks_, rank);
+    for (const int peer : peers) {
+      if (!is_transfer(kind) || peer != call->peer) continue;
+      add_edge(rank, peer, cause::transfer);
+      return true;
     }
+    // A group finishes as a whole, so a later call of the group can stall its first one.
+    if (!peers.empty() &&
+        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
+      for (const int peer : peers) add_edge(rank, peer, cause::transfer);
+      return true;
+    }
+
     if (rank != origin_) return false;
-    if (behind_on(seats_[rank].collectives_due())) return true;
-    for (int other = 0; other < seats_.size(); ++other) {
-      const seat& its = seats_[other];
-      if (!its.spoke && !its.state.left) {
-        owes(other, debt::presence);
+    if (add_ranks_behind(rank, state.collectives_due())) return true;
+    for (int other = 0; other < ranks_.size(); ++other) {
+      if (!ranks_[other].has_reported && !ranks_[other].reported.left) {
+        add_edge(rank, other, cause::absent);
       } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
-                 its.doing.launches < seats_[rank].doing.launches) {
-        owes(other, debt::launch);
+                 ranks_[other].activity.launches < state.activity.launches) {
+        add_edge(rank, other, cause::launch);
       }
     }
-    return queue.size() > 1;
+    return queue_.size() > 1;
   }
 
-  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
-  bool queued_up(int rank, std::vector<int>& queue) {
-    const call_note* const call = waiting(rank);
+  // Does the same for the ranks that have made the call, but behind one that has not finished.
+  NCCLPP_COLD bool add_queued_calls(int rank) {
+    const call_summary* const call = waiting(rank);
     if (call == nullptr) return false;
     bool found = false;
-    const auto follow = [&](int other) {
+    const auto add = [&](int other) {
       if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = queued_ = true;
-      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
-        queue.push_back(other);
-      }
+      found = any_queued_ = true;
+      add_edge(rank, other, cause::queued);
     };
-    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
-      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
+    for (int other = 0; is_collective(call->kind) && other < ranks_.size(); ++other) {
+      if (other != rank && ranks_[other].collectives_due() < call->number) add(other);
     }
-    const auto peers = known_.queued.find(rank);
-    if (is_transfer(call->kind) && peers != known_.queued.end() &&
-        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
-      follow(call->peer);
-    }
+    if (is_transfer(call->kind) && checks_.is_queued(ranks_, rank, call->peer)) add(call->peer);
     return found;
   }
 
-  // In a deadlock: those that are not in the collective that most are in. All, if there is none.
-  std::vector<int> odd_ones_out(const std::vector<int>& ranks) const {
-    std::map<std::uint64_t, std::size_t> crowds;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const call = waiting(rank);
-      if (call != nullptr && is_collective(call->kind)) ++crowds[call->number];
+  // The ranks of a deadlock that are outside the collective that most ranks are in, or else all.
+  NCCLPP_COLD std::vector<int> deadlock_minority() const {
+    index_map ranks_in;  // From the number of a collective to how many ranks wait in it.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (const std::uint64_t* const number = waiting_collective(rank)) ++ranks_in[*number];
     }
-    for (const auto& crowd : crowds) {
+    for (const auto& [number, count] : ranks_in) {
       std::vector<int> others;
-      for (const int rank : ranks) {
-        const call_note* const call = waiting(rank);
-        if (call == nullptr || !is_collective(call->kind) || call->number != crowd.first) {
-          others.push_back(rank);
-        }
+      for (const int rank : queue_) {
+        const std::uint64_t* const own = waiting_collective(rank);
+        if (own == nullptr || *own != number) others.push_back(rank);
       }
-      if (!others.empty() && others.size() < crowd.second) return others;
+      if (!others.empty() && others.size() < count) return others;
     }
-    return ranks;
+    return queue_;
   }
 
-  // A rank with the native handle may have made the call unseen. It is accused only if it shows
-  // no sign of waiting and there is nobody else.
-  void blame(const std::vector<int>& ranks) {
-    const auto doubtful = [&](int rank) {
-      return seats_[rank].state.hidden && !unresponsive(rank);
+  // A rank that has the native handle may have made the call without logging it. It is a suspect
+  // only if it shows no sign of waiting and there is no better candidate.
+  NCCLPP_COLD void blame(const std::vector<int>& candidates) {
+    const auto uncertain = [&](int rank) {
+      return ranks_[rank].log_incomplete() && !unresponsive(rank);
     };
-    const bool all_doubtful = std::all_of(ranks.begin(), ranks.end(), doubtful);
-    std::set<int> mentioned{links_.begin(), links_.end()};
-    for (const int rank : ranks) {
-      if (doubtful(rank) && (!all_doubtful || waiting(rank) != nullptr)) {
-        mentioned.insert(rank);
-      } else {
-        culprits_.push_back(rank);
-        mentioned.erase(rank);
-      }
+    bool all_uncertain = true;
+    for (const int rank : candidates) all_uncertain = all_uncertain && uncertain(rank);
+    for (const int rank : candidates) {
+      node_of(rank).intermediate = uncertain(rank) && (!all_uncertain || waiting(rank) != nullptr);
+      node_of(rank).suspect = !node_of(rank).intermediate;
     }
-    std::sort(culprits_.begin(), culprits_.end());
-    links_.assign(mentioned.begin(), mentioned.end());
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (node_of(rank).suspect) suspects_.push_back(rank);
+      if (node_of(rank).intermediate) intermediates_.push_back(rank);
+    }
   }
 
-  std::string headline(const fault& seen) const {
-    const call_note* const call = waiting(origin_);
-    if (call == nullptr) return as_sentence(printable(seen.message, 1024));
-    std::vector<int> with;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
+  // Says which call timed out, and on which ranks.
+  NCCLPP_COLD std::string summary(const fault& seen) const {
+    const call_summary* const call = waiting(origin_);
+    if (call == nullptr) return quotable(seen.message, 1024);
+    std::vector<int> in_call;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      const call_summary* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
       if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
                               theirs->kind == call->kind && theirs->number == call->number)) {
-        with.push_back(rank);
+        in_call.push_back(rank);
       }
     }
-    return text(call->text, " timed out after ", seats_[origin_].doing.limit, " on ",
-                ranks_in_words(with), ".");
+    return text(call->text, " timed out after ", ranks_[origin_].activity.limit, " on ",
+                ranks_in_words(in_call), ".");
   }
 
-  milliseconds since(clock::time_point then) const {
-    return std::chrono::duration_cast<milliseconds>(known_.now - then);
+  NCCLPP_COLD void describe_first(const std::vector<int>& list, std::string& out) const {
+    for (std::size_t i = 0; i < list.size() && i < ranks_described; ++i) {
+      out += text(" ", capitalized(identify(ranks_, list[i])), condition_of(list[i]));
+    }
   }
 
-  std::string account_of(int rank) const {
-    const seat& its = seats_[rank];
-    std::string out = capitalized(introduce(seats_, rank));
+  // Continues after "Rank 3 (...)" with what the rank has not done, and what it is doing instead.
+  NCCLPP_COLD std::string condition_of(int rank) const {
+    const rank_state& state = ranks_[rank];
+    const std::optional<call_summary>& last = state.activity.last;
     if (unresponsive(rank)) {
-      out += text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
-                  since(its.who->heard), ".");
-      if (its.doing.last) out += text(" The last call it reported was ", its.doing.last->text, ".");
-      return out;
+      return text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
+                  since(state.process->last_heard), ".",
+                  last ? text(" The last call it reported was ", last->text, ".") : "");
     }
-    if (!its.spoke && !its.state.left) return out + " never joined the communicator.";
-    out += omission_of(rank);
-    out += its.state.left ? " It has left; " : " It is alive; ";
-    if (const call_note* const call = waiting(rank)) {
-      return text(out, "it has been waiting in ", call->text, " for ", its.doing.waited, ".");
+    if (!state.has_reported && !state.reported.left) return " never joined the communicator.";
+    std::string out = omission_of(rank);
+    out += state.reported.left ? " It has left; " : " It is alive; ";
+    if (const call_summary* const call = waiting(rank)) {
+      return text(out, "it has been waiting in ", call->text, " for ", state.activity.waited, ".");
     }
-    if (its.doing.last) {
-      out += text("its last call was ", its.doing.last->text, ", ",
-                  its.doing.last_age + since(its.stated), " ago.");
-    } else {
-      out += "it has made no call.";
-    }
-    if (its.doing.elsewhere.empty()) return out;
-    return text(out, " On another communicator it is waiting in ", its.doing.elsewhere, ".");
+    const milliseconds age = state.activity.last_age + since(state.activity_time);
+    out +=
+        last ? text("its last call was ", last->text, ", ", age, " ago.") : "it has made no call.";
+    if (state.activity.elsewhere.empty()) return out;
+    return text(out, " On another communicator it is waiting in ", state.activity.elsewhere, ".");
   }
 
-  std::string omission_of(int rank) const {
-    const auto found = claims_.find(rank);
-    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
-    const auto [creditor, what] = found->second;
-    const call_note* const call = waiting(creditor);
-    if (what == debt::launch) return " never launched it.";
-    if (what == debt::transfer) {
+  NCCLPP_COLD std::string omission_of(int rank) const {
+    const node& edge = nodes_[static_cast<std::size_t>(rank)];
+    if (edge.why == cause::none || edge.why == cause::queued) return " is held up.";
+    if (edge.why == cause::launch) return " never launched it.";
+    if (edge.why == cause::transfer) {
+      const call_summary* const call = waiting(edge.waiter);
       if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
-        return text(" never matched a send or recv of rank ", creditor, ".");
+        return text(" never matched a send or recv of rank ", edge.waiter, ".");
       }
       return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
-                  creditor == origin_ ? "" : text(" for rank ", creditor), ".");
+                  edge.waiter == origin_ ? "" : text(" for rank ", edge.waiter), ".");
     }
-    const call_note* const stuck = waiting(origin_);
-    const std::uint64_t made = seats_[rank].collectives;
-    if (stuck != nullptr && is_collective(stuck->kind) && made < stuck->number) {
-      return " never called it.";
-    }
+    const std::uint64_t* const stuck = waiting_collective(origin_);
+    const std::uint64_t made = ranks_[rank].collectives;
+    if (stuck != nullptr && made < *stuck) return " never called it.";
     return text(" never called collective #", made + 1, ".");
   }
 
-  std::string nobody_is_missing() const {
-    const call_note* const call = waiting(origin_);
+  NCCLPP_COLD std::string nobody_is_missing() const {
+    const call_summary* const call = waiting(origin_);
     const bool pair = call != nullptr && is_transfer(call->kind);
-    std::string out =
-        pair ? text(" ", capitalized(introduce(seats_, call->peer)), " made the matching call")
-             : " Every rank made the call";
-    return text(out,
+    return text(" ", pair ? capitalized(identify(ranks_, call->peer)) : "Every rank",
+                pair ? " made the matching call" : " made the call",
                 " and is alive, so suspect the transport or the hardware, or earlier work on "
                 "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
-                introduce(seats_, origin_), ".");
+                identify(ranks_, origin_), ".");
   }
 
-  const evidence& known_;
-  const seating& seats_;
+  const rank_table& ranks_;
+  const sequence_checks& checks_;
   int origin_;
-  std::uint64_t fewest_ = (std::numeric_limits<std::uint64_t>::max)();  // Collectives of any rank.
-  std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
-  bool needs_all_ = false;
+  std::uint32_t survey_;
+  clock::time_point now_;
+  std::vector<node> nodes_;  // By rank.
+  std::vector<int> queue_;   // The origin, and then each rank in the order that it was reached.
+  std::uint64_t fewest_collectives_ = (std::numeric_limits<std::uint64_t>::max)();
+  std::uint64_t searched_up_to_ = 0;  // Every rank with fewer collectives has been reached.
+  bool needs_all_ranks_ = false;      // Some rank waits in a call that is not a send or receive.
   bool deadlock_ = false;
-  bool queued_ = false;          // Some rank waits only for a call that looks queued.
-  std::map<int, claim> claims_;  // By debtor.
-  std::vector<int> culprits_;
-  std::vector<int> links_;  // Ranks that hold others up because they are held up.
+  bool any_queued_ = false;
+  std::vector<int> suspects_;
+  std::vector<int> intermediates_;
 };
 
 }  // namespace detail

@@ -1,9 +1,8 @@
 #pragma once
 
 /// \file
-/// Keeps strangers away from the code that serves a listener.
+/// Accepts connections on a listener, and passes on only those that authenticate.
 
-#include <ncclpp/detail/net/link.hpp>
 #include <ncclpp/detail/net/poller.hpp>
 
 #include <list>
@@ -11,88 +10,78 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Accepts connections, and hands over only those that prove the key. The rest cost a bounded
-/// number of descriptors for a bounded time, and never delay the ones behind them.
+/// Connections that do not authenticate cost a bounded number of descriptors for a bounded time,
+/// and never delay the others. A default-constructed acceptor accepts nothing.
 class acceptor {
  public:
-  /// How long a connection may take to prove itself.
-  static constexpr std::chrono::seconds patience{30};
-
-  /// How many unproven connections are kept beyond `expected_peers`. The oldest makes way.
-  static constexpr std::size_t max_strangers = 128;
+  /// How long a connection may take to authenticate.
+  static constexpr milliseconds handshake_timeout{30'000};
+  /// How many unauthenticated connections are kept beyond `expected_peers`. The oldest goes first.
+  static constexpr std::size_t max_unexpected = 128;
 
   acceptor() = default;
   acceptor(listener socket, const digest& key, std::size_t expected_peers)
-      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_strangers} {}
+      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_unexpected} {}
 
   const endpoint& address() const noexcept { return listener_.address(); }
 
-  /// Adds the listener and the unproven connections to the next wait of `events`.
-  void watch(poller& events) {
-    if (poller::clock::now() < resume_) {
+  /// Adds the listener and the unauthenticated connections to the next wait of `events`.
+  NCCLPP_COLD void watch(poller& events) {
+    if (clock::now() < resume_) {
       events.wake_at(resume_);
     } else {
-      events.watch(listener_.fd(), knocked_);
+      events.watch(listener_.fd(), readable_);
     }
-    for (visitor& each : visitors_) events.watch(each.connection);
-    if (!visitors_.empty()) events.wake_at(visitors_.front().deadline);
+    for (link& each : pending_) events.watch(each);
+    if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
   }
 
-  /// The links that the last wait proved. They may hold frames already, and may even have ended.
-  std::vector<link> take() {
-    const auto now = poller::clock::now();
-    std::vector<link> proven;
-    visitors_.remove_if([&](visitor& each) {
-      if (each.connection.proven()) {
-        proven.push_back(std::move(each.connection));
-        return true;
-      }
-      const link_end end = each.connection.end();
-      if (end == link_end::wrong_key || end == link_end::wrong_version) {
-        last_refusal_ = each.connection.why();
-      }
-      return end != link_end::none || now >= each.deadline;
-    });
-    if (std::exchange(knocked_, false)) admit(now);
-    return proven;
+  /// The links that authenticated in the last wait. They may already hold frames, or have ended.
+  NCCLPP_COLD std::list<link> take() {
+    const clock::time_point now = clock::now();
+    std::list<link> ready;
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const link_end end = next->end();
+      if (end == link_end::wrong_key || end == link_end::wrong_version) last_refusal_ = next->why();
+      const bool done = next->authenticated() || end != link_end::none ||
+                        now >= next->opened() + handshake_timeout;
+      if (next->authenticated()) ready.push_back(std::move(*next));
+      next = done ? pending_.erase(next) : std::next(next);
+    }
+    if (std::exchange(readable_, false)) accept_some(now);
+    return ready;
   }
 
-  /// Why another ncclpp process was last turned away, or nothing. A hint for error messages.
+  /// Why a connection from an ncclpp process was last refused, or empty. A hint for error messages.
   const std::string& last_refusal() const noexcept { return last_refusal_; }
 
  private:
-  struct visitor {
-    link connection;
-    poller::clock::time_point deadline;
-  };
-
-  // Takes fewer than it keeps, so each visitor gets its turn before a flood can push it out.
-  void admit(poller::clock::time_point now) {
-    for (std::size_t i = 0; i < max_strangers / 4; ++i) {
+  // Accepts fewer than it keeps, so that a flood cannot evict a connection before it is served.
+  NCCLPP_COLD void accept_some(clock::time_point now) {
+    for (std::size_t i = 0; i < max_unexpected / 4; ++i) {
       descriptor socket = listener_.accept();
       if (!socket) {
         if (errno != EAGAIN && errno != ECONNABORTED) back_off(now);
         return;
       }
-      if (visitors_.size() >= capacity_) visitors_.pop_front();
-      visitors_.push_back(
-          {link::serve(std::move(socket), key_, address().is_tcp()), now + patience});
+      if (pending_.size() >= capacity_) pending_.pop_front();
+      pending_.push_back(link::serve(std::move(socket), key_, address().is_tcp()));
     }
   }
 
-  // Out of descriptors or memory. The listener stays readable, so polling it again would spin.
-  void back_off(poller::clock::time_point now) {
-    last_refusal_ = "accepting it failed: " + std::generic_category().message(errno);
-    if (!visitors_.empty()) visitors_.pop_front();
-    resume_ = now + std::chrono::milliseconds{10};
+  // Descriptors or memory have run out. The listener stays readable, so polling it would spin.
+  void back_off(clock::time_point now) {
+    last_refusal_ = text("accepting it failed: ", std::generic_category().message(errno));
+    if (!pending_.empty()) pending_.pop_front();
+    resume_ = now + milliseconds{10};
   }
 
   listener listener_;
   digest key_{};
   std::size_t capacity_ = 0;
-  std::list<visitor> visitors_;
-  poller::clock::time_point resume_;
-  bool knocked_ = false;
+  std::list<link> pending_;  // Not yet authenticated, oldest first.
+  clock::time_point resume_;
+  bool readable_ = false;
   std::string last_refusal_;
 };
 

@@ -1,302 +1,334 @@
 #pragma once
 
 /// \file
-/// The role that one process of a job has at a time: it dials every node, its own too, and runs
-/// the referees of all the job's communicators.
+/// The role that one process of a job has at a time. The coordinator connects to every node,
+/// including its own, and runs the analyzers of all the job's communicators.
 
 #include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_channel.hpp>
 #include <ncclpp/detail/net/job_roster.hpp>
 #include <ncclpp/detail/net/message_codec.hpp>
 #include <ncclpp/detail/net/poller.hpp>
-#include <ncclpp/detail/net/side_pace.hpp>
-
-#include <algorithm>
-#include <map>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Any node can become the coordinator, and two can be for a while: ranks answer whoever dials
-/// them, and pass on the first verdict that they get. Its only lasting state is the `seat_record`s,
-/// which it copies to a few *heirs* before it lets a rank go.
+/// The side channel's intervals. They grow with the job, which bounds the coordinator's load. None
+/// of them fails a rank: only a call's deadline does.
+struct side_intervals {
+  explicit side_intervals(int nodes) noexcept
+      : report{std::chrono::microseconds{100'000 + 200 * nodes}},
+        heartbeat{std::chrono::microseconds{200'000 + 2000 * nodes}},
+        silence{heartbeat * 5 / 2},
+        acknowledge{std::chrono::microseconds{40'000 + 500 * nodes}},
+        takeover{std::chrono::microseconds{8000 + 250 * nodes}},
+        catch_up{std::chrono::microseconds{400'000 + 500 * nodes}},
+        batch{std::chrono::microseconds{nodes > 32 ? 10 * nodes : 0}} {}
+
+  clock::duration report;       ///< Between a node's reports of new calls.
+  clock::duration heartbeat;    ///< Between heartbeats.
+  clock::duration silence;      ///< A peer that sends nothing for this long counts as silent.
+  clock::duration acknowledge;  ///< A coordinator has this long to answer an urgent report.
+  clock::duration takeover;     ///< One standby has this long to take over before the next tries.
+  clock::duration catch_up;     ///< A new coordinator waits this long to hear from every node.
+  clock::duration batch;        ///< The least time between two steps of the coordinator.
+};
+
+/// Any node can become the coordinator, and for a short time two can be: nodes report to every
+/// coordinator that connects, and pass on the first verdict that they get. The only state that a
+/// successor cannot ask for is the `rank_record`s. These are copied to a few *standbys*, the nodes
+/// that are first in line to take over.
 class coordinator {
  public:
   /// `to_self` leads to this process's own node. `job` must outlive the coordinator.
-  coordinator(const roster& job, detail::link to_self, clock::time_point now)
+  NCCLPP_COLD coordinator(const job_roster& job, link to_self, clock::time_point now)
       : job_{job},
-        pace_{job.size()},
-        peers_(static_cast<std::size_t>(job.size())),
-        beat_{make_packet(side_frame::beat, writer{}.i32(job.rank).take())},
-        settles_{now + pace_.settle} {
+        intervals_{job.size()},
+        nodes_(static_cast<std::size_t>(job.size())),
+        heartbeat_{make_packet(side_frame::heartbeat, writer{}.i32(job.rank).take())},
+        catch_up_deadline_{now + intervals_.catch_up} {
     for (int node = 0; node < job.size(); ++node) {
-      const member& known = job[node];
-      peer(node).who =
-          whereabouts::of(printable(known.host, 128), known.pid, printable(known.gpu, 32));
-      peer(node).who.heard = now;
-      if (node != job.rank) connect(node, detail::link::dial(known.address, job.key), now);
+      const roster_entry& entry = job[node];
+      state_of(node).process =
+          rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
+      set_last_heard(node, now);
+      if (node != job.rank) connect(node, link::dial(entry.address, job.key), now);
     }
     connect(job.rank, std::move(to_self), now);
   }
 
-  /// The node had fallen silent before this coordinator began.
-  void last_heard(int node, clock::time_point then) noexcept { peer(node).who.heard = then; }
+  /// Lets the silence of a node count from before this coordinator began.
+  void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
-  /// This process did not run for a while, so the others' silence says nothing about them.
-  void forgive(clock::time_point now) noexcept {
-    for (node_link& each : peers_) each.who.heard = now;
-    if (settling_) settles_ = now + pace_.settle;
+  /// Called after this process was paused, when the silence of the others says nothing about them.
+  void reset_timers(clock::time_point now) noexcept {
+    for (int node = 0; node < job_.size(); ++node) set_last_heard(node, now);
+    if (catching_up_) catch_up_deadline_ = now + intervals_.catch_up;
   }
 
   void watch(poller& events, clock::time_point now) {
-    for (node_link& each : peers_) events.watch(each.wire);
-    if (busy_) events.wake_at(now + milliseconds{3});
-    events.wake_at(now + milliseconds{redialing_ ? 20 : 100});
+    for (node_state& each : nodes_) events.watch(each.connection);
+    events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
   }
 
-  /// Reads what has arrived, and sends what follows from it. Returns false, and sends no more, if
-  /// a lower node turns out to be a coordinator too.
+  /// Reads what has arrived, and sends what follows from it. Returns false if a lower node turns
+  /// out to be a coordinator too, in which case this one must stop.
   [[nodiscard]] bool step(clock::time_point now) {
-    const bool beating = now >= next_beat_;
-    if (beating) next_beat_ = now + pace_.beat;
+    const bool heartbeat_due = now >= next_heartbeat_;
+    if (heartbeat_due) next_heartbeat_ = now + intervals_.heartbeat;
     bool all_heard = true;
     bool any_silent = false;
     redialing_ = false;
     for (int node = 0; node < job_.size(); ++node) {
-      serve(node, beating, now);
-      all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
-      any_silent = any_silent || (peer(node).who.silent && !peer(node).who.gone);
+      const node_state& state = state_of(node);
+      if (!state.process.exited) serve(node, heartbeat_due, now);
+      all_heard = all_heard && (state.has_reported || state.process.exited);
+      any_silent = any_silent || (state.process.silent && !state.process.exited);
     }
-    if (outranked_) return false;
-    if (any_silent && now < doubts_until_ && now < doubts_limit_)
-      doubts_until_ = now + pace_.settle;
-    settling_ = settling_ && !all_heard && now < settles_;
+    if (superseded_) return false;
+    if (any_silent && now < late_records_until_ && now < late_records_limit_) {
+      late_records_until_ = now + intervals_.catch_up;  // A silent node may be holding them.
+    }
+    catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
 
     busy_ = false;
-    std::vector<std::pair<int, packet>> mail;
     for (auto next = sessions_.begin(); next != sessions_.end();) {
-      rule_on(next->first, next->second, mail, now);
+      analyze(next->first, next->second, now);
       next = is_over(next->second) ? forget(next) : std::next(next);
     }
-    // A rank may exit as soon as it has its farewell, so the heirs hear first.
-    if (std::exchange(estate_changed_, false) || beating) bequeath();
-    for (auto& [node, letter] : mail) peer(node).wire.send(std::move(letter));
+    // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
+    if (std::exchange(standbys_stale_, false) || heartbeat_due) update_standbys();
+    for (auto& [id, each] : sessions_) send_replies(id, each);
     return true;
   }
 
+  /// Whether the kernel has everything that was sent to an authenticated node.
   [[nodiscard]] bool flushed() const noexcept {
-    return std::all_of(peers_.begin(), peers_.end(), [](const node_link& each) {
-      return each.wire.flushed() || !each.wire.proven();
-    });
+    for (const node_state& each : nodes_) {
+      if (each.connection.authenticated() && !each.connection.flushed()) return false;
+    }
+    return true;
   }
 
  private:
-  struct node_link {
-    detail::link wire;
-    whereabouts who;
-    clock::time_point redial;
-    int attempts = 0;
-    bool owes_pulse = false;
-    bool reported = false;
-    int place = -1;                                  // As an heir.
-    std::map<std::uint64_t, std::size_t> inherited;  // How many records of each session it has.
+  struct node_state {
+    link connection;
+    rank_process process;
+    clock::time_point next_dial;
+    int dials = 0;
+    bool awaiting_ack = false;
+    bool has_reported = false;
+    int standby_place = -1;
+    index_map records_sent;  // From the id of a communicator to how many of its records it has.
   };
 
+  // The state of one communicator.
   struct session {
     explicit session(int size)
-        : judge{size}, nodes(static_cast<std::size_t>(size), -1), willed(nodes.size()) {}
+        : analyzer{size},
+          nodes(static_cast<std::size_t>(size), -1),
+          left_recorded(nodes.size(), 0) {}
     int& node_of(int rank) noexcept { return nodes[static_cast<std::size_t>(rank)]; }
 
-    referee judge;
-    std::vector<int> nodes;
-    std::vector<bool> willed;
+    failure_analyzer analyzer;
+    std::vector<int> nodes;          // By rank, or -1 while unknown.
+    std::vector<int> left_recorded;  // By rank, 1 if `records` has its final report.
     std::vector<packet> records;
-    bool plan_seated = false;
+    bool successor_opened = false;  // The communicator of its recovery plan has a session.
   };
   using session_map = std::map<std::uint64_t, session>;
 
-  node_link& peer(int node) noexcept { return peers_[static_cast<std::size_t>(node)]; }
+  node_state& state_of(int node) noexcept { return nodes_[static_cast<std::size_t>(node)]; }
 
-  void connect(int node, detail::link wire, clock::time_point now) {
-    node_link& to = peer(node);
-    to.wire = std::move(wire);
-    to.wire.send(beat_);
-    to.owes_pulse = true;
-    to.redial = to.attempts++ < 3 ? now : now + pace_.beat;
-    to.place = -1;
-    to.inherited.clear();
+  NCCLPP_COLD void connect(int node, link connection, clock::time_point now) {
+    node_state& to = state_of(node);
+    to.connection = std::move(connection);
+    to.connection.send(heartbeat_);
+    to.awaiting_ack = true;
+    to.next_dial = to.dials++ < 3 ? now : now + intervals_.heartbeat;
+    to.standby_place = -1;
+    to.records_sent.clear();
   }
 
-  void serve(int node, bool beating, clock::time_point now) {
-    node_link& from = peer(node);
-    if (from.who.gone) return;
-    bool pleaded = false;
-    while (const std::optional<frame> next = from.wire.receive()) {
-      from.who.heard = now;
-      pleaded = pleaded || static_cast<side_frame>(next->type) == side_frame::plea;
-      take(node, *next, now);
+  void serve(int node, bool heartbeat_due, clock::time_point now) {
+    node_state& from = state_of(node);
+    bool urgent = false;
+    while (const std::optional<frame> next = from.connection.receive()) {
+      from.process.last_heard = now;
+      urgent = urgent || static_cast<side_frame>(next->type) == side_frame::urgent_report;
+      handle(node, *next, now);
     }
-    const bool silent = now - from.who.heard > pace_.silence;
-    if (std::exchange(from.who.silent, silent) != silent) estate_changed_ = true;
-    if (pleaded || (beating && !from.owes_pulse)) {
-      from.wire.send(beat_);
-      from.owes_pulse = true;
+    const bool silent = now - from.process.last_heard > intervals_.silence;
+    if (std::exchange(from.process.silent, silent) != silent) standbys_stale_ = true;
+    if (urgent || (heartbeat_due && !from.awaiting_ack)) {
+      from.connection.send(heartbeat_);
+      from.awaiting_ack = true;
     }
-    if (!from.wire.ended()) return;
+    if (!from.connection.ended()) return;
 
-    // A node never closes a proven link, nor its door, while it runs. Any other end is the
-    // network's doing, and says nothing about the process.
-    const link_end end = from.wire.end();
-    if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
+    // A running node never closes its listener or an authenticated link. Any other kind of end
+    // comes from the network, and says nothing about the process.
+    const link_end end = from.connection.end();
+    if ((end == link_end::closed && from.connection.authenticated()) || end == link_end::refused ||
         end == link_end::wrong_key) {
-      from.who.gone = estate_changed_ = true;
-      // It may have left in good order behind a partition, and the news be on its way from a node
-      // whose TCP is still backing off.
+      from.process.exited = standbys_stale_ = true;
+      // A silent node may have left in good order behind a partition. Its record may then still be
+      // on the way, from a node whose TCP connection is backing off.
       if (silent) {
-        doubts_until_ = now + pace_.settle;
-        doubts_limit_ = now + std::chrono::seconds{5};
+        late_records_until_ = now + intervals_.catch_up;
+        late_records_limit_ = now + milliseconds{5000};
       }
-    } else if (now >= from.redial) {
-      connect(node, detail::link::dial(job_[node].address, job_.key), now);
-      redialing_ = redialing_ || from.wire.ended();
+    } else if (now >= from.next_dial) {
+      connect(node, link::dial(job_[node].address, job_.key), now);
+      redialing_ = redialing_ || from.connection.ended();
     }
   }
 
-  void take(int node, const frame& message, clock::time_point now) {
+  NCCLPP_COLD void handle(int node, const frame& message, clock::time_point now) {
     const auto type = static_cast<side_frame>(message.type);
-    if (type == side_frame::pulse) {
-      peer(node).owes_pulse = false;
-      if (node < job_.rank && reader{message.payload}.u8() != 0) outranked_ = true;
-      if (!std::exchange(peer(node).reported, true)) estate_changed_ = true;
+    rank_address address;
+    if (type == side_frame::heartbeat_ack) {
+      state_of(node).awaiting_ack = false;
+      if (node < job_.rank && reader{message.payload}.u8() != 0) superseded_ = true;
+      if (!std::exchange(state_of(node).has_reported, true)) standbys_stale_ = true;
     } else if (type == side_frame::record) {
-      std::optional<seat_record> record = decode_record(message.payload, job_.size());
-      session* const into = record ? seat_in(record->seat, record->node) : nullptr;
-      if (into != nullptr && record->will) {
-        into->judge.inherit(record->seat.rank, std::move(*record->will), now);
-      }
-    } else if (type == side_frame::statement || type == side_frame::plea) {
-      seat_address seat;
-      statement said;
-      if (!decode_for(message.payload, job_.size(), seat, said)) return;
-      if (said.state.dropped && !said.state.failure && sessions_.count(seat.id) == 0) return;
-      if (session* into = seat_in(seat, node)) into->judge.hear(seat.rank, std::move(said), now);
+      rank_record record;
+      if (!message_codec::decode(message.payload, job_.size(), address, record)) return;
+      session* const into = open(address, record.node);
+      if (into == nullptr || !record.has_left) return;
+      into->analyzer.restore(address.rank, std::move(record.final_report), now);
+    } else if (type == side_frame::report || type == side_frame::urgent_report) {
+      rank_report report;
+      if (!message_codec::decode(message.payload, job_.size(), address, report)) return;
+      // The last report of a rank that closed must not bring a forgotten communicator back.
+      if (report.state.detached && !report.state.failure && !sessions_.count(address.id)) return;
+      session* const into = open(address, node);
+      if (into != nullptr) into->analyzer.receive(address.rank, std::move(report), now);
     }
   }
 
-  // The session in which `node` has this seat, or null if that contradicts what is known.
-  session* seat_in(const seat_address& seat, int node) {
-    if (seat.id == 0 && seat.size != job_.size()) return nullptr;
-    const auto [found, is_new] = sessions_.try_emplace(seat.id, seat.size);
+  // Notes that `node` has this rank, and returns its session, or null if that is a contradiction.
+  NCCLPP_COLD session* open(const rank_address& address, int node) {
+    if (address.id == 0 && address.size != job_.size()) return nullptr;
+    const auto [found, is_new] = sessions_.try_emplace(address.id, address.size);
     session& into = found->second;
-    if (into.judge.seats().size() != seat.size) return nullptr;
-    for (int rank = 0; is_new && seat.id == 0 && rank < seat.size; ++rank) {
-      into.judge.place(rank, peer(into.node_of(rank) = rank).who);
+    if (into.analyzer.ranks().size() != address.size) return nullptr;
+    for (int rank = 0; is_new && address.id == 0 && rank < address.size; ++rank) {
+      into.node_of(rank) = rank;
+      into.analyzer.set_process(rank, state_of(rank).process);
     }
-    if (into.node_of(seat.rank) < 0) {
-      into.judge.place(seat.rank, peer(into.node_of(seat.rank) = node).who);
-      put_on_record(into, {seat, node});
+    if (into.node_of(address.rank) < 0) {
+      into.node_of(address.rank) = node;
+      into.analyzer.set_process(address.rank, state_of(node).process);
+      add_record(into, address, {node});
     }
-    return into.node_of(seat.rank) == node ? &into : nullptr;
+    return into.node_of(address.rank) == node ? &into : nullptr;
   }
 
-  void put_on_record(session& into, const seat_record& record) {
-    into.records.push_back(make_packet(side_frame::record, encode_record(record)));
-    estate_changed_ = true;
+  NCCLPP_COLD void add_record(session& into, const rank_address& address, rank_record&& record) {
+    into.records.push_back(
+        make_packet(side_frame::record, message_codec::encode(address, std::move(record))));
+    standbys_stale_ = true;
   }
 
-  void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
-               clock::time_point now) {
-    const seating& seats = in.judge.seats();
-    const bool in_doubt =
-        now < doubts_until_ && seats.any([](const seat& s) { return s.gone() && s.silent(); });
-    const directives orders = in.judge.step(now, settling_ || in_doubt);
-    busy_ = busy_ || in.judge.busy();
-    for (const auto& [rank, order] : orders) {
-      mail.emplace_back(in.node_of(rank), make_packet(side_frame::directive,
-                                                      encode_for({id, seats.size(), rank}, order)));
+  void analyze(std::uint64_t id, session& in, clock::time_point now) {
+    const rank_table& ranks = in.analyzer.ranks();
+    const bool record_may_come =
+        now < late_records_until_ && ranks.any(&rank_state::exited_while_silent);
+    in.analyzer.step(now, catching_up_ || record_may_come);
+    busy_ = busy_ || in.analyzer.busy();
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      // A rank's final report is taken when its leaving is acknowledged, or it is gone.
+      const rank_state& state = ranks[rank];
+      if (!state.reported.left || (state.connected() && !state.reply.leave_acknowledged)) continue;
+      if (std::exchange(in.left_recorded[static_cast<std::size_t>(rank)], 1) == 1) continue;
+      add_record(in, {id, ranks.size(), rank},
+                 {in.node_of(rank), true, in.analyzer.final_report(rank)});
     }
-    for (int rank = 0; rank < seats.size(); ++rank) {
-      if (!seats[rank].state.left || in.willed[static_cast<std::size_t>(rank)]) continue;
-      const auto order = orders.find(rank);
-      if (seats[rank].attends() && (order == orders.end() || !order->second.farewell)) continue;
-      in.willed[static_cast<std::size_t>(rank)] = true;
-      put_on_record(in, {{id, seats.size(), rank}, in.node_of(rank), in.judge.will_of(rank)});
-    }
-    if (!in.judge.plan() || std::exchange(in.plan_seated, true)) return;
-    // So that a survivor is missed even if it dies before it has joined the new communicator.
-    const std::vector<int>& survivors = in.judge.plan()->survivors;
-    seat_address seat{child_id(id, tag_of(*in.judge.plan())), static_cast<int>(survivors.size())};
-    for (; seat.size > 1 && seat.size > seat.rank; ++seat.rank) {
-      const int node = in.node_of(survivors[static_cast<std::size_t>(seat.rank)]);
-      if (node >= 0) seat_in(seat, node);
+    if (!in.analyzer.plan() || std::exchange(in.successor_opened, true)) return;
+    // Opening the new communicator now lets it notice a survivor that dies before it has joined.
+    const recovery_plan& plan = *in.analyzer.plan();
+    rank_address address{child_id(id, tag_of(plan)), static_cast<int>(plan.survivors.size())};
+    for (; address.size > 1 && address.size > address.rank; ++address.rank) {
+      const int node = in.node_of(plan.survivors[static_cast<std::size_t>(address.rank)]);
+      if (node >= 0) open(address, node);
     }
   }
 
-  bool is_over(const session& in) const {
-    return !settling_ &&
-           !in.judge.seats().any([](const seat& s) { return s.takes_part() || s.attends(); });
+  void send_replies(std::uint64_t id, session& in) {
+    const rank_table& ranks = in.analyzer.ranks();
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      if (!ranks[rank].has_reply) continue;
+      const std::string payload =
+          message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
+      state_of(in.node_of(rank)).connection.send(side_frame::reply, payload);
+    }
   }
 
-  session_map::iterator forget(session_map::iterator over) {
-    for (node_link& each : peers_) {
-      if (each.inherited.erase(over->first) == 0) continue;
-      each.wire.send(side_frame::forget, writer{}.u64(over->first).take());
+  bool is_over(const session& in) const noexcept {
+    const rank_table& ranks = in.analyzer.ranks();
+    return !catching_up_ && !ranks.any(&rank_state::active) && !ranks.any(&rank_state::connected);
+  }
+
+  NCCLPP_COLD session_map::iterator forget(session_map::iterator over) {
+    for (node_state& each : nodes_) {
+      if (each.records_sent.erase(over->first) == 0) continue;
+      each.connection.send(side_frame::forget, writer{}.u64(over->first).take());
     }
     return sessions_.erase(over);
   }
 
-  // The heirs are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. Silent nodes fill the places left, for when they thaw. This node
-  // keeps the records too, in case it stands down.
-  void bequeath() {
-    std::vector<bool> staying(peers_.size());
-    for (auto& entry : sessions_) {
-      session& each = entry.second;
-      for (const int rank : each.judge.seats().where(
-               [](const seat& s) { return s.attends() && s.takes_part() && !s.silent(); })) {
-        staying[static_cast<std::size_t>(each.node_of(rank))] = true;
+  // The standbys are the two lowest nodes that still have a communicator, and the highest, which is
+  // likely to be on another host. Silent nodes fill any places left, since they may resume. This
+  // node keeps the records too, in case it is superseded.
+  NCCLPP_COLD void update_standbys() {
+    std::vector<int> in_use(nodes_.size(), 0);
+    for (auto& [id, each] : sessions_) {
+      const rank_table& ranks = each.analyzer.ranks();
+      for (int rank = 0; rank < ranks.size(); ++rank) {
+        if (!ranks[rank].responsive() || !ranks[rank].active()) continue;
+        in_use[static_cast<std::size_t>(each.node_of(rank))] = 1;
       }
     }
-    std::vector<int> heirs;
+    std::vector<int> standbys;
     for (int node = 0; node < job_.size(); ++node) {
-      if (node == job_.rank || !staying[static_cast<std::size_t>(node)]) continue;
-      if (heirs.size() == 3) heirs.pop_back();
-      heirs.push_back(node);
+      if (node == job_.rank || in_use[static_cast<std::size_t>(node)] == 0) continue;
+      if (standbys.size() == 3) standbys.pop_back();
+      standbys.push_back(node);
     }
-    for (int node = 0; node < job_.size() && heirs.size() < 3; ++node) {
-      const whereabouts& who = peer(node).who;
-      if (node != job_.rank && who.silent && !who.gone) heirs.push_back(node);
+    for (int node = 0; node < job_.size() && standbys.size() < 3; ++node) {
+      const rank_process& process = state_of(node).process;
+      if (node != job_.rank && process.silent && !process.exited) standbys.push_back(node);
     }
-    heirs.push_back(job_.rank);
-    for (std::size_t place = 0; place < heirs.size(); ++place) {
-      node_link& heir = peer(heirs[place]);
-      if (std::exchange(heir.place, static_cast<int>(place)) != static_cast<int>(place)) {
-        heir.wire.send(side_frame::appoint, writer{}.i32(heir.place).take());
-      }
-      for (const auto& [id, each] : sessions_) {
-        for (std::size_t& sent = heir.inherited[id]; sent < each.records.size(); ++sent) {
-          heir.wire.send(each.records[sent]);
-        }
-      }
+    standbys.push_back(job_.rank);
+    int place = 0;
+    for (const int node : standbys) send_records(state_of(node), place++);
+  }
+
+  NCCLPP_COLD void send_records(node_state& standby, int place) {
+    if (std::exchange(standby.standby_place, place) != place) {
+      standby.connection.send(side_frame::make_standby, writer{}.i32(place).take());
+    }
+    for (auto& [id, each] : sessions_) {
+      std::size_t& sent = standby.records_sent[id];
+      for (; sent < each.records.size(); ++sent) standby.connection.send(each.records[sent]);
     }
   }
 
-  const roster& job_;
-  side_pace pace_;
-  std::vector<node_link> peers_;  // Never resized: the referees point into it.
+  const job_roster& job_;
+  side_intervals intervals_;
+  std::vector<node_state> nodes_;  // Never resized, because the analyzers point into it.
   session_map sessions_;
-  packet beat_;
-  clock::time_point next_beat_;
-  clock::time_point settles_;
-  clock::time_point doubts_until_;
-  clock::time_point doubts_limit_;
-  bool settling_ = true;
-  bool outranked_ = false;
+  packet heartbeat_;
+  clock::time_point next_heartbeat_;
+  clock::time_point catch_up_deadline_;
+  clock::time_point late_records_until_;  // No node that exited while silent is blamed before this.
+  clock::time_point late_records_limit_;  // That time is not extended after this.
+  bool catching_up_ = true;               // Some node has not reported to this coordinator yet.
+  bool superseded_ = false;
   bool busy_ = false;
   bool redialing_ = false;
-  bool estate_changed_ = false;
+  bool standbys_stale_ = false;
 };
 
 }  // namespace detail

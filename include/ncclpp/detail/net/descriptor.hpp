@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// File descriptors that stay in the process that opened them.
+/// File descriptors that no child process inherits.
 
 #include <ncclpp/core/config.hpp>
 
@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstddef>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -19,14 +18,14 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// The descriptors that a forked child closes. Close-on-exec is not enough: a child that never
-/// execs, such as a data loader, would hold its dead parent's connections open.
+/// execs, such as a data loader, would keep the connections open and hide its parent's death.
 struct descriptor_table {
-  std::mutex mutex;  // Held across fork, so that no descriptor is open but unlisted.
-  std::vector<bool> listed;
-  unsigned forks = 0;  // Changes only in a new child, which has one thread.
+  std::mutex mutex;         // Held across fork, so that no descriptor is open but unlisted.
+  std::vector<int> listed;  // By descriptor, 1 if it is open.
+  unsigned forks = 0;       // Needs no lock: it changes only in a new child, which has one thread.
 
-  static descriptor_table& instance() {
-    // Never destroyed: descriptors close, and processes fork, during static destruction too.
+  NCCLPP_COLD static descriptor_table& instance() {
+    // Never destroyed, because descriptors close and processes fork during static destruction too.
     static descriptor_table* const table = [] {
       auto* created = new descriptor_table;
       ::pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
@@ -38,7 +37,7 @@ struct descriptor_table {
 
   void close_in_child() noexcept {
     for (std::size_t fd = 0; fd < listed.size(); ++fd) {
-      if (listed[fd]) ::close(static_cast<int>(fd));
+      if (listed[fd] != 0) ::close(static_cast<int>(fd));
     }
     listed.clear();
     ++forks;
@@ -46,7 +45,7 @@ struct descriptor_table {
   }
 };
 
-/// Lifts the soft limit on open files to the hard one, as NCCL does. False if it was there already.
+/// Raises the soft limit on open files to the hard one, as NCCL does. Returns whether it rose.
 inline bool raise_descriptor_limit() noexcept {
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= limit.rlim_max) return false;
@@ -69,8 +68,8 @@ class descriptor {
     if (fd < 0 && errno == EMFILE && raise_descriptor_limit()) fd = create();
     if (fd < 0) return {};
     const auto slot = static_cast<std::size_t>(fd);
-    if (slot >= table.listed.size()) table.listed.resize(slot + 1);
-    table.listed[slot] = true;
+    while (slot >= table.listed.size()) table.listed.push_back(0);
+    table.listed[slot] = 1;
     return descriptor{table, fd};
   }
 
@@ -79,13 +78,11 @@ class descriptor {
     descriptor{std::move(other)}.swap(*this);
     return *this;
   }
-  descriptor(const descriptor&) = delete;
-  descriptor& operator=(const descriptor&) = delete;
 
-  ~descriptor() {
+  NCCLPP_COLD ~descriptor() {
     if (get() < 0) return;
     const std::lock_guard<std::mutex> lock{table_->mutex};
-    table_->listed[static_cast<std::size_t>(fd_)] = false;
+    table_->listed[static_cast<std::size_t>(fd_)] = 0;
     ::close(fd_);
   }
 

@@ -1,8 +1,7 @@
 #pragma once
 
 /// \file
-/// SHA-256 (FIPS 180-4), HMAC (RFC 2104) and random bytes, so that the core links no crypto
-/// library.
+/// SHA-256 (FIPS 180-4), HMAC (RFC 2104) and random bytes, so that no crypto library is needed.
 
 #include <ncclpp/detail/net/wire.hpp>
 
@@ -54,7 +53,7 @@ inline void sha256_compress(std::array<std::uint32_t, 8>& state, const char* blo
   for (std::size_t i = 0; i < 8; ++i) state[i] += mixed[i];
 }
 
-inline digest sha256(std::string_view message) {
+NCCLPP_COLD inline digest sha256(std::string_view message) {
   std::string padded{message};
   padded += '\x80';
   padded.append((120 - padded.size() % 64) % 64, '\0');
@@ -72,8 +71,8 @@ inline digest sha256(std::string_view message) {
   return result;
 }
 
-/// HMAC-SHA-256. Also derives one key from another: `hmac(key, "purpose")`.
-inline digest hmac(const digest& key, std::string_view message) {
+/// HMAC-SHA-256. It also derives one key from another: `hmac(key, "purpose")`.
+NCCLPP_COLD inline digest hmac(const digest& key, std::string_view message) {
   const auto keyed_hash = [&](char pad, std::string_view text) {
     std::string block(64, pad);
     for (std::size_t i = 0; i < key.size(); ++i) block[i] = static_cast<char>(key[i] ^ pad);
@@ -90,7 +89,7 @@ inline bool same_digest(const digest& a, const digest& b) noexcept {
 }
 
 /// Throws `std::system_error` if the kernel has no randomness to give.
-inline digest random_digest() {
+NCCLPP_COLD inline digest random_digest() {
   digest result{};
   while (::getrandom(result.data(), result.size(), 0) < 0) {
     if (errno != EINTR) throw std::system_error{errno, std::generic_category(), "getrandom"};
@@ -98,7 +97,7 @@ inline digest random_digest() {
   return result;
 }
 
-inline std::string to_hex(std::string_view bytes) {
+NCCLPP_COLD inline std::string to_hex(std::string_view bytes) {
   constexpr std::string_view digits = "0123456789abcdef";
   std::string text;
   for (const char byte : bytes) {

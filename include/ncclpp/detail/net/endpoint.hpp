@@ -3,15 +3,13 @@
 /// \file
 /// Socket addresses as plain values.
 
+#include <ncclpp/core/text.hpp>
 #include <ncclpp/detail/net/digest.hpp>
-#include <ncclpp/detail/net/wire.hpp>
 
 #include <arpa/inet.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -35,13 +33,13 @@ struct native_address {
 /// Where a rank listens: a TCP address, or a name in Linux's abstract namespace of Unix sockets,
 /// which vanishes with its process and so cannot go stale.
 struct endpoint {
-  enum class kind : std::uint8_t { none, local, ipv4, ipv6 };
+  enum class kind : std::uint8_t { none = 0, local = 1, ipv4 = 2, ipv6 = 3 };
 
   kind family = kind::none;
   std::array<char, 16> bytes{};  ///< The name, or the IP address in network order.
   std::uint16_t port = 0;
 
-  /// The Unix socket that the first half of `name` stands for.
+  /// The Unix socket that is named after the first half of `name`.
   static endpoint local(const digest& name) noexcept {
     endpoint result{kind::local};
     std::memcpy(result.bytes.data(), name.data(), result.bytes.size());
@@ -61,7 +59,7 @@ struct endpoint {
   }
 
   /// An IP address from the system. Any other family gives `kind::none`.
-  static endpoint from_native(const sockaddr* address) noexcept {
+  NCCLPP_COLD static endpoint from_native(const sockaddr* address) noexcept {
     endpoint result;
     if (address->sa_family == AF_INET) {
       sockaddr_in v4{};
@@ -77,7 +75,7 @@ struct endpoint {
     return result.unmapped();
   }
 
-  native_address native() const {
+  NCCLPP_COLD native_address native() const {
     if (family == kind::ipv4) {
       sockaddr_in v4{};
       v4.sin_family = AF_INET;
@@ -108,23 +106,23 @@ struct endpoint {
 
   endpoint with_port(std::uint16_t other) const noexcept { return {family, bytes, other}; }
 
-  std::string to_string() const {
-    if (!is_tcp()) return family == kind::local ? "@" + local_name() : "nowhere";
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    ::inet_ntop(family == kind::ipv4 ? AF_INET : AF_INET6, bytes.data(), text.data(), text.size());
-    const std::string ip = text.data();
-    return (family == kind::ipv4 ? ip : "[" + ip + "]") + ":" + std::to_string(port);
+  NCCLPP_COLD std::string to_string() const {
+    if (!is_tcp()) return family == kind::local ? text('@', local_name()) : "nowhere";
+    char ip[INET6_ADDRSTRLEN] = {};
+    ::inet_ntop(family == kind::ipv4 ? AF_INET : AF_INET6, bytes.data(), ip, sizeof ip);
+    return family == kind::ipv4 ? text(ip, ':', port) : text('[', ip, "]:", port);
   }
 
-  void write(writer& out) const {
+  NCCLPP_COLD void write(writer& out) const {
     out.u8(static_cast<std::uint8_t>(family)).raw(as_bytes(bytes)).u16(port);
   }
 
-  static endpoint read(reader& in) noexcept {
+  NCCLPP_COLD static endpoint read(reader& in) noexcept {
     endpoint result{static_cast<kind>(in.u8())};
     in.raw(result.bytes);
     result.port = in.u16();
-    return in.require(result.family <= kind::ipv6) ? result : endpoint{};
+    in.require(result.is_tcp() || result.family == kind::local || result.family == kind::none);
+    return in.ok() ? result : endpoint{};
   }
 
   friend bool operator==(const endpoint& a, const endpoint& b) noexcept {
@@ -132,9 +130,9 @@ struct endpoint {
   }
 
  private:
-  std::string local_name() const { return "ncclpp-" + to_hex(as_bytes(bytes)); }
+  std::string local_name() const { return text("ncclpp-", to_hex(as_bytes(bytes))); }
 
-  // A socket that serves both families shows an IPv4 peer as ::ffff:a.b.c.d.
+  // Turns ::ffff:a.b.c.d, which is how a dual-stack socket shows an IPv4 peer, into a.b.c.d.
   endpoint unmapped() const noexcept {
     constexpr std::string_view prefix{"\0\0\0\0\0\0\0\0\0\0\xff\xff", 12};
     if (family != kind::ipv6 || as_bytes(bytes).substr(0, prefix.size()) != prefix) return *this;

@@ -8,14 +8,10 @@
 ///     server: HMAC(key, "server", both nonces), or zeros to refuse
 ///
 /// The server speaks first, so a client that has reached some other service sends it nothing. The
-/// client proves first, so a stranger that connects learns nothing to guess the key from. The first
-/// twelve bytes each way are the same in every version of the protocol.
+/// client proves first, so a client without the key gets nothing to test guesses against. The first
+/// twelve bytes each way have the same layout in every version of the protocol.
 
 #include <ncclpp/detail/net/digest.hpp>
-#include <ncclpp/detail/net/wire.hpp>
-
-#include <algorithm>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -30,21 +26,21 @@ class handshake {
 
   handshake(role side, const digest& key, const digest& nonce)
       : side_{side}, key_{key}, nonce_{nonce} {
-    if (side == role::server) output_ = greeting();
+    if (side == role::server) output_ = hello();
   }
 
   /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
-  void feed(std::string_view& bytes) {
+  NCCLPP_COLD void feed(std::string_view& bytes) {
     while (status_ == status::pending && !bytes.empty()) {
       const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
-      const std::size_t taken = std::min(wanted - field_.size(), bytes.size());
+      const std::size_t taken = (std::min)(wanted - field_.size(), bytes.size());
       field_ += bytes.substr(0, taken);
       bytes.remove_prefix(taken);
       if (field_.size() == wanted) on_field(std::exchange(field_, {}));
     }
   }
 
-  /// What this end has to send next, even after a refusal.
+  /// What this end has to send next. There may be something even after it has refused the peer.
   std::string take_output() noexcept { return std::exchange(output_, {}); }
 
   status state() const noexcept { return status_; }
@@ -55,17 +51,11 @@ class handshake {
 
   void on_field(const std::string& field) {
     reader in{field};
-    switch (step_) {
-      case step::version:
-        return on_version(in);
-      case step::nonce:
-        in.raw(peer_nonce_);
-        if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
-        step_ = step::proof;
-        return;
-      case step::proof:
-        return on_proof(in);
-    }
+    if (step_ == step::version) return on_version(in);
+    if (step_ == step::proof) return on_proof(in);
+    in.raw(peer_nonce_);
+    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+    step_ = step::proof;
   }
 
   void on_version(reader& in) {
@@ -73,7 +63,7 @@ class handshake {
       status_ = status::garbage;
       return;
     }
-    if (side_ == role::client) output_ += greeting();
+    if (side_ == role::client) output_ += hello();
     peer_version_ = in.u32();
     if (peer_version_ != protocol_version) status_ = status::wrong_version;
     step_ = step::nonce;
@@ -88,17 +78,16 @@ class handshake {
     status_ = valid ? status::accepted : status::wrong_key;
   }
 
-  std::string greeting() const {
+  NCCLPP_COLD std::string hello() const {
     return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
   }
 
-  digest proof_of(role prover) const {
+  NCCLPP_COLD digest proof_of(role prover) const {
     const bool mine = prover == side_;
-    return hmac(key_, writer{}
-                          .raw(prover == role::client ? "client" : "server")
-                          .raw(as_bytes(mine ? nonce_ : peer_nonce_))
-                          .raw(as_bytes(mine ? peer_nonce_ : nonce_))
-                          .take());
+    writer message;
+    message.raw(prover == role::client ? "client" : "server");
+    message.raw(as_bytes(mine ? nonce_ : peer_nonce_)).raw(as_bytes(mine ? peer_nonce_ : nonce_));
+    return hmac(key_, message.take());
   }
 
   role side_;

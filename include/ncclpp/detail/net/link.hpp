@@ -1,9 +1,9 @@
 #pragma once
 
 /// \file
-/// An authenticated connection that carries frames and never blocks.
+/// A *link* is an authenticated socket connection that carries frames and never blocks.
 
-#include <ncclpp/detail/net/frame.hpp>
+#include <ncclpp/core/timeout.hpp>
 #include <ncclpp/detail/net/handshake.hpp>
 #include <ncclpp/detail/net/listener.hpp>
 
@@ -16,7 +16,7 @@ namespace detail {
 
 /// Why a link has ended.
 enum class link_end : std::uint8_t {
-  none,           ///< It has not.
+  none,           ///< It has not ended.
   closed,         ///< The other process closed it, or died.
   refused,        ///< The host answered, and nothing listens at that address.
   unreachable,    ///< The network or this process failed; nothing is known of the peer.
@@ -33,12 +33,13 @@ class link {
  public:
   static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
 
-  /// A link that has ended.
+  /// Makes a link that has already ended.
   link() = default;
 
-  /// Starts to connect. Sets no deadline: the caller drops a link that stays unproven too long.
-  static link dial(const endpoint& where, const digest& key) {
+  /// Starts to connect. There is no deadline: the caller drops a link that takes too long.
+  NCCLPP_COLD static link dial(const endpoint& where, const digest& key) {
     link result{handshake::role::client, key, where.is_tcp()};
+    result.dialed_ = where;
     native_address address = where.native();
     result.socket_ = open_socket(where);
     if (!result.socket_ || (::connect(result.socket_.get(), address.get(), address.size) != 0 &&
@@ -51,43 +52,43 @@ class link {
   }
 
   /// Takes over a connection that a listener accepted.
-  static link serve(descriptor socket, const digest& key, bool tcp) {
+  NCCLPP_COLD static link serve(descriptor socket, const digest& key, bool tcp) {
     link result{handshake::role::server, key, tcp};
     result.socket_ = std::move(socket);
     result.start();
     return result;
   }
 
-  /// Queues a frame and writes what the socket takes. Frames wait until the peer is proven, and are
-  /// dropped once the link has ended.
-  void send(packet bytes) {
+  /// Queues a frame and writes what the socket takes. Frames wait until the link is
+  /// authenticated, and are dropped once it has ended.
+  NCCLPP_COLD void send(packet bytes) {
     if (end_ != link_end::none) return;
     backlog_ += bytes->size();
-    outbox_.push_back(std::move(bytes));
+    outgoing_.push_back(std::move(bytes));
     if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
     flush();
   }
 
   template <class Type>
-  void send(Type type, std::string_view payload) {
+  NCCLPP_COLD void send(Type type, std::string_view payload) {
     send(make_packet(type, payload));
   }
 
   /// The next frame that has arrived. Call it until it gives nothing.
-  std::optional<frame> receive() { return inbox_.next(); }
+  std::optional<frame> receive() { return incoming_.next(); }
 
-  /// Whether the peer has proved that it holds the key. Stays true after the end.
-  bool proven() const noexcept { return proven_; }
+  /// Whether the peer has proved that it holds the key. This stays true after the end.
+  bool authenticated() const noexcept { return authenticated_; }
 
   /// Whether the link has ended and `receive` has handed over every frame that came before.
-  bool ended() const noexcept { return end_ != link_end::none && !inbox_.has_frame(); }
+  bool ended() const noexcept { return end_ != link_end::none && !incoming_.has_frame(); }
   link_end end() const noexcept { return end_; }
 
   /// Whether the kernel has everything that was sent, or it can no longer be delivered.
-  bool flushed() const noexcept { return outbox_.empty(); }
+  bool flushed() const noexcept { return outgoing_.empty(); }
 
   /// Why it ended, as a clause for a message.
-  std::string why() const {
+  NCCLPP_COLD std::string why() const {
     switch (end_) {
       case link_end::none:
         return "no answer";
@@ -102,8 +103,8 @@ class link {
       case link_end::wrong_key:
         return "the other end belongs to another job, or has another NCCLPP_SECRET";
       case link_end::wrong_version:
-        return "the other end speaks version " + std::to_string(peer_version_) +
-               " of ncclpp's protocol, and this rank version " + std::to_string(protocol_version);
+        return text("the other end speaks version ", handshake_->peer_version(),
+                    " of ncclpp's protocol, and this rank version ", protocol_version);
       case link_end::garbage:
         return "the other end does not speak ncclpp's protocol";
       case link_end::backlog:
@@ -112,23 +113,26 @@ class link {
     return "the other end has stopped reading";
   }
 
+  /// The address that was given to `dial`.
+  const endpoint& dialed() const noexcept { return dialed_; }
+  clock::time_point opened() const noexcept { return opened_; }
   const descriptor& socket() const noexcept { return socket_; }
   std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
   std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
   /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
   pollfd interest() const noexcept {
-    const bool writing = proven_ && !outbox_.empty();
+    const bool writing = authenticated_ && !outgoing_.empty();
     return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
   }
 
   /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
   void advance() {
-    std::array<char, 16384> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    char buffer[16384];
     for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
-      const ssize_t count = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
+      const ssize_t count = ::recv(socket_.get(), buffer, sizeof buffer, 0);
       if (count > 0) {
-        on_bytes({buffer.data(), static_cast<std::size_t>(count)});
+        on_bytes({buffer, static_cast<std::size_t>(count)});
       } else if (count == 0) {
         finish(link_end::closed);
       } else if (errno == EAGAIN || errno == EINTR) {
@@ -142,7 +146,8 @@ class link {
 
  private:
   link(handshake::role side, const digest& key, bool tcp)
-      : handshake_{std::make_unique<handshake>(side, key, random_digest())},
+      : handshake_{new handshake{side, key, random_digest()}},
+        opened_{clock::now()},
         end_{link_end::none},
         tcp_{tcp} {}
 
@@ -155,28 +160,21 @@ class link {
     send_handshake();
   }
 
-  void on_bytes(std::string_view bytes) {
+  NCCLPP_COLD void on_bytes(std::string_view bytes) {
     bytes_received_ += bytes.size();
-    if (!proven_) {
+    if (!authenticated_) {
       handshake_->feed(bytes);
       send_handshake();
-      peer_version_ = handshake_->peer_version();
-      switch (handshake_->state()) {
-        case handshake::status::pending:
-          return;
-        case handshake::status::garbage:
-          return finish(link_end::garbage);
-        case handshake::status::wrong_version:
-          return finish(link_end::wrong_version);
-        case handshake::status::wrong_key:
-          return finish(link_end::wrong_key);
-        case handshake::status::accepted:
-          proven_ = true;
-          handshake_.reset();
-      }
+      const handshake::status state = handshake_->state();
+      if (state == handshake::status::garbage) finish(link_end::garbage);
+      if (state == handshake::status::wrong_version) finish(link_end::wrong_version);
+      if (state == handshake::status::wrong_key) finish(link_end::wrong_key);
+      if (state != handshake::status::accepted) return;
+      authenticated_ = true;
+      handshake_.reset();
     }
-    inbox_.feed(bytes);
-    if (inbox_.broken()) finish(link_end::garbage);
+    incoming_.feed(bytes);
+    if (incoming_.broken()) finish(link_end::garbage);
   }
 
   // The handshake is under 100 bytes, which a new socket always has room for.
@@ -186,13 +184,13 @@ class link {
   }
 
   void flush() {
-    while (proven_ && !outbox_.empty()) {
-      const std::string_view rest = std::string_view{*outbox_.front()}.substr(front_written_);
+    while (authenticated_ && !outgoing_.empty()) {
+      const std::string_view rest = std::string_view{*outgoing_.front()}.substr(front_written_);
       const std::size_t count = write_some(rest);
       backlog_ -= count;
       front_written_ += count;
       if (count < rest.size()) return;
-      outbox_.pop_front();
+      outgoing_.pop_front();
       front_written_ = 0;
     }
   }
@@ -202,7 +200,7 @@ class link {
   std::size_t write_some(std::string_view bytes) noexcept {
     const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count < 0) {
-      // The kernel reports a network failure once, and then a plain end of stream.
+      // The kernel reports a network failure only once. Later it looks like a close by the peer.
       if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
         error_number_ = errno;
       }
@@ -219,25 +217,26 @@ class link {
     finish(link_end::unreachable);
   }
 
-  void finish(link_end reason) noexcept {
+  NCCLPP_COLD void finish(link_end reason) noexcept {
     end_ = error_number_ != 0 ? link_end::unreachable : reason;
     socket_ = {};
-    outbox_.clear();
+    outgoing_.clear();
   }
 
   descriptor socket_;
-  std::unique_ptr<handshake> handshake_;
-  frame_decoder inbox_;
-  std::list<packet> outbox_;
+  std::unique_ptr<handshake> handshake_;  // Freed once the link is authenticated.
+  endpoint dialed_;
+  clock::time_point opened_;
+  frame_decoder incoming_;
+  std::list<packet> outgoing_;
   std::size_t front_written_ = 0;
   std::size_t backlog_ = 0;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;
-  std::uint32_t peer_version_ = 0;
   int error_number_ = 0;
   link_end end_ = link_end::closed;
   bool tcp_ = false;
-  bool proven_ = false;
+  bool authenticated_ = false;
 };
 
 }  // namespace detail

@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Non-blocking stream sockets.
+/// A non-blocking listening socket, and the socket calls that it shares with `link`.
 
 #include <ncclpp/detail/net/descriptor.hpp>
 #include <ncclpp/detail/net/endpoint.hpp>
@@ -16,27 +16,23 @@ inline void set_socket_option(const descriptor& socket, int level, int name, int
 }
 
 /// A socket of the family of `where`. Empty on failure, with `errno` set.
-inline descriptor open_socket(const endpoint& where) {
+NCCLPP_COLD inline descriptor open_socket(const endpoint& where) {
   const int family = where.native().storage.ss_family;
   return descriptor::open(
       [&] { return ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-/// The IP address of this end of a socket; `kind::none` for a Unix socket.
-inline endpoint near_end(const descriptor& socket) noexcept {
+enum class socket_end : std::uint8_t { own, peer };
+
+/// The IP address of one end of a socket, or `kind::none` for a Unix socket.
+inline endpoint address_of(const descriptor& socket, socket_end end) noexcept {
   native_address address;
-  ::getsockname(socket.get(), address.get(), &address.size);
+  if (end == socket_end::own) ::getsockname(socket.get(), address.get(), &address.size);
+  if (end == socket_end::peer) ::getpeername(socket.get(), address.get(), &address.size);
   return endpoint::from_native(address.get());
 }
 
-/// The IP address of the other end of a socket; `kind::none` for a Unix socket.
-inline endpoint far_end(const descriptor& socket) noexcept {
-  native_address address;
-  ::getpeername(socket.get(), address.get(), &address.size);
-  return endpoint::from_native(address.get());
-}
-
-/// Whether the kernel vouches that the other end of a Unix socket belongs to this user.
+/// Whether the other end of a Unix socket belongs to this user, according to the kernel.
 inline bool same_user(const descriptor& socket) noexcept {
   ucred peer{};
   socklen_t size = sizeof peer;
@@ -50,8 +46,8 @@ class listener {
   listener() = default;
 
   /// Throws `std::system_error`; its code is `std::errc::address_in_use` if `where` is taken.
-  explicit listener(endpoint where) : socket_{open_socket(where)} {
-    if (!socket_ && where.is_any()) {  // A kernel without IPv6.
+  NCCLPP_COLD explicit listener(endpoint where) : socket_{open_socket(where)} {
+    if (!socket_ && where.is_any()) {  // The kernel may lack IPv6.
       where.family = endpoint::kind::ipv4;
       socket_ = open_socket(where);
     }
@@ -66,9 +62,9 @@ class listener {
         ::listen(socket_.get(), max_ranks) != 0) {
       const int code = errno;
       throw std::system_error{code, std::generic_category(),
-                              "cannot listen on " + where.to_string()};
+                              text("cannot listen on ", where.to_string())};
     }
-    address_ = where.is_tcp() ? near_end(socket_) : where;
+    address_ = where.is_tcp() ? address_of(socket_, socket_end::own) : where;
   }
 
   /// A listener for this host and user only, under a fresh name.
@@ -80,7 +76,7 @@ class listener {
   explicit operator bool() const noexcept { return fd() >= 0; }
 
   /// The next waiting connection. Empty if there is none, with `errno` set.
-  descriptor accept() const {
+  NCCLPP_COLD descriptor accept() const {
     return descriptor::open(
         [&] { return ::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
   }

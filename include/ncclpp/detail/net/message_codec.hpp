@@ -1,338 +1,269 @@
 #pragma once
 
 /// \file
-/// The side channel's messages as bytes. Decoding checks every rank, enumerator and order that the
-/// referee relies on, and makes all text printable.
+/// The side channel's messages as bytes. Decoding checks every rank, enumerator and ordering that
+/// the analyzer relies on, and makes all text printable.
 
-#include <ncclpp/detail/diagnosis/messages.hpp>
 #include <ncclpp/detail/diagnosis/verdict_text.hpp>
 #include <ncclpp/detail/net/wire.hpp>
-
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The types of frame. A *node* is a process, named by its rank in the job's first communicator.
+/// The types of frame. A *node* is a process, numbered by its rank in the job's root communicator.
 enum class side_frame : std::uint8_t {
-  beat,       ///< From a coordinator, with its node: first, and then as a heartbeat.
-  pulse,      ///< Follows the node's news after a beat, and says whether it coordinates too.
-  statement,  ///< A `seat_address` and a `statement`.
-  plea,       ///< The same, to be acknowledged at once with a beat.
-  directive,  ///< A `seat_address` and a `directive`.
-  record,     ///< A `seat_record`, to an heir or from one.
-  appoint,    ///< Makes a node an heir, and gives its place in the succession.
-  forget,     ///< The id of a communicator whose records are no longer needed.
+  heartbeat = 0,      ///< From a coordinator, with its node number. It is also its first frame.
+  heartbeat_ack = 1,  ///< From a node, after its reports. Says whether it is a coordinator too.
+  report = 2,         ///< A `rank_address` and a `rank_report`.
+  urgent_report = 3,  ///< The same, but the coordinator must answer at once with a heartbeat.
+  reply = 4,          ///< A `rank_address` and an `analyzer_reply`.
+  record = 5,         ///< A `rank_record`, from a coordinator to a standby or the other way.
+  make_standby = 6,   ///< Gives a node its place in the order in which standbys take over.
+  forget = 7,         ///< The id of a communicator whose records are no longer needed.
 };
 
-struct seat_address {
-  std::uint64_t id = 0;  ///< Of the communicator.
+/// Names one rank of one communicator.
+struct rank_address {
+  std::uint64_t id = 0;  ///< See `child_id`.
   int size = 0;
   int rank = 0;
 };
 
-/// What the next coordinator could not learn by asking: where a rank ran, and that it has left.
-struct seat_record {
-  seat_address seat;
+/// What a new coordinator cannot learn by asking a process that has exited: which node had the
+/// rank, and whether the rank left in good order.
+struct rank_record {
   int node = 0;
-  std::optional<statement> will = {};
+  bool has_left = false;
+  rank_report final_report = {};  ///< Valid if `has_left`.
 };
 
-/// Each `io` below serves both directions, with one of these two as its `Wire`.
-class encoding {
+/// Each `io` states a layout once, and either writes its argument or reads into it.
+class message_codec {
  public:
-  template <class T>
-  using ref = const T&;
+  /// `Message` is a `rank_report`, an `analyzer_reply` or a `rank_record`.
+  template <class Message>
+  static std::string encode(rank_address address, Message message) {
+    message_codec codec{false, {}, max_ranks};
+    codec.fields(address, message);
+    return codec.out_.take();
+  }
 
-  template <class Integer>
-  void number(Integer value) {
-    if constexpr (sizeof value > 4) {
-      out_.u64(static_cast<std::uint64_t>(value));
-    } else {
-      out_.u32(static_cast<std::uint32_t>(value));
+  /// Returns whether `payload` is well formed for a job of `nodes`. `message` must be empty.
+  template <class Message>
+  [[nodiscard]] static bool decode(std::string_view payload, int nodes, rank_address& address,
+                                   Message& message) {
+    message_codec codec{true, payload, nodes};
+    codec.fields(address, message);
+    return codec.in_.complete();
+  }
+
+ private:
+  message_codec(bool reading, std::string_view payload, int nodes) noexcept
+      : reading_{reading}, in_{payload}, nodes_{nodes} {}
+
+  void require(bool condition) noexcept { in_.require(condition || !reading_); }
+
+  // Writes `value` and returns it, or returns what is read in its place.
+  NCCLPP_COLD std::uint64_t integer(std::uint64_t value, std::size_t width) {
+    if (reading_) return in_.integer(width);
+    out_.integer(value, width);
+    return value;
+  }
+
+  void io(std::uint64_t& value) { value = integer(value, 8); }
+  void io(std::uint32_t& value) { value = static_cast<std::uint32_t>(integer(value, 4)); }
+  void io(int& value) { value = static_cast<int>(integer(static_cast<std::uint32_t>(value), 4)); }
+  bool is_present(bool present) { return integer(present ? 1 : 0, 1) != 0; }
+
+  void io(bool& value) {
+    const std::uint64_t byte = integer(value ? 1 : 0, 1);
+    require(byte <= 1);
+    value = byte == 1;
+  }
+
+  void io(milliseconds& value) {
+    constexpr std::int64_t century = std::int64_t{100} * 365 * 86'400'000;
+    const auto count = integer(static_cast<std::uint64_t>(value.count()), 8);
+    value = milliseconds{std::clamp<std::int64_t>(static_cast<std::int64_t>(count), 0, century)};
+  }
+
+  NCCLPP_COLD void bytes(std::string& value, std::size_t limit) {
+    if (reading_) value = in_.text(limit);
+    if (!reading_) out_.text(value);
+  }
+
+  NCCLPP_COLD void words(std::string& value, std::size_t limit) {
+    if (reading_) value = printable(in_.text(limit), limit);
+    if (!reading_) out_.text(printable(value, limit));
+  }
+
+  template <class Enum>
+  void enumerator(Enum& value) {
+    value = static_cast<Enum>(integer(static_cast<std::uint8_t>(value), 1));
+  }
+
+  static bool is_valid(reduction_kind kind) noexcept {
+    using r = reduction_kind;
+    return kind == r::sum || kind == r::prod || kind == r::max || kind == r::min ||
+           kind == r::avg || kind == r::premul_sum || kind == r::none;
+  }
+
+  static bool is_valid(fault_kind kind) noexcept {
+    using f = fault_kind;
+    return kind == f::timeout || kind == f::peer_lost || kind == f::mismatch ||
+           kind == f::aborted || kind == f::transport || kind == f::nccl || kind == f::cuda;
+  }
+
+  // The length of a list, whose items take at least 4 bytes each.
+  std::size_t length(std::size_t size) { return reading_ ? in_.count(4) : integer(size, 4); }
+
+  template <class T>
+  void io(std::vector<T>& items) {
+    for (std::size_t i = 0, size = length(items.size()); i < size && in_.ok(); ++i) {
+      if (reading_) items.push_back({});
+      io(items[i]);
     }
   }
-  template <class Enum>
-  void small(Enum value, Enum /*last*/) {
-    out_.u8(static_cast<std::uint8_t>(value));
-  }
-  void span(milliseconds value) { out_.i64(value.count()); }
-  void words(std::string_view value, std::size_t limit) { out_.text(printable(value, limit)); }
-  void bytes(std::string_view value, std::size_t /*limit*/) { out_.text(value); }
-  void require(bool /*condition*/) noexcept {}
 
-  template <class T, class Each>
-  void list(const std::vector<T>& items, Each each) {
-    out_.count(items.size());
-    for (const T& item : items) each(item);
-  }
-  template <class Optional, class Each>
-  void maybe(const Optional& item, Each each) {
-    out_.u8(item ? 1 : 0);
-    if (item) each(*item);
-  }
-
-  std::string take() noexcept { return out_.take(); }
-
- private:
-  writer out_;
-};
-
-class decoding {
- public:
   template <class T>
-  using ref = T&;
-
-  explicit decoding(std::string_view payload) noexcept : in_{payload} {}
-
-  template <class Integer>
-  void number(Integer& value) noexcept {
-    value = static_cast<Integer>(sizeof value > 4 ? in_.u64() : in_.u32());
-  }
-  template <class Enum>
-  void small(Enum& value, Enum last) noexcept {
-    const std::uint8_t byte = in_.u8();
-    if (in_.require(byte <= static_cast<std::uint8_t>(last))) value = static_cast<Enum>(byte);
-  }
-  void span(milliseconds& value) noexcept {
-    constexpr std::int64_t century = std::int64_t{100} * 365 * 86'400'000;
-    value = milliseconds{std::clamp<std::int64_t>(in_.i64(), 0, century)};
-  }
-  void words(std::string& value, std::size_t limit) { value = printable(in_.text(limit), limit); }
-  void bytes(std::string& value, std::size_t limit) { value = in_.text(limit); }
-  void require(bool condition) noexcept { in_.require(condition); }
-
-  template <class T, class Each>
-  void list(std::vector<T>& items, Each each) {
-    for (std::size_t left = in_.count(4); left > 0 && in_.ok(); --left) each(items.emplace_back());
-  }
-  template <class T, class Each>
-  void maybe(std::optional<T>& item, Each each) {
-    if (in_.u8() != 0) each(item.emplace());
-  }
-  template <class T, class Each>
-  void maybe(std::shared_ptr<const T>& item, Each each) {
-    if (in_.u8() == 0) return;
-    auto made = std::make_shared<T>();
-    each(*made);
-    item = std::move(made);
+  void io(std::optional<T>& item) {
+    if (!is_present(item.has_value())) return;
+    if (reading_) item = T{};
+    io(*item);
   }
 
-  [[nodiscard]] bool complete() const noexcept { return in_.complete(); }
-
- private:
-  reader in_;
-};
-
-/// The layout of the messages that concern one seat.
-template <class Wire>
-class side_layout {
- public:
   template <class T>
-  using ref = typename Wire::template ref<T>;
-
-  /// `nodes` is the size of the job.
-  side_layout(Wire& wire, ref<seat_address> seat, int nodes) : wire_{wire} {
-    wire_.number(seat.id);
-    wire_.number(seat.size);
-    wire_.number(seat.rank);
-    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.size > seat.rank);
-    seat_ = seat;
+  NCCLPP_COLD void io(std::shared_ptr<const T>& item) {
+    if (!is_present(static_cast<bool>(item))) return;
+    T value = reading_ ? T{} : *item;
+    io(value);
+    if (reading_) item = std::shared_ptr<const T>{new const T{std::move(value)}};
   }
 
-  void io(ref<statement> said) {
-    flag(said.first);
-    wire_.number(said.roll);
-    io(said.state);
-    io(said.doing);
-    list(said.tips);
-    list(said.answers);
-    list(said.tails);
-    maybe(said.verdict);
-    maybe(said.plan);
-  }
-
-  void io(ref<directive> order) {
-    wire_.number(order.roll);
-    list(order.questions);
-    wire_.number(order.confirmed);
-    wire_.maybe(order.view, [&](auto& view) {
-      wire_.number(view.query);
-      wire_.words(view.waiting_for, 2048);
-      flag(view.peers_busy);
-    });
-    maybe(order.verdict);
-    flag(order.unexplained);
-    flag(order.release);
-    flag(order.farewell);
-    maybe(order.plan);
-    maybe(order.refusal);
-    wire_.bytes(order.offer, 128);
-  }
-
-  template <class Optional>
-  void maybe(Optional& item) {
-    wire_.maybe(item, [&](auto& value) { this->io(value); });
-  }
-
- private:
-  void flag(ref<bool> value) { wire_.small(value, true); }
-
-  template <class List>
-  void list(List& items) {
-    wire_.list(items, [&](auto& item) { this->io(item); });
-  }
-
-  void ranks(ref<std::vector<int>> ascending) {
+  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks) {
+    io(ranks);
     int previous = -1;
-    wire_.list(ascending, [&](auto& rank) {
-      wire_.number(rank);
-      wire_.require(std::exchange(previous, rank) < rank && rank < seat_.size);
-    });
+    for (const int rank : ranks) require(std::exchange(previous, rank) < rank);
+    require(previous < address_.size);
   }
 
-  // Only a lane that this seat is a party to.
-  void io(ref<lane> which) {
-    wire_.number(which.from);
-    wire_.number(which.to);
-    const int other = which.from == seat_.rank ? which.to : which.from;
-    wire_.require((which.from == -1 && which.to == -1) ||
-                  ((which.from == seat_.rank || which.to == seat_.rank) && other != seat_.rank &&
-                   other >= 0 && other < seat_.size));
+  void io(rank_address& address) {
+    fields(address.id, address.size, address.rank);
+    require(address.size <= nodes_ && address.rank >= 0 && address.size > address.rank);
+    address_ = address;
   }
 
-  void io(ref<call_note> call) {
-    wire_.words(call.text, 256);
-    wire_.number(call.number);
-    wire_.number(call.count);
-    wire_.number(call.peer);
-    wire_.small(call.kind, call_kind::close);
-    wire_.small(call.type, datatype::float8_e5m2);
-    wire_.small(call.reduction, reduction_kind::none);
-    wire_.require(call.peer >= (is_transfer(call.kind) ? 0 : -1) && call.peer < seat_.size);
+  // Accepts only a sequence that the addressed rank takes part in.
+  void io(sequence& which) {
+    fields(which.from, which.to);
+    const int own = address_.rank;
+    const int peer = which.from == own ? which.to : which.from;
+    const bool is_own_pair = (which.from == own || which.to == own) && peer != own;
+    require((which.from == -1 && which.to == -1) ||
+            (is_own_pair && peer >= 0 && peer < address_.size));
   }
 
-  void io(ref<sample> at) {
-    wire_.number(at.position);
-    wire_.number(at.number);
-    wire_.number(at.hash);
-    maybe(at.call);
+  void io(call_summary& call) {
+    words(call.text, 256);
+    fields(call.number, call.count, call.peer);
+    enumerator(call.kind);
+    enumerator(call.type);
+    enumerator(call.reduction);
+    require(is_known(call.kind) && size_of(call.type) != 0 && is_valid(call.reduction));
+    require(call.peer >= (is_transfer(call.kind) ? 0 : -1) && call.peer < address_.size);
   }
 
-  void io(ref<lane_tip> tip) {
-    io(tip.which);
-    io(tip.at);
-  }
+  void io(sample& at) { fields(at.which, at.position, at.number, at.hash, at.call); }
+  void io(log_request::range& range) { fields(range.first, range.last); }
 
-  void io(ref<question> asked) {
-    io(asked.which);
-    wire_.number(asked.serial);
-    flag(asked.with_calls);
+  void io(log_request& request) {
+    fields(request.which, request.serial, request.with_calls, request.ranges);
     std::uint64_t next = 0;
-    wire_.list(asked.ranges, [&](auto& range) {
-      wire_.number(range.first);
-      wire_.number(range.last);
-      wire_.require(range.first >= next);
-      next = (std::max)(range.first, range.last);
-    });
+    for (const log_request::range& range : request.ranges) {
+      require(range.first >= std::exchange(next, (std::max)(range.first, range.last)));
+    }
   }
 
-  void io(ref<excerpt> answer) {
-    io(answer.which);
-    wire_.number(answer.serial);
-    std::uint64_t previous = 0;
-    wire_.list(answer.samples, [&](auto& at) {
-      this->io(at);
-      wire_.require(std::exchange(previous, at.position) < at.position);
-    });
+  void io(log_excerpt& excerpt) {
+    fields(excerpt.which, excerpt.serial);
+    std::vector<sample>& samples = excerpt.samples;
+    for (std::size_t i = 0, size = length(samples.size()); i < size && in_.ok(); ++i) {
+      if (reading_) samples.push_back({excerpt.which});
+      sample& at = samples[i];
+      fields(at.position, at.number, at.hash, at.call);
+      require(at.position > (i == 0 ? 0 : samples[i - 1].position));
+    }
   }
 
-  void io(ref<activity> doing) {
-    maybe(doing.last);
-    maybe(doing.waiting);
-    wire_.span(doing.last_age);
-    wire_.span(doing.waited);
-    wire_.span(doing.limit);
-    wire_.number(doing.launches);
-    wire_.words(doing.elsewhere, 256);
-    list(doing.group_ends);
+  void io(fault& cause) {
+    enumerator(cause.kind);
+    require(is_valid(cause.kind));
+    words(cause.message, 8192);
+    ascending_ranks(cause.suspects);
+    io(cause.code);
+    words(cause.detail, 1024);
   }
 
-  void io(ref<fault> cause) {
-    wire_.small(cause.kind, fault_kind::cuda);
-    wire_.words(cause.message, 8192);
-    ranks(cause.suspects);
-    wire_.number(cause.code);
-    wire_.words(cause.detail, 1024);
+  void io(recovery_plan& plan) {
+    ascending_ranks(plan.survivors);
+    io(plan.excluded);
+    require(!plan.survivors.empty() && plan.excluded >= 0 && plan.excluded <= max_ranks);
   }
 
-  void io(ref<recovery_plan> plan) {
-    ranks(plan.survivors);
-    wire_.number(plan.outsiders);
-    wire_.require(!plan.survivors.empty() && plan.outsiders >= 0 && plan.outsiders <= max_ranks);
+  void io(recovery_request& request) {
+    fields(request.max_wait, request.excluded);
+    require(request.excluded >= 0 && request.excluded <= max_ranks);
   }
 
-  void io(ref<recovery_bid> bid) {
-    wire_.span(bid.patience);
-    wire_.number(bid.outsiders);
-    wire_.require(bid.outsiders >= 0 && bid.outsiders <= max_ranks);
+  void io(reported_state& state) {
+    fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
+           state.detached, state.confirm, state.confirm_up_to, state.query, state.observed,
+           state.failure, state.recovery);
+    bytes(state.nccl_id, 128);
   }
 
-  void io(ref<stance> state) {
-    flag(state.checks);
-    flag(state.strict);
-    flag(state.hidden);
-    flag(state.ready);
-    flag(state.left);
-    flag(state.dropped);
-    wire_.number(state.confirm);
-    wire_.number(state.confirm_up_to);
-    wire_.number(state.query);
-    maybe(state.complaint);
-    maybe(state.failure);
-    maybe(state.bid);
-    wire_.bytes(state.offer, 128);
+  void io(rank_activity& activity) {
+    fields(activity.last, activity.waiting, activity.last_age, activity.waited, activity.limit,
+           activity.launches);
+    words(activity.elsewhere, 256);
+    io(activity.group_ends);
   }
 
-  Wire& wire_;
-  seat_address seat_;
+  NCCLPP_COLD void io(rank_report& report) {
+    fields(report.first, report.survey, report.state, report.activity, report.heads, report.answers,
+           report.tails, report.verdict, report.plan);
+  }
+
+  NCCLPP_COLD void io(analyzer_reply& reply) {
+    fields(reply.survey, reply.requests, reply.confirmed);
+    if (is_present(reply.result.query != 0)) {
+      io(reply.result.query);
+      words(reply.result.waiting_for, 2048);
+      io(reply.result.peers_busy);
+    }
+    fields(reply.verdict, reply.unexplained, reply.release, reply.leave_acknowledged, reply.plan,
+           reply.refusal);
+    bytes(reply.nccl_id, 128);
+  }
+
+  void io(rank_record& record) {
+    record.has_left = is_present(record.has_left);
+    if (record.has_left) io(record.final_report);
+    io(record.node);
+    require(record.node >= 0 && record.node < nodes_);
+  }
+
+  template <class... Fields>
+  void fields(Fields&... each) {
+    (io(each), ...);
+  }
+
+  bool reading_;
+  reader in_;
+  writer out_;
+  int nodes_;
+  rank_address address_;
 };
-
-/// `Message` is `statement` or `directive`.
-template <class Message>
-std::string encode_for(const seat_address& seat, const Message& message) {
-  encoding wire;
-  side_layout<encoding>{wire, seat, max_ranks}.io(message);
-  return wire.take();
-}
-
-/// Returns whether `payload` is well formed, for a job of `nodes`.
-template <class Message>
-[[nodiscard]] bool decode_for(std::string_view payload, int nodes, seat_address& seat,
-                              Message& message) {
-  decoding wire{payload};
-  side_layout<decoding>{wire, seat, nodes}.io(message);
-  return wire.complete();
-}
-
-inline std::string encode_record(const seat_record& record) {
-  encoding wire;
-  side_layout<encoding>{wire, record.seat, max_ranks}.maybe(record.will);
-  wire.number(record.node);
-  return wire.take();
-}
-
-inline std::optional<seat_record> decode_record(std::string_view payload, int nodes) {
-  seat_record record;
-  decoding wire{payload};
-  side_layout<decoding>{wire, record.seat, nodes}.maybe(record.will);
-  wire.number(record.node);
-  wire.require(record.node >= 0 && record.node < nodes);
-  return wire.complete() ? std::optional{std::move(record)} : std::nullopt;
-}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -1,16 +1,12 @@
 #pragma once
 
 /// \file
-/// One thread's wait on many links.
+/// Lets one thread wait for many links at once, with `poll`.
 
 #include <ncclpp/detail/net/link.hpp>
 
 #include <poll.h>
 #include <sys/eventfd.h>
-
-#include <algorithm>
-#include <chrono>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -30,42 +26,44 @@ class waker {
   descriptor event_;
 };
 
-/// Each round, `watch` what matters and then `wait`. Nothing watched may move or die in between.
+/// In each round, call `watch` and then `wait`. Nothing watched may move or be destroyed between.
 class poller {
  public:
-  using clock = std::chrono::steady_clock;
-
   /// The wait advances `connection` if it is ready.
   void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
 
-  /// The wait sets `readable` if `fd` is.
+  /// The wait sets `readable` if `fd` can be read.
   void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
 
   /// The wait ends on, and consumes, a `wake()`.
-  void watch(const waker& alarm) { add({alarm.event_.get(), POLLIN, 0}, {}); }
+  void watch(const waker& wakeup) { add({wakeup.event_.get(), POLLIN, 0}, {}); }
 
   /// The wait ends no later than this.
-  void wake_at(clock::time_point time) noexcept { wake_at_ = std::min(wake_at_, time); }
+  void wake_at(clock::time_point time) noexcept { wake_at_ = (std::min)(wake_at_, time); }
 
   /// Blocks until something watched is ready or `deadline` passes, and forgets what was watched.
   /// It can return early.
-  void wait(clock::time_point deadline = clock::time_point::max()) {
+  NCCLPP_COLD void wait(clock::time_point deadline = (clock::time_point::max)()) {
     wake_at(deadline);
     const auto now = clock::now();
-    const auto pause = std::clamp(wake_at_, now, now + std::chrono::hours{1}) - now;
-    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(pause).count();
-    if (::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0) {
-      for (std::size_t i = 0; i < fds_.size(); ++i) {
-        if (fds_[i].revents != 0) serve(fds_[i].fd, targets_[i]);
-      }
+    const auto pause = std::clamp(wake_at_, now, now + milliseconds{3'600'000}) - now;
+    const auto timeout = std::chrono::ceil<milliseconds>(pause).count();
+    const bool any_ready = ::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0;
+    for (std::size_t i = 0; any_ready && i < fds_.size(); ++i) {
+      if (fds_[i].revents == 0) continue;
+      const auto [connection, readable] = targets_[i];
+      eventfd_t wakes = 0;
+      if (connection != nullptr) connection->advance();
+      if (readable != nullptr) *readable = true;
+      if (connection == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
     }
     fds_.clear();
     targets_.clear();
-    wake_at_ = clock::time_point::max();
+    wake_at_ = (clock::time_point::max)();
   }
 
  private:
-  struct target {
+  struct target {  // Both are null for a waker.
     link* connection;
     bool* readable;
   };
@@ -76,20 +74,9 @@ class poller {
     targets_.push_back(what);
   }
 
-  static void serve(int fd, const target& what) {
-    if (what.connection != nullptr) {
-      what.connection->advance();
-    } else if (what.readable != nullptr) {
-      *what.readable = true;
-    } else {
-      eventfd_t wakes = 0;
-      ::eventfd_read(fd, &wakes);
-    }
-  }
-
   std::vector<pollfd> fds_;
   std::vector<target> targets_;
-  clock::time_point wake_at_ = clock::time_point::max();
+  clock::time_point wake_at_ = (clock::time_point::max)();
 };
 
 }  // namespace detail

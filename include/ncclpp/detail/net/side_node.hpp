@@ -1,276 +1,272 @@
 #pragma once
 
 /// \file
-/// The work of a process's side-channel thread: it speaks for the process's ranks to whichever
-/// coordinators dial it, and becomes one when there is none.
+/// The work of a process's side-channel thread. It reports for the process's ranks to every
+/// coordinator that connects, and becomes the coordinator when there is none.
 
 #include <ncclpp/detail/net/acceptor.hpp>
 #include <ncclpp/detail/net/coordinator.hpp>
 
-#include <algorithm>
 #include <list>
-#include <map>
-#include <memory>
-#include <optional>
 #include <thread>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Used by one thread.
+/// The reporters of a process, by the id of their communicator.
+using reporter_map = std::map<std::uint64_t, std::shared_ptr<rank_reporter>>;
+
+/// Used by one thread, which calls `step` and `wait` in turn.
 class side_node {
  public:
-  explicit side_node(roster job)
+  NCCLPP_COLD explicit side_node(job_roster job)
       : job_{std::move(job)},
-        pace_{job_.size()},
-        door_{std::move(job_.door), job_.key, static_cast<std::size_t>(job_.size())},
-        stepped_{clock::now()},
-        orphaned_{job_.rank == 0 ? stepped_ : stepped_ + pace_.silence},
-        place_{job_.rank == 0 ? 0 : -1} {}
+        intervals_{job_.size()},
+        acceptor_{std::move(job_.own_listener), job_.key, static_cast<std::size_t>(job_.size())},
+        last_step_{clock::now()},
+        uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
+        standby_place_{job_.rank == 0 ? 0 : -1} {}
 
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) { ranks_[id] = std::move(rank); }
+  void add(std::uint64_t id, const std::shared_ptr<rank_reporter>& rank) { reporters_[id] = rank; }
 
   /// Blocks until there may be something to do.
-  void wait(const waker& alarm) {
-    if (chair_) std::this_thread::sleep_until(stepped_ + pace_.batch);
-    events_.watch(alarm);
-    door_.watch(events_);
-    for (audience& each : audiences_) {
-      events_.watch(each.wire);
-      if (each.pleaded && is_live(each, stepped_))
-        events_.wake_at(*each.pleaded + pace_.acknowledge);
+  void wait(const waker& wakeup) {
+    if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
+    events_.watch(wakeup);
+    acceptor_.watch(events_);
+    for (coordinator_link& each : links_) {
+      events_.watch(each.connection);
+      if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
     }
-    if (chair_) {
-      chair_->watch(events_, stepped_);
-    } else if (orphaned_ && turn() > stepped_) {
-      events_.wake_at(turn());
+    if (coordinator_) {
+      coordinator_->watch(events_, last_step_);
+    } else if (uncoordinated_since_ && takeover_time() > last_step_) {
+      events_.wake_at(takeover_time());
     }
     events_.wait(next_report_);
   }
 
   void step() {
     const clock::time_point now = clock::now();
-    if (now - std::exchange(stepped_, now) > pace_.silence / 2 + pace_.report) forgive(now);
-    for (detail::link& proven : door_.take()) audiences_.push_back({std::move(proven), now});
-    for (audience& each : audiences_) listen_to(each, now);
-    audiences_.remove_if([](const audience& each) { return each.wire.ended(); });
+    if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
+    last_step_ = now;
+    for (link& accepted : acceptor_.take()) links_.push_back({std::move(accepted), now});
+    for (coordinator_link& each : links_) receive(each, now);
+    links_.remove_if([](const coordinator_link& each) { return each.connection.ended(); });
 
-    const bool routine = now >= next_report_;
-    if (routine) next_report_ = now + pace_.report;
-    std::vector<std::uint64_t> dropped;
-    for (const auto& [id, rank] : ranks_) {
-      if (rank->state().dropped) dropped.push_back(id);
+    const bool periodic = now >= next_report_;
+    if (periodic) next_report_ = now + intervals_.report;
+    reporter_map detached;  // Listed before sending, so that their last reports are sent.
+    for (auto& [id, reporter] : reporters_) {
+      if (reporter->state().detached) detached[id] = reporter;
     }
-    for (audience& each : audiences_) speak_to(each, routine, now);
-    for (const std::uint64_t id : dropped) {
-      if (!has_been_heard(*ranks_.at(id))) continue;
-      ranks_.erase(id);
-      for (audience& each : audiences_) each.informed.erase(id);
+    for (coordinator_link& each : links_) {
+      if (each.node >= 0) send(each, periodic, now);
     }
-    consider_chair(now);
-    if (chair_ && !chair_->step(now)) stand_down(now);
+    for (auto& [id, reporter] : detached) {
+      if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
+      reporters_.erase(id);
+      for (coordinator_link& each : links_) each.cursors.erase(id);
+    }
+    consider_takeover(now);
+    if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
   }
 
-  /// Whether the kernel has all that this node has said.
+  /// Whether the kernel has everything that this node has sent.
   [[nodiscard]] bool flushed() const noexcept {
-    return (!chair_ || chair_->flushed()) &&
-           std::all_of(audiences_.begin(), audiences_.end(),
-                       [](const audience& each) { return each.wire.flushed(); });
+    for (const coordinator_link& each : links_) {
+      if (!each.connection.flushed()) return false;
+    }
+    return !coordinator_ || coordinator_->flushed();
   }
 
-  /// The bytes between this node and its coordinators, both ways. Summed over the nodes of a job,
-  /// it is all the traffic of the side channel.
+  /// The bytes between this node and its coordinators, both ways. The sum over the nodes of a job
+  /// is all the traffic of the side channel.
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
 
  private:
-  // A coordinator, as its nodes see it.
-  struct audience {
-    detail::link wire;
-    clock::time_point heard;
-    int node = -1;
-    std::optional<clock::time_point> pleaded = {};  // Since when it owes an answer.
-    bool owed_pulse = false;
-    std::uint64_t records_sent = 0;
+  // This node's end of the link from one coordinator.
+  struct coordinator_link {
+    link connection;
+    clock::time_point last_heard;
+    int node = -1;                                       // Unknown until its first heartbeat.
+    std::optional<clock::time_point> ack_deadline = {};  // Set by an urgent report.
+    bool heartbeat_unanswered = false;
+    std::uint64_t records_sent = 0;  // The serial number of the newest record that it has.
     std::uint64_t bytes_counted = 0;
-    std::map<std::uint64_t, witness::cursor> informed = {};
+    std::map<std::uint64_t, rank_reporter::cursor> cursors = {};
   };
 
-  struct kept_record {
+  // An encoded rank_record that this node keeps as a standby.
+  struct stored_record {
     std::string payload;
-    bool has_will = false;
+    bool has_left = false;
     std::uint64_t serial = 0;
   };
 
-  bool is_live(const audience& one, clock::time_point now) const noexcept {
-    return one.node >= 0 && now - one.heard <= pace_.silence &&
-           (!one.pleaded || now - *one.pleaded < pace_.acknowledge);
+  bool is_live(const coordinator_link& one, clock::time_point now) const noexcept {
+    return one.node >= 0 && now - one.last_heard <= intervals_.silence &&
+           (!one.ack_deadline || now < *one.ack_deadline);
   }
 
-  // A last word that is a failure waits for a coordinator to hear it.
-  bool has_been_heard(const witness& rank) const { return !orphaned_ || !rank.pressing(); }
-
-  void forgive(clock::time_point now) {
-    for (audience& each : audiences_) {
-      each.heard = now;
-      each.pleaded.reset();
+  // This process was paused, so the silence of a coordinator says nothing about it.
+  NCCLPP_COLD void reset_timers(clock::time_point now) {
+    for (coordinator_link& each : links_) {
+      each.last_heard = now;
+      each.ack_deadline.reset();
     }
-    if (orphaned_) orphaned_ = now;
-    if (chair_) chair_->forgive(now);
+    if (uncoordinated_since_) uncoordinated_since_ = now;
+    if (coordinator_) coordinator_->reset_timers(now);
   }
 
-  void listen_to(audience& from, clock::time_point now) {
-    while (std::optional<frame> next = from.wire.receive()) {
-      from.heard = now;
-      from.pleaded.reset();
+  NCCLPP_COLD void receive(coordinator_link& from, clock::time_point now) {
+    while (const std::optional<frame> next = from.connection.receive()) {
+      from.last_heard = now;
+      from.ack_deadline.reset();
       reader in{next->payload};
-      switch (static_cast<side_frame>(next->type)) {
-        case side_frame::beat:
-          from.node = in.index(job_.size());
-          from.owed_pulse = true;
-          if (from.node < job_.rank) chair_.reset();
-          break;
-        case side_frame::directive:
-          obey(from, next->payload);
-          break;
-        case side_frame::record:
-          keep(from, std::move(next->payload));
-          break;
-        case side_frame::appoint:
-          place_ = in.index(job_.size());
-          break;
-        case side_frame::forget:
-          records_.erase(in.u64());
-          break;
-        default:
-          break;
+      const auto type = static_cast<side_frame>(next->type);
+      if (type == side_frame::heartbeat) {
+        from.node = in.index(job_.size());
+        from.heartbeat_unanswered = true;
+        if (from.node < job_.rank) coordinator_.reset();
       }
+      if (type == side_frame::reply) deliver_reply(from, next->payload);
+      if (type == side_frame::record) store_record(from, next->payload);
+      if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
+      if (type == side_frame::forget) forget_records(in.u64());
     }
   }
 
-  void obey(audience& from, std::string_view payload) {
-    seat_address seat;
-    directive order;
-    if (!decode_for(payload, job_.size(), seat, order)) return;
-    const auto found = ranks_.find(seat.id);
-    if (found == ranks_.end() || found->second->rank() != seat.rank ||
-        found->second->size() != seat.size) {
-      return;
-    }
-    found->second->hear(std::move(order), from.informed[seat.id]);
+  NCCLPP_COLD void deliver_reply(coordinator_link& from, std::string_view payload) {
+    rank_address address;
+    analyzer_reply reply;
+    if (!message_codec::decode(payload, job_.size(), address, reply)) return;
+    const auto found = reporters_.find(address.id);
+    if (found == reporters_.end()) return;
+    rank_reporter& reporter = *found->second;
+    if (reporter.rank() != address.rank || reporter.size() != address.size) return;
+    reporter.receive(std::move(reply), from.cursors[found->first]);
   }
 
-  void keep(audience& from, std::string payload) {
-    const std::optional<seat_record> record = decode_record(payload, job_.size());
-    if (!record) return;
-    kept_record& kept = records_[record->seat.id][record->seat.rank];
-    if (kept.serial != 0 && (kept.has_will || !record->will)) return;
-    if (from.records_sent == last_record_) ++from.records_sent;  // It need not hear it back.
-    kept = {std::move(payload), record->will.has_value(), ++last_record_};
+  NCCLPP_COLD void store_record(coordinator_link& from, const std::string& payload) {
+    rank_address address;
+    rank_record record;
+    if (!message_codec::decode(payload, job_.size(), address, record)) return;
+    stored_record& stored = records_[{address.id, address.rank}];
+    if (stored.serial != 0 && (stored.has_left || !record.has_left)) return;
+    if (from.records_sent == last_serial_) ++from.records_sent;  // The sender needs no copy.
+    stored = {payload, record.has_left, ++last_serial_};
   }
 
-  void speak_to(audience& to, bool routine, clock::time_point now) {
-    if (to.node < 0) return;
-    for (auto next = records_.begin(); to.records_sent != last_record_ && next != records_.end();
-         ++next) {
-      for (const auto& [rank, kept] : next->second) {
-        if (kept.serial > to.records_sent) to.wire.send(side_frame::record, kept.payload);
+  NCCLPP_COLD void forget_records(std::uint64_t id) {
+    records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
+  }
+
+  NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+    link& connection = to.connection;
+    if (to.records_sent != last_serial_) {
+      for (auto& [key, stored] : records_) {
+        if (stored.serial > to.records_sent) connection.send(side_frame::record, stored.payload);
       }
+      to.records_sent = last_serial_;
     }
-    to.records_sent = last_record_;
 
-    // A frozen coordinator is still told what matters, for when it thaws, up to a point.
-    const bool silent = now - to.heard > pace_.silence;
-    for (const auto& [id, rank] : ranks_) {
-      witness::cursor& informed = to.informed[id];
-      if (silent && !to.wire.flushed() && !rank->pressing()) continue;
-      const bool roll_call = informed.prompted && informed.questions.empty();
-      std::optional<statement> said = rank->testify(informed, routine && !silent);
-      if (!said) continue;
-      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_anywhere();
-      const bool plea = rank->pressing();
-      if (plea && !to.pleaded) to.pleaded = now;
-      to.wire.send(plea ? side_frame::plea : side_frame::statement,
-                   encode_for({id, rank->size(), rank->rank()}, *said));
+    // A silent coordinator may resume, so it still gets changes of state. Once its socket is full,
+    // it gets only urgent reports.
+    const bool silent = now - to.last_heard > intervals_.silence;
+    for (auto& [id, reporter] : reporters_) {
+      rank_reporter::cursor& cursor = to.cursors[id];
+      if (silent && !connection.flushed() && !reporter->urgent()) continue;
+      if (!reporter->has_news(cursor, periodic && !silent)) continue;
+      const bool in_survey = cursor.in_survey();
+      rank_report report = reporter->make_report(cursor);
+      if (in_survey && !report.activity.waiting) report.activity.elsewhere = waiting_anywhere();
+      const bool urgent = reporter->urgent();
+      if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
+      const rank_address address{id, reporter->size(), reporter->rank()};
+      connection.send(urgent ? side_frame::urgent_report : side_frame::report,
+                      message_codec::encode(address, std::move(report)));
     }
-    if (std::exchange(to.owed_pulse, false)) {
-      to.wire.send(side_frame::pulse, writer{}.u8(chair_ ? 1 : 0).take());
+    if (std::exchange(to.heartbeat_unanswered, false)) {
+      connection.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
     }
-    const std::uint64_t bytes = to.wire.bytes_sent() + to.wire.bytes_received();
+    const std::uint64_t bytes = connection.bytes_sent() + connection.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
 
-  std::string waiting_anywhere() const {
-    for (const auto& each : ranks_) {
-      std::string call = each.second->waiting_in();
+  NCCLPP_COLD std::string waiting_anywhere() {
+    for (auto& [id, reporter] : reporters_) {
+      std::string call = reporter->waiting_in();
       if (!call.empty()) return call;
     }
     return {};
   }
 
-  // When this node takes over, unless another has by then. The heirs go first.
-  clock::time_point turn() const noexcept {
-    if (place_ >= 0) return *orphaned_ + place_ * pace_.succession;
+  // When this node becomes the coordinator, unless another has by then. The standbys go first. The
+  // other nodes follow in groups that double in size, lowest first.
+  clock::time_point takeover_time() const noexcept {
+    if (standby_place_ >= 0) return *uncoordinated_since_ + intervals_.takeover * standby_place_;
     int steps = 2;
     for (int rest = job_.rank; rest > 1; rest /= 2) ++steps;
-    return *orphaned_ + steps * pace_.succession + milliseconds{job_.rank};
+    return *uncoordinated_since_ + intervals_.takeover * steps + milliseconds{job_.rank};
   }
 
-  void consider_chair(clock::time_point now) {
-    if (chair_ || std::any_of(audiences_.begin(), audiences_.end(),
-                              [&](const audience& each) { return is_live(each, now); })) {
-      return orphaned_.reset();
+  void consider_takeover(clock::time_point now) {
+    bool coordinated = coordinator_.has_value();
+    for (coordinator_link& each : links_) coordinated = coordinated || is_live(each, now);
+    if (coordinated) return uncoordinated_since_.reset();
+    bool urgent = false;
+    bool all_left = true;
+    for (auto& [id, reporter] : reporters_) {
+      urgent = urgent || reporter->urgent();
+      all_left = all_left && reporter->state().left;
     }
-    const auto any_rank = [&](auto test) {
-      return std::any_of(ranks_.begin(), ranks_.end(),
-                         [&](auto& one) { return test(*one.second); });
-    };
-    const bool pressed = any_rank([](const witness& rank) { return rank.pressing(); });
-    if (!orphaned_ || (pressed && *orphaned_ > now + pace_.acknowledge)) {
-      orphaned_ = orphaned_ ? now + pace_.acknowledge : now;
-    }
-    if (!pressed && !any_rank([](const witness& rank) { return !rank.state().left; })) {
-      return orphaned_.reset();  // This node needs no coordinator, and will soon be gone.
-    }
-    if (now >= turn()) take_chair(now);
+    // A node whose ranks have all left needs no coordinator, and will soon exit.
+    if (all_left && !urgent) return uncoordinated_since_.reset();
+    if (!uncoordinated_since_) uncoordinated_since_ = now;
+    // At the start, the time lies in the future, to let rank 0 connect. Urgency cuts that short.
+    const clock::time_point soon = now + intervals_.acknowledge;
+    if (urgent && *uncoordinated_since_ > soon) uncoordinated_since_ = soon;
+    if (now >= takeover_time()) start_coordinating(now);
   }
 
-  // The other coordinator's link to this node may not be proven yet.
-  void stand_down(clock::time_point now) {
-    chair_.reset();
-    audiences_.remove_if([&](const audience& each) { return each.node == job_.rank; });
-    orphaned_ = now + pace_.acknowledge;
-  }
-
-  void take_chair(clock::time_point now) {
-    // A private socket, so that this node hears its own coordinator even without a network.
-    const listener inner = listener::local();
-    detail::link to_self = detail::link::dial(inner.address(), job_.key);
-    descriptor far = inner.accept();
-    while (far && !same_user(far)) far = inner.accept();
-    if (!far) throw std::system_error{errno, std::generic_category(), "accept"};
-    chair_.emplace(job_, std::move(to_self), now);
-    for (const audience& each : audiences_) {
-      if (each.node >= 0 && each.node != job_.rank) chair_->last_heard(each.node, each.heard);
+  NCCLPP_COLD void start_coordinating(clock::time_point now) {
+    // A private Unix socket lets this node reach its own coordinator even if the network is down.
+    const listener loop = listener::local();
+    link to_self = link::dial(loop.address(), job_.key);
+    descriptor accepted = loop.accept();
+    while (accepted && !same_user(accepted)) accepted = loop.accept();
+    if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
+    coordinator_.emplace(job_, std::move(to_self), now);
+    for (coordinator_link& each : links_) {
+      if (each.node < 0 || each.node == job_.rank) continue;
+      coordinator_->set_last_heard(each.node, each.last_heard);
     }
-    audiences_.push_back({detail::link::serve(std::move(far), job_.key, false), now});
-    orphaned_.reset();
+    links_.push_back({link::serve(std::move(accepted), job_.key, false), now});
+    uncoordinated_since_.reset();
   }
 
-  roster job_;
-  side_pace pace_;
-  acceptor door_;
+  NCCLPP_COLD void stop_coordinating(clock::time_point now) {
+    coordinator_.reset();
+    links_.remove_if([&](const coordinator_link& each) { return each.node == job_.rank; });
+    // The other coordinator's link to this node may still be in its handshake.
+    uncoordinated_since_ = now + intervals_.acknowledge;
+  }
+
+  job_roster job_;
+  side_intervals intervals_;
+  acceptor acceptor_;
   poller events_;
-  std::map<std::uint64_t, std::shared_ptr<witness>> ranks_;  // By communicator.
-  std::list<audience> audiences_;
-  std::optional<coordinator> chair_;
-  std::map<std::uint64_t, std::map<int, kept_record>> records_;  // By communicator and rank.
-  std::uint64_t last_record_ = 0;
+  reporter_map reporters_;
+  std::list<coordinator_link> links_;
+  std::optional<coordinator> coordinator_;  // Set while this node has that role.
+  std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
+  std::uint64_t last_serial_ = 0;
   std::uint64_t traffic_ = 0;
-  clock::time_point stepped_;
+  clock::time_point last_step_;
   clock::time_point next_report_;
-  std::optional<clock::time_point> orphaned_;  // Since when there has been no coordinator.
-  int place_;                                  // In the succession, or -1.
+  std::optional<clock::time_point> uncoordinated_since_;  // Set while no coordinator is live.
+  int standby_place_;                                     // -1 if this node is no standby.
 };
 
 }  // namespace detail

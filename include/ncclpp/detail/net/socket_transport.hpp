@@ -1,110 +1,106 @@
 #pragma once
 
 /// \file
-/// The `peer_channel` of a job: one thread in each process, which all the communicators split from
-/// the job or recovered from it share. docs/verdicts.md describes the protocol.
+/// The transport of a job. Its *side channel* is a set of sockets beside NCCL's, served by one
+/// thread in each process for all the job's communicators. docs/verdicts.md describes the protocol.
 
 #include <ncclpp/core/threads.hpp>
 #include <ncclpp/detail/net/side_node.hpp>
 
 #include <atomic>
-#include <memory>
 #include <mutex>
 #include <thread>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Owns the thread of a `side_node`.
-class side_venue final : public venue {
+/// Owns the thread that runs this process's `side_node`.
+class socket_transport final : public transport {
  public:
   /// Throws `std::system_error`.
-  explicit side_venue(roster job) {
-    desk_->node.emplace(std::move(job));
-    if (!start_thread("ncclpp-side", [desk = desk_] { desk->run(); })) {
+  NCCLPP_COLD explicit socket_transport(job_roster job) {
+    shared_->node.emplace(std::move(job));
+    if (!start_thread("ncclpp-channel", [shared = shared_] { shared->run(); })) {
       throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
     }
   }
-  side_venue(const side_venue&) = delete;
-  side_venue& operator=(const side_venue&) = delete;
+  socket_transport(const socket_transport&) = delete;
+  socket_transport& operator=(const socket_transport&) = delete;
+  ~socket_transport() override { stop(); }
 
-  ~side_venue() override { stop(); }
-
-  /// Ends the thread, and waits a moment for the last words to go out and the sockets to close. To
-  /// the other nodes this is the end of the process.
-  void stop() noexcept {
-    desk_->stopping = true;
-    desk_->alarm.wake();
-    if (desk_->thread != std::this_thread::get_id()) desk_->stopped.wait_for(milliseconds{500});
+  /// Ends the thread, and waits briefly for the last reports to go out and the sockets to close. To
+  /// the other nodes this looks like the end of the process.
+  NCCLPP_COLD void stop() noexcept {
+    shared_->stopping = true;
+    notify_later();
+    if (shared_->thread != std::this_thread::get_id()) shared_->stopped.wait_for(milliseconds{500});
   }
 
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
-    const std::lock_guard lock{desk_->mutex};
-    desk_->arrivals.emplace_back(id, std::move(rank));
-    desk_->alarm.wake();
+  void add(std::uint64_t id, int, const std::shared_ptr<rank_reporter>& reporter) override {
+    const std::lock_guard lock{shared_->mutex};
+    shared_->added[id] = reporter;
+    notify_later();
   }
-  void rouse() override { desk_->alarm.wake(); }
-  void rouse_later() noexcept override { desk_->alarm.wake(); }
+  void notify() override { notify_later(); }
+  void notify_later() noexcept override { shared_->wakeup.wake(); }
   [[nodiscard]] bool is_team() const noexcept override { return false; }
 
   /// See `side_node::traffic`.
-  [[nodiscard]] std::uint64_t traffic() const noexcept { return desk_->traffic; }
+  [[nodiscard]] std::uint64_t traffic() const noexcept { return shared_->traffic; }
 
  private:
-  // What the thread shares with the program's threads.
-  struct desk {
-    void run() noexcept {
+  // The thread is detached, so it shares the ownership of everything that it uses.
+  struct thread_state {
+    NCCLPP_COLD void run() noexcept {
       thread = std::this_thread::get_id();
-      clock::time_point give_up = (clock::time_point::max)();
-      for (bool last = false; !last;) {
+      clock::time_point deadline = (clock::time_point::max)();
+      for (bool done = false; !done && clock::now() < deadline;) {
         const bool ending = stopping;
-        if (ending) give_up = (std::min)(give_up, clock::now() + milliseconds{200});
+        if (ending) deadline = (std::min)(deadline, clock::now() + milliseconds{200});
         try {
-          take_arrivals();
+          take_added();
           node->step();
           traffic = node->traffic();
-          last = ending && node->flushed();
-          if (!last) node->wait(alarm);
+          done = ending && node->flushed();
+          if (!done) node->wait(wakeup);
         } catch (const std::exception&) {
-          // Out of memory or descriptors. Ending here would look like a crash of this process.
+          // Memory or descriptors have run out. Ending here would look like a crash to the others.
           std::this_thread::sleep_for(milliseconds{50});
         }
-        last = last || clock::now() >= give_up;
       }
       node.reset();
       stopped.open();
     }
 
-    void take_arrivals() {
+    void take_added() {
       const std::lock_guard lock{mutex};
-      for (const auto& [id, rank] : arrivals) node->admit(id, rank);
-      arrivals.clear();
+      for (auto& [id, reporter] : added) node->add(id, reporter);
+      added.clear();
     }
 
     std::optional<side_node> node;
-    waker alarm;
-    std::mutex mutex;
-    std::vector<std::pair<std::uint64_t, std::shared_ptr<witness>>> arrivals;
+    waker wakeup;
+    std::mutex mutex;  // Guards `added`.
+    reporter_map added;
     std::atomic<bool> stopping{false};
     std::atomic<std::thread::id> thread{};
     std::atomic<std::uint64_t> traffic{0};
     latch stopped;
   };
 
-  std::shared_ptr<desk> desk_ = std::make_shared<desk>();
+  std::shared_ptr<thread_state> shared_{new thread_state};
 };
 
-/// This rank's end of the job's side channel. Does not wait for the others. A job of one rank gets
-/// no thread. Throws `error` if the system has no thread or descriptor to give.
-inline std::shared_ptr<peer_channel> make_side_channel(roster&& job, const options& settings) {
+/// Makes this rank's end of the job's side channel, without waiting for the other ranks. A job of
+/// one rank gets no thread. Throws `error` if a thread or a descriptor cannot be had.
+inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const options& settings) {
   const int rank = job.rank;
   const int size = job.size();
   try {
-    return std::make_shared<refereed_channel>(
-        size > 1 ? std::make_shared<side_venue>(std::move(job)) : nullptr, 0, rank, size,
-        settings.check_calls);
+    std::shared_ptr<transport> sockets;
+    if (size > 1) sockets.reset(new socket_transport{std::move(job)});
+    return std::shared_ptr<peer_channel>{
+        new rank_channel{sockets, 0, rank, size, settings.check_calls}};
   } catch (const std::system_error& cause) {
     refuse<error>({"connect", {}, rank}, "cannot open the side channel: ", cause.what());
   }

@@ -1,21 +1,25 @@
 #pragma once
 
 /// \file
-/// The byte encoding of everything that ranks send each other: little-endian and bounds-checked.
+/// The wire format of all that ranks send each other: little-endian fields, inside frames.
 
 #include <ncclpp/core/config.hpp>
 
+#include <algorithm>
 #include <array>
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Covers the rendezvous, its ticket and the side channel. Raise it when any message changes.
+/// Covers the rendezvous, its ticket and the side channel. Increment it when any message changes.
 inline constexpr std::uint32_t protocol_version = 1;
 
 /// The most ranks in a job.
@@ -29,6 +33,11 @@ std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
 /// Builds a message. Calls chain: `writer{}.u32(rank).text(host).take()`.
 class writer {
  public:
+  NCCLPP_COLD writer& integer(std::uint64_t value, std::size_t width) {
+    for (std::size_t i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
+    return *this;
+  }
+
   writer& u8(std::uint8_t value) { return integer(value, 1); }
   writer& u16(std::uint16_t value) { return integer(value, 2); }
   writer& u32(std::uint32_t value) { return integer(value, 4); }
@@ -51,20 +60,23 @@ class writer {
   std::string take() noexcept { return std::move(bytes_); }
 
  private:
-  writer& integer(std::uint64_t value, int width) {
-    for (int i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
-    return *this;
-  }
-
   std::string bytes_;
 };
 
-/// Reads a message that may be garbage. After the first bad read every read gives zero or nothing,
-/// so a decoder reads all its fields and asks `complete()` once. Views the bytes; does not own
-/// them.
+/// Reads a message that may be malformed, without owning its bytes. After the first bad read, every
+/// read gives zero or nothing, so a decoder can read all its fields and then ask `complete()` once.
 class reader {
  public:
   explicit reader(std::string_view bytes) noexcept : rest_{bytes} {}
+
+  std::uint64_t integer(std::size_t width) noexcept {
+    const std::string_view bytes = raw(width);
+    std::uint64_t value = 0;
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      value |= std::uint64_t{static_cast<unsigned char>(bytes[i])} << (8 * i);
+    }
+    return value;
+  }
 
   std::uint8_t u8() noexcept { return static_cast<std::uint8_t>(integer(1)); }
   std::uint16_t u16() noexcept { return static_cast<std::uint16_t>(integer(2)); }
@@ -99,12 +111,12 @@ class reader {
     if (ok_) std::memcpy(out.data(), bytes.data(), N);
   }
 
-  std::string text(std::size_t max_size = std::string::npos) {
+  NCCLPP_COLD std::string text(std::size_t max_size = std::string::npos) {
     const std::size_t size = count();
     return std::string{raw(require(size <= max_size) ? size : 0)};
   }
 
-  /// Fails the message unless `condition` holds. Returns `ok()`.
+  /// Makes the message count as malformed unless `condition` holds. Returns `ok()`.
   bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
 
   bool ok() const noexcept { return ok_; }
@@ -113,18 +125,67 @@ class reader {
   bool complete() const noexcept { return ok_ && rest_.empty(); }
 
  private:
-  std::uint64_t integer(std::size_t width) noexcept {
-    std::uint64_t value = 0;
-    int shift = 0;
-    for (const char byte : raw(width)) {
-      value |= std::uint64_t{static_cast<unsigned char>(byte)} << shift;
-      shift += 8;
-    }
-    return value;
-  }
-
   std::string_view rest_;
   bool ok_ = true;
+};
+
+/// The largest payload. It holds the roster of `max_ranks` ranks.
+inline constexpr std::size_t max_frame_bytes = std::size_t{16} << 20;
+inline constexpr std::size_t frame_header_bytes = 5;
+
+/// One message on a byte stream, where it is a 32-bit length, a type byte and the payload.
+struct frame {
+  std::uint8_t type = 0;
+  std::string payload;
+};
+
+/// An encoded frame. It is shared, so that many links can queue it without a copy.
+using packet = std::shared_ptr<const std::string>;
+
+/// `type` is a byte or an enumeration.
+template <class Type>
+NCCLPP_COLD packet make_packet(Type type, std::string_view payload = {}) {
+  return packet{new const std::string{
+      writer{}.count(payload.size()).u8(static_cast<std::uint8_t>(type)).raw(payload).take()}};
+}
+
+/// Cuts a byte stream into frames. It allocates for the bytes that arrive, never for a length that
+/// a header claims.
+class frame_decoder {
+ public:
+  void feed(std::string_view bytes) {
+    buffer_.erase(0, std::exchange(consumed_, 0));
+    buffer_ += bytes;
+  }
+
+  /// Whether the next frame is too large. If so, `next` never gives another.
+  bool broken() const noexcept { return next_size() > max_frame_bytes; }
+
+  bool has_frame() const noexcept {
+    return !broken() && pending().size() >= frame_header_bytes + next_size();
+  }
+
+  NCCLPP_COLD std::optional<frame> next() {
+    if (!has_frame()) return std::nullopt;
+    reader in{pending()};
+    const std::size_t size = in.u32();
+    frame result{in.u8(), std::string{in.raw(size)}};
+    consumed_ += frame_header_bytes + size;
+    if (pending().empty()) {  // An idle link holds no memory.
+      std::string{}.swap(buffer_);
+      consumed_ = 0;
+    }
+    return result;
+  }
+
+ private:
+  std::string_view pending() const noexcept {
+    return {buffer_.data() + consumed_, buffer_.size() - consumed_};
+  }
+  std::size_t next_size() const noexcept { return reader{pending()}.u32(); }
+
+  std::string buffer_;
+  std::size_t consumed_ = 0;
 };
 
 }  // namespace detail
