@@ -76,22 +76,27 @@ class arrival_table {
   // The suspects are the ranks outside the largest group of equal values, or all ranks in a tie.
   NCCLPP_COLD rejection disagreement(std::string_view subject, int arrival::*field,
                                      std::string (*to_text)(int)) const {
-    std::map<int, std::vector<int>> groups;
-    for (const auto& [rank, who] : by_rank_) groups[who.*field].push_back(rank);
-    if (groups.size() == 1) return {};
+    const auto key_of = [&](const arrival& who) { return static_cast<std::uint64_t>(who.*field); };
+    index_map counts;  // From a value to the number of ranks that have it.
+    for (const auto& [rank, who] : by_rank_) ++counts[key_of(who)];
+    if (counts.size() == 1) return {};
 
     rejection result{text("the ranks disagree on ", subject)};
     std::size_t largest = 0;
     bool tie = false;
-    for (auto& [value, ranks] : groups) {
-      result.reason +=
-          text(largest == 0 ? ": " : "; ", to_text(value), " on ", ranks_in_words(ranks),
-               ranks.size() > 1 ? " (the first at " : " (", process_of(ranks[0]), ')');
-      if (ranks.size() >= largest) tie = ranks.size() == largest;
-      largest = (std::max)(largest, ranks.size());
+    for (const auto& [value, count] : counts) {
+      std::vector<int> ranks;
+      for (const auto& [rank, who] : by_rank_) {
+        if (key_of(who) == value) ranks.push_back(rank);
+      }
+      result.reason += text(largest == 0 ? ": " : "; ", to_text(static_cast<int>(value)), " on ",
+                            ranks_in_words(ranks), count > 1 ? " (the first at " : " (",
+                            process_of(ranks[0]), ')');
+      if (count >= largest) tie = count == largest;
+      largest = (std::max)(largest, count);
     }
     for (const auto& [rank, who] : by_rank_) {
-      if (tie || groups[who.*field].size() < largest) result.suspects.push_back(rank);
+      if (tie || counts[key_of(who)] < largest) result.suspects.push_back(rank);
     }
     return result;
   }

@@ -32,11 +32,8 @@ NCCLPP_COLD inline std::optional<std::string> file_contents(const std::string& p
   while (contents.size() < limit) {
     const ssize_t count = ::read(fd, chunk, (std::min)(sizeof chunk, limit - contents.size()));
     if (count == 0) break;
-    if (count > 0) {
-      contents.append(chunk, static_cast<std::size_t>(count));
-    } else if (errno != EINTR) {
-      return std::nullopt;
-    }
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) contents.append(chunk, static_cast<std::size_t>(count));
   }
   return contents;
 }

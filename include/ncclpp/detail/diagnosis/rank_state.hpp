@@ -100,9 +100,7 @@ class rank_table {
 
   [[nodiscard]] int size() const noexcept { return size_; }
   rank_state& operator[](int rank) noexcept { return ranks_[static_cast<std::size_t>(rank)]; }
-  const rank_state& operator[](int rank) const noexcept {
-    return ranks_[static_cast<std::size_t>(rank)];
-  }
+  const rank_state& operator[](int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
 
   /// The ranks that pass `test`, ascending.
   [[nodiscard]] NCCLPP_COLD std::vector<int> where(predicate test) const {

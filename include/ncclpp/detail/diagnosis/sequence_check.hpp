@@ -8,6 +8,13 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+/// A `sample` without its sequence and call, at a quarter of the size.
+struct log_point {
+  std::uint64_t position = 0;
+  std::uint64_t number = 0;
+  std::uint32_t hash = 0;
+};
+
 /// The first position at which the ranks of a sequence differ, and what each of them has there.
 struct divergence {
   /// Ranks that made the same calls up to and including that position.
@@ -22,7 +29,7 @@ struct divergence {
   /// False if only checkpoints remain. The first difference then lies after `last_agreed`, and no
   /// later than the position of the sides.
   bool exact = true;
-  sample last_agreed = {};
+  log_point last_agreed = {};
 };
 
 /// Compares the ranks of one sequence, in up to three rounds of requests:
@@ -39,8 +46,8 @@ class sequence_check {
       : which_{which}, participants_(static_cast<std::size_t>(which.is_pair() ? 2 : size)) {
     found_.which = which;
     for (int rank = 0; !which.is_pair() && rank < size; ++rank) of(rank).rank = rank;
-    if (which.is_pair()) of(which.from).rank = which.from;
-    if (which.is_pair()) of(which.to).rank = which.to;
+    if (which.is_pair()) participants_[0].rank = which.from;
+    if (which.is_pair()) participants_[1].rank = which.to;
   }
   sequence_check(sequence_check&&) = default;  // A copy would point into the original.
 
@@ -133,7 +140,7 @@ class sequence_check {
     int rank = 0;
     std::uint32_t pending = 0;  // The serial number of its unanswered request, or 0.
     sample head;
-    sample checked;              // Its head when the check began.
+    log_point checked;           // Its head when the check began.
     std::uint64_t compared = 0;  // Its position in the last complete check.
     std::optional<sample> vote;  // What it has at the disputed position.
     std::vector<sample> answer;
@@ -168,13 +175,11 @@ class sequence_check {
   bool all_answered(const rank_table& ranks) {
     bool all = true;
     for (participant& each : participants_) {
-      if (each.pending == 0) continue;
-      if (ranks[each.rank].responsive()) {
-        all = false;
-      } else {
+      if (each.pending != 0 && !ranks[each.rank].responsive()) {
         each.pending = 0;
         each.answer = each.tail;
       }
+      all = all && each.pending == 0;
     }
     return all;
   }
@@ -186,7 +191,7 @@ class sequence_check {
     reference_ = nullptr;
     index_map first_at;  // From a position to the first participant whose head is there.
     for (participant& each : participants_) {
-      each.checked = each.head;
+      each.checked = {each.head.position, each.head.number, each.head.hash};
       const auto first = first_at.emplace(each.head.position, index_of(each.rank)).first;
       participant& level = participants_[first->second];
       if (level.head.hash != each.head.hash) {
@@ -217,12 +222,12 @@ class sequence_check {
   }
 
   void end_check(rank_table& ranks, clock::time_point now) {
-    const sample& top = reference_->checked;
-    const sample* lowest = &top;
+    const log_point& top = reference_->checked;
+    const log_point* lowest = &top;
     bool complete = true;
     skipped_ = !is_readable(ranks[reference_->rank]);
     for (participant& each : participants_) {
-      const sample& own = each.checked;
+      const log_point& own = each.checked;
       if (own.position < lowest->position) lowest = &own;
       skipped_ = skipped_ || own.position > top.position;
       if (own.position == 0 || own.position >= top.position) continue;
@@ -230,7 +235,8 @@ class sequence_check {
       if (theirs == nullptr) {
         complete = false;  // This rank is compared once it comes within the reference's ring.
       } else if (theirs->hash != own.hash) {
-        return begin_search(ranks, now, *reference_, *theirs, each, own);
+        const sample ours{which_, own.position, own.number, own.hash};
+        return begin_search(ranks, now, *reference_, *theirs, each, ours);
       }
     }
     phase_ = phase::idle;
@@ -280,21 +286,21 @@ class sequence_check {
   }
 
   NCCLPP_COLD void end_search() {
-    const sample* same = &agreed_;
+    log_point same = agreed_;
     for (const sample& ours : differing_[0]->answer) {
       const sample* const theirs = differing_[1]->find(ours.position);
-      if (theirs == nullptr || ours.position <= same->position) continue;
+      if (theirs == nullptr || ours.position <= same.position) continue;
       if (ours.position >= disputed_) break;
       if (theirs->hash == ours.hash) {
-        same = &ours;
+        same = {ours.position, ours.number, ours.hash};
       } else {
         disputed_ = ours.position;
         differing_[0]->vote = ours;
         differing_[1]->vote = *theirs;
       }
     }
-    found_.exact = same->position + 1 >= disputed_;
-    found_.last_agreed = *same;
+    found_.exact = same.position + 1 >= disputed_;
+    found_.last_agreed = same;
     begin_vote(disputed_);
   }
 
@@ -375,7 +381,7 @@ class sequence_check {
   bool skipped_ = false;  // The last check could not read the log of the rank furthest ahead.
   clock::time_point retry_;
   std::uint32_t serial_ = 0;
-  sample agreed_;
+  log_point agreed_;
   participant* reference_ = nullptr;
   participant* differing_[2] = {};  // The two ranks of a search.
   std::uint64_t disputed_ = 0;      // The earliest position at which ranks are known to differ.

@@ -39,9 +39,7 @@ struct job_roster {
   listener own_listener;
 
   int size() const noexcept { return static_cast<int>(entries->size()); }
-  const roster_entry& operator[](int of) const noexcept {
-    return (*entries)[static_cast<std::size_t>(of)];
-  }
+  const roster_entry& operator[](int of) const { return (*entries)[static_cast<std::size_t>(of)]; }
 };
 
 }  // namespace detail

@@ -131,15 +131,10 @@ class link {
     char buffer[16384];
     for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
       const ssize_t count = ::recv(socket_.get(), buffer, sizeof buffer, 0);
-      if (count > 0) {
-        on_bytes({buffer, static_cast<std::size_t>(count)});
-      } else if (count == 0) {
-        finish(link_end::closed);
-      } else if (errno == EAGAIN || errno == EINTR) {
-        break;
-      } else {
-        fail(errno);
-      }
+      if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
+      if (count < 0) fail(errno);
+      if (count == 0) finish(link_end::closed);
+      if (count > 0) on_bytes({buffer, static_cast<std::size_t>(count)});
     }
     flush();
   }

@@ -60,9 +60,7 @@ class side_node {
     for (auto& [id, reporter] : reporters_) {
       if (reporter->state().detached) detached[id] = reporter;
     }
-    for (coordinator_link& each : links_) {
-      if (each.node >= 0) send(each, periodic, now);
-    }
+    for (coordinator_link& each : links_) send(each, periodic, now);
     for (auto& [id, reporter] : detached) {
       if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
       reporters_.erase(id);
@@ -163,6 +161,7 @@ class side_node {
   }
 
   NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+    if (to.node < 0) return;
     link& connection = to.connection;
     if (to.records_sent != last_serial_) {
       for (auto& [key, stored] : records_) {
