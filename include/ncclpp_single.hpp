@@ -7530,6 +7530,20 @@ struct comm_factory<Api> {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/job/placement.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// A process's place in its job.
+struct placement {
+  int rank = 0;        ///< From 0.
+  int size = 1;        ///< The number of ranks.
+  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
+  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
+};
+
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/job.hpp ----
 
 /// \file
@@ -7543,14 +7557,6 @@ NCCLPP_END_NAMESPACE
 #include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
-
-/// A process's place in its job.
-struct placement {
-  int rank = 0;        ///< From 0.
-  int size = 1;        ///< The number of ranks.
-  int local_rank = 0;  ///< Its index among the ranks of its host, which picks its GPU.
-  int local_size = 0;  ///< The ranks on its host, or 0 if unknown. If all, no TCP port is opened.
-};
 
 namespace detail {
 
@@ -7848,6 +7854,6052 @@ NCCLPP_END_NAMESPACE
 
 #if NCCLPP_DEFINITIONS
 
+// ---- ncclpp/detail/base/threads.hpp ----
+
+/// \file
+/// ncclpp's background threads, and the ways in which they wait for each other.
+
+#include <pthread.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Something that happens once, and that threads can wait for.
+class latch {
+ public:
+  void open() noexcept {
+    const std::lock_guard lock{mutex_};
+    open_ = true;
+    opened_.notify_all();
+  }
+
+  [[nodiscard]] bool is_open() const noexcept { return open_; }
+
+  void wait() const { wait_for(no_timeout); }
+
+  /// Returns whether it opened in time.
+  NCCLPP_COLD bool wait_for(milliseconds limit) const {
+    const clock::time_point deadline = after(clock::now(), limit);
+    std::unique_lock lock{mutex_};
+    while (!open_ && opened_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
+    }
+    return open_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::condition_variable opened_;
+  std::atomic<bool> open_{false};
+};
+
+/// Ends the pause of one thread that otherwise works at intervals.
+class wakeup_event {
+ public:
+  void notify() noexcept {
+    const std::lock_guard lock{mutex_};
+    notified_ = true;
+    woken_.notify_one();
+  }
+
+  void wait_for(milliseconds limit) {
+    const clock::time_point deadline = after(clock::now(), limit);
+    std::unique_lock lock{mutex_};
+    while (!notified_ && woken_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
+    }
+    notified_ = false;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool notified_ = false;
+};
+
+/// A lock that is seldom contended. It costs one atomic instruction, where a mutex costs two and
+/// two calls. A thread that has to wait soon yields, and then sleeps.
+class spin_lock {
+ public:
+  void lock() noexcept {
+    if (held_.exchange(true)) wait_and_lock();
+  }
+  [[nodiscard]] bool try_lock() noexcept {
+    return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
+  }
+  void unlock() noexcept { held_.store(false, std::memory_order_release); }
+
+  /// This and lock() are sequentially consistent. So if one thread locks and then reads a flag,
+  /// while another sets the flag and then calls this, at least one of them sees the other.
+  [[nodiscard]] bool is_held() const noexcept { return held_.load(); }
+
+ private:
+  NCCLPP_COLD void wait_and_lock() noexcept {
+    poll_until([this] { return try_lock(); });
+  }
+
+  std::atomic<bool> held_{false};
+};
+
+/// Every thread that ncclpp starts is of one of these kinds.
+enum class thread_kind : std::uint8_t {
+  watchdog,  ///< Enforces the deadlines of the process. It never calls CUDA or NCCL.
+  probe,     ///< Asks one GPU which calls have finished.
+  channel,   ///< Talks to the other ranks of a job or team.
+  task,      ///< Does one thing that may block for ever, so that its starter can give up on it.
+};
+
+/// The thread's name in a debugger or in `top`.
+constexpr const char* thread_name(thread_kind kind) noexcept {
+  switch (kind) {
+    case thread_kind::watchdog:
+      return "ncclpp-watchdog";
+    case thread_kind::probe:
+      return "ncclpp-probe";
+    case thread_kind::channel:
+      return "ncclpp-channel";
+    case thread_kind::task:
+      break;
+  }
+  return "ncclpp-task";
+}
+
+/// Runs `body` on a detached thread, which can be abandoned inside a driver call that never
+/// returns. The thread receives none of the program's signals. Returns false if the system refuses
+/// to start a thread.
+[[nodiscard]] NCCLPP_COLD inline bool start_thread(thread_kind kind,
+                                                   std::function<void()> body) noexcept {
+  struct start {
+    thread_kind kind;
+    std::function<void()> body;
+
+    static void* run(void* argument) {
+      auto* const self = static_cast<start*>(argument);
+      pthread_setname_np(pthread_self(), thread_name(self->kind));
+      self->body();
+      delete self;
+      return nullptr;
+    }
+  };
+  auto* const argument = new (std::nothrow) start{kind, std::move(body)};
+  if (argument == nullptr) return false;
+
+  sigset_t blocked;
+  sigset_t previous;
+  sigfillset(&blocked);
+  // The program's crash handlers must still see a crash.
+  for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, own);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
+  pthread_t thread{};
+  const bool started = pthread_create(&thread, nullptr, start::run, argument) == 0;
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+
+  if (started) {
+    pthread_detach(thread);
+  } else {
+    delete argument;
+  }
+  return started;
+}
+
+[[nodiscard]] inline bool start_task(std::function<void()> body) noexcept {
+  return start_thread(thread_kind::task, std::move(body));
+}
+
+/// The same, but returns a latch that opens when `body` has returned, or null in place of false.
+[[nodiscard]] NCCLPP_COLD inline std::shared_ptr<latch> start_awaitable_task(
+    std::function<void()> body) {
+  auto done = std::make_shared<latch>();
+  const bool started = start_task([done, run = std::move(body)] {
+    run();
+    done->open();
+  });
+  return started ? done : nullptr;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/wire.hpp ----
+
+/// \file
+/// The wire format of all that ranks send each other: little-endian fields, inside frames.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Covers the rendezvous, its ticket and the side channel. Increment it when any message changes.
+inline constexpr std::uint32_t protocol_version = 1;
+
+/// The most ranks in a job.
+inline constexpr int max_ranks = 65536;
+
+template <std::size_t N>
+std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
+  return {bytes.data(), N};
+}
+
+/// Builds a message. Calls chain: `writer{}.u32(rank).text(host).take()`.
+class writer {
+ public:
+  NCCLPP_COLD writer& integer(std::uint64_t value, std::size_t width) {
+    for (std::size_t i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
+    return *this;
+  }
+
+  writer& u8(std::uint8_t value) { return integer(value, 1); }
+  writer& u16(std::uint16_t value) { return integer(value, 2); }
+  writer& u32(std::uint32_t value) { return integer(value, 4); }
+  writer& u64(std::uint64_t value) { return integer(value, 8); }
+  writer& i32(std::int32_t value) { return u32(static_cast<std::uint32_t>(value)); }
+  writer& i64(std::int64_t value) { return u64(static_cast<std::uint64_t>(value)); }
+
+  /// The length of a list or string.
+  writer& count(std::size_t value) { return integer(value, 4); }
+
+  /// Bytes whose length the reader knows.
+  writer& raw(std::string_view bytes) {
+    bytes_ += bytes;
+    return *this;
+  }
+
+  /// Bytes preceded by their length.
+  writer& text(std::string_view bytes) { return count(bytes.size()).raw(bytes); }
+
+  std::string take() noexcept { return std::move(bytes_); }
+
+ private:
+  std::string bytes_;
+};
+
+/// Reads a message that may be malformed, without owning its bytes. After the first bad read, every
+/// read gives zero or nothing, so a decoder can read all its fields and then ask `complete()` once.
+class reader {
+ public:
+  explicit reader(std::string_view bytes) noexcept : rest_{bytes} {}
+
+  std::uint64_t integer(std::size_t width) noexcept {
+    const std::string_view bytes = raw(width);
+    std::uint64_t value = 0;
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      value |= std::uint64_t{static_cast<unsigned char>(bytes[i])} << (8 * i);
+    }
+    return value;
+  }
+
+  std::uint8_t u8() noexcept { return static_cast<std::uint8_t>(integer(1)); }
+  std::uint16_t u16() noexcept { return static_cast<std::uint16_t>(integer(2)); }
+  std::uint32_t u32() noexcept { return static_cast<std::uint32_t>(integer(4)); }
+  std::uint64_t u64() noexcept { return integer(8); }
+  std::int32_t i32() noexcept { return static_cast<std::int32_t>(u32()); }
+  std::int64_t i64() noexcept { return static_cast<std::int64_t>(u64()); }
+
+  /// An `i32` in [0, limit), such as a rank.
+  int index(int limit) noexcept {
+    const int value = i32();
+    return require(value >= 0 && value < limit) ? value : 0;
+  }
+
+  /// The length of a list whose items take at least `item_bytes` each. A length that the rest of
+  /// the message cannot hold fails, so the result is safe to reserve or loop over.
+  std::size_t count(std::size_t item_bytes = 1) noexcept {
+    const std::size_t value = u32();
+    return require(value <= rest_.size() / item_bytes) ? value : 0;
+  }
+
+  std::string_view raw(std::size_t size) noexcept {
+    if (!require(size <= rest_.size())) return {};
+    const std::string_view bytes{rest_.data(), size};
+    rest_.remove_prefix(size);
+    return bytes;
+  }
+
+  template <std::size_t N>
+  void raw(std::array<char, N>& out) noexcept {
+    const std::string_view bytes = raw(N);
+    if (ok_) std::memcpy(out.data(), bytes.data(), N);
+  }
+
+  NCCLPP_COLD std::string text(std::size_t max_size = std::string::npos) {
+    const std::size_t size = count();
+    return std::string{raw(require(size <= max_size) ? size : 0)};
+  }
+
+  /// Makes the message count as malformed unless `condition` holds. Returns `ok()`.
+  bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
+
+  bool ok() const noexcept { return ok_; }
+
+  /// Whether every read succeeded and nothing is left over.
+  bool complete() const noexcept { return ok_ && rest_.empty(); }
+
+ private:
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+/// The largest payload. It holds the roster of `max_ranks` ranks.
+inline constexpr std::size_t max_frame_bytes = std::size_t{16} << 20;
+inline constexpr std::size_t frame_header_bytes = 5;
+
+/// One message on a byte stream, where it is a 32-bit length, a type byte and the payload.
+struct frame {
+  std::uint8_t type = 0;
+  std::string payload;
+};
+
+/// An encoded frame. It is shared, so that many links can queue it without a copy.
+using packet = std::shared_ptr<const std::string>;
+
+/// `type` is a byte or an enumeration.
+template <class Type>
+NCCLPP_COLD packet make_packet(Type type, std::string_view payload = {}) {
+  return packet{new const std::string{
+      writer{}.count(payload.size()).u8(static_cast<std::uint8_t>(type)).raw(payload).take()}};
+}
+
+/// Cuts a byte stream into frames. It allocates for the bytes that arrive, never for a length that
+/// a header claims.
+class frame_decoder {
+ public:
+  void feed(std::string_view bytes) {
+    buffer_.erase(0, std::exchange(consumed_, 0));
+    buffer_ += bytes;
+  }
+
+  /// Whether the next frame is too large. If so, `next` never gives another.
+  bool broken() const noexcept { return next_size() > max_frame_bytes; }
+
+  bool has_frame() const noexcept {
+    return !broken() && pending().size() >= frame_header_bytes + next_size();
+  }
+
+  NCCLPP_COLD std::optional<frame> next() {
+    if (!has_frame()) return std::nullopt;
+    reader in{pending()};
+    const std::size_t size = in.u32();
+    frame result{in.u8(), std::string{in.raw(size)}};
+    consumed_ += frame_header_bytes + size;
+    if (pending().empty()) {  // An idle link holds no memory.
+      std::string{}.swap(buffer_);
+      consumed_ = 0;
+    }
+    return result;
+  }
+
+ private:
+  std::string_view pending() const noexcept {
+    return {buffer_.data() + consumed_, buffer_.size() - consumed_};
+  }
+  std::size_t next_size() const noexcept { return reader{pending()}.u32(); }
+
+  std::string buffer_;
+  std::size_t consumed_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/digest.hpp ----
+
+/// \file
+/// SHA-256 (FIPS 180-4), HMAC (RFC 2104) and random bytes, so that no crypto library is needed.
+
+#include <sys/random.h>
+
+#include <cerrno>
+#include <system_error>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A hash, key, nonce or proof.
+using digest = std::array<char, 32>;
+
+inline void sha256_compress(std::array<std::uint32_t, 8>& state, const char* block) noexcept {
+  static constexpr std::array<std::uint32_t, 64> round_constants{
+      0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4,
+      0xab1c5ed5, 0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe,
+      0x9bdc06a7, 0xc19bf174, 0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f,
+      0x4a7484aa, 0x5cb0a9dc, 0x76f988da, 0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7,
+      0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967, 0x27b70a85, 0x2e1b2138, 0x4d2c6dfc,
+      0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85, 0xa2bfe8a1, 0xa81a664b,
+      0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070, 0x19a4c116,
+      0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
+      0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7,
+      0xc67178f2};
+  const auto rotate = [](std::uint32_t x, int bits) { return x >> bits | x << (32 - bits); };
+
+  std::array<std::uint32_t, 64> w{};
+  for (std::size_t i = 0; i < 64; ++i) {
+    w[i / 4] = w[i / 4] << 8 | static_cast<unsigned char>(block[i]);
+  }
+  for (std::size_t i = 16; i < 64; ++i) {
+    const std::uint32_t x = w[i - 15];
+    const std::uint32_t y = w[i - 2];
+    w[i] = w[i - 16] + (rotate(x, 7) ^ rotate(x, 18) ^ x >> 3) + w[i - 7] +
+           (rotate(y, 17) ^ rotate(y, 19) ^ y >> 10);
+  }
+
+  std::array<std::uint32_t, 8> mixed = state;
+  for (std::size_t i = 0; i < 64; ++i) {
+    const auto [a, b, c, d, e, f, g, h] = mixed;
+    const std::uint32_t t1 = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) +
+                             ((e & f) ^ (~e & g)) + round_constants[i] + w[i];
+    const std::uint32_t t2 =
+        (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
+    mixed = {t1 + t2, a, b, c, d + t1, e, f, g};
+  }
+  for (std::size_t i = 0; i < 8; ++i) state[i] += mixed[i];
+}
+
+NCCLPP_COLD inline digest sha256(std::string_view message) {
+  std::string padded{message};
+  padded += '\x80';
+  padded.append((120 - padded.size() % 64) % 64, '\0');
+  const std::uint64_t bits = std::uint64_t{message.size()} * 8;
+  for (int shift = 56; shift >= 0; shift -= 8) padded += static_cast<char>(bits >> shift);
+
+  std::array<std::uint32_t, 8> state{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
+                                     0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+  for (std::size_t at = 0; at < padded.size(); at += 64) sha256_compress(state, &padded[at]);
+
+  digest result{};
+  for (std::size_t i = 0; i < result.size(); ++i) {
+    result[i] = static_cast<char>(state[i / 4] >> (24 - 8 * (i % 4)));
+  }
+  return result;
+}
+
+/// HMAC-SHA-256. It also derives one key from another: `hmac(key, "purpose")`.
+NCCLPP_COLD inline digest hmac(const digest& key, std::string_view message) {
+  const auto keyed_hash = [&](char pad, std::string_view text) {
+    std::string block(64, pad);
+    for (std::size_t i = 0; i < key.size(); ++i) block[i] = static_cast<char>(key[i] ^ pad);
+    return sha256(block.append(text));
+  };
+  return keyed_hash('\x5c', as_bytes(keyed_hash('\x36', message)));
+}
+
+/// Compares in a time that does not depend on where the two differ.
+inline bool same_digest(const digest& a, const digest& b) noexcept {
+  int difference = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
+  return difference == 0;
+}
+
+/// Throws `std::system_error` if the kernel has no randomness to give.
+NCCLPP_COLD inline digest random_digest() {
+  digest result{};
+  while (::getrandom(result.data(), result.size(), 0) < 0) {
+    if (errno != EINTR) throw std::system_error{errno, std::generic_category(), "getrandom"};
+  }
+  return result;
+}
+
+NCCLPP_COLD inline std::string to_hex(std::string_view bytes) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string text;
+  for (const char byte : bytes) {
+    text += digits[static_cast<unsigned char>(byte) / 16U];
+    text += digits[static_cast<unsigned char>(byte) % 16U];
+  }
+  return text;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/endpoint.hpp ----
+
+/// \file
+/// Socket addresses as plain values.
+
+#include <arpa/inet.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// An address in the form that the socket calls take.
+struct native_address {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+
+  template <class Address>
+  static native_address of(const Address& address, std::size_t size = sizeof(Address)) noexcept {
+    native_address result;
+    std::memcpy(&result.storage, &address, sizeof address);
+    result.size = static_cast<socklen_t>(size);
+    return result;
+  }
+
+  sockaddr* get() noexcept { return reinterpret_cast<sockaddr*>(&storage); }
+};
+
+/// Where a rank listens: a TCP address, or a name in Linux's abstract namespace of Unix sockets,
+/// which vanishes with its process and so cannot go stale.
+struct endpoint {
+  enum class kind : std::uint8_t { none = 0, local = 1, ipv4 = 2, ipv6 = 3 };
+
+  kind family = kind::none;
+  std::array<char, 16> bytes{};  ///< The name, or the IP address in network order.
+  std::uint16_t port = 0;
+
+  /// The Unix socket that is named after the first half of `name`.
+  static endpoint local(const digest& name) noexcept {
+    endpoint result{kind::local};
+    std::memcpy(result.bytes.data(), name.data(), result.bytes.size());
+    return result;
+  }
+
+  /// Every interface, over both IPv4 and IPv6. Port 0 lets the kernel choose.
+  static endpoint any(std::uint16_t port = 0) noexcept { return {kind::ipv6, {}, port}; }
+
+  /// A numeric IPv4 or IPv6 address, or nothing.
+  static std::optional<endpoint> numeric(const std::string& ip, std::uint16_t port = 0) noexcept {
+    endpoint result{kind::ipv4, {}, port};
+    if (::inet_pton(AF_INET, ip.c_str(), result.bytes.data()) == 1) return result;
+    result.family = kind::ipv6;
+    if (::inet_pton(AF_INET6, ip.c_str(), result.bytes.data()) == 1) return result.unmapped();
+    return std::nullopt;
+  }
+
+  /// An IP address from the system. Any other family gives `kind::none`.
+  NCCLPP_COLD static endpoint from_native(const sockaddr* address) noexcept {
+    endpoint result;
+    if (address->sa_family == AF_INET) {
+      sockaddr_in v4{};
+      std::memcpy(&v4, address, sizeof v4);
+      result = {kind::ipv4, {}, ntohs(v4.sin_port)};
+      std::memcpy(result.bytes.data(), &v4.sin_addr, sizeof v4.sin_addr);
+    } else if (address->sa_family == AF_INET6) {
+      sockaddr_in6 v6{};
+      std::memcpy(&v6, address, sizeof v6);
+      result = {kind::ipv6, {}, ntohs(v6.sin6_port)};
+      std::memcpy(result.bytes.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
+    }
+    return result.unmapped();
+  }
+
+  NCCLPP_COLD native_address native() const {
+    if (family == kind::ipv4) {
+      sockaddr_in v4{};
+      v4.sin_family = AF_INET;
+      v4.sin_port = htons(port);
+      std::memcpy(&v4.sin_addr, bytes.data(), sizeof v4.sin_addr);
+      return native_address::of(v4);
+    }
+    if (family == kind::ipv6) {
+      sockaddr_in6 v6{};
+      v6.sin6_family = AF_INET6;
+      v6.sin6_port = htons(port);
+      std::memcpy(&v6.sin6_addr, bytes.data(), sizeof v6.sin6_addr);
+      return native_address::of(v6);
+    }
+    sockaddr_un unix_socket{};
+    unix_socket.sun_family = AF_UNIX;
+    const std::string name = local_name();
+    name.copy(&unix_socket.sun_path[1], name.size());  // A leading zero byte makes it abstract.
+    return native_address::of(unix_socket, offsetof(sockaddr_un, sun_path) + 1 + name.size());
+  }
+
+  bool is_tcp() const noexcept { return family == kind::ipv4 || family == kind::ipv6; }
+  bool is_any() const noexcept { return is_tcp() && bytes == decltype(bytes){}; }
+  bool is_loopback() const noexcept {
+    if (family == kind::ipv4) return bytes[0] == 127;
+    return family == kind::ipv6 && std::memcmp(bytes.data(), &in6addr_loopback, bytes.size()) == 0;
+  }
+
+  endpoint with_port(std::uint16_t other) const noexcept { return {family, bytes, other}; }
+
+  NCCLPP_COLD std::string to_string() const {
+    if (!is_tcp()) return family == kind::local ? text('@', local_name()) : "nowhere";
+    char ip[INET6_ADDRSTRLEN] = {};
+    ::inet_ntop(family == kind::ipv4 ? AF_INET : AF_INET6, bytes.data(), ip, sizeof ip);
+    return family == kind::ipv4 ? text(ip, ':', port) : text('[', ip, "]:", port);
+  }
+
+  NCCLPP_COLD void write(writer& out) const {
+    out.u8(static_cast<std::uint8_t>(family)).raw(as_bytes(bytes)).u16(port);
+  }
+
+  NCCLPP_COLD static endpoint read(reader& in) noexcept {
+    endpoint result{static_cast<kind>(in.u8())};
+    in.raw(result.bytes);
+    result.port = in.u16();
+    in.require(result.is_tcp() || result.family == kind::local || result.family == kind::none);
+    return in.ok() ? result : endpoint{};
+  }
+
+  friend bool operator==(const endpoint& a, const endpoint& b) noexcept {
+    return a.family == b.family && a.bytes == b.bytes && a.port == b.port;
+  }
+
+ private:
+  std::string local_name() const { return text("ncclpp-", to_hex(as_bytes(bytes))); }
+
+  // Turns ::ffff:a.b.c.d, which is how a dual-stack socket shows an IPv4 peer, into a.b.c.d.
+  endpoint unmapped() const noexcept {
+    constexpr std::string_view prefix{"\0\0\0\0\0\0\0\0\0\0\xff\xff", 12};
+    if (family != kind::ipv6 || as_bytes(bytes).substr(0, prefix.size()) != prefix) return *this;
+    return {kind::ipv4, {bytes[12], bytes[13], bytes[14], bytes[15]}, port};
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/address.hpp ----
+
+/// \file
+/// Parses and resolves addresses as people and launchers write them, and lists this host's own.
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <strings.h>
+
+#include <charconv>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A whole decimal number in [low, high], or nothing.
+NCCLPP_COLD inline std::optional<std::int64_t> parse_integer(std::string_view digits,
+                                                             std::int64_t low,
+                                                             std::int64_t high) noexcept {
+  digits = trimmed(digits);
+  if (digits.size() > 1 && digits[0] == '+' && digits[1] != '-') digits.remove_prefix(1);
+  std::int64_t value = 0;
+  const char* const end = digits.data() + digits.size();
+  const auto parsed = std::from_chars(digits.data(), end, value);
+  if (parsed.ec != std::errc{} || parsed.ptr != end || value < low || value > high) return {};
+  return value;
+}
+
+struct host_and_port {
+  std::string host;
+  std::uint16_t port = 0;  ///< 0 if none was given.
+
+  /// Whether it is "localhost" or a loopback address. A host's own name does not count even if it
+  /// resolves to loopback there, because it resolves to something else on the other hosts.
+  bool is_loopback() const noexcept {
+    if (const auto ip = endpoint::numeric(host)) return ip->is_loopback();
+    return ::strcasecmp(host.c_str(), "localhost") == 0;
+  }
+};
+
+/// Reads "node7", "node7:29500", "10.0.0.7:29500", "fd00::7" or "[fd00::7]:29500", with or without
+/// a leading "tcp://". Gives nothing for anything else.
+NCCLPP_COLD inline std::optional<host_and_port> parse_address(std::string_view raw) {
+  constexpr auto npos = std::string_view::npos;
+  raw = trimmed(raw);
+  if (raw.substr(0, 6) == "tcp://") raw.remove_prefix(6);
+
+  std::string_view host = raw;
+  std::string_view rest;
+  if (raw.substr(0, 1) == "[") {
+    const std::size_t close = raw.find(']');
+    if (close == npos) return std::nullopt;
+    host = raw.substr(1, close - 1);
+    rest = raw.substr(close + 1);
+  } else if (const std::size_t colon = raw.find(':'); colon != npos && colon == raw.rfind(':')) {
+    host = raw.substr(0, colon);
+    rest = raw.substr(colon);
+  }
+
+  host_and_port result{std::string{trimmed(host)}};
+  if (!rest.empty()) {
+    const auto port = parse_integer(rest.substr(1), 1, 65535);
+    if (rest.front() != ':' || !port) return std::nullopt;
+    result.port = static_cast<std::uint16_t>(*port);
+  }
+  constexpr std::string_view name_characters =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._";
+  const bool is_name = result.host.find_first_not_of("0123456789.") != npos &&
+                       result.host.find_first_not_of(name_characters) == npos;
+  if (!is_name && !endpoint::numeric(result.host)) return std::nullopt;
+  return result;
+}
+
+struct resolution {
+  std::vector<endpoint> addresses;  ///< Without ports.
+  std::string failure;              ///< Why there are none.
+};
+
+/// Looks a host up. `getaddrinfo` cannot be interrupted, so it runs on a thread that is abandoned
+/// once `limit` has passed.
+NCCLPP_COLD inline resolution resolve(const std::string& host, milliseconds limit) {
+  if (const auto ip = endpoint::numeric(host)) return {{*ip}, {}};
+  struct lookup {
+    latch done;
+    resolution result;
+  };
+  const std::shared_ptr<lookup> shared{new lookup};
+  const auto look_up = [shared, host] {
+    addrinfo hints{};
+    hints.ai_socktype = SOCK_STREAM;
+    addrinfo* found = nullptr;
+    if (const int code = ::getaddrinfo(host.c_str(), nullptr, &hints, &found); code != 0) {
+      shared->result.failure = ::gai_strerror(code);
+    } else {
+      for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+        shared->result.addresses.push_back(endpoint::from_native(each->ai_addr));
+      }
+      ::freeaddrinfo(found);
+    }
+    shared->done.open();
+  };
+  if (!start_task(look_up)) return {{}, "no thread could be started"};
+  return shared->done.wait_for(limit) ? std::move(shared->result) : resolution{{}, "no answer"};
+}
+
+/// Applies a filter in the syntax of NCCL_SOCKET_IFNAME: prefixes separated by commas, after "^" to
+/// exclude them and "=" to match whole names. An empty filter selects everything.
+inline bool interface_selected(std::string_view name, std::string_view filter) noexcept {
+  const auto take = [&](std::string_view sign) {
+    const bool present = filter.substr(0, 1) == sign;
+    if (present) filter.remove_prefix(1);
+    return present;
+  };
+  if (filter.empty()) return true;
+  const bool exclude = take("^");
+  const bool exact = take("=");
+  do {
+    const std::string_view entry = filter.substr(0, filter.find(','));
+    filter.remove_prefix(entry.size());
+    const std::string_view pattern = trimmed(entry);
+    if (!pattern.empty() && pattern == (exact ? name : name.substr(0, pattern.size()))) {
+      return !exclude;
+    }
+  } while (take(","));
+  return exclude;
+}
+
+/// The addresses under which other hosts might reach this one, IPv4 first.
+NCCLPP_COLD inline std::vector<endpoint> interface_addresses(std::string_view filter) {
+  std::vector<endpoint> addresses;
+  ifaddrs* interfaces = nullptr;
+  if (::getifaddrs(&interfaces) != 0) return addresses;
+  const at_scope_exit release{[&] { ::freeifaddrs(interfaces); }};
+  for (const auto family : {endpoint::kind::ipv4, endpoint::kind::ipv6}) {
+    for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_addr == nullptr || (each->ifa_flags & IFF_UP) == 0) continue;
+      const endpoint ip = endpoint::from_native(each->ifa_addr);
+      const bool link_local =
+          family == endpoint::kind::ipv6 && ip.bytes[0] == '\xfe' && (ip.bytes[1] & 0xc0) == 0x80;
+      if (ip.family == family && !ip.is_loopback() && !link_local &&
+          interface_selected(each->ifa_name, filter)) {
+        addresses.push_back(ip);
+      }
+    }
+  }
+  return addresses;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/host.hpp ----
+
+/// \file
+/// Reads what identifies this process's host and launcher, from the environment and from /proc.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdlib>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// An environment variable without the white space around it. Empty counts as unset.
+NCCLPP_COLD inline std::string setting(const char* name) {
+  const char* const value = std::getenv(name);
+  return value == nullptr ? std::string{} : std::string{trimmed(value)};
+}
+
+/// Up to `limit` bytes of a file, or nothing, with `errno` set. Does not wait on a pipe.
+NCCLPP_COLD inline std::optional<std::string> file_contents(const std::string& path,
+                                                            std::size_t limit) {
+  const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd < 0) return std::nullopt;
+  const at_scope_exit release{[&] { ::close(fd); }};
+  std::string contents;
+  char chunk[4096];
+  while (contents.size() < limit) {
+    const ssize_t count = ::read(fd, chunk, (std::min)(sizeof chunk, limit - contents.size()));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count > 0) contents.append(chunk, static_cast<std::size_t>(count));
+  }
+  return contents;
+}
+
+inline std::string this_host_name() {
+  char name[65] = {};
+  ::gethostname(name, sizeof name - 1);
+  return name;
+}
+
+/// Equal in processes that NCCL takes to be on one host when NCCL_HOSTID is not set.
+NCCLPP_COLD inline std::string this_machine() {
+  return this_host_name() + file_contents("/proc/sys/kernel/random/boot_id", 64).value_or("");
+}
+
+/// Equal in processes that can reach each other's Unix sockets.
+inline digest unix_socket_domain() {
+  struct stat network {};
+  ::stat("/proc/self/ns/net", &network);
+  return sha256(text(this_machine(), ' ', network.st_ino, ' ', ::geteuid()));
+}
+
+/// The process that started this rank: its nearest ancestor that lacks `variable`, which the
+/// launcher sets only for ranks. Wrapper scripts inherit the variable, and so are skipped.
+NCCLPP_COLD inline std::int64_t launcher_process(std::string_view variable) {
+  const std::string entry = text('\0', variable, '=');
+  std::int64_t pid = ::getppid();
+  for (;;) {
+    const auto environment = file_contents(text("/proc/", pid, "/environ"), std::size_t{1} << 22);
+    if (!environment || ('\0' + *environment).find(entry) == std::string::npos) return pid;
+
+    const std::string status = file_contents(text("/proc/", pid, "/status"), 4096).value_or("");
+    constexpr std::string_view label = "\nPPid:";
+    const std::size_t at = status.find(label);
+    if (at == std::string::npos) return pid;
+    const std::string_view rest = std::string_view{status}.substr(at + label.size());
+    pid = parse_integer(rest.substr(0, rest.find('\n')), 0, INT_MAX).value_or(0);
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/job_ticket.hpp ----
+
+/// \file
+/// A *ticket* is what a rank needs to find rank 0 and authenticate. It is derived from the
+/// launcher's name for the job, or else rank 0 makes one and passes it on by file or broadcast.
+
+#include <cstdio>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The size of a ticket in a broadcast or a file, in every version of the protocol.
+inline constexpr std::size_t ticket_bytes = 512;
+
+struct job_ticket {
+  static constexpr std::string_view magic = "ncclpp ticket\n";
+  static constexpr std::size_t max_addresses = 16;
+
+  digest token{};                   ///< Names the job: random, or a hash of the launcher's name.
+  std::vector<endpoint> addresses;  ///< Of rank 0's host, without ports. None for one host.
+
+  /// This host's addresses, on the interfaces that NCCL_SOCKET_IFNAME allows.
+  NCCLPP_COLD static std::vector<endpoint> own_addresses() {
+    std::vector<endpoint> found = interface_addresses(setting("NCCL_SOCKET_IFNAME"));
+    while (found.size() > max_addresses) found.pop_back();
+    return found;
+  }
+
+  /// A ticket for a new job whose rank 0 is this process.
+  static job_ticket create(bool one_host) {
+    return {random_digest(), one_host ? std::vector<endpoint>{} : own_addresses()};
+  }
+
+  /// Rank 0's Unix socket. Any user can list socket names, so this is only a hash of the token.
+  NCCLPP_COLD endpoint local_address() const {
+    return endpoint::local(hmac(token, text("socket of user ", ::geteuid())));
+  }
+
+  /// Where no port is given, rank 0 takes the first of these that is free. They lie below both the
+  /// kernel's ephemeral ports and torchrun's defaults.
+  NCCLPP_COLD std::vector<int> ports() const {
+    const digest hash = hmac(token, "ports");
+    reader in{as_bytes(hash)};
+    std::vector<int> result(3, 0);
+    for (int& port : result) port = static_cast<int>(20000 + in.u32() % 7000);
+    return result;
+  }
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.raw(magic).u32(protocol_version).raw(as_bytes(token)).count(addresses.size());
+    for (const endpoint& address : addresses) address.write(out);
+    std::string bytes = out.take();
+    bytes.resize(ticket_bytes);
+    return bytes;
+  }
+
+  /// Gives nothing, and sets `why`, unless `bytes` is a ticket of this version.
+  NCCLPP_COLD static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
+    reader in{bytes};
+    in.require(bytes.size() == ticket_bytes && in.raw(magic.size()) == magic);
+    if (const std::uint32_t version = in.u32(); in.ok() && version != protocol_version) {
+      why = text("it is for version ", version,
+                 " of ncclpp's protocol, and this rank speaks version ", protocol_version);
+      return std::nullopt;
+    }
+    job_ticket result;
+    in.raw(result.token);
+    for (int count = in.index(max_addresses + 1); count > 0; --count) {
+      result.addresses.push_back(endpoint::read(in));
+      in.require(result.addresses.back().is_tcp());
+    }
+    if (in.ok()) return result;
+    why = "it is not an ncclpp ticket";
+    return std::nullopt;
+  }
+};
+
+/// Publishes a ticket in a file that only this user can read. The destructor removes the file.
+class ticket_file {
+ public:
+  /// Readers see the whole ticket or none. Throws `std::system_error`.
+  NCCLPP_COLD ticket_file(std::string path, const job_ticket& ticket)
+      : path_{std::move(path)}, bytes_{ticket.encode()} {
+    std::string temporary = path_ + ".XXXXXX";
+    const int fd = ::mkostemp(temporary.data(), O_CLOEXEC);
+    if (fd < 0) throw std::system_error{errno, std::generic_category(), "cannot write " + path_};
+    errno = ENOSPC;  // A short write sets no errno, and means that the disk is full.
+    const bool written = ::write(fd, bytes_.data(), bytes_.size()) == ssize_t{ticket_bytes};
+    if (::close(fd) != 0 || !written || std::rename(temporary.c_str(), path_.c_str()) != 0) {
+      const int code = errno;
+      ::unlink(temporary.c_str());
+      throw std::system_error{code, std::generic_category(), "cannot write " + path_};
+    }
+  }
+  ticket_file(const ticket_file&) = delete;
+  ticket_file& operator=(const ticket_file&) = delete;
+
+  NCCLPP_COLD ~ticket_file() {
+    if (file_contents(path_, ticket_bytes) == bytes_) ::unlink(path_.c_str());
+  }
+
+ private:
+  std::string path_;
+  std::string bytes_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/job_plan.hpp ----
+
+/// \file
+/// The state of a `job`: which rank this process is, and how it finds rank 0.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Every launcher, and every other way of starting a job, is reduced to one of these.
+struct job_plan {
+  std::string_view launcher;
+  placement place;
+  bool one_host = false;  ///< The job is known to be on one host before its ranks have met.
+
+  // Rank 0 is at `address`, or else where the ticket says. If `file` is set, it holds the ticket.
+  job_ticket ticket;
+  host_and_port address;
+  std::string file;
+  std::string address_source;  ///< The variable that `address` came from, for messages.
+  std::string secret;          ///< NCCLPP_SECRET. The key is made from this and the ticket's token.
+
+  NCCLPP_COLD digest key_for(const job_ticket& held) const {
+    return hmac(sha256(secret), as_bytes(held.token));
+  }
+
+  /// The ports that rank 0 may be listening on.
+  NCCLPP_COLD std::vector<int> ports_for(const job_ticket& held) const {
+    return address.port == 0 ? held.ports() : std::vector<int>{address.port};
+  }
+
+  /// A plan whose token is a hash of NCCLPP_JOB_ID and `name`, which all ranks must compute alike.
+  NCCLPP_COLD static job_plan named(std::string_view launcher, const placement& place,
+                                    std::string_view name) {
+    job_plan plan;
+    plan.launcher = launcher;
+    plan.place = place;
+    plan.one_host = place.size == 1 || place.local_size == place.size;
+    plan.ticket.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
+    plan.secret = setting("NCCLPP_SECRET");
+    return plan;
+  }
+
+  /// Sets rank 0's address. Loopback implies one host only if the local size is unknown, because
+  /// people often give it to the ranks on rank 0's host, and a real name to the rest.
+  NCCLPP_COLD void meet_at(host_and_port where, std::string source) {
+    one_host = one_host || (where.is_loopback() && place.local_size == 0);
+    address = std::move(where);
+    address_source = std::move(source);
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/descriptor.hpp ----
+
+/// \file
+/// File descriptors that no child process inherits.
+
+#include <pthread.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The descriptors that a forked child closes. Close-on-exec is not enough: a child that never
+/// execs, such as a data loader, would keep the connections open and hide its parent's death.
+struct descriptor_table {
+  std::mutex mutex;         // Held across fork, so that no descriptor is open but unlisted.
+  std::vector<int> listed;  // By descriptor, 1 if it is open.
+  unsigned forks = 0;       // Needs no lock: it changes only in a new child, which has one thread.
+
+  NCCLPP_COLD static descriptor_table& instance() {
+    // Never destroyed, because descriptors close and processes fork during static destruction too.
+    static descriptor_table* const table = [] {
+      auto* created = new descriptor_table;
+      ::pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
+                       [] { instance().close_in_child(); });
+      return created;
+    }();
+    return *table;
+  }
+
+  void close_in_child() noexcept {
+    for (std::size_t fd = 0; fd < listed.size(); ++fd) {
+      if (listed[fd] != 0) ::close(static_cast<int>(fd));
+    }
+    listed.clear();
+    ++forks;
+    mutex.unlock();
+  }
+};
+
+/// Raises the soft limit on open files to the hard one, as NCCL does. Returns whether it rose.
+inline bool raise_descriptor_limit() noexcept {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= limit.rlim_max) return false;
+  limit.rlim_cur = limit.rlim_max;
+  return ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
+}
+
+/// Owns a file descriptor. In a forked child it is closed and reads as empty.
+class descriptor {
+ public:
+  descriptor() = default;
+
+  /// Calls `create`, which returns a close-on-exec descriptor or -1 and must not block.
+  /// On failure the result is empty and `errno` says why.
+  template <class Create>
+  static descriptor open(Create create) {
+    descriptor_table& table = descriptor_table::instance();
+    const std::lock_guard<std::mutex> lock{table.mutex};
+    int fd = create();
+    if (fd < 0 && errno == EMFILE && raise_descriptor_limit()) fd = create();
+    if (fd < 0) return {};
+    const auto slot = static_cast<std::size_t>(fd);
+    while (slot >= table.listed.size()) table.listed.push_back(0);
+    table.listed[slot] = 1;
+    return descriptor{table, fd};
+  }
+
+  descriptor(descriptor&& other) noexcept { swap(other); }
+  descriptor& operator=(descriptor&& other) noexcept {
+    descriptor{std::move(other)}.swap(*this);
+    return *this;
+  }
+
+  NCCLPP_COLD ~descriptor() {
+    if (get() < 0) return;
+    const std::lock_guard<std::mutex> lock{table_->mutex};
+    table_->listed[static_cast<std::size_t>(fd_)] = 0;
+    ::close(fd_);
+  }
+
+  /// The descriptor, or -1.
+  int get() const noexcept { return table_ != nullptr && table_->forks == forks_ ? fd_ : -1; }
+  explicit operator bool() const noexcept { return get() >= 0; }
+
+ private:
+  descriptor(descriptor_table& table, int fd) noexcept
+      : table_{&table}, fd_{fd}, forks_{table.forks} {}
+
+  void swap(descriptor& other) noexcept {
+    std::swap(table_, other.table_);
+    std::swap(fd_, other.fd_);
+    std::swap(forks_, other.forks_);
+  }
+
+  descriptor_table* table_ = nullptr;  // Each shared library may have its own.
+  int fd_ = -1;
+  unsigned forks_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/listener.hpp ----
+
+/// \file
+/// A non-blocking listening socket, and the socket calls that it shares with `link`.
+
+#include <netinet/tcp.h>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline void set_socket_option(const descriptor& socket, int level, int name, int value) noexcept {
+  ::setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+/// A socket of the family of `where`. Empty on failure, with `errno` set.
+NCCLPP_COLD inline descriptor open_socket(const endpoint& where) {
+  const int family = where.native().storage.ss_family;
+  return descriptor::open(
+      [&] { return ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+enum class socket_end : std::uint8_t { own, peer };
+
+/// The IP address of one end of a socket, or `kind::none` for a Unix socket.
+inline endpoint address_of(const descriptor& socket, socket_end end) noexcept {
+  native_address address;
+  if (end == socket_end::own) ::getsockname(socket.get(), address.get(), &address.size);
+  if (end == socket_end::peer) ::getpeername(socket.get(), address.get(), &address.size);
+  return endpoint::from_native(address.get());
+}
+
+/// Whether the other end of a Unix socket belongs to this user, according to the kernel.
+inline bool same_user(const descriptor& socket) noexcept {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+/// A listening socket. Connections wait in the kernel until an `acceptor` serves it.
+class listener {
+ public:
+  listener() = default;
+
+  /// Throws `std::system_error`; its code is `std::errc::address_in_use` if `where` is taken.
+  NCCLPP_COLD explicit listener(endpoint where) : socket_{open_socket(where)} {
+    if (!socket_ && where.is_any()) {  // The kernel may lack IPv6.
+      where.family = endpoint::kind::ipv4;
+      socket_ = open_socket(where);
+    }
+    if (socket_ && where.is_tcp()) {
+      set_socket_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
+      if (where.family == endpoint::kind::ipv6) {
+        set_socket_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+      }
+    }
+    native_address native = where.native();
+    if (!socket_ || ::bind(socket_.get(), native.get(), native.size) != 0 ||
+        ::listen(socket_.get(), max_ranks) != 0) {
+      const int code = errno;
+      throw std::system_error{code, std::generic_category(),
+                              text("cannot listen on ", where.to_string())};
+    }
+    address_ = where.is_tcp() ? address_of(socket_, socket_end::own) : where;
+  }
+
+  /// A listener for this host and user only, under a fresh name.
+  static listener local() { return listener{endpoint::local(random_digest())}; }
+
+  /// Where it listens, with the port that the kernel chose.
+  const endpoint& address() const noexcept { return address_; }
+  int fd() const noexcept { return socket_.get(); }
+  explicit operator bool() const noexcept { return fd() >= 0; }
+
+  /// The next waiting connection. Empty if there is none, with `errno` set.
+  NCCLPP_COLD descriptor accept() const {
+    return descriptor::open(
+        [&] { return ::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  }
+
+ private:
+  descriptor socket_;
+  endpoint address_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/job_roster.hpp ----
+
+/// \file
+/// The result of a rendezvous: who the ranks of a job are, and how to reach them.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The bytes of an `ncclUniqueId`.
+using nccl_id_bytes = std::array<char, 128>;
+
+/// The longest host name or bus id. It keeps the roster of the largest job within one frame.
+inline constexpr std::size_t max_name_bytes = 64;
+
+/// One rank, as the other ranks know it.
+struct roster_entry {
+  std::string host;
+  int pid = 0;
+  std::string gpu;   ///< The PCI bus id.
+  endpoint address;  ///< The address of its `job_roster::own_listener`.
+
+  void write(writer& out) const { address.write(out.text(host).i32(pid).text(gpu)); }
+
+  NCCLPP_COLD static roster_entry read(reader& in) {
+    return {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
+  }
+};
+
+/// Every rank has the same roster, except for `rank` and `own_listener`.
+struct job_roster {
+  int rank = 0;
+  nccl_id_bytes nccl_id{};
+  digest key{};  ///< Authenticates the links between the ranks. It is new for each `connect`.
+  std::shared_ptr<const std::vector<roster_entry>> entries;  ///< Indexed by rank.
+  /// This listens before any rank learns its address, so a refused connection means that this rank
+  /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
+  listener own_listener;
+
+  int size() const noexcept { return static_cast<int>(entries->size()); }
+  const roster_entry& operator[](int of) const { return (*entries)[static_cast<std::size_t>(of)]; }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous_protocol.hpp ----
+
+/// \file
+/// What both sides of a rendezvous share: its messages and its deadline. Each rank sends rank 0 an
+/// `arrival`, and rank 0 answers all of them with the same `admission` or `rejection`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+enum class rendezvous_message : std::uint8_t {
+  arrive = 1,       ///< To rank 0: an `arrival`.
+  out_of_time = 2,  ///< To rank 0: the sender's deadline has passed, so say now who is missing.
+  admit = 3,        ///< From rank 0: an `admission`.
+  reject = 4,       ///< From rank 0: a `rejection`.
+};
+
+/// What a rank tells rank 0 about itself. Each `decode` here gives nothing for malformed bytes.
+struct arrival {
+  static constexpr std::size_t max_problem_bytes = 2048;
+
+  int rank = 0;
+  int size = 0;
+  roster_entry self;       ///< Its address is the rank's Unix socket.
+  std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
+  digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
+  digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
+  int nccl_version = 0;
+  bool may_share_gpu = false;
+  std::string problem;  ///< Why the rank cannot take part, or empty if it can.
+  endpoint seen_from;   ///< Not sent. Rank 0 notes here the address of a rank on another host.
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    self.write(out.i32(rank).i32(size));
+    out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
+    return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
+  }
+
+  NCCLPP_COLD static std::optional<arrival> decode(std::string_view bytes) {
+    reader in{bytes};
+    arrival result;
+    result.rank = in.index(max_ranks);
+    result.size = in.index(max_ranks + 1);
+    result.self = roster_entry::read(in);
+    result.port = in.u16();
+    in.raw(result.socket_domain);
+    in.raw(result.nccl_host);
+    result.nccl_version = in.i32();
+    result.may_share_gpu = in.u8() != 0;
+    result.problem = in.text(max_problem_bytes);
+    if (!in.complete() || result.rank >= result.size) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says that all ranks have arrived, and that they can form a communicator.
+struct admission {
+  nccl_id_bytes nccl_id{};
+  digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
+  std::vector<roster_entry> entries;
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(entries.size());
+    for (const roster_entry& each : entries) each.write(out);
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
+    constexpr std::size_t smallest_entry = 31;
+    reader in{bytes};
+    admission result;
+    in.raw(result.nccl_id);
+    in.raw(result.salt);
+    result.entries = std::vector<roster_entry>(in.count(smallest_entry));
+    for (roster_entry& each : result.entries) each = roster_entry::read(in);
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says why the rendezvous failed. It is also thrown, until `rendezvous::run` makes it an error.
+struct rejection {
+  std::string reason;
+  std::vector<int> suspects = {};
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.text(reason).count(suspects.size());
+    for (const int rank : suspects) out.i32(rank);
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<rejection> decode(std::string_view bytes) {
+    reader in{bytes};
+    rejection result{in.text()};
+    for (auto n = in.count(4); n > 0; --n) result.suspects.push_back(in.index(max_ranks));
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Throws a `rejection` that has one suspect.
+[[noreturn]] NCCLPP_COLD inline void throw_rejection(int suspect, const std::string& reason) {
+  throw rejection{reason, {suspect}};
+}
+
+/// The deadline of a rendezvous, and the time at which a long wait is logged, once.
+class wait_limit {
+ public:
+  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
+      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
+
+  clock::time_point deadline() const noexcept { return deadline_; }
+  bool expired() const noexcept { return clock::now() >= deadline_; }
+  milliseconds waited() const noexcept { return elapsed_since(start_); }
+  bool warning_due() const noexcept { return clock::now() >= warning_; }
+  /// When a wait must end, to check for the warning or the deadline.
+  clock::time_point next_check() const noexcept { return (std::min)(deadline_, warning_); }
+
+  /// `limit`, or the time left if that is less.
+  milliseconds at_most(milliseconds limit) const noexcept {
+    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
+    return std::clamp(left, milliseconds{1}, limit);
+  }
+
+  NCCLPP_COLD void warn(int rank, std::string_view awaited) {
+    warning_ = (clock::time_point::max)();
+    log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited));
+  }
+
+ private:
+  clock::time_point start_ = clock::now();
+  clock::time_point deadline_;
+  clock::time_point warning_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/handshake.hpp ----
+
+/// \file
+/// How two ends prove to each other that they hold a job's key, without sending it.
+///
+///     server: "ncclpp\r\n", version, nonce
+///     client: "ncclpp\r\n", version, nonce, HMAC(key, "client", both nonces)
+///     server: HMAC(key, "server", both nonces), or zeros to refuse
+///
+/// The server speaks first, so a client that has reached some other service sends it nothing. The
+/// client proves first, so a client without the key gets nothing to test guesses against. The first
+/// twelve bytes each way have the same layout in every version of the protocol.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One end of the handshake, as a state machine that does no I/O.
+class handshake {
+ public:
+  enum class role : std::uint8_t { client, server };
+  enum class status : std::uint8_t { pending, accepted, garbage, wrong_version, wrong_key };
+
+  static constexpr std::string_view magic = "ncclpp\r\n";
+
+  handshake(role side, const digest& key, const digest& nonce)
+      : side_{side}, key_{key}, nonce_{nonce} {
+    if (side == role::server) output_ = hello();
+  }
+
+  /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
+  NCCLPP_COLD void feed(std::string_view& bytes) {
+    while (status_ == status::pending && !bytes.empty()) {
+      const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
+      const std::size_t taken = (std::min)(wanted - field_.size(), bytes.size());
+      field_ += bytes.substr(0, taken);
+      bytes.remove_prefix(taken);
+      if (field_.size() == wanted) on_field(std::exchange(field_, {}));
+    }
+  }
+
+  /// What this end has to send next. There may be something even after it has refused the peer.
+  std::string take_output() noexcept { return std::exchange(output_, {}); }
+
+  status state() const noexcept { return status_; }
+  std::uint32_t peer_version() const noexcept { return peer_version_; }
+
+ private:
+  enum class step : std::uint8_t { version, nonce, proof };
+
+  void on_field(const std::string& field) {
+    reader in{field};
+    if (step_ == step::version) return on_version(in);
+    if (step_ == step::proof) return on_proof(in);
+    in.raw(peer_nonce_);
+    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+    step_ = step::proof;
+  }
+
+  void on_version(reader& in) {
+    if (in.raw(magic.size()) != magic) {
+      status_ = status::garbage;
+      return;
+    }
+    if (side_ == role::client) output_ += hello();
+    peer_version_ = in.u32();
+    if (peer_version_ != protocol_version) status_ = status::wrong_version;
+    step_ = step::nonce;
+  }
+
+  void on_proof(reader& in) {
+    digest proof{};
+    in.raw(proof);
+    const bool valid =
+        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
+    if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
+    status_ = valid ? status::accepted : status::wrong_key;
+  }
+
+  NCCLPP_COLD std::string hello() const {
+    return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
+  }
+
+  NCCLPP_COLD digest proof_of(role prover) const {
+    const bool mine = prover == side_;
+    writer message;
+    message.raw(prover == role::client ? "client" : "server");
+    message.raw(as_bytes(mine ? nonce_ : peer_nonce_)).raw(as_bytes(mine ? peer_nonce_ : nonce_));
+    return hmac(key_, message.take());
+  }
+
+  role side_;
+  step step_ = step::version;
+  status status_ = status::pending;
+  std::uint32_t peer_version_ = 0;
+  digest key_;
+  digest nonce_;
+  digest peer_nonce_{};
+  std::string field_;
+  std::string output_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/link.hpp ----
+
+/// \file
+/// A *link* is an authenticated socket connection that carries frames and never blocks.
+
+#include <poll.h>
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Why a link has ended.
+enum class link_end : std::uint8_t {
+  none,           ///< It has not ended.
+  closed,         ///< The other process closed it, or died.
+  refused,        ///< The host answered, and nothing listens at that address.
+  unreachable,    ///< The network or this process failed; nothing is known of the peer.
+  wrong_user,     ///< Another user holds the other end of a Unix socket.
+  wrong_key,      ///< The peer belongs to another job.
+  wrong_version,  ///< The peer speaks another version of the protocol.
+  garbage,        ///< The peer speaks another protocol, or announced too large a frame.
+  backlog,        ///< The peer has left `link::max_backlog_bytes` unread.
+};
+
+/// A connection between two holders of one key. Failures end the link instead of throwing. Used by
+/// one thread at a time, which calls `advance` when `poll` reports `interest()`; see `poller`.
+class link {
+ public:
+  static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
+
+  /// Makes a link that has already ended.
+  link() = default;
+
+  /// Starts to connect. There is no deadline: the caller drops a link that takes too long.
+  NCCLPP_COLD static link dial(const endpoint& where, const digest& key) {
+    link result{handshake::role::client, key, where.is_tcp()};
+    result.dialed_ = where;
+    native_address address = where.native();
+    result.socket_ = open_socket(where);
+    if (!result.socket_ || (::connect(result.socket_.get(), address.get(), address.size) != 0 &&
+                            errno != EINPROGRESS)) {
+      result.fail(errno);
+    } else {
+      result.start();
+    }
+    return result;
+  }
+
+  /// Takes over a connection that a listener accepted.
+  NCCLPP_COLD static link serve(descriptor socket, const digest& key, bool tcp) {
+    link result{handshake::role::server, key, tcp};
+    result.socket_ = std::move(socket);
+    result.start();
+    return result;
+  }
+
+  /// Queues a frame and writes what the socket takes. Frames wait until the link is
+  /// authenticated, and are dropped once it has ended.
+  NCCLPP_COLD void send(packet bytes) {
+    if (end_ != link_end::none) return;
+    backlog_ += bytes->size();
+    outgoing_.push_back(std::move(bytes));
+    if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
+    flush();
+  }
+
+  template <class Type>
+  NCCLPP_COLD void send(Type type, std::string_view payload) {
+    send(make_packet(type, payload));
+  }
+
+  /// The next frame that has arrived. Call it until it gives nothing.
+  std::optional<frame> receive() { return incoming_.next(); }
+
+  /// Whether the peer has proved that it holds the key. This stays true after the end.
+  bool authenticated() const noexcept { return authenticated_; }
+
+  /// Whether the link has ended and `receive` has handed over every frame that came before.
+  bool ended() const noexcept { return end_ != link_end::none && !incoming_.has_frame(); }
+  link_end end() const noexcept { return end_; }
+
+  /// Whether the kernel has everything that was sent, or it can no longer be delivered.
+  bool flushed() const noexcept { return outgoing_.empty(); }
+
+  /// Why it ended, as a clause for a message.
+  NCCLPP_COLD std::string why() const {
+    switch (end_) {
+      case link_end::none:
+        return "no answer";
+      case link_end::closed:
+        return "the connection was closed";
+      case link_end::refused:
+        return "nothing listens there";
+      case link_end::unreachable:
+        return std::generic_category().message(error_number_);
+      case link_end::wrong_user:
+        return "the other end belongs to another user";
+      case link_end::wrong_key:
+        return "the other end belongs to another job, or has another NCCLPP_SECRET";
+      case link_end::wrong_version:
+        return text("the other end speaks version ", handshake_->peer_version(),
+                    " of ncclpp's protocol, and this rank version ", protocol_version);
+      case link_end::garbage:
+        return "the other end does not speak ncclpp's protocol";
+      case link_end::backlog:
+        break;
+    }
+    return "the other end has stopped reading";
+  }
+
+  /// The address that was given to `dial`.
+  const endpoint& dialed() const noexcept { return dialed_; }
+  clock::time_point opened() const noexcept { return opened_; }
+  const descriptor& socket() const noexcept { return socket_; }
+  std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
+  std::uint64_t bytes_received() const noexcept { return bytes_received_; }
+
+  /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
+  pollfd interest() const noexcept {
+    const bool writing = authenticated_ && !outgoing_.empty();
+    return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
+  }
+
+  /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
+  void advance() {
+    char buffer[16384];
+    for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
+      const ssize_t count = ::recv(socket_.get(), buffer, sizeof buffer, 0);
+      if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
+      if (count < 0) fail(errno);
+      if (count == 0) finish(link_end::closed);
+      if (count > 0) on_bytes({buffer, static_cast<std::size_t>(count)});
+    }
+    flush();
+  }
+
+ private:
+  link(handshake::role side, const digest& key, bool tcp)
+      : handshake_{new handshake{side, key, random_digest()}},
+        opened_{clock::now()},
+        end_{link_end::none},
+        tcp_{tcp} {}
+
+  void start() {
+    if (tcp_) {
+      set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+    } else if (!same_user(socket_)) {
+      return finish(link_end::wrong_user);
+    }
+    send_handshake();
+  }
+
+  NCCLPP_COLD void on_bytes(std::string_view bytes) {
+    bytes_received_ += bytes.size();
+    if (!authenticated_) {
+      handshake_->feed(bytes);
+      send_handshake();
+      const handshake::status state = handshake_->state();
+      if (state == handshake::status::garbage) finish(link_end::garbage);
+      if (state == handshake::status::wrong_version) finish(link_end::wrong_version);
+      if (state == handshake::status::wrong_key) finish(link_end::wrong_key);
+      if (state != handshake::status::accepted) return;
+      authenticated_ = true;
+      handshake_.reset();
+    }
+    incoming_.feed(bytes);
+    if (incoming_.broken()) finish(link_end::garbage);
+  }
+
+  // The handshake is under 100 bytes, which a new socket always has room for.
+  void send_handshake() {
+    const std::string bytes = handshake_->take_output();
+    if (!bytes.empty()) write_some(bytes);
+  }
+
+  void flush() {
+    while (authenticated_ && !outgoing_.empty()) {
+      const std::string_view rest = std::string_view{*outgoing_.front()}.substr(front_written_);
+      const std::size_t count = write_some(rest);
+      backlog_ -= count;
+      front_written_ += count;
+      if (count < rest.size()) return;
+      outgoing_.pop_front();
+      front_written_ = 0;
+    }
+  }
+
+  // A failed write does not end the link: the peer's last frames may still be unread, and reading
+  // finds the end after them.
+  std::size_t write_some(std::string_view bytes) noexcept {
+    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (count < 0) {
+      // The kernel reports a network failure only once. Later it looks like a close by the peer.
+      if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
+        error_number_ = errno;
+      }
+      return 0;
+    }
+    bytes_sent_ += static_cast<std::size_t>(count);
+    return static_cast<std::size_t>(count);
+  }
+
+  void fail(int code) noexcept {
+    if (code == ECONNREFUSED) return finish(link_end::refused);
+    if (code == ECONNRESET || code == EPIPE) return finish(link_end::closed);
+    error_number_ = code;
+    finish(link_end::unreachable);
+  }
+
+  NCCLPP_COLD void finish(link_end reason) noexcept {
+    end_ = error_number_ != 0 ? link_end::unreachable : reason;
+    socket_ = {};
+    outgoing_.clear();
+  }
+
+  descriptor socket_;
+  std::unique_ptr<handshake> handshake_;  // Freed once the link is authenticated.
+  endpoint dialed_;
+  clock::time_point opened_;
+  frame_decoder incoming_;
+  std::list<packet> outgoing_;
+  std::size_t front_written_ = 0;
+  std::size_t backlog_ = 0;
+  std::uint64_t bytes_sent_ = 0;
+  std::uint64_t bytes_received_ = 0;
+  int error_number_ = 0;
+  link_end end_ = link_end::closed;
+  bool tcp_ = false;
+  bool authenticated_ = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/poller.hpp ----
+
+/// \file
+/// Lets one thread wait for many links at once, with `poll`.
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Lets any thread end another's `poller::wait`.
+class waker {
+ public:
+  /// Throws `std::system_error`.
+  waker() : event_{descriptor::open([] { return ::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); })} {
+    if (!event_) throw std::system_error{errno, std::generic_category(), "eventfd"};
+  }
+
+  void wake() const noexcept { ::eventfd_write(event_.get(), 1); }
+
+ private:
+  friend class poller;
+  descriptor event_;
+};
+
+/// In each round, call `watch` and then `wait`. Nothing watched may move or be destroyed between.
+class poller {
+ public:
+  /// The wait advances `connection` if it is ready.
+  void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
+
+  /// The wait sets `readable` if `fd` can be read.
+  void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
+
+  /// The wait ends on, and consumes, a `wake()`.
+  void watch(const waker& wakeup) { add({wakeup.event_.get(), POLLIN, 0}, {}); }
+
+  /// The wait ends no later than this.
+  void wake_at(clock::time_point time) noexcept { wake_at_ = (std::min)(wake_at_, time); }
+
+  /// Blocks until something watched is ready or `deadline` passes, and forgets what was watched.
+  /// It can return early.
+  NCCLPP_COLD void wait(clock::time_point deadline = (clock::time_point::max)()) {
+    wake_at(deadline);
+    const auto now = clock::now();
+    const auto pause = std::clamp(wake_at_, now, now + milliseconds{3'600'000}) - now;
+    const auto timeout = std::chrono::ceil<milliseconds>(pause).count();
+    const bool any_ready = ::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0;
+    for (std::size_t i = 0; any_ready && i < fds_.size(); ++i) {
+      if (fds_[i].revents == 0) continue;
+      const auto [connection, readable] = targets_[i];
+      eventfd_t wakes = 0;
+      if (connection != nullptr) connection->advance();
+      if (readable != nullptr) *readable = true;
+      if (connection == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
+    }
+    fds_.clear();
+    targets_.clear();
+    wake_at_ = (clock::time_point::max)();
+  }
+
+ private:
+  struct target {  // Both are null for a waker.
+    link* connection;
+    bool* readable;
+  };
+
+  void add(pollfd interest, target what) {
+    if (interest.fd < 0) return;
+    fds_.push_back(interest);
+    targets_.push_back(what);
+  }
+
+  std::vector<pollfd> fds_;
+  std::vector<target> targets_;
+  clock::time_point wake_at_ = (clock::time_point::max)();
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous_client.hpp ----
+
+/// \file
+/// The side of the rendezvous that every rank but 0 takes: it finds rank 0 and asks to join.
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class rendezvous_client {
+ public:
+  /// `plan` must outlive the client. With `local_only`, it tries only rank 0's Unix socket.
+  explicit rendezvous_client(const job_plan& plan, bool local_only = false)
+      : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
+
+  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first link
+  /// that authenticates, or nothing at the deadline. Throws a `rejection` if the versions differ.
+  NCCLPP_COLD std::optional<link> find(wait_limit& limit) {
+    milliseconds pause{2};
+    for (auto next_round = clock::now();;) {
+      if (clock::now() >= next_round) {
+        if (plan_.file.empty() || read_ticket()) dial_all(limit);
+        next_round = clock::now() + pause;
+        pause = (std::min)(pause + pause, milliseconds{250});
+      }
+      for (link& each : attempts_) events_.watch(each);
+      events_.wake_at(next_round);
+      if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
+      events_.wait(limit.next_check());
+      for (link& each : attempts_) {
+        if (each.authenticated()) return std::move(each);
+      }
+      attempts_.remove_if([&](const link& each) { return has_failed(each); });
+      if (limit.expired()) return std::nullopt;
+    }
+  }
+
+  /// Sends `self` over the link that `find` gave, and waits for the answer. Throws a `rejection`.
+  NCCLPP_COLD admission join(link& root, const arrival& self, wait_limit& limit) {
+    root.send(rendezvous_message::arrive, self.encode());
+    for (std::optional<clock::time_point> final_deadline;;) {
+      if (const auto message = root.receive()) return decode_answer(*message, self.size);
+      if (root.ended()) {
+        throw_rejection(0, text("rank 0 arrived, and then left without an answer: ", root.why()));
+      }
+      if (!final_deadline && limit.expired()) {
+        // Only rank 0 knows who is missing, so it gets a little longer to say.
+        root.send(rendezvous_message::out_of_time, {});
+        final_deadline = clock::now() + milliseconds{2000};
+      } else if (final_deadline && clock::now() >= *final_deadline) {
+        throw_rejection(0, text("rank 0 arrived, and has given no answer in ", limit.waited(),
+                                ": it is frozen or cut off"));
+      }
+      if (limit.warning_due()) limit.warn(self.rank, "the ranks that rank 0's log names");
+      events_.watch(root);
+      events_.wait(final_deadline ? *final_deadline : limit.next_check());
+    }
+  }
+
+  /// The key of the link that was found.
+  digest key() const { return plan_.key_for(ticket_); }
+
+  /// Why rank 0 has not been found, for a message.
+  NCCLPP_COLD std::string last_error() const {
+    std::string out = error_;
+    if (!attempts_.empty() && error_priority_ <= priority_of(link_end::refused)) {
+      out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
+    }
+    if (one_host_) return out += ". The job is taken to be on this host alone";
+    if (plan_.address_source.empty()) return out;
+    return text(out, ". The address, ", plan_.address.host, ", is from ", plan_.address_source);
+  }
+
+ private:
+  static admission decode_answer(const frame& message, int size) {
+    const auto type = static_cast<rendezvous_message>(message.type);
+    if (type == rendezvous_message::reject) {
+      if (auto why = rejection::decode(message.payload)) throw std::move(*why);
+    } else if (type == rendezvous_message::admit) {
+      auto result = admission::decode(message.payload);
+      if (result && static_cast<int>(result->entries.size()) == size) return std::move(*result);
+    }
+    throw_rejection(0, "rank 0 sent an answer that makes no sense");
+  }
+
+  // Each round reads the file again, because it may be a dead job's that rank 0 will replace.
+  bool read_ticket() {
+    const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
+    std::string why = bytes ? "" : std::generic_category().message(errno);
+    auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
+    if (!found) {
+      error_ = text("cannot use ", plan_.file, ": ", why);
+      return false;
+    }
+    if (found->token != ticket_.token) {
+      attempts_.clear();
+      error_priority_ = 0;
+    }
+    ticket_ = std::move(*found);
+    return true;
+  }
+
+  void dial_all(const wait_limit& limit) {
+    // If the address names another host, the Unix socket is not tried. It could belong to another
+    // job that has the same name from its launcher, and whose rank 0 is on this host.
+    const bool by_address = !plan_.address.host.empty();
+    const bool may_be_local = one_host_ || !by_address || plan_.address.is_loopback();
+    if (!one_host_ && by_address && clock::now() >= next_lookup_) {
+      // The lookup is repeated, because a container's name often appears after its peers start.
+      resolution found = resolve(plan_.address.host, limit.at_most(milliseconds{30'000}));
+      if (found.addresses.empty()) error_ = text("the name does not resolve: ", found.failure);
+      ticket_.addresses = std::move(found.addresses);
+      next_lookup_ = clock::now() + milliseconds{2000};
+    }
+    if (may_be_local) dial(ticket_.local_address());
+    if (one_host_) return;
+    for (const int port : plan_.ports_for(ticket_)) {
+      for (endpoint& ip : ticket_.addresses) dial(ip.with_port(static_cast<std::uint16_t>(port)));
+    }
+  }
+
+  NCCLPP_COLD void dial(const endpoint& where) {
+    for (link& each : attempts_) {
+      if (each.dialed() == where) return;
+    }
+    attempts_.push_back(link::dial(where, key()));
+  }
+
+  // Of the reasons why attempts have failed, the message gives the one that tells the user most.
+  static int priority_of(link_end end) noexcept {
+    int priority = 0;
+    for (const link_end each :
+         {link_end::closed, link_end::refused, link_end::unreachable, link_end::wrong_user,
+          link_end::wrong_key, link_end::wrong_version, link_end::garbage, link_end::backlog}) {
+      ++priority;
+      if (each == end) return priority;
+    }
+    return 0;
+  }
+
+  bool has_failed(const link& attempt) {
+    // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
+    constexpr milliseconds attempt_timeout{35'000};
+    const link_end end = attempt.end();
+    if (end == link_end::none) return clock::now() > attempt.opened() + attempt_timeout;
+
+    const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
+    // A port that was derived from the ticket may be another job's, so there the search goes on.
+    if (end == link_end::wrong_version && (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
+      throw_rejection(0, text("cannot join rank 0: ", what));
+    }
+    if (priority_of(end) > error_priority_) {
+      error_priority_ = priority_of(end);
+      error_ = what;
+    }
+    return true;
+  }
+
+  const job_plan& plan_;
+  job_ticket ticket_;
+  bool one_host_;
+  std::list<link> attempts_;
+  poller events_;
+  clock::time_point next_lookup_;
+  int error_priority_ = 0;
+  std::string error_ = "no answer";
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/messages.hpp ----
+
+/// \file
+/// The messages between a rank and the `failure_analyzer` of its communicator. A rank reports its
+/// present state and never events, so a new analyzer can rebuild its view by asking the ranks.
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// An ordered map from a number to an index or a count. It is reused wherever it fits, because
+/// every distinct container type adds about 0.1 s to the compile time of the user's file.
+using index_map = std::map<std::uint64_t, std::size_t>;
+
+/// Makes a fault that many messages can hold. Here and in the layers above, `new` is used in place
+/// of `make_shared`, which emits twice the code for each type.
+NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
+  return std::shared_ptr<const fault>{new const fault{std::move(value)}};
+}
+
+/// Names a series of calls on which some ranks must agree: either the collectives of all ranks, or
+/// a *pair*, which is the sends of one rank and the matching receives of another.
+struct sequence {
+  int from = -1;  ///< The sender, or -1 for the collectives.
+  int to = -1;    ///< The receiver, or -1 for the collectives.
+
+  [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
+
+  /// A number that identifies the sequence, and sorts by sender and then by receiver.
+  [[nodiscard]] std::uint64_t key() const noexcept {
+    return static_cast<std::uint64_t>(from + 1) << 32 | static_cast<std::uint64_t>(to + 1);
+  }
+};
+
+/// A `call_record` without pointers or clock readings, so that another process can use it.
+struct call_summary {
+  std::string text = {};  ///< The call as `to_string` gives it.
+  std::uint64_t number = 0;
+  std::uint64_t count = 0;
+  int peer = -1;
+  call_kind kind = call_kind::init;
+  datatype type = datatype::uint8;
+  reduction_kind reduction = reduction_kind::none;
+
+  NCCLPP_COLD static call_summary of(const call_record& call) {
+    return {to_string(call), call.number, call.count,    call.peer,
+            call.kind,       call.type,   call.reduction};
+  }
+};
+
+/// One position of a sequence, as one rank logged it. The newest position is that rank's *head*.
+struct sample {
+  sequence which = {};
+  std::uint64_t position = 0;  ///< Counts from 1. Position 0 is before the first call.
+  std::uint64_t number = 0;    ///< The `call_record::number` of the call at this position.
+  std::uint32_t hash = 0;      ///< Covers every call up to and including this one.
+  std::optional<call_summary> call = {};
+};
+
+/// Asks a rank for the samples that it still has of some positions.
+struct log_request {
+  struct range {
+    std::uint64_t first = 0;
+    std::uint64_t last = 0;
+  };
+
+  sequence which = {};
+  std::uint32_t serial = 0;
+  std::vector<range> ranges = {};  ///< Ascending and disjoint.
+  bool with_calls = false;         ///< Whether to fill in `sample::call`.
+};
+
+/// A part of a rank's log. It answers the `log_request` that has the same serial number.
+struct log_excerpt {
+  sequence which = {};
+  std::uint32_t serial = 0;
+  std::vector<sample> samples = {};  ///< Ascending by position.
+};
+
+/// A `rank_status` in a form that another process can use.
+struct rank_activity {
+  std::optional<call_summary> last = {};
+  std::optional<call_summary> waiting = {};
+  milliseconds last_age{};
+  milliseconds waited{};
+  milliseconds limit{};
+  std::uint64_t launches = 0;  ///< How many graphs the rank has launched.
+  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
+  /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
+  std::vector<sample> group_ends = {};
+};
+
+/// A rank's request to continue, after a verdict, without the ranks that are gone.
+struct recovery_request {
+  milliseconds max_wait{};  ///< How long to wait for live ranks that have not asked to recover.
+  int excluded = 0;  ///< From the previous plan, if that recovery is unfinished. They still count.
+};
+
+/// The ranks that continue after a failure. A rank accepts only one plan for a communicator.
+struct recovery_plan {
+  std::vector<int> survivors = {};  ///< Ascending.
+  int excluded = 0;                 ///< How many ranks were left out and may still be alive.
+};
+
+/// A rank's settings, progress and open requests. Every report carries all of it.
+struct reported_state {
+  bool checks = false;          ///< A mismatch should fail the communicator.
+  bool strict = false;          ///< The rank has each call confirmed before it enqueues it.
+  bool log_incomplete = false;  ///< The program may be making calls through the native handle.
+  bool ready_to_abort = false;  ///< The rank has marked its communicator as failed.
+  bool left = false;            ///< The rank makes no more calls, so its heads are final.
+  bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
+  std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
+  std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
+  std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
+  std::shared_ptr<const fault> observed = {};  ///< A timeout or NCCL error to be explained.
+  std::shared_ptr<const fault> failure = {};   ///< Why the rank failed without having a verdict.
+  std::optional<recovery_request> recovery = {};
+  std::string nccl_id = {};  ///< Set by rank 0 of a recovered communicator, for the other ranks.
+};
+
+/// The message from a rank to an analyzer.
+struct rank_report {
+  bool first = false;        ///< The analyzer may know nothing about this rank yet.
+  std::uint32_t survey = 0;  ///< The newest `analyzer_reply::survey` that the rank has received.
+  reported_state state = {};
+  rank_activity activity = {};
+  std::vector<sample> heads = {};  ///< Only those that have moved since the previous report.
+  std::vector<log_excerpt> answers = {};
+  std::vector<log_excerpt> tails = {};  ///< The last calls of each sequence, sent once on leaving.
+  /// What another analyzer has already decided. The receiving analyzer adopts it.
+  std::shared_ptr<const fault> verdict = {};
+  std::shared_ptr<const recovery_plan> plan = {};
+};
+
+/// Answers a rank's query about the other ranks. Asking does not fail the communicator.
+struct query_result {
+  std::uint64_t query = 0;       ///< The `reported_state::query` that is answered, or 0 for none.
+  std::string waiting_for = {};  ///< See `peer_channel::waiting_for`.
+  bool peers_busy = false;       ///< See `peer_channel::peers_busy`.
+};
+
+/// What an analyzer has decided for one rank. A field that has its default value says nothing.
+struct analyzer_decisions {
+  std::uint64_t confirmed = 0;  ///< The newest `reported_state::confirm` that has been granted.
+  query_result result = {};
+  std::shared_ptr<const fault> verdict = {};  ///< The one diagnosis that all ranks get.
+  bool unexplained = false;                   ///< No other rank caused the `observed` fault.
+  bool release = false;                       ///< Every reachable rank is `ready_to_abort`.
+  bool leave_acknowledged = false;            ///< The rank has `left`, and may now exit.
+  std::shared_ptr<const recovery_plan> plan = {};
+  std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
+  std::string nccl_id = {};
+};
+
+/// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
+struct analyzer_reply : analyzer_decisions {
+  /// If not 0, the number of a *survey*, in which the analyzer asks all ranks for a fresh report.
+  std::uint32_t survey = 0;
+  std::vector<log_request> requests = {};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/rank_state.hpp ----
+
+/// \file
+/// What a `failure_analyzer` knows about each rank of its communicator.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Where a rank runs, and whether it can be reached. The transport keeps this up to date.
+struct rank_process {
+  std::string host = {};
+  std::string label = {};  ///< For messages: "node7, pid 4711, GPU 0000:1c:00.0".
+  clock::time_point last_heard = {};
+  bool silent = false;  ///< The process has missed its heartbeats, but may be alive.
+  bool exited = false;  ///< The process is known to have ended.
+
+  static rank_process of(const std::string& host, int pid, const std::string& gpu) {
+    return {host, text(host, ", pid ", pid, ", GPU ", gpu)};
+  }
+};
+
+/// The analyzer's view of one rank.
+struct rank_state {
+  /// What the analyzer has already told the rank, so that it says nothing twice.
+  struct sent_so_far {
+    bool verdict = false;
+    bool release = false;
+    bool leave_acknowledged = false;
+    bool plan = false;
+    bool refusal = false;
+    bool nccl_id = false;
+    bool unexplained = false;
+    std::uint32_t survey = 0;
+    std::uint64_t confirmed = 0;
+    std::uint64_t query = 0;
+  };
+
+  const rank_process* process = nullptr;  ///< Null until it is known which process has this rank.
+  bool has_reported = false;              ///< This analyzer has had a report from the rank itself.
+  reported_state reported;
+  rank_activity activity;
+  clock::time_point activity_time;  ///< When `activity` arrived.
+  std::uint32_t survey = 0;         ///< The newest survey that the rank has answered.
+  std::uint64_t collectives = 0;    ///< The number of the rank's newest collective.
+  sent_so_far sent;
+  analyzer_reply reply;  ///< Waits here until the transport takes it.
+  bool has_reply = false;
+
+  /// The next reply to this rank, for adding to.
+  analyzer_reply& next_reply() noexcept {
+    has_reply = true;
+    return reply;
+  }
+
+  [[nodiscard]] bool exited() const noexcept { return process != nullptr && process->exited; }
+  [[nodiscard]] bool silent() const noexcept { return process != nullptr && process->silent; }
+  [[nodiscard]] bool exited_while_silent() const noexcept { return exited() && silent(); }
+  /// Whether the process ended without leaving the communicator.
+  [[nodiscard]] bool lost() const noexcept { return exited() && !reported.left; }
+  /// Whether the rank has neither left nor exited.
+  [[nodiscard]] bool active() const noexcept { return !reported.left && !exited(); }
+  /// Whether a reply would reach the rank, though a frozen one reads it only when it resumes.
+  [[nodiscard]] bool connected() const noexcept {
+    return has_reported && !exited() && !reported.detached;
+  }
+  /// Whether the rank can be expected to answer a request promptly.
+  [[nodiscard]] bool responsive() const noexcept { return connected() && !silent(); }
+  [[nodiscard]] bool checks() const noexcept { return reported.checks; }
+  [[nodiscard]] bool log_incomplete() const noexcept { return reported.log_incomplete; }
+
+  /// Whether the rank should have answered the given survey, and has not.
+  [[nodiscard]] bool missed(std::uint32_t number) const noexcept {
+    return process != nullptr && active() && survey < number;
+  }
+
+  /// The entry of `rank_activity::group_ends` for a sequence, or null if it has no later calls.
+  [[nodiscard]] const sample* group_end(sequence which) const noexcept {
+    const sample* const first = activity.group_ends.data();
+    const sample* const last = first + activity.group_ends.size();
+    const sample* const found = std::partition_point(
+        first, last, [&](const sample& end) { return end.which.key() < which.key(); });
+    return found != last && found->which.key() == which.key() ? found : nullptr;
+  }
+
+  /// The number of the last collective that can be delaying the call this rank waits for.
+  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
+    const sample* const end = group_end({});
+    return end != nullptr ? end->number : collectives;
+  }
+};
+
+/// The state of every rank of a communicator, indexed by rank.
+class rank_table {
+ public:
+  using predicate = bool (rank_state::*)() const noexcept;
+
+  explicit rank_table(int size) : ranks_(static_cast<std::size_t>(size)), size_{size} {}
+
+  [[nodiscard]] int size() const noexcept { return size_; }
+  rank_state& operator[](int rank) noexcept { return ranks_[static_cast<std::size_t>(rank)]; }
+  const rank_state& operator[](int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  /// The ranks that pass `test`, ascending.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> where(predicate test) const {
+    std::vector<int> found;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (((*this)[rank].*test)()) found.push_back(rank);
+    }
+    return found;
+  }
+
+  [[nodiscard]] bool any(predicate test) const noexcept {
+    for (int rank = 0; rank < size_; ++rank) {
+      if (((*this)[rank].*test)()) return true;
+    }
+    return false;
+  }
+
+ private:
+  std::vector<rank_state> ranks_;
+  int size_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/sequence_check.hpp ----
+
+/// \file
+/// Finds out whether the ranks agree on one sequence of calls, and where they first differ.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A `sample` without its sequence and call, at a quarter of the size.
+struct log_point {
+  std::uint64_t position = 0;
+  std::uint64_t number = 0;
+  std::uint32_t hash = 0;
+};
+
+/// The first position at which the ranks of a sequence differ, and what each of them has there.
+struct divergence {
+  /// Ranks that made the same calls up to and including that position.
+  struct side {
+    std::vector<int> ranks = {};
+    sample at = {};
+  };
+
+  sequence which = {};
+  std::vector<side> sides = {};  ///< The largest comes first.
+  std::vector<int> closed = {};  ///< Ranks that left the communicator before that position.
+  /// False if only checkpoints remain. The first difference then lies after `last_agreed`, and no
+  /// later than the position of the sides.
+  bool exact = true;
+  log_point last_agreed = {};
+};
+
+/// Compares the ranks of one sequence, in up to three rounds of requests:
+///  - check: each rank's head is compared with the log of the *reference*, the rank furthest ahead;
+///  - search: two ranks that differ send their hashes, which shows the first call that differs;
+///  - vote: every rank says what it called at that position.
+/// Ranks that agree cost one request however many they are, and none if their heads are level.
+class sequence_check {
+ public:
+  /// How long a vote waits for ranks that have not reached the call yet, and could break a tie.
+  static constexpr milliseconds vote_grace{400};
+
+  NCCLPP_COLD sequence_check(sequence which, int size)
+      : which_{which}, participants_(static_cast<std::size_t>(which.is_pair() ? 2 : size)) {
+    found_.which = which;
+    for (int rank = 0; !which.is_pair() && rank < size; ++rank) of(rank).rank = rank;
+    if (which.is_pair()) participants_[0].rank = which.from;
+    if (which.is_pair()) participants_[1].rank = which.to;
+  }
+  sequence_check(sequence_check&&) = default;  // A copy would point into the original.
+
+  void move_head(int rank, const sample& head) {
+    if (head.position < head_of(rank)) return;
+    of(rank).head = head;
+    stale_ = true;
+  }
+
+  void receive(int rank, log_excerpt& answer) {
+    participant& from = of(rank);
+    if (from.pending == 0 || from.pending != answer.serial) return;
+    from.pending = 0;
+    from.answer.swap(answer.samples);
+  }
+
+  /// Keeps the last calls of a rank that is leaving. They serve as its answer once it is gone.
+  void keep_tail(int rank, log_excerpt& tail) {
+    of(rank).tail.swap(tail.samples);
+    of(rank).has_tail = true;
+  }
+
+  /// Adds what another analyzer would need to know about a rank that has left.
+  NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
+    const participant& one = of(rank);
+    if (!one.has_tail) return;
+    report.heads.push_back({which_, one.head.position, one.head.number, one.head.hash});
+    report.tails.push_back({which_});
+    if (one.head.position > agreed()) report.tails.back().samples = one.tail;
+  }
+
+  /// Abandons the round under way, because its requests may have been lost.
+  void restart() {
+    stale_ = true;
+    if (phase_ == phase::found) return;
+    phase_ = phase::idle;
+    for (participant& each : participants_) each.pending = 0;
+  }
+
+  /// Asks for one more check, which begins after the round under way has ended.
+  void recheck() noexcept { stale_ = recheck_wanted_ = true; }
+
+  /// Goes as far as the answers so far allow, and adds its requests to the replies in `ranks`. An
+  /// `urgent` step does without `vote_grace`.
+  void step(rank_table& ranks, clock::time_point now, bool urgent) {
+    for (bool moved = true; moved;) {
+      const phase before = phase_;
+      if (phase_ == phase::idle && (stale_ || (skipped_ && now >= retry_))) begin_check(ranks, now);
+      if (phase_ == phase::check && all_answered(ranks)) end_check(ranks, now);
+      if (phase_ == phase::search && all_answered(ranks)) end_search();
+      if (phase_ == phase::vote) continue_vote(ranks, now, urgent);
+      moved = phase_ != before || (phase_ == phase::idle && stale_);
+    }
+  }
+
+  /// Ends a search or a vote with the answers that have arrived so far.
+  void conclude(const rank_table& ranks) {
+    if (phase_ == phase::search) end_search();
+    if (phase_ == phase::vote) end_vote(ranks);
+  }
+
+  [[nodiscard]] sequence which() const noexcept { return which_; }
+  /// Null until the ranks are known to differ.
+  [[nodiscard]] const divergence* found() const noexcept {
+    return phase_ == phase::found ? &found_ : nullptr;
+  }
+  /// Whether a round is under way or due.
+  [[nodiscard]] bool working() const noexcept {
+    return phase_ != phase::found && (phase_ != phase::idle || stale_);
+  }
+  /// Whether the last check must be repeated, because a silent rank kept it from being complete.
+  [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
+  /// The position up to which all ranks are known to agree.
+  [[nodiscard]] std::uint64_t agreed() const noexcept { return agreed_.position; }
+  [[nodiscard]] std::uint64_t head_of(int rank) const noexcept { return of(rank).head.position; }
+
+  /// Whether all of a rank's calls have been compared with what is known of the other ranks. For a
+  /// rank that has `left`, the check that `recheck` asked for must have ended too.
+  [[nodiscard]] bool compared(int rank, bool left) const noexcept {
+    if (phase_ == phase::found) return true;
+    if (phase_ == phase::search || phase_ == phase::vote) return false;
+    if (left && (recheck_wanted_ || rechecking_)) return false;
+    return of(rank).compared == head_of(rank);
+  }
+
+ private:
+  enum class phase : std::uint8_t { idle, check, search, vote, found };
+
+  struct participant {
+    int rank = 0;
+    std::uint32_t pending = 0;  // The serial number of its unanswered request, or 0.
+    sample head;
+    log_point checked;           // Its head when the check began.
+    std::uint64_t compared = 0;  // Its position in the last complete check.
+    std::optional<sample> vote;  // What it has at the disputed position.
+    std::vector<sample> answer;
+    std::vector<sample> tail;
+    bool has_tail = false;
+    bool asked_to_vote = false;
+
+    const sample* find(std::uint64_t position) const noexcept {
+      const sample* const last = answer.data() + answer.size();
+      const sample* const at = std::partition_point(
+          answer.data(), last, [&](const sample& each) { return each.position < position; });
+      return at != last && at->position == position ? at : nullptr;
+    }
+  };
+
+  std::size_t index_of(int rank) const noexcept {
+    return static_cast<std::size_t>(which_.is_pair() ? int{rank == which_.to} : rank);
+  }
+  participant& of(int rank) noexcept { return participants_[index_of(rank)]; }
+  const participant& of(int rank) const noexcept { return participants_[index_of(rank)]; }
+
+  NCCLPP_COLD void ask(rank_table& ranks, participant& whom, std::vector<log_request::range> ranges,
+                       bool with_calls) {
+    whom.answer.clear();
+    whom.pending = serial_ = serial_ % 0xffffffff + 1;
+    if (!ranks[whom.rank].connected()) return;
+    analyzer_reply& reply = ranks[whom.rank].next_reply();
+    reply.requests.push_back({which_, serial_, std::move(ranges), with_calls});
+  }
+
+  // Whether no more answers can be expected. A rank that cannot answer is answered for by its tail.
+  bool all_answered(const rank_table& ranks) {
+    bool all = true;
+    for (participant& each : participants_) {
+      if (each.pending != 0 && !ranks[each.rank].responsive()) {
+        each.pending = 0;
+        each.answer = each.tail;
+      }
+      all = all && each.pending == 0;
+    }
+    return all;
+  }
+
+  void begin_check(rank_table& ranks, clock::time_point now) {
+    stale_ = false;
+    rechecking_ = std::exchange(recheck_wanted_, false);
+    phase_ = phase::check;
+    reference_ = nullptr;
+    index_map first_at;  // From a position to the first participant whose head is there.
+    for (participant& each : participants_) {
+      each.checked = {each.head.position, each.head.number, each.head.hash};
+      const auto first = first_at.emplace(each.head.position, index_of(each.rank)).first;
+      participant& level = participants_[first->second];
+      if (level.head.hash != each.head.hash) {
+        return begin_search(ranks, now, level, level.head, each, each.head);
+      }
+      if (reference_ == nullptr || is_better_reference(ranks, each)) reference_ = &each;
+    }
+    std::vector<log_request::range> behind;
+    for (const auto& [position, index] : first_at) {
+      if (position == 0 || position >= reference_->head.position) continue;
+      behind.push_back({position, position});
+    }
+    if (!behind.empty()) ask(ranks, *reference_, std::move(behind), false);
+  }
+
+  // The log of a silent rank cannot be read, unless the rank has left and so has sent its tail.
+  static bool is_readable(const rank_state& one) noexcept {
+    return one.reported.left || !one.silent();
+  }
+
+  bool is_better_reference(const rank_table& ranks, const participant& one) const noexcept {
+    const rank_state& candidate = ranks[one.rank];
+    const rank_state& best = ranks[reference_->rank];
+    if (is_readable(candidate) != is_readable(best)) return is_readable(candidate);
+    const std::uint64_t to_beat = reference_->head.position;
+    if (one.head.position != to_beat) return one.head.position > to_beat;
+    return candidate.responsive() && !best.responsive();
+  }
+
+  void end_check(rank_table& ranks, clock::time_point now) {
+    const log_point& top = reference_->checked;
+    const log_point* lowest = &top;
+    bool complete = true;
+    skipped_ = !is_readable(ranks[reference_->rank]);
+    for (participant& each : participants_) {
+      const log_point& own = each.checked;
+      if (own.position < lowest->position) lowest = &own;
+      skipped_ = skipped_ || own.position > top.position;
+      if (own.position == 0 || own.position >= top.position) continue;
+      const sample* const theirs = reference_->find(own.position);
+      if (theirs == nullptr) {
+        complete = false;  // This rank is compared once it comes within the reference's ring.
+      } else if (theirs->hash != own.hash) {
+        const sample ours{which_, own.position, own.number, own.hash};
+        return begin_search(ranks, now, *reference_, *theirs, each, ours);
+      }
+    }
+    phase_ = phase::idle;
+    rechecking_ = false;
+    retry_ = now + milliseconds{100};
+    if (!skipped_) {
+      for (participant& each : participants_) each.compared = each.checked.position;
+      if (complete) agreed_ = *lowest;
+    }
+    check_closed_ranks(ranks, now);
+  }
+
+  // Starts a vote if any rank has made a call beyond the last one of a rank that has closed.
+  void check_closed_ranks(const rank_table& ranks, clock::time_point now) {
+    std::uint64_t end = (std::numeric_limits<std::uint64_t>::max)();
+    std::uint64_t furthest = 0;
+    for (participant& each : participants_) {
+      if (has_closed(ranks[each.rank])) end = (std::min)(end, each.head.position);
+      furthest = (std::max)(furthest, each.checked.position);
+    }
+    if (furthest <= end) return;
+    for (participant& each : participants_) each.vote.reset();
+    found_.exact = true;
+    vote_deadline_ = now;
+    begin_vote(end + 1);
+  }
+
+  static bool has_closed(const rank_state& one) noexcept {
+    return one.reported.left && !one.log_incomplete();
+  }
+
+  // The two samples are at the same position, and have different hashes.
+  NCCLPP_COLD void begin_search(rank_table& ranks, clock::time_point now, participant& a,
+                                const sample& of_a, participant& b, const sample& of_b) {
+    if (phase_ != phase::vote) vote_deadline_ = now + vote_grace;
+    phase_ = phase::search;
+    disputed_ = of_a.position;
+    for (participant& each : participants_) {
+      each.vote.reset();
+      each.pending = 0;
+    }
+    a.vote = of_a;
+    b.vote = of_b;
+    differing_[0] = &a;
+    differing_[1] = &b;
+    for (participant* each : differing_) ask(ranks, *each, {{agreed() + 1, disputed_}}, false);
+  }
+
+  NCCLPP_COLD void end_search() {
+    log_point same = agreed_;
+    for (const sample& ours : differing_[0]->answer) {
+      const sample* const theirs = differing_[1]->find(ours.position);
+      if (theirs == nullptr || ours.position <= same.position) continue;
+      if (ours.position >= disputed_) break;
+      if (theirs->hash == ours.hash) {
+        same = {ours.position, ours.number, ours.hash};
+      } else {
+        disputed_ = ours.position;
+        differing_[0]->vote = ours;
+        differing_[1]->vote = *theirs;
+      }
+    }
+    found_.exact = same.position + 1 >= disputed_;
+    found_.last_agreed = same;
+    begin_vote(disputed_);
+  }
+
+  NCCLPP_COLD void begin_vote(std::uint64_t position) {
+    phase_ = phase::vote;
+    disputed_ = position;
+    for (participant& each : participants_) {
+      each.asked_to_vote = false;
+      each.answer.clear();
+    }
+  }
+
+  NCCLPP_COLD void continue_vote(rank_table& ranks, clock::time_point now, bool urgent) {
+    bool more_may_come = false;
+    for (participant& each : participants_) {
+      if (each.head.position < disputed_) {
+        more_may_come = more_may_come || (ranks[each.rank].active() && !ranks[each.rank].silent());
+      } else if (!std::exchange(each.asked_to_vote, true)) {
+        ask(ranks, each, {{disputed_ - 1, disputed_}}, true);
+      }
+    }
+    if (!all_answered(ranks)) return;
+    // A third rank may have diverged even earlier, which shows at the position before.
+    participant* first = nullptr;
+    for (participant& each : participants_) {
+      const sample* const before = found_.exact ? each.find(disputed_ - 1) : nullptr;
+      if (before == nullptr) continue;
+      if (first == nullptr) first = &each;
+      const sample& other = *first->find(disputed_ - 1);
+      if (other.hash != before->hash) return begin_search(ranks, now, *first, other, each, *before);
+    }
+    if (!more_may_come || urgent || now >= vote_deadline_) end_vote(ranks);
+  }
+
+  NCCLPP_COLD void end_vote(const rank_table& ranks) {
+    std::vector<divergence::side> sides;
+    std::vector<int> closed;
+    index_map side_of;  // From a hash to its place in `sides`.
+    for (participant& each : participants_) {
+      if (const sample* const answer = each.find(disputed_)) each.vote = *answer;
+      if (!each.vote && each.head.position == disputed_) each.vote = each.head;
+      if (each.vote) {
+        const auto [place, is_new] = side_of.emplace(each.vote->hash, sides.size());
+        if (is_new) sides.push_back({});
+        divergence::side& side = sides[place->second];
+        side.ranks.push_back(each.rank);
+        if (!side.at.call) side.at = *each.vote;
+      } else if (each.head.position < disputed_ && has_closed(ranks[each.rank])) {
+        closed.push_back(each.rank);
+      }
+    }
+    if (sides.empty()) {  // No rank still has the call that a closed rank did not make.
+      sides.push_back({{}, {which_, disputed_}});
+      for (participant& each : participants_) {
+        if (each.head.position >= disputed_) sides[0].ranks.push_back(each.rank);
+      }
+    }
+    if (sides.size() == 1 && closed.empty()) {  // The answers contradict the heads.
+      phase_ = phase::idle;
+      rechecking_ = false;
+      return;
+    }
+    index_map order;  // Sorts the sides by descending size, and otherwise keeps their order.
+    for (std::size_t i = 0; i < sides.size(); ++i) {
+      order[(participants_.size() - sides[i].ranks.size()) * sides.size() + i] = i;
+    }
+    for (const auto& [key, index] : order) found_.sides.push_back(std::move(sides[index]));
+    found_.closed = std::move(closed);
+    phase_ = phase::found;
+  }
+
+  sequence which_;
+  std::vector<participant> participants_;
+  phase phase_ = phase::idle;
+  bool stale_ = false;  // There is news that no check has seen.
+  bool recheck_wanted_ = false;
+  bool rechecking_ = false;
+  bool skipped_ = false;  // The last check could not read the log of the rank furthest ahead.
+  clock::time_point retry_;
+  std::uint32_t serial_ = 0;
+  log_point agreed_;
+  participant* reference_ = nullptr;
+  participant* differing_[2] = {};  // The two ranks of a search.
+  std::uint64_t disputed_ = 0;      // The earliest position at which ranks are known to differ.
+  clock::time_point vote_deadline_;
+  divergence found_;  // Complete only in phase::found.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/verdict_text.hpp ----
+
+/// \file
+/// Writes the verdicts on crashes, failures and mismatches; `wait_graph` writes those on timeouts.
+/// A verdict's message is one line, whose length does not grow with the job.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How many ranks a message describes one by one.
+inline constexpr std::size_t ranks_described = 4;
+
+/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
+inline std::string printable(std::string_view raw, std::size_t limit) {
+  std::string out{raw.substr(0, limit)};
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(out[i]);
+    const auto next = static_cast<unsigned char>(out[i + 1]);
+    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
+    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
+  }
+  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
+  return out;
+}
+
+NCCLPP_COLD inline std::string capitalized(std::string words) {
+  if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
+  return words;
+}
+
+/// Prepares another rank's message for quoting: printable, bounded, and ending in a full stop.
+NCCLPP_COLD inline std::string quotable(const std::string& message, std::size_t limit) {
+  const std::string safe = printable(message, limit);
+  const std::string_view words = trimmed(safe);
+  return text(words, words.empty() || words.back() == '.' ? "" : ".");
+}
+
+/// Gives "rank 2" or "ranks 0-3, 7" for an ascending list, starting at its element `first`.
+NCCLPP_COLD inline std::string ranks_in_words(const std::vector<int>& list, std::size_t first = 0) {
+  std::string out = list.size() - first == 1 ? "rank " : "ranks ";
+  for (std::size_t runs = 0; first < list.size(); ++runs) {
+    if (runs == 8) return text(out, " and ", list.size() - first, " more");
+    std::size_t last = first;
+    while (last + 1 < list.size() && list[last + 1] == list[last] + 1) ++last;
+    out += text(runs == 0 ? "" : ", ", list[first]);
+    if (last > first) out += text('-', list[last]);
+    first = last + 1;
+  }
+  return out;
+}
+
+/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)".
+NCCLPP_COLD inline std::string identify(const rank_table& ranks, int rank) {
+  const rank_process* const process = ranks[rank].process;
+  return process == nullptr ? text("rank ", rank) : text("rank ", rank, " (", process->label, ")");
+}
+
+/// Identifies the first few ranks of an ascending list, and gives only the numbers of the rest.
+NCCLPP_COLD inline std::string identify(const rank_table& ranks, const std::vector<int>& list) {
+  std::string out;
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    if (i == ranks_described) return text(out, " and ", ranks_in_words(list, i));
+    if (i > 0) out += i + 1 == list.size() ? " and " : ", ";
+    out += identify(ranks, list[i]);
+  }
+  return out;
+}
+
+/// The *suspects* are the ranks at fault, ascending.
+NCCLPP_COLD inline fault make_verdict(fault_kind kind, const std::string& message,
+                                      const std::vector<int>& suspects) {
+  return {kind, message, {}, suspects};
+}
+
+/// The processes of the `lost` ranks have ended without leaving the communicator.
+NCCLPP_COLD inline fault crash_verdict(const rank_table& ranks, const std::vector<int>& lost) {
+  std::string out = capitalized(identify(ranks, lost));
+  out += lost.size() == 1 ? " is gone: its process" : " are gone: their processes";
+  out += " crashed, got killed or exited without closing the communicator.";
+  if (const auto& last = ranks[lost[0]].activity.last) {
+    out += text(" The last call that rank ", lost[0], " reported was ", last->text, ".");
+  }
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (!ranks[rank].active() || !ranks[rank].activity.waiting) continue;
+    out += text(" Rank ", rank, " was in ", ranks[rank].activity.waiting->text, ".");
+    break;
+  }
+  return make_verdict(fault_kind::peer_lost, out, lost);
+}
+
+/// `rank` has failed, on its own or through another communicator. No exited rank is blamed while
+/// the analyzer is `catching_up`, because it may yet learn that the rank had left properly.
+NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool catching_up) {
+  const fault& cause = *ranks[rank].reported.failure;
+  const bool inherited = cause.kind == fault_kind::peer_lost;
+  if (inherited && !catching_up && ranks.any(&rank_state::lost)) {
+    return crash_verdict(ranks, ranks.where(&rank_state::lost));
+  }
+  std::string out = capitalized(identify(ranks, rank));
+  out += inherited ? " failed along with another communicator: " : " failed: ";
+  out += quotable(cause.message, 2048);
+  if (inherited) return make_verdict(fault_kind::peer_lost, out, {});
+  if (const auto& last = ranks[rank].activity.last) {
+    out += text(" Its last call was ", last->text, ".");
+  }
+  return make_verdict(fault_kind::peer_lost, out, {rank});
+}
+
+/// NCCL reported the error `seen` on `rank`. Ranks that left the survey `unanswered` count as lost,
+/// because a dying process can lose its NCCL connections well before its side channel closes.
+/// `mismatch` is null, or a difference between the ranks that was not reason enough to fail.
+NCCLPP_COLD inline fault transport_verdict(const rank_table& ranks, int rank, const fault& seen,
+                                           const std::vector<int>& unanswered,
+                                           const fault* mismatch) {
+  std::string out =
+      text("NCCL failed on ", identify(ranks, rank), ": ", quotable(seen.message, 2048));
+  if (!unanswered.empty()) {
+    out = text(capitalized(identify(ranks, unanswered)), unanswered.size() == 1 ? " is" : " are",
+               " unresponsive: dying, frozen or cut off. ", out);
+    return make_verdict(fault_kind::peer_lost, out, unanswered);
+  }
+  out += mismatch != nullptr ? text(" This may be why: ", mismatch->message)
+                             : " Every rank is alive, so suspect the transport or the hardware.";
+  return {fault_kind::transport, out, {}, {}, seen.code, seen.detail};
+}
+
+/// Gives "collective #12" or "transfer 3 from rank 0 to rank 1".
+NCCLPP_COLD inline std::string position_in_words(sequence which, const sample& at) {
+  if (which.is_pair()) {
+    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
+  }
+  return text("collective #", at.number != 0 ? at.number : at.position);
+}
+
+/// Says how the two largest sides differ, as in "the count and type of ". Empty if that is unknown.
+NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
+  if (!found.sides[0].at.call || !found.sides[1].at.call) return {};
+  const call_summary& a = *found.sides[0].at.call;
+  const call_summary& b = *found.sides[1].at.call;
+  const bool pair = found.which.is_pair();
+  if (!pair && a.kind != b.kind) return "the operation, or the order of calls, at ";
+  std::string out;
+  const auto add = [&](const char* what) { out.append(out.empty() ? "the " : " and ") += what; };
+  if (a.count != b.count && !is_uneven(a.kind)) add("count");
+  if (a.type != b.type) add("type");
+  if (!pair && a.reduction != b.reduction) add("reduction");
+  if (!pair && a.peer != b.peer) add("root");
+  if (!out.empty()) out += " of ";
+  return out;
+}
+
+/// The ranks made different calls. The suspects are all but the largest side, or all in a tie.
+NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const divergence& found) {
+  const std::vector<divergence::side>& sides = found.sides;
+  const sample& at = sides[0].at;
+  std::string out = "Ranks disagree on ";
+  if (found.exact) {
+    out += text(difference_in_words(found), position_in_words(found.which, at), ".");
+  } else if (found.which.is_pair()) {
+    out += text("one of transfers ", found.last_agreed.position + 1, " to ", at.position,
+                " from rank ", found.which.from, " to rank ", found.which.to, ".");
+  } else {
+    out += text("one of collectives #", (std::min)(found.last_agreed.number + 1, at.number),
+                " to #", at.number, ".");
+  }
+
+  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
+  const auto describe = [&](std::size_t i) {
+    const std::vector<int>& who = sides[i].ranks;
+    out += text(" ", capitalized(i > 0 || tie ? identify(ranks, who) : ranks_in_words(who)));
+    if (!found.exact) {
+      out += i == 0 ? " made other calls." : " went one way.";
+    } else if (sides[i].at.call) {
+      out += text(" called ", sides[i].at.call->text, ".");
+    } else {
+      out += " made a call that is no longer on record.";
+    }
+  };
+  for (std::size_t i = 1; i < sides.size() && i <= ranks_described; ++i) describe(i);
+  describe(0);
+  if (sides.size() > ranks_described + 1) out += text(" There are ", sides.size(), " versions.");
+  if (!found.exact) out += " The calls themselves are no longer on record.";
+
+  index_map sorted;
+  for (std::size_t i = tie ? 0 : 1; i < sides.size(); ++i) {
+    for (const int rank : sides[i].ranks) ++sorted[static_cast<std::uint64_t>(rank)];
+  }
+  std::vector<int> suspects;
+  for (const auto& [rank, count] : sorted) suspects.push_back(static_cast<int>(rank));
+  return make_verdict(fault_kind::mismatch, out, suspects);
+}
+
+/// Some ranks left without making a call that others made. That is a lost peer if one of the
+/// callers is still running, and a mismatch if they have all left too.
+NCCLPP_COLD inline fault departure_verdict(const rank_table& ranks, const divergence& found) {
+  const divergence::side& callers = found.sides[0];
+  std::string out =
+      text(capitalized(identify(ranks, found.closed)), " left the communicator without ",
+           found.which.is_pair() ? "matching " : "calling ",
+           callers.at.call ? callers.at.call->text : position_in_words(found.which, callers.at),
+           ", which ", ranks_in_words(callers.ranks), " called.");
+  if (const auto& last = ranks[found.closed[0]].activity.last) {
+    out += text(" The last call of rank ", found.closed[0], " was ", last->text, ".");
+  }
+  bool all_left = true;
+  for (const int rank : callers.ranks) all_left = all_left && ranks[rank].reported.left;
+  return make_verdict(all_left ? fault_kind::mismatch : fault_kind::peer_lost, out, found.closed);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/arrival_table.hpp ----
+
+/// \file
+/// Rank 0's record of the ranks that have arrived, and its check that they can form a communicator.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Does no I/O. The first arrival must be rank 0's own.
+class arrival_table {
+ public:
+  /// Records an arrival, unless its rank is taken.
+  NCCLPP_COLD void add(const arrival& newcomer) {
+    ++count_;
+    largest_size_ = (std::max)(largest_size_, newcomer.size);
+    const bool added = by_rank_.try_emplace(newcomer.rank, newcomer).second;
+    sizes_differ_ = sizes_differ_ || newcomer.size != by_rank_.at(0).size;
+    if (!added) {
+      fail(newcomer.rank,
+           text("rank ", newcomer.rank, " is claimed twice: by (", process_of(newcomer.rank),
+                ") and by (", newcomer.self.host, ", pid ", newcomer.self.pid,
+                "). If these are two jobs, give each its own port, file or NCCLPP_JOB_ID"));
+    } else if (!newcomer.problem.empty()) {
+      fail(newcomer.rank, text(identify(newcomer.rank), " cannot take part: ", newcomer.problem));
+    }
+  }
+
+  /// Records that a rank which had arrived has disconnected.
+  NCCLPP_COLD void lose(int rank) {
+    fail(rank, text(identify(rank), " arrived, and then left before the others had"));
+  }
+
+  /// Whether the rendezvous must fail, whoever else arrives.
+  bool must_fail() const noexcept { return first_problem_ || sizes_differ_; }
+  /// Whether as many ranks have arrived as any of them expects.
+  bool full() const noexcept { return count_ >= largest_size_; }
+  const std::map<int, arrival>& by_rank() const noexcept { return by_rank_; }
+
+  NCCLPP_COLD std::vector<int> missing() const {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < by_rank_.at(0).size; ++rank) {
+      if (by_rank_.count(rank) == 0) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  /// Gives "node7, pid 4711".
+  NCCLPP_COLD std::string process_of(int rank) const {
+    return text(by_rank_.at(rank).self.host, ", pid ", by_rank_.at(rank).self.pid);
+  }
+
+  /// Gives "rank 3 (node7, pid 4711)".
+  std::string identify(int rank) const { return text("rank ", rank, " (", process_of(rank), ")"); }
+
+  /// Why the ranks that have arrived cannot form a communicator, or nothing if they can.
+  NCCLPP_COLD std::optional<rejection> problem() const {
+    if (first_problem_) return first_problem_;
+    rejection found = disagreement("the job's size", &arrival::size, [](int n) { return text(n); });
+    if (found.suspects.empty()) {
+      found = disagreement("NCCL's version", &arrival::nccl_version, nccl_version_text);
+    }
+    if (found.suspects.empty()) found = shared_gpu();
+    if (found.suspects.empty()) return std::nullopt;
+    return found;
+  }
+
+ private:
+  void fail(int rank, const std::string& reason) {
+    if (!first_problem_) first_problem_ = rejection{reason, {rank}};
+  }
+
+  // The suspects are the ranks outside the largest group of equal values, or all ranks in a tie.
+  NCCLPP_COLD rejection disagreement(std::string_view subject, int arrival::*field,
+                                     std::string (*to_text)(int)) const {
+    const auto key_of = [&](const arrival& who) { return static_cast<std::uint64_t>(who.*field); };
+    index_map counts;  // From a value to the number of ranks that have it.
+    for (const auto& [rank, who] : by_rank_) ++counts[key_of(who)];
+    if (counts.size() == 1) return {};
+
+    rejection result{text("the ranks disagree on ", subject)};
+    std::size_t largest = 0;
+    bool tie = false;
+    for (const auto& [value, count] : counts) {
+      std::vector<int> ranks;
+      for (const auto& [rank, who] : by_rank_) {
+        if (key_of(who) == value) ranks.push_back(rank);
+      }
+      result.reason += text(largest == 0 ? ": " : "; ", to_text(static_cast<int>(value)), " on ",
+                            ranks_in_words(ranks), count > 1 ? " (the first at " : " (",
+                            process_of(ranks[0]), ')');
+      if (count >= largest) tie = count == largest;
+      largest = (std::max)(largest, count);
+    }
+    for (const auto& [rank, who] : by_rank_) {
+      if (tie || counts[key_of(who)] < largest) result.suspects.push_back(rank);
+    }
+    return result;
+  }
+
+  // NCCL makes this check too, but reports no more than "invalid usage".
+  NCCLPP_COLD rejection shared_gpu() const {
+    std::map<std::string, std::vector<int>> users;  // By host and bus id.
+    const auto users_of = [&](const arrival& who) -> std::vector<int>& {
+      return users[text(as_bytes(who.nccl_host), who.self.gpu)];
+    };
+    for (const auto& [rank, who] : by_rank_) users_of(who).push_back(rank);
+
+    rejection result;
+    for (auto& [gpu, ranks] : users) {
+      bool intended = true;
+      for (const int rank : ranks) intended = intended && by_rank_.at(rank).may_share_gpu;
+      if (ranks.size() == 1 || intended) ranks.clear();
+      if (ranks.empty() || !result.reason.empty()) continue;
+      const roster_entry& first = by_rank_.at(ranks[0]).self;
+      result.reason =
+          text(ranks_in_words(ranks), " use the same GPU (", first.gpu, " on ", first.host,
+               "). Start one rank per GPU or, to share one on purpose, give each rank "
+               "its own NCCL_HOSTID");
+    }
+    for (const auto& [rank, who] : by_rank_) {
+      if (!users_of(who).empty()) result.suspects.push_back(rank);
+    }
+    return result;
+  }
+
+  std::map<int, arrival> by_rank_;
+  std::optional<rejection> first_problem_;
+  int count_ = 0;  // Includes arrivals whose rank was taken.
+  int largest_size_ = 0;
+  bool sizes_differ_ = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/acceptor.hpp ----
+
+/// \file
+/// Accepts connections on a listener, and passes on only those that authenticate.
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Connections that do not authenticate cost a bounded number of descriptors for a bounded time,
+/// and never delay the others. A default-constructed acceptor accepts nothing.
+class acceptor {
+ public:
+  /// How long a connection may take to authenticate.
+  static constexpr milliseconds handshake_timeout{30'000};
+  /// How many unauthenticated connections are kept beyond `expected_peers`. The oldest goes first.
+  static constexpr std::size_t max_unexpected = 128;
+
+  acceptor() = default;
+  acceptor(listener socket, const digest& key, std::size_t expected_peers)
+      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_unexpected} {}
+
+  const endpoint& address() const noexcept { return listener_.address(); }
+
+  /// Adds the listener and the unauthenticated connections to the next wait of `events`.
+  NCCLPP_COLD void watch(poller& events) {
+    if (clock::now() < resume_) {
+      events.wake_at(resume_);
+    } else {
+      events.watch(listener_.fd(), readable_);
+    }
+    for (link& each : pending_) events.watch(each);
+    if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
+  }
+
+  /// The links that authenticated in the last wait. They may already hold frames, or have ended.
+  NCCLPP_COLD std::list<link> take() {
+    const clock::time_point now = clock::now();
+    std::list<link> ready;
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const link_end end = next->end();
+      if (end == link_end::wrong_key || end == link_end::wrong_version) last_refusal_ = next->why();
+      const bool done = next->authenticated() || end != link_end::none ||
+                        now >= next->opened() + handshake_timeout;
+      if (next->authenticated()) ready.push_back(std::move(*next));
+      next = done ? pending_.erase(next) : std::next(next);
+    }
+    if (std::exchange(readable_, false)) accept_some(now);
+    return ready;
+  }
+
+  /// Why a connection from an ncclpp process was last refused, or empty. A hint for error messages.
+  const std::string& last_refusal() const noexcept { return last_refusal_; }
+
+ private:
+  // Accepts fewer than it keeps, so that a flood cannot evict a connection before it is served.
+  NCCLPP_COLD void accept_some(clock::time_point now) {
+    for (std::size_t i = 0; i < max_unexpected / 4; ++i) {
+      descriptor socket = listener_.accept();
+      if (!socket) {
+        if (errno != EAGAIN && errno != ECONNABORTED) back_off(now);
+        return;
+      }
+      if (pending_.size() >= capacity_) pending_.pop_front();
+      pending_.push_back(link::serve(std::move(socket), key_, address().is_tcp()));
+    }
+  }
+
+  // Descriptors or memory have run out. The listener stays readable, so polling it would spin.
+  void back_off(clock::time_point now) {
+    last_refusal_ = text("accepting it failed: ", std::generic_category().message(errno));
+    if (!pending_.empty()) pending_.pop_front();
+    resume_ = now + milliseconds{10};
+  }
+
+  listener listener_;
+  digest key_{};
+  std::size_t capacity_ = 0;
+  std::list<link> pending_;  // Not yet authenticated, oldest first.
+  clock::time_point resume_;
+  bool readable_ = false;
+  std::string last_refusal_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous_server.hpp ----
+
+/// \file
+/// Rank 0's side of the rendezvous: it waits for the other ranks, and gives them all one answer.
+
+#include <functional>
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class rendezvous_server {
+ public:
+  /// How long a failed rendezvous waits for more ranks, which would otherwise blame rank 0.
+  static constexpr milliseconds late_arrival_wait{3000};
+
+  /// `tcp` is empty if the job is known to be on one host.
+  rendezvous_server(listener local, listener tcp, const digest& key, const arrival& self)
+      : local_{std::move(local), key, static_cast<std::size_t>(self.size)},
+        tcp_{std::move(tcp), key, static_cast<std::size_t>(self.size)} {
+    arrivals_.add(self);
+  }
+
+  /// Throws a `rejection`, or what `make_id` throws. NCCL's id is made only once nothing else can
+  /// go wrong, because an unused one leaks a thread and a socket.
+  NCCLPP_COLD admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
+    while (!arrivals_.full() && !arrivals_.must_fail() && !client_expired_ && !limit.expired()) {
+      if (limit.warning_due()) limit.warn(0, ranks_in_words(arrivals_.missing()));
+      serve(limit.next_check());
+    }
+    if (arrivals_.must_fail()) {
+      const auto until = after(clock::now(), limit.at_most(late_arrival_wait));
+      while (!arrivals_.full() && !client_expired_ && clock::now() < until) serve(until);
+    }
+    if (!arrivals_.must_fail() && !arrivals_.full()) reject(missing_ranks(limit));
+    if (const auto problem = arrivals_.problem()) reject(*problem);
+
+    admission result{{}, random_digest(), make_entries()};
+    try {
+      result.nccl_id = make_id();
+    } catch (const std::exception& failure) {
+      const rejection why{text("rank 0 cannot take part: ", failure.what()), {0}};
+      send_to_all(make_packet(rendezvous_message::reject, why.encode()), clock::now());
+      throw;
+    }
+    send_to_all(make_packet(rendezvous_message::admit, result.encode()), limit.deadline());
+    return result;
+  }
+
+ private:
+  struct client {
+    link connection;
+    int rank = -1;  // Unknown until its arrival has been read.
+  };
+
+  NCCLPP_COLD void serve(clock::time_point until) {
+    local_.watch(events_);
+    tcp_.watch(events_);
+    for (client& each : clients_) events_.watch(each.connection);
+    events_.wait(until);
+    for (link& accepted : local_.take()) clients_.push_back({std::move(accepted)});
+    for (link& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
+    clients_.remove_if([&](client& each) {
+      const bool lost = !receive(each) || each.connection.ended();
+      if (lost && each.rank >= 0) arrivals_.lose(each.rank);
+      return lost;
+    });
+  }
+
+  // Returns false if the client breaks the protocol.
+  bool receive(client& from) {
+    while (const auto message = from.connection.receive()) {
+      const auto type = static_cast<rendezvous_message>(message->type);
+      if (from.rank >= 0) {
+        if (type != rendezvous_message::out_of_time) return false;
+        client_expired_ = true;
+        continue;
+      }
+      auto newcomer = arrival::decode(message->payload);
+      if (type != rendezvous_message::arrive || !newcomer) return false;
+      const endpoint remote = address_of(from.connection.socket(), socket_end::peer);
+      if (remote.is_tcp() && !remote.is_loopback()) {
+        newcomer->seen_from = remote;
+        own_address_ = address_of(from.connection.socket(), socket_end::own);
+      }
+      from.rank = newcomer->rank;
+      arrivals_.add(*newcomer);
+    }
+    return true;
+  }
+
+  rejection missing_ranks(const wait_limit& limit) const {
+    const acceptor& outermost = tcp_.address().is_tcp() ? tcp_ : local_;
+    rejection result{{}, arrivals_.missing()};
+    result.reason =
+        text(ranks_in_words(result.suspects), " never arrived. Rank 0 (", arrivals_.process_of(0),
+             ") waited ", limit.waited(), " at ", outermost.address().to_string());
+    for (const acceptor* each : {&local_, &tcp_}) {
+      if (each->last_refusal().empty()) continue;
+      result.reason += text(". It turned a connection away: ", each->last_refusal());
+    }
+    return result;
+  }
+
+  // A job that turns out to be on one host uses Unix sockets. Otherwise a rank is reached at the
+  // address that it connected from, and one on this host at the address that others connected to.
+  std::vector<roster_entry> make_entries() {
+    const std::map<int, arrival>& arrived = arrivals_.by_rank();
+    bool one_host = true;
+    for (const auto& [rank, who] : arrived) {
+      one_host = one_host && who.socket_domain == arrived.at(0).socket_domain;
+    }
+    std::vector<roster_entry> entries(arrived.size());
+    for (const auto& [rank, who] : arrived) {
+      roster_entry& entry = entries[static_cast<std::size_t>(rank)] = who.self;
+      if (one_host || !tcp_.address().is_tcp()) continue;
+      if (who.port == 0) {
+        reject({text(arrivals_.identify(rank),
+                     " was told that the job is on one host, and it is not. Give it rank 0's "
+                     "real address and its true local size"),
+                {rank}});
+      }
+      entry.address = (who.seen_from.is_tcp() ? who.seen_from : own_address_).with_port(who.port);
+    }
+    return entries;
+  }
+
+  [[noreturn]] NCCLPP_COLD void reject(const rejection& why) {
+    send_to_all(make_packet(rendezvous_message::reject, why.encode()), clock::now());
+    throw why;
+  }
+
+  // The listeners close first, so that a rank which goes straight on to its next `connect` can only
+  // reach the next rendezvous. The answer gets at least `late_arrival_wait` to be written.
+  NCCLPP_COLD void send_to_all(const packet& answer, clock::time_point deadline) {
+    local_ = {};
+    tcp_ = {};
+    for (client& each : clients_) {
+      if (each.rank >= 0) each.connection.send(answer);
+    }
+    deadline = (std::max)(deadline, after(clock::now(), late_arrival_wait));
+    for (;;) {
+      clients_.remove_if([](const client& each) { return each.connection.flushed(); });
+      if (clients_.empty() || clock::now() >= deadline) return;
+      for (client& each : clients_) events_.watch(each.connection);
+      events_.wait(deadline);
+    }
+  }
+
+  acceptor local_;
+  acceptor tcp_;
+  std::list<client> clients_;
+  poller events_;
+  arrival_table arrivals_;
+  endpoint own_address_ = *endpoint::numeric("127.0.0.1");
+  bool client_expired_ = false;  // Some client's deadline has passed.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous.hpp ----
+
+/// \file
+/// The *rendezvous* brings the ranks of a job together at rank 0 before NCCL is involved. It checks
+/// that they fit together, and gives each of them NCCL's id and the addresses of the others.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Describes this process for rank 0.
+inline arrival describe_rank(const placement& place, std::string gpu, int nccl_version) {
+  constexpr int first_with_multi_rank_gpu = 23003;
+  const std::string host_id = setting("NCCL_HOSTID");
+  arrival self;
+  self.rank = place.rank;
+  self.size = place.size;
+  self.self = {this_host_name(), ::getpid(), std::move(gpu), {}};
+  self.socket_domain = unix_socket_domain();
+  self.nccl_host = sha256(host_id.empty() ? this_machine() : host_id);
+  self.nccl_version = nccl_version;
+  self.may_share_gpu = nccl_version >= first_with_multi_rank_gpu &&
+                       parse_integer(setting("NCCL_MULTI_RANK_GPU_ENABLE"), 1, 1 << 30);
+  return self;
+}
+
+/// One rendezvous of one rank. It leaves nothing behind, so a job can hold any number in turn.
+class rendezvous {
+ public:
+  rendezvous(const job_plan& plan, arrival self, wait_limit limit)
+      : plan_{plan}, self_{std::move(self)}, limit_{limit} {}
+
+  /// Blocks until the limit, or a few seconds beyond it to learn or tell who is at fault. Throws
+  /// rendezvous_error, or what `make_id` throws, which only rank 0 calls.
+  NCCLPP_COLD job_roster run(const std::function<nccl_id_bytes()>& make_id,
+                             const error_context& context) {
+    try {
+      if (self_.size == 1) return make_roster({make_id(), random_digest(), {self_.self}});
+      open_side_channel_listeners();
+      return make_roster(self_.rank == 0 ? run_server(make_id) : run_client());
+    } catch (rejection& failure) {
+      throw rendezvous_error{heading(context) + failure.reason, context,
+                             std::move(failure.suspects)};
+    } catch (const std::system_error& failure) {
+      throw rendezvous_error{heading(context) + failure.what(), context, {self_.rank}};
+    }
+  }
+
+ private:
+  // Which of the two the side channel will use is known only once all ranks have arrived.
+  void open_side_channel_listeners() {
+    local_listener_ = listener::local();
+    self_.self.address = local_listener_.address();
+    if (plan_.one_host) return;
+    tcp_listener_ = listener{endpoint::any()};
+    self_.port = tcp_listener_.address().port;
+  }
+
+  admission run_client() {
+    rendezvous_client client{plan_};
+    std::optional<link> root = client.find(limit_);
+    if (!root) {
+      throw_rejection(0, text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
+                              ": ", client.last_error()));
+    }
+    key_ = client.key();
+    return client.join(*root, self_, limit_);
+  }
+
+  admission run_server(const std::function<nccl_id_bytes()>& make_id) {
+    const bool by_file = !plan_.file.empty();
+    if (by_file) check_file_is_free();
+    const job_ticket ticket = by_file ? job_ticket::create(plan_.one_host) : plan_.ticket;
+    key_ = plan_.key_for(ticket);
+    listener local = try_listen(ticket.local_address());
+    if (!local) {
+      check_for_second_root();
+      throw_rejection(
+          0, text("another process holds this job's socket, ", ticket.local_address().to_string(),
+                  ". If it is another job, give each its own port or NCCLPP_JOB_ID"));
+    }
+    rendezvous_server server{std::move(local), plan_.one_host ? listener{} : listen_on_tcp(ticket),
+                             key_, self_};
+    if (!by_file) return server.run(limit_, make_id);
+    const ticket_file published{plan_.file, ticket};
+    return server.run(limit_, make_id);
+  }
+
+  // Listens on all interfaces. The given address may be a gateway's, or be loopback only here.
+  listener listen_on_tcp(const job_ticket& ticket) const {
+    std::string taken;
+    for (const int port : plan_.ports_for(ticket)) {
+      if (listener made = try_listen(endpoint::any(static_cast<std::uint16_t>(port)))) return made;
+      taken += text(taken.empty() ? "" : ", ", port);
+    }
+    throw_rejection(0, text("rank 0 cannot listen on port ", taken, ": another program does. ",
+                            plan_.address.port == 0 ? "Choose one with NCCLPP_ADDR=HOST:PORT"
+                                                    : "The port is from " + plan_.address_source));
+  }
+
+  // The result is empty if the address is in use.
+  NCCLPP_COLD static listener try_listen(const endpoint& where) {
+    try {
+      return listener{where};
+    } catch (const std::system_error& failure) {
+      if (failure.code().value() != EADDRINUSE) throw;
+      return {};
+    }
+  }
+
+  void check_file_is_free() {
+    const auto bytes = file_contents(plan_.file, job_ticket::magic.size());
+    if (!bytes || bytes->empty()) return;
+    if (*bytes != job_ticket::magic) {
+      throw_rejection(0, plan_.file + " exists and is not ncclpp's, so it is not overwritten");
+    }
+    check_for_second_root();
+  }
+
+  // If another rank 0 with this job's name is running, this joins it as a second rank 0. That fails
+  // both jobs, whose ranks cannot be told apart and would otherwise mix.
+  NCCLPP_COLD void check_for_second_root() {
+    wait_limit briefly{limit_.at_most(milliseconds{500})};
+    rendezvous_client client{plan_, /*local_only=*/plan_.file.empty()};
+    if (std::optional<link> other = client.find(briefly)) client.join(*other, self_, limit_);
+  }
+
+  NCCLPP_COLD job_roster make_roster(admission&& granted) {
+    job_roster result;
+    result.rank = self_.rank;
+    result.nccl_id = granted.nccl_id;
+    result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
+    result.entries.reset(new const std::vector<roster_entry>(std::move(granted.entries)));
+    const bool tcp = result[self_.rank].address.is_tcp();
+    result.own_listener = std::move(tcp ? tcp_listener_ : local_listener_);
+    return result;
+  }
+
+  const job_plan& plan_;
+  arrival self_;
+  wait_limit limit_;
+  digest key_{};
+  listener local_listener_;
+  listener tcp_listener_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/recovery_quorum.hpp ----
+
+/// \file
+/// Decides which ranks continue after a failure. They must be a majority of the ranks that may be
+/// alive, so that a network partition never leaves two jobs running.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How long a rank must have been silent before the others continue without it.
+inline constexpr milliseconds silence_before_exclusion{1500};
+/// How long a live suspect has to join a recovery that has a majority without it.
+inline constexpr milliseconds suspect_grace{5000};
+
+/// Both are null while there is a reason to wait for more ranks.
+struct recovery_decision {
+  std::shared_ptr<const recovery_plan> plan = {};
+  std::shared_ptr<const fault> refusal = {};
+};
+
+/// `suspects` are those of the verdict, and `began` is when the first rank asked to recover.
+NCCLPP_COLD inline recovery_decision decide_recovery(const rank_table& ranks,
+                                                     const std::vector<int>& suspects,
+                                                     clock::time_point began,
+                                                     clock::time_point now) {
+  std::vector<int> present;  // Ranks that ask to recover, and can be reached.
+  std::vector<int> absent;   // All other ranks that may be alive.
+  milliseconds max_wait = no_timeout;
+  // The least value counts: a rank that reports 0 saw the previous recovery finish.
+  int excluded = (std::numeric_limits<int>::max)();
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const rank_state& state = ranks[rank];
+    const std::optional<recovery_request>& request = state.reported.recovery;
+    if (request) {
+      max_wait = (std::min)(max_wait, request->max_wait);
+      excluded = (std::min)(excluded, request->excluded);
+    }
+    if (state.exited() || (state.reported.left && !request)) continue;
+    (request && state.has_reported && !state.silent() ? present : absent).push_back(rank);
+  }
+  if (present.empty()) return {};
+
+  const std::size_t others = absent.size() + static_cast<std::size_t>(excluded);
+  const bool has_quorum = present.size() > others ||
+                          (present.size() == others && excluded == 0 && present[0] < absent[0]);
+  for (std::size_t i = 0; i < absent.size() && now < after(began, max_wait); ++i) {
+    const rank_state& state = ranks[absent[i]];
+    if (state.silent()) {
+      if (now < state.process->last_heard + silence_before_exclusion) return {};
+    } else if (!has_quorum || now < began + suspect_grace ||
+               !std::binary_search(suspects.begin(), suspects.end(), absent[i])) {
+      return {};
+    }
+  }
+  if (has_quorum) {
+    return {std::shared_ptr<const recovery_plan>{
+        new const recovery_plan{std::move(present), static_cast<int>(others)}}};
+  }
+
+  std::string out = text("only ", ranks_in_words(present), " of the ", present.size() + others,
+                         " ranks that may be alive asked to recover. That is no majority, and the "
+                         "others may be going on as the job");
+  if (!absent.empty()) out += text(". Missing: ", identify(ranks, absent));
+  return {nullptr, share_fault(make_verdict(fault_kind::peer_lost, out, absent))};
+}
+
+/// The tag of the communicator that `plan` makes, as a child of the failed one.
+inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
+  std::uint64_t tag = 0x7265636f76657279;
+  for (const int rank : plan.survivors) {
+    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
+  }
+  return tag;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/sequence_checks.hpp ----
+
+/// \file
+/// Holds the `sequence_check` of every sequence of a communicator, and runs those that have work.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The collectives always have a check. A pair gets one when either end first reports it.
+class sequence_checks {
+ public:
+  explicit sequence_checks(int size) : size_{size}, by_rank_(static_cast<std::size_t>(size)) {
+    checks_.push_back({sequence{}, size});
+    for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;
+  }
+
+  [[nodiscard]] const sequence_check& collectives() const noexcept { return checks_[0]; }
+
+  /// Returns the check of a sequence that there is news for, and schedules it for the next step.
+  /// The reference is valid until the next call.
+  sequence_check& open(sequence which) {
+    const std::uint64_t key = which.key();
+    if (which.is_pair() && of(which.from).count(key) == 0) {
+      checks_.push_back({which, size_});
+      of(which.from)[key] = of(which.to)[key] = checks_.size() - 1;
+    }
+    const std::size_t index = which.is_pair() ? of(which.from)[key] : 0;
+    scheduled_[key] = index;
+    return checks_[index];
+  }
+
+  /// Calls `action` on the check of each sequence that `rank` takes part in, and schedules them.
+  void for_each_of(int rank, void (sequence_check::*action)()) {
+    for (const auto& [key, index] : of(rank)) (open(checks_[index].which()).*action)();
+  }
+
+  NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
+    for (const auto& [key, index] : of(rank)) checks_[index].add_to_final_report(rank, report);
+  }
+
+  /// Steps every scheduled check, and returns the indices of those that have found a divergence.
+  std::vector<int> step(rank_table& ranks, clock::time_point now, bool urgent) {
+    for (const auto& [key, index] : scheduled_) checks_[index].step(ranks, now, urgent);
+    return collect();
+  }
+
+  /// Like `step`, but waits for no more answers.
+  std::vector<int> conclude(const rank_table& ranks) {
+    for (const auto& [key, index] : scheduled_) checks_[index].conclude(ranks);
+    return collect();
+  }
+
+  /// `index` comes from `step` or `conclude`.
+  [[nodiscard]] const divergence& found(int index) const noexcept {
+    return *checks_[static_cast<std::size_t>(index)].found();
+  }
+
+  [[nodiscard]] bool working() const {
+    for (const auto& [key, index] : scheduled_) {
+      if (checks_[index].working()) return true;
+    }
+    return false;
+  }
+
+  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in.
+  [[nodiscard]] bool compared(int rank, bool left) const {
+    for (const auto& [key, index] : of(rank)) {
+      if (!checks_[index].compared(rank, left)) return false;
+    }
+    return true;
+  }
+
+  /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
+  /// of the group that it waits for. A peer appears once for each direction.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> unmatched(const rank_table& ranks, int rank) const {
+    std::vector<int> peers;
+    for (const auto& [key, index] : of(rank)) {
+      const sequence_check& check = checks_[index];
+      if (!check.which().is_pair()) continue;
+      const int peer = check.which().from == rank ? check.which().to : check.which().from;
+      const std::uint64_t matched = check.head_of(peer);
+      if (check.head_of(rank) > matched && due(ranks, check, rank) > matched) peers.push_back(peer);
+    }
+    return peers;
+  }
+
+  /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
+  [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
+    const sequence directions[] = {{rank, peer}, {peer, rank}};
+    for (const sequence which : directions) {
+      const auto found = of(rank).find(which.key());
+      const sample* const theirs = ranks[peer].group_end(which);
+      if (found == of(rank).end() || theirs == nullptr) continue;
+      if (theirs->position < due(ranks, checks_[found->second], rank)) return true;
+    }
+    return false;
+  }
+
+ private:
+  index_map& of(int rank) noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
+  const index_map& of(int rank) const noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
+
+  // Lists the divergences, and takes the checks that have nothing left to do off the schedule.
+  std::vector<int> collect() {
+    std::vector<int> diverged;
+    for (auto next = scheduled_.begin(); next != scheduled_.end();) {
+      const sequence_check& check = checks_[next->second];
+      if (check.found() != nullptr) diverged.push_back(static_cast<int>(next->second));
+      next = check.working() || check.incomplete() ? std::next(next) : scheduled_.erase(next);
+    }
+    return diverged;
+  }
+
+  // The last position of a sequence that can be delaying the call that `rank` waits for.
+  static std::uint64_t due(const rank_table& ranks, const sequence_check& check, int rank) {
+    const sample* const end = ranks[rank].group_end(check.which());
+    return end != nullptr ? end->position : check.head_of(rank);
+  }
+
+  int size_;
+  std::vector<sequence_check> checks_;  // The collectives come first.
+  // These map the key of a sequence to its place in checks_.
+  std::vector<index_map> by_rank_;
+  index_map scheduled_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/wait_graph.hpp ----
+
+/// \file
+/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A breadth-first search from the *origin*, the rank whose call is stuck. The suspects are the
+/// ranks it reaches that wait for no other, or ranks on a cycle if there are none. The ranks in
+/// between are *intermediates*: they delay others only because they are delayed themselves.
+class wait_graph {
+ public:
+  /// `ranks` and `checks` must outlive the graph. A rank that missed `survey` is unresponsive.
+  NCCLPP_COLD wait_graph(const rank_table& ranks, const sequence_checks& checks, int origin,
+                         std::uint32_t survey, clock::time_point now)
+      : ranks_{ranks},
+        checks_{checks},
+        origin_{origin},
+        survey_{survey},
+        now_{now},
+        nodes_(static_cast<std::size_t>(ranks.size())) {
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      fewest_collectives_ = (std::min)(fewest_collectives_, ranks_[rank].collectives);
+    }
+    search();
+  }
+
+  /// The ranks that the origin waits for. In a deadlock they are known even if none is a suspect.
+  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
+    return deadlock_ && suspects_.empty() ? intermediates_ : suspects_;
+  }
+
+  /// The verdict on the timeout that the origin has `seen`. `mismatch` is null, or a difference
+  /// between the ranks that was not reason enough to fail.
+  [[nodiscard]] NCCLPP_COLD fault verdict(const fault& seen, const fault* mismatch) const {
+    std::string out = summary(seen);
+    if (deadlock_) {
+      out += " The ranks are waiting for each other";
+      out += any_queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".";
+    }
+    describe_first(suspects_, out);
+    if (suspects_.size() > ranks_described) {
+      out += text(" Also at fault: ", ranks_in_words(suspects_, ranks_described), ".");
+    }
+    describe_first(intermediates_, out);
+
+    const std::vector<int> unlogged = ranks_.where(&rank_state::log_incomplete);
+    if (mismatch != nullptr) {
+      out += text(" This may be why: ", mismatch->message);
+    } else if (suspects_.empty() && intermediates_.empty()) {
+      out += nobody_is_missing();
+    }
+    if (!unlogged.empty()) {
+      out += text(" Calls made through the native handle, which ", ranks_in_words(unlogged),
+                  " took, are not on record.");
+    }
+    if (!seen.detail.empty()) out += text(" ", quotable(seen.detail, 1024));
+    const bool blame_mismatch = mismatch != nullptr && suspects_.empty() && unlogged.empty();
+    return make_verdict(fault_kind::timeout, out, blame_mismatch ? mismatch->suspects : suspects_);
+  }
+
+ private:
+  // Why one rank waits for another.
+  enum class cause : std::uint8_t {
+    none,
+    collective,  // The other has not made a collective.
+    transfer,    // The other has not made the matching send or receive.
+    launch,      // The other has not launched a graph.
+    absent,      // The other is unresponsive, or never joined.
+    queued,      // The other has made the call, but behind one that has not finished.
+  };
+
+  // A rank, with the first edge by which the search reached it.
+  struct node {
+    int waiter = -1;
+    cause why = cause::none;
+    bool intermediate = false;
+    bool suspect = false;
+  };
+
+  node& node_of(int rank) noexcept { return nodes_[static_cast<std::size_t>(rank)]; }
+  bool unresponsive(int rank) const noexcept { return ranks_[rank].missed(survey_); }
+
+  const call_summary* waiting(int rank) const noexcept {
+    const rank_state& state = ranks_[rank];
+    return state.activity.waiting && state.active() ? &*state.activity.waiting : nullptr;
+  }
+
+  // The number of the collective that `rank` waits in, or null if it waits in none.
+  const std::uint64_t* waiting_collective(int rank) const noexcept {
+    const call_summary* const call = waiting(rank);
+    return call != nullptr && is_collective(call->kind) ? &call->number : nullptr;
+  }
+
+  milliseconds since(clock::time_point then) const noexcept {
+    return std::chrono::duration_cast<milliseconds>(now_ - then);
+  }
+
+  NCCLPP_COLD void search() {
+    std::vector<int> sinks;
+    bool dead_end = false;  // Some rank has made its calls, and waits for no other rank.
+    queue_.push_back(origin_);
+    for (std::size_t i = 0; i < queue_.size(); ++i) {
+      const int rank = queue_[i];
+      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
+      const bool waits = follow && (add_missing_calls(rank) || add_queued_calls(rank));
+      if (rank == origin_) continue;
+      if (waits) {
+        node_of(rank).intermediate = true;
+      } else if (node_of(rank).why == cause::queued) {
+        dead_end = true;
+      } else {
+        sinks.push_back(rank);
+      }
+    }
+    // A frozen rank also stalls the calls that it has made. But a rank that was heard from during
+    // most of the wait is only slow to answer.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (!unresponsive(rank) || node_of(rank).why != cause::none) continue;
+      const rank_process& process = *ranks_[rank].process;
+      const bool involved = needs_all_ranks_ || waiting(origin_)->peer == rank;
+      const milliseconds waited = ranks_[origin_].activity.waited;
+      if (involved && (process.silent || since(process.last_heard) > waited / 2)) {
+        node_of(rank) = {origin_, cause::absent};
+        sinks.push_back(rank);
+      }
+    }
+    deadlock_ = sinks.empty() && !dead_end && queue_.size() > 1;
+    // Calls inside the program's own ncclGroupStart look queued too, so that cycle has no suspect.
+    blame(deadlock_ && !any_queued_ ? deadlock_minority() : sinks);
+  }
+
+  NCCLPP_COLD void add_edge(int waiter, int awaited, cause why) {
+    if (node_of(awaited).why != cause::none) return;
+    node_of(awaited).waiter = waiter;
+    node_of(awaited).why = why;
+    if (awaited != origin_) queue_.push_back(awaited);
+  }
+
+  // Adds an edge to each rank that has not made the collective `number`, and says if there is one.
+  bool add_ranks_behind(int waiter, std::uint64_t number) {
+    for (int other = 0; number > searched_up_to_ && other < ranks_.size(); ++other) {
+      if (ranks_[other].collectives < number) add_edge(waiter, other, cause::collective);
+    }
+    searched_up_to_ = (std::max)(searched_up_to_, number);
+    return fewest_collectives_ < number;
+  }
+
+  // Adds an edge to each rank that has not made a call that `rank` needs, and says if there is one.
+  NCCLPP_COLD bool add_missing_calls(int rank) {
+    const rank_state& state = ranks_[rank];
+    const call_summary* const call = waiting(rank);
+    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
+    needs_all_ranks_ = needs_all_ranks_ || !is_transfer(kind);
+    if (is_collective(kind) && add_ranks_behind(rank, call->number)) return true;
+
+    const std::vector<int> peers = checks_.unmatched(ranks_, rank);
+    for (const int peer : peers) {
+      if (!is_transfer(kind) || peer != call->peer) continue;
+      add_edge(rank, peer, cause::transfer);
+      return true;
+    }
+    // A group finishes as a whole, so a later call of the group can stall its first one.
+    if (!peers.empty() &&
+        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
+      for (const int peer : peers) add_edge(rank, peer, cause::transfer);
+      return true;
+    }
+
+    if (rank != origin_) return false;
+    if (add_ranks_behind(rank, state.collectives_due())) return true;
+    for (int other = 0; other < ranks_.size(); ++other) {
+      if (!ranks_[other].has_reported && !ranks_[other].reported.left) {
+        add_edge(rank, other, cause::absent);
+      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
+                 ranks_[other].activity.launches < state.activity.launches) {
+        add_edge(rank, other, cause::launch);
+      }
+    }
+    return queue_.size() > 1;
+  }
+
+  // Does the same for the ranks that have made the call, but behind one that has not finished.
+  NCCLPP_COLD bool add_queued_calls(int rank) {
+    const call_summary* const call = waiting(rank);
+    if (call == nullptr) return false;
+    bool found = false;
+    const auto add = [&](int other) {
+      if (unresponsive(other) || waiting(other) == nullptr) return;
+      found = any_queued_ = true;
+      add_edge(rank, other, cause::queued);
+    };
+    for (int other = 0; is_collective(call->kind) && other < ranks_.size(); ++other) {
+      if (other != rank && ranks_[other].collectives_due() < call->number) add(other);
+    }
+    if (is_transfer(call->kind) && checks_.is_queued(ranks_, rank, call->peer)) add(call->peer);
+    return found;
+  }
+
+  // The ranks of a deadlock that are outside the collective that most ranks are in, or else all.
+  NCCLPP_COLD std::vector<int> deadlock_minority() const {
+    index_map ranks_in;  // From the number of a collective to how many ranks wait in it.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (const std::uint64_t* const number = waiting_collective(rank)) ++ranks_in[*number];
+    }
+    for (const auto& [number, count] : ranks_in) {
+      std::vector<int> others;
+      for (const int rank : queue_) {
+        const std::uint64_t* const own = waiting_collective(rank);
+        if (own == nullptr || *own != number) others.push_back(rank);
+      }
+      if (!others.empty() && others.size() < count) return others;
+    }
+    return queue_;
+  }
+
+  // A rank that has the native handle may have made the call without logging it. It is a suspect
+  // only if it shows no sign of waiting and there is no better candidate.
+  NCCLPP_COLD void blame(const std::vector<int>& candidates) {
+    const auto uncertain = [&](int rank) {
+      return ranks_[rank].log_incomplete() && !unresponsive(rank);
+    };
+    bool all_uncertain = true;
+    for (const int rank : candidates) all_uncertain = all_uncertain && uncertain(rank);
+    for (const int rank : candidates) {
+      node_of(rank).intermediate = uncertain(rank) && (!all_uncertain || waiting(rank) != nullptr);
+      node_of(rank).suspect = !node_of(rank).intermediate;
+    }
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (node_of(rank).suspect) suspects_.push_back(rank);
+      if (node_of(rank).intermediate) intermediates_.push_back(rank);
+    }
+  }
+
+  // Says which call timed out, and on which ranks.
+  NCCLPP_COLD std::string summary(const fault& seen) const {
+    const call_summary* const call = waiting(origin_);
+    if (call == nullptr) return quotable(seen.message, 1024);
+    std::vector<int> in_call;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      const call_summary* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
+      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
+                              theirs->kind == call->kind && theirs->number == call->number)) {
+        in_call.push_back(rank);
+      }
+    }
+    return text(call->text, " timed out after ", ranks_[origin_].activity.limit, " on ",
+                ranks_in_words(in_call), ".");
+  }
+
+  NCCLPP_COLD void describe_first(const std::vector<int>& list, std::string& out) const {
+    for (std::size_t i = 0; i < list.size() && i < ranks_described; ++i) {
+      out += text(" ", capitalized(identify(ranks_, list[i])), condition_of(list[i]));
+    }
+  }
+
+  // Continues after "Rank 3 (...)" with what the rank has not done, and what it is doing instead.
+  NCCLPP_COLD std::string condition_of(int rank) const {
+    const rank_state& state = ranks_[rank];
+    const std::optional<call_summary>& last = state.activity.last;
+    if (unresponsive(rank)) {
+      return text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
+                  since(state.process->last_heard), ".",
+                  last ? text(" The last call it reported was ", last->text, ".") : "");
+    }
+    if (!state.has_reported && !state.reported.left) return " never joined the communicator.";
+    std::string out = omission_of(rank);
+    out += state.reported.left ? " It has left; " : " It is alive; ";
+    if (const call_summary* const call = waiting(rank)) {
+      return text(out, "it has been waiting in ", call->text, " for ", state.activity.waited, ".");
+    }
+    const milliseconds age = state.activity.last_age + since(state.activity_time);
+    out +=
+        last ? text("its last call was ", last->text, ", ", age, " ago.") : "it has made no call.";
+    if (state.activity.elsewhere.empty()) return out;
+    return text(out, " On another communicator it is waiting in ", state.activity.elsewhere, ".");
+  }
+
+  NCCLPP_COLD std::string omission_of(int rank) const {
+    const node& edge = nodes_[static_cast<std::size_t>(rank)];
+    if (edge.why == cause::none || edge.why == cause::queued) return " is held up.";
+    if (edge.why == cause::launch) return " never launched it.";
+    if (edge.why == cause::transfer) {
+      const call_summary* const call = waiting(edge.waiter);
+      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
+        return text(" never matched a send or recv of rank ", edge.waiter, ".");
+      }
+      return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
+                  edge.waiter == origin_ ? "" : text(" for rank ", edge.waiter), ".");
+    }
+    const std::uint64_t* const stuck = waiting_collective(origin_);
+    const std::uint64_t made = ranks_[rank].collectives;
+    if (stuck != nullptr && made < *stuck) return " never called it.";
+    return text(" never called collective #", made + 1, ".");
+  }
+
+  NCCLPP_COLD std::string nobody_is_missing() const {
+    const call_summary* const call = waiting(origin_);
+    const bool pair = call != nullptr && is_transfer(call->kind);
+    return text(" ", pair ? capitalized(identify(ranks_, call->peer)) : "Every rank",
+                pair ? " made the matching call" : " made the call",
+                " and is alive, so suspect the transport or the hardware, or earlier work on "
+                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
+                identify(ranks_, origin_), ".");
+  }
+
+  const rank_table& ranks_;
+  const sequence_checks& checks_;
+  int origin_;
+  std::uint32_t survey_;
+  clock::time_point now_;
+  std::vector<node> nodes_;  // By rank.
+  std::vector<int> queue_;   // The origin, and then each rank in the order that it was reached.
+  std::uint64_t fewest_collectives_ = (std::numeric_limits<std::uint64_t>::max)();
+  std::uint64_t searched_up_to_ = 0;  // Every rank with fewer collectives has been reached.
+  bool needs_all_ranks_ = false;      // Some rank waits in a call that is not a send or receive.
+  bool deadlock_ = false;
+  bool any_queued_ = false;
+  std::vector<int> suspects_;
+  std::vector<int> intermediates_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/failure_analyzer.hpp ----
+
+/// \file
+/// Turns the reports of a communicator's ranks into one verdict for all of them.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The analyzer of one communicator. It has no thread, socket or clock. Its owner passes it the
+/// reports, keeps each `rank_process` up to date, calls `step`, and delivers the replies. A step is
+/// due after each batch of reports and at least every 100 ms, or every few ms while it is `busy`.
+class failure_analyzer {
+ public:
+  /// How long a survey waits for all answers, and how much longer after each one that arrives.
+  static constexpr milliseconds survey_timeout{150};
+  static constexpr milliseconds survey_extension{60};
+
+  NCCLPP_COLD explicit failure_analyzer(int size) : ranks_{size}, checks_{size} {}
+
+  [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
+  [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
+  [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
+  [[nodiscard]] bool busy() const noexcept { return busy_; }
+
+  /// `process` must outlive the analyzer.
+  void set_process(int rank, const rank_process& process) { ranks_[rank].process = &process; }
+
+  /// Takes a report from a rank whose process has been set.
+  void receive(int rank, rank_report&& report, clock::time_point now) {
+    rank_state& from = ranks_[rank];
+    if (report.first) {
+      from.sent = {};
+      if (from.has_reported) checks_.for_each_of(rank, &sequence_check::restart);
+    }
+    if (surveying_ && report.survey >= survey_ && from.survey < survey_) {
+      survey_deadline_ = (std::max)(survey_deadline_, now + survey_extension);
+    }
+    from.has_reported = true;
+    from.survey = report.survey;
+    for (log_excerpt& answer : report.answers) checks_.open(answer.which).receive(rank, answer);
+    record(rank, report, now);
+  }
+
+  /// What a later analyzer must know about a rank that has left, and that it can no longer ask.
+  [[nodiscard]] NCCLPP_COLD rank_report final_report(int rank) const {
+    const rank_state& state = ranks_[rank];
+    rank_report report;
+    report.state.left = true;
+    report.state.checks = state.reported.checks;
+    report.state.log_incomplete = state.reported.log_incomplete;
+    report.state.recovery = state.reported.recovery;
+    report.activity.last = state.activity.last;
+    report.activity.last_age = state.activity.last_age;
+    report.verdict = verdict_;
+    checks_.add_to_final_report(rank, report);
+    return report;
+  }
+
+  /// Takes another analyzer's `final_report`, unless the rank can still report for itself.
+  void restore(int rank, rank_report&& report, clock::time_point now) {
+    if (!ranks_[rank].reported.left && !ranks_[rank].responsive()) record(rank, report, now);
+  }
+
+  /// Decides what it can, and prepares the replies. An analyzer is `catching_up` while another may
+  /// be running, or a final report may be on its way. It then decides only what a rank waits for.
+  void step(clock::time_point now, bool catching_up = false) {
+    busy_ = false;
+    if (!verdict_ && (!catching_up || surveying_)) {
+      const bool survey_is_ending = requester_ >= 0 && now + survey_extension >= survey_deadline_;
+      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending));
+    }
+    if (!verdict_) diagnose(now, catching_up);
+    if (!verdict_ && !ranks_.any(&rank_state::lost)) answer_queries(now);
+    if (verdict_ && !plan_ && !catching_up) consider_recovery(now);
+    send_decisions(now, catching_up);
+  }
+
+  /// Removes and returns the reply for a rank whose `rank_state::has_reply` is set.
+  analyzer_reply take_reply(int rank) noexcept {
+    ranks_[rank].has_reply = false;
+    return std::exchange(ranks_[rank].reply, {});
+  }
+
+ private:
+  void record(int rank, rank_report& report, clock::time_point now) {
+    rank_state& from = ranks_[rank];
+    if (!verdict_) verdict_ = report.verdict;
+    if (!plan_) plan_ = report.plan;
+    // A rank that has timed out stops reporting the call that it waited for, so keep that call.
+    if (!from.reported.observed || report.activity.waiting) {
+      from.activity = std::move(report.activity);
+      from.activity_time = now;
+    }
+    for (const sample& head : report.heads) {
+      checks_.open(head.which).move_head(rank, head);
+      if (!head.which.is_pair()) from.collectives = head.number;
+    }
+    for (log_excerpt& tail : report.tails) checks_.open(tail.which).keep_tail(rank, tail);
+    const bool has_just_left = report.state.left && !from.reported.left;
+    if (has_just_left) checks_.for_each_of(rank, &sequence_check::recheck);
+    // Leaving and failing are permanent, but a final report can overtake the rank's own reports.
+    report.state.left = report.state.left || from.reported.left;
+    if (!report.state.failure) report.state.failure = from.reported.failure;
+    from.reported = std::move(report.state);
+    if (from.reported.failure && first_failure_ < 0) first_failure_ = rank;
+  }
+
+  // A divergence is the verdict if checks are on or a peer is lost. Otherwise it is only evidence.
+  void evaluate(const std::vector<int>& diverged) {
+    if (diverged.empty()) return;
+    const bool enforced =
+        ranks_.any(&rank_state::checks) && !ranks_.any(&rank_state::log_incomplete);
+    for (const int index : diverged) {
+      const divergence& found = checks_.found(index);
+      const bool calls_differ = found.sides.size() > 1;
+      if (verdict_ || (mismatch_ && !enforced && calls_differ)) continue;
+      const std::shared_ptr<const fault> made = share_fault(
+          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found));
+      if (enforced || made->kind == fault_kind::peer_lost) {
+        verdict_ = made;
+      } else if (!mismatch_) {
+        mismatch_ = made;
+      }
+    }
+  }
+
+  NCCLPP_COLD void decide(fault verdict) { verdict_ = share_fault(std::move(verdict)); }
+
+  // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
+  void diagnose(clock::time_point now, bool catching_up) {
+    if (first_failure_ >= 0) {
+      const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
+      const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
+      if (!peer_may_be_cause) return decide(failure_verdict(ranks_, first_failure_, catching_up));
+    }
+    for (int rank = 0; requester_ < 0 && rank < ranks_.size(); ++rank) {
+      if (fault_to_explain(rank) != nullptr) begin_survey(now, rank);
+    }
+    // A lost process gets a survey too, which shows what the others wait in and who else has died.
+    const bool any_lost = ranks_.any(&rank_state::lost);
+    if (requester_ < 0 && (!any_lost || catching_up)) return;
+    if (!surveying_) begin_survey(now, -1);
+    if (!continue_survey(now)) return;
+    const bool expired = now >= survey_deadline_;
+    if (any_lost) {
+      if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
+    } else if (expired || !checks_.working()) {
+      explain(now);
+    }
+  }
+
+  const fault* fault_to_explain(int rank) const noexcept {
+    const rank_state& state = ranks_[rank];
+    if (state.reported.observed && !state.sent.unexplained) return state.reported.observed.get();
+    return state.reported.failure.get();
+  }
+
+  void begin_survey(clock::time_point now, int requester) {
+    surveying_ = true;
+    ++survey_;
+    survey_deadline_ = now + survey_timeout;
+    requester_ = requester;
+  }
+
+  // Asks the ranks that have not been asked. Returns whether all have answered or the time is up.
+  NCCLPP_COLD bool continue_survey(clock::time_point now) {
+    busy_ = true;
+    bool complete = true;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      complete = complete && !state.missed(survey_);
+      if (!state.connected() || state.sent.survey >= survey_) continue;
+      state.next_reply().survey = state.sent.survey = survey_;
+    }
+    return complete || now >= survey_deadline_;
+  }
+
+  // Ends the survey that was held to explain a rank's fault.
+  NCCLPP_COLD void explain(clock::time_point now) {
+    evaluate(checks_.conclude(ranks_));
+    const int rank = requester_;
+    surveying_ = false;
+    requester_ = -1;
+    const fault* const seen = fault_to_explain(rank);
+    if (verdict_ || seen == nullptr) return;
+    if (seen->kind == fault_kind::timeout) {
+      const wait_graph graph{ranks_, checks_, rank, survey_, now};
+      return decide(graph.verdict(*seen, mismatch_.get()));
+    }
+    std::vector<int> unanswered;
+    for (int other = 0; other < ranks_.size(); ++other) {
+      if (ranks_[other].missed(survey_)) unanswered.push_back(other);
+    }
+    if (seen->kind == fault_kind::transport || !unanswered.empty()) {
+      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()));
+    }
+    ranks_[rank].next_reply().unexplained = ranks_[rank].sent.unexplained = true;
+  }
+
+  // Tells the ranks that have asked whom they are waiting for.
+  void answer_queries(clock::time_point now) {
+    if (requester_ >= 0) return;
+    const auto is_asking = [](const rank_state& state) {
+      return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
+    };
+    int rank = 0;
+    while (rank < ranks_.size() && !is_asking(ranks_[rank])) ++rank;
+    if (rank < ranks_.size()) {
+      if (!surveying_) begin_survey(now, -1);
+      if (!continue_survey(now)) return;
+    }
+    surveying_ = false;
+    for (; rank < ranks_.size(); ++rank) {
+      if (!is_asking(ranks_[rank])) continue;
+      const wait_graph graph{ranks_, checks_, rank, survey_, now};
+      answer_query(ranks_[rank]).waiting_for = identify(ranks_, graph.awaited());
+    }
+  }
+
+  static query_result& answer_query(rank_state& state) noexcept {
+    query_result& result = state.next_reply().result;
+    result.query = state.sent.query = state.reported.query;
+    return result;
+  }
+
+  bool any_busy_on(const std::string& host) const {
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      const rank_state& state = ranks_[rank];
+      if (state.responsive() && state.active() && state.process->host == host) return true;
+    }
+    return false;
+  }
+
+  NCCLPP_COLD void consider_recovery(clock::time_point now) {
+    std::vector<int> asking;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      if (ranks_[rank].connected() && ranks_[rank].reported.recovery) asking.push_back(rank);
+    }
+    if (!recovering_) recovery_began_ = now;
+    recovering_ = !asking.empty();
+    if (!recovering_) return;
+    const recovery_decision made =
+        decide_recovery(ranks_, verdict_->suspects, recovery_began_, now);
+    plan_ = made.plan;
+    for (const int rank : asking) {
+      rank_state& state = ranks_[rank];
+      if (made.refusal && first_time(state.sent.refusal)) state.next_reply().refusal = made.refusal;
+    }
+  }
+
+  static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
+
+  void send_decisions(clock::time_point now, bool catching_up) {
+    bool release = static_cast<bool>(verdict_);
+    for (int rank = 0; release && rank < ranks_.size(); ++rank) {
+      const rank_state& state = ranks_[rank];
+      const bool reachable = state.process != nullptr && state.active() && !state.silent();
+      release = !reachable || state.reported.ready_to_abort;
+    }
+    const sequence_check& collectives = checks_.collectives();
+    const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
+    const std::string& nccl_id = ranks_[0].reported.nccl_id;
+    std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      if (!state.connected()) continue;
+      const reported_state& reported = state.reported;
+      rank_state::sent_so_far& sent = state.sent;
+      if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
+      if (release && first_time(sent.release)) state.next_reply().release = true;
+      if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
+      if (!nccl_id.empty() && first_time(sent.nccl_id)) state.next_reply().nccl_id = nccl_id;
+      if (reported.left && !sent.leave_acknowledged && !catching_up &&
+          (verdict_ || checks_.compared(rank, true))) {
+        state.next_reply().leave_acknowledged = sent.leave_acknowledged = true;
+      }
+      if (sent.leave_acknowledged && reported.query > sent.query) {
+        answer_query(state).peers_busy = !verdict_ && any_busy_on(state.process->host);
+      }
+      if (verdict_ || reported.confirm <= sent.confirmed) continue;
+      if (comparable && collectives.agreed() < reported.confirm_up_to) {
+        awaited = (std::max)(awaited, reported.confirm_up_to);
+      } else if (checks_.compared(rank, reported.left)) {
+        state.next_reply().confirmed = sent.confirmed = reported.confirm;
+      }
+    }
+    if (awaited != 0) request_reports(now, awaited);
+  }
+
+  // Other ranks report only ten times a second, which would stall a strict rank in every call. So
+  // those that have not reached `position` get an empty request every 2 ms, which they must answer.
+  void request_reports(clock::time_point now, std::uint64_t position) {
+    const bool due = now >= next_request_;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      rank_state& state = ranks_[rank];
+      if (state.reported.strict || !state.responsive()) continue;
+      if (checks_.collectives().head_of(rank) >= position) continue;
+      busy_ = true;
+      if (due) state.next_reply().requests.push_back({});
+    }
+    if (due) next_request_ = now + milliseconds{2};
+  }
+
+  rank_table ranks_;
+  sequence_checks checks_;
+  bool surveying_ = false;
+  std::uint32_t survey_ = 0;  // The number of the newest survey.
+  clock::time_point survey_deadline_;
+  int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
+  int first_failure_ = -1;  // The first rank that reported a failure, or -1.
+  bool busy_ = false;
+  bool recovering_ = false;
+  clock::time_point recovery_began_;
+  clock::time_point next_request_;
+  std::shared_ptr<const fault> mismatch_;  // Did not fail the ranks, but may explain a later fault.
+  std::shared_ptr<const fault> verdict_;
+  std::shared_ptr<const recovery_plan> plan_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/peer_channel.hpp ----
+
+/// \file
+/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
+/// This is only the interface; diagnosis/ implements it.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// What a rank is doing.
+struct rank_status {
+  std::optional<call_record> last;     ///< Its newest call.
+  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
+  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
+  milliseconds limit{};                ///< The deadline that applies to `waiting`.
+  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+};
+
+/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
+/// call, never wait, and call nothing of the channel but `note`.
+class channel_member {
+ public:
+  /// Passes every call made so far to peer_channel::note.
+  virtual void flush_calls() const noexcept {}
+
+  /// This does the same first.
+  [[nodiscard]] virtual rank_status status() const = 0;
+
+  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
+  /// is kept. The communicator fills in the cause's context.
+  virtual void fail(fault cause) noexcept = 0;
+
+  [[nodiscard]] virtual bool failed() const noexcept = 0;
+
+ protected:
+  ~channel_member() = default;
+};
+
+/// How long the other ranks get to acknowledge a failure before its kernels are released.
+inline constexpr milliseconds warning_patience{200};
+
+/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
+///
+/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
+class peer_channel {
+ public:
+  virtual ~peer_channel() = default;
+
+  /// Called once and first, before NCCL is asked to connect.
+  virtual void attach(std::weak_ptr<channel_member> member) = 0;
+
+  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
+  /// it. `stride` is the distance between the calls in bytes.
+  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
+
+  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
+  /// member has failed. A group notes its calls on every communicator before it confirms any.
+  virtual void confirm() = 0;
+
+  /// The program is about to get the native handle.
+  virtual void note_native() = 0;
+
+  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
+  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
+  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
+  virtual fault explain(const fault& seen) = 0;
+
+  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
+  virtual std::string waiting_for() = 0;
+
+  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
+  /// team they have when it returns; in a job it returns once the message has left this process.
+  virtual void announce(const fault& cause) = 0;
+
+  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
+  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
+  virtual void await_release() = 0;
+
+  /// The communicator makes no more calls, and its work has finished or failed. This sends its
+  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
+  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
+  /// at most a second.
+  virtual void leave() = 0;
+
+  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
+  /// NCCL's teardown waits for such ranks. False where it is not known.
+  [[nodiscard]] virtual bool peers_busy() = 0;
+
+  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
+  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
+  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                              std::optional<call_check> check) = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/call_log.hpp ----
+
+/// \file
+/// One rank's log of the calls on which it must agree with other ranks, with their rolling hashes.
+
+#include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One rank's calls in one sequence. One ring buffer keeps the newest calls in full. Another keeps
+/// *checkpoints*, which are the hashes at every 64th position, and reaches 32 times as far back.
+class sequence_log {
+ public:
+  static constexpr std::uint64_t checkpoint_interval = 64;
+
+  /// `capacity` is the number of calls kept in full, and must be a power of two.
+  sequence_log(sequence which, std::size_t capacity)
+      : which_{which},
+        capacity_{capacity},
+        entries_{new entry[capacity]},
+        checkpoints_{new checkpoint[capacity / 2]} {}
+
+  /// `whole` is the kind of the collective that `call` is a part of, or else the call's own kind.
+  void add(const call_record& call, call_kind whole) noexcept {
+    const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
+    hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15;
+    hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
+    hash_ ^= hash_ >> 32;
+    const auto hash = static_cast<std::uint32_t>(hash_);
+    entry_at(++length_) = {call.number,
+                           call.count,
+                           call.time.time_since_epoch().count(),
+                           call.where.file,
+                           call.where.line,
+                           call.peer,
+                           hash,
+                           call.kind,
+                           whole,
+                           call.type,
+                           call.reduction};
+    if (length_ % checkpoint_interval == 0) checkpoint_at(length_) = {call.number, hash};
+  }
+
+  [[nodiscard]] sequence which() const noexcept { return which_; }
+  [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
+  [[nodiscard]] sample head() const { return sample_at(length_); }
+
+  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
+    return length_ > 0 && is_after(length_, time);
+  }
+
+  /// The head as it was at `time`, or the oldest call that is kept in full if that is later.
+  [[nodiscard]] sample head_at(clock::time_point time) const {
+    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
+    for (std::uint64_t high = length_; low < high;) {
+      const std::uint64_t middle = high - (high - low) / 2;
+      if (is_after(middle, time)) {
+        high = middle - 1;
+      } else {
+        low = middle;
+      }
+    }
+    return sample_at(low);
+  }
+
+  /// Appends a sample for each position in `wanted` that is kept in full or has a checkpoint.
+  NCCLPP_COLD void read(log_request::range wanted, bool with_calls,
+                        std::vector<sample>& out) const {
+    const std::uint64_t first = oldest(capacity_ / 2 * checkpoint_interval);
+    const std::uint64_t last = (std::min)(wanted.last, length_);
+    for (std::uint64_t position = (std::max)(wanted.first, first); position <= last; ++position) {
+      if (position >= oldest(capacity_)) {
+        out.push_back(sample_at(position));
+        if (with_calls) out.back().call = call_at(position);
+      } else if (position % checkpoint_interval == 0) {
+        const checkpoint& kept = checkpoint_at(position);
+        out.push_back({which_, position, kept.number, kept.hash});
+      }
+    }
+  }
+
+  /// The first of the newest `count` positions.
+  [[nodiscard]] std::uint64_t oldest(std::uint64_t count) const noexcept {
+    return length_ > count ? length_ - count + 1 : 1;
+  }
+
+  std::uint64_t version = 0;  ///< The version of the `call_log` when this sequence last grew.
+
+ private:
+  // These have no initialisers, so that the pages of a ring are not touched until they are used.
+  struct entry {
+    std::uint64_t number;
+    std::size_t count;
+    clock::rep time;  // The calls of one group have the same time.
+    const char* file;
+    int line;
+    int peer;
+    std::uint32_t hash;
+    call_kind kind;
+    call_kind whole;
+    datatype type;
+    reduction_kind reduction;
+  };
+  struct checkpoint {
+    std::uint64_t number;
+    std::uint32_t hash;
+  };
+
+  // Packs everything except the count that must be equal on all ranks of the sequence.
+  static std::uint64_t signature_of(const call_record& call) noexcept {
+    const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
+    const auto type = static_cast<std::uint64_t>(call.type) + 1;
+    if (is_transfer(call.kind)) return type << 8;
+    if (!has_data(call.kind)) return kind;
+    return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
+           static_cast<std::uint64_t>(call.peer) << 32;
+  }
+
+  entry& entry_at(std::uint64_t position) const noexcept {
+    return entries_[position & (capacity_ - 1)];
+  }
+
+  checkpoint& checkpoint_at(std::uint64_t position) const noexcept {
+    return checkpoints_[position / checkpoint_interval & (capacity_ / 2 - 1)];
+  }
+
+  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
+    return entry_at(position).time > time.time_since_epoch().count();
+  }
+
+  sample sample_at(std::uint64_t position) const {
+    if (position == 0) return {which_};
+    return {which_, position, entry_at(position).number, entry_at(position).hash};
+  }
+
+  call_summary call_at(std::uint64_t position) const {
+    const entry& kept = entry_at(position);
+    const call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
+                           kept.kind,   kept.type,  kept.reduction};
+    call_summary out = call_summary::of(call);
+    if (kept.whole != kept.kind) {
+      out.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
+      if (call.where.line != 0) out.text += text(" at ", call.where);
+    }
+    return out;
+  }
+
+  sequence which_;
+  std::size_t capacity_;
+  std::unique_ptr<entry[]> entries_;
+  std::unique_ptr<checkpoint[]> checkpoints_;
+  std::uint64_t length_ = 0;
+  std::uint64_t hash_ = 0;
+};
+
+/// The logs of all the sequences that one rank takes part in. Thread-safe.
+class call_log {
+ public:
+  /// How many collectives are kept in full.
+  static constexpr std::size_t ring_size = 16384;
+
+  call_log(int rank, int size) : rank_{rank} {
+    // Pairs get smaller rings in larger jobs, so that together they take a few megabytes at most.
+    while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
+    log_of({});
+  }
+
+  /// See `peer_channel::note`. For `position_to_confirm`, the calls of one `note` are one group.
+  void note(const noted_call* first, std::size_t count, std::size_t stride) {
+    const std::lock_guard lock{mutex_};
+    ++version_;
+    const auto* bytes = reinterpret_cast<const char*>(first);
+    for (std::size_t i = 0; i < count; ++i) {
+      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
+    }
+  }
+
+  /// The heads that have moved since `version`, which starts at 0 and is brought up to date.
+  std::vector<sample> heads_since(std::uint64_t& version) const {
+    std::vector<sample> heads;
+    const std::lock_guard lock{mutex_};
+    for (const sequence_log& log : logs_) {
+      if (log.version > version) heads.push_back(log.head());
+    }
+    version = version_;
+    return heads;
+  }
+
+  /// The heads as they were at `time`, of the sequences that have grown since, sorted by sequence.
+  [[nodiscard]] std::vector<sample> heads_at(clock::time_point time) const {
+    std::vector<sample> heads;
+    const std::lock_guard lock{mutex_};
+    for (const auto& [key, index] : index_) {
+      if (logs_[index].grown_since(time)) heads.push_back(logs_[index].head_at(time));
+    }
+    return heads;
+  }
+
+  [[nodiscard]] bool changed_since(std::uint64_t version) const {
+    const std::lock_guard lock{mutex_};
+    return version_ != version;
+  }
+
+  [[nodiscard]] NCCLPP_COLD log_excerpt answer(const log_request& request) const {
+    log_excerpt out{request.which, request.serial};
+    const std::lock_guard lock{mutex_};
+    const auto found = index_.find(request.which.key());
+    for (std::size_t i = 0; found != index_.end() && i < request.ranges.size(); ++i) {
+      logs_[found->second].read(request.ranges[i], request.with_calls, out.samples);
+    }
+    return out;
+  }
+
+  /// The last calls of each sequence. The analyzer reads these once it can no longer ask the rank.
+  [[nodiscard]] NCCLPP_COLD std::vector<log_excerpt> tails() const {
+    std::vector<log_excerpt> out;
+    const std::lock_guard lock{mutex_};
+    for (const sequence_log& log : logs_) {
+      out.push_back({log.which()});
+      if (out.size() > 1024) continue;  // This bounds the size of the message.
+      const std::uint64_t first = log.oldest(log.which().is_pair() ? 8 : 64);
+      log.read({first, log.length()}, true, out.back().samples);
+    }
+    return out;
+  }
+
+  /// The position that all ranks must reach before a strict rank may enqueue its calls: the first
+  /// collective of the newest group that is not being captured. Waiting for the group's last one
+  /// could deadlock with a rank that makes the same calls one at a time.
+  [[nodiscard]] std::uint64_t position_to_confirm() const {
+    const std::lock_guard lock{mutex_};
+    return position_to_confirm_;
+  }
+
+  [[nodiscard]] std::uint64_t launches() const {
+    const std::lock_guard lock{mutex_};
+    return launches_;
+  }
+
+ private:
+  void add(const noted_call& call) {
+    if (!call.part) {
+      whole_ = call.kind;
+    } else if (!is_uneven(whole_)) {
+      return;  // The record of the whole collective already has all that must be compared.
+    }
+    sequence_log* log = nullptr;
+    if (is_collective(call.kind)) {
+      log = &logs_[0];
+      if (log->version != version_ && call.state != call_state::captured) {
+        position_to_confirm_ = log->length() + 1;
+      }
+    } else if (is_transfer(call.kind) && call.peer != rank_) {
+      const bool sends = call.kind == call_kind::send;
+      log = &log_of(sends ? sequence{rank_, call.peer} : sequence{call.peer, rank_});
+    } else {
+      if (call.kind == call_kind::graph_launch) ++launches_;
+      return;
+    }
+    log->add(call, whole_);
+    log->version = version_;
+  }
+
+  sequence_log& log_of(sequence which) {
+    const std::uint64_t key = which.key();
+    if (const auto found = index_.find(key); found != index_.end()) return logs_[found->second];
+    logs_.push_back({which, which.is_pair() ? pair_ring_ : ring_size});
+    index_[key] = logs_.size() - 1;
+    return logs_.back();
+  }
+
+  int rank_;
+  std::size_t pair_ring_ = ring_size;
+  mutable spin_lock mutex_;
+  std::vector<sequence_log> logs_;  // The collectives come first.
+  index_map index_;                 // From the key of a sequence to its place in logs_.
+  std::uint64_t version_ = 0;       // Incremented by each `note`.
+  std::uint64_t position_to_confirm_ = 0;
+  std::uint64_t launches_ = 0;
+  call_kind whole_ = call_kind::init;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/rank_reporter.hpp ----
+
+/// \file
+/// A rank's side of the exchange with the `failure_analyzer` of its communicator.
+
+#include <condition_variable>
+#include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Holds what one rank of one communicator has to report, and the decisions that it has received.
+/// Thread-safe. It never calls its `channel_member` while it holds a lock.
+class rank_reporter {
+ public:
+  /// How much one analyzer has been told. The transport keeps a cursor for each, because a job can
+  /// briefly have two analyzers for one communicator.
+  struct cursor {
+    std::uint64_t state_version = 0;
+    std::uint64_t log_version = 0;
+    std::uint32_t survey = 0;
+    bool report_requested = false;
+    bool has_tails = false;
+    bool has_verdict = false;
+    bool has_plan = false;
+    std::vector<log_request> requests;  ///< Not answered yet.
+
+    /// Whether the next report answers a survey, and so should fill in `rank_activity::elsewhere`.
+    [[nodiscard]] bool in_survey() const noexcept { return report_requested && requests.empty(); }
+  };
+
+  /// A test of the decisions so far. Its second argument is the rank's own state.
+  using condition = bool (*)(const analyzer_decisions&, const reported_state&);
+
+  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check)
+      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
+    state_.checks = !check || *check != call_check::off;
+    state_.strict = check && *check == call_check::strict;
+  }
+
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
+  [[nodiscard]] call_log& calls() noexcept { return calls_; }
+
+  /// Sets the communicator that a verdict fails. It is failed at once if one has already arrived.
+  void attach(std::weak_ptr<channel_member> member) {
+    std::unique_lock lock{mutex_};
+    member_ = std::move(member);
+    const std::shared_ptr<const fault> verdict = fatal_verdict_;
+    lock.unlock();
+    if (verdict) fail_member(*verdict);
+  }
+
+  [[nodiscard]] std::shared_ptr<channel_member> member() const {
+    const std::lock_guard lock{mutex_};
+    return member_.lock();
+  }
+
+  /// Calls `change(reported_state&)` under the lock. The next report carries the result.
+  template <class Change>
+  void update(Change change) {
+    const std::lock_guard lock{mutex_};
+    change(state_);
+    ++version_;
+    changed_.notify_all();
+  }
+
+  /// Blocks until `done` holds or `limit` has passed, and returns whether it holds.
+  NCCLPP_COLD bool wait_for(milliseconds limit, condition done) const {
+    std::unique_lock lock{mutex_};
+    const auto holds = [&] { return done(decisions_, state_); };
+    return changed_.wait_until(lock, after(clock::now(), limit), holds);
+  }
+
+  /// Blocks in the same way until the query with this number is answered, or there is a verdict.
+  NCCLPP_COLD query_result wait_for_query(milliseconds limit, std::uint64_t number) const {
+    std::unique_lock lock{mutex_};
+    const auto answered = [&] { return decisions_.result.query >= number; };
+    changed_.wait_until(lock, after(clock::now(), limit),
+                        [&] { return answered() || decisions_.verdict; });
+    return answered() ? decisions_.result : query_result{};
+  }
+
+  [[nodiscard]] NCCLPP_COLD analyzer_decisions decisions() const {
+    const std::lock_guard lock{mutex_};
+    return decisions_;
+  }
+
+  [[nodiscard]] NCCLPP_COLD reported_state state() const {
+    const std::lock_guard lock{mutex_};
+    return state_;
+  }
+
+  /// Whether a thread is waiting for an analyzer, with a short deadline.
+  [[nodiscard]] bool urgent() const {
+    const std::lock_guard lock{mutex_};
+    const bool needs_verdict = state_.failure || (state_.observed && !decisions_.unexplained);
+    return (needs_verdict && !decisions_.verdict) || state_.query > decisions_.result.query ||
+           (state_.left && !decisions_.leave_acknowledged);
+  }
+
+  /// Describes the call that this rank is waiting for. Empty if there is none.
+  [[nodiscard]] NCCLPP_COLD std::string waiting_in() const {
+    const std::shared_ptr<channel_member> own = member();
+    if (!own) return {};
+    const rank_status status = own->status();
+    return status.waiting && !own->failed() ? to_string(*status.waiting) : std::string{};
+  }
+
+  /// Whether a report is due. New calls alone are a reason only for a `periodic` report.
+  [[nodiscard]] bool has_news(const cursor& at, bool periodic) const {
+    if (const auto own = periodic ? member() : nullptr) own->flush_calls();
+    const std::lock_guard lock{mutex_};
+    return at.state_version != version_ || at.report_requested ||
+           (periodic && calls_.changed_since(at.log_version));
+  }
+
+  /// Returns what the analyzer behind `at` has not been told, and advances the cursor.
+  rank_report make_report(cursor& at) {
+    rank_report report;
+    std::unique_lock lock{mutex_};
+    report.first = at.state_version == 0;
+    report.survey = at.survey;
+    report.state = state_;
+    const analyzer_decisions& known = decisions_;
+    if (known.verdict && !std::exchange(at.has_verdict, true)) report.verdict = known.verdict;
+    if (known.plan && !std::exchange(at.has_plan, true)) report.plan = known.plan;
+    at.state_version = version_;
+    at.report_requested = false;
+    lock.unlock();
+
+    // The rank may be making calls meanwhile. The heads are read after the activity and the
+    // answers, so that they cover every call that those mention.
+    describe_activity(report.activity);
+    for (log_request& request : at.requests) report.answers.push_back(calls_.answer(request));
+    at.requests.clear();
+    report.heads = calls_.heads_since(at.log_version);
+    if (report.state.left && !std::exchange(at.has_tails, true)) report.tails = calls_.tails();
+    lock.lock();
+    report.state.log_incomplete = state_.log_incomplete;
+    return report;
+  }
+
+  /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
+  void receive(analyzer_reply&& reply, cursor& at) {
+    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    at.survey = (std::max)(at.survey, reply.survey);
+    for (log_request& request : reply.requests) at.requests.push_back(std::move(request));
+    at.has_verdict = at.has_verdict || reply.verdict;
+    at.has_plan = at.has_plan || reply.plan;
+
+    std::unique_lock lock{mutex_};
+    analyzer_decisions& known = decisions_;
+    if (reply.verdict && !known.verdict) {
+      // A rank that has left is failed only by a mismatch that is found while it is leaving.
+      const bool mismatch = reply.verdict->kind == fault_kind::mismatch;
+      if (!state_.left || (mismatch && !known.leave_acknowledged)) {
+        fatal_verdict_ = reply.verdict;
+        lock.unlock();
+        fail_member(*reply.verdict);
+        lock.lock();
+      }
+      known.verdict = reply.verdict;
+      ++version_;  // Any other analyzer must be told.
+    }
+    if (reply.plan && !known.plan) {
+      known.plan = reply.plan;
+      ++version_;
+    }
+    known.confirmed = (std::max)(known.confirmed, reply.confirmed);
+    if (reply.result.query > known.result.query) known.result = std::move(reply.result);
+    if (reply.refusal) known.refusal = reply.refusal;
+    if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
+    known.unexplained = known.unexplained || reply.unexplained;
+    known.release = known.release || reply.release;
+    known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
+    changed_.notify_all();
+  }
+
+ private:
+  NCCLPP_COLD void fail_member(const fault& verdict) const {
+    const std::shared_ptr<channel_member> own = member();
+    if (own && !own->failed()) own->fail(verdict);
+  }
+
+  void describe_activity(rank_activity& out) const {
+    const std::shared_ptr<channel_member> own = member();
+    const rank_status status = own ? own->status() : rank_status{};
+    out.launches = calls_.launches();
+    if (status.last) {
+      out.last = call_summary::of(*status.last);
+      out.last_age = elapsed_since(status.last->time);
+    }
+    if (status.waiting) out.waiting = call_summary::of(*status.waiting);
+    if (status.waiting && !status.unsure) out.group_ends = calls_.heads_at(status.waiting->time);
+    out.waited = status.waited;
+    out.limit = status.limit;
+  }
+
+  int rank_;
+  int size_;
+  std::optional<call_check> check_;
+  call_log calls_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::weak_ptr<channel_member> member_;
+  reported_state state_;
+  analyzer_decisions decisions_;
+  std::shared_ptr<const fault> fatal_verdict_;  // The verdict, if it fails this rank.
+  std::uint64_t version_ = 1;                   // Incremented when there is something to report.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/rank_channel.hpp ----
+
+/// \file
+/// The `peer_channel` of both teams and jobs, and the transport interface in which they differ.
+
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Carries reports and replies between reporters and analyzers, for a *root* communicator and all
+/// that are split or recovered from it. It stops when their last channel is gone. Thread-safe.
+class transport {
+ public:
+  virtual ~transport() = default;
+
+  /// Serves one rank of the communicator `id` until it has `detached`. `root_rank` is the rank that
+  /// the same GPU has in the root communicator.
+  virtual void add(std::uint64_t id, int root_rank,
+                   const std::shared_ptr<rank_reporter>& reporter) = 0;
+
+  /// Says that a reporter has news.
+  virtual void notify() = 0;
+
+  /// Like `notify`, but delivery may be later. It is safe inside a call to a `channel_member`.
+  virtual void notify_later() noexcept = 0;
+
+  /// Whether all the ranks live in this process.
+  [[nodiscard]] virtual bool is_team() const noexcept = 0;
+};
+
+/// The id of a child communicator, which all its ranks compute alike. The root has the id 0.
+constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
+  std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
+  id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
+  return id ^ (id >> 32);
+}
+
+/// Turns each operation of a `peer_channel` into a change of the rank's reported state, and then
+/// waits a bounded time for the analyzer's reply.
+class rank_channel final : public peer_channel {
+ public:
+  /// A rank that is alone needs no transport, and logs nothing. Only a child has a `parent`.
+  rank_channel(const std::shared_ptr<transport>& carrier, std::uint64_t id, int rank, int size,
+               std::optional<call_check> check, const rank_channel* parent = nullptr)
+      : id_{id}, root_rank_{parent != nullptr ? parent->root_rank_ : rank} {
+    if (size <= 1 || !carrier) return;
+    transport_ = carrier;
+    reporter_.reset(new rank_reporter{rank, size, check});
+    transport_->add(id, root_rank_, reporter_);
+  }
+  rank_channel(const rank_channel&) = delete;
+  rank_channel& operator=(const rank_channel&) = delete;
+
+  NCCLPP_COLD ~rank_channel() override {
+    if (!transport_) return;
+    reporter_->update([&](reported_state& state) {
+      if (!state.left && !state.failure) state.failure = abandoned_;
+      state.left = state.detached = true;
+      state.recovery.reset();
+    });
+    transport_->notify_later();
+  }
+
+  NCCLPP_COLD void attach(std::weak_ptr<channel_member> member) override {
+    if (transport_) reporter_->attach(std::move(member));
+  }
+
+  void note(const noted_call* first, std::size_t count, std::size_t stride) override {
+    if (transport_) reporter_->calls().note(first, count, stride);
+  }
+
+  NCCLPP_COLD void confirm() override {
+    if (!transport_) return;
+    const std::uint64_t position = reporter_->calls().position_to_confirm();
+    report([&](reported_state& state) {
+      ++state.confirm;
+      state.confirm_up_to = position;
+    });
+    const auto answered = [](const analyzer_decisions& known, const reported_state& state) {
+      return known.confirmed >= state.confirm || known.verdict || state.failure;
+    };
+    while (!reporter_->wait_for(milliseconds{50}, answered)) {
+      const std::shared_ptr<channel_member> member = reporter_->member();
+      if (!member || member->failed()) return;
+    }
+  }
+
+  NCCLPP_COLD void note_native() override {
+    if (!transport_) return;
+    // By asking for checks, the program has promised to make no calls through the handle.
+    const std::optional<call_check> check = reporter_->check();
+    if ((check && *check != call_check::off) || reporter_->state().log_incomplete) return;
+    reporter_->update([](reported_state& state) { state.log_incomplete = true; });
+    transport_->notify_later();
+  }
+
+  NCCLPP_COLD fault explain(const fault& seen) override {
+    if (is_finished()) return seen;
+    report([&](reported_state& state) { state.observed = share_fault(seen); });
+    reporter_->wait_for(milliseconds{290},
+                        [](auto& known, auto&) { return known.verdict || known.unexplained; });
+    const analyzer_decisions known = reporter_->decisions();
+    fault result = known.verdict ? *known.verdict : seen;
+    result.context = seen.context;
+    return result;
+  }
+
+  NCCLPP_COLD std::string waiting_for() override { return query().waiting_for; }
+
+  NCCLPP_COLD void announce(const fault& cause) override {
+    if (is_finished() || reporter_->decisions().verdict) return;
+    report([&](reported_state& state) {
+      if (!state.failure) state.failure = share_fault(cause);
+    });
+    // The analyzer may run in this process, so only its verdict shows that the others were told.
+    reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
+  }
+
+  NCCLPP_COLD void await_release() override {
+    if (is_finished()) return;
+    report([](reported_state& state) { state.ready_to_abort = true; });
+    reporter_->wait_for(warning_patience, [](auto& known, auto&) { return known.release; });
+  }
+
+  NCCLPP_COLD void leave() override {
+    if (!transport_) return;
+    report([](reported_state& state) {
+      state.left = true;
+      ++state.query;
+    });
+    last_query_ = clock::now();
+    reporter_->wait_for(milliseconds{950},
+                        [](auto& known, auto&) { return known.leave_acknowledged; });
+  }
+
+  NCCLPP_COLD bool peers_busy() override {
+    // `leave` got the first answer, so a job whose ranks end together sends no further query.
+    if (!transport_ || !reporter_->decisions().result.peers_busy) return false;
+    if (elapsed_since(last_query_) < milliseconds{1000}) return true;
+    last_query_ = clock::now();
+    return query().peers_busy;
+  }
+
+  NCCLPP_COLD std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                                  std::optional<call_check> check) override {
+    return std::shared_ptr<peer_channel>{
+        new rank_channel{transport_, child_id(id_, tag), rank, size, check, this}};
+  }
+
+  [[nodiscard]] bool is_team() const noexcept { return transport_ && transport_->is_team(); }
+
+  /// Null if the rank is alone.
+  [[nodiscard]] rank_reporter* reporter() const noexcept { return reporter_.get(); }
+
+  /// Calls `change(reported_state&)`, and has the result sent. The rank must not be alone.
+  template <class Change>
+  void report(Change change) {
+    reporter_->update(change);
+    transport_->notify();
+  }
+
+  /// Keeps the channel of the communicator that this one recovers, so that a rank which comes late
+  /// can still learn from it that the job has continued without it.
+  void keep_alive(std::shared_ptr<peer_channel> failed) noexcept { failed_ = std::move(failed); }
+
+ private:
+  NCCLPP_COLD bool is_finished() const { return !transport_ || reporter_->state().left; }
+
+  NCCLPP_COLD query_result query() {
+    if (!transport_) return {};
+    std::uint64_t number = 0;
+    report([&](reported_state& state) { number = ++state.query; });
+    return reporter_->wait_for_query(milliseconds{900}, number);
+  }
+
+  std::shared_ptr<transport> transport_;  // Null if the rank is alone.
+  std::uint64_t id_;
+  int root_rank_;
+  std::shared_ptr<rank_reporter> reporter_;
+  std::shared_ptr<peer_channel> failed_;
+  std::atomic<clock::time_point> last_query_{clock::time_point{}};
+  // This is made in advance, because the destructor must not allocate.
+  std::shared_ptr<const fault> abandoned_ =
+      share_fault({fault_kind::aborted, "it gave up the communicator without closing it"});
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/message_codec.hpp ----
+
+/// \file
+/// The side channel's messages as bytes. Decoding checks every rank, enumerator and ordering that
+/// the analyzer relies on, and makes all text printable.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The types of frame. A *node* is a process, numbered by its rank in the job's root communicator.
+enum class side_frame : std::uint8_t {
+  heartbeat = 0,      ///< From a coordinator, with its node number. It is also its first frame.
+  heartbeat_ack = 1,  ///< From a node, after its reports. Says whether it is a coordinator too.
+  report = 2,         ///< A `rank_address` and a `rank_report`.
+  urgent_report = 3,  ///< The same, but the coordinator must answer at once with a heartbeat.
+  reply = 4,          ///< A `rank_address` and an `analyzer_reply`.
+  record = 5,         ///< A `rank_record`, from a coordinator to a standby or the other way.
+  make_standby = 6,   ///< Gives a node its place in the order in which standbys take over.
+  forget = 7,         ///< The id of a communicator whose records are no longer needed.
+};
+
+/// Names one rank of one communicator.
+struct rank_address {
+  std::uint64_t id = 0;  ///< See `child_id`.
+  int size = 0;
+  int rank = 0;
+};
+
+/// What a new coordinator cannot learn by asking a process that has exited: which node had the
+/// rank, and whether the rank left in good order.
+struct rank_record {
+  int node = 0;
+  bool has_left = false;
+  rank_report final_report = {};  ///< Valid if `has_left`.
+};
+
+/// Each `io` states a layout once, and either writes its argument or reads into it.
+class message_codec {
+ public:
+  /// `Message` is a `rank_report`, an `analyzer_reply` or a `rank_record`.
+  template <class Message>
+  static std::string encode(rank_address address, Message message) {
+    message_codec codec{false, {}, max_ranks};
+    codec.fields(address, message);
+    return codec.out_.take();
+  }
+
+  /// Returns whether `payload` is well formed for a job of `nodes`. `message` must be empty.
+  template <class Message>
+  [[nodiscard]] static bool decode(std::string_view payload, int nodes, rank_address& address,
+                                   Message& message) {
+    message_codec codec{true, payload, nodes};
+    codec.fields(address, message);
+    return codec.in_.complete();
+  }
+
+ private:
+  message_codec(bool reading, std::string_view payload, int nodes) noexcept
+      : reading_{reading}, in_{payload}, nodes_{nodes} {}
+
+  void require(bool condition) noexcept { in_.require(condition || !reading_); }
+
+  // Writes `value` and returns it, or returns what is read in its place.
+  NCCLPP_COLD std::uint64_t integer(std::uint64_t value, std::size_t width) {
+    if (reading_) return in_.integer(width);
+    out_.integer(value, width);
+    return value;
+  }
+
+  void io(std::uint64_t& value) { value = integer(value, 8); }
+  void io(std::uint32_t& value) { value = static_cast<std::uint32_t>(integer(value, 4)); }
+  void io(int& value) { value = static_cast<int>(integer(static_cast<std::uint32_t>(value), 4)); }
+  bool is_present(bool present) { return integer(present ? 1 : 0, 1) != 0; }
+
+  void io(bool& value) {
+    const std::uint64_t byte = integer(value ? 1 : 0, 1);
+    require(byte <= 1);
+    value = byte == 1;
+  }
+
+  void io(milliseconds& value) {
+    constexpr std::int64_t century = std::int64_t{100} * 365 * 86'400'000;
+    const auto count = integer(static_cast<std::uint64_t>(value.count()), 8);
+    value = milliseconds{std::clamp<std::int64_t>(static_cast<std::int64_t>(count), 0, century)};
+  }
+
+  NCCLPP_COLD void bytes(std::string& value, std::size_t limit) {
+    if (reading_) value = in_.text(limit);
+    if (!reading_) out_.text(value);
+  }
+
+  NCCLPP_COLD void words(std::string& value, std::size_t limit) {
+    if (reading_) value = printable(in_.text(limit), limit);
+    if (!reading_) out_.text(printable(value, limit));
+  }
+
+  template <class Enum>
+  void enumerator(Enum& value) {
+    value = static_cast<Enum>(integer(static_cast<std::uint8_t>(value), 1));
+  }
+
+  static bool is_valid(reduction_kind kind) noexcept {
+    using r = reduction_kind;
+    return kind == r::sum || kind == r::prod || kind == r::max || kind == r::min ||
+           kind == r::avg || kind == r::premul_sum || kind == r::none;
+  }
+
+  static bool is_valid(fault_kind kind) noexcept {
+    using f = fault_kind;
+    return kind == f::timeout || kind == f::peer_lost || kind == f::mismatch ||
+           kind == f::aborted || kind == f::transport || kind == f::nccl || kind == f::cuda;
+  }
+
+  // The length of a list, whose items take at least 4 bytes each.
+  std::size_t length(std::size_t size) { return reading_ ? in_.count(4) : integer(size, 4); }
+
+  template <class T>
+  void io(std::vector<T>& items) {
+    for (std::size_t i = 0, size = length(items.size()); i < size && in_.ok(); ++i) {
+      if (reading_) items.push_back({});
+      io(items[i]);
+    }
+  }
+
+  template <class T>
+  void io(std::optional<T>& item) {
+    if (!is_present(item.has_value())) return;
+    if (reading_) item = T{};
+    io(*item);
+  }
+
+  template <class T>
+  NCCLPP_COLD void io(std::shared_ptr<const T>& item) {
+    if (!is_present(static_cast<bool>(item))) return;
+    T value = reading_ ? T{} : *item;
+    io(value);
+    if (reading_) item = std::shared_ptr<const T>{new const T{std::move(value)}};
+  }
+
+  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks) {
+    io(ranks);
+    int previous = -1;
+    for (const int rank : ranks) require(std::exchange(previous, rank) < rank);
+    require(previous < address_.size);
+  }
+
+  void io(rank_address& address) {
+    fields(address.id, address.size, address.rank);
+    require(address.size <= nodes_ && address.rank >= 0 && address.size > address.rank);
+    address_ = address;
+  }
+
+  // Accepts only a sequence that the addressed rank takes part in.
+  void io(sequence& which) {
+    fields(which.from, which.to);
+    const int own = address_.rank;
+    const int peer = which.from == own ? which.to : which.from;
+    const bool is_own_pair = (which.from == own || which.to == own) && peer != own;
+    require((which.from == -1 && which.to == -1) ||
+            (is_own_pair && peer >= 0 && peer < address_.size));
+  }
+
+  void io(call_summary& call) {
+    words(call.text, 256);
+    fields(call.number, call.count, call.peer);
+    enumerator(call.kind);
+    enumerator(call.type);
+    enumerator(call.reduction);
+    require(is_known(call.kind) && size_of(call.type) != 0 && is_valid(call.reduction));
+    require(call.peer >= (is_transfer(call.kind) ? 0 : -1) && call.peer < address_.size);
+  }
+
+  void io(sample& at) { fields(at.which, at.position, at.number, at.hash, at.call); }
+  void io(log_request::range& range) { fields(range.first, range.last); }
+
+  void io(log_request& request) {
+    fields(request.which, request.serial, request.with_calls, request.ranges);
+    std::uint64_t next = 0;
+    for (const log_request::range& range : request.ranges) {
+      require(range.first >= std::exchange(next, (std::max)(range.first, range.last)));
+    }
+  }
+
+  void io(log_excerpt& excerpt) {
+    fields(excerpt.which, excerpt.serial);
+    std::vector<sample>& samples = excerpt.samples;
+    for (std::size_t i = 0, size = length(samples.size()); i < size && in_.ok(); ++i) {
+      if (reading_) samples.push_back({excerpt.which});
+      sample& at = samples[i];
+      fields(at.position, at.number, at.hash, at.call);
+      require(at.position > (i == 0 ? 0 : samples[i - 1].position));
+    }
+  }
+
+  void io(fault& cause) {
+    enumerator(cause.kind);
+    require(is_valid(cause.kind));
+    words(cause.message, 8192);
+    ascending_ranks(cause.suspects);
+    io(cause.code);
+    words(cause.detail, 1024);
+  }
+
+  void io(recovery_plan& plan) {
+    ascending_ranks(plan.survivors);
+    io(plan.excluded);
+    require(!plan.survivors.empty() && plan.excluded >= 0 && plan.excluded <= max_ranks);
+  }
+
+  void io(recovery_request& request) {
+    fields(request.max_wait, request.excluded);
+    require(request.excluded >= 0 && request.excluded <= max_ranks);
+  }
+
+  void io(reported_state& state) {
+    fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
+           state.detached, state.confirm, state.confirm_up_to, state.query, state.observed,
+           state.failure, state.recovery);
+    bytes(state.nccl_id, 128);
+  }
+
+  void io(rank_activity& activity) {
+    fields(activity.last, activity.waiting, activity.last_age, activity.waited, activity.limit,
+           activity.launches);
+    words(activity.elsewhere, 256);
+    io(activity.group_ends);
+  }
+
+  NCCLPP_COLD void io(rank_report& report) {
+    fields(report.first, report.survey, report.state, report.activity, report.heads, report.answers,
+           report.tails, report.verdict, report.plan);
+  }
+
+  NCCLPP_COLD void io(analyzer_reply& reply) {
+    fields(reply.survey, reply.requests, reply.confirmed);
+    if (is_present(reply.result.query != 0)) {
+      io(reply.result.query);
+      words(reply.result.waiting_for, 2048);
+      io(reply.result.peers_busy);
+    }
+    fields(reply.verdict, reply.unexplained, reply.release, reply.leave_acknowledged, reply.plan,
+           reply.refusal);
+    bytes(reply.nccl_id, 128);
+  }
+
+  void io(rank_record& record) {
+    record.has_left = is_present(record.has_left);
+    if (record.has_left) io(record.final_report);
+    io(record.node);
+    require(record.node >= 0 && record.node < nodes_);
+  }
+
+  template <class... Fields>
+  void fields(Fields&... each) {
+    (io(each), ...);
+  }
+
+  bool reading_;
+  reader in_;
+  writer out_;
+  int nodes_;
+  rank_address address_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/coordinator.hpp ----
+
+/// \file
+/// The role that one process of a job has at a time. The coordinator connects to every node,
+/// including its own, and runs the analyzers of all the job's communicators.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The side channel's intervals. They grow with the job, which bounds the coordinator's load. None
+/// of them fails a rank: only a call's deadline does.
+struct side_intervals {
+  explicit side_intervals(int nodes) noexcept
+      : report{std::chrono::microseconds{100'000 + 200 * nodes}},
+        heartbeat{std::chrono::microseconds{200'000 + 2000 * nodes}},
+        silence{heartbeat * 5 / 2},
+        acknowledge{std::chrono::microseconds{40'000 + 500 * nodes}},
+        takeover{std::chrono::microseconds{8000 + 250 * nodes}},
+        catch_up{std::chrono::microseconds{400'000 + 500 * nodes}},
+        batch{std::chrono::microseconds{nodes > 32 ? 10 * nodes : 0}} {}
+
+  clock::duration report;       ///< Between a node's reports of new calls.
+  clock::duration heartbeat;    ///< Between heartbeats.
+  clock::duration silence;      ///< A peer that sends nothing for this long counts as silent.
+  clock::duration acknowledge;  ///< A coordinator has this long to answer an urgent report.
+  clock::duration takeover;     ///< One standby has this long to take over before the next tries.
+  clock::duration catch_up;     ///< A new coordinator waits this long to hear from every node.
+  clock::duration batch;        ///< The least time between two steps of the coordinator.
+};
+
+/// Any node can become the coordinator, and for a short time two can be: nodes report to every
+/// coordinator that connects, and pass on the first verdict that they get. The only state that a
+/// successor cannot ask for is the `rank_record`s. These are copied to a few *standbys*, the nodes
+/// that are first in line to take over.
+class coordinator {
+ public:
+  /// `to_self` leads to this process's own node. `job` must outlive the coordinator.
+  NCCLPP_COLD coordinator(const job_roster& job, link to_self, clock::time_point now)
+      : job_{job},
+        intervals_{job.size()},
+        nodes_(static_cast<std::size_t>(job.size())),
+        heartbeat_{make_packet(side_frame::heartbeat, writer{}.i32(job.rank).take())},
+        catch_up_deadline_{now + intervals_.catch_up} {
+    for (int node = 0; node < job.size(); ++node) {
+      const roster_entry& entry = job[node];
+      state_of(node).process =
+          rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
+      set_last_heard(node, now);
+      if (node != job.rank) connect(node, link::dial(entry.address, job.key), now);
+    }
+    connect(job.rank, std::move(to_self), now);
+  }
+
+  /// Lets the silence of a node count from before this coordinator began.
+  void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
+
+  /// Called after this process was paused, when the silence of the others says nothing about them.
+  void reset_timers(clock::time_point now) noexcept {
+    for (int node = 0; node < job_.size(); ++node) set_last_heard(node, now);
+    if (catching_up_) catch_up_deadline_ = now + intervals_.catch_up;
+  }
+
+  void watch(poller& events, clock::time_point now) {
+    for (node_state& each : nodes_) events.watch(each.connection);
+    events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
+  }
+
+  /// Reads what has arrived, and sends what follows from it. Returns false if a lower node turns
+  /// out to be a coordinator too, in which case this one must stop.
+  [[nodiscard]] bool step(clock::time_point now) {
+    const bool heartbeat_due = now >= next_heartbeat_;
+    if (heartbeat_due) next_heartbeat_ = now + intervals_.heartbeat;
+    bool all_heard = true;
+    bool any_silent = false;
+    redialing_ = false;
+    for (int node = 0; node < job_.size(); ++node) {
+      const node_state& state = state_of(node);
+      if (!state.process.exited) serve(node, heartbeat_due, now);
+      all_heard = all_heard && (state.has_reported || state.process.exited);
+      any_silent = any_silent || (state.process.silent && !state.process.exited);
+    }
+    if (superseded_) return false;
+    if (any_silent && now < late_records_until_ && now < late_records_limit_) {
+      late_records_until_ = now + intervals_.catch_up;  // A silent node may be holding them.
+    }
+    catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
+
+    busy_ = false;
+    for (auto next = sessions_.begin(); next != sessions_.end();) {
+      analyze(next->first, next->second, now);
+      next = is_over(next->second) ? forget(next) : std::next(next);
+    }
+    // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
+    if (std::exchange(standbys_stale_, false) || heartbeat_due) update_standbys();
+    for (auto& [id, each] : sessions_) send_replies(id, each);
+    return true;
+  }
+
+  /// Whether the kernel has everything that was sent to an authenticated node.
+  [[nodiscard]] bool flushed() const noexcept {
+    for (const node_state& each : nodes_) {
+      if (each.connection.authenticated() && !each.connection.flushed()) return false;
+    }
+    return true;
+  }
+
+ private:
+  struct node_state {
+    link connection;
+    rank_process process;
+    clock::time_point next_dial;
+    int dials = 0;
+    bool awaiting_ack = false;
+    bool has_reported = false;
+    int standby_place = -1;
+    index_map records_sent;  // From the id of a communicator to how many of its records it has.
+  };
+
+  // The state of one communicator.
+  struct session {
+    explicit session(int size)
+        : analyzer{size},
+          nodes(static_cast<std::size_t>(size), -1),
+          left_recorded(nodes.size(), 0) {}
+    int& node_of(int rank) noexcept { return nodes[static_cast<std::size_t>(rank)]; }
+
+    failure_analyzer analyzer;
+    std::vector<int> nodes;          // By rank, or -1 while unknown.
+    std::vector<int> left_recorded;  // By rank, 1 if `records` has its final report.
+    std::vector<packet> records;
+    bool successor_opened = false;  // The communicator of its recovery plan has a session.
+  };
+  using session_map = std::map<std::uint64_t, session>;
+
+  node_state& state_of(int node) noexcept { return nodes_[static_cast<std::size_t>(node)]; }
+
+  NCCLPP_COLD void connect(int node, link connection, clock::time_point now) {
+    node_state& to = state_of(node);
+    to.connection = std::move(connection);
+    to.connection.send(heartbeat_);
+    to.awaiting_ack = true;
+    to.next_dial = to.dials++ < 3 ? now : now + intervals_.heartbeat;
+    to.standby_place = -1;
+    to.records_sent.clear();
+  }
+
+  void serve(int node, bool heartbeat_due, clock::time_point now) {
+    node_state& from = state_of(node);
+    bool urgent = false;
+    while (const std::optional<frame> next = from.connection.receive()) {
+      from.process.last_heard = now;
+      urgent = urgent || static_cast<side_frame>(next->type) == side_frame::urgent_report;
+      handle(node, *next, now);
+    }
+    const bool silent = now - from.process.last_heard > intervals_.silence;
+    if (std::exchange(from.process.silent, silent) != silent) standbys_stale_ = true;
+    if (urgent || (heartbeat_due && !from.awaiting_ack)) {
+      from.connection.send(heartbeat_);
+      from.awaiting_ack = true;
+    }
+    if (!from.connection.ended()) return;
+
+    // A running node never closes its listener or an authenticated link. Any other kind of end
+    // comes from the network, and says nothing about the process.
+    const link_end end = from.connection.end();
+    if ((end == link_end::closed && from.connection.authenticated()) || end == link_end::refused ||
+        end == link_end::wrong_key) {
+      from.process.exited = standbys_stale_ = true;
+      // A silent node may have left in good order behind a partition. Its record may then still be
+      // on the way, from a node whose TCP connection is backing off.
+      if (silent) {
+        late_records_until_ = now + intervals_.catch_up;
+        late_records_limit_ = now + milliseconds{5000};
+      }
+    } else if (now >= from.next_dial) {
+      connect(node, link::dial(job_[node].address, job_.key), now);
+      redialing_ = redialing_ || from.connection.ended();
+    }
+  }
+
+  NCCLPP_COLD void handle(int node, const frame& message, clock::time_point now) {
+    const auto type = static_cast<side_frame>(message.type);
+    rank_address address;
+    if (type == side_frame::heartbeat_ack) {
+      state_of(node).awaiting_ack = false;
+      if (node < job_.rank && reader{message.payload}.u8() != 0) superseded_ = true;
+      if (!std::exchange(state_of(node).has_reported, true)) standbys_stale_ = true;
+    } else if (type == side_frame::record) {
+      rank_record record;
+      if (!message_codec::decode(message.payload, job_.size(), address, record)) return;
+      session* const into = open(address, record.node);
+      if (into == nullptr || !record.has_left) return;
+      into->analyzer.restore(address.rank, std::move(record.final_report), now);
+    } else if (type == side_frame::report || type == side_frame::urgent_report) {
+      rank_report report;
+      if (!message_codec::decode(message.payload, job_.size(), address, report)) return;
+      // The last report of a rank that closed must not bring a forgotten communicator back.
+      if (report.state.detached && !report.state.failure && !sessions_.count(address.id)) return;
+      session* const into = open(address, node);
+      if (into != nullptr) into->analyzer.receive(address.rank, std::move(report), now);
+    }
+  }
+
+  // Notes that `node` has this rank, and returns its session, or null if that is a contradiction.
+  NCCLPP_COLD session* open(const rank_address& address, int node) {
+    if (address.id == 0 && address.size != job_.size()) return nullptr;
+    const auto [found, is_new] = sessions_.try_emplace(address.id, address.size);
+    session& into = found->second;
+    if (into.analyzer.ranks().size() != address.size) return nullptr;
+    for (int rank = 0; is_new && address.id == 0 && rank < address.size; ++rank) {
+      into.node_of(rank) = rank;
+      into.analyzer.set_process(rank, state_of(rank).process);
+    }
+    if (into.node_of(address.rank) < 0) {
+      into.node_of(address.rank) = node;
+      into.analyzer.set_process(address.rank, state_of(node).process);
+      add_record(into, address, {node});
+    }
+    return into.node_of(address.rank) == node ? &into : nullptr;
+  }
+
+  NCCLPP_COLD void add_record(session& into, const rank_address& address, rank_record&& record) {
+    into.records.push_back(
+        make_packet(side_frame::record, message_codec::encode(address, std::move(record))));
+    standbys_stale_ = true;
+  }
+
+  void analyze(std::uint64_t id, session& in, clock::time_point now) {
+    const rank_table& ranks = in.analyzer.ranks();
+    const bool record_may_come =
+        now < late_records_until_ && ranks.any(&rank_state::exited_while_silent);
+    in.analyzer.step(now, catching_up_ || record_may_come);
+    busy_ = busy_ || in.analyzer.busy();
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      // A rank's final report is taken when its leaving is acknowledged, or it is gone.
+      const rank_state& state = ranks[rank];
+      if (!state.reported.left || (state.connected() && !state.reply.leave_acknowledged)) continue;
+      if (std::exchange(in.left_recorded[static_cast<std::size_t>(rank)], 1) == 1) continue;
+      add_record(in, {id, ranks.size(), rank},
+                 {in.node_of(rank), true, in.analyzer.final_report(rank)});
+    }
+    if (!in.analyzer.plan() || std::exchange(in.successor_opened, true)) return;
+    // Opening the new communicator now lets it notice a survivor that dies before it has joined.
+    const recovery_plan& plan = *in.analyzer.plan();
+    rank_address address{child_id(id, tag_of(plan)), static_cast<int>(plan.survivors.size())};
+    for (; address.size > 1 && address.size > address.rank; ++address.rank) {
+      const int node = in.node_of(plan.survivors[static_cast<std::size_t>(address.rank)]);
+      if (node >= 0) open(address, node);
+    }
+  }
+
+  void send_replies(std::uint64_t id, session& in) {
+    const rank_table& ranks = in.analyzer.ranks();
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      if (!ranks[rank].has_reply) continue;
+      const std::string payload =
+          message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
+      state_of(in.node_of(rank)).connection.send(side_frame::reply, payload);
+    }
+  }
+
+  bool is_over(const session& in) const noexcept {
+    const rank_table& ranks = in.analyzer.ranks();
+    return !catching_up_ && !ranks.any(&rank_state::active) && !ranks.any(&rank_state::connected);
+  }
+
+  NCCLPP_COLD session_map::iterator forget(session_map::iterator over) {
+    for (node_state& each : nodes_) {
+      if (each.records_sent.erase(over->first) == 0) continue;
+      each.connection.send(side_frame::forget, writer{}.u64(over->first).take());
+    }
+    return sessions_.erase(over);
+  }
+
+  // The standbys are the two lowest nodes that still have a communicator, and the highest, which is
+  // likely to be on another host. Silent nodes fill any places left, since they may resume. This
+  // node keeps the records too, in case it is superseded.
+  NCCLPP_COLD void update_standbys() {
+    std::vector<int> in_use(nodes_.size(), 0);
+    for (auto& [id, each] : sessions_) {
+      const rank_table& ranks = each.analyzer.ranks();
+      for (int rank = 0; rank < ranks.size(); ++rank) {
+        if (!ranks[rank].responsive() || !ranks[rank].active()) continue;
+        in_use[static_cast<std::size_t>(each.node_of(rank))] = 1;
+      }
+    }
+    std::vector<int> standbys;
+    for (int node = 0; node < job_.size(); ++node) {
+      if (node == job_.rank || in_use[static_cast<std::size_t>(node)] == 0) continue;
+      if (standbys.size() == 3) standbys.pop_back();
+      standbys.push_back(node);
+    }
+    for (int node = 0; node < job_.size() && standbys.size() < 3; ++node) {
+      const rank_process& process = state_of(node).process;
+      if (node != job_.rank && process.silent && !process.exited) standbys.push_back(node);
+    }
+    standbys.push_back(job_.rank);
+    int place = 0;
+    for (const int node : standbys) send_records(state_of(node), place++);
+  }
+
+  NCCLPP_COLD void send_records(node_state& standby, int place) {
+    if (std::exchange(standby.standby_place, place) != place) {
+      standby.connection.send(side_frame::make_standby, writer{}.i32(place).take());
+    }
+    for (auto& [id, each] : sessions_) {
+      std::size_t& sent = standby.records_sent[id];
+      for (; sent < each.records.size(); ++sent) standby.connection.send(each.records[sent]);
+    }
+  }
+
+  const job_roster& job_;
+  side_intervals intervals_;
+  std::vector<node_state> nodes_;  // Never resized, because the analyzers point into it.
+  session_map sessions_;
+  packet heartbeat_;
+  clock::time_point next_heartbeat_;
+  clock::time_point catch_up_deadline_;
+  clock::time_point late_records_until_;  // No node that exited while silent is blamed before this.
+  clock::time_point late_records_limit_;  // That time is not extended after this.
+  bool catching_up_ = true;               // Some node has not reported to this coordinator yet.
+  bool superseded_ = false;
+  bool busy_ = false;
+  bool redialing_ = false;
+  bool standbys_stale_ = false;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/side_node.hpp ----
+
+/// \file
+/// The work of a process's side-channel thread. It reports for the process's ranks to every
+/// coordinator that connects, and becomes the coordinator when there is none.
+
+#include <list>
+#include <thread>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The reporters of a process, by the id of their communicator.
+using reporter_map = std::map<std::uint64_t, std::shared_ptr<rank_reporter>>;
+
+/// Used by one thread, which calls `step` and `wait` in turn.
+class side_node {
+ public:
+  NCCLPP_COLD explicit side_node(job_roster job)
+      : job_{std::move(job)},
+        intervals_{job_.size()},
+        acceptor_{std::move(job_.own_listener), job_.key, static_cast<std::size_t>(job_.size())},
+        last_step_{clock::now()},
+        uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
+        standby_place_{job_.rank == 0 ? 0 : -1} {}
+
+  void add(std::uint64_t id, const std::shared_ptr<rank_reporter>& rank) { reporters_[id] = rank; }
+
+  /// Blocks until there may be something to do.
+  void wait(const waker& wakeup) {
+    if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
+    events_.watch(wakeup);
+    acceptor_.watch(events_);
+    for (coordinator_link& each : links_) {
+      events_.watch(each.connection);
+      if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
+    }
+    if (coordinator_) {
+      coordinator_->watch(events_, last_step_);
+    } else if (uncoordinated_since_ && takeover_time() > last_step_) {
+      events_.wake_at(takeover_time());
+    }
+    events_.wait(next_report_);
+  }
+
+  void step() {
+    const clock::time_point now = clock::now();
+    if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
+    last_step_ = now;
+    for (link& accepted : acceptor_.take()) links_.push_back({std::move(accepted), now});
+    for (coordinator_link& each : links_) receive(each, now);
+    links_.remove_if([](const coordinator_link& each) { return each.connection.ended(); });
+
+    const bool periodic = now >= next_report_;
+    if (periodic) next_report_ = now + intervals_.report;
+    reporter_map detached;  // Listed before sending, so that their last reports are sent.
+    for (auto& [id, reporter] : reporters_) {
+      if (reporter->state().detached) detached[id] = reporter;
+    }
+    for (coordinator_link& each : links_) send(each, periodic, now);
+    for (auto& [id, reporter] : detached) {
+      if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
+      reporters_.erase(id);
+      for (coordinator_link& each : links_) each.cursors.erase(id);
+    }
+    consider_takeover(now);
+    if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
+  }
+
+  /// Whether the kernel has everything that this node has sent.
+  [[nodiscard]] bool flushed() const noexcept {
+    for (const coordinator_link& each : links_) {
+      if (!each.connection.flushed()) return false;
+    }
+    return !coordinator_ || coordinator_->flushed();
+  }
+
+  /// The bytes between this node and its coordinators, both ways. The sum over the nodes of a job
+  /// is all the traffic of the side channel.
+  [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
+
+ private:
+  // This node's end of the link from one coordinator.
+  struct coordinator_link {
+    link connection;
+    clock::time_point last_heard;
+    int node = -1;                                       // Unknown until its first heartbeat.
+    std::optional<clock::time_point> ack_deadline = {};  // Set by an urgent report.
+    bool heartbeat_unanswered = false;
+    std::uint64_t records_sent = 0;  // The serial number of the newest record that it has.
+    std::uint64_t bytes_counted = 0;
+    std::map<std::uint64_t, rank_reporter::cursor> cursors = {};
+  };
+
+  // An encoded rank_record that this node keeps as a standby.
+  struct stored_record {
+    std::string payload;
+    bool has_left = false;
+    std::uint64_t serial = 0;
+  };
+
+  bool is_live(const coordinator_link& one, clock::time_point now) const noexcept {
+    return one.node >= 0 && now - one.last_heard <= intervals_.silence &&
+           (!one.ack_deadline || now < *one.ack_deadline);
+  }
+
+  // This process was paused, so the silence of a coordinator says nothing about it.
+  NCCLPP_COLD void reset_timers(clock::time_point now) {
+    for (coordinator_link& each : links_) {
+      each.last_heard = now;
+      each.ack_deadline.reset();
+    }
+    if (uncoordinated_since_) uncoordinated_since_ = now;
+    if (coordinator_) coordinator_->reset_timers(now);
+  }
+
+  NCCLPP_COLD void receive(coordinator_link& from, clock::time_point now) {
+    while (const std::optional<frame> next = from.connection.receive()) {
+      from.last_heard = now;
+      from.ack_deadline.reset();
+      reader in{next->payload};
+      const auto type = static_cast<side_frame>(next->type);
+      if (type == side_frame::heartbeat) {
+        from.node = in.index(job_.size());
+        from.heartbeat_unanswered = true;
+        if (from.node < job_.rank) coordinator_.reset();
+      }
+      if (type == side_frame::reply) deliver_reply(from, next->payload);
+      if (type == side_frame::record) store_record(from, next->payload);
+      if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
+      if (type == side_frame::forget) forget_records(in.u64());
+    }
+  }
+
+  NCCLPP_COLD void deliver_reply(coordinator_link& from, std::string_view payload) {
+    rank_address address;
+    analyzer_reply reply;
+    if (!message_codec::decode(payload, job_.size(), address, reply)) return;
+    const auto found = reporters_.find(address.id);
+    if (found == reporters_.end()) return;
+    rank_reporter& reporter = *found->second;
+    if (reporter.rank() != address.rank || reporter.size() != address.size) return;
+    reporter.receive(std::move(reply), from.cursors[found->first]);
+  }
+
+  NCCLPP_COLD void store_record(coordinator_link& from, const std::string& payload) {
+    rank_address address;
+    rank_record record;
+    if (!message_codec::decode(payload, job_.size(), address, record)) return;
+    stored_record& stored = records_[{address.id, address.rank}];
+    if (stored.serial != 0 && (stored.has_left || !record.has_left)) return;
+    if (from.records_sent == last_serial_) ++from.records_sent;  // The sender needs no copy.
+    stored = {payload, record.has_left, ++last_serial_};
+  }
+
+  NCCLPP_COLD void forget_records(std::uint64_t id) {
+    records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
+  }
+
+  NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+    if (to.node < 0) return;
+    link& connection = to.connection;
+    if (to.records_sent != last_serial_) {
+      for (auto& [key, stored] : records_) {
+        if (stored.serial > to.records_sent) connection.send(side_frame::record, stored.payload);
+      }
+      to.records_sent = last_serial_;
+    }
+
+    // A silent coordinator may resume, so it still gets changes of state. Once its socket is full,
+    // it gets only urgent reports.
+    const bool silent = now - to.last_heard > intervals_.silence;
+    for (auto& [id, reporter] : reporters_) {
+      rank_reporter::cursor& cursor = to.cursors[id];
+      if (silent && !connection.flushed() && !reporter->urgent()) continue;
+      if (!reporter->has_news(cursor, periodic && !silent)) continue;
+      const bool in_survey = cursor.in_survey();
+      rank_report report = reporter->make_report(cursor);
+      if (in_survey && !report.activity.waiting) report.activity.elsewhere = waiting_anywhere();
+      const bool urgent = reporter->urgent();
+      if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
+      const rank_address address{id, reporter->size(), reporter->rank()};
+      connection.send(urgent ? side_frame::urgent_report : side_frame::report,
+                      message_codec::encode(address, std::move(report)));
+    }
+    if (std::exchange(to.heartbeat_unanswered, false)) {
+      connection.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+    }
+    const std::uint64_t bytes = connection.bytes_sent() + connection.bytes_received();
+    traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
+  }
+
+  NCCLPP_COLD std::string waiting_anywhere() {
+    for (auto& [id, reporter] : reporters_) {
+      std::string call = reporter->waiting_in();
+      if (!call.empty()) return call;
+    }
+    return {};
+  }
+
+  // When this node becomes the coordinator, unless another has by then. The standbys go first. The
+  // other nodes follow in groups that double in size, lowest first.
+  clock::time_point takeover_time() const noexcept {
+    if (standby_place_ >= 0) return *uncoordinated_since_ + intervals_.takeover * standby_place_;
+    int steps = 2;
+    for (int rest = job_.rank; rest > 1; rest /= 2) ++steps;
+    return *uncoordinated_since_ + intervals_.takeover * steps + milliseconds{job_.rank};
+  }
+
+  void consider_takeover(clock::time_point now) {
+    bool coordinated = coordinator_.has_value();
+    for (coordinator_link& each : links_) coordinated = coordinated || is_live(each, now);
+    if (coordinated) return uncoordinated_since_.reset();
+    bool urgent = false;
+    bool all_left = true;
+    for (auto& [id, reporter] : reporters_) {
+      urgent = urgent || reporter->urgent();
+      all_left = all_left && reporter->state().left;
+    }
+    // A node whose ranks have all left needs no coordinator, and will soon exit.
+    if (all_left && !urgent) return uncoordinated_since_.reset();
+    if (!uncoordinated_since_) uncoordinated_since_ = now;
+    // At the start, the time lies in the future, to let rank 0 connect. Urgency cuts that short.
+    const clock::time_point soon = now + intervals_.acknowledge;
+    if (urgent && *uncoordinated_since_ > soon) uncoordinated_since_ = soon;
+    if (now >= takeover_time()) start_coordinating(now);
+  }
+
+  NCCLPP_COLD void start_coordinating(clock::time_point now) {
+    // A private Unix socket lets this node reach its own coordinator even if the network is down.
+    const listener loop = listener::local();
+    link to_self = link::dial(loop.address(), job_.key);
+    descriptor accepted = loop.accept();
+    while (accepted && !same_user(accepted)) accepted = loop.accept();
+    if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
+    coordinator_.emplace(job_, std::move(to_self), now);
+    for (coordinator_link& each : links_) {
+      if (each.node < 0 || each.node == job_.rank) continue;
+      coordinator_->set_last_heard(each.node, each.last_heard);
+    }
+    links_.push_back({link::serve(std::move(accepted), job_.key, false), now});
+    uncoordinated_since_.reset();
+  }
+
+  NCCLPP_COLD void stop_coordinating(clock::time_point now) {
+    coordinator_.reset();
+    links_.remove_if([&](const coordinator_link& each) { return each.node == job_.rank; });
+    // The other coordinator's link to this node may still be in its handshake.
+    uncoordinated_since_ = now + intervals_.acknowledge;
+  }
+
+  job_roster job_;
+  side_intervals intervals_;
+  acceptor acceptor_;
+  poller events_;
+  reporter_map reporters_;
+  std::list<coordinator_link> links_;
+  std::optional<coordinator> coordinator_;  // Set while this node has that role.
+  std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
+  std::uint64_t last_serial_ = 0;
+  std::uint64_t traffic_ = 0;
+  clock::time_point last_step_;
+  clock::time_point next_report_;
+  std::optional<clock::time_point> uncoordinated_since_;  // Set while no coordinator is live.
+  int standby_place_;                                     // -1 if this node is no standby.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/socket_transport.hpp ----
+
+/// \file
+/// The transport of a job. Its *side channel* is a set of sockets beside NCCL's, served by one
+/// thread in each process for all the job's communicators. docs/verdicts.md describes the protocol.
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Owns the thread that runs this process's `side_node`.
+class socket_transport final : public transport {
+ public:
+  /// Throws `std::system_error`.
+  NCCLPP_COLD explicit socket_transport(job_roster job) {
+    shared_->node.emplace(std::move(job));
+    if (!start_thread(thread_kind::channel, [shared = shared_] { shared->run(); })) {
+      throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
+    }
+  }
+  socket_transport(const socket_transport&) = delete;
+  socket_transport& operator=(const socket_transport&) = delete;
+  ~socket_transport() override { stop(); }
+
+  /// Ends the thread, and waits briefly for the last reports to go out and the sockets to close. To
+  /// the other nodes this looks like the end of the process.
+  NCCLPP_COLD void stop() noexcept {
+    shared_->stopping = true;
+    notify_later();
+    if (shared_->thread != std::this_thread::get_id()) shared_->stopped.wait_for(milliseconds{500});
+  }
+
+  void add(std::uint64_t id, int, const std::shared_ptr<rank_reporter>& reporter) override {
+    const std::lock_guard lock{shared_->mutex};
+    shared_->added[id] = reporter;
+    notify_later();
+  }
+  void notify() override { notify_later(); }
+  void notify_later() noexcept override { shared_->wakeup.wake(); }
+  [[nodiscard]] bool is_team() const noexcept override { return false; }
+
+  /// See `side_node::traffic`.
+  [[nodiscard]] std::uint64_t traffic() const noexcept { return shared_->traffic; }
+
+ private:
+  // The thread is detached, so it shares the ownership of everything that it uses.
+  struct thread_state {
+    NCCLPP_COLD void run() noexcept {
+      thread = std::this_thread::get_id();
+      clock::time_point deadline = (clock::time_point::max)();
+      for (bool done = false; !done && clock::now() < deadline;) {
+        const bool ending = stopping;
+        if (ending) deadline = (std::min)(deadline, clock::now() + milliseconds{200});
+        try {
+          take_added();
+          node->step();
+          traffic = node->traffic();
+          done = ending && node->flushed();
+          if (!done) node->wait(wakeup);
+        } catch (const std::exception&) {
+          // Memory or descriptors have run out. Ending here would look like a crash to the others.
+          std::this_thread::sleep_for(milliseconds{50});
+        }
+      }
+      node.reset();
+      stopped.open();
+    }
+
+    void take_added() {
+      const std::lock_guard lock{mutex};
+      for (auto& [id, reporter] : added) node->add(id, reporter);
+      added.clear();
+    }
+
+    std::optional<side_node> node;
+    waker wakeup;
+    std::mutex mutex;  // Guards `added`.
+    reporter_map added;
+    std::atomic<bool> stopping{false};
+    std::atomic<std::thread::id> thread{};
+    std::atomic<std::uint64_t> traffic{0};
+    latch stopped;
+  };
+
+  std::shared_ptr<thread_state> shared_{new thread_state};
+};
+
+/// Makes this rank's end of the job's side channel, without waiting for the other ranks. A job of
+/// one rank gets no thread. Throws `error` if a thread or a descriptor cannot be had.
+inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const options& settings) {
+  const int rank = job.rank;
+  const int size = job.size();
+  try {
+    std::shared_ptr<transport> sockets;
+    if (size > 1) sockets.reset(new socket_transport{std::move(job)});
+    return std::shared_ptr<peer_channel>{
+        new rank_channel{sockets, 0, rank, size, settings.check_calls}};
+  } catch (const std::system_error& cause) {
+    refuse<error>({"connect", {}, rank}, "cannot open the side channel: ", cause.what());
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/runtime/call_clock.hpp ----
 
 #include <chrono>
@@ -8092,282 +14144,6 @@ class flight_recorder {
   std::uint64_t end_ = 0;
   std::uint64_t finished_ = 0;
 };
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/detail/runtime/peer_channel.hpp ----
-
-/// \file
-/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
-/// This is only the interface; diagnosis/ implements it.
-
-#include <cstddef>
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// What a rank is doing.
-struct rank_status {
-  std::optional<call_record> last;     ///< Its newest call.
-  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
-  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
-  milliseconds limit{};                ///< The deadline that applies to `waiting`.
-  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
-  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
-};
-
-/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
-/// call, never wait, and call nothing of the channel but `note`.
-class channel_member {
- public:
-  /// Passes every call made so far to peer_channel::note.
-  virtual void flush_calls() const noexcept {}
-
-  [[nodiscard]] virtual rank_status status() const = 0;
-
-  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
-  /// is kept. The communicator fills in the cause's context.
-  virtual void fail(fault cause) noexcept = 0;
-
-  [[nodiscard]] virtual bool failed() const noexcept = 0;
-
- protected:
-  ~channel_member() = default;
-};
-
-/// How long the other ranks get to acknowledge a failure before its kernels are released.
-inline constexpr milliseconds warning_patience{200};
-
-/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
-///
-/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
-class peer_channel {
- public:
-  virtual ~peer_channel() = default;
-
-  /// Called once and first, before NCCL is asked to connect.
-  virtual void attach(std::weak_ptr<channel_member> member) = 0;
-
-  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
-  /// it. `stride` is the distance between the calls in bytes.
-  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
-
-  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
-  /// member has failed. A group notes its calls on every communicator before it confirms any.
-  virtual void confirm() = 0;
-
-  /// The program is about to get the native handle.
-  virtual void note_native() = 0;
-
-  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
-  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
-  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
-  virtual fault explain(const fault& seen) = 0;
-
-  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
-  virtual std::string waiting_for() = 0;
-
-  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
-  /// team they have when it returns; in a job it returns once the message has left this process.
-  virtual void announce(const fault& cause) = 0;
-
-  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
-  virtual void await_release() = 0;
-
-  /// The communicator makes no more calls, and its work has finished or failed. This sends its
-  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
-  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
-  /// at most a second.
-  virtual void leave() = 0;
-
-  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
-  /// NCCL's teardown waits for such ranks. False where it is not known.
-  [[nodiscard]] virtual bool peers_busy() = 0;
-
-  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
-  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
-  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                              std::optional<call_check> check) = 0;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/detail/base/threads.hpp ----
-
-/// \file
-/// ncclpp's background threads, and the ways in which they wait for each other.
-
-#include <pthread.h>
-
-#include <atomic>
-#include <condition_variable>
-#include <csignal>
-#include <cstdint>
-#include <functional>
-#include <memory>
-#include <mutex>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Something that happens once, and that threads can wait for.
-class latch {
- public:
-  void open() noexcept {
-    const std::lock_guard lock{mutex_};
-    open_ = true;
-    opened_.notify_all();
-  }
-
-  [[nodiscard]] bool is_open() const noexcept { return open_; }
-
-  void wait() const { wait_for(no_timeout); }
-
-  /// Returns whether it opened in time.
-  NCCLPP_COLD bool wait_for(milliseconds limit) const {
-    const clock::time_point deadline = after(clock::now(), limit);
-    std::unique_lock lock{mutex_};
-    while (!open_ && opened_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
-    }
-    return open_;
-  }
-
- private:
-  mutable std::mutex mutex_;
-  mutable std::condition_variable opened_;
-  std::atomic<bool> open_{false};
-};
-
-/// Ends the pause of one thread that otherwise works at intervals.
-class wakeup_event {
- public:
-  void notify() noexcept {
-    const std::lock_guard lock{mutex_};
-    notified_ = true;
-    woken_.notify_one();
-  }
-
-  void wait_for(milliseconds limit) {
-    const clock::time_point deadline = after(clock::now(), limit);
-    std::unique_lock lock{mutex_};
-    while (!notified_ && woken_.wait_until(lock, deadline) == std::cv_status::no_timeout) {
-    }
-    notified_ = false;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  bool notified_ = false;
-};
-
-/// A lock that is seldom contended. It costs one atomic instruction, where a mutex costs two and
-/// two calls. A thread that has to wait soon yields, and then sleeps.
-class spin_lock {
- public:
-  void lock() noexcept {
-    if (held_.exchange(true)) wait_and_lock();
-  }
-  [[nodiscard]] bool try_lock() noexcept {
-    return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
-  }
-  void unlock() noexcept { held_.store(false, std::memory_order_release); }
-
-  /// This and lock() are sequentially consistent. So if one thread locks and then reads a flag,
-  /// while another sets the flag and then calls this, at least one of them sees the other.
-  [[nodiscard]] bool is_held() const noexcept { return held_.load(); }
-
- private:
-  NCCLPP_COLD void wait_and_lock() noexcept {
-    poll_until([this] { return try_lock(); });
-  }
-
-  std::atomic<bool> held_{false};
-};
-
-/// Every thread that ncclpp starts is of one of these kinds.
-enum class thread_kind : std::uint8_t {
-  watchdog,  ///< Enforces the deadlines of the process. It never calls CUDA or NCCL.
-  probe,     ///< Asks one GPU which calls have finished.
-  channel,   ///< Talks to the other ranks of a job or team.
-  task,      ///< Does one thing that may block for ever, so that its starter can give up on it.
-};
-
-/// The thread's name in a debugger or in `top`.
-constexpr const char* thread_name(thread_kind kind) noexcept {
-  switch (kind) {
-    case thread_kind::watchdog:
-      return "ncclpp-watchdog";
-    case thread_kind::probe:
-      return "ncclpp-probe";
-    case thread_kind::channel:
-      return "ncclpp-channel";
-    case thread_kind::task:
-      break;
-  }
-  return "ncclpp-task";
-}
-
-/// Runs `body` on a detached thread, which can be abandoned inside a driver call that never
-/// returns. The thread receives none of the program's signals. Returns false if the system refuses
-/// to start a thread.
-[[nodiscard]] NCCLPP_COLD inline bool start_thread(thread_kind kind,
-                                                   std::function<void()> body) noexcept {
-  struct start {
-    thread_kind kind;
-    std::function<void()> body;
-
-    static void* run(void* argument) {
-      auto* const self = static_cast<start*>(argument);
-      pthread_setname_np(pthread_self(), thread_name(self->kind));
-      self->body();
-      delete self;
-      return nullptr;
-    }
-  };
-  auto* const argument = new (std::nothrow) start{kind, std::move(body)};
-  if (argument == nullptr) return false;
-
-  sigset_t blocked;
-  sigset_t previous;
-  sigfillset(&blocked);
-  // The program's crash handlers must still see a crash.
-  for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, own);
-  pthread_sigmask(SIG_BLOCK, &blocked, &previous);
-  pthread_t thread{};
-  const bool started = pthread_create(&thread, nullptr, start::run, argument) == 0;
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
-
-  if (started) {
-    pthread_detach(thread);
-  } else {
-    delete argument;
-  }
-  return started;
-}
-
-[[nodiscard]] inline bool start_task(std::function<void()> body) noexcept {
-  return start_thread(thread_kind::task, std::move(body));
-}
-
-/// The same, but returns a latch that opens when `body` has returned, or null in place of false.
-[[nodiscard]] NCCLPP_COLD inline std::shared_ptr<latch> start_awaitable_task(
-    std::function<void()> body) {
-  auto done = std::make_shared<latch>();
-  const bool started = start_task([done, run = std::move(body)] {
-    run();
-    done->open();
-  });
-  return started ? done : nullptr;
-}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -11664,6009 +17440,6 @@ inline shared_state join(const api_table& api, const rank_spec& spec,
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/core/errors.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/detail/base/transition.hpp ----
-
-#include <algorithm>
-#include <map>
-#include <system_error>
-#include <thread>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-template <class T>
-void prefetch(const T*) noexcept {}
-inline void prefetch(const void*, std::size_t) noexcept {}
-inline bool start_thread(const char* name, std::function<void()> body) noexcept {
-  const bool task =
-      std::string_view{name} == "ncclpp-resolve" || std::string_view{name} == "ncclpp-task";
-  return start_thread(task ? thread_kind::task : thread_kind::channel, std::move(body));
-}
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/process.hpp ----
-
-// ---- ncclpp/core/text.hpp ----
-
-// ---- ncclpp/core/threads.hpp ----
-
-// ---- ncclpp/core/config.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/job/wire.hpp ----
-
-/// \file
-/// The byte encoding of everything that ranks send each other: little-endian and bounds-checked.
-
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <string>
-#include <string_view>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Covers the rendezvous, its ticket and the side channel. Raise it when any message changes.
-inline constexpr std::uint32_t protocol_version = 1;
-
-/// The most ranks in a job.
-inline constexpr int max_ranks = 65536;
-
-template <std::size_t N>
-std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
-  return {bytes.data(), N};
-}
-
-/// Builds a message. Calls chain: `writer{}.u32(rank).text(host).take()`.
-class writer {
- public:
-  writer& u8(std::uint8_t value) { return integer(value, 1); }
-  writer& u16(std::uint16_t value) { return integer(value, 2); }
-  writer& u32(std::uint32_t value) { return integer(value, 4); }
-  writer& u64(std::uint64_t value) { return integer(value, 8); }
-  writer& i32(std::int32_t value) { return u32(static_cast<std::uint32_t>(value)); }
-  writer& i64(std::int64_t value) { return u64(static_cast<std::uint64_t>(value)); }
-
-  /// The length of a list or string.
-  writer& count(std::size_t value) { return integer(value, 4); }
-
-  /// Bytes whose length the reader knows.
-  writer& raw(std::string_view bytes) {
-    bytes_ += bytes;
-    return *this;
-  }
-
-  /// Bytes preceded by their length.
-  writer& text(std::string_view bytes) { return count(bytes.size()).raw(bytes); }
-
-  std::string take() noexcept { return std::move(bytes_); }
-
- private:
-  writer& integer(std::uint64_t value, int width) {
-    for (int i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
-    return *this;
-  }
-
-  std::string bytes_;
-};
-
-/// Reads a message that may be garbage. After the first bad read every read gives zero or nothing,
-/// so a decoder reads all its fields and asks `complete()` once. Views the bytes; does not own
-/// them.
-class reader {
- public:
-  explicit reader(std::string_view bytes) noexcept : rest_{bytes} {}
-
-  std::uint8_t u8() noexcept { return static_cast<std::uint8_t>(integer(1)); }
-  std::uint16_t u16() noexcept { return static_cast<std::uint16_t>(integer(2)); }
-  std::uint32_t u32() noexcept { return static_cast<std::uint32_t>(integer(4)); }
-  std::uint64_t u64() noexcept { return integer(8); }
-  std::int32_t i32() noexcept { return static_cast<std::int32_t>(u32()); }
-  std::int64_t i64() noexcept { return static_cast<std::int64_t>(u64()); }
-
-  /// An `i32` in [0, limit), such as a rank.
-  int index(int limit) noexcept {
-    const int value = i32();
-    return require(value >= 0 && value < limit) ? value : 0;
-  }
-
-  /// The length of a list whose items take at least `item_bytes` each. A length that the rest of
-  /// the message cannot hold fails, so the result is safe to reserve or loop over.
-  std::size_t count(std::size_t item_bytes = 1) noexcept {
-    const std::size_t value = u32();
-    return require(value <= rest_.size() / item_bytes) ? value : 0;
-  }
-
-  std::string_view raw(std::size_t size) noexcept {
-    if (!require(size <= rest_.size())) return {};
-    const std::string_view bytes{rest_.data(), size};
-    rest_.remove_prefix(size);
-    return bytes;
-  }
-
-  template <std::size_t N>
-  void raw(std::array<char, N>& out) noexcept {
-    const std::string_view bytes = raw(N);
-    if (ok_) std::memcpy(out.data(), bytes.data(), N);
-  }
-
-  std::string text(std::size_t max_size = std::string::npos) {
-    const std::size_t size = count();
-    return std::string{raw(require(size <= max_size) ? size : 0)};
-  }
-
-  /// Fails the message unless `condition` holds. Returns `ok()`.
-  bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
-
-  bool ok() const noexcept { return ok_; }
-
-  /// Whether every read succeeded and nothing is left over.
-  bool complete() const noexcept { return ok_ && rest_.empty(); }
-
- private:
-  std::uint64_t integer(std::size_t width) noexcept {
-    std::uint64_t value = 0;
-    int shift = 0;
-    for (const char byte : raw(width)) {
-      value |= std::uint64_t{static_cast<unsigned char>(byte)} << shift;
-      shift += 8;
-    }
-    return value;
-  }
-
-  std::string_view rest_;
-  bool ok_ = true;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/digest.hpp ----
-
-/// \file
-/// SHA-256 (FIPS 180-4), HMAC (RFC 2104) and random bytes, so that the core links no crypto
-/// library.
-
-#include <sys/random.h>
-
-#include <cerrno>
-#include <system_error>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A hash, key, nonce or proof.
-using digest = std::array<char, 32>;
-
-inline void sha256_compress(std::array<std::uint32_t, 8>& state, const char* block) noexcept {
-  static constexpr std::array<std::uint32_t, 64> round_constants{
-      0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4,
-      0xab1c5ed5, 0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe,
-      0x9bdc06a7, 0xc19bf174, 0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f,
-      0x4a7484aa, 0x5cb0a9dc, 0x76f988da, 0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7,
-      0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967, 0x27b70a85, 0x2e1b2138, 0x4d2c6dfc,
-      0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85, 0xa2bfe8a1, 0xa81a664b,
-      0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070, 0x19a4c116,
-      0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
-      0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7,
-      0xc67178f2};
-  const auto rotate = [](std::uint32_t x, int bits) { return x >> bits | x << (32 - bits); };
-
-  std::array<std::uint32_t, 64> w{};
-  for (std::size_t i = 0; i < 64; ++i) {
-    w[i / 4] = w[i / 4] << 8 | static_cast<unsigned char>(block[i]);
-  }
-  for (std::size_t i = 16; i < 64; ++i) {
-    const std::uint32_t x = w[i - 15];
-    const std::uint32_t y = w[i - 2];
-    w[i] = w[i - 16] + (rotate(x, 7) ^ rotate(x, 18) ^ x >> 3) + w[i - 7] +
-           (rotate(y, 17) ^ rotate(y, 19) ^ y >> 10);
-  }
-
-  std::array<std::uint32_t, 8> mixed = state;
-  for (std::size_t i = 0; i < 64; ++i) {
-    const auto [a, b, c, d, e, f, g, h] = mixed;
-    const std::uint32_t t1 = h + (rotate(e, 6) ^ rotate(e, 11) ^ rotate(e, 25)) +
-                             ((e & f) ^ (~e & g)) + round_constants[i] + w[i];
-    const std::uint32_t t2 =
-        (rotate(a, 2) ^ rotate(a, 13) ^ rotate(a, 22)) + ((a & b) ^ (a & c) ^ (b & c));
-    mixed = {t1 + t2, a, b, c, d + t1, e, f, g};
-  }
-  for (std::size_t i = 0; i < 8; ++i) state[i] += mixed[i];
-}
-
-inline digest sha256(std::string_view message) {
-  std::string padded{message};
-  padded += '\x80';
-  padded.append((120 - padded.size() % 64) % 64, '\0');
-  const std::uint64_t bits = std::uint64_t{message.size()} * 8;
-  for (int shift = 56; shift >= 0; shift -= 8) padded += static_cast<char>(bits >> shift);
-
-  std::array<std::uint32_t, 8> state{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
-                                     0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-  for (std::size_t at = 0; at < padded.size(); at += 64) sha256_compress(state, &padded[at]);
-
-  digest result{};
-  for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = static_cast<char>(state[i / 4] >> (24 - 8 * (i % 4)));
-  }
-  return result;
-}
-
-/// HMAC-SHA-256. Also derives one key from another: `hmac(key, "purpose")`.
-inline digest hmac(const digest& key, std::string_view message) {
-  const auto keyed_hash = [&](char pad, std::string_view text) {
-    std::string block(64, pad);
-    for (std::size_t i = 0; i < key.size(); ++i) block[i] = static_cast<char>(key[i] ^ pad);
-    return sha256(block.append(text));
-  };
-  return keyed_hash('\x5c', as_bytes(keyed_hash('\x36', message)));
-}
-
-/// Compares in a time that does not depend on where the two differ.
-inline bool same_digest(const digest& a, const digest& b) noexcept {
-  int difference = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) difference |= a[i] ^ b[i];
-  return difference == 0;
-}
-
-/// Throws `std::system_error` if the kernel has no randomness to give.
-inline digest random_digest() {
-  digest result{};
-  while (::getrandom(result.data(), result.size(), 0) < 0) {
-    if (errno != EINTR) throw std::system_error{errno, std::generic_category(), "getrandom"};
-  }
-  return result;
-}
-
-inline std::string to_hex(std::string_view bytes) {
-  constexpr std::string_view digits = "0123456789abcdef";
-  std::string text;
-  for (const char byte : bytes) {
-    text += digits[static_cast<unsigned char>(byte) / 16U];
-    text += digits[static_cast<unsigned char>(byte) % 16U];
-  }
-  return text;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/endpoint.hpp ----
-
-/// \file
-/// Socket addresses as plain values.
-
-#include <arpa/inet.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
-#include <sys/un.h>
-
-#include <optional>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// An address in the form that the socket calls take.
-struct native_address {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-
-  template <class Address>
-  static native_address of(const Address& address, std::size_t size = sizeof(Address)) noexcept {
-    native_address result;
-    std::memcpy(&result.storage, &address, sizeof address);
-    result.size = static_cast<socklen_t>(size);
-    return result;
-  }
-
-  sockaddr* get() noexcept { return reinterpret_cast<sockaddr*>(&storage); }
-};
-
-/// Where a rank listens: a TCP address, or a name in Linux's abstract namespace of Unix sockets,
-/// which vanishes with its process and so cannot go stale.
-struct endpoint {
-  enum class kind : std::uint8_t { none, local, ipv4, ipv6 };
-
-  kind family = kind::none;
-  std::array<char, 16> bytes{};  ///< The name, or the IP address in network order.
-  std::uint16_t port = 0;
-
-  /// The Unix socket that the first half of `name` stands for.
-  static endpoint local(const digest& name) noexcept {
-    endpoint result{kind::local};
-    std::memcpy(result.bytes.data(), name.data(), result.bytes.size());
-    return result;
-  }
-
-  /// Every interface, over both IPv4 and IPv6. Port 0 lets the kernel choose.
-  static endpoint any(std::uint16_t port = 0) noexcept { return {kind::ipv6, {}, port}; }
-
-  /// A numeric IPv4 or IPv6 address, or nothing.
-  static std::optional<endpoint> numeric(const std::string& ip, std::uint16_t port = 0) noexcept {
-    endpoint result{kind::ipv4, {}, port};
-    if (::inet_pton(AF_INET, ip.c_str(), result.bytes.data()) == 1) return result;
-    result.family = kind::ipv6;
-    if (::inet_pton(AF_INET6, ip.c_str(), result.bytes.data()) == 1) return result.unmapped();
-    return std::nullopt;
-  }
-
-  /// An IP address from the system. Any other family gives `kind::none`.
-  static endpoint from_native(const sockaddr* address) noexcept {
-    endpoint result;
-    if (address->sa_family == AF_INET) {
-      sockaddr_in v4{};
-      std::memcpy(&v4, address, sizeof v4);
-      result = {kind::ipv4, {}, ntohs(v4.sin_port)};
-      std::memcpy(result.bytes.data(), &v4.sin_addr, sizeof v4.sin_addr);
-    } else if (address->sa_family == AF_INET6) {
-      sockaddr_in6 v6{};
-      std::memcpy(&v6, address, sizeof v6);
-      result = {kind::ipv6, {}, ntohs(v6.sin6_port)};
-      std::memcpy(result.bytes.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
-    }
-    return result.unmapped();
-  }
-
-  native_address native() const {
-    if (family == kind::ipv4) {
-      sockaddr_in v4{};
-      v4.sin_family = AF_INET;
-      v4.sin_port = htons(port);
-      std::memcpy(&v4.sin_addr, bytes.data(), sizeof v4.sin_addr);
-      return native_address::of(v4);
-    }
-    if (family == kind::ipv6) {
-      sockaddr_in6 v6{};
-      v6.sin6_family = AF_INET6;
-      v6.sin6_port = htons(port);
-      std::memcpy(&v6.sin6_addr, bytes.data(), sizeof v6.sin6_addr);
-      return native_address::of(v6);
-    }
-    sockaddr_un unix_socket{};
-    unix_socket.sun_family = AF_UNIX;
-    const std::string name = local_name();
-    name.copy(&unix_socket.sun_path[1], name.size());  // A leading zero byte makes it abstract.
-    return native_address::of(unix_socket, offsetof(sockaddr_un, sun_path) + 1 + name.size());
-  }
-
-  bool is_tcp() const noexcept { return family == kind::ipv4 || family == kind::ipv6; }
-  bool is_any() const noexcept { return is_tcp() && bytes == decltype(bytes){}; }
-  bool is_loopback() const noexcept {
-    if (family == kind::ipv4) return bytes[0] == 127;
-    return family == kind::ipv6 && std::memcmp(bytes.data(), &in6addr_loopback, bytes.size()) == 0;
-  }
-
-  endpoint with_port(std::uint16_t other) const noexcept { return {family, bytes, other}; }
-
-  std::string to_string() const {
-    if (!is_tcp()) return family == kind::local ? "@" + local_name() : "nowhere";
-    std::array<char, INET6_ADDRSTRLEN> text{};
-    ::inet_ntop(family == kind::ipv4 ? AF_INET : AF_INET6, bytes.data(), text.data(), text.size());
-    const std::string ip = text.data();
-    return (family == kind::ipv4 ? ip : "[" + ip + "]") + ":" + std::to_string(port);
-  }
-
-  void write(writer& out) const {
-    out.u8(static_cast<std::uint8_t>(family)).raw(as_bytes(bytes)).u16(port);
-  }
-
-  static endpoint read(reader& in) noexcept {
-    endpoint result{static_cast<kind>(in.u8())};
-    in.raw(result.bytes);
-    result.port = in.u16();
-    return in.require(result.family <= kind::ipv6) ? result : endpoint{};
-  }
-
-  friend bool operator==(const endpoint& a, const endpoint& b) noexcept {
-    return a.family == b.family && a.bytes == b.bytes && a.port == b.port;
-  }
-
- private:
-  std::string local_name() const { return "ncclpp-" + to_hex(as_bytes(bytes)); }
-
-  // A socket that serves both families shows an IPv4 peer as ::ffff:a.b.c.d.
-  endpoint unmapped() const noexcept {
-    constexpr std::string_view prefix{"\0\0\0\0\0\0\0\0\0\0\xff\xff", 12};
-    if (family != kind::ipv6 || as_bytes(bytes).substr(0, prefix.size()) != prefix) return *this;
-    return {kind::ipv4, {bytes[12], bytes[13], bytes[14], bytes[15]}, port};
-  }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/address.hpp ----
-
-/// \file
-/// Addresses as people and launchers write them, and the endpoints that they stand for.
-
-#include <ifaddrs.h>
-#include <net/if.h>
-#include <netdb.h>
-#include <strings.h>
-
-#include <algorithm>
-#include <charconv>
-#include <memory>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A whole decimal number in [low, high], or nothing.
-inline std::optional<std::int64_t> parse_integer(std::string_view digits, std::int64_t low,
-                                                 std::int64_t high) noexcept {
-  digits = trimmed(digits);
-  if (digits.size() > 1 && digits[0] == '+' && digits[1] != '-') digits.remove_prefix(1);
-  std::int64_t value = 0;
-  const char* const end = digits.data() + digits.size();
-  const auto parsed = std::from_chars(digits.data(), end, value);
-  if (parsed.ec != std::errc{} || parsed.ptr != end || value < low || value > high) return {};
-  return value;
-}
-
-struct host_and_port {
-  std::string host;
-  std::uint16_t port = 0;  ///< 0 if none was given.
-
-  /// Whether it says "this host" outright. A host's own name does not count, though it may resolve
-  /// to loopback: it means something else on the other hosts.
-  bool is_loopback() const noexcept {
-    if (const auto ip = endpoint::numeric(host)) return ip->is_loopback();
-    return ::strcasecmp(host.c_str(), "localhost") == 0;
-  }
-};
-
-/// Reads "node7", "node7:29500", "10.0.0.7:29500", "fd00::7" or "[fd00::7]:29500", with or without
-/// a leading "tcp://". Gives nothing for anything else.
-inline std::optional<host_and_port> parse_address(std::string_view raw) {
-  constexpr auto npos = std::string_view::npos;
-  raw = trimmed(raw);
-  if (raw.substr(0, 6) == "tcp://") raw.remove_prefix(6);
-
-  std::string_view host = raw;
-  std::string_view rest;
-  if (raw.substr(0, 1) == "[") {
-    const std::size_t close = raw.find(']');
-    if (close == npos) return std::nullopt;
-    host = raw.substr(1, close - 1);
-    rest = raw.substr(close + 1);
-  } else if (const std::size_t colon = raw.find(':'); colon != npos && colon == raw.rfind(':')) {
-    host = raw.substr(0, colon);
-    rest = raw.substr(colon);
-  }
-
-  host_and_port result{std::string{trimmed(host)}};
-  if (!rest.empty()) {
-    const auto port = parse_integer(rest.substr(1), 1, 65535);
-    if (rest.front() != ':' || !port) return std::nullopt;
-    result.port = static_cast<std::uint16_t>(*port);
-  }
-  const bool is_name = result.host.find_first_not_of("0123456789.") != npos &&
-                       std::all_of(result.host.begin(), result.host.end(), [](char c) {
-                         return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') ||
-                                (c >= '0' && c <= '9') || c == '-' || c == '.' || c == '_';
-                       });
-  if (!is_name && !endpoint::numeric(result.host)) return std::nullopt;
-  return result;
-}
-
-/// The first name in one of Slurm's compressed lists: "r[2-3]n[07,09-12],login" gives "r2n07".
-inline std::optional<std::string> first_slurm_node(std::string_view list) {
-  std::string name;
-  while (!list.empty() && list.front() != ',') {
-    if (list.front() != '[') {
-      name += list.front();
-      list.remove_prefix(1);
-      continue;
-    }
-    const std::size_t close = list.find(']');
-    const std::size_t digits = list.find_first_not_of("0123456789", 1);
-    if (close == std::string_view::npos || digits == 1) return std::nullopt;
-    name += list.substr(1, digits - 1);
-    list.remove_prefix(close + 1);
-  }
-  const auto address = parse_address(name);
-  if (!address || address->port != 0) return std::nullopt;
-  return address->host;
-}
-
-struct resolution {
-  std::vector<endpoint> addresses;  ///< Without ports.
-  std::string failure;              ///< Why there are none.
-};
-
-/// Looks a host up. The resolver cannot be interrupted, so it runs on a thread that is left behind
-/// once `limit` has passed.
-inline resolution resolve(const std::string& host, milliseconds limit) {
-  if (const auto ip = endpoint::numeric(host)) return {{*ip}, {}};
-
-  struct lookup {
-    latch done;
-    resolution result;
-  };
-  const auto shared = std::make_shared<lookup>();
-  const auto look_up = [shared, host] {
-    addrinfo hints{};
-    hints.ai_socktype = SOCK_STREAM;
-    addrinfo* found = nullptr;
-    if (const int code = ::getaddrinfo(host.c_str(), nullptr, &hints, &found); code != 0) {
-      shared->result.failure = ::gai_strerror(code);
-    } else {
-      for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-        shared->result.addresses.push_back(endpoint::from_native(each->ai_addr));
-      }
-      ::freeaddrinfo(found);
-    }
-    shared->done.open();
-  };
-  if (!start_thread("ncclpp-resolve", look_up)) return {{}, "no thread could be started"};
-  return shared->done.wait_for(limit) ? shared->result : resolution{{}, "no answer"};
-}
-
-/// Applies a filter in the syntax of NCCL_SOCKET_IFNAME: prefixes separated by commas, after "^" to
-/// exclude them and "=" to match whole names. An empty filter selects everything.
-inline bool interface_selected(std::string_view name, std::string_view filter) noexcept {
-  const auto take = [&](std::string_view sign) {
-    const bool present = filter.substr(0, 1) == sign;
-    if (present) filter.remove_prefix(1);
-    return present;
-  };
-  if (filter.empty()) return true;
-  const bool exclude = take("^");
-  const bool exact = take("=");
-  do {
-    const std::string_view entry = filter.substr(0, filter.find(','));
-    filter.remove_prefix(entry.size());
-    const std::string_view pattern = trimmed(entry);
-    if (!pattern.empty() && pattern == (exact ? name : name.substr(0, pattern.size()))) {
-      return !exclude;
-    }
-  } while (take(","));
-  return exclude;
-}
-
-/// The addresses under which other hosts might reach this one, IPv4 first.
-inline std::vector<endpoint> interface_addresses(std::string_view filter) {
-  std::vector<endpoint> addresses;
-  ifaddrs* interfaces = nullptr;
-  if (::getifaddrs(&interfaces) != 0) return addresses;
-  const at_scope_exit release{[&] { ::freeifaddrs(interfaces); }};
-  for (const auto family : {endpoint::kind::ipv4, endpoint::kind::ipv6}) {
-    for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
-      if (each->ifa_addr == nullptr || (each->ifa_flags & IFF_UP) == 0) continue;
-      const endpoint ip = endpoint::from_native(each->ifa_addr);
-      const bool link_local =
-          family == endpoint::kind::ipv6 && ip.bytes[0] == '\xfe' && (ip.bytes[1] & 0xc0) == 0x80;
-      if (ip.family == family && !ip.is_loopback() && !link_local &&
-          interface_selected(each->ifa_name, filter)) {
-        addresses.push_back(ip);
-      }
-    }
-  }
-  return addresses;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/placement.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/job/descriptor.hpp ----
-
-/// \file
-/// File descriptors that stay in the process that opened them.
-
-#include <pthread.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstddef>
-#include <mutex>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The descriptors that a forked child closes. Close-on-exec is not enough: a child that never
-/// execs, such as a data loader, would hold its dead parent's connections open.
-struct descriptor_table {
-  std::mutex mutex;  // Held across fork, so that no descriptor is open but unlisted.
-  std::vector<bool> listed;
-  unsigned forks = 0;  // Changes only in a new child, which has one thread.
-
-  static descriptor_table& instance() {
-    // Never destroyed: descriptors close, and processes fork, during static destruction too.
-    static descriptor_table* const table = [] {
-      auto* created = new descriptor_table;
-      ::pthread_atfork([] { instance().mutex.lock(); }, [] { instance().mutex.unlock(); },
-                       [] { instance().close_in_child(); });
-      return created;
-    }();
-    return *table;
-  }
-
-  void close_in_child() noexcept {
-    for (std::size_t fd = 0; fd < listed.size(); ++fd) {
-      if (listed[fd]) ::close(static_cast<int>(fd));
-    }
-    listed.clear();
-    ++forks;
-    mutex.unlock();
-  }
-};
-
-/// Lifts the soft limit on open files to the hard one, as NCCL does. False if it was there already.
-inline bool raise_descriptor_limit() noexcept {
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= limit.rlim_max) return false;
-  limit.rlim_cur = limit.rlim_max;
-  return ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
-}
-
-/// Owns a file descriptor. In a forked child it is closed and reads as empty.
-class descriptor {
- public:
-  descriptor() = default;
-
-  /// Calls `create`, which returns a close-on-exec descriptor or -1 and must not block.
-  /// On failure the result is empty and `errno` says why.
-  template <class Create>
-  static descriptor open(Create create) {
-    descriptor_table& table = descriptor_table::instance();
-    const std::lock_guard<std::mutex> lock{table.mutex};
-    int fd = create();
-    if (fd < 0 && errno == EMFILE && raise_descriptor_limit()) fd = create();
-    if (fd < 0) return {};
-    const auto slot = static_cast<std::size_t>(fd);
-    if (slot >= table.listed.size()) table.listed.resize(slot + 1);
-    table.listed[slot] = true;
-    return descriptor{table, fd};
-  }
-
-  descriptor(descriptor&& other) noexcept { swap(other); }
-  descriptor& operator=(descriptor&& other) noexcept {
-    descriptor{std::move(other)}.swap(*this);
-    return *this;
-  }
-  descriptor(const descriptor&) = delete;
-  descriptor& operator=(const descriptor&) = delete;
-
-  ~descriptor() {
-    if (get() < 0) return;
-    const std::lock_guard<std::mutex> lock{table_->mutex};
-    table_->listed[static_cast<std::size_t>(fd_)] = false;
-    ::close(fd_);
-  }
-
-  /// The descriptor, or -1.
-  int get() const noexcept { return table_ != nullptr && table_->forks == forks_ ? fd_ : -1; }
-  explicit operator bool() const noexcept { return get() >= 0; }
-
- private:
-  descriptor(descriptor_table& table, int fd) noexcept
-      : table_{&table}, fd_{fd}, forks_{table.forks} {}
-
-  void swap(descriptor& other) noexcept {
-    std::swap(table_, other.table_);
-    std::swap(fd_, other.fd_);
-    std::swap(forks_, other.forks_);
-  }
-
-  descriptor_table* table_ = nullptr;  // Each shared library may have its own.
-  int fd_ = -1;
-  unsigned forks_ = 0;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/host.hpp ----
-
-/// \file
-/// What a process can learn about where it runs.
-
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cstdio>
-#include <cstdlib>
-#include <limits>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// An environment variable without the white space around it. Empty counts as unset.
-inline std::string setting(const char* name) {
-  const char* const value = std::getenv(name);
-  return value == nullptr ? std::string{} : std::string{trimmed(value)};
-}
-
-/// Up to `limit` bytes of a file, or nothing, with `errno` set. Does not wait on a pipe.
-inline std::optional<std::string> file_contents(const std::string& path, std::size_t limit) {
-  const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (fd < 0) return std::nullopt;
-  const at_scope_exit release{[&] { ::close(fd); }};
-  std::string contents;
-  std::array<char, 4096> chunk{};
-  while (contents.size() < limit) {
-    const ssize_t count =
-        ::read(fd, chunk.data(), (std::min)(chunk.size(), limit - contents.size()));
-    if (count == 0) break;
-    if (count > 0) {
-      contents.append(chunk.data(), static_cast<std::size_t>(count));
-    } else if (errno != EINTR) {
-      return std::nullopt;
-    }
-  }
-  return contents;
-}
-
-inline std::string this_host_name() {
-  std::array<char, 65> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-/// Equal in processes that NCCL takes to be on one host, NCCL_HOSTID aside.
-inline std::string this_machine() {
-  return this_host_name() + file_contents("/proc/sys/kernel/random/boot_id", 64).value_or("");
-}
-
-/// Equal in processes that can reach each other's Unix sockets.
-inline digest unix_socket_domain() {
-  struct stat network {};
-  ::stat("/proc/self/ns/net", &network);
-  return sha256(text(this_machine(), ' ', network.st_ino, ' ', ::geteuid()));
-}
-
-/// The process that started this rank: its nearest ancestor that lacks `variable`, which the
-/// launcher gives to ranks only. That looks past any wrapper scripts.
-inline std::int64_t launcher_process(std::string_view variable) {
-  const std::string entry = text('\0', variable, '=');
-  std::int64_t pid = ::getppid();
-  for (;;) {
-    const auto environment = file_contents(text("/proc/", pid, "/environ"), std::size_t{1} << 22);
-    if (!environment || ('\0' + *environment).find(entry) == std::string::npos) return pid;
-
-    const std::string status = file_contents(text("/proc/", pid, "/status"), 4096).value_or("");
-    constexpr std::string_view label = "\nPPid:";
-    const std::size_t at = status.find(label);
-    if (at == std::string::npos) return pid;
-    const std::string_view rest = std::string_view{status}.substr(at + label.size());
-    pid = parse_integer(rest.substr(0, rest.find('\n')), 0, std::numeric_limits<int>::max())
-              .value_or(0);
-  }
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/ticket.hpp ----
-
-/// \file
-/// What a rank needs to find rank 0 and be let in, and the file that can carry it.
-
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The size of a ticket in a broadcast or a file, in every version of the protocol.
-inline constexpr std::size_t ticket_bytes = 512;
-
-struct job_ticket {
-  static constexpr std::string_view magic = "ncclpp ticket\n";
-  static constexpr std::size_t max_addresses = 16;
-
-  digest token{};                   ///< Names the job: random, or a hash of the launcher's name.
-  std::vector<endpoint> addresses;  ///< Of rank 0's host, without ports. None for one host.
-
-  /// This host's addresses, on the interfaces that NCCL_SOCKET_IFNAME allows.
-  static std::vector<endpoint> own_addresses() {
-    std::vector<endpoint> found = interface_addresses(setting("NCCL_SOCKET_IFNAME"));
-    if (found.size() > max_addresses) found.resize(max_addresses);
-    return found;
-  }
-
-  /// A ticket for a new job whose rank 0 is this process.
-  static job_ticket issue(bool one_host) {
-    return {random_digest(), one_host ? std::vector<endpoint>{} : own_addresses()};
-  }
-
-  /// Rank 0's Unix socket. Anyone can list such names, so it gives the token away no more than a
-  /// hash does.
-  endpoint local_address() const {
-    return endpoint::local(hmac(token, text("socket of user ", ::geteuid())));
-  }
-
-  /// Where no port is given, rank 0 takes the first of these that is free. They lie below both the
-  /// kernel's ephemeral ports and torchrun's defaults.
-  std::vector<std::uint16_t> ports() const {
-    const digest hash = hmac(token, "ports");
-    reader in{as_bytes(hash)};
-    std::vector<std::uint16_t> result(3);
-    for (std::uint16_t& port : result) port = static_cast<std::uint16_t>(20000 + in.u32() % 7000);
-    return result;
-  }
-
-  std::string encode() const {
-    writer out;
-    out.raw(magic).u32(protocol_version).raw(as_bytes(token)).count(addresses.size());
-    for (const endpoint& address : addresses) address.write(out);
-    std::string bytes = out.take();
-    bytes.resize(ticket_bytes);
-    return bytes;
-  }
-
-  /// Gives nothing, and sets `why`, unless `bytes` is a ticket of this version.
-  static std::optional<job_ticket> decode(std::string_view bytes, std::string& why) {
-    reader in{bytes};
-    in.require(bytes.size() == ticket_bytes && in.raw(magic.size()) == magic);
-    if (const std::uint32_t version = in.u32(); in.ok() && version != protocol_version) {
-      why = text("it is for version ", version,
-                 " of ncclpp's protocol, and this rank speaks version ", protocol_version);
-      return std::nullopt;
-    }
-    job_ticket result;
-    in.raw(result.token);
-    result.addresses.resize(static_cast<std::size_t>(in.index(max_addresses + 1)));
-    for (endpoint& address : result.addresses) {
-      address = endpoint::read(in);
-      in.require(address.is_tcp());
-    }
-    if (in.ok()) return result;
-    why = "it is not an ncclpp ticket";
-    return std::nullopt;
-  }
-};
-
-/// Offers a ticket in a file that only this user can read, until it is destroyed.
-class ticket_file {
- public:
-  /// Readers see the whole ticket or none. Throws `std::system_error`.
-  ticket_file(std::string path, const job_ticket& offered)
-      : path_{std::move(path)}, bytes_{offered.encode()} {
-    std::string draft = path_ + ".XXXXXX";
-    const int fd = ::mkostemp(draft.data(), O_CLOEXEC);
-    if (fd < 0) throw std::system_error{errno, std::generic_category(), "cannot write " + path_};
-    errno = ENOSPC;  // What a short write means.
-    const bool written = ::write(fd, bytes_.data(), bytes_.size()) == ssize_t{ticket_bytes};
-    if (::close(fd) != 0 || !written || std::rename(draft.c_str(), path_.c_str()) != 0) {
-      const int code = errno;
-      ::unlink(draft.c_str());
-      throw std::system_error{code, std::generic_category(), "cannot write " + path_};
-    }
-  }
-
-  ticket_file(const ticket_file&) = delete;
-  ticket_file& operator=(const ticket_file&) = delete;
-
-  ~ticket_file() {
-    if (file_contents(path_, ticket_bytes) == bytes_) ::unlink(path_.c_str());
-  }
-
- private:
-  std::string path_;
-  std::string bytes_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/job_plan.hpp ----
-
-#include <string>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Every way of starting a job comes down to this.
-struct job_plan {
-  std::string_view launcher;
-  placement place;
-  bool one_host = false;  ///< Known before the ranks have met.
-
-  // Where rank 0 is: at `address`, or where the ticket says, which is in `file` if one is named.
-  job_ticket pass;
-  host_and_port address;
-  std::string file;
-  std::string address_source;  ///< The variable that `address` came from, for messages.
-
-  std::string secret;  ///< Proved along with the ticket's token.
-
-  digest key_for(const job_ticket& held) const {
-    return hmac(sha256(secret), as_bytes(held.token));
-  }
-
-  /// The ports that rank 0 may be listening on.
-  std::vector<std::uint16_t> ports_for(const job_ticket& held) const {
-    return address.port == 0 ? held.ports() : std::vector<std::uint16_t>{address.port};
-  }
-
-  /// A plan whose ranks know `name` without being told. NCCLPP_JOB_ID extends it.
-  static job_plan named(std::string_view launcher, const placement& place, std::string_view name) {
-    job_plan plan;
-    plan.launcher = launcher;
-    plan.place = place;
-    plan.one_host = place.size == 1 || place.local_size == place.size;
-    plan.pass.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
-    plan.secret = setting("NCCLPP_SECRET");
-    return plan;
-  }
-
-  /// Loopback means one host, unless the launcher says otherwise: people often give it to the ranks
-  /// on rank 0's host, and a real name to the rest.
-  void meet_at(host_and_port where, std::string source) {
-    one_host = one_host || (where.is_loopback() && place.local_size == 0);
-    address = std::move(where);
-    address_source = std::move(source);
-  }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/frame.hpp ----
-
-/// \file
-/// Messages on a byte stream: a 32-bit length, a type byte and the payload.
-
-#include <memory>
-#include <optional>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The largest payload. It holds the roster of `max_ranks` ranks.
-inline constexpr std::size_t max_frame_bytes = std::size_t{16} << 20;
-inline constexpr std::size_t frame_header_bytes = 5;
-
-struct frame {
-  std::uint8_t type = 0;
-  std::string payload;
-};
-
-/// An encoded frame. Any number of links can queue it for the memory of one.
-using packet = std::shared_ptr<const std::string>;
-
-/// `type` is a byte or an enumeration.
-template <class Type>
-packet make_packet(Type type, std::string_view payload = {}) {
-  return std::make_shared<const std::string>(
-      writer{}.count(payload.size()).u8(static_cast<std::uint8_t>(type)).raw(payload).take());
-}
-
-/// Cuts a byte stream into frames. It allocates for the bytes that arrive, never for a length that
-/// a header claims.
-class frame_decoder {
- public:
-  void feed(std::string_view bytes) {
-    buffer_.erase(0, std::exchange(consumed_, 0));
-    buffer_ += bytes;
-  }
-
-  /// Whether the next frame is too large. No frame follows.
-  bool broken() const noexcept { return next_size() > max_frame_bytes; }
-
-  bool has_frame() const noexcept {
-    return !broken() && pending().size() >= frame_header_bytes + next_size();
-  }
-
-  std::optional<frame> next() {
-    if (!has_frame()) return std::nullopt;
-    reader in{pending()};
-    const std::size_t size = in.u32();
-    frame result{in.u8(), std::string{in.raw(size)}};
-    consumed_ += frame_header_bytes + size;
-    if (pending().empty()) {  // An idle link holds no memory.
-      std::string{}.swap(buffer_);
-      consumed_ = 0;
-    }
-    return result;
-  }
-
- private:
-  std::string_view pending() const noexcept {
-    return {buffer_.data() + consumed_, buffer_.size() - consumed_};
-  }
-  std::size_t next_size() const noexcept { return reader{pending()}.u32(); }
-
-  std::string buffer_;
-  std::size_t consumed_ = 0;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/handshake.hpp ----
-
-/// \file
-/// How two ends prove to each other that they hold a job's key, without sending it.
-///
-///     server: "ncclpp\r\n", version, nonce
-///     client: "ncclpp\r\n", version, nonce, HMAC(key, "client", both nonces)
-///     server: HMAC(key, "server", both nonces), or zeros to refuse
-///
-/// The server speaks first, so a client that has reached some other service sends it nothing. The
-/// client proves first, so a stranger that connects learns nothing to guess the key from. The first
-/// twelve bytes each way are the same in every version of the protocol.
-
-#include <algorithm>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One end of the handshake, as a state machine that does no I/O.
-class handshake {
- public:
-  enum class role : std::uint8_t { client, server };
-  enum class status : std::uint8_t { pending, accepted, garbage, wrong_version, wrong_key };
-
-  static constexpr std::string_view magic = "ncclpp\r\n";
-
-  handshake(role side, const digest& key, const digest& nonce)
-      : side_{side}, key_{key}, nonce_{nonce} {
-    if (side == role::server) output_ = greeting();
-  }
-
-  /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
-  void feed(std::string_view& bytes) {
-    while (status_ == status::pending && !bytes.empty()) {
-      const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
-      const std::size_t taken = std::min(wanted - field_.size(), bytes.size());
-      field_ += bytes.substr(0, taken);
-      bytes.remove_prefix(taken);
-      if (field_.size() == wanted) on_field(std::exchange(field_, {}));
-    }
-  }
-
-  /// What this end has to send next, even after a refusal.
-  std::string take_output() noexcept { return std::exchange(output_, {}); }
-
-  status state() const noexcept { return status_; }
-  std::uint32_t peer_version() const noexcept { return peer_version_; }
-
- private:
-  enum class step : std::uint8_t { version, nonce, proof };
-
-  void on_field(const std::string& field) {
-    reader in{field};
-    switch (step_) {
-      case step::version:
-        return on_version(in);
-      case step::nonce:
-        in.raw(peer_nonce_);
-        if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
-        step_ = step::proof;
-        return;
-      case step::proof:
-        return on_proof(in);
-    }
-  }
-
-  void on_version(reader& in) {
-    if (in.raw(magic.size()) != magic) {
-      status_ = status::garbage;
-      return;
-    }
-    if (side_ == role::client) output_ += greeting();
-    peer_version_ = in.u32();
-    if (peer_version_ != protocol_version) status_ = status::wrong_version;
-    step_ = step::nonce;
-  }
-
-  void on_proof(reader& in) {
-    digest proof{};
-    in.raw(proof);
-    const bool valid =
-        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
-    if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
-    status_ = valid ? status::accepted : status::wrong_key;
-  }
-
-  std::string greeting() const {
-    return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
-  }
-
-  digest proof_of(role prover) const {
-    const bool mine = prover == side_;
-    return hmac(key_, writer{}
-                          .raw(prover == role::client ? "client" : "server")
-                          .raw(as_bytes(mine ? nonce_ : peer_nonce_))
-                          .raw(as_bytes(mine ? peer_nonce_ : nonce_))
-                          .take());
-  }
-
-  role side_;
-  step step_ = step::version;
-  status status_ = status::pending;
-  std::uint32_t peer_version_ = 0;
-  digest key_;
-  digest nonce_;
-  digest peer_nonce_{};
-  std::string field_;
-  std::string output_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/socket.hpp ----
-
-/// \file
-/// Non-blocking stream sockets.
-
-#include <netinet/tcp.h>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-inline void set_socket_option(const descriptor& socket, int level, int name, int value) noexcept {
-  ::setsockopt(socket.get(), level, name, &value, sizeof value);
-}
-
-/// A socket of the family of `where`. Empty on failure, with `errno` set.
-inline descriptor open_socket(const endpoint& where) {
-  const int family = where.native().storage.ss_family;
-  return descriptor::open(
-      [&] { return ::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-}
-
-/// The IP address of this end of a socket; `kind::none` for a Unix socket.
-inline endpoint near_end(const descriptor& socket) noexcept {
-  native_address address;
-  ::getsockname(socket.get(), address.get(), &address.size);
-  return endpoint::from_native(address.get());
-}
-
-/// The IP address of the other end of a socket; `kind::none` for a Unix socket.
-inline endpoint far_end(const descriptor& socket) noexcept {
-  native_address address;
-  ::getpeername(socket.get(), address.get(), &address.size);
-  return endpoint::from_native(address.get());
-}
-
-/// Whether the kernel vouches that the other end of a Unix socket belongs to this user.
-inline bool same_user(const descriptor& socket) noexcept {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == ::geteuid();
-}
-
-/// A listening socket. Connections wait in the kernel until an `acceptor` serves it.
-class listener {
- public:
-  listener() = default;
-
-  /// Throws `std::system_error`; its code is `std::errc::address_in_use` if `where` is taken.
-  explicit listener(endpoint where) : socket_{open_socket(where)} {
-    if (!socket_ && where.is_any()) {  // A kernel without IPv6.
-      where.family = endpoint::kind::ipv4;
-      socket_ = open_socket(where);
-    }
-    if (socket_ && where.is_tcp()) {
-      set_socket_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
-      if (where.family == endpoint::kind::ipv6) {
-        set_socket_option(socket_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-      }
-    }
-    native_address native = where.native();
-    if (!socket_ || ::bind(socket_.get(), native.get(), native.size) != 0 ||
-        ::listen(socket_.get(), max_ranks) != 0) {
-      const int code = errno;
-      throw std::system_error{code, std::generic_category(),
-                              "cannot listen on " + where.to_string()};
-    }
-    address_ = where.is_tcp() ? near_end(socket_) : where;
-  }
-
-  /// A listener for this host and user only, under a fresh name.
-  static listener local() { return listener{endpoint::local(random_digest())}; }
-
-  /// Where it listens, with the port that the kernel chose.
-  const endpoint& address() const noexcept { return address_; }
-  int fd() const noexcept { return socket_.get(); }
-  explicit operator bool() const noexcept { return fd() >= 0; }
-
-  /// The next waiting connection. Empty if there is none, with `errno` set.
-  descriptor accept() const {
-    return descriptor::open(
-        [&] { return ::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
-  }
-
- private:
-  descriptor socket_;
-  endpoint address_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/link.hpp ----
-
-/// \file
-/// An authenticated connection that carries frames and never blocks.
-
-#include <poll.h>
-
-#include <list>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Why a link has ended.
-enum class link_end : std::uint8_t {
-  none,           ///< It has not.
-  closed,         ///< The other process closed it, or died.
-  refused,        ///< The host answered, and nothing listens at that address.
-  unreachable,    ///< The network or this process failed; nothing is known of the peer.
-  wrong_user,     ///< Another user holds the other end of a Unix socket.
-  wrong_key,      ///< The peer belongs to another job.
-  wrong_version,  ///< The peer speaks another version of the protocol.
-  garbage,        ///< The peer speaks another protocol, or announced too large a frame.
-  backlog,        ///< The peer has left `link::max_backlog_bytes` unread.
-};
-
-/// A connection between two holders of one key. Failures end the link instead of throwing. Used by
-/// one thread at a time, which calls `advance` when `poll` reports `interest()`; see `poller`.
-class link {
- public:
-  static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
-
-  /// A link that has ended.
-  link() = default;
-
-  /// Starts to connect. Sets no deadline: the caller drops a link that stays unproven too long.
-  static link dial(const endpoint& where, const digest& key) {
-    link result{handshake::role::client, key, where.is_tcp()};
-    native_address address = where.native();
-    result.socket_ = open_socket(where);
-    if (!result.socket_ || (::connect(result.socket_.get(), address.get(), address.size) != 0 &&
-                            errno != EINPROGRESS)) {
-      result.fail(errno);
-    } else {
-      result.start();
-    }
-    return result;
-  }
-
-  /// Takes over a connection that a listener accepted.
-  static link serve(descriptor socket, const digest& key, bool tcp) {
-    link result{handshake::role::server, key, tcp};
-    result.socket_ = std::move(socket);
-    result.start();
-    return result;
-  }
-
-  /// Queues a frame and writes what the socket takes. Frames wait until the peer is proven, and are
-  /// dropped once the link has ended.
-  void send(packet bytes) {
-    if (end_ != link_end::none) return;
-    backlog_ += bytes->size();
-    outbox_.push_back(std::move(bytes));
-    if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
-    flush();
-  }
-
-  template <class Type>
-  void send(Type type, std::string_view payload) {
-    send(make_packet(type, payload));
-  }
-
-  /// The next frame that has arrived. Call it until it gives nothing.
-  std::optional<frame> receive() { return inbox_.next(); }
-
-  /// Whether the peer has proved that it holds the key. Stays true after the end.
-  bool proven() const noexcept { return proven_; }
-
-  /// Whether the link has ended and `receive` has handed over every frame that came before.
-  bool ended() const noexcept { return end_ != link_end::none && !inbox_.has_frame(); }
-  link_end end() const noexcept { return end_; }
-
-  /// Whether the kernel has everything that was sent, or it can no longer be delivered.
-  bool flushed() const noexcept { return outbox_.empty(); }
-
-  /// Why it ended, as a clause for a message.
-  std::string why() const {
-    switch (end_) {
-      case link_end::none:
-        return "no answer";
-      case link_end::closed:
-        return "the connection was closed";
-      case link_end::refused:
-        return "nothing listens there";
-      case link_end::unreachable:
-        return std::generic_category().message(error_number_);
-      case link_end::wrong_user:
-        return "the other end belongs to another user";
-      case link_end::wrong_key:
-        return "the other end belongs to another job, or has another NCCLPP_SECRET";
-      case link_end::wrong_version:
-        return "the other end speaks version " + std::to_string(peer_version_) +
-               " of ncclpp's protocol, and this rank version " + std::to_string(protocol_version);
-      case link_end::garbage:
-        return "the other end does not speak ncclpp's protocol";
-      case link_end::backlog:
-        break;
-    }
-    return "the other end has stopped reading";
-  }
-
-  const descriptor& socket() const noexcept { return socket_; }
-  std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
-  std::uint64_t bytes_received() const noexcept { return bytes_received_; }
-
-  /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
-  pollfd interest() const noexcept {
-    const bool writing = proven_ && !outbox_.empty();
-    return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
-  }
-
-  /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
-  void advance() {
-    std::array<char, 16384> buffer;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-    for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
-      const ssize_t count = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
-      if (count > 0) {
-        on_bytes({buffer.data(), static_cast<std::size_t>(count)});
-      } else if (count == 0) {
-        finish(link_end::closed);
-      } else if (errno == EAGAIN || errno == EINTR) {
-        break;
-      } else {
-        fail(errno);
-      }
-    }
-    flush();
-  }
-
- private:
-  link(handshake::role side, const digest& key, bool tcp)
-      : handshake_{std::make_unique<handshake>(side, key, random_digest())},
-        end_{link_end::none},
-        tcp_{tcp} {}
-
-  void start() {
-    if (tcp_) {
-      set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
-    } else if (!same_user(socket_)) {
-      return finish(link_end::wrong_user);
-    }
-    send_handshake();
-  }
-
-  void on_bytes(std::string_view bytes) {
-    bytes_received_ += bytes.size();
-    if (!proven_) {
-      handshake_->feed(bytes);
-      send_handshake();
-      peer_version_ = handshake_->peer_version();
-      switch (handshake_->state()) {
-        case handshake::status::pending:
-          return;
-        case handshake::status::garbage:
-          return finish(link_end::garbage);
-        case handshake::status::wrong_version:
-          return finish(link_end::wrong_version);
-        case handshake::status::wrong_key:
-          return finish(link_end::wrong_key);
-        case handshake::status::accepted:
-          proven_ = true;
-          handshake_.reset();
-      }
-    }
-    inbox_.feed(bytes);
-    if (inbox_.broken()) finish(link_end::garbage);
-  }
-
-  // The handshake is under 100 bytes, which a new socket always has room for.
-  void send_handshake() {
-    const std::string bytes = handshake_->take_output();
-    if (!bytes.empty()) write_some(bytes);
-  }
-
-  void flush() {
-    while (proven_ && !outbox_.empty()) {
-      const std::string_view rest = std::string_view{*outbox_.front()}.substr(front_written_);
-      const std::size_t count = write_some(rest);
-      backlog_ -= count;
-      front_written_ += count;
-      if (count < rest.size()) return;
-      outbox_.pop_front();
-      front_written_ = 0;
-    }
-  }
-
-  // A failed write does not end the link: the peer's last frames may still be unread, and reading
-  // finds the end after them.
-  std::size_t write_some(std::string_view bytes) noexcept {
-    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (count < 0) {
-      // The kernel reports a network failure once, and then a plain end of stream.
-      if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
-        error_number_ = errno;
-      }
-      return 0;
-    }
-    bytes_sent_ += static_cast<std::size_t>(count);
-    return static_cast<std::size_t>(count);
-  }
-
-  void fail(int code) noexcept {
-    if (code == ECONNREFUSED) return finish(link_end::refused);
-    if (code == ECONNRESET || code == EPIPE) return finish(link_end::closed);
-    error_number_ = code;
-    finish(link_end::unreachable);
-  }
-
-  void finish(link_end reason) noexcept {
-    end_ = error_number_ != 0 ? link_end::unreachable : reason;
-    socket_ = {};
-    outbox_.clear();
-  }
-
-  descriptor socket_;
-  std::unique_ptr<handshake> handshake_;
-  frame_decoder inbox_;
-  std::list<packet> outbox_;
-  std::size_t front_written_ = 0;
-  std::size_t backlog_ = 0;
-  std::uint64_t bytes_sent_ = 0;
-  std::uint64_t bytes_received_ = 0;
-  std::uint32_t peer_version_ = 0;
-  int error_number_ = 0;
-  link_end end_ = link_end::closed;
-  bool tcp_ = false;
-  bool proven_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/poller.hpp ----
-
-/// \file
-/// One thread's wait on many links.
-
-#include <poll.h>
-#include <sys/eventfd.h>
-
-#include <algorithm>
-#include <chrono>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Lets any thread end another's `poller::wait`.
-class waker {
- public:
-  /// Throws `std::system_error`.
-  waker() : event_{descriptor::open([] { return ::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); })} {
-    if (!event_) throw std::system_error{errno, std::generic_category(), "eventfd"};
-  }
-
-  void wake() const noexcept { ::eventfd_write(event_.get(), 1); }
-
- private:
-  friend class poller;
-  descriptor event_;
-};
-
-/// Each round, `watch` what matters and then `wait`. Nothing watched may move or die in between.
-class poller {
- public:
-  using clock = std::chrono::steady_clock;
-
-  /// The wait advances `connection` if it is ready.
-  void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
-
-  /// The wait sets `readable` if `fd` is.
-  void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
-
-  /// The wait ends on, and consumes, a `wake()`.
-  void watch(const waker& alarm) { add({alarm.event_.get(), POLLIN, 0}, {}); }
-
-  /// The wait ends no later than this.
-  void wake_at(clock::time_point time) noexcept { wake_at_ = std::min(wake_at_, time); }
-
-  /// Blocks until something watched is ready or `deadline` passes, and forgets what was watched.
-  /// It can return early.
-  void wait(clock::time_point deadline = clock::time_point::max()) {
-    wake_at(deadline);
-    const auto now = clock::now();
-    const auto pause = std::clamp(wake_at_, now, now + std::chrono::hours{1}) - now;
-    const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(pause).count();
-    if (::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0) {
-      for (std::size_t i = 0; i < fds_.size(); ++i) {
-        if (fds_[i].revents != 0) serve(fds_[i].fd, targets_[i]);
-      }
-    }
-    fds_.clear();
-    targets_.clear();
-    wake_at_ = clock::time_point::max();
-  }
-
- private:
-  struct target {
-    link* connection;
-    bool* readable;
-  };
-
-  void add(pollfd interest, target what) {
-    if (interest.fd < 0) return;
-    fds_.push_back(interest);
-    targets_.push_back(what);
-  }
-
-  static void serve(int fd, const target& what) {
-    if (what.connection != nullptr) {
-      what.connection->advance();
-    } else if (what.readable != nullptr) {
-      *what.readable = true;
-    } else {
-      eventfd_t wakes = 0;
-      ::eventfd_read(fd, &wakes);
-    }
-  }
-
-  std::vector<pollfd> fds_;
-  std::vector<target> targets_;
-  clock::time_point wake_at_ = clock::time_point::max();
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/roster.hpp ----
-
-/// \file
-/// What the rendezvous leaves each rank with.
-
-#include <memory>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The bytes of an `ncclUniqueId`.
-using nccl_id_bytes = std::array<char, 128>;
-
-/// One rank, as the others know it.
-struct member {
-  std::string host;
-  int pid = 0;
-  std::string gpu;   ///< The PCI bus id.
-  endpoint address;  ///< Where its `roster::door` listens.
-};
-
-/// Every rank has the same roster, but for `rank` and `door`.
-struct roster {
-  int rank = 0;
-  nccl_id_bytes nccl_id{};
-  digest key{};  ///< Fresh for each `connect`. Links between the members prove it.
-  std::shared_ptr<const std::vector<member>> members;  ///< Indexed by rank.
-
-  /// Listening since before any rank learned its address, so that a refused connection means that
-  /// this rank is gone. A Unix socket if the job is on one host, else TCP.
-  listener door;
-
-  int size() const noexcept { return static_cast<int>(members->size()); }
-  const member& operator[](int of) const noexcept {
-    return (*members)[static_cast<std::size_t>(of)];
-  }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/rendezvous_wire.hpp ----
-
-/// \file
-/// The messages of the rendezvous. Each decoder gives nothing for bytes that are not its message.
-
-#include <optional>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-enum class rendezvous_message : std::uint8_t {
-  arrive = 1,   ///< To rank 0: an `arrival`.
-  out_of_time,  ///< To rank 0: my deadline has passed, so tell everyone who is missing.
-  admit,        ///< From rank 0: an `admission`.
-  reject,       ///< From rank 0: a `rejection`.
-};
-
-/// The longest host name or bus id. It keeps the largest `admission` within a frame.
-inline constexpr std::size_t max_name_bytes = 64;
-inline constexpr std::size_t max_problem_bytes = 2048;
-
-/// What a rank tells rank 0 about itself.
-struct arrival {
-  int rank = 0;
-  int size = 0;
-  member self;             ///< Its address is the rank's Unix socket.
-  std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
-  digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
-  digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
-  int nccl_version = 0;
-  bool may_share_gpu = false;
-  std::string problem;  ///< Why it cannot take part, if it cannot.
-
-  std::string encode() const {
-    writer out;
-    out.i32(rank).i32(size).text(self.host).i32(self.pid).text(self.gpu);
-    self.address.write(out);
-    out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
-    return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
-  }
-
-  static std::optional<arrival> decode(std::string_view bytes) {
-    reader in{bytes};
-    arrival result;
-    result.rank = in.index(max_ranks);
-    result.size = in.index(max_ranks + 1);
-    result.self = {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
-    result.port = in.u16();
-    in.raw(result.socket_domain);
-    in.raw(result.nccl_host);
-    result.nccl_version = in.i32();
-    result.may_share_gpu = in.u8() != 0;
-    result.problem = in.text(max_problem_bytes);
-    if (!in.complete() || result.rank >= result.size) return std::nullopt;
-    return result;
-  }
-};
-
-/// Everyone has arrived, and they fit together.
-struct admission {
-  nccl_id_bytes nccl_id{};
-  digest salt{};  ///< Makes the roster's key, which is never sent, a fresh one.
-  std::vector<member> members;
-
-  std::string encode() const {
-    writer out;
-    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(members.size());
-    for (const member& each : members) {
-      each.address.write(out.text(each.host).i32(each.pid).text(each.gpu));
-    }
-    return out.take();
-  }
-
-  static std::optional<admission> decode(std::string_view bytes) {
-    constexpr std::size_t smallest_member = 31;
-    reader in{bytes};
-    admission result;
-    in.raw(result.nccl_id);
-    in.raw(result.salt);
-    result.members.resize(in.count(smallest_member));
-    for (member& each : result.members) {
-      each = {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
-    }
-    if (!in.complete()) return std::nullopt;
-    return result;
-  }
-};
-
-/// The rendezvous has failed. Thrown within it, and turned into a rendezvous_error at its edge.
-struct rejection {
-  std::string reason;
-  std::vector<int> suspects = {};
-
-  std::string encode() const {
-    writer out;
-    out.text(reason).count(suspects.size());
-    for (const int rank : suspects) out.i32(rank);
-    return out.take();
-  }
-
-  static std::optional<rejection> decode(std::string_view bytes) {
-    reader in{bytes};
-    rejection result{in.text()};
-    result.suspects.resize(in.count(sizeof(std::int32_t)));
-    for (int& rank : result.suspects) rank = in.index(max_ranks);
-    if (!in.complete()) return std::nullopt;
-    return result;
-  }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/log.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/core/timeout.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/job/wait_limit.hpp ----
-
-#include <algorithm>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The deadline of a rendezvous, and the one log line of a long wait.
-class wait_limit {
- public:
-  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
-      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
-
-  clock::time_point deadline() const noexcept { return deadline_; }
-  bool expired() const noexcept { return clock::now() >= deadline_; }
-  milliseconds waited() const noexcept { return elapsed_since(start_); }
-
-  /// `limit`, or the time left if that is less.
-  milliseconds at_most(milliseconds limit) const noexcept {
-    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
-    return std::clamp(left, milliseconds{1}, limit);
-  }
-
-  /// Logs whom `rank` waits for, once that is due. Returns when to look at the clock again.
-  template <class Describe>
-  clock::time_point remind(int rank, Describe awaited) {
-    if (clock::now() >= warning_) {
-      warning_ = (clock::time_point::max)();
-      log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited()));
-    }
-    return (std::min)(deadline_, warning_);
-  }
-
- private:
-  clock::time_point start_ = clock::now();
-  clock::time_point deadline_;
-  clock::time_point warning_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/approach.hpp ----
-
-/// \file
-/// The other ranks' side of the rendezvous.
-
-#include <list>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Looks for rank 0, at every place that it could be at once, until one proves the job's key.
-class approach {
- public:
-  explicit approach(const job_plan& plan) : plan_{plan}, pass_{plan.pass} {}
-
-  /// A proven link, or nothing at the deadline. Throws a `rejection` for another protocol version.
-  std::optional<link> find(wait_limit& limit) {
-    constexpr milliseconds longest_pause{250};
-    milliseconds pause{2};
-    for (auto next_round = clock::now();;) {
-      if (clock::now() >= next_round) {
-        dial_all(limit);
-        next_round = clock::now() + pause;
-        pause = (std::min)(2 * pause, longest_pause);
-      }
-      for (attempt& each : attempts_) events_.watch(each.connection);
-      events_.wake_at(next_round);
-      events_.wait(limit.remind(plan_.place.rank, [&] { return "rank 0: " + obstacle(); }));
-      for (attempt& each : attempts_) {
-        if (each.connection.proven()) return std::move(each.connection);
-      }
-      attempts_.remove_if([&](const attempt& each) { return has_failed(each); });
-      if (limit.expired()) return std::nullopt;
-    }
-  }
-
-  /// The key of the link that was found.
-  digest key() const { return plan_.key_for(pass_); }
-
-  /// What stood in the way, for a message.
-  std::string obstacle() const {
-    std::string out = obstacle_;
-    if (!attempts_.empty() && worst_end_ <= link_end::refused) {
-      out = text("at ", attempts_.front().where.to_string(), ", no answer");
-    }
-    if (!plan_.address_source.empty() && !plan_.one_host) {
-      out += text(". The address, ", plan_.address.host, ", is from ", plan_.address_source);
-    }
-    if (plan_.one_host) out += ". The job is taken to be on this host alone";
-    return out;
-  }
-
- private:
-  struct attempt {
-    endpoint where;
-    link connection;
-    clock::time_point started;
-  };
-
-  void dial_all(const wait_limit& limit) {
-    if (!plan_.file.empty() && !read_ticket()) return;
-    for (const endpoint& where : candidates(limit)) {
-      const bool under_way = std::any_of(attempts_.begin(), attempts_.end(),
-                                         [&](const attempt& each) { return each.where == where; });
-      if (!under_way) attempts_.push_back({where, link::dial(where, key()), clock::now()});
-    }
-  }
-
-  // Each round reads the file again: it may be a dead job's, which rank 0 is about to replace.
-  bool read_ticket() {
-    const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
-    std::string why = bytes ? "" : std::generic_category().message(errno);
-    const auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
-    if (!found) {
-      obstacle_ = text("cannot use ", plan_.file, ": ", why);
-      return false;
-    }
-    if (found->token != pass_.token) {
-      attempts_.clear();
-      worst_end_ = link_end::none;
-    }
-    pass_ = *found;
-    return true;
-  }
-
-  // A token that a launcher's name stands for may be in use on this host too, by a job whose rank 0
-  // is here. So the Unix socket is not tried when the address points elsewhere.
-  std::vector<endpoint> candidates(const wait_limit& limit) {
-    const bool by_address = !plan_.address.host.empty();
-    std::vector<endpoint> result;
-    if (plan_.one_host || !by_address || plan_.address.is_loopback()) {
-      result.push_back(pass_.local_address());
-    }
-    if (plan_.one_host) return result;
-
-    if (by_address && clock::now() >= next_lookup_) {
-      // A new container's name often appears only after its peers have started.
-      resolution found = resolve(plan_.address.host, limit.at_most(std::chrono::seconds{30}));
-      if (found.addresses.empty()) obstacle_ = "the name does not resolve: " + found.failure;
-      pass_.addresses = std::move(found.addresses);
-      next_lookup_ = clock::now() + std::chrono::seconds{2};
-    }
-    for (const std::uint16_t port : plan_.ports_for(pass_)) {
-      for (const endpoint& ip : pass_.addresses) result.push_back(ip.with_port(port));
-    }
-    return result;
-  }
-
-  bool has_failed(const attempt& tried) {
-    // Longer than rank 0 keeps an unproven connection, and short of TCP's slowest retries.
-    constexpr std::chrono::seconds patience{35};
-    const link_end end = tried.connection.end();
-    if (end == link_end::none) return clock::now() - tried.started > patience;
-
-    const std::string what = text("at ", tried.where.to_string(), ", ", tried.connection.why());
-    // A port that was only a guess may be another job's.
-    if (end == link_end::wrong_version && (!tried.where.is_tcp() || plan_.address.port != 0)) {
-      throw rejection{"cannot join rank 0: " + what, {0}};
-    }
-    if (end > worst_end_) {  // The later reasons tell more.
-      worst_end_ = end;
-      obstacle_ = what;
-    }
-    return true;
-  }
-
-  const job_plan& plan_;
-  job_ticket pass_;
-  std::list<attempt> attempts_;
-  poller events_;
-  clock::time_point next_lookup_;
-  link_end worst_end_ = link_end::none;
-  std::string obstacle_ = "no answer";
-};
-
-/// Presents `self` to rank 0 and waits for its answer. Throws a `rejection`.
-inline admission present(link root, const arrival& self, wait_limit& limit) {
-  // Only rank 0 knows who is missing, so at the deadline it gets this long to say.
-  constexpr milliseconds grace{2000};
-  std::optional<clock::time_point> final_deadline;
-
-  root.send(rendezvous_message::arrive, self.encode());
-  for (poller events;;) {
-    if (const auto message = root.receive()) {
-      const auto type = static_cast<rendezvous_message>(message->type);
-      if (type == rendezvous_message::reject) {
-        if (auto why = rejection::decode(message->payload)) throw std::move(*why);
-      } else if (type == rendezvous_message::admit) {
-        auto result = admission::decode(message->payload);
-        if (result && result->members.size() == static_cast<std::size_t>(self.size)) {
-          return std::move(*result);
-        }
-      }
-      throw rejection{"rank 0 sent an answer that makes no sense", {0}};
-    }
-    if (root.ended()) {
-      throw rejection{"rank 0 arrived, and then left without an answer: " + root.why(), {0}};
-    }
-
-    if (!final_deadline && limit.expired()) {
-      root.send(rendezvous_message::out_of_time, {});
-      final_deadline = clock::now() + grace;
-    } else if (final_deadline && clock::now() >= *final_deadline) {
-      throw rejection{text("rank 0 arrived, and has given no answer in ", limit.waited(),
-                           ": it is frozen or cut off"),
-                      {0}};
-    }
-    const auto reminder =
-        limit.remind(self.rank, [] { return "the ranks that rank 0's log names"; });
-    events.watch(root);
-    events.wait(final_deadline.value_or(reminder));
-  }
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/acceptor.hpp ----
-
-/// \file
-/// Keeps strangers away from the code that serves a listener.
-
-#include <list>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Accepts connections, and hands over only those that prove the key. The rest cost a bounded
-/// number of descriptors for a bounded time, and never delay the ones behind them.
-class acceptor {
- public:
-  /// How long a connection may take to prove itself.
-  static constexpr std::chrono::seconds patience{30};
-
-  /// How many unproven connections are kept beyond `expected_peers`. The oldest makes way.
-  static constexpr std::size_t max_strangers = 128;
-
-  acceptor() = default;
-  acceptor(listener socket, const digest& key, std::size_t expected_peers)
-      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_strangers} {}
-
-  const endpoint& address() const noexcept { return listener_.address(); }
-
-  /// Adds the listener and the unproven connections to the next wait of `events`.
-  void watch(poller& events) {
-    if (poller::clock::now() < resume_) {
-      events.wake_at(resume_);
-    } else {
-      events.watch(listener_.fd(), knocked_);
-    }
-    for (visitor& each : visitors_) events.watch(each.connection);
-    if (!visitors_.empty()) events.wake_at(visitors_.front().deadline);
-  }
-
-  /// The links that the last wait proved. They may hold frames already, and may even have ended.
-  std::vector<link> take() {
-    const auto now = poller::clock::now();
-    std::vector<link> proven;
-    visitors_.remove_if([&](visitor& each) {
-      if (each.connection.proven()) {
-        proven.push_back(std::move(each.connection));
-        return true;
-      }
-      const link_end end = each.connection.end();
-      if (end == link_end::wrong_key || end == link_end::wrong_version) {
-        last_refusal_ = each.connection.why();
-      }
-      return end != link_end::none || now >= each.deadline;
-    });
-    if (std::exchange(knocked_, false)) admit(now);
-    return proven;
-  }
-
-  /// Why another ncclpp process was last turned away, or nothing. A hint for error messages.
-  const std::string& last_refusal() const noexcept { return last_refusal_; }
-
- private:
-  struct visitor {
-    link connection;
-    poller::clock::time_point deadline;
-  };
-
-  // Takes fewer than it keeps, so each visitor gets its turn before a flood can push it out.
-  void admit(poller::clock::time_point now) {
-    for (std::size_t i = 0; i < max_strangers / 4; ++i) {
-      descriptor socket = listener_.accept();
-      if (!socket) {
-        if (errno != EAGAIN && errno != ECONNABORTED) back_off(now);
-        return;
-      }
-      if (visitors_.size() >= capacity_) visitors_.pop_front();
-      visitors_.push_back(
-          {link::serve(std::move(socket), key_, address().is_tcp()), now + patience});
-    }
-  }
-
-  // Out of descriptors or memory. The listener stays readable, so polling it again would spin.
-  void back_off(poller::clock::time_point now) {
-    last_refusal_ = "accepting it failed: " + std::generic_category().message(errno);
-    if (!visitors_.empty()) visitors_.pop_front();
-    resume_ = now + std::chrono::milliseconds{10};
-  }
-
-  listener listener_;
-  digest key_{};
-  std::size_t capacity_ = 0;
-  std::list<visitor> visitors_;
-  poller::clock::time_point resume_;
-  bool knocked_ = false;
-  std::string last_refusal_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/core/check.hpp ----
-
-// ---- ncclpp/core/fault.hpp ----
-
-// ---- ncclpp/watch/call_record.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/watch/verdict/messages.hpp ----
-
-/// \file
-/// What a rank and the referee of its communicator tell each other. A rank states its present
-/// state, never events, so a new referee needs nothing from the old one but who has left.
-
-#include <cstdint>
-#include <memory>
-#include <optional>
-#include <string>
-#include <tuple>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// A sequence of calls on which some ranks must agree: the collectives of all ranks, or the sends
-/// of one rank and the matching receives of another. Its positions count from 1.
-struct lane {
-  int from = -1;  ///< Negative for the collectives.
-  int to = -1;
-
-  [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
-  friend bool operator==(lane a, lane b) noexcept { return a.from == b.from && a.to == b.to; }
-  friend bool operator<(lane a, lane b) noexcept {
-    return std::tie(a.from, a.to) < std::tie(b.from, b.to);
-  }
-};
-
-/// A call, in a form that means something in another process.
-struct call_note {
-  std::string text = {};  ///< As `to_string` gives it.
-  std::uint64_t number = 0;
-  std::uint64_t count = 0;
-  int peer = -1;
-  call_kind kind = call_kind::init;
-  datatype type = datatype::uint8;
-  reduction_kind reduction = reduction_kind::none;
-
-  static call_note of(const call_record& call) {
-    return {to_string(call), call.number, call.count,    call.peer,
-            call.kind,       call.type,   call.reduction};
-  }
-};
-
-/// One position of a lane, as one rank has it.
-struct sample {
-  std::uint64_t position = 0;
-  std::uint64_t number = 0;  ///< Of the call there.
-  std::uint32_t hash = 0;    ///< Of every call up to and including it.
-  std::optional<call_note> call = {};
-};
-
-/// The newest position of a lane.
-struct lane_tip {
-  lane which;
-  sample at;
-};
-
-/// Asks a rank for what it remembers of some positions.
-struct question {
-  struct range {
-    std::uint64_t first = 0;
-    std::uint64_t last = 0;
-  };
-
-  lane which;
-  std::uint32_t serial = 0;
-  std::vector<range> ranges = {};  ///< Ascending and disjoint.
-  bool with_calls = false;
-};
-
-/// The answer to the question of the same serial number.
-struct excerpt {
-  lane which;
-  std::uint32_t serial = 0;
-  std::vector<sample> samples = {};  ///< Ascending.
-};
-
-/// `rank_status`, in a form that means something in another process.
-struct activity {
-  std::optional<call_note> last = {};
-  std::optional<call_note> waiting = {};
-  milliseconds last_age{};
-  milliseconds waited{};
-  milliseconds limit{};
-  std::uint64_t launches = 0;  ///< Of graphs.
-  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
-  /// Where the group of `waiting` ends, in each lane that has gone on, sorted by lane. What a rank
-  /// has enqueued behind a call cannot be what holds it up.
-  std::vector<lane_tip> group_ends = {};
-};
-
-/// A rank's wish to go on without the ranks that are gone, once there is a verdict.
-struct recovery_bid {
-  milliseconds patience{};  ///< How long to wait for ranks that are alive and have not asked.
-  /// Ranks that an unfinished recovery left out, and that may be alive. They still have a vote.
-  int outsiders = 0;
-};
-
-/// Who goes on. A rank accepts one plan for a communicator, and never a second.
-struct recovery_plan {
-  std::vector<int> survivors = {};  ///< Ascending.
-  int outsiders = 0;                ///< Ranks left out that are not known to have exited.
-};
-
-/// The part of a statement that each new one replaces.
-struct stance {
-  bool checks = false;  ///< It wants a mismatch to fail the communicator.
-  bool strict = false;
-  bool hidden = false;        ///< Its ledger may lack calls, and the user has not vouched for it.
-  bool ready = false;         ///< It has failed, and the abort flags may be raised.
-  bool left = false;          ///< Its tips are final.
-  bool dropped = false;       ///< It says nothing after this.
-  std::uint64_t confirm = 0;  ///< Raised to ask that its calls so far be compared...
-  std::uint64_t confirm_up_to = 0;              ///< ...once every rank has this many collectives.
-  std::uint64_t query = 0;                      ///< Raised to ask for an `outlook`.
-  std::shared_ptr<const fault> complaint = {};  ///< What it wants explained.
-  std::shared_ptr<const fault> failure = {};    ///< Why it failed on its own.
-  std::optional<recovery_bid> bid = {};
-  std::string offer = {};  ///< From rank 0 of a recovered communicator: NCCL's id.
-};
-
-/// From a rank to a referee.
-struct statement {
-  bool first = false;      ///< This referee may know nothing of the rank.
-  std::uint32_t roll = 0;  ///< The newest roll call that it has heard.
-  stance state = {};
-  activity doing = {};
-  std::vector<lane_tip> tips = {};  ///< Those that have moved.
-  std::vector<excerpt> answers = {};
-  std::vector<excerpt> tails = {};  ///< On leaving: the last calls of each lane.
-  /// Decisions of another referee, which this one adopts.
-  std::shared_ptr<const fault> verdict = {};
-  std::shared_ptr<const recovery_plan> plan = {};
-};
-
-/// What a rank may want to know while nothing has failed.
-struct outlook {
-  std::uint64_t query = 0;
-  std::string waiting_for = {};
-  bool peers_busy = false;
-};
-
-/// From a referee to a rank, which answers with a statement if there is a roll call or a question.
-struct directive {
-  std::uint32_t roll = 0;
-  std::vector<question> questions = {};
-  std::uint64_t confirmed = 0;
-  std::optional<outlook> view = {};
-  std::shared_ptr<const fault> verdict = {};
-  bool unexplained = false;  ///< No other rank has a part in the complaint.
-  bool release = false;      ///< Every reachable rank is `ready`.
-  bool farewell = false;     ///< The rank's leaving is on record.
-  std::shared_ptr<const recovery_plan> plan = {};
-  std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
-  std::string offer = {};
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/seat.hpp ----
-
-/// \file
-/// What a referee knows of each rank.
-
-#include <algorithm>
-#include <functional>
-#include <map>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Where a rank runs, and whether it can be reached. Kept current by whoever carries the messages.
-struct whereabouts {
-  std::string host = {};
-  std::string label = {};  ///< "node7, pid 4711, GPU 0000:1c:00.0"
-  clock::time_point heard = {};
-  bool silent = false;  ///< It has missed its heartbeats.
-  bool gone = false;    ///< Its process has ended.
-
-  static whereabouts of(const std::string& host, int pid, const std::string& gpu) {
-    return {host, text(host, ", pid ", pid, ", GPU ", gpu)};
-  }
-};
-
-struct seat {
-  const whereabouts* who = nullptr;  ///< Null while it is not known which process has this rank.
-  bool spoke = false;                ///< To this referee.
-  stance state;
-  activity doing;
-  clock::time_point stated;  ///< When `doing` arrived.
-  std::uint32_t roll = 0;
-  std::uint64_t collectives = 0;  ///< The number of its newest.
-  std::map<lane, std::vector<sample>> tails;
-
-  [[nodiscard]] bool gone() const noexcept { return who != nullptr && who->gone; }
-  [[nodiscard]] bool silent() const noexcept { return who != nullptr && who->silent; }
-  /// Whether it has died without leaving.
-  [[nodiscard]] bool lost() const noexcept { return gone() && !state.left; }
-  /// Whether a directive would reach it, if only after it thaws.
-  [[nodiscard]] bool attends() const noexcept { return spoke && !gone() && !state.dropped; }
-  /// Whether it has neither left nor died.
-  [[nodiscard]] bool takes_part() const noexcept { return !state.left && !gone(); }
-
-  /// The last call of a lane that the one it waits for can depend on. Null if that is its newest.
-  [[nodiscard]] const sample* group_end(lane which) const noexcept {
-    const auto& ends = doing.group_ends;
-    const auto found = std::partition_point(ends.begin(), ends.end(),
-                                            [&](const lane_tip& end) { return end.which < which; });
-    return found != ends.end() && found->which == which ? &found->at : nullptr;
-  }
-
-  /// The number of the last collective that the call it waits for can depend on.
-  [[nodiscard]] std::uint64_t collectives_due() const noexcept {
-    const sample* const end = group_end({});
-    return end != nullptr ? end->number : collectives;
-  }
-};
-
-/// The seats of a communicator, by rank.
-class seating {
- public:
-  explicit seating(int size) : seats_(static_cast<std::size_t>(size)) {}
-
-  [[nodiscard]] int size() const noexcept { return static_cast<int>(seats_.size()); }
-  seat& operator[](int rank) noexcept { return seats_[static_cast<std::size_t>(rank)]; }
-  const seat& operator[](int rank) const noexcept { return seats_[static_cast<std::size_t>(rank)]; }
-
-  /// The ranks whose seats pass `test`, ascending.
-  template <class Test>
-  [[nodiscard]] std::vector<int> where(Test test) const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (std::invoke(test, (*this)[rank])) ranks.push_back(rank);
-    }
-    return ranks;
-  }
-
-  template <class Test>
-  [[nodiscard]] bool any(Test test) const {
-    for (const seat& each : seats_) {
-      if (std::invoke(test, each)) return true;
-    }
-    return false;
-  }
-
- private:
-  std::vector<seat> seats_;
-};
-
-/// Directives that wait to be delivered, by rank.
-using directives = std::map<int, directive>;
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/comparison.hpp ----
-
-/// \file
-/// Finds out whether the ranks agree on a lane, and where they first do not.
-
-#include <algorithm>
-#include <limits>
-#include <map>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Where the ranks of a lane part ways.
-struct finding {
-  /// Ranks that made the same calls so far.
-  struct side {
-    std::vector<int> ranks;
-    sample at;
-  };
-
-  lane which;
-  std::vector<side> sides = {};  ///< The largest first.
-  std::vector<int> closed = {};  ///< Ranks that left before they came this far.
-  /// Set if the first difference has left the rings: it lies after this and no later than `sides`.
-  std::optional<sample> after = {};
-};
-
-/// Works in up to three rounds of questions:
-///  - check: every rank's tip is held against the history of the rank that is furthest ahead;
-///  - search: two ranks that differ give their hashes, which shows the first call that differs;
-///  - vote: every rank says what it called there.
-/// Agreeing ranks cost one question however many they are, and none if they are level.
-class comparison {
- public:
-  /// How long a vote waits for ranks that have not reached the call, and could break a tie.
-  static constexpr milliseconds grace{400};
-
-  /// What a step works with.
-  struct context {
-    const seating& seats;
-    directives& out;
-    clock::time_point now;
-    bool hurry = false;  ///< Do without the grace.
-  };
-
-  comparison(lane which, int size) : which_{which} {
-    for (int rank = 0; !which.is_pair() && rank < size; ++rank) parties_.push_back({rank});
-    if (which.is_pair()) parties_ = {{which.from}, {which.to}};
-  }
-
-  void move(int rank, const sample& tip) {
-    if (tip.position < party_of(rank).tip.position) return;
-    party_of(rank).tip = tip;
-    stale_ = true;
-  }
-
-  void hear(int rank, excerpt answer) {
-    party& from = party_of(rank);
-    if (from.asked == 0 || from.asked != answer.serial) return;
-    from.asked = 0;
-    from.samples = std::move(answer.samples);
-  }
-
-  /// Starts over, because questions may have been lost.
-  void restart() {
-    stale_ = true;
-    if (phase_ == phase::found) return;
-    phase_ = phase::idle;
-    for (party& each : parties_) each.asked = 0;
-  }
-
-  /// Looks at the lane again, as soon as the round under way has ended.
-  void touch() noexcept { stale_ = touched_ = true; }
-
-  /// Goes as far as the answers so far allow.
-  void step(const context& at) {
-    for (bool moved = true; moved;) {
-      const phase before = phase_;
-      if (phase_ == phase::idle && (stale_ || (skipped_ && at.now >= retry_))) begin_check(at);
-      if (phase_ == phase::check && gathered(at)) end_check(at);
-      if (phase_ == phase::search && gathered(at)) end_search();
-      if (phase_ == phase::vote) continue_vote(at);
-      moved = phase_ != before || (phase_ == phase::idle && stale_);
-    }
-  }
-
-  /// Makes do with what is known of a difference.
-  void conclude(const seating& seats) {
-    if (phase_ == phase::search) end_search();
-    if (phase_ == phase::vote) end_vote(seats);
-  }
-
-  [[nodiscard]] const std::optional<finding>& found() const noexcept { return found_; }
-  /// Whether a round is under way or due.
-  [[nodiscard]] bool working() const noexcept {
-    return phase_ != phase::found && (phase_ != phase::idle || stale_);
-  }
-  /// Whether a whole check has run since the last `touch`.
-  [[nodiscard]] bool looked_since_touch() const noexcept {
-    return phase_ == phase::found || (!touched_ && !checking_touch_);
-  }
-  /// Whether a silent rank kept the last check from being complete.
-  [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
-  /// How far all ranks are known to agree.
-  [[nodiscard]] std::uint64_t agreed() const noexcept { return agreed_.position; }
-  [[nodiscard]] const sample& tip_of(int rank) const { return parties_[index_of(rank)].tip; }
-
-  /// Whether the rank's calls have been held against all that was known of the others'.
-  [[nodiscard]] bool cleared(int rank) const {
-    const party& one = parties_[index_of(rank)];
-    return phase_ == phase::found || (phase_ <= phase::check && one.cleared == one.tip.position);
-  }
-
-  /// Whether another rank has yet to come as far as this one.
-  [[nodiscard]] bool leads(int rank) const { return tip_of(rank).position > agreed_.position; }
-
- private:
-  enum class phase : std::uint8_t { idle, check, search, vote, found };
-
-  struct party {
-    int rank = 0;
-    sample tip = {};
-    sample checking = {};  // The tip when the check began.
-    std::uint64_t cleared = 0;
-    std::uint32_t asked = 0;  // The serial number of a question that it has not answered.
-    bool polled = false;
-    std::vector<sample> samples = {};
-    std::optional<sample> vote = {};
-
-    [[nodiscard]] const sample* find(std::uint64_t position) const {
-      const auto at = std::partition_point(samples.begin(), samples.end(),
-                                           [&](const sample& s) { return s.position < position; });
-      return at != samples.end() && at->position == position ? &*at : nullptr;
-    }
-  };
-
-  std::size_t index_of(int rank) const noexcept {
-    return static_cast<std::size_t>(which_.is_pair() ? int{rank == which_.to} : rank);
-  }
-  party& party_of(int rank) noexcept { return parties_[index_of(rank)]; }
-
-  void ask(const context& at, party& whom, std::vector<question::range> ranges, bool with_calls) {
-    whom.samples.clear();
-    whom.asked = serial_ = serial_ % 0xffffffff + 1;
-    if (!at.seats[whom.rank].attends()) return;
-    at.out[whom.rank].questions.push_back({which_, serial_, std::move(ranges), with_calls});
-  }
-
-  // Whether no answer is worth waiting for. What a rank left behind answers for it.
-  bool gathered(const context& at) {
-    bool all = true;
-    for (party& each : parties_) {
-      if (each.asked == 0) continue;
-      const seat& from = at.seats[each.rank];
-      if (from.attends() && !from.silent()) {
-        all = false;
-        continue;
-      }
-      each.asked = 0;
-      if (const auto tail = from.tails.find(which_); tail != from.tails.end()) {
-        each.samples = tail->second;
-      }
-    }
-    return all;
-  }
-
-  void begin_check(const context& at) {
-    stale_ = false;
-    checking_touch_ = std::exchange(touched_, false);
-    phase_ = phase::check;
-    leader_ = nullptr;
-    std::map<std::uint64_t, party*> levels;
-    for (party& each : parties_) {
-      each.checking = each.tip;
-      party& level = *levels.emplace(each.tip.position, &each).first->second;
-      if (level.tip.hash != each.tip.hash)
-        return begin_search(at, level, level.tip, each, each.tip);
-      if (leader_ == nullptr || fitness(at, each) > fitness(at, *leader_)) leader_ = &each;
-    }
-    std::vector<question::range> behind;
-    for (const auto& level : levels) {
-      const std::uint64_t position = level.first;
-      if (position > 0 && position < leader_->tip.position) behind.push_back({position, position});
-    }
-    if (!behind.empty()) ask(at, *leader_, std::move(behind), false);
-  }
-
-  static std::tuple<bool, std::uint64_t, bool> fitness(const context& at, const party& one) {
-    const seat& its = at.seats[one.rank];
-    return {its.state.left || !its.silent(), one.tip.position, its.attends() && !its.silent()};
-  }
-
-  void end_check(const context& at) {
-    const sample top = leader_->checking;
-    const seat& leading = at.seats[leader_->rank];
-    const bool unanswered = leading.silent() && !leading.state.left;
-    const sample* lowest = &top;
-    bool complete = true;
-    skipped_ = unanswered;
-    for (party& each : parties_) {
-      const sample& own = each.checking;
-      if (own.position < lowest->position) lowest = &own;
-      skipped_ = skipped_ || own.position > top.position;
-      if (own.position == 0 || own.position >= top.position) continue;
-      const sample* theirs = leader_->find(own.position);
-      if (theirs == nullptr) {
-        complete = false;  // Too far behind. It is compared once it is within the leader's ring.
-      } else if (theirs->hash != own.hash) {
-        return begin_search(at, *leader_, *theirs, each, own);
-      }
-    }
-    phase_ = phase::idle;
-    checking_touch_ = false;
-    retry_ = at.now + milliseconds{100};
-    if (!skipped_) {
-      for (party& each : parties_) each.cleared = each.checking.position;
-      if (complete) agreed_ = *lowest;
-    }
-    look_beyond_leavers(at);
-  }
-
-  void look_beyond_leavers(const context& at) {
-    std::uint64_t end = (std::numeric_limits<std::uint64_t>::max)();
-    std::uint64_t furthest = 0;
-    for (const party& each : parties_) {
-      if (has_closed(at.seats[each.rank])) end = (std::min)(end, each.tip.position);
-      furthest = (std::max)(furthest, each.checking.position);
-    }
-    if (furthest <= end) return;
-    for (party& each : parties_) each.vote.reset();
-    after_.reset();
-    vote_ends_ = at.now;
-    begin_vote(end + 1);
-  }
-
-  static bool has_closed(const seat& one) noexcept { return one.state.left && !one.state.hidden; }
-
-  // The two ranks differ at the position of the two samples.
-  void begin_search(const context& at, party& a, sample of_a, party& b, sample of_b) {
-    if (phase_ != phase::vote) vote_ends_ = at.now + grace;
-    phase_ = phase::search;
-    disputed_ = of_a.position;
-    for (party& each : parties_) {
-      each.vote.reset();
-      each.asked = 0;
-    }
-    a.vote = std::move(of_a);
-    b.vote = std::move(of_b);
-    rivals_[0] = &a;
-    rivals_[1] = &b;
-    for (party* each : rivals_) ask(at, *each, {{agreed_.position + 1, disputed_}}, false);
-  }
-
-  void end_search() {
-    sample same = agreed_;
-    for (const sample& ours : rivals_[0]->samples) {
-      const sample* theirs = rivals_[1]->find(ours.position);
-      if (theirs == nullptr || ours.position <= same.position) continue;
-      if (ours.position >= disputed_) break;
-      if (theirs->hash == ours.hash) {
-        same = ours;
-      } else {
-        disputed_ = ours.position;
-        rivals_[0]->vote = ours;
-        rivals_[1]->vote = *theirs;
-      }
-    }
-    after_ = same.position + 1 < disputed_ ? std::optional{same} : std::nullopt;
-    begin_vote(disputed_);
-  }
-
-  void begin_vote(std::uint64_t position) {
-    phase_ = phase::vote;
-    disputed_ = position;
-    for (party& each : parties_) {
-      each.polled = false;
-      each.samples.clear();
-    }
-  }
-
-  void continue_vote(const context& at) {
-    bool awaited = false;
-    for (party& each : parties_) {
-      if (each.tip.position < disputed_) {
-        awaited = awaited || (at.seats[each.rank].takes_part() && !at.seats[each.rank].silent());
-      } else if (!std::exchange(each.polled, true)) {
-        ask(at, each, {{disputed_ - 1, disputed_}}, true);
-      }
-    }
-    if (!gathered(at)) return;
-    // A third rank may have gone its own way earlier still.
-    party* first = nullptr;
-    for (party& each : parties_) {
-      const sample* before = after_ ? nullptr : each.find(disputed_ - 1);
-      if (before == nullptr) continue;
-      if (first == nullptr) first = &each;
-      const sample& other = *first->find(disputed_ - 1);
-      if (other.hash != before->hash) return begin_search(at, *first, other, each, *before);
-    }
-    if (!awaited || at.hurry || at.now >= vote_ends_) end_vote(at.seats);
-  }
-
-  void end_vote(const seating& seats) {
-    finding result{which_};
-    result.after = after_;
-    std::map<std::uint32_t, std::size_t> side_of;
-    for (party& each : parties_) {
-      if (const sample* said = each.find(disputed_)) each.vote = *said;
-      if (!each.vote && each.tip.position == disputed_) each.vote = each.tip;
-      if (each.vote) {
-        const auto [slot, is_new] = side_of.emplace(each.vote->hash, result.sides.size());
-        if (is_new) result.sides.emplace_back();
-        finding::side& side = result.sides[slot->second];
-        side.ranks.push_back(each.rank);
-        if (!side.at.call) side.at = *each.vote;
-      } else if (each.tip.position < disputed_ && has_closed(seats[each.rank])) {
-        result.closed.push_back(each.rank);
-      }
-    }
-    if (result.sides.empty()) {  // Nobody remembers the call that a leaver did not make.
-      result.sides.push_back({{}, {disputed_}});
-      for (const party& each : parties_) {
-        if (each.tip.position >= disputed_) result.sides.front().ranks.push_back(each.rank);
-      }
-    }
-    if (result.sides.size() == 1 && result.closed.empty()) {  // The answers contradict the tips.
-      phase_ = phase::idle;
-      checking_touch_ = false;
-      return;
-    }
-    std::stable_sort(result.sides.begin(), result.sides.end(),
-                     [](const auto& a, const auto& b) { return a.ranks.size() > b.ranks.size(); });
-    found_ = std::move(result);
-    phase_ = phase::found;
-  }
-
-  lane which_;
-  std::vector<party> parties_;
-  phase phase_ = phase::idle;
-  bool stale_ = false;
-  bool touched_ = false;
-  bool checking_touch_ = false;
-  bool skipped_ = false;
-  clock::time_point retry_;
-  std::uint32_t serial_ = 0;
-  sample agreed_;
-  party* leader_ = nullptr;
-  party* rivals_[2] = {};
-  std::uint64_t disputed_ = 0;
-  std::optional<sample> after_;
-  clock::time_point vote_ends_;
-  std::optional<finding> found_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/wording.hpp ----
-
-/// \file
-/// The words of a verdict. Each is one line, of a length that does not grow with the job.
-
-#include <algorithm>
-#include <string>
-#include <string_view>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How many ranks a report describes one by one.
-inline constexpr std::size_t ranks_described = 4;
-
-/// At most `limit` bytes of `raw`, with nothing that a terminal or a log would act on.
-inline std::string printable(std::string_view raw, std::size_t limit) {
-  std::string out{raw.substr(0, limit)};
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(out[i]);
-    const auto next = static_cast<unsigned char>(out[i + 1]);
-    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
-    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1 controls
-  }
-  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
-  return out;
-}
-
-inline std::string capitalized(std::string words) {
-  if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
-  return words;
-}
-
-/// `words`, ending in one full stop.
-inline std::string as_sentence(std::string_view words) {
-  words = trimmed(words);
-  return text(words, words.empty() || words.back() == '.' ? "" : ".");
-}
-
-/// "rank 2", "ranks 0-3, 7", from an ascending list.
-inline std::string ranks_in_words(const std::vector<int>& ranks) {
-  std::string out = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, runs = 0; first < ranks.size(); ++runs) {
-    if (runs == 8) return text(out, " and ", ranks.size() - first, " more");
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    out += text(runs == 0 ? "" : ", ", ranks[first]);
-    if (last > first) out += text('-', ranks[last]);
-    first = last + 1;
-  }
-  return out;
-}
-
-/// "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)"
-inline std::string introduce(const seating& seats, int rank) {
-  const whereabouts* const who = seats[rank].who;
-  return who == nullptr ? text("rank ", rank) : text("rank ", rank, " (", who->label, ")");
-}
-
-/// Introduces the first few ranks, and lists the rest.
-inline std::string introduce(const seating& seats, const std::vector<int>& ranks) {
-  const std::size_t named = (std::min)(ranks.size(), ranks_described);
-  std::string out;
-  for (std::size_t i = 0; i < named; ++i) {
-    out += text(i == 0 ? "" : i + 1 == ranks.size() ? " and " : ", ", introduce(seats, ranks[i]));
-  }
-  if (named == ranks.size()) return out;
-  return text(out, " and ", ranks_in_words({ranks.begin() + ranks_described, ranks.end()}));
-}
-
-inline fault verdict_on(fault_kind kind, std::string message, std::vector<int> suspects) {
-  std::sort(suspects.begin(), suspects.end());
-  return {kind, std::move(message), {}, std::move(suspects)};
-}
-
-/// `ranks` have died without leaving.
-inline fault crash_verdict(const seating& seats, const std::vector<int>& ranks) {
-  const bool one = ranks.size() == 1;
-  std::string out = text(capitalized(introduce(seats, ranks)), one ? " is" : " are",
-                         " gone: ", one ? "its process" : "their processes",
-                         " crashed, got killed or exited without closing the communicator.");
-  if (const auto& last = seats[ranks.front()].doing.last) {
-    out += text(" The last call that rank ", ranks.front(), " reported was ", last->text, ".");
-  }
-  const std::vector<int> waiting =
-      seats.where([](const seat& s) { return s.takes_part() && s.doing.waiting; });
-  if (!waiting.empty()) {
-    out += text(" Rank ", waiting.front(), " was in ", seats[waiting.front()].doing.waiting->text,
-                ".");
-  }
-  return verdict_on(fault_kind::peer_lost, std::move(out), ranks);
-}
-
-/// `rank` has failed on its own, or as the victim of a loss elsewhere. While `settling`, a rank
-/// that is gone may yet turn out to have left in good order.
-inline fault failure_verdict(const seating& seats, int rank, bool settling) {
-  const fault& cause = *seats[rank].state.failure;
-  const std::string who = capitalized(introduce(seats, rank));
-  const std::string why = as_sentence(printable(cause.message, 2048));
-  if (cause.kind == fault_kind::peer_lost) {
-    const std::vector<int> lost = seats.where(&seat::lost);
-    if (!lost.empty() && !settling) return crash_verdict(seats, lost);
-    return verdict_on(fault_kind::peer_lost,
-                      text(who, " failed along with another communicator: ", why), {});
-  }
-  std::string out = text(who, " failed: ", why);
-  if (const auto& last = seats[rank].doing.last)
-    out += text(" Its last call was ", last->text, ".");
-  return verdict_on(fault_kind::peer_lost, std::move(out), {rank});
-}
-
-/// NCCL reported an error on `rank`. A process that is dying answers nobody, and its connections
-/// can close well before its last descriptor does, so `unanswered` ranks count as lost.
-inline fault transport_verdict(const seating& seats, int rank, const fault& seen,
-                               const std::vector<int>& unanswered, const fault* difference) {
-  const std::string report = text("NCCL failed on ", introduce(seats, rank), ": ",
-                                  as_sentence(printable(seen.message, 2048)));
-  if (!unanswered.empty()) {
-    return verdict_on(
-        fault_kind::peer_lost,
-        text(capitalized(introduce(seats, unanswered)), unanswered.size() == 1 ? " is" : " are",
-             " unresponsive: dying, frozen or cut off. ", report),
-        unanswered);
-  }
-  const std::string reason =
-      difference != nullptr ? text(" This may be why: ", difference->message)
-                            : " Every rank is alive, so suspect the transport or the hardware.";
-  return {fault_kind::transport, report + reason, {}, {}, seen.code, seen.detail};
-}
-
-/// "collective #12", "transfer 3 from rank 0 to rank 1"
-inline std::string place_in_words(lane which, const sample& at) {
-  if (which.is_pair()) {
-    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
-  }
-  return text("collective #", at.number != 0 ? at.number : at.position);
-}
-
-/// "the count and type of "
-inline std::string difference_in_words(const finding& found) {
-  const auto& a = found.sides[0].at.call;
-  const auto& b = found.sides[1].at.call;
-  if (!a || !b) return {};
-  const bool pair = found.which.is_pair();
-  if (!pair && a->kind != b->kind) return "the operation, or the order of calls, at ";
-  std::string out;
-  const auto add = [&](bool differs, const char* what) {
-    if (differs) out += text(out.empty() ? "the " : " and ", what);
-  };
-  add(a->count != b->count && !is_uneven(a->kind), "count");
-  add(a->type != b->type, "type");
-  add(!pair && a->reduction != b->reduction, "reduction");
-  add(!pair && a->peer != b->peer, "root");
-  return out.empty() ? out : out + " of ";
-}
-
-/// The ranks made different calls. The suspects are all but the largest side, or in a tie all.
-inline fault mismatch_verdict(const seating& seats, const finding& found) {
-  const std::vector<finding::side>& sides = found.sides;
-  const bool tie = sides[0].ranks.size() == sides[1].ranks.size();
-  std::string out = "Ranks disagree on ";
-  if (!found.after) {
-    out += text(difference_in_words(found), place_in_words(found.which, sides[0].at), ".");
-  } else if (found.which.is_pair()) {
-    out += text("one of transfers ", found.after->position + 1, " to ", sides[0].at.position,
-                " from rank ", found.which.from, " to rank ", found.which.to, ".");
-  } else {
-    out += text("one of collectives #", (std::min)(found.after->number + 1, sides[0].at.number),
-                " to #", sides[0].at.number, ".");
-  }
-
-  const auto describe = [&](const finding::side& side, const std::string& who) {
-    out += text(" ", capitalized(who));
-    if (found.after) {
-      out += &side == &sides[0] ? " made other calls." : " went one way.";
-    } else if (side.at.call) {
-      out += text(" called ", side.at.call->text, ".");
-    } else {
-      out += " made a call that is no longer on record.";
-    }
-  };
-  std::vector<int> suspects = tie ? sides[0].ranks : std::vector<int>{};
-  for (std::size_t i = 1; i < sides.size(); ++i) {
-    suspects.insert(suspects.end(), sides[i].ranks.begin(), sides[i].ranks.end());
-    if (i <= ranks_described) describe(sides[i], introduce(seats, sides[i].ranks));
-  }
-  describe(sides[0], tie ? introduce(seats, sides[0].ranks) : ranks_in_words(sides[0].ranks));
-  if (sides.size() > ranks_described + 1) out += text(" There are ", sides.size(), " versions.");
-  if (found.after) out += " The calls themselves are no longer on record.";
-  return verdict_on(fault_kind::mismatch, std::move(out), std::move(suspects));
-}
-
-/// Some ranks left without making a call that others made. That is a loss if one of those still
-/// runs, and a mismatch if they all got by without it.
-inline fault departure_verdict(const seating& seats, const finding& found) {
-  const finding::side& callers = found.sides.front();
-  const bool needed = std::any_of(callers.ranks.begin(), callers.ranks.end(),
-                                  [&](int rank) { return !seats[rank].state.left; });
-  const int first = found.closed.front();
-  std::string out =
-      text(capitalized(introduce(seats, found.closed)), " left the communicator without ",
-           found.which.is_pair() ? "matching " : "calling ",
-           callers.at.call ? callers.at.call->text : place_in_words(found.which, callers.at),
-           ", which ", ranks_in_words(callers.ranks), " called.");
-  if (const auto& last = seats[first].doing.last) {
-    out += text(" The last call of rank ", first, " was ", last->text, ".");
-  }
-  return verdict_on(needed ? fault_kind::peer_lost : fault_kind::mismatch, std::move(out),
-                    found.closed);
-}
-
-inline fault verdict_on(const seating& seats, const finding& found) {
-  return found.sides.size() > 1 ? mismatch_verdict(seats, found) : departure_verdict(seats, found);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/attendance.hpp ----
-
-/// \file
-/// Rank 0's record of who has arrived, and whether they can form a communicator.
-
-#include <algorithm>
-#include <map>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// "node7, pid 4711"
-inline std::string host_and_pid(const arrival& who) {
-  return text(who.self.host, ", pid ", who.self.pid);
-}
-
-/// Does no I/O. The first arrival must be rank 0's own.
-class attendance {
- public:
-  /// Records an arrival, unless its rank is taken.
-  void add(const arrival& newcomer) {
-    ++seen_;
-    sizes_differ_ = sizes_differ_ || (!arrived_.empty() && newcomer.size != size());
-    largest_size_ = (std::max)(largest_size_, newcomer.size);
-    const auto [holder, added] = arrived_.try_emplace(newcomer.rank, newcomer);
-    if (early_fault_) return;
-    if (!added) {
-      early_fault_ = {
-          text("rank ", newcomer.rank, " is claimed twice: by (", host_and_pid(holder->second),
-               ") and by (", host_and_pid(newcomer),
-               "). If these are two jobs, give each its own port, file or NCCLPP_JOB_ID"),
-          {newcomer.rank}};
-    } else if (!newcomer.problem.empty()) {
-      early_fault_ = {text("rank ", newcomer.rank, " (", host_and_pid(newcomer),
-                           ") cannot take part: ", newcomer.problem),
-                      {newcomer.rank}};
-    }
-  }
-
-  /// Records that a rank which had arrived has gone.
-  void lose(int rank) {
-    if (early_fault_) return;
-    early_fault_ = {text("rank ", rank, " (", host_and_pid(arrived_.at(rank)),
-                         ") arrived, and then left before the others had"),
-                    {rank}};
-  }
-
-  /// Whether the rendezvous must fail, whoever else comes.
-  bool doomed() const noexcept { return early_fault_ || sizes_differ_; }
-
-  /// Whether as many have come as anyone expects.
-  bool full() const noexcept { return seen_ >= largest_size_; }
-
-  std::vector<int> missing() const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (arrived_.count(rank) == 0) ranks.push_back(rank);
-    }
-    return ranks;
-  }
-
-  /// Why those who have arrived cannot form a communicator, if they cannot.
-  std::optional<rejection> objection() const {
-    if (early_fault_) return early_fault_;
-    if (auto found = dissent("the job's size", &arrival::size, [](int n) { return text(n); })) {
-      return found;
-    }
-    if (auto found = dissent("NCCL's version", &arrival::nccl_version, nccl_version_text)) {
-      return found;
-    }
-    return shared_gpu();
-  }
-
-  /// By rank.
-  const std::map<int, arrival>& arrived() const noexcept { return arrived_; }
-
- private:
-  int size() const { return arrived_.at(0).size; }
-
-  // The suspects are those outside the largest camp, or everyone if no camp is the largest.
-  std::optional<rejection> dissent(std::string_view subject, int arrival::*field,
-                                   std::string (*spell)(int)) const {
-    std::map<int, std::vector<int>> camps;
-    for (const auto& [rank, who] : arrived_) camps[who.*field].push_back(rank);
-    if (camps.size() == 1) return std::nullopt;
-
-    rejection result{text("the ranks disagree on ", subject)};
-    std::size_t largest = 0;
-    const char* separator = ": ";
-    for (const auto& [value, ranks] : camps) {
-      largest = (std::max)(largest, ranks.size());
-      result.reason += text(std::exchange(separator, "; "), spell(value), " on ",
-                            ranks_in_words(ranks), " (", ranks.size() > 1 ? "the first at " : "",
-                            host_and_pid(arrived_.at(ranks.front())), ')');
-    }
-    const bool tie = std::count_if(camps.begin(), camps.end(), [&](const auto& camp) {
-                       return camp.second.size() == largest;
-                     }) > 1;
-    for (const auto& [rank, who] : arrived_) {
-      if (tie || camps[who.*field].size() < largest) result.suspects.push_back(rank);
-    }
-    return result;
-  }
-
-  // NCCL's own test, which it would report as a bare "invalid usage".
-  std::optional<rejection> shared_gpu() const {
-    std::map<std::pair<digest, std::string>, std::vector<int>> users;
-    for (const auto& [rank, who] : arrived_) users[{who.nccl_host, who.self.gpu}].push_back(rank);
-
-    rejection result;
-    for (const auto& [gpu, ranks] : users) {
-      const bool meant = std::all_of(ranks.begin(), ranks.end(),
-                                     [&](int rank) { return arrived_.at(rank).may_share_gpu; });
-      if (ranks.size() == 1 || meant) continue;
-      result.suspects.insert(result.suspects.end(), ranks.begin(), ranks.end());
-      if (!result.reason.empty()) continue;
-      result.reason = text(ranks_in_words(ranks), " use the same GPU (", gpu.second, " on ",
-                           arrived_.at(ranks.front()).self.host,
-                           "). Start one rank per GPU or, to share one on purpose, give each rank "
-                           "its own NCCL_HOSTID");
-    }
-    if (result.suspects.empty()) return std::nullopt;
-    std::sort(result.suspects.begin(), result.suspects.end());
-    return result;
-  }
-
-  std::map<int, arrival> arrived_;
-  std::optional<rejection> early_fault_;
-  int seen_ = 0;
-  int largest_size_ = 0;
-  bool sizes_differ_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/reception.hpp ----
-
-/// \file
-/// Rank 0's side of the rendezvous.
-
-#include <functional>
-#include <list>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Waits for the other ranks, and gives all of them one answer.
-class reception {
- public:
-  /// How long a failed rendezvous waits for latecomers, who would otherwise blame rank 0.
-  static constexpr milliseconds linger{3000};
-
-  reception(std::vector<listener> entrances, const digest& key, const arrival& self) {
-    for (listener& each : entrances) {
-      entrances_.emplace_back(std::move(each), key, static_cast<std::size_t>(self.size));
-    }
-    attendance_.add(self);
-  }
-
-  /// Throws a `rejection`, or what `make_id` throws. NCCL's id is made only once nothing else can
-  /// go wrong, because an unused one leaks a thread and a socket.
-  admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
-    while (!attendance_.full() && !attendance_.doomed() && !impatient_ && !limit.expired()) {
-      serve(limit.remind(0, [&] { return ranks_in_words(attendance_.missing()); }));
-    }
-    if (attendance_.doomed()) {
-      const auto until = after(clock::now(), limit.at_most(linger));
-      while (!attendance_.full() && !impatient_ && clock::now() < until) serve(until);
-    }
-    if (!attendance_.doomed() && !attendance_.full()) reject(absence(limit));
-    if (const auto objection = attendance_.objection()) reject(*objection);
-
-    admission result{{}, random_digest(), members()};
-    try {
-      result.nccl_id = make_id();
-    } catch (const std::exception& failure) {
-      answer(rejection{text("rank 0 cannot take part: ", failure.what()), {0}});
-      throw;
-    }
-    answer(make_packet(rendezvous_message::admit, result.encode()), limit.deadline());
-    return result;
-  }
-
- private:
-  struct guest {
-    link connection;
-    int rank = -1;  // Until it has said.
-  };
-
-  void serve(clock::time_point until) {
-    for (acceptor& each : entrances_) each.watch(events_);
-    for (guest& each : guests_) events_.watch(each.connection);
-    events_.wait(until);
-    for (acceptor& each : entrances_) {
-      for (link& proven : each.take()) guests_.push_back({std::move(proven)});
-    }
-    guests_.remove_if([&](guest& each) {
-      if (hear(each) && !each.connection.ended()) return false;
-      if (each.rank >= 0) attendance_.lose(each.rank);
-      return true;
-    });
-  }
-
-  // Returns whether the guest keeps to the protocol.
-  bool hear(guest& from) {
-    while (const auto message = from.connection.receive()) {
-      const auto type = static_cast<rendezvous_message>(message->type);
-      if (from.rank >= 0) {
-        if (type != rendezvous_message::out_of_time) return false;
-        impatient_ = true;
-        continue;
-      }
-      const auto newcomer = arrival::decode(message->payload);
-      if (type != rendezvous_message::arrive || !newcomer) return false;
-      from.rank = newcomer->rank;
-      attendance_.add(*newcomer);
-
-      const endpoint remote = far_end(from.connection.socket());
-      if (remote.is_tcp() && !remote.is_loopback()) {
-        seen_at_[from.rank] = remote;
-        own_address_ = near_end(from.connection.socket());
-      }
-    }
-    return true;
-  }
-
-  rejection absence(const wait_limit& limit) const {
-    rejection result{{}, attendance_.missing()};
-    result.reason = text(ranks_in_words(result.suspects), " never arrived. Rank 0 (",
-                         host_and_pid(attendance_.arrived().at(0)), ") waited ", limit.waited(),
-                         " at ", entrances_.back().address().to_string());
-    for (const acceptor& each : entrances_) {
-      if (each.last_refusal().empty()) continue;
-      result.reason += text(". It turned a connection away: ", each.last_refusal());
-    }
-    return result;
-  }
-
-  // A job that turns out to be on one host moves to Unix sockets. Otherwise a rank is reached at
-  // the address that it came from, and one on this host at the address that the others came to.
-  std::vector<member> members() {
-    const auto& arrived = attendance_.arrived();
-    const bool one_host = std::all_of(arrived.begin(), arrived.end(), [&](const auto& each) {
-      return each.second.socket_domain == arrived.at(0).socket_domain;
-    });
-    const bool no_ports = entrances_.size() == 1 && !entrances_.front().address().is_tcp();
-    std::vector<member> result;
-    for (const auto& [rank, who] : arrived) {
-      result.push_back(who.self);
-      if (one_host || no_ports) continue;
-      if (who.port == 0) {
-        reject({text("rank ", rank, " (", host_and_pid(who),
-                     ") was told that the job is on one host, and it is not. Give it rank 0's "
-                     "real address and its true local size"),
-                {rank}});
-      }
-      const auto remote = seen_at_.find(rank);
-      result.back().address =
-          (remote == seen_at_.end() ? own_address_ : remote->second).with_port(who.port);
-    }
-    return result;
-  }
-
-  [[noreturn]] void reject(const rejection& why) {
-    answer(why);
-    throw why;
-  }
-
-  void answer(const rejection& why) {
-    answer(make_packet(rendezvous_message::reject, why.encode()), clock::now());
-  }
-
-  // The entrances close first, so a rank that goes straight on to its next `connect` can only
-  // reach the next rendezvous. The answer gets at least `linger` to leave.
-  void answer(const packet& message, clock::time_point deadline) {
-    entrances_.clear();
-    guests_.remove_if([](const guest& each) { return each.rank < 0; });
-    for (guest& each : guests_) each.connection.send(message);
-    deadline = (std::max)(deadline, after(clock::now(), linger));
-    for (;;) {
-      guests_.remove_if([](const guest& each) { return each.connection.flushed(); });
-      if (guests_.empty() || clock::now() >= deadline) return;
-      for (guest& each : guests_) events_.watch(each.connection);
-      events_.wait(deadline);
-    }
-  }
-
-  std::vector<acceptor> entrances_;
-  std::list<guest> guests_;
-  poller events_;
-  attendance attendance_;
-  std::map<int, endpoint> seen_at_;
-  endpoint own_address_ = *endpoint::numeric("127.0.0.1");
-  bool impatient_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/rendezvous.hpp ----
-
-/// \file
-/// Brings the ranks of a job together before NCCL is involved.
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// This process, as it presents itself to rank 0.
-inline arrival describe_rank(const placement& place, std::string gpu, int nccl_version) {
-  constexpr int first_with_multi_rank_gpu = 23003;
-  const std::string host_id = setting("NCCL_HOSTID");
-  arrival self;
-  self.rank = place.rank;
-  self.size = place.size;
-  self.self = {this_host_name(), ::getpid(), std::move(gpu), {}};
-  self.socket_domain = unix_socket_domain();
-  self.nccl_host = sha256(host_id.empty() ? this_machine() : host_id);
-  self.nccl_version = nccl_version;
-  self.may_share_gpu = nccl_version >= first_with_multi_rank_gpu &&
-                       parse_integer(setting("NCCL_MULTI_RANK_GPU_ENABLE"), 1, 1 << 30);
-  return self;
-}
-
-/// One rendezvous of one rank. It leaves nothing behind, so a job can hold any number in turn.
-class rendezvous {
- public:
-  rendezvous(const job_plan& plan, arrival self, wait_limit limit)
-      : plan_{plan}, self_{std::move(self)}, limit_{limit} {}
-
-  /// Blocks until the limit, or a few seconds beyond it to learn or tell who is at fault. Throws
-  /// rendezvous_error, or what `make_id` throws, which only rank 0 calls.
-  roster run(const std::function<nccl_id_bytes()>& make_id, const error_context& context) {
-    try {
-      if (self_.size == 1) return roster_from({make_id(), random_digest(), {self_.self}});
-      open_doors();
-      return roster_from(self_.rank == 0 ? as_root(make_id) : as_guest());
-    } catch (rejection& failure) {
-      throw rendezvous_error{heading(context) + failure.reason, context,
-                             std::move(failure.suspects)};
-    } catch (const std::system_error& failure) {
-      throw rendezvous_error{heading(context) + failure.what(), context, {self_.rank}};
-    }
-  }
-
- private:
-  // Which of the two the job will use is known only once all ranks have arrived.
-  void open_doors() {
-    local_door_ = listener::local();
-    self_.self.address = local_door_.address();
-    if (plan_.one_host) return;
-    tcp_door_ = listener{endpoint::any()};
-    self_.port = tcp_door_.address().port;
-  }
-
-  admission as_guest() {
-    approach search{plan_};
-    auto root = search.find(limit_);
-    if (!root) {
-      throw rejection{text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
-                           ": ", search.obstacle()),
-                      {0}};
-    }
-    key_ = search.key();
-    return present(std::move(*root), self_, limit_);
-  }
-
-  admission as_root(const std::function<nccl_id_bytes()>& make_id) {
-    const bool by_file = !plan_.file.empty();
-    if (by_file) check_file_is_free();
-    const job_ticket pass = by_file ? job_ticket::issue(plan_.one_host) : plan_.pass;
-    key_ = plan_.key_for(pass);
-    reception desk{open_entrances(pass), key_, self_};
-    std::optional<ticket_file> offer;
-    if (by_file) offer.emplace(plan_.file, pass);
-    return desk.run(limit_, make_id);
-  }
-
-  std::vector<listener> open_entrances(const job_ticket& pass) {
-    std::vector<listener> entrances;
-    if (!try_listen(pass.local_address(), entrances)) {
-      throw rejection{
-          text("another process holds this job's socket, ", pass.local_address().to_string(),
-               ". If it is another job, give each its own port or NCCLPP_JOB_ID"),
-          {0}};
-    }
-    if (plan_.one_host) return entrances;
-
-    // Not the given address itself, which may be a gateway's, or resolve to loopback only here.
-    std::string taken;
-    for (const std::uint16_t port : plan_.ports_for(pass)) {
-      if (try_listen(endpoint::any(port), entrances)) return entrances;
-      taken += text(taken.empty() ? "" : ", ", port);
-    }
-    throw rejection{text("rank 0 cannot listen on port ", taken, ": another program does. ",
-                         plan_.address.port == 0 ? "Choose one with NCCLPP_ADDR=HOST:PORT"
-                                                 : "The port is from " + plan_.address_source),
-                    {0}};
-  }
-
-  bool try_listen(const endpoint& where, std::vector<listener>& entrances) {
-    try {
-      entrances.emplace_back(where);
-      return true;
-    } catch (const std::system_error& failure) {
-      if (failure.code() != std::errc::address_in_use) throw;
-    }
-    // Any other rank 0 of this job holds the Unix socket, so a taken port needs no look.
-    if (!where.is_tcp()) look_for_rival();
-    return false;
-  }
-
-  void check_file_is_free() {
-    const auto bytes = file_contents(plan_.file, job_ticket::magic.size());
-    if (!bytes || bytes->empty()) return;
-    if (*bytes != job_ticket::magic) {
-      throw rejection{plan_.file + " exists and is not ncclpp's, so it is not overwritten", {0}};
-    }
-    look_for_rival();
-  }
-
-  // Joins a live rank 0 of the same name as a second rank 0, which it rejects for everyone. The
-  // ranks of two jobs that cannot be told apart must not be left to mix.
-  void look_for_rival() {
-    wait_limit briefly{limit_.at_most(milliseconds{500})};
-    job_plan nearby = plan_;
-    nearby.one_host = nearby.one_host || nearby.file.empty();
-    if (auto rival = approach{nearby}.find(briefly)) present(std::move(*rival), self_, limit_);
-  }
-
-  roster roster_from(admission granted) {
-    roster result;
-    result.rank = self_.rank;
-    result.nccl_id = granted.nccl_id;
-    result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
-    result.members = std::make_shared<const std::vector<member>>(std::move(granted.members));
-    result.door = std::move(result[self_.rank].address.is_tcp() ? tcp_door_ : local_door_);
-    return result;
-  }
-
-  const job_plan& plan_;
-  arrival self_;
-  wait_limit limit_;
-  digest key_{};
-  listener local_door_;
-  listener tcp_door_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/side_channel_pace.hpp ----
-
-#include <chrono>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The side channel's intervals. They stretch with the job, which bounds the coordinator's load.
-/// None of them fails a rank: only a deadline does.
-struct side_pace {
-  using microseconds = std::chrono::microseconds;
-
-  explicit side_pace(int nodes) noexcept
-      : report{100'000 + 200 * nodes},
-        beat{200'000 + 2000 * nodes},
-        silence{beat * 5 / 2},
-        acknowledge{40'000 + 500 * nodes},
-        succession{8000 + 250 * nodes},
-        settle{400'000 + 500 * nodes},
-        batch{nodes > 32 ? 10 * nodes : 0} {}
-
-  microseconds report;       ///< Between a node's reports of new calls.
-  microseconds beat;         ///< Between heartbeats.
-  microseconds silence;      ///< Without a word, after which a node counts as silent.
-  microseconds acknowledge;  ///< For the coordinator to answer a plea, before it is replaced.
-  microseconds succession;   ///< For one heir to take over, before the next one tries.
-  microseconds settle;       ///< For a new coordinator to hear from every node.
-  microseconds batch;        ///< The least time between two rounds of the coordinator.
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/side_channel_wire.hpp ----
-
-/// \file
-/// The side channel's messages as bytes. Decoding checks every rank, enumerator and order that the
-/// referee relies on, and makes all text printable.
-
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The types of frame. A *node* is a process, named by its rank in the job's first communicator.
-enum class side_frame : std::uint8_t {
-  beat,       ///< From a coordinator, with its node: first, and then as a heartbeat.
-  pulse,      ///< Follows the node's news after a beat, and says whether it coordinates too.
-  statement,  ///< A `seat_address` and a `statement`.
-  plea,       ///< The same, to be acknowledged at once with a beat.
-  directive,  ///< A `seat_address` and a `directive`.
-  record,     ///< A `seat_record`, to an heir or from one.
-  appoint,    ///< Makes a node an heir, and gives its place in the succession.
-  forget,     ///< The id of a communicator whose records are no longer needed.
-};
-
-struct seat_address {
-  std::uint64_t id = 0;  ///< Of the communicator.
-  int size = 0;
-  int rank = 0;
-};
-
-/// What the next coordinator could not learn by asking: where a rank ran, and that it has left.
-struct seat_record {
-  seat_address seat;
-  int node = 0;
-  std::optional<statement> will = {};
-};
-
-/// Each `io` below serves both directions, with one of these two as its `Wire`.
-class encoding {
- public:
-  template <class T>
-  using ref = const T&;
-
-  template <class Integer>
-  void number(Integer value) {
-    if constexpr (sizeof value > 4) {
-      out_.u64(static_cast<std::uint64_t>(value));
-    } else {
-      out_.u32(static_cast<std::uint32_t>(value));
-    }
-  }
-  template <class Enum>
-  void small(Enum value, Enum /*last*/) {
-    out_.u8(static_cast<std::uint8_t>(value));
-  }
-  void span(milliseconds value) { out_.i64(value.count()); }
-  void words(std::string_view value, std::size_t limit) { out_.text(printable(value, limit)); }
-  void bytes(std::string_view value, std::size_t /*limit*/) { out_.text(value); }
-  void require(bool /*condition*/) noexcept {}
-
-  template <class T, class Each>
-  void list(const std::vector<T>& items, Each each) {
-    out_.count(items.size());
-    for (const T& item : items) each(item);
-  }
-  template <class Optional, class Each>
-  void maybe(const Optional& item, Each each) {
-    out_.u8(item ? 1 : 0);
-    if (item) each(*item);
-  }
-
-  std::string take() noexcept { return out_.take(); }
-
- private:
-  writer out_;
-};
-
-class decoding {
- public:
-  template <class T>
-  using ref = T&;
-
-  explicit decoding(std::string_view payload) noexcept : in_{payload} {}
-
-  template <class Integer>
-  void number(Integer& value) noexcept {
-    value = static_cast<Integer>(sizeof value > 4 ? in_.u64() : in_.u32());
-  }
-  template <class Enum>
-  void small(Enum& value, Enum last) noexcept {
-    const std::uint8_t byte = in_.u8();
-    if (in_.require(byte <= static_cast<std::uint8_t>(last))) value = static_cast<Enum>(byte);
-  }
-  void span(milliseconds& value) noexcept {
-    constexpr std::int64_t century = std::int64_t{100} * 365 * 86'400'000;
-    value = milliseconds{std::clamp<std::int64_t>(in_.i64(), 0, century)};
-  }
-  void words(std::string& value, std::size_t limit) { value = printable(in_.text(limit), limit); }
-  void bytes(std::string& value, std::size_t limit) { value = in_.text(limit); }
-  void require(bool condition) noexcept { in_.require(condition); }
-
-  template <class T, class Each>
-  void list(std::vector<T>& items, Each each) {
-    for (std::size_t left = in_.count(4); left > 0 && in_.ok(); --left) each(items.emplace_back());
-  }
-  template <class T, class Each>
-  void maybe(std::optional<T>& item, Each each) {
-    if (in_.u8() != 0) each(item.emplace());
-  }
-  template <class T, class Each>
-  void maybe(std::shared_ptr<const T>& item, Each each) {
-    if (in_.u8() == 0) return;
-    auto made = std::make_shared<T>();
-    each(*made);
-    item = std::move(made);
-  }
-
-  [[nodiscard]] bool complete() const noexcept { return in_.complete(); }
-
- private:
-  reader in_;
-};
-
-/// The layout of the messages that concern one seat.
-template <class Wire>
-class side_layout {
- public:
-  template <class T>
-  using ref = typename Wire::template ref<T>;
-
-  /// `nodes` is the size of the job.
-  side_layout(Wire& wire, ref<seat_address> seat, int nodes) : wire_{wire} {
-    wire_.number(seat.id);
-    wire_.number(seat.size);
-    wire_.number(seat.rank);
-    wire_.require(seat.size <= nodes && seat.rank >= 0 && seat.size > seat.rank);
-    seat_ = seat;
-  }
-
-  void io(ref<statement> said) {
-    flag(said.first);
-    wire_.number(said.roll);
-    io(said.state);
-    io(said.doing);
-    list(said.tips);
-    list(said.answers);
-    list(said.tails);
-    maybe(said.verdict);
-    maybe(said.plan);
-  }
-
-  void io(ref<directive> order) {
-    wire_.number(order.roll);
-    list(order.questions);
-    wire_.number(order.confirmed);
-    wire_.maybe(order.view, [&](auto& view) {
-      wire_.number(view.query);
-      wire_.words(view.waiting_for, 2048);
-      flag(view.peers_busy);
-    });
-    maybe(order.verdict);
-    flag(order.unexplained);
-    flag(order.release);
-    flag(order.farewell);
-    maybe(order.plan);
-    maybe(order.refusal);
-    wire_.bytes(order.offer, 128);
-  }
-
-  template <class Optional>
-  void maybe(Optional& item) {
-    wire_.maybe(item, [&](auto& value) { this->io(value); });
-  }
-
- private:
-  void flag(ref<bool> value) { wire_.small(value, true); }
-
-  template <class List>
-  void list(List& items) {
-    wire_.list(items, [&](auto& item) { this->io(item); });
-  }
-
-  void ranks(ref<std::vector<int>> ascending) {
-    int previous = -1;
-    wire_.list(ascending, [&](auto& rank) {
-      wire_.number(rank);
-      wire_.require(std::exchange(previous, rank) < rank && rank < seat_.size);
-    });
-  }
-
-  // Only a lane that this seat is a party to.
-  void io(ref<lane> which) {
-    wire_.number(which.from);
-    wire_.number(which.to);
-    const int other = which.from == seat_.rank ? which.to : which.from;
-    wire_.require((which.from == -1 && which.to == -1) ||
-                  ((which.from == seat_.rank || which.to == seat_.rank) && other != seat_.rank &&
-                   other >= 0 && other < seat_.size));
-  }
-
-  void io(ref<call_note> call) {
-    wire_.words(call.text, 256);
-    wire_.number(call.number);
-    wire_.number(call.count);
-    wire_.number(call.peer);
-    wire_.small(call.kind, call_kind::close);
-    wire_.small(call.type, datatype::float8_e5m2);
-    wire_.small(call.reduction, reduction_kind::none);
-    wire_.require(call.peer >= (is_transfer(call.kind) ? 0 : -1) && call.peer < seat_.size);
-  }
-
-  void io(ref<sample> at) {
-    wire_.number(at.position);
-    wire_.number(at.number);
-    wire_.number(at.hash);
-    maybe(at.call);
-  }
-
-  void io(ref<lane_tip> tip) {
-    io(tip.which);
-    io(tip.at);
-  }
-
-  void io(ref<question> asked) {
-    io(asked.which);
-    wire_.number(asked.serial);
-    flag(asked.with_calls);
-    std::uint64_t next = 0;
-    wire_.list(asked.ranges, [&](auto& range) {
-      wire_.number(range.first);
-      wire_.number(range.last);
-      wire_.require(range.first >= next);
-      next = (std::max)(range.first, range.last);
-    });
-  }
-
-  void io(ref<excerpt> answer) {
-    io(answer.which);
-    wire_.number(answer.serial);
-    std::uint64_t previous = 0;
-    wire_.list(answer.samples, [&](auto& at) {
-      this->io(at);
-      wire_.require(std::exchange(previous, at.position) < at.position);
-    });
-  }
-
-  void io(ref<activity> doing) {
-    maybe(doing.last);
-    maybe(doing.waiting);
-    wire_.span(doing.last_age);
-    wire_.span(doing.waited);
-    wire_.span(doing.limit);
-    wire_.number(doing.launches);
-    wire_.words(doing.elsewhere, 256);
-    list(doing.group_ends);
-  }
-
-  void io(ref<fault> cause) {
-    wire_.small(cause.kind, fault_kind::cuda);
-    wire_.words(cause.message, 8192);
-    ranks(cause.suspects);
-    wire_.number(cause.code);
-    wire_.words(cause.detail, 1024);
-  }
-
-  void io(ref<recovery_plan> plan) {
-    ranks(plan.survivors);
-    wire_.number(plan.outsiders);
-    wire_.require(!plan.survivors.empty() && plan.outsiders >= 0 && plan.outsiders <= max_ranks);
-  }
-
-  void io(ref<recovery_bid> bid) {
-    wire_.span(bid.patience);
-    wire_.number(bid.outsiders);
-    wire_.require(bid.outsiders >= 0 && bid.outsiders <= max_ranks);
-  }
-
-  void io(ref<stance> state) {
-    flag(state.checks);
-    flag(state.strict);
-    flag(state.hidden);
-    flag(state.ready);
-    flag(state.left);
-    flag(state.dropped);
-    wire_.number(state.confirm);
-    wire_.number(state.confirm_up_to);
-    wire_.number(state.query);
-    maybe(state.complaint);
-    maybe(state.failure);
-    maybe(state.bid);
-    wire_.bytes(state.offer, 128);
-  }
-
-  Wire& wire_;
-  seat_address seat_;
-};
-
-/// `Message` is `statement` or `directive`.
-template <class Message>
-std::string encode_for(const seat_address& seat, const Message& message) {
-  encoding wire;
-  side_layout<encoding>{wire, seat, max_ranks}.io(message);
-  return wire.take();
-}
-
-/// Returns whether `payload` is well formed, for a job of `nodes`.
-template <class Message>
-[[nodiscard]] bool decode_for(std::string_view payload, int nodes, seat_address& seat,
-                              Message& message) {
-  decoding wire{payload};
-  side_layout<decoding>{wire, seat, nodes}.io(message);
-  return wire.complete();
-}
-
-inline std::string encode_record(const seat_record& record) {
-  encoding wire;
-  side_layout<encoding>{wire, record.seat, max_ranks}.maybe(record.will);
-  wire.number(record.node);
-  return wire.take();
-}
-
-inline std::optional<seat_record> decode_record(std::string_view payload, int nodes) {
-  seat_record record;
-  decoding wire{payload};
-  side_layout<decoding>{wire, record.seat, nodes}.maybe(record.will);
-  wire.number(record.node);
-  wire.require(record.node >= 0 && record.node < nodes);
-  return wire.complete() ? std::optional{std::move(record)} : std::nullopt;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/docket.hpp ----
-
-#include <algorithm>
-#include <iterator>
-#include <map>
-#include <set>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The comparisons of all the lanes of a communicator. A step costs only for those with news.
-class docket {
- public:
-  explicit docket(int size) : size_{size} { lanes_.try_emplace(lane{}, lane{}, size); }
-
-  [[nodiscard]] const comparison& collectives() const { return lanes_.at({}); }
-
-  /// Null if no rank has used the lane.
-  [[nodiscard]] const comparison* find(lane which) const {
-    const auto found = lanes_.find(which);
-    return found != lanes_.end() ? &found->second : nullptr;
-  }
-
-  /// A lane that is about to get news.
-  comparison& open(lane which) {
-    active_.insert(which);
-    const auto [found, is_new] = lanes_.try_emplace(which, which, size_);
-    if (is_new) {
-      pairs_of_[which.from].push_back(which);
-      pairs_of_[which.to].push_back(which);
-    }
-    return found->second;
-  }
-
-  /// Calls `action(comparison&)` for each lane that `rank` is a party to.
-  template <class Action>
-  void open_all_of(int rank, Action action) {
-    action(open({}));
-    for (const lane which : pairs_of_[rank]) action(open(which));
-  }
-
-  /// Advances every comparison that has work to do, and returns what they found.
-  std::vector<finding> step(const comparison::context& at) {
-    return advance([&](comparison& each) { each.step(at); });
-  }
-
-  /// The same, without waiting for any more answers.
-  std::vector<finding> conclude(const seating& seats) {
-    return advance([&](comparison& each) { each.conclude(seats); });
-  }
-
-  [[nodiscard]] bool working() const {
-    return std::any_of(active_.begin(), active_.end(),
-                       [&](lane which) { return lanes_.at(which).working(); });
-  }
-
-  /// Whether a rank's calls have all been compared. One that has `left` also waits for what its
-  /// leaving shows.
-  [[nodiscard]] bool cleared(int rank, bool left) const {
-    const auto clear = [&](lane which) {
-      const comparison& each = lanes_.at(which);
-      return each.cleared(rank) && (!left || each.looked_since_touch());
-    };
-    const auto pairs = pairs_of_.find(rank);
-    return clear({}) && (pairs == pairs_of_.end() ||
-                         std::all_of(pairs->second.begin(), pairs->second.end(), clear));
-  }
-
-  /// For each rank, the peers that have not matched its sends and receives, up to the group that it
-  /// is waiting for.
-  [[nodiscard]] std::map<int, std::vector<int>> unmatched(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      const bool sender_leads = each.tip_of(which.from).position > each.tip_of(which.to).position;
-      const int ahead = sender_leads ? which.from : which.to;
-      const int behind = sender_leads ? which.to : which.from;
-      const sample* const end = seats[ahead].group_end(which);
-      const sample& due = end != nullptr ? *end : each.tip_of(ahead);
-      if (due.position > each.tip_of(behind).position) peers[ahead].push_back(behind);
-    }
-    return peers;
-  }
-
-  /// For each rank, the peers whose matching sends and receives are behind the call they wait for.
-  [[nodiscard]] std::map<int, std::vector<int>> queued(const seating& seats) const {
-    std::map<int, std::vector<int>> peers;
-    for (const auto& [which, each] : lanes_) {
-      if (!which.is_pair()) continue;
-      for (const int rank : {which.from, which.to}) {
-        const int peer = rank == which.from ? which.to : which.from;
-        const sample* const own = seats[rank].group_end(which);
-        const sample* const theirs = seats[peer].group_end(which);
-        const sample& due = own != nullptr ? *own : each.tip_of(rank);
-        if (theirs != nullptr && theirs->position < due.position) peers[rank].push_back(peer);
-      }
-    }
-    return peers;
-  }
-
- private:
-  template <class Action>
-  std::vector<finding> advance(Action action) {
-    std::vector<finding> findings;
-    for (auto next = active_.begin(); next != active_.end();) {
-      comparison& each = lanes_.at(*next);
-      action(each);
-      if (each.found()) findings.push_back(*each.found());
-      next = each.working() || each.incomplete() ? std::next(next) : active_.erase(next);
-    }
-    return findings;
-  }
-
-  int size_;
-  std::map<lane, comparison> lanes_;
-  std::map<int, std::vector<lane>> pairs_of_;
-  std::set<lane> active_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/holdup.hpp ----
-
-/// \file
-/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
-
-#include <algorithm>
-#include <map>
-#include <set>
-#include <string>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The analysis of one stuck call. Views its arguments.
-class holdup {
- public:
-  struct evidence {
-    const seating& seats;
-    /// For each rank, the peers that have not matched the sends and receives that it waits for.
-    std::map<int, std::vector<int>> unmatched;
-    std::set<int> unanswered;  ///< Ranks that missed the roll call.
-    clock::time_point now;
-    /// For each rank, the peers that have matched them behind a call that has not finished.
-    std::map<int, std::vector<int>> queued = {};
-  };
-
-  holdup(const evidence& known, int origin) : known_{known}, seats_{known.seats}, origin_{origin} {
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      fewest_ = (std::min)(fewest_, seats_[rank].collectives);
-    }
-    trace();
-  }
-
-  /// The ranks at fault, ascending. Empty if every rank has done its part.
-  [[nodiscard]] const std::vector<int>& culprits() const noexcept { return culprits_; }
-
-  /// Whom the origin is waiting for, which in a deadlock is known even if nobody is accused.
-  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
-    return deadlock_ && culprits_.empty() ? links_ : culprits_;
-  }
-
-  /// The report of a timeout. `difference` is a mismatch that was not reason enough to fail.
-  [[nodiscard]] fault verdict(const fault& seen, const fault* difference) const {
-    const bool hidden = seats_.any([](const seat& s) { return s.state.hidden; });
-    std::string out = headline(seen);
-    if (deadlock_) {
-      out += text(" The ranks are waiting for each other",
-                  queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".");
-    }
-    std::vector<int> named = links_;
-    named.resize((std::min)(named.size(), ranks_described));
-    for (std::size_t i = 0; i < culprits_.size() && i < ranks_described; ++i) {
-      out += text(" ", account_of(culprits_[i]));
-    }
-    if (culprits_.size() > ranks_described) {
-      out += text(" Also at fault: ",
-                  ranks_in_words({culprits_.begin() + ranks_described, culprits_.end()}), ".");
-    }
-    for (const int rank : named) out += text(" ", account_of(rank));
-
-    std::vector<int> suspects = culprits_;
-    if (difference != nullptr) {
-      out += text(" This may be why: ", difference->message);
-      if (suspects.empty() && !hidden) suspects = difference->suspects;
-    } else if (culprits_.empty() && links_.empty()) {
-      out += nobody_is_missing();
-    }
-    if (hidden) {
-      out += text(" Calls made through the native handle, which ",
-                  ranks_in_words(seats_.where([](const seat& s) { return s.state.hidden; })),
-                  " took, are not on record.");
-    }
-    if (!seen.detail.empty()) out += text(" ", as_sentence(printable(seen.detail, 1024)));
-    return verdict_on(fault_kind::timeout, std::move(out), std::move(suspects));
-  }
-
- private:
-  // Why one rank waits for another.
-  enum class debt : std::uint8_t { collective, transfer, launch, presence, turn };
-  struct claim {
-    int creditor;
-    debt what;
-  };
-
-  bool unresponsive(int rank) const { return known_.unanswered.count(rank) != 0; }
-
-  const call_note* waiting(int rank) const {
-    const seat& its = seats_[rank];
-    return its.doing.waiting && its.takes_part() ? &*its.doing.waiting : nullptr;
-  }
-
-  void trace() {
-    std::vector<int> queue{origin_};
-    std::vector<int> roots;
-    bool dead_end = false;  // A rank that has done its part, and waits for no other.
-    for (std::size_t i = 0; i < queue.size(); ++i) {
-      const int rank = queue[i];
-      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      if (follow && (blocked(rank, queue) || queued_up(rank, queue))) {
-        if (rank != origin_) links_.push_back(rank);
-      } else if (rank != origin_ && claims_.at(rank).what == debt::turn) {
-        dead_end = true;
-      } else if (rank != origin_) {
-        roots.push_back(rank);
-      }
-    }
-    // A frozen rank holds up calls that it has made, too. But one that was heard from for most of
-    // the wait is merely slow to answer.
-    for (const int rank : known_.unanswered) {
-      const bool involved = needs_all_ || waiting(origin_)->peer == rank;
-      const bool explains_it = seats_[rank].silent() ||
-                               since(seats_[rank].who->heard) > seats_[origin_].doing.waited / 2;
-      if (involved && explains_it && claims_.count(rank) == 0) {
-        claims_.emplace(rank, claim{origin_, debt::presence});
-        roots.push_back(rank);
-      }
-    }
-    deadlock_ = roots.empty() && !dead_end && queue.size() > 1;
-    // Calls in a group that ncclpp cannot see look queued too, so such a cycle accuses nobody.
-    blame(deadlock_ && !queued_ ? odd_ones_out(queue) : roots);
-  }
-
-  // Whether `rank` waits for another, each of which joins the queue once.
-  bool blocked(int rank, std::vector<int>& queue) {
-    const auto owes = [&](int debtor, debt what) {
-      if (claims_.emplace(debtor, claim{rank, what}).second && debtor != origin_) {
-        queue.push_back(debtor);
-      }
-    };
-    const auto behind_on = [&](std::uint64_t number) {
-      for (int other = 0; number > traced_ && other < seats_.size(); ++other) {
-        if (seats_[other].collectives < number) owes(other, debt::collective);
-      }
-      traced_ = (std::max)(traced_, number);
-      return fewest_ < number;
-    };
-
-    const call_note* const call = waiting(rank);
-    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
-    needs_all_ = needs_all_ || !is_transfer(kind);
-    if (is_collective(kind) && behind_on(call->number)) return true;
-    if (const auto peers = known_.unmatched.find(rank); peers != known_.unmatched.end()) {
-      const std::vector<int>& list = peers->second;
-      if (is_transfer(kind) && std::count(list.begin(), list.end(), call->peer) != 0) {
-        owes(call->peer, debt::transfer);
-        return true;
-      }
-      // A group finishes as a whole, so a later call can hold up the oldest.
-      if (!is_collective(kind) || is_uneven(kind) ||
-          call->number == seats_[rank].collectives_due()) {
-        for (const int peer : list) owes(peer, debt::transfer);
-        return true;
-      }
-    }
-    if (rank != origin_) return false;
-    if (behind_on(seats_[rank].collectives_due())) return true;
-    for (int other = 0; other < seats_.size(); ++other) {
-      const seat& its = seats_[other];
-      if (!its.spoke && !its.state.left) {
-        owes(other, debt::presence);
-      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
-                 its.doing.launches < seats_[rank].doing.launches) {
-        owes(other, debt::launch);
-      }
-    }
-    return queue.size() > 1;
-  }
-
-  // Whether the call that `rank` waits for has been made by another only behind an unfinished one.
-  bool queued_up(int rank, std::vector<int>& queue) {
-    const call_note* const call = waiting(rank);
-    if (call == nullptr) return false;
-    bool found = false;
-    const auto follow = [&](int other) {
-      if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = queued_ = true;
-      if (claims_.emplace(other, claim{rank, debt::turn}).second && other != origin_) {
-        queue.push_back(other);
-      }
-    };
-    for (int other = 0; is_collective(call->kind) && other < seats_.size(); ++other) {
-      if (other != rank && seats_[other].collectives_due() < call->number) follow(other);
-    }
-    const auto peers = known_.queued.find(rank);
-    if (is_transfer(call->kind) && peers != known_.queued.end() &&
-        std::count(peers->second.begin(), peers->second.end(), call->peer) != 0) {
-      follow(call->peer);
-    }
-    return found;
-  }
-
-  // In a deadlock: those that are not in the collective that most are in. All, if there is none.
-  std::vector<int> odd_ones_out(const std::vector<int>& ranks) const {
-    std::map<std::uint64_t, std::size_t> crowds;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const call = waiting(rank);
-      if (call != nullptr && is_collective(call->kind)) ++crowds[call->number];
-    }
-    for (const auto& crowd : crowds) {
-      std::vector<int> others;
-      for (const int rank : ranks) {
-        const call_note* const call = waiting(rank);
-        if (call == nullptr || !is_collective(call->kind) || call->number != crowd.first) {
-          others.push_back(rank);
-        }
-      }
-      if (!others.empty() && others.size() < crowd.second) return others;
-    }
-    return ranks;
-  }
-
-  // A rank with the native handle may have made the call unseen. It is accused only if it shows
-  // no sign of waiting and there is nobody else.
-  void blame(const std::vector<int>& ranks) {
-    const auto doubtful = [&](int rank) {
-      return seats_[rank].state.hidden && !unresponsive(rank);
-    };
-    const bool all_doubtful = std::all_of(ranks.begin(), ranks.end(), doubtful);
-    std::set<int> mentioned{links_.begin(), links_.end()};
-    for (const int rank : ranks) {
-      if (doubtful(rank) && (!all_doubtful || waiting(rank) != nullptr)) {
-        mentioned.insert(rank);
-      } else {
-        culprits_.push_back(rank);
-        mentioned.erase(rank);
-      }
-    }
-    std::sort(culprits_.begin(), culprits_.end());
-    links_.assign(mentioned.begin(), mentioned.end());
-  }
-
-  std::string headline(const fault& seen) const {
-    const call_note* const call = waiting(origin_);
-    if (call == nullptr) return as_sentence(printable(seen.message, 1024));
-    std::vector<int> with;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const call_note* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
-      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
-                              theirs->kind == call->kind && theirs->number == call->number)) {
-        with.push_back(rank);
-      }
-    }
-    return text(call->text, " timed out after ", seats_[origin_].doing.limit, " on ",
-                ranks_in_words(with), ".");
-  }
-
-  milliseconds since(clock::time_point then) const {
-    return std::chrono::duration_cast<milliseconds>(known_.now - then);
-  }
-
-  std::string account_of(int rank) const {
-    const seat& its = seats_[rank];
-    std::string out = capitalized(introduce(seats_, rank));
-    if (unresponsive(rank)) {
-      out += text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
-                  since(its.who->heard), ".");
-      if (its.doing.last) out += text(" The last call it reported was ", its.doing.last->text, ".");
-      return out;
-    }
-    if (!its.spoke && !its.state.left) return out + " never joined the communicator.";
-    out += omission_of(rank);
-    out += its.state.left ? " It has left; " : " It is alive; ";
-    if (const call_note* const call = waiting(rank)) {
-      return text(out, "it has been waiting in ", call->text, " for ", its.doing.waited, ".");
-    }
-    if (its.doing.last) {
-      out += text("its last call was ", its.doing.last->text, ", ",
-                  its.doing.last_age + since(its.stated), " ago.");
-    } else {
-      out += "it has made no call.";
-    }
-    if (its.doing.elsewhere.empty()) return out;
-    return text(out, " On another communicator it is waiting in ", its.doing.elsewhere, ".");
-  }
-
-  std::string omission_of(int rank) const {
-    const auto found = claims_.find(rank);
-    if (found == claims_.end() || found->second.what == debt::turn) return " is held up.";
-    const auto [creditor, what] = found->second;
-    const call_note* const call = waiting(creditor);
-    if (what == debt::launch) return " never launched it.";
-    if (what == debt::transfer) {
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
-        return text(" never matched a send or recv of rank ", creditor, ".");
-      }
-      return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
-                  creditor == origin_ ? "" : text(" for rank ", creditor), ".");
-    }
-    const call_note* const stuck = waiting(origin_);
-    const std::uint64_t made = seats_[rank].collectives;
-    if (stuck != nullptr && is_collective(stuck->kind) && made < stuck->number) {
-      return " never called it.";
-    }
-    return text(" never called collective #", made + 1, ".");
-  }
-
-  std::string nobody_is_missing() const {
-    const call_note* const call = waiting(origin_);
-    const bool pair = call != nullptr && is_transfer(call->kind);
-    std::string out =
-        pair ? text(" ", capitalized(introduce(seats_, call->peer)), " made the matching call")
-             : " Every rank made the call";
-    return text(out,
-                " and is alive, so suspect the transport or the hardware, or earlier work on "
-                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
-                introduce(seats_, origin_), ".");
-  }
-
-  const evidence& known_;
-  const seating& seats_;
-  int origin_;
-  std::uint64_t fewest_ = (std::numeric_limits<std::uint64_t>::max)();  // Collectives of any rank.
-  std::uint64_t traced_ = 0;  // Every rank with fewer collectives is in claims_.
-  bool needs_all_ = false;
-  bool deadlock_ = false;
-  bool queued_ = false;          // Some rank waits only for a call that looks queued.
-  std::map<int, claim> claims_;  // By debtor.
-  std::vector<int> culprits_;
-  std::vector<int> links_;  // Ranks that hold others up because they are held up.
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/quorum.hpp ----
-
-/// \file
-/// Decides which ranks go on after a failure.
-
-#include <algorithm>
-#include <limits>
-#include <optional>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// How long a rank must have been silent before the others go on without it.
-inline constexpr milliseconds silence_before_exclusion{1500};
-/// How long a suspect that is alive has to join a recovery that could do without it.
-inline constexpr milliseconds suspect_grace{5000};
-
-/// Neither member is set while there is a reason to wait.
-struct recovery_decision {
-  std::optional<recovery_plan> plan = {};
-  std::optional<fault> refusal = {};
-};
-
-/// Some rank has been bidding since `began`. `suspects` are those of the verdict.
-inline recovery_decision decide_recovery(const seating& seats, const std::vector<int>& suspects,
-                                         clock::time_point began, clock::time_point now) {
-  std::vector<int> present;
-  std::vector<int> absent;  // Not known to have exited.
-  milliseconds patience = no_timeout;
-  // One rank that saw this communicator work is proof that no earlier recovery is unfinished.
-  int outsiders = (std::numeric_limits<int>::max)();
-  for (int rank = 0; rank < seats.size(); ++rank) {
-    const seat& its = seats[rank];
-    if (its.state.bid) {
-      patience = (std::min)(patience, its.state.bid->patience);
-      outsiders = (std::min)(outsiders, its.state.bid->outsiders);
-    }
-    if (its.gone() || (its.state.left && !its.state.bid)) continue;
-    (its.state.bid && its.spoke && !its.silent() ? present : absent).push_back(rank);
-  }
-  if (present.empty()) return {};
-
-  const std::size_t others = absent.size() + static_cast<std::size_t>(outsiders);
-  const bool has_quorum = present.size() > others || (present.size() == others && outsiders == 0 &&
-                                                      present.front() < absent.front());
-  const auto worth_waiting_for = [&](int rank) {
-    if (seats[rank].silent()) return now - seats[rank].who->heard < silence_before_exclusion;
-    const bool suspect = std::binary_search(suspects.begin(), suspects.end(), rank);
-    return !suspect || !has_quorum || now - began < suspect_grace;
-  };
-  if (now < after(began, patience) &&
-      std::any_of(absent.begin(), absent.end(), worth_waiting_for)) {
-    return {};
-  }
-  if (has_quorum) return {recovery_plan{present, static_cast<int>(others)}};
-
-  std::string out = text("only ", ranks_in_words(present), " of the ", present.size() + others,
-                         " ranks that may be alive asked to recover. That is no majority, and the "
-                         "others may be going on as the job");
-  if (!absent.empty()) out += text(". Missing: ", introduce(seats, absent));
-  return {std::nullopt, verdict_on(fault_kind::peer_lost, std::move(out), absent)};
-}
-
-/// Names the communicator that `plan` makes among the children of the failed one.
-inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
-  std::uint64_t tag = 0x7265636f76657279;
-  for (const int rank : plan.survivors) {
-    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
-  }
-  return tag;
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/referee.hpp ----
-
-/// \file
-/// Turns the statements of a communicator's ranks into one verdict for all of them.
-
-#include <map>
-#include <memory>
-#include <set>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The referee of one communicator. Pure logic: it has no thread, socket or clock. Its owner feeds
-/// it statements, keeps the `whereabouts` current, and calls `step` after each batch of news and at
-/// least every 100 ms, or every few while it is `busy`.
-class referee {
- public:
-  /// How long a roll call waits for all answers, and for one more while they still come in.
-  static constexpr milliseconds roll_patience{150};
-  static constexpr milliseconds roll_extension{60};
-
-  explicit referee(int size) : seats_{size}, told_(static_cast<std::size_t>(size)), lanes_{size} {}
-
-  [[nodiscard]] const seating& seats() const noexcept { return seats_; }
-  [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
-  [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
-  [[nodiscard]] bool busy() const noexcept { return busy_; }
-
-  /// `who` must outlive the referee.
-  void place(int rank, const whereabouts& who) noexcept { seats_[rank].who = &who; }
-
-  /// Takes a statement from a rank that has been placed.
-  void hear(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (said.first) {
-      told_[static_cast<std::size_t>(rank)] = {};
-      if (from.spoke) lanes_.open_all_of(rank, [](comparison& each) { each.restart(); });
-    }
-    if (hearing_ && said.roll >= hearing_->roll && from.roll < hearing_->roll) {
-      hearing_->ends = (std::max)(hearing_->ends, now + roll_extension);
-    }
-    from.spoke = true;
-    from.roll = said.roll;
-    for (excerpt& answer : said.answers) {
-      comparison& asker = lanes_.open(answer.which);
-      asker.hear(rank, std::move(answer));
-    }
-    record(rank, std::move(said), now);
-  }
-
-  /// Takes the last statement of a rank that left under another referee, unless it can still speak
-  /// for itself.
-  void inherit(int rank, statement will, clock::time_point now) {
-    const seat& its = seats_[rank];
-    if (!its.state.left && (!its.attends() || its.silent())) record(rank, std::move(will), now);
-  }
-
-  /// What a later referee must know of a rank that has left.
-  [[nodiscard]] statement will_of(int rank) const {
-    const seat& its = seats_[rank];
-    statement will;
-    will.state.left = true;
-    will.state.checks = its.state.checks;
-    will.state.hidden = its.state.hidden;
-    will.state.bid = its.state.bid;
-    will.doing.last = its.doing.last;
-    will.doing.last_age = its.doing.last_age;
-    will.verdict = verdict_;
-    for (const auto& [which, tail] : its.tails) {
-      const comparison* const used = lanes_.find(which);
-      if (used == nullptr) continue;
-      will.tips.push_back({which, used->tip_of(rank)});
-      will.tails.push_back({which, 0, used->leads(rank) ? tail : std::vector<sample>{}});
-    }
-    return will;
-  }
-
-  /// Returns what the ranks must be told. While `settling`, it rules only where a rank is waiting
-  /// for that: there may be another referee, or news on its way of a rank that left under one.
-  directives step(clock::time_point now, bool settling = false) {
-    directives out;
-    busy_ = false;
-    now_ = now;
-    if (!verdict_ && (!settling || hearing_)) compare(out, now);
-    if (!verdict_) judge(out, now, settling);
-    if (!verdict_ && !seats_.any(&seat::lost)) answer_queries(out, now);
-    if (verdict_ && !plan_ && !settling) consider_recovery(out, now);
-    inform(out, settling);
-    return out;
-  }
-
- private:
-  // What a rank has been told.
-  struct told {
-    bool verdict = false;
-    bool release = false;
-    bool farewell = false;
-    bool plan = false;
-    bool refusal = false;
-    bool offer = false;
-    bool unexplained = false;
-    std::uint32_t roll = 0;
-    std::uint64_t confirmed = 0;
-    std::uint64_t query = 0;
-  };
-
-  // A roll call, on behalf of a complaint, a loss or queries.
-  struct hearing {
-    std::uint32_t roll;
-    clock::time_point ends;
-    int plaintiff = -1;
-  };
-
-  told& told_to(int rank) { return told_[static_cast<std::size_t>(rank)]; }
-
-  void record(int rank, statement said, clock::time_point now) {
-    seat& from = seats_[rank];
-    if (!verdict_) verdict_ = std::move(said.verdict);
-    if (!plan_) plan_ = std::move(said.plan);
-    // A rank that has given up no longer says what it was waiting for.
-    if (!from.state.complaint || said.doing.waiting) {
-      from.doing = std::move(said.doing);
-      from.stated = now;
-    }
-    for (const lane_tip& tip : said.tips) {
-      lanes_.open(tip.which).move(rank, tip.at);
-      if (!tip.which.is_pair()) from.collectives = tip.at.number;
-    }
-    for (excerpt& tail : said.tails) from.tails[tail.which] = std::move(tail.samples);
-    if (said.state.left && !from.state.left) {
-      lanes_.open_all_of(rank, [](comparison& each) { each.touch(); });
-    }
-    // Neither is ever taken back, but a will and the rank's own statements can arrive in any order.
-    said.state.left = said.state.left || from.state.left;
-    if (!said.state.failure) said.state.failure = from.state.failure;
-    from.state = std::move(said.state);
-    if (from.state.failure && first_failure_ < 0) first_failure_ = rank;
-  }
-
-  void compare(directives& out, clock::time_point now) {
-    const bool hurry = first_failure_ >= 0 || (hearing_ && hearing_->plaintiff >= 0 &&
-                                               now + roll_extension >= hearing_->ends);
-    weigh(lanes_.step({seats_, out, now, hurry}));
-  }
-
-  void weigh(const std::vector<finding>& findings) {
-    if (findings.empty()) return;
-    const bool enforced = seats_.any([](const seat& s) { return s.state.checks; }) && !any_hidden();
-    for (const finding& each : findings) {
-      if (verdict_ || (difference_ && !enforced && each.sides.size() > 1)) continue;
-      auto found = std::make_shared<const fault>(verdict_on(seats_, each));
-      if (enforced || found->kind == fault_kind::peer_lost) {
-        verdict_ = std::move(found);
-      } else if (!difference_) {
-        difference_ = std::move(found);
-      }
-    }
-  }
-
-  bool any_hidden() const {
-    return seats_.any([](const seat& s) { return s.state.hidden; });
-  }
-
-  void rule(fault made) { verdict_ = std::make_shared<const fault>(std::move(made)); }
-
-  void judge(directives& out, clock::time_point now, bool settling) {
-    if (first_failure_ >= 0 && !is_complaint(*seats_[first_failure_].state.failure)) {
-      return rule(failure_verdict(seats_, first_failure_, settling));
-    }
-    if (!hearing_ || hearing_->plaintiff < 0) {
-      for (int rank = 0; rank < seats_.size(); ++rank) {
-        if (grievance_of(rank) == nullptr) continue;
-        hearing_ = hearing{++rolls_, now + roll_patience, rank};
-        break;
-      }
-    }
-    // A loss gets a roll call too: it shows where the others stand, and who else has died.
-    const auto lost = seats_.where(&seat::lost);
-    if (!lost.empty() && !settling && !hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    if (!hearing_ || (hearing_->plaintiff < 0 && (lost.empty() || settling))) return;
-    call_roll(out);
-    const bool over = now >= hearing_->ends;
-    if (!over && !unanswered().empty()) return;
-    if (!lost.empty()) {
-      if (over || !settling) rule(crash_verdict(seats_, lost));
-      return;
-    }
-    if (over || !lanes_.working()) close_hearing(out, now);
-  }
-
-  // Whether another rank may be the cause.
-  static bool is_complaint(const fault& cause) noexcept {
-    return cause.kind == fault_kind::timeout || cause.kind == fault_kind::transport;
-  }
-
-  const fault* grievance_of(int rank) {
-    const stance& its = seats_[rank].state;
-    if (its.complaint && !told_to(rank).unexplained) return its.complaint.get();
-    return its.failure.get();
-  }
-
-  void call_roll(directives& out) {
-    busy_ = true;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      if (!seats_[rank].attends() || told_to(rank).roll >= hearing_->roll) continue;
-      out[rank].roll = told_to(rank).roll = hearing_->roll;
-    }
-  }
-
-  std::set<int> unanswered() const {
-    const auto ranks = seats_.where([&](const seat& s) {
-      return s.who != nullptr && s.takes_part() && s.roll < hearing_->roll;
-    });
-    return {ranks.begin(), ranks.end()};
-  }
-
-  holdup::evidence evidence(clock::time_point now) const {
-    return {seats_, lanes_.unmatched(seats_), unanswered(), now, lanes_.queued(seats_)};
-  }
-
-  void close_hearing(directives& out, clock::time_point now) {
-    weigh(lanes_.conclude(seats_));
-    const int plaintiff = hearing_->plaintiff;
-    const fault* const seen = grievance_of(plaintiff);
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
-    if (verdict_ || seen == nullptr) return;
-    if (seen->kind == fault_kind::timeout) {
-      rule(holdup{known, plaintiff}.verdict(*seen, difference_.get()));
-    } else if (seen->kind == fault_kind::transport || !known.unanswered.empty()) {
-      rule(transport_verdict(seats_, plaintiff, *seen,
-                             {known.unanswered.begin(), known.unanswered.end()},
-                             difference_.get()));
-    } else {
-      out[plaintiff].unexplained = told_to(plaintiff).unexplained = true;
-    }
-  }
-
-  void answer_queries(directives& out, clock::time_point now) {
-    if (hearing_ && hearing_->plaintiff >= 0) return;
-    std::vector<int> asking;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.attends() && !its.state.left && its.state.query > told_to(rank).query)
-        asking.push_back(rank);
-    }
-    if (asking.empty()) return hearing_.reset();
-    if (!hearing_) hearing_ = hearing{++rolls_, now + roll_patience};
-    call_roll(out);
-    if (now < hearing_->ends && !unanswered().empty()) return;
-
-    const holdup::evidence known = evidence(now);
-    hearing_.reset();
-    for (const int rank : asking) {
-      told_to(rank).query = seats_[rank].state.query;
-      out[rank].view = {told_to(rank).query, introduce(seats_, holdup{known, rank}.awaited())};
-    }
-  }
-
-  // Tells a rank that has left whether another on its host is still at work.
-  outlook company_of(int rank) {
-    const seat& own = seats_[rank];
-    told_to(rank).query = own.state.query;
-    return {own.state.query, "", !verdict_ && seats_.any([&](const seat& s) {
-              return s.attends() && s.takes_part() && !s.silent() && s.who->host == own.who->host;
-            })};
-  }
-
-  void consider_recovery(directives& out, clock::time_point now) {
-    std::vector<int> bidders =
-        seats_.where([](const seat& s) { return s.attends() && s.state.bid; });
-    if (bidders.empty()) return bidding_since_.reset();
-    if (!bidding_since_) bidding_since_ = now;
-    recovery_decision decision = decide_recovery(seats_, verdict_->suspects, *bidding_since_, now);
-    if (decision.plan) plan_ = std::make_shared<const recovery_plan>(std::move(*decision.plan));
-    if (!decision.refusal) return;
-    const auto refusal = std::make_shared<const fault>(std::move(*decision.refusal));
-    for (const int rank : bidders) {
-      if (!std::exchange(told_to(rank).refusal, true)) out[rank].refusal = refusal;
-    }
-  }
-
-  void inform(directives& out, bool settling) {
-    const bool release = verdict_ && !seats_.any([](const seat& s) {
-      return s.who != nullptr && s.takes_part() && !s.silent() && !s.state.ready;
-    });
-    const comparison& collectives = lanes_.collectives();
-    const bool comparable = !any_hidden() && !collectives.found();
-    std::uint64_t wanted = 0;  // The collective for which a strict rank is waiting.
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const stance& its = seats_[rank].state;
-      if (!seats_[rank].attends()) continue;
-      told& knows = told_to(rank);
-      const auto news = [](bool is_so, bool& known) {
-        return is_so && !std::exchange(known, true);
-      };
-      if (news(verdict_ != nullptr, knows.verdict)) out[rank].verdict = verdict_;
-      if (news(release, knows.release)) out[rank].release = true;
-      if (news(plan_ != nullptr, knows.plan)) out[rank].plan = plan_;
-      if (news(!seats_[0].state.offer.empty(), knows.offer))
-        out[rank].offer = seats_[0].state.offer;
-      if (its.left && !knows.farewell && !settling && (verdict_ || lanes_.cleared(rank, true))) {
-        out[rank].farewell = knows.farewell = true;
-      }
-      if (knows.farewell && its.query > knows.query) out[rank].view = company_of(rank);
-      if (verdict_ || its.confirm <= knows.confirmed) continue;
-      if (comparable && collectives.agreed() < its.confirm_up_to) {
-        wanted = (std::max)(wanted, its.confirm_up_to);
-      } else if (lanes_.cleared(rank, its.left)) {
-        out[rank].confirmed = knows.confirmed = its.confirm;
-      }
-    }
-    if (wanted != 0) prod(out, wanted);
-  }
-
-  // Ranks that are not strict report ten times a second, which is too seldom for one that is.
-  void prod(directives& out, std::uint64_t wanted) {
-    const bool due = now_ >= next_prod_;
-    for (int rank = 0; rank < seats_.size(); ++rank) {
-      const seat& its = seats_[rank];
-      if (its.state.strict || !its.attends() || its.silent()) continue;
-      if (lanes_.collectives().tip_of(rank).position >= wanted) continue;
-      busy_ = true;
-      if (due) out[rank].questions.emplace_back();
-    }
-    if (due) next_prod_ = now_ + milliseconds{2};
-  }
-
-  seating seats_;
-  std::vector<told> told_;
-  docket lanes_;
-  std::optional<hearing> hearing_;
-  std::uint32_t rolls_ = 0;
-  int first_failure_ = -1;
-  bool busy_ = false;
-  clock::time_point now_;
-  clock::time_point next_prod_;
-  std::optional<clock::time_point> bidding_since_;
-  std::shared_ptr<const fault> difference_;  // A mismatch that is only evidence.
-  std::shared_ptr<const fault> verdict_;
-  std::shared_ptr<const recovery_plan> plan_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/options.hpp ----
-
-// A path of release 0.1, kept so that its programs still compile.
-
-// ---- ncclpp/watch/peer_channel.hpp ----
-
-// ---- ncclpp/core/prefetch.hpp ----
-
-// ---- ncclpp/watch/spin_lock.hpp ----
-
-// ---- ncclpp/watch/verdict/ledger.hpp ----
-
-/// \file
-/// One rank's record of the calls on which it must agree with others.
-
-#include <algorithm>
-#include <memory>
-#include <mutex>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One rank's side of a lane: its newest calls in full, and every 64th hash of many more.
-class lane_history {
- public:
-  static constexpr std::uint64_t mark_stride = 64;
-
-  /// `capacity` is a power of two. The memory stays untouched until the first call.
-  lane_history(lane which, std::size_t capacity)
-      : which_{which},
-        capacity_{capacity},
-        entries_{new entry[capacity]},
-        marks_{new mark[capacity / 2]} {}
-
-  /// `whole` is the collective that `call` is a part of, or else its own kind.
-  void add(const call_record& call, call_kind whole) noexcept {
-    if (length_ == 0) touch();
-    const bool has_count = call.kind < call_kind::barrier || is_transfer(call.kind);
-    hash_ = (hash_ ^ (has_count ? call.count : 0)) * 0x9e3779b97f4a7c15;
-    hash_ = (hash_ ^ (hash_ >> 32) ^ shape_of(call)) * 0xd6e8feb86659fd93;
-    hash_ ^= hash_ >> 32;
-    const auto hash = static_cast<std::uint32_t>(hash_);
-    entries_[++length_ & (capacity_ - 1)] = {call.number,
-                                             call.count,
-                                             call.time.time_since_epoch().count(),
-                                             call.where.file,
-                                             call.where.line,
-                                             call.peer,
-                                             hash,
-                                             call.kind,
-                                             whole,
-                                             call.type,
-                                             call.reduction};
-    if (length_ % mark_stride == 0) marks_[mark_slot(length_)] = {call.number, hash};
-    prefetch(&entries_[(length_ + 1) & (capacity_ - 1)]);
-  }
-
-  [[nodiscard]] lane which() const noexcept { return which_; }
-  [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
-  [[nodiscard]] lane_tip tip() const { return {which_, length_ == 0 ? sample{} : at(length_)}; }
-
-  [[nodiscard]] bool grown_since(clock::time_point time) const noexcept {
-    return length_ > 0 && is_after(length_, time);
-  }
-
-  /// The newest position that was made by `time`, or the oldest one remembered if that is later.
-  [[nodiscard]] lane_tip tip_at(clock::time_point time) const {
-    std::uint64_t low = length_ > capacity_ ? oldest(capacity_) : 0;
-    for (std::uint64_t high = length_; low < high;) {
-      const std::uint64_t middle = high - (high - low) / 2;
-      if (is_after(middle, time)) {
-        high = middle - 1;
-      } else {
-        low = middle;
-      }
-    }
-    return {which_, low == 0 ? sample{} : at(low)};
-  }
-
-  /// Appends what is remembered of the positions in `wanted`.
-  void read(question::range wanted, bool with_calls, std::vector<sample>& out) const {
-    if (wanted.first > length_) return;
-    const std::uint64_t last = (std::min)(wanted.last, length_);
-    std::uint64_t position = (std::max)(wanted.first, oldest(capacity_ / 2 * mark_stride));
-    while (position <= last) {
-      if (position >= oldest(capacity_)) {
-        out.push_back(at(position));
-        if (with_calls) out.back().call = call_at(position);
-      } else if (position % mark_stride == 0) {
-        const mark& kept = marks_[mark_slot(position)];
-        out.push_back({position, kept.number, kept.hash});
-      }
-      ++position;
-    }
-  }
-
-  /// The first of the newest `count` positions.
-  [[nodiscard]] std::uint64_t oldest(std::uint64_t count) const noexcept {
-    return length_ > count ? length_ - count + 1 : 1;
-  }
-
-  std::uint64_t stamp = 0;  ///< The ledger's, when this lane last grew.
-
- private:
-  // No initialisers, so that allocating a ring does not touch it.
-  struct entry {
-    std::uint64_t number;
-    std::size_t count;
-    clock::rep time;  // equal for the calls of a group
-    const char* file;
-    int line;
-    int peer;
-    std::uint32_t hash;
-    call_kind kind;
-    call_kind whole;
-    datatype type;
-    reduction_kind reduction;
-  };
-  struct mark {
-    std::uint64_t number;
-    std::uint32_t hash;
-  };
-
-  // Or every hundredth call would take a page fault, which in a virtual machine outlasts the call.
-  NCCLPP_COLD void touch() noexcept {
-    std::fill_n(entries_.get(), capacity_, entry{});
-    std::fill_n(marks_.get(), capacity_ / 2, mark{});
-  }
-
-  // What must be equal on every side, the count apart.
-  static std::uint64_t shape_of(const call_record& call) noexcept {
-    const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
-    const auto type = static_cast<std::uint64_t>(call.type) + 1;
-    if (is_transfer(call.kind)) return type << 8;
-    if (call.kind >= call_kind::barrier && !is_uneven(call.kind)) return kind;
-    return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
-           static_cast<std::uint64_t>(call.peer) << 32;
-  }
-
-  bool is_after(std::uint64_t position, clock::time_point time) const noexcept {
-    return entries_[position & (capacity_ - 1)].time > time.time_since_epoch().count();
-  }
-
-  std::size_t mark_slot(std::uint64_t position) const noexcept {
-    return position / mark_stride & (capacity_ / 2 - 1);
-  }
-
-  sample at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    return {position, kept.number, kept.hash};
-  }
-
-  call_note call_at(std::uint64_t position) const {
-    const entry& kept = entries_[position & (capacity_ - 1)];
-    call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
-                     kept.kind,   kept.type,  kept.reduction};
-    call_note note = call_note::of(call);
-    if (kept.whole != kept.kind) {
-      note.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
-      if (call.where.line != 0) note.text += text(" at ", call.where);
-    }
-    return note;
-  }
-
-  lane which_;
-  std::size_t capacity_;
-  std::unique_ptr<entry[]> entries_;
-  std::unique_ptr<mark[]> marks_;
-  std::uint64_t length_ = 0;
-  std::uint64_t hash_ = 0;
-};
-
-/// Every lane of one rank. Thread-safe.
-class ledger {
- public:
-  /// How many collectives are remembered in full.
-  static constexpr std::size_t ring_size = 16384;
-
-  ledger(int rank, int size) : rank_{rank}, size_{size} {
-    // All pairs together get a few megabytes at most.
-    while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
-    lanes_.emplace_back(lane{}, ring_size);
-  }
-
-  /// See `peer_channel::note`. Allocates on the first transfer to or from each peer only.
-  void note(const noted_call* first, std::size_t count, std::size_t stride) {
-    const std::lock_guard lock{mutex_};
-    ++stamp_;
-    const auto* bytes = reinterpret_cast<const char*>(first);
-    for (std::size_t i = 0; i < count; ++i) {
-      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
-    }
-  }
-
-  /// The lanes that have grown since `stamp`, which starts at 0 and is brought up to date.
-  std::vector<lane_tip> tips_since(std::uint64_t& stamp) const {
-    std::vector<lane_tip> tips;
-    const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.stamp > stamp) tips.push_back(each.tip());
-    }
-    stamp = stamp_;
-    return tips;
-  }
-
-  /// Where the lanes stood at `time`, for those that have grown since. Sorted by lane.
-  [[nodiscard]] std::vector<lane_tip> tips_at(clock::time_point time) const {
-    std::vector<lane_tip> tips;
-    std::unique_lock lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      if (each.grown_since(time)) tips.push_back(each.tip_at(time));
-    }
-    lock.unlock();
-    std::sort(tips.begin(), tips.end(),
-              [](const lane_tip& a, const lane_tip& b) { return a.which < b.which; });
-    return tips;
-  }
-
-  [[nodiscard]] bool changed_since(std::uint64_t stamp) const {
-    const std::lock_guard lock{mutex_};
-    return stamp_ != stamp;
-  }
-
-  [[nodiscard]] excerpt answer(const question& asked) const {
-    excerpt out{asked.which, asked.serial};
-    const std::lock_guard lock{mutex_};
-    const std::size_t index = asked.which.is_pair() ? index_of(asked.which) : 0;
-    if (asked.which.is_pair() && index == 0) return out;
-    for (const question::range wanted : asked.ranges) {
-      lanes_[index].read(wanted, asked.with_calls, out.samples);
-    }
-    return out;
-  }
-
-  /// The last calls of each lane, for questions that come after this rank has gone.
-  [[nodiscard]] std::vector<excerpt> tails() const {
-    std::vector<excerpt> out;
-    const std::lock_guard lock{mutex_};
-    for (const lane_history& each : lanes_) {
-      out.push_back({each.which()});
-      if (out.size() > 1024) continue;  // Keeps the message small.
-      each.read({each.oldest(each.which().is_pair() ? 8 : 64), each.length()}, true,
-                out.back().samples);
-    }
-    return out;
-  }
-
-  /// The position that all ranks must reach before a strict one goes on: the first collective of
-  /// the newest uncaptured group. Not its last, which a rank that groups otherwise may never reach
-  /// while it waits for the first.
-  [[nodiscard]] std::uint64_t meeting_point() const {
-    const std::lock_guard lock{mutex_};
-    return meeting_point_;
-  }
-
-  [[nodiscard]] std::uint64_t launches() const {
-    const std::lock_guard lock{mutex_};
-    return launches_;
-  }
-
- private:
-  void add(const noted_call& call) {
-    if (!call.part) {
-      whole_ = call.kind;
-    } else if (!is_uneven(whole_)) {
-      return;  // Its own record says all that there is to compare.
-    }
-    if (is_collective(call.kind)) {
-      lane_history& all = lanes_.front();
-      if (all.stamp != stamp_ && call.state != call_state::captured)
-        meeting_point_ = all.length() + 1;
-      extend(all, call);
-    } else if (is_transfer(call.kind) && call.peer != rank_) {
-      const bool sends = call.kind == call_kind::send;
-      extend(pair(sends ? lane{rank_, call.peer} : lane{call.peer, rank_}), call);
-    } else if (call.kind == call_kind::graph_launch) {
-      ++launches_;
-    }
-  }
-
-  void extend(lane_history& history, const noted_call& call) const noexcept {
-    history.add(call, whole_);
-    history.stamp = stamp_;
-  }
-
-  std::size_t slot_of(lane which) const noexcept {
-    return static_cast<std::size_t>(which.from == rank_ ? which.to : size_ + which.from);
-  }
-
-  std::size_t index_of(lane which) const noexcept {
-    return slot_of(which) < pairs_.size() ? pairs_[slot_of(which)] : 0;
-  }
-
-  lane_history& pair(lane which) {
-    if (index_of(which) == 0) {
-      pairs_.resize(2 * static_cast<std::size_t>(size_));
-      lanes_.emplace_back(which, pair_ring_);
-      pairs_[slot_of(which)] = static_cast<std::uint32_t>(lanes_.size() - 1);
-    }
-    return lanes_[index_of(which)];
-  }
-
-  int rank_;
-  int size_;
-  std::size_t pair_ring_ = ring_size;
-  mutable spin_lock mutex_;
-  std::vector<lane_history> lanes_;   // The collectives come first.
-  std::vector<std::uint32_t> pairs_;  // Indices into lanes_, by slot; 0 for an unused pair.
-  std::uint64_t stamp_ = 0;
-  std::uint64_t meeting_point_ = 0;
-  std::uint64_t launches_ = 0;
-  call_kind whole_ = call_kind::init;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/witness.hpp ----
-
-/// \file
-/// A rank's side of the exchange with its referees.
-
-#include <condition_variable>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One rank of one communicator: what it has to say, and what it has been told. Thread-safe. It
-/// never calls its member while it holds a lock.
-class witness {
- public:
-  /// What the referees have said so far.
-  struct rulings {
-    std::uint64_t confirmed = 0;
-    outlook view;
-    std::shared_ptr<const fault> verdict;
-    bool unexplained = false;
-    bool release = false;
-    bool farewell = false;
-    std::shared_ptr<const recovery_plan> plan;
-    std::shared_ptr<const fault> refusal;
-    std::string offer;
-  };
-
-  /// How far one referee has been kept informed. Belongs to whoever carries the messages.
-  struct cursor {
-    std::uint64_t version = 0;
-    std::uint64_t stamp = 0;
-    std::uint32_t roll = 0;
-    bool prompted = false;
-    bool has_tails = false;
-    bool has_verdict = false;
-    bool has_plan = false;
-    std::vector<question> questions;
-  };
-
-  witness(int rank, int size, std::optional<call_check> check)
-      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
-    state_.checks = check != call_check::off;
-    state_.strict = check == call_check::strict;
-  }
-
-  [[nodiscard]] int rank() const noexcept { return rank_; }
-  [[nodiscard]] int size() const noexcept { return size_; }
-  [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
-  [[nodiscard]] ledger& calls() noexcept { return calls_; }
-
-  void attach(std::weak_ptr<channel_member> member) {
-    std::unique_lock lock{mutex_};
-    member_ = std::move(member);
-    const std::shared_ptr<const fault> verdict = sentence_;
-    lock.unlock();
-    if (verdict) fail_member(*verdict);
-  }
-
-  [[nodiscard]] std::shared_ptr<channel_member> member() const {
-    const std::lock_guard lock{mutex_};
-    return member_.lock();
-  }
-
-  /// Changes what this rank says: `change(stance&)`.
-  template <class Change>
-  void amend(Change change) {
-    const std::lock_guard lock{mutex_};
-    change(state_);
-    ++version_;
-    changed_.notify_all();
-  }
-
-  /// Waits until `test(const rulings&, const stance&)` holds, and returns whether it does.
-  template <class Test>
-  bool await(milliseconds limit, Test test) const {
-    std::unique_lock lock{mutex_};
-    return changed_.wait_until(lock, after(clock::now(), limit),
-                               [&] { return test(told_, state_); });
-  }
-
-  [[nodiscard]] rulings told() const {
-    const std::lock_guard lock{mutex_};
-    return told_;
-  }
-
-  [[nodiscard]] stance state() const {
-    const std::lock_guard lock{mutex_};
-    return state_;
-  }
-
-  /// Whether a thread is waiting for a referee, and cannot wait long.
-  [[nodiscard]] bool pressing() const {
-    const std::lock_guard lock{mutex_};
-    const bool aggrieved = state_.failure || (state_.complaint && !told_.unexplained);
-    return (aggrieved && !told_.verdict) || (state_.left && !told_.farewell) ||
-           state_.query > told_.view.query;
-  }
-
-  /// The call that this rank has been waiting for, if any.
-  [[nodiscard]] std::string waiting_in() const {
-    const std::shared_ptr<channel_member> own = member();
-    const std::optional<call_record> call = own ? own->status().waiting : std::nullopt;
-    return call && !own->failed() ? to_string(*call) : "";
-  }
-
-  /// What the referee of `at` has yet to hear. New calls alone are reported only if `routine`.
-  std::optional<statement> testify(cursor& at, bool routine) {
-    std::unique_lock lock{mutex_};
-    if (at.version == version_ && !at.prompted && !(routine && calls_.changed_since(at.stamp))) {
-      return std::nullopt;
-    }
-    statement said;
-    said.first = at.version == 0;
-    said.roll = at.roll;
-    said.state = state_;
-    if (told_.verdict && !std::exchange(at.has_verdict, true)) said.verdict = told_.verdict;
-    if (told_.plan && !std::exchange(at.has_plan, true)) said.plan = told_.plan;
-    at.version = version_;
-    at.prompted = false;
-    lock.unlock();
-
-    // In this order, no part of the statement is about calls that the later parts do not cover.
-    said.doing = doing();
-    for (const question& asked : std::exchange(at.questions, {})) {
-      said.answers.push_back(calls_.answer(asked));
-    }
-    said.tips = calls_.tips_since(at.stamp);
-    if (said.state.left && !std::exchange(at.has_tails, true)) said.tails = calls_.tails();
-    lock.lock();
-    said.state.hidden = state_.hidden;
-    return said;
-  }
-
-  void hear(directive order, cursor& at) {
-    at.prompted = at.prompted || order.roll != 0 || !order.questions.empty();
-    at.roll = (std::max)(at.roll, order.roll);
-    for (question& asked : order.questions) at.questions.push_back(std::move(asked));
-    at.has_verdict = at.has_verdict || order.verdict;
-    at.has_plan = at.has_plan || order.plan;
-
-    std::unique_lock lock{mutex_};
-    if (order.verdict && !told_.verdict) {
-      // A rank that has finished its work has no part in what befalls the others afterwards.
-      if (!state_.left || (order.verdict->kind == fault_kind::mismatch && !told_.farewell)) {
-        sentence_ = order.verdict;
-        lock.unlock();
-        fail_member(*order.verdict);
-        lock.lock();
-      }
-      told_.verdict = std::move(order.verdict);
-      ++version_;  // Any other referee must hear of it.
-    }
-    if (order.plan && !told_.plan) {
-      told_.plan = std::move(order.plan);
-      ++version_;
-    }
-    told_.confirmed = (std::max)(told_.confirmed, order.confirmed);
-    if (order.view && order.view->query > told_.view.query) told_.view = std::move(*order.view);
-    if (order.refusal) told_.refusal = std::move(order.refusal);
-    if (!order.offer.empty()) told_.offer = std::move(order.offer);
-    told_.unexplained = told_.unexplained || order.unexplained;
-    told_.release = told_.release || order.release;
-    told_.farewell = told_.farewell || order.farewell;
-    changed_.notify_all();
-  }
-
- private:
-  void fail_member(const fault& verdict) const {
-    const std::shared_ptr<channel_member> own = member();
-    if (own && !own->failed()) own->fail(verdict);
-  }
-
-  activity doing() const {
-    activity out;
-    out.launches = calls_.launches();
-    const std::shared_ptr<channel_member> own = member();
-    if (!own) return out;
-    const rank_status status = own->status();
-    if (status.last) {
-      out.last = call_note::of(*status.last);
-      out.last_age = elapsed_since(status.last->time);
-    }
-    if (status.waiting) out.waiting = call_note::of(*status.waiting);
-    if (status.waiting && !status.unsure) out.group_ends = calls_.tips_at(status.waiting->time);
-    out.waited = status.waited;
-    out.limit = status.limit;
-    return out;
-  }
-
-  int rank_;
-  int size_;
-  std::optional<call_check> check_;
-  ledger calls_;
-  mutable std::mutex mutex_;
-  mutable std::condition_variable changed_;
-  std::weak_ptr<channel_member> member_;
-  stance state_;
-  rulings told_;
-  std::shared_ptr<const fault> sentence_;  // The verdict, if it fails this rank.
-  std::uint64_t version_ = 1;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/watch/verdict/refereed_channel.hpp ----
-
-/// \file
-/// The `peer_channel` of teams and jobs alike. They differ in the venue.
-
-#include <atomic>
-#include <memory>
-#include <string>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Carries the messages between witnesses and referees, for a communicator and its descendants.
-/// It stops when the last of their channels lets go of it. Thread-safe.
-class venue {
- public:
-  virtual ~venue() = default;
-
-  /// Serves `rank` of the communicator `id` until it has `dropped`.
-  virtual void admit(std::uint64_t id, std::shared_ptr<witness> rank) = 0;
-
-  /// A witness has something to say.
-  virtual void rouse() = 0;
-
-  /// The same, but takes no lock that is held while a member is called.
-  virtual void rouse_later() noexcept = 0;
-
-  /// Whether all the ranks live in this process.
-  [[nodiscard]] virtual bool is_team() const noexcept = 0;
-};
-
-/// The first communicator of a venue has the id 0.
-constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
-  std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
-  id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
-  return id ^ (id >> 32);
-}
-
-class refereed_channel final : public peer_channel {
- public:
-  /// Without a venue, the rank is alone and nothing is recorded.
-  refereed_channel(std::shared_ptr<venue> place, std::uint64_t id, int rank, int size,
-                   std::optional<call_check> check)
-      : venue_{size > 1 ? std::move(place) : nullptr}, id_{id} {
-    if (!venue_) return;
-    witness_ = std::make_shared<witness>(rank, size, check);
-    venue_->admit(id, witness_);
-  }
-  refereed_channel(const refereed_channel&) = delete;
-  refereed_channel& operator=(const refereed_channel&) = delete;
-
-  ~refereed_channel() override {
-    if (!venue_) return;
-    witness_->amend([&](stance& own) {
-      if (!own.left && !own.failure) own.failure = abandoned_;
-      own.left = own.dropped = true;
-      own.bid.reset();
-    });
-    venue_->rouse_later();
-  }
-
-  void attach(std::weak_ptr<channel_member> member) override {
-    if (venue_) witness_->attach(std::move(member));
-  }
-
-  void note(const noted_call* first, std::size_t count, std::size_t stride) override {
-    if (venue_) witness_->calls().note(first, count, stride);
-  }
-
-  void confirm() override {
-    if (!venue_) return;
-    const std::uint64_t up_to = witness_->calls().meeting_point();
-    say([&](stance& own) {
-      ++own.confirm;
-      own.confirm_up_to = up_to;
-    });
-    const auto answered = [](const rulings& told, const stance& own) {
-      return told.confirmed >= own.confirm || told.verdict || own.failure;
-    };
-    while (!witness_->await(milliseconds{50}, answered)) {
-      const std::shared_ptr<channel_member> member = witness_->member();
-      if (!member || member->failed()) return;
-    }
-  }
-
-  void note_native() override {
-    if (!venue_ || witness_->check().value_or(call_check::off) != call_check::off) return;
-    if (witness_->state().hidden) return;
-    witness_->amend([](stance& own) { own.hidden = true; });
-    venue_->rouse_later();
-  }
-
-  fault explain(const fault& seen) override {
-    if (!venue_ || witness_->state().left) return seen;
-    say([&](stance& own) { own.complaint = std::make_shared<const fault>(seen); });
-    witness_->await(milliseconds{290}, [](const rulings& told, const stance&) {
-      return told.verdict || told.unexplained;
-    });
-    const std::shared_ptr<const fault> verdict = witness_->told().verdict;
-    if (!verdict) return seen;
-    fault own = *verdict;
-    own.context = seen.context;
-    return own;
-  }
-
-  std::string waiting_for() override { return look_ahead().waiting_for; }
-
-  void announce(const fault& cause) override {
-    if (!venue_ || witness_->state().left || witness_->told().verdict) return;
-    say([&](stance& own) {
-      if (!own.failure) own.failure = std::make_shared<const fault>(cause);
-    });
-    // The referee may be this very process, so only its answer shows that the news is out.
-    witness_->await(milliseconds{150},
-                    [](const rulings& told, const stance&) { return told.verdict != nullptr; });
-  }
-
-  void await_release() override {
-    if (!venue_ || witness_->state().left) return;
-    say([](stance& own) { own.ready = true; });
-    witness_->await(warning_patience,
-                    [](const rulings& told, const stance&) { return told.release; });
-  }
-
-  void leave() override {
-    if (!venue_) return;
-    say([](stance& own) {
-      own.left = true;
-      ++own.query;
-    });
-    asked_ = clock::now();
-    witness_->await(milliseconds{950},
-                    [](const rulings& told, const stance&) { return told.farewell; });
-  }
-
-  bool peers_busy() override {
-    // The first answer comes with the farewell, so a job that ends together asks nothing.
-    if (!venue_ || !witness_->told().view.peers_busy) return false;
-    if (elapsed_since(asked_) < milliseconds{1000}) return true;
-    asked_ = clock::now();
-    return look_ahead().peers_busy;
-  }
-
-  std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                      std::optional<call_check> check) override {
-    return descendant(tag, rank, size, check);
-  }
-
-  /// `child`, with its type.
-  std::shared_ptr<refereed_channel> descendant(std::uint64_t tag, int rank, int size,
-                                               std::optional<call_check> check) const {
-    return std::make_shared<refereed_channel>(venue_, child_id(id_, tag), rank, size, check);
-  }
-
-  /// \name For recovery
-  ///@{
-  [[nodiscard]] bool is_team() const noexcept { return venue_ && venue_->is_team(); }
-
-  /// Null if the rank is alone.
-  [[nodiscard]] witness* own() const noexcept { return witness_.get(); }
-
-  /// Changes what this rank says, `change(stance&)`, and has it sent.
-  template <class Change>
-  void say(Change change) {
-    witness_->amend(change);
-    venue_->rouse();
-  }
-
-  /// Keeps `earlier` in being, so that it can tell latecomers that the job has gone on.
-  void succeed(std::shared_ptr<peer_channel> earlier) noexcept { earlier_ = std::move(earlier); }
-  ///@}
-
- private:
-  using rulings = witness::rulings;
-
-  outlook look_ahead() {
-    if (!venue_) return {};
-    std::uint64_t query = 0;
-    say([&](stance& own) { query = ++own.query; });
-    witness_->await(milliseconds{900}, [&](const rulings& told, const stance&) {
-      return told.view.query >= query || told.verdict;
-    });
-    const outlook view = witness_->told().view;
-    return view.query >= query ? view : outlook{};
-  }
-
-  std::shared_ptr<venue> venue_;
-  std::uint64_t id_;
-  std::shared_ptr<witness> witness_;
-  std::shared_ptr<peer_channel> earlier_;
-  std::atomic<clock::time_point> asked_{clock::time_point{}};  // Whether peers are busy.
-  // Made beforehand, because a destructor must not allocate.
-  std::shared_ptr<const fault> abandoned_ = std::make_shared<const fault>(
-      fault{fault_kind::aborted, "it gave up the communicator without closing it"});
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/side_channel_coordinator.hpp ----
-
-/// \file
-/// The role that one process of a job has at a time: it dials every node, its own too, and runs
-/// the referees of all the job's communicators.
-
-#include <algorithm>
-#include <map>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Any node can become the coordinator, and two can be for a while: ranks answer whoever dials
-/// them, and pass on the first verdict that they get. Its only lasting state is the `seat_record`s,
-/// which it copies to a few *heirs* before it lets a rank go.
-class coordinator {
- public:
-  /// `to_self` leads to this process's own node. `job` must outlive the coordinator.
-  coordinator(const roster& job, detail::link to_self, clock::time_point now)
-      : job_{job},
-        pace_{job.size()},
-        peers_(static_cast<std::size_t>(job.size())),
-        beat_{make_packet(side_frame::beat, writer{}.i32(job.rank).take())},
-        settles_{now + pace_.settle} {
-    for (int node = 0; node < job.size(); ++node) {
-      const member& known = job[node];
-      peer(node).who =
-          whereabouts::of(printable(known.host, 128), known.pid, printable(known.gpu, 32));
-      peer(node).who.heard = now;
-      if (node != job.rank) connect(node, detail::link::dial(known.address, job.key), now);
-    }
-    connect(job.rank, std::move(to_self), now);
-  }
-
-  /// The node had fallen silent before this coordinator began.
-  void last_heard(int node, clock::time_point then) noexcept { peer(node).who.heard = then; }
-
-  /// This process did not run for a while, so the others' silence says nothing about them.
-  void forgive(clock::time_point now) noexcept {
-    for (node_link& each : peers_) each.who.heard = now;
-    if (settling_) settles_ = now + pace_.settle;
-  }
-
-  void watch(poller& events, clock::time_point now) {
-    for (node_link& each : peers_) events.watch(each.wire);
-    if (busy_) events.wake_at(now + milliseconds{3});
-    events.wake_at(now + milliseconds{redialing_ ? 20 : 100});
-  }
-
-  /// Reads what has arrived, and sends what follows from it. Returns false, and sends no more, if
-  /// a lower node turns out to be a coordinator too.
-  [[nodiscard]] bool step(clock::time_point now) {
-    const bool beating = now >= next_beat_;
-    if (beating) next_beat_ = now + pace_.beat;
-    bool all_heard = true;
-    bool any_silent = false;
-    redialing_ = false;
-    for (int node = 0; node < job_.size(); ++node) {
-      serve(node, beating, now);
-      all_heard = all_heard && (peer(node).reported || peer(node).who.gone);
-      any_silent = any_silent || (peer(node).who.silent && !peer(node).who.gone);
-    }
-    if (outranked_) return false;
-    if (any_silent && now < doubts_until_ && now < doubts_limit_)
-      doubts_until_ = now + pace_.settle;
-    settling_ = settling_ && !all_heard && now < settles_;
-
-    busy_ = false;
-    std::vector<std::pair<int, packet>> mail;
-    for (auto next = sessions_.begin(); next != sessions_.end();) {
-      rule_on(next->first, next->second, mail, now);
-      next = is_over(next->second) ? forget(next) : std::next(next);
-    }
-    // A rank may exit as soon as it has its farewell, so the heirs hear first.
-    if (std::exchange(estate_changed_, false) || beating) bequeath();
-    for (auto& [node, letter] : mail) peer(node).wire.send(std::move(letter));
-    return true;
-  }
-
-  [[nodiscard]] bool flushed() const noexcept {
-    return std::all_of(peers_.begin(), peers_.end(), [](const node_link& each) {
-      return each.wire.flushed() || !each.wire.proven();
-    });
-  }
-
- private:
-  struct node_link {
-    detail::link wire;
-    whereabouts who;
-    clock::time_point redial;
-    int attempts = 0;
-    bool owes_pulse = false;
-    bool reported = false;
-    int place = -1;                                  // As an heir.
-    std::map<std::uint64_t, std::size_t> inherited;  // How many records of each session it has.
-  };
-
-  struct session {
-    explicit session(int size)
-        : judge{size}, nodes(static_cast<std::size_t>(size), -1), willed(nodes.size()) {}
-    int& node_of(int rank) noexcept { return nodes[static_cast<std::size_t>(rank)]; }
-
-    referee judge;
-    std::vector<int> nodes;
-    std::vector<bool> willed;
-    std::vector<packet> records;
-    bool plan_seated = false;
-  };
-  using session_map = std::map<std::uint64_t, session>;
-
-  node_link& peer(int node) noexcept { return peers_[static_cast<std::size_t>(node)]; }
-
-  void connect(int node, detail::link wire, clock::time_point now) {
-    node_link& to = peer(node);
-    to.wire = std::move(wire);
-    to.wire.send(beat_);
-    to.owes_pulse = true;
-    to.redial = to.attempts++ < 3 ? now : now + pace_.beat;
-    to.place = -1;
-    to.inherited.clear();
-  }
-
-  void serve(int node, bool beating, clock::time_point now) {
-    node_link& from = peer(node);
-    if (from.who.gone) return;
-    bool pleaded = false;
-    while (const std::optional<frame> next = from.wire.receive()) {
-      from.who.heard = now;
-      pleaded = pleaded || static_cast<side_frame>(next->type) == side_frame::plea;
-      take(node, *next, now);
-    }
-    const bool silent = now - from.who.heard > pace_.silence;
-    if (std::exchange(from.who.silent, silent) != silent) estate_changed_ = true;
-    if (pleaded || (beating && !from.owes_pulse)) {
-      from.wire.send(beat_);
-      from.owes_pulse = true;
-    }
-    if (!from.wire.ended()) return;
-
-    // A node never closes a proven link, nor its door, while it runs. Any other end is the
-    // network's doing, and says nothing about the process.
-    const link_end end = from.wire.end();
-    if ((end == link_end::closed && from.wire.proven()) || end == link_end::refused ||
-        end == link_end::wrong_key) {
-      from.who.gone = estate_changed_ = true;
-      // It may have left in good order behind a partition, and the news be on its way from a node
-      // whose TCP is still backing off.
-      if (silent) {
-        doubts_until_ = now + pace_.settle;
-        doubts_limit_ = now + std::chrono::seconds{5};
-      }
-    } else if (now >= from.redial) {
-      connect(node, detail::link::dial(job_[node].address, job_.key), now);
-      redialing_ = redialing_ || from.wire.ended();
-    }
-  }
-
-  void take(int node, const frame& message, clock::time_point now) {
-    const auto type = static_cast<side_frame>(message.type);
-    if (type == side_frame::pulse) {
-      peer(node).owes_pulse = false;
-      if (node < job_.rank && reader{message.payload}.u8() != 0) outranked_ = true;
-      if (!std::exchange(peer(node).reported, true)) estate_changed_ = true;
-    } else if (type == side_frame::record) {
-      std::optional<seat_record> record = decode_record(message.payload, job_.size());
-      session* const into = record ? seat_in(record->seat, record->node) : nullptr;
-      if (into != nullptr && record->will) {
-        into->judge.inherit(record->seat.rank, std::move(*record->will), now);
-      }
-    } else if (type == side_frame::statement || type == side_frame::plea) {
-      seat_address seat;
-      statement said;
-      if (!decode_for(message.payload, job_.size(), seat, said)) return;
-      if (said.state.dropped && !said.state.failure && sessions_.count(seat.id) == 0) return;
-      if (session* into = seat_in(seat, node)) into->judge.hear(seat.rank, std::move(said), now);
-    }
-  }
-
-  // The session in which `node` has this seat, or null if that contradicts what is known.
-  session* seat_in(const seat_address& seat, int node) {
-    if (seat.id == 0 && seat.size != job_.size()) return nullptr;
-    const auto [found, is_new] = sessions_.try_emplace(seat.id, seat.size);
-    session& into = found->second;
-    if (into.judge.seats().size() != seat.size) return nullptr;
-    for (int rank = 0; is_new && seat.id == 0 && rank < seat.size; ++rank) {
-      into.judge.place(rank, peer(into.node_of(rank) = rank).who);
-    }
-    if (into.node_of(seat.rank) < 0) {
-      into.judge.place(seat.rank, peer(into.node_of(seat.rank) = node).who);
-      put_on_record(into, {seat, node});
-    }
-    return into.node_of(seat.rank) == node ? &into : nullptr;
-  }
-
-  void put_on_record(session& into, const seat_record& record) {
-    into.records.push_back(make_packet(side_frame::record, encode_record(record)));
-    estate_changed_ = true;
-  }
-
-  void rule_on(std::uint64_t id, session& in, std::vector<std::pair<int, packet>>& mail,
-               clock::time_point now) {
-    const seating& seats = in.judge.seats();
-    const bool in_doubt =
-        now < doubts_until_ && seats.any([](const seat& s) { return s.gone() && s.silent(); });
-    const directives orders = in.judge.step(now, settling_ || in_doubt);
-    busy_ = busy_ || in.judge.busy();
-    for (const auto& [rank, order] : orders) {
-      mail.emplace_back(in.node_of(rank), make_packet(side_frame::directive,
-                                                      encode_for({id, seats.size(), rank}, order)));
-    }
-    for (int rank = 0; rank < seats.size(); ++rank) {
-      if (!seats[rank].state.left || in.willed[static_cast<std::size_t>(rank)]) continue;
-      const auto order = orders.find(rank);
-      if (seats[rank].attends() && (order == orders.end() || !order->second.farewell)) continue;
-      in.willed[static_cast<std::size_t>(rank)] = true;
-      put_on_record(in, {{id, seats.size(), rank}, in.node_of(rank), in.judge.will_of(rank)});
-    }
-    if (!in.judge.plan() || std::exchange(in.plan_seated, true)) return;
-    // So that a survivor is missed even if it dies before it has joined the new communicator.
-    const std::vector<int>& survivors = in.judge.plan()->survivors;
-    seat_address seat{child_id(id, tag_of(*in.judge.plan())), static_cast<int>(survivors.size())};
-    for (; seat.size > 1 && seat.size > seat.rank; ++seat.rank) {
-      const int node = in.node_of(survivors[static_cast<std::size_t>(seat.rank)]);
-      if (node >= 0) seat_in(seat, node);
-    }
-  }
-
-  bool is_over(const session& in) const {
-    return !settling_ &&
-           !in.judge.seats().any([](const seat& s) { return s.takes_part() || s.attends(); });
-  }
-
-  session_map::iterator forget(session_map::iterator over) {
-    for (node_link& each : peers_) {
-      if (each.inherited.erase(over->first) == 0) continue;
-      each.wire.send(side_frame::forget, writer{}.u64(over->first).take());
-    }
-    return sessions_.erase(over);
-  }
-
-  // The heirs are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. Silent nodes fill the places left, for when they thaw. This node
-  // keeps the records too, in case it stands down.
-  void bequeath() {
-    std::vector<bool> staying(peers_.size());
-    for (auto& entry : sessions_) {
-      session& each = entry.second;
-      for (const int rank : each.judge.seats().where(
-               [](const seat& s) { return s.attends() && s.takes_part() && !s.silent(); })) {
-        staying[static_cast<std::size_t>(each.node_of(rank))] = true;
-      }
-    }
-    std::vector<int> heirs;
-    for (int node = 0; node < job_.size(); ++node) {
-      if (node == job_.rank || !staying[static_cast<std::size_t>(node)]) continue;
-      if (heirs.size() == 3) heirs.pop_back();
-      heirs.push_back(node);
-    }
-    for (int node = 0; node < job_.size() && heirs.size() < 3; ++node) {
-      const whereabouts& who = peer(node).who;
-      if (node != job_.rank && who.silent && !who.gone) heirs.push_back(node);
-    }
-    heirs.push_back(job_.rank);
-    for (std::size_t place = 0; place < heirs.size(); ++place) {
-      node_link& heir = peer(heirs[place]);
-      if (std::exchange(heir.place, static_cast<int>(place)) != static_cast<int>(place)) {
-        heir.wire.send(side_frame::appoint, writer{}.i32(heir.place).take());
-      }
-      for (const auto& [id, each] : sessions_) {
-        for (std::size_t& sent = heir.inherited[id]; sent < each.records.size(); ++sent) {
-          heir.wire.send(each.records[sent]);
-        }
-      }
-    }
-  }
-
-  const roster& job_;
-  side_pace pace_;
-  std::vector<node_link> peers_;  // Never resized: the referees point into it.
-  session_map sessions_;
-  packet beat_;
-  clock::time_point next_beat_;
-  clock::time_point settles_;
-  clock::time_point doubts_until_;
-  clock::time_point doubts_limit_;
-  bool settling_ = true;
-  bool outranked_ = false;
-  bool busy_ = false;
-  bool redialing_ = false;
-  bool estate_changed_ = false;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/side_channel_node.hpp ----
-
-/// \file
-/// The work of a process's side-channel thread: it speaks for the process's ranks to whichever
-/// coordinators dial it, and becomes one when there is none.
-
-#include <algorithm>
-#include <list>
-#include <map>
-#include <memory>
-#include <optional>
-#include <thread>
-#include <utility>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Used by one thread.
-class side_node {
- public:
-  explicit side_node(roster job)
-      : job_{std::move(job)},
-        pace_{job_.size()},
-        door_{std::move(job_.door), job_.key, static_cast<std::size_t>(job_.size())},
-        stepped_{clock::now()},
-        orphaned_{job_.rank == 0 ? stepped_ : stepped_ + pace_.silence},
-        place_{job_.rank == 0 ? 0 : -1} {}
-
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) { ranks_[id] = std::move(rank); }
-
-  /// Blocks until there may be something to do.
-  void wait(const waker& alarm) {
-    if (chair_) std::this_thread::sleep_until(stepped_ + pace_.batch);
-    events_.watch(alarm);
-    door_.watch(events_);
-    for (audience& each : audiences_) {
-      events_.watch(each.wire);
-      if (each.pleaded && is_live(each, stepped_))
-        events_.wake_at(*each.pleaded + pace_.acknowledge);
-    }
-    if (chair_) {
-      chair_->watch(events_, stepped_);
-    } else if (orphaned_ && turn() > stepped_) {
-      events_.wake_at(turn());
-    }
-    events_.wait(next_report_);
-  }
-
-  void step() {
-    const clock::time_point now = clock::now();
-    if (now - std::exchange(stepped_, now) > pace_.silence / 2 + pace_.report) forgive(now);
-    for (detail::link& proven : door_.take()) audiences_.push_back({std::move(proven), now});
-    for (audience& each : audiences_) listen_to(each, now);
-    audiences_.remove_if([](const audience& each) { return each.wire.ended(); });
-
-    const bool routine = now >= next_report_;
-    if (routine) next_report_ = now + pace_.report;
-    std::vector<std::uint64_t> dropped;
-    for (const auto& [id, rank] : ranks_) {
-      if (rank->state().dropped) dropped.push_back(id);
-    }
-    for (audience& each : audiences_) speak_to(each, routine, now);
-    for (const std::uint64_t id : dropped) {
-      if (!has_been_heard(*ranks_.at(id))) continue;
-      ranks_.erase(id);
-      for (audience& each : audiences_) each.informed.erase(id);
-    }
-    consider_chair(now);
-    if (chair_ && !chair_->step(now)) stand_down(now);
-  }
-
-  /// Whether the kernel has all that this node has said.
-  [[nodiscard]] bool flushed() const noexcept {
-    return (!chair_ || chair_->flushed()) &&
-           std::all_of(audiences_.begin(), audiences_.end(),
-                       [](const audience& each) { return each.wire.flushed(); });
-  }
-
-  /// The bytes between this node and its coordinators, both ways. Summed over the nodes of a job,
-  /// it is all the traffic of the side channel.
-  [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
-
- private:
-  // A coordinator, as its nodes see it.
-  struct audience {
-    detail::link wire;
-    clock::time_point heard;
-    int node = -1;
-    std::optional<clock::time_point> pleaded = {};  // Since when it owes an answer.
-    bool owed_pulse = false;
-    std::uint64_t records_sent = 0;
-    std::uint64_t bytes_counted = 0;
-    std::map<std::uint64_t, witness::cursor> informed = {};
-  };
-
-  struct kept_record {
-    std::string payload;
-    bool has_will = false;
-    std::uint64_t serial = 0;
-  };
-
-  bool is_live(const audience& one, clock::time_point now) const noexcept {
-    return one.node >= 0 && now - one.heard <= pace_.silence &&
-           (!one.pleaded || now - *one.pleaded < pace_.acknowledge);
-  }
-
-  // A last word that is a failure waits for a coordinator to hear it.
-  bool has_been_heard(const witness& rank) const { return !orphaned_ || !rank.pressing(); }
-
-  void forgive(clock::time_point now) {
-    for (audience& each : audiences_) {
-      each.heard = now;
-      each.pleaded.reset();
-    }
-    if (orphaned_) orphaned_ = now;
-    if (chair_) chair_->forgive(now);
-  }
-
-  void listen_to(audience& from, clock::time_point now) {
-    while (std::optional<frame> next = from.wire.receive()) {
-      from.heard = now;
-      from.pleaded.reset();
-      reader in{next->payload};
-      switch (static_cast<side_frame>(next->type)) {
-        case side_frame::beat:
-          from.node = in.index(job_.size());
-          from.owed_pulse = true;
-          if (from.node < job_.rank) chair_.reset();
-          break;
-        case side_frame::directive:
-          obey(from, next->payload);
-          break;
-        case side_frame::record:
-          keep(from, std::move(next->payload));
-          break;
-        case side_frame::appoint:
-          place_ = in.index(job_.size());
-          break;
-        case side_frame::forget:
-          records_.erase(in.u64());
-          break;
-        default:
-          break;
-      }
-    }
-  }
-
-  void obey(audience& from, std::string_view payload) {
-    seat_address seat;
-    directive order;
-    if (!decode_for(payload, job_.size(), seat, order)) return;
-    const auto found = ranks_.find(seat.id);
-    if (found == ranks_.end() || found->second->rank() != seat.rank ||
-        found->second->size() != seat.size) {
-      return;
-    }
-    found->second->hear(std::move(order), from.informed[seat.id]);
-  }
-
-  void keep(audience& from, std::string payload) {
-    const std::optional<seat_record> record = decode_record(payload, job_.size());
-    if (!record) return;
-    kept_record& kept = records_[record->seat.id][record->seat.rank];
-    if (kept.serial != 0 && (kept.has_will || !record->will)) return;
-    if (from.records_sent == last_record_) ++from.records_sent;  // It need not hear it back.
-    kept = {std::move(payload), record->will.has_value(), ++last_record_};
-  }
-
-  void speak_to(audience& to, bool routine, clock::time_point now) {
-    if (to.node < 0) return;
-    for (auto next = records_.begin(); to.records_sent != last_record_ && next != records_.end();
-         ++next) {
-      for (const auto& [rank, kept] : next->second) {
-        if (kept.serial > to.records_sent) to.wire.send(side_frame::record, kept.payload);
-      }
-    }
-    to.records_sent = last_record_;
-
-    // A frozen coordinator is still told what matters, for when it thaws, up to a point.
-    const bool silent = now - to.heard > pace_.silence;
-    for (const auto& [id, rank] : ranks_) {
-      witness::cursor& informed = to.informed[id];
-      if (silent && !to.wire.flushed() && !rank->pressing()) continue;
-      const bool roll_call = informed.prompted && informed.questions.empty();
-      std::optional<statement> said = rank->testify(informed, routine && !silent);
-      if (!said) continue;
-      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_anywhere();
-      const bool plea = rank->pressing();
-      if (plea && !to.pleaded) to.pleaded = now;
-      to.wire.send(plea ? side_frame::plea : side_frame::statement,
-                   encode_for({id, rank->size(), rank->rank()}, *said));
-    }
-    if (std::exchange(to.owed_pulse, false)) {
-      to.wire.send(side_frame::pulse, writer{}.u8(chair_ ? 1 : 0).take());
-    }
-    const std::uint64_t bytes = to.wire.bytes_sent() + to.wire.bytes_received();
-    traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
-  }
-
-  std::string waiting_anywhere() const {
-    for (const auto& each : ranks_) {
-      std::string call = each.second->waiting_in();
-      if (!call.empty()) return call;
-    }
-    return {};
-  }
-
-  // When this node takes over, unless another has by then. The heirs go first.
-  clock::time_point turn() const noexcept {
-    if (place_ >= 0) return *orphaned_ + place_ * pace_.succession;
-    int steps = 2;
-    for (int rest = job_.rank; rest > 1; rest /= 2) ++steps;
-    return *orphaned_ + steps * pace_.succession + milliseconds{job_.rank};
-  }
-
-  void consider_chair(clock::time_point now) {
-    if (chair_ || std::any_of(audiences_.begin(), audiences_.end(),
-                              [&](const audience& each) { return is_live(each, now); })) {
-      return orphaned_.reset();
-    }
-    const auto any_rank = [&](auto test) {
-      return std::any_of(ranks_.begin(), ranks_.end(),
-                         [&](auto& one) { return test(*one.second); });
-    };
-    const bool pressed = any_rank([](const witness& rank) { return rank.pressing(); });
-    if (!orphaned_ || (pressed && *orphaned_ > now + pace_.acknowledge)) {
-      orphaned_ = orphaned_ ? now + pace_.acknowledge : now;
-    }
-    if (!pressed && !any_rank([](const witness& rank) { return !rank.state().left; })) {
-      return orphaned_.reset();  // This node needs no coordinator, and will soon be gone.
-    }
-    if (now >= turn()) take_chair(now);
-  }
-
-  // The other coordinator's link to this node may not be proven yet.
-  void stand_down(clock::time_point now) {
-    chair_.reset();
-    audiences_.remove_if([&](const audience& each) { return each.node == job_.rank; });
-    orphaned_ = now + pace_.acknowledge;
-  }
-
-  void take_chair(clock::time_point now) {
-    // A private socket, so that this node hears its own coordinator even without a network.
-    const listener inner = listener::local();
-    detail::link to_self = detail::link::dial(inner.address(), job_.key);
-    descriptor far = inner.accept();
-    while (far && !same_user(far)) far = inner.accept();
-    if (!far) throw std::system_error{errno, std::generic_category(), "accept"};
-    chair_.emplace(job_, std::move(to_self), now);
-    for (const audience& each : audiences_) {
-      if (each.node >= 0 && each.node != job_.rank) chair_->last_heard(each.node, each.heard);
-    }
-    audiences_.push_back({detail::link::serve(std::move(far), job_.key, false), now});
-    orphaned_.reset();
-  }
-
-  roster job_;
-  side_pace pace_;
-  acceptor door_;
-  poller events_;
-  std::map<std::uint64_t, std::shared_ptr<witness>> ranks_;  // By communicator.
-  std::list<audience> audiences_;
-  std::optional<coordinator> chair_;
-  std::map<std::uint64_t, std::map<int, kept_record>> records_;  // By communicator and rank.
-  std::uint64_t last_record_ = 0;
-  std::uint64_t traffic_ = 0;
-  clock::time_point stepped_;
-  clock::time_point next_report_;
-  std::optional<clock::time_point> orphaned_;  // Since when there has been no coordinator.
-  int place_;                                  // In the succession, or -1.
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/job/side_channel.hpp ----
-
-/// \file
-/// The `peer_channel` of a job: one thread in each process, which all the communicators split from
-/// the job or recovered from it share. docs/verdicts.md describes the protocol.
-
-#include <atomic>
-#include <memory>
-#include <mutex>
-#include <thread>
-#include <utility>
-#include <vector>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Owns the thread of a `side_node`.
-class side_venue final : public venue {
- public:
-  /// Throws `std::system_error`.
-  explicit side_venue(roster job) {
-    desk_->node.emplace(std::move(job));
-    if (!start_thread("ncclpp-side", [desk = desk_] { desk->run(); })) {
-      throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
-    }
-  }
-  side_venue(const side_venue&) = delete;
-  side_venue& operator=(const side_venue&) = delete;
-
-  ~side_venue() override { stop(); }
-
-  /// Ends the thread, and waits a moment for the last words to go out and the sockets to close. To
-  /// the other nodes this is the end of the process.
-  void stop() noexcept {
-    desk_->stopping = true;
-    desk_->alarm.wake();
-    if (desk_->thread != std::this_thread::get_id()) desk_->stopped.wait_for(milliseconds{500});
-  }
-
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
-    const std::lock_guard lock{desk_->mutex};
-    desk_->arrivals.emplace_back(id, std::move(rank));
-    desk_->alarm.wake();
-  }
-  void rouse() override { desk_->alarm.wake(); }
-  void rouse_later() noexcept override { desk_->alarm.wake(); }
-  [[nodiscard]] bool is_team() const noexcept override { return false; }
-
-  /// See `side_node::traffic`.
-  [[nodiscard]] std::uint64_t traffic() const noexcept { return desk_->traffic; }
-
- private:
-  // What the thread shares with the program's threads.
-  struct desk {
-    void run() noexcept {
-      thread = std::this_thread::get_id();
-      clock::time_point give_up = (clock::time_point::max)();
-      for (bool last = false; !last;) {
-        const bool ending = stopping;
-        if (ending) give_up = (std::min)(give_up, clock::now() + milliseconds{200});
-        try {
-          take_arrivals();
-          node->step();
-          traffic = node->traffic();
-          last = ending && node->flushed();
-          if (!last) node->wait(alarm);
-        } catch (const std::exception&) {
-          // Out of memory or descriptors. Ending here would look like a crash of this process.
-          std::this_thread::sleep_for(milliseconds{50});
-        }
-        last = last || clock::now() >= give_up;
-      }
-      node.reset();
-      stopped.open();
-    }
-
-    void take_arrivals() {
-      const std::lock_guard lock{mutex};
-      for (const auto& [id, rank] : arrivals) node->admit(id, rank);
-      arrivals.clear();
-    }
-
-    std::optional<side_node> node;
-    waker alarm;
-    std::mutex mutex;
-    std::vector<std::pair<std::uint64_t, std::shared_ptr<witness>>> arrivals;
-    std::atomic<bool> stopping{false};
-    std::atomic<std::thread::id> thread{};
-    std::atomic<std::uint64_t> traffic{0};
-    latch stopped;
-  };
-
-  std::shared_ptr<desk> desk_ = std::make_shared<desk>();
-};
-
-/// This rank's end of the job's side channel. Does not wait for the others. A job of one rank gets
-/// no thread. Throws `error` if the system has no thread or descriptor to give.
-inline std::shared_ptr<peer_channel> make_side_channel(roster&& job, const options& settings) {
-  const int rank = job.rank;
-  const int size = job.size();
-  try {
-    return std::make_shared<refereed_channel>(
-        size > 1 ? std::make_shared<side_venue>(std::move(job)) : nullptr, 0, rank, size,
-        settings.check_calls);
-  } catch (const std::system_error& cause) {
-    refuse<error>({"connect", {}, rank}, "cannot open the side channel: ", cause.what());
-  }
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
 // ---- ncclpp/detail/bootstrap/connect.ipp ----
 
 #include <array>
@@ -17697,7 +17470,8 @@ inline void report_own_problem(const job_plan& plan, const error& problem, milli
     self.problem.erase(0, own.size());
   }
   try {
-    rendezvous{plan, self, wait_limit{(std::min)(timeout, reception::linger)}}.run({}, {});
+    rendezvous{plan, self, wait_limit{(std::min)(timeout, rendezvous_server::late_arrival_wait)}}
+        .run({}, {});
   } catch (const rendezvous_error&) {
     // A rendezvous with a rank that has a problem always ends like this.
   }
@@ -17733,7 +17507,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
     std::memcpy(bytes.data(), &id, sizeof id);
     return bytes;
   };
-  roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
+  job_roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
   const unique_id agreed{id};
@@ -17747,7 +17521,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/launchers.hpp ----
+// ---- ncclpp/detail/bootstrap/launcher_detector.hpp ----
 
 /// \file
 /// Reads a job from the variables that its launcher set.
@@ -17755,14 +17529,34 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Every value comes from one launcher. Throws a rendezvous_error that names the variable at fault.
+/// The first name in one of Slurm's compressed lists: "r[2-3]n[07,09-12],login" gives "r2n07".
+NCCLPP_COLD inline std::optional<std::string> first_slurm_node(std::string_view list) {
+  std::string name;
+  while (!list.empty() && list.front() != ',') {
+    if (list.front() != '[') {
+      name += list.front();
+      list.remove_prefix(1);
+      continue;
+    }
+    const std::size_t close = list.find(']');
+    const std::size_t digits = list.find_first_not_of("0123456789", 1);
+    if (close == std::string_view::npos || digits == 1) return std::nullopt;
+    name += list.substr(1, digits - 1);
+    list.remove_prefix(close + 1);
+  }
+  const auto address = parse_address(name);
+  if (!address || address->port != 0) return std::nullopt;
+  return address->host;
+}
+
+/// Takes all values from one launcher. Throws a rendezvous_error that names the variable at fault.
 class launcher_detector {
  public:
   explicit launcher_detector(const error_context& context) : context_{context} {}
 
   /// Launchers nest, as when srun starts torchrun, so the one that is usually innermost is tried
-  /// first. A job script may export WORLD_SIZE for its own ends, so that alone decides nothing.
-  job_plan detect() const {
+  /// first. A job script may export WORLD_SIZE for its own use, so that alone decides nothing.
+  NCCLPP_COLD job_plan detect() const {
     if (is_set("TORCHELASTIC_RUN_ID") || is_set("TORCHELASTIC_USE_AGENT_STORE")) return torchrun();
     if (is_set("RANK") && is_set("WORLD_SIZE")) return by_hand();
     if (is_set("OMPI_COMM_WORLD_RANK") || is_set("OMPI_COMM_WORLD_SIZE")) return open_mpi();
@@ -17786,7 +17580,7 @@ class launcher_detector {
         job_plan::named("torchrun", place,
                         text("torchrun ", master.port, ' ', setting("TORCHELASTIC_RUN_ID"), ' ',
                              one_agent ? setting("TORCHELASTIC_RESTART_COUNT") : ""));
-    // MASTER_PORT is taken: by the agent's store, or else by rank 0's.
+    // MASTER_PORT is not used, because PyTorch's own store listens on it.
     if (!apply_override(plan)) plan.meet_at({master.host}, "MASTER_ADDR");
     return plan;
   }
@@ -17810,11 +17604,11 @@ class launcher_detector {
     job_plan plan = job_plan::named("Open MPI", place,
                                     text("ompi ", setting("PMIX_NAMESPACE"), ' ',
                                          setting("OMPI_MCA_orte_precondition_transports")));
-    if (!plan.one_host) ask_for_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
+    if (!plan.one_host) require_address(plan, "mpirun -x NCCLPP_ADDR=HOST");
     return plan;
   }
 
-  // Hydra gives a job no name. On one host its proxy process serves as one.
+  // Hydra gives a job no name. On one host, the id of its proxy process serves as one.
   job_plan hydra() const {
     const placement place =
         read_place("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
@@ -17826,7 +17620,7 @@ class launcher_detector {
     if (number == 0 && is_set("MASTER_PORT")) number = port("MASTER_PORT");
 
     job_plan plan = job_plan::named("Hydra", place, text("hydra port ", number));
-    ask_for_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
+    require_address(plan, "mpirun -genv NCCLPP_ADDR HOST:PORT");
     if (number == 0 && !is_set("NCCLPP_JOB_ID")) {
       fail("Hydra gives a job no name, so two jobs could mix. Add a port to ", variable,
            ", or set NCCLPP_JOB_ID");
@@ -17834,7 +17628,7 @@ class launcher_detector {
     return plan;
   }
 
-  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved one.
+  // A batch script has SLURM_PROCID and no step id. The shell of salloc has a reserved step id.
   bool in_slurm_step() const {
     constexpr std::int64_t last_ordinary_step = 0xfffffff0;
     if (!is_set("SLURM_STEP_ID")) return false;
@@ -17862,8 +17656,8 @@ class launcher_detector {
     return plan;
   }
 
-  placement read_place(const char* rank, const char* size, const char* local_rank,
-                       const char* local_size) const {
+  NCCLPP_COLD placement read_place(const char* rank, const char* size, const char* local_rank,
+                                   const char* local_size) const {
     const auto number = [&](const char* name, int low, int high) {
       return static_cast<int>(integer(name, low, high));
     };
@@ -17887,7 +17681,7 @@ class launcher_detector {
     return place;
   }
 
-  host_and_port master_address() const {
+  NCCLPP_COLD host_and_port master_address() const {
     host_and_port master = address("MASTER_ADDR");
     if (master.port != 0 && !is_set("MASTER_PORT")) return master;
     const std::uint16_t given = port("MASTER_PORT");
@@ -17897,14 +17691,14 @@ class launcher_detector {
     return {master.host, given};
   }
 
-  bool apply_override(job_plan& plan) const {
+  NCCLPP_COLD bool apply_override(job_plan& plan) const {
     if (!is_set("NCCLPP_ADDR")) return false;
     plan.meet_at(address("NCCLPP_ADDR"), "NCCLPP_ADDR");
     return true;
   }
 
-  // MASTER_PORT is left free for whatever else in the program it was exported for.
-  void ask_for_address(job_plan& plan, std::string_view example) const {
+  // MASTER_PORT is not used, because some other part of the program may listen on it.
+  void require_address(job_plan& plan, std::string_view example) const {
     if (apply_override(plan)) return;
     if (!is_set("MASTER_ADDR")) {
       fail("the job spans several hosts and mpirun does not say where rank 0 is. Set NCCLPP_ADDR (",
@@ -17913,14 +17707,14 @@ class launcher_detector {
     plan.meet_at({address("MASTER_ADDR").host}, "MASTER_ADDR");
   }
 
-  static bool is_set(const char* name) { return !setting(name).empty(); }
+  NCCLPP_COLD static bool is_set(const char* name) { return !setting(name).empty(); }
 
-  std::string required(const char* name) const {
+  NCCLPP_COLD std::string required(const char* name) const {
     if (!is_set(name)) fail(name, " is not set, though other variables of the job are");
     return setting(name);
   }
 
-  std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
+  NCCLPP_COLD std::int64_t integer(const char* name, std::int64_t low, std::int64_t high) const {
     const auto value = parse_integer(required(name), low, high);
     if (!value) malformed(name, text("a whole number from ", low, " to ", high));
     return *value;
@@ -17930,7 +17724,7 @@ class launcher_detector {
     return static_cast<std::uint16_t>(integer(name, 1, 65535));
   }
 
-  host_and_port address(const char* name) const {
+  NCCLPP_COLD host_and_port address(const char* name) const {
     const auto parsed = parse_address(required(name));
     if (!parsed) malformed(name, "a host name or an IP address, with an optional port");
     return *parsed;
@@ -17988,14 +17782,14 @@ NCCLPP_INLINE job job::from_broadcast(const placement& place,
   const error_context context{"job::from_broadcast", where};
   if (!broadcast) detail::refuse(context, "the callback is empty");
   auto plan = checked("broadcast", place, {}, context);
-  std::string bytes = place.rank == 0 ? detail::job_ticket::issue(plan.one_host).encode()
+  std::string bytes = place.rank == 0 ? detail::job_ticket::create(plan.one_host).encode()
                                       : std::string(detail::ticket_bytes, '\0');
   broadcast(bytes.data(), bytes.size());
 
   std::string why;
   const auto received = detail::job_ticket::decode(bytes, why);
   if (!received) detail::refuse<rendezvous_error>(context, "cannot use what was broadcast: ", why);
-  plan.pass = *received;
+  plan.ticket = *received;
   plan.one_host = received->addresses.empty();
   return job{std::move(plan)};
 }
@@ -18030,122 +17824,110 @@ NCCLPP_INLINE detail::job_plan job::checked(std::string_view launcher, const pla
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/job/recover_agreement.hpp ----
+// ---- ncclpp/detail/bootstrap/recovery_agreement.hpp ----
 
 /// \file
-/// The part of a recovery that needs no NCCL: who goes on, and under which id.
+/// The part of a recovery that needs no NCCL: agreeing on the survivors, and sharing NCCL's new id.
 
-#include <algorithm>
 #include <functional>
-#include <memory>
-#include <numeric>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// One rank's way from a failed communicator to its successor. Each attempt is a child of the one
-/// before, on the same side channel, so a loss during it gets a verdict and a new plan.
-class regrouping {
+/// Takes one rank from a failed communicator to its successor. The channel of each attempt is a
+/// child of the one before, so a rank that is lost during an attempt gets a verdict and a new plan.
+class recovery_agreement {
  public:
-  /// Asks to recover, without waiting. Comes before the failed communicator is closed, which the
-  /// others would otherwise take for an exit.
-  regrouping(std::shared_ptr<refereed_channel> failed, milliseconds limit,
-             const error_context& context)
+  /// Asks to recover, without waiting. This must come before the failed communicator is closed, or
+  /// the other ranks would take this one to have left for good.
+  NCCLPP_COLD recovery_agreement(std::shared_ptr<rank_channel> failed, milliseconds limit,
+                                 const error_context& context)
       : channel_{std::move(failed)}, limit_{limit}, context_{context} {
-    const witness* const own = channel_->own();
+    const rank_reporter* const own = channel_->reporter();
     rank_ = own != nullptr ? own->rank() : 0;
-    previous_ranks_.resize(own != nullptr ? static_cast<std::size_t>(own->size()) : 1);
-    std::iota(previous_ranks_.begin(), previous_ranks_.end(), 0);
-    bid(0);
+    const int size = own != nullptr ? own->size() : 1;
+    for (int rank = 0; rank < size; ++rank) previous_ranks_.push_back(rank);
+    request_recovery(0);
   }
 
-  /// Blocks until the survivors of the present attempt have agreed, and moves on to the next.
+  /// Blocks until the survivors of the present attempt are agreed, and moves on to the next.
   /// Throws `rendezvous_error` if this rank is not among them.
-  void next_attempt() {
-    const witness* const own = channel_->own();
+  NCCLPP_COLD void next_attempt() {
+    const rank_reporter* const own = channel_->reporter();
     if (own == nullptr) return;
-    own->await(limit_,
-               [](const rulings& told, const stance&) { return told.plan || told.refusal; });
-    const rulings told = own->told();
-    if (!told.plan && !told.refusal) give_up(text("the ranks did not agree within ", limit_), {});
-    if (!told.plan) give_up(told.refusal->message, told.refusal->suspects);
+    own->wait_for(limit_, [](auto& known, auto&) { return known.plan || known.refusal; });
+    const analyzer_decisions known = own->decisions();
+    if (!known.plan && !known.refusal) give_up(text("the ranks did not agree within ", limit_), {});
+    if (!known.plan) give_up(known.refusal->message, known.refusal->suspects);
 
-    const std::vector<int>& survivors = told.plan->survivors;
-    const auto seat = std::find(survivors.begin(), survivors.end(), rank_);
-    if (seat == survivors.end()) {
-      give_up(text(ranks_in_words(in_first_terms(survivors)),
+    const std::vector<int>& survivors = known.plan->survivors;
+    const auto found = std::find(survivors.begin(), survivors.end(), rank_);
+    if (found == survivors.end()) {
+      give_up(text(ranks_in_words(to_previous(survivors)),
                    " went on without this rank, which did not ask to recover in time"),
               {rank_});
     }
-    rank_ = static_cast<int>(seat - survivors.begin());
-    previous_ranks_ = in_first_terms(survivors);
-    auto next = channel_->descendant(tag_of(*told.plan), rank_, size(), own->check());
-    next->succeed(std::move(channel_));
+    rank_ = static_cast<int>(found - survivors.begin());
+    previous_ranks_ = to_previous(survivors);
+    auto next = std::static_pointer_cast<rank_channel>(
+        channel_->child(tag_of(*known.plan), rank_, size(), own->check()));
+    next->keep_alive(std::move(channel_));
     channel_ = std::move(next);
-    bid(told.plan->outsiders);
+    request_recovery(known.plan->excluded);
   }
 
-  /// Gives every rank the bytes that `make` returns on rank 0, or nothing if the attempt has
-  /// failed.
-  std::optional<std::string> share(const std::function<std::string()>& make) {
-    const witness* const own = channel_->own();
-    if (own == nullptr) return make();
+  /// Gives every rank the id that `make_id` returns on rank 0, or nothing if the attempt fails.
+  NCCLPP_COLD std::optional<std::string> share(const std::function<std::string()>& make_id) {
+    const rank_reporter* const own = channel_->reporter();
+    if (own == nullptr) return make_id();
     if (rank_ == 0) {
-      std::string bytes = make();
-      channel_->say([&](stance& state) { state.offer = std::move(bytes); });
+      std::string id = make_id();
+      channel_->report([&](reported_state& state) { state.nccl_id = std::move(id); });
     }
-    const auto settled = [](const rulings& told, const stance&) {
-      return !told.offer.empty() || told.verdict;
-    };
-    if (!own->await(limit_, settled)) {
+    const auto decided = [](auto& known, auto&) { return !known.nccl_id.empty() || known.verdict; };
+    if (!own->wait_for(limit_, decided)) {
       channel_->announce({fault_kind::timeout, text("recover timed out after ", limit_), context_});
     }
-    const rulings told = own->told();
-    return told.verdict || told.offer.empty() ? std::nullopt : std::optional{told.offer};
+    const analyzer_decisions known = own->decisions();
+    return known.verdict || known.nccl_id.empty() ? std::nullopt : std::optional{known.nccl_id};
   }
 
-  /// Why the present attempt has failed, as far as is known.
+  /// Why the present attempt has failed, or empty if that is not known.
   [[nodiscard]] std::string verdict() const {
-    const auto known = channel_->own() != nullptr ? channel_->own()->told().verdict : nullptr;
+    const auto known = channel_->reporter() ? channel_->reporter()->decisions().verdict : nullptr;
     return known ? known->message : "";
   }
 
-  /// The present attempt works. Its next failure is the program's to handle.
+  /// Says that the present attempt works. Its next failure is for the program to handle.
   void finish() {
-    if (channel_->own() != nullptr) channel_->say([](stance& state) { state.bid.reset(); });
+    if (channel_->reporter() == nullptr) return;
+    channel_->report([](reported_state& state) { state.recovery.reset(); });
   }
 
-  [[nodiscard]] const std::shared_ptr<refereed_channel>& channel() const noexcept {
-    return channel_;
-  }
+  [[nodiscard]] const std::shared_ptr<rank_channel>& channel() const noexcept { return channel_; }
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return static_cast<int>(previous_ranks_.size()); }
   /// For each rank of the present attempt, its rank in the communicator that failed first.
   [[nodiscard]] const std::vector<int>& previous_ranks() const noexcept { return previous_ranks_; }
 
   [[noreturn]] void give_up(const std::string& why, const std::vector<int>& suspects) const {
-    throw rendezvous_error{text(heading(context_), why), context_, in_first_terms(suspects)};
+    throw rendezvous_error{text(heading(context_), why), context_, to_previous(suspects)};
   }
 
  private:
-  using rulings = witness::rulings;
-
-  // Half of the time is for latecomers, so that the decision is made before anybody gives up.
-  void bid(int outsiders) {
-    if (channel_->own() == nullptr) return;
-    channel_->say([&](stance& state) { state.bid = recovery_bid{limit_ / 2, outsiders}; });
+  // Slow ranks get half of the time, so that the decision is made before any rank gives up.
+  void request_recovery(int excluded) {
+    if (channel_->reporter() == nullptr) return;
+    const recovery_request request{limit_ / 2, excluded};
+    channel_->report([&](reported_state& state) { state.recovery = request; });
   }
 
-  std::vector<int> in_first_terms(std::vector<int> ranks) const {
+  std::vector<int> to_previous(std::vector<int> ranks) const {
     for (int& rank : ranks) rank = previous_ranks_[static_cast<std::size_t>(rank)];
     return ranks;
   }
 
-  std::shared_ptr<refereed_channel> channel_;
+  std::shared_ptr<rank_channel> channel_;
   milliseconds limit_;
   error_context context_;
   int rank_ = 0;
@@ -18168,11 +17950,11 @@ namespace detail {
 /// How often in a row a recovery may fail without losing a rank.
 inline constexpr int recovery_attempts = 3;
 
-inline std::shared_ptr<refereed_channel> channel_to_recover(const owned_comm& comm,
-                                                            const error_context& context) {
+inline std::shared_ptr<rank_channel> channel_to_recover(const owned_comm& comm,
+                                                        const error_context& context) {
   if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
   refuse_inside_group(context);
-  auto channel = std::static_pointer_cast<refereed_channel>(comm.channel);
+  auto channel = std::static_pointer_cast<rank_channel>(comm.channel);
   if (!channel || channel->is_team()) {
     refuse(context,
            "only a communicator from connect(), or one made from it, can find out which "
@@ -18185,8 +17967,8 @@ inline std::shared_ptr<refereed_channel> channel_to_recover(const owned_comm& co
 }
 
 /// Null if the attempt failed before NCCL was asked.
-inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const options& settings,
-                                  const error_context& context) {
+inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
+                                  const options& settings, const error_context& context) {
   ncclUniqueId id{};
   const std::optional<std::string> bytes = way.share([&] {
     NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
@@ -18201,7 +17983,7 @@ inline shared_state try_to_rejoin(const api_table& api, regrouping& way, const o
   return state;
 }
 
-inline shared_state rejoin(const api_table& api, regrouping& way, const options& settings,
+inline shared_state rejoin(const api_table& api, recovery_agreement& way, const options& settings,
                            const error_context& context) {
   way.next_attempt();
   for (int in_vain = 0;;) {
@@ -18232,7 +18014,7 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   owned_comm& old = as_owned(checked(state, "recover", where));
   const error_context context = old.context("recover", where);
   const options settings = old.current_settings();
-  regrouping way{channel_to_recover(old, context), settings.connect_timeout, context};
+  recovery_agreement way{channel_to_recover(old, context), settings.connect_timeout, context};
   abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
                  /*cancelled=*/true, where);
   // The program knows of the failure even if nothing has thrown it, so its taint must expire.
@@ -18275,180 +18057,176 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/watch/team_channel.hpp ----
+// ---- ncclpp/detail/diagnosis/local_transport.hpp ----
 
 /// \file
-/// The channels of a team: witnesses and referees in one process, with function calls between them.
+/// The transport of a team, whose ranks share one process, so that messages are function calls.
 
 #include <unistd.h>
 
 #include <condition_variable>
-#include <map>
-#include <memory>
 #include <mutex>
-#include <string>
 #include <thread>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The referees of a team and of all that is split from it. Whoever has news delivers it and all
-/// that follows from it; a thread does so ten times a second for the calls that nobody announces.
-class team_court {
+/// Runs the analyzers of a team and of all that is split from it. The thread that calls `notify`
+/// delivers the messages itself. A background thread also does so ten times a second, because
+/// logging a call notifies nobody.
+class local_transport final : public transport {
  public:
-  explicit team_court(const std::vector<std::string>& bus_ids) {
+  NCCLPP_COLD explicit local_transport(const std::vector<std::string>& bus_ids)
+      : gpus_(bus_ids.size()) {
     char host[256] = {};
     (void)::gethostname(host, sizeof host - 1);
-    for (const std::string& gpu : bus_ids)
-      places_.push_back(whereabouts::of(host, ::getpid(), gpu));
+    for (std::size_t i = 0; i < bus_ids.size(); ++i) {
+      gpus_[i] = rank_process::of(host, ::getpid(), bus_ids[i]);
+    }
   }
 
-  /// `place` is the rank in the first team.
-  void admit(std::uint64_t id, std::size_t place, std::shared_ptr<witness> rank) {
+  NCCLPP_COLD void add(std::uint64_t id, int root_rank,
+                       const std::shared_ptr<rank_reporter>& reporter) override {
     const std::lock_guard lock{mutex_};
-    session& into = sessions_.try_emplace(id, rank->size()).first->second;
-    if (rank->size() != into.judge.seats().size()) return;
-    into.judge.place(rank->rank(), places_[place]);
-    const int index = rank->rank();
-    into.ranks[index] = {std::move(rank), place};
+    session& into = sessions_.try_emplace(id, reporter->size()).first->second;
+    if (reporter->size() != into.analyzer.ranks().size()) return;
+    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)]);
+    into[reporter->rank()] = {reporter};
   }
 
-  /// Passes messages until nobody has more to say.
-  void deliver() {
+  /// Passes messages back and forth until there are no more.
+  NCCLPP_COLD void notify() override {
     std::unique_lock lock{mutex_};
     bool busy = false;
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       session& each = next->second;
-      // New calls are taken once, so that a rank that never rests cannot keep this thread here.
-      for (bool routine = true; exchange(each, routine);) routine = false;
-      busy = busy || each.judge.busy();
-      const bool over = !each.judge.seats().any([](const seat& s) { return !s.state.dropped; });
+      // Only the first round picks up new calls, or a rank that keeps calling would never end this.
+      for (bool periodic = true; exchange(each, periodic);) periodic = false;
+      busy = busy || each.analyzer.busy();
+      const rank_table& ranks = each.analyzer.ranks();
+      bool over = true;
+      for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
     }
     lock.unlock();
-    const std::lock_guard pace{pace_mutex_};
-    if (busy && !busy_) paced_.notify_all();
+    const std::lock_guard timer{timer_mutex_};
+    if (busy && !busy_) timer_changed_.notify_all();
     busy_ = busy;
   }
 
-  /// The thread's work, until `stop`.
-  void run() noexcept {
-    std::unique_lock lock{pace_mutex_};
+  void notify_later() noexcept override {}
+  [[nodiscard]] bool is_team() const noexcept override { return true; }
+
+  /// The body of the background thread. Returns after `stop`.
+  NCCLPP_COLD void run() noexcept {
+    std::unique_lock lock{timer_mutex_};
     thread_ = std::this_thread::get_id();
     while (!stopping_) {
-      paced_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
+      timer_changed_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
       if (stopping_) break;
       lock.unlock();
       try {
-        deliver();
+        notify();
       } catch (const std::bad_alloc&) {
-        // The ranks' own deadlines still hold.
+        // The next round tries again, and the ranks' own deadlines still hold meanwhile.
       }
       lock.lock();
     }
     stopped_.open();
   }
 
-  void stop() noexcept {
-    std::unique_lock lock{pace_mutex_};
+  NCCLPP_COLD void stop() noexcept {
+    std::unique_lock lock{timer_mutex_};
     stopping_ = true;
-    paced_.notify_all();
+    timer_changed_.notify_all();
     const bool is_own_thread = thread_ == std::this_thread::get_id();
     lock.unlock();
     if (!is_own_thread) stopped_.wait_for(milliseconds{500});
   }
 
  private:
-  struct attendee {
-    std::shared_ptr<witness> rank;
-    std::size_t place = 0;
-    witness::cursor informed = {};
-  };
-  struct session {
-    explicit session(int size) : judge{size} {}
-    referee judge;
-    std::map<int, attendee> ranks;
+  struct local_rank {
+    std::shared_ptr<rank_reporter> reporter = {};  // Null until the rank has been added.
+    rank_reporter::cursor cursor = {};
   };
 
-  // One round. Returns whether the referee said anything.
-  bool exchange(session& in, bool routine) {
+  // The state of one communicator.
+  struct session {
+    explicit session(int size) : analyzer{size}, ranks(static_cast<std::size_t>(size)) {}
+    local_rank& operator[](int rank) noexcept { return ranks[static_cast<std::size_t>(rank)]; }
+
+    failure_analyzer analyzer;
+    std::vector<local_rank> ranks;
+  };
+
+  // Runs one round of reports and replies, and returns whether there was any reply.
+  bool exchange(session& in, bool periodic) {
     const clock::time_point now = clock::now();
-    for (auto& [rank, each] : in.ranks) {
-      const bool roll_call = each.informed.prompted && each.informed.questions.empty();
-      std::optional<statement> said = each.rank->testify(each.informed, routine);
-      if (!said) continue;
-      if (roll_call && !said->doing.waiting) said->doing.elsewhere = waiting_at(each.place);
-      in.judge.hear(rank, std::move(*said), now);
+    const rank_table& states = in.analyzer.ranks();
+    for (int rank = 0; rank < states.size(); ++rank) {
+      local_rank& each = in[rank];
+      if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
+      const bool in_survey = each.cursor.in_survey();
+      rank_report report = each.reporter->make_report(each.cursor);
+      if (in_survey && !report.activity.waiting) {
+        report.activity.elsewhere = waiting_on(states[rank].process);
+      }
+      in.analyzer.receive(rank, std::move(report), now);
     }
-    directives orders = in.judge.step(now);
-    // Every member fails before any of them can be released.
-    for (auto& [rank, order] : orders) {
-      attendee& each = in.ranks.at(rank);
-      each.rank->hear(std::move(order), each.informed);
+    in.analyzer.step(now);
+    // All ranks get a verdict in the same round, so each has failed before any may abort.
+    bool replied = false;
+    for (int rank = 0; rank < states.size(); ++rank) {
+      if (!states[rank].has_reply) continue;
+      in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
+      replied = true;
     }
-    return !orders.empty();
+    return replied;
   }
 
-  std::string waiting_at(std::size_t place) const {
-    for (const auto& each : sessions_) {
-      for (const auto& one : each.second.ranks) {
-        std::string call = one.second.place == place ? one.second.rank->waiting_in() : "";
+  // Describes a call that a GPU is waiting for in any communicator. Empty if there is none.
+  NCCLPP_COLD std::string waiting_on(const rank_process* gpu) {
+    for (auto& [id, each] : sessions_) {
+      const rank_table& states = each.analyzer.ranks();
+      for (int rank = 0; rank < states.size(); ++rank) {
+        if (states[rank].process != gpu) continue;
+        std::string call = each[rank].reporter->waiting_in();
         if (!call.empty()) return call;
       }
     }
     return {};
   }
 
-  std::vector<whereabouts> places_;
-  std::mutex mutex_;
+  std::vector<rank_process> gpus_;  // By rank in the root communicator.
+  std::mutex mutex_;                // Guards sessions_, and is held while members are called.
   std::map<std::uint64_t, session> sessions_;
 
-  std::mutex pace_mutex_;
-  std::condition_variable paced_;
+  std::mutex timer_mutex_;  // Guards the rest.
+  std::condition_variable timer_changed_;
   bool busy_ = false;
   bool stopping_ = false;
   std::thread::id thread_;
   latch stopped_;
 };
 
-/// One GPU's way to the court. The court's thread ends with the last of them.
-class team_venue final : public venue {
- public:
-  team_venue(std::shared_ptr<team_court> court, std::size_t place) noexcept
-      : court_{std::move(court)}, place_{place} {}
-
-  void admit(std::uint64_t id, std::shared_ptr<witness> rank) override {
-    court_->admit(id, place_, std::move(rank));
-  }
-  void rouse() override { court_->deliver(); }
-  void rouse_later() noexcept override {}
-  [[nodiscard]] bool is_team() const noexcept override { return true; }
-
- private:
-  std::shared_ptr<team_court> court_;
-  std::size_t place_;
-};
-
-/// One channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
-/// Throws `error` if the system has no thread to give.
-inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
+/// Makes one channel for each GPU of a team, by rank. Starts one thread, or none for a team of one.
+/// Throws `error` if the thread cannot be started.
+NCCLPP_COLD inline std::vector<std::shared_ptr<peer_channel>> make_team_channels(
     const std::vector<std::string>& bus_ids, const options& settings) {
   const int size = static_cast<int>(bus_ids.size());
-  std::shared_ptr<team_court> lease;
+  std::shared_ptr<transport> shared;
   if (size > 1) {
-    const auto court = std::make_shared<team_court>(bus_ids);
-    if (!start_thread("ncclpp-referee", [court] { court->run(); })) {
+    const std::shared_ptr<local_transport> owner{new local_transport{bus_ids}};
+    if (!start_thread(thread_kind::channel, [owner] { owner->run(); })) {
       refuse<error>({"team"}, "the system has no thread to give");
     }
-    lease = {court.get(), [court](team_court* done) { done->stop(); }};
+    // The channels have a count of their own, so that the last of them stops the thread.
+    shared.reset(static_cast<transport*>(owner.get()), [owner](transport*) { owner->stop(); });
   }
-  std::vector<std::shared_ptr<peer_channel>> channels;
-  channels.reserve(bus_ids.size());
+  std::vector<std::shared_ptr<peer_channel>> channels(bus_ids.size());
   for (int rank = 0; rank < size; ++rank) {
-    auto place = std::make_shared<team_venue>(lease, static_cast<std::size_t>(rank));
-    channels.push_back(
-        std::make_shared<refereed_channel>(std::move(place), 0, rank, size, settings.check_calls));
+    channels[static_cast<std::size_t>(rank)].reset(
+        new rank_channel{shared, 0, rank, size, settings.check_calls});
   }
   return channels;
 }

@@ -1,6 +1,6 @@
 // The program, on the simulator and a made-up node.
 
-#include <ncclpp/core/check.hpp>
+#include <ncclpp/detail/base/check.hpp>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>

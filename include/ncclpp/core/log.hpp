@@ -1,4 +1,2 @@
-#pragma once
-
-// A path of release 0.1, kept so that its programs still compile.
-#include <ncclpp/log.hpp>
+// A header path of release 0.1, kept so that its programs still compile.
+#include <ncclpp/communicator.hpp>

@@ -3,7 +3,7 @@
 /// \file
 /// Checks whether this node is fit to run a job. ncclpp-doctor is built on it.
 
-#include <ncclpp/core/timeout.hpp>
+#include <ncclpp/detail/base/clock.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/query_cuda.hpp>

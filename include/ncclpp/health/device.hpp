@@ -3,12 +3,12 @@
 /// \file
 /// The limits of a GPU that is present.
 
-#include <ncclpp/core/check.hpp>
 #include <ncclpp/cuda/device.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
 #include <ncclpp/cuda/device_guard.hpp>
 #include <ncclpp/cuda/event.hpp>
 #include <ncclpp/cuda/stream.hpp>
+#include <ncclpp/detail/base/check.hpp>
 #include <ncclpp/health/limits.hpp>
 
 #include <dlfcn.h>

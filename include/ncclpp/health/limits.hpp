@@ -3,7 +3,7 @@
 /// \file
 /// How fast a GPU can be, worked out from its attributes and never from its name.
 
-#include <ncclpp/core/config.hpp>
+#include <ncclpp/detail/base/config.hpp>
 
 #include <array>
 #include <cstddef>

@@ -27,7 +27,7 @@ if(NOT FIND_ONLY)
     #include <cuda_runtime_api.h>
     #include <nccl.h>
     #include <stdio.h>
-    #include <ncclpp/core/config.hpp>
+    #include <ncclpp/detail/base/config.hpp>
     extern "C" const char* cuda_copy();
     extern "C" const char* nccl_copy();
     int main() {

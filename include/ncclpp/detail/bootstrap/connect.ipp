@@ -1,9 +1,9 @@
 #pragma once
 
+#include <ncclpp/detail/bootstrap/rendezvous.hpp>
+#include <ncclpp/detail/net/socket_transport.hpp>
 #include <ncclpp/detail/runtime/join.hpp>
 #include <ncclpp/job.hpp>
-#include <ncclpp/job/rendezvous.hpp>
-#include <ncclpp/job/side_channel.hpp>
 
 #include <array>
 #include <cstring>
@@ -33,7 +33,8 @@ inline void report_own_problem(const job_plan& plan, const error& problem, milli
     self.problem.erase(0, own.size());
   }
   try {
-    rendezvous{plan, self, wait_limit{(std::min)(timeout, reception::linger)}}.run({}, {});
+    rendezvous{plan, self, wait_limit{(std::min)(timeout, rendezvous_server::late_arrival_wait)}}
+        .run({}, {});
   } catch (const rendezvous_error&) {
     // A rendezvous with a rank that has a problem always ends like this.
   }
@@ -69,7 +70,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
     std::memcpy(bytes.data(), &id, sizeof id);
     return bytes;
   };
-  roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
+  job_roster met = rendezvous{plan, std::move(self), limit}.run(make_id, context);
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
   const unique_id agreed{id};

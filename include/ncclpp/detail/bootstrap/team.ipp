@@ -1,8 +1,8 @@
 #pragma once
 
+#include <ncclpp/detail/diagnosis/local_transport.hpp>
 #include <ncclpp/detail/runtime/join.hpp>
 #include <ncclpp/team.hpp>
-#include <ncclpp/watch/team_channel.hpp>
 
 #include <algorithm>
 #include <cstddef>

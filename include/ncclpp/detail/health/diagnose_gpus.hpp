@@ -3,7 +3,7 @@
 /// \file
 /// GPUs that are lost, damaged, slow or missing.
 
-#include <ncclpp/core/api.hpp>
+#include <ncclpp/api.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>

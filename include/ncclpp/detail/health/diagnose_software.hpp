@@ -3,7 +3,7 @@
 /// \file
 /// Whether driver, runtime and NCCL are there and fit together.
 
-#include <ncclpp/core/version.hpp>
+#include <ncclpp/detail/base/versions.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/detail/health/wording.hpp>

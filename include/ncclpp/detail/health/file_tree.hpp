@@ -3,7 +3,7 @@
 /// \file
 /// Reading /proc and /sys under a replaceable root. Whatever cannot be read comes back empty.
 
-#include <ncclpp/core/text.hpp>
+#include <ncclpp/detail/base/text.hpp>
 
 #include <dirent.h>
 #include <fcntl.h>

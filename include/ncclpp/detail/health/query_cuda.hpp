@@ -3,8 +3,8 @@
 /// \file
 /// Queries CUDA's and NCCL's versions, and each GPU's properties. Nothing here makes a context.
 
-#include <ncclpp/core/check.hpp>
-#include <ncclpp/core/loaded_api.hpp>
+#include <ncclpp/api.hpp>
+#include <ncclpp/detail/base/check.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/read_host.hpp>
 #include <ncclpp/detail/health/read_pci.hpp>

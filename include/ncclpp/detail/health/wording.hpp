@@ -3,8 +3,8 @@
 /// \file
 /// Text formatting and look-ups in a report, which the findings and both outputs share.
 
-#include <ncclpp/core/check.hpp>
-#include <ncclpp/core/json_string.hpp>
+#include <ncclpp/detail/base/check.hpp>
+#include <ncclpp/detail/base/json_string.hpp>
 #include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>

@@ -33,6 +33,7 @@ class channel_member {
   /// Passes every call made so far to peer_channel::note.
   virtual void flush_calls() const noexcept {}
 
+  /// This does the same first.
   [[nodiscard]] virtual rank_status status() const = 0;
 
   /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause

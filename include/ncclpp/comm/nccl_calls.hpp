@@ -1,0 +1,2 @@
+// A header path of release 0.1, kept so that its programs still compile.
+#include <ncclpp/ncclpp.hpp>

@@ -1,3 +1,0 @@
-#pragma once
-
-#include <ncclpp/detail/base/transition.hpp>

@@ -1,0 +1,143 @@
+#pragma once
+
+/// \file
+/// What both sides of a rendezvous share: its messages and its deadline. Each rank sends rank 0 an
+/// `arrival`, and rank 0 answers all of them with the same `admission` or `rejection`.
+
+#include <ncclpp/detail/base/clock.hpp>
+#include <ncclpp/detail/net/job_roster.hpp>
+#include <ncclpp/log.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+enum class rendezvous_message : std::uint8_t {
+  arrive = 1,       ///< To rank 0: an `arrival`.
+  out_of_time = 2,  ///< To rank 0: the sender's deadline has passed, so say now who is missing.
+  admit = 3,        ///< From rank 0: an `admission`.
+  reject = 4,       ///< From rank 0: a `rejection`.
+};
+
+/// What a rank tells rank 0 about itself. Each `decode` here gives nothing for malformed bytes.
+struct arrival {
+  static constexpr std::size_t max_problem_bytes = 2048;
+
+  int rank = 0;
+  int size = 0;
+  roster_entry self;       ///< Its address is the rank's Unix socket.
+  std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
+  digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
+  digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
+  int nccl_version = 0;
+  bool may_share_gpu = false;
+  std::string problem;  ///< Why the rank cannot take part, or empty if it can.
+  endpoint seen_from;   ///< Not sent. Rank 0 notes here the address of a rank on another host.
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    self.write(out.i32(rank).i32(size));
+    out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
+    return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
+  }
+
+  NCCLPP_COLD static std::optional<arrival> decode(std::string_view bytes) {
+    reader in{bytes};
+    arrival result;
+    result.rank = in.index(max_ranks);
+    result.size = in.index(max_ranks + 1);
+    result.self = roster_entry::read(in);
+    result.port = in.u16();
+    in.raw(result.socket_domain);
+    in.raw(result.nccl_host);
+    result.nccl_version = in.i32();
+    result.may_share_gpu = in.u8() != 0;
+    result.problem = in.text(max_problem_bytes);
+    if (!in.complete() || result.rank >= result.size) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says that all ranks have arrived, and that they can form a communicator.
+struct admission {
+  nccl_id_bytes nccl_id{};
+  digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
+  std::vector<roster_entry> entries;
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(entries.size());
+    for (const roster_entry& each : entries) each.write(out);
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
+    constexpr std::size_t smallest_entry = 31;
+    reader in{bytes};
+    admission result;
+    in.raw(result.nccl_id);
+    in.raw(result.salt);
+    result.entries = std::vector<roster_entry>(in.count(smallest_entry));
+    for (roster_entry& each : result.entries) each = roster_entry::read(in);
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says why the rendezvous failed. It is also thrown, until `rendezvous::run` makes it an error.
+struct rejection {
+  std::string reason;
+  std::vector<int> suspects = {};
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.text(reason).count(suspects.size());
+    for (const int rank : suspects) out.i32(rank);
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<rejection> decode(std::string_view bytes) {
+    reader in{bytes};
+    rejection result{in.text()};
+    for (auto n = in.count(4); n > 0; --n) result.suspects.push_back(in.index(max_ranks));
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Throws a `rejection` that has one suspect.
+[[noreturn]] NCCLPP_COLD inline void throw_rejection(int suspect, const std::string& reason) {
+  throw rejection{reason, {suspect}};
+}
+
+/// The deadline of a rendezvous, and the time at which a long wait is logged, once.
+class wait_limit {
+ public:
+  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
+      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
+
+  clock::time_point deadline() const noexcept { return deadline_; }
+  bool expired() const noexcept { return clock::now() >= deadline_; }
+  milliseconds waited() const noexcept { return elapsed_since(start_); }
+  bool warning_due() const noexcept { return clock::now() >= warning_; }
+  /// When a wait must end, to check for the warning or the deadline.
+  clock::time_point next_check() const noexcept { return (std::min)(deadline_, warning_); }
+
+  /// `limit`, or the time left if that is less.
+  milliseconds at_most(milliseconds limit) const noexcept {
+    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
+    return std::clamp(left, milliseconds{1}, limit);
+  }
+
+  NCCLPP_COLD void warn(int rank, std::string_view awaited) {
+    warning_ = (clock::time_point::max)();
+    log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited));
+  }
+
+ private:
+  clock::time_point start_ = clock::now();
+  clock::time_point deadline_;
+  clock::time_point warning_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

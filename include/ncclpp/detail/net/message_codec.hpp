@@ -1,0 +1,269 @@
+#pragma once
+
+/// \file
+/// The side channel's messages as bytes. Decoding checks every rank, enumerator and ordering that
+/// the analyzer relies on, and makes all text printable.
+
+#include <ncclpp/detail/diagnosis/verdict_text.hpp>
+#include <ncclpp/detail/net/wire.hpp>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The types of frame. A *node* is a process, numbered by its rank in the job's root communicator.
+enum class side_frame : std::uint8_t {
+  heartbeat = 0,      ///< From a coordinator, with its node number. It is also its first frame.
+  heartbeat_ack = 1,  ///< From a node, after its reports. Says whether it is a coordinator too.
+  report = 2,         ///< A `rank_address` and a `rank_report`.
+  urgent_report = 3,  ///< The same, but the coordinator must answer at once with a heartbeat.
+  reply = 4,          ///< A `rank_address` and an `analyzer_reply`.
+  record = 5,         ///< A `rank_record`, from a coordinator to a standby or the other way.
+  make_standby = 6,   ///< Gives a node its place in the order in which standbys take over.
+  forget = 7,         ///< The id of a communicator whose records are no longer needed.
+};
+
+/// Names one rank of one communicator.
+struct rank_address {
+  std::uint64_t id = 0;  ///< See `child_id`.
+  int size = 0;
+  int rank = 0;
+};
+
+/// What a new coordinator cannot learn by asking a process that has exited: which node had the
+/// rank, and whether the rank left in good order.
+struct rank_record {
+  int node = 0;
+  bool has_left = false;
+  rank_report final_report = {};  ///< Valid if `has_left`.
+};
+
+/// Each `io` states a layout once, and either writes its argument or reads into it.
+class message_codec {
+ public:
+  /// `Message` is a `rank_report`, an `analyzer_reply` or a `rank_record`.
+  template <class Message>
+  static std::string encode(rank_address address, Message message) {
+    message_codec codec{false, {}, max_ranks};
+    codec.fields(address, message);
+    return codec.out_.take();
+  }
+
+  /// Returns whether `payload` is well formed for a job of `nodes`. `message` must be empty.
+  template <class Message>
+  [[nodiscard]] static bool decode(std::string_view payload, int nodes, rank_address& address,
+                                   Message& message) {
+    message_codec codec{true, payload, nodes};
+    codec.fields(address, message);
+    return codec.in_.complete();
+  }
+
+ private:
+  message_codec(bool reading, std::string_view payload, int nodes) noexcept
+      : reading_{reading}, in_{payload}, nodes_{nodes} {}
+
+  void require(bool condition) noexcept { in_.require(condition || !reading_); }
+
+  // Writes `value` and returns it, or returns what is read in its place.
+  NCCLPP_COLD std::uint64_t integer(std::uint64_t value, std::size_t width) {
+    if (reading_) return in_.integer(width);
+    out_.integer(value, width);
+    return value;
+  }
+
+  void io(std::uint64_t& value) { value = integer(value, 8); }
+  void io(std::uint32_t& value) { value = static_cast<std::uint32_t>(integer(value, 4)); }
+  void io(int& value) { value = static_cast<int>(integer(static_cast<std::uint32_t>(value), 4)); }
+  bool is_present(bool present) { return integer(present ? 1 : 0, 1) != 0; }
+
+  void io(bool& value) {
+    const std::uint64_t byte = integer(value ? 1 : 0, 1);
+    require(byte <= 1);
+    value = byte == 1;
+  }
+
+  void io(milliseconds& value) {
+    constexpr std::int64_t century = std::int64_t{100} * 365 * 86'400'000;
+    const auto count = integer(static_cast<std::uint64_t>(value.count()), 8);
+    value = milliseconds{std::clamp<std::int64_t>(static_cast<std::int64_t>(count), 0, century)};
+  }
+
+  NCCLPP_COLD void bytes(std::string& value, std::size_t limit) {
+    if (reading_) value = in_.text(limit);
+    if (!reading_) out_.text(value);
+  }
+
+  NCCLPP_COLD void words(std::string& value, std::size_t limit) {
+    if (reading_) value = printable(in_.text(limit), limit);
+    if (!reading_) out_.text(printable(value, limit));
+  }
+
+  template <class Enum>
+  void enumerator(Enum& value) {
+    value = static_cast<Enum>(integer(static_cast<std::uint8_t>(value), 1));
+  }
+
+  static bool is_valid(reduction_kind kind) noexcept {
+    using r = reduction_kind;
+    return kind == r::sum || kind == r::prod || kind == r::max || kind == r::min ||
+           kind == r::avg || kind == r::premul_sum || kind == r::none;
+  }
+
+  static bool is_valid(fault_kind kind) noexcept {
+    using f = fault_kind;
+    return kind == f::timeout || kind == f::peer_lost || kind == f::mismatch ||
+           kind == f::aborted || kind == f::transport || kind == f::nccl || kind == f::cuda;
+  }
+
+  // The length of a list, whose items take at least 4 bytes each.
+  std::size_t length(std::size_t size) { return reading_ ? in_.count(4) : integer(size, 4); }
+
+  template <class T>
+  void io(std::vector<T>& items) {
+    for (std::size_t i = 0, size = length(items.size()); i < size && in_.ok(); ++i) {
+      if (reading_) items.push_back({});
+      io(items[i]);
+    }
+  }
+
+  template <class T>
+  void io(std::optional<T>& item) {
+    if (!is_present(item.has_value())) return;
+    if (reading_) item = T{};
+    io(*item);
+  }
+
+  template <class T>
+  NCCLPP_COLD void io(std::shared_ptr<const T>& item) {
+    if (!is_present(static_cast<bool>(item))) return;
+    T value = reading_ ? T{} : *item;
+    io(value);
+    if (reading_) item = std::shared_ptr<const T>{new const T{std::move(value)}};
+  }
+
+  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks) {
+    io(ranks);
+    int previous = -1;
+    for (const int rank : ranks) require(std::exchange(previous, rank) < rank);
+    require(previous < address_.size);
+  }
+
+  void io(rank_address& address) {
+    fields(address.id, address.size, address.rank);
+    require(address.size <= nodes_ && address.rank >= 0 && address.size > address.rank);
+    address_ = address;
+  }
+
+  // Accepts only a sequence that the addressed rank takes part in.
+  void io(sequence& which) {
+    fields(which.from, which.to);
+    const int own = address_.rank;
+    const int peer = which.from == own ? which.to : which.from;
+    const bool is_own_pair = (which.from == own || which.to == own) && peer != own;
+    require((which.from == -1 && which.to == -1) ||
+            (is_own_pair && peer >= 0 && peer < address_.size));
+  }
+
+  void io(call_summary& call) {
+    words(call.text, 256);
+    fields(call.number, call.count, call.peer);
+    enumerator(call.kind);
+    enumerator(call.type);
+    enumerator(call.reduction);
+    require(is_known(call.kind) && size_of(call.type) != 0 && is_valid(call.reduction));
+    require(call.peer >= (is_transfer(call.kind) ? 0 : -1) && call.peer < address_.size);
+  }
+
+  void io(sample& at) { fields(at.which, at.position, at.number, at.hash, at.call); }
+  void io(log_request::range& range) { fields(range.first, range.last); }
+
+  void io(log_request& request) {
+    fields(request.which, request.serial, request.with_calls, request.ranges);
+    std::uint64_t next = 0;
+    for (const log_request::range& range : request.ranges) {
+      require(range.first >= std::exchange(next, (std::max)(range.first, range.last)));
+    }
+  }
+
+  void io(log_excerpt& excerpt) {
+    fields(excerpt.which, excerpt.serial);
+    std::vector<sample>& samples = excerpt.samples;
+    for (std::size_t i = 0, size = length(samples.size()); i < size && in_.ok(); ++i) {
+      if (reading_) samples.push_back({excerpt.which});
+      sample& at = samples[i];
+      fields(at.position, at.number, at.hash, at.call);
+      require(at.position > (i == 0 ? 0 : samples[i - 1].position));
+    }
+  }
+
+  void io(fault& cause) {
+    enumerator(cause.kind);
+    require(is_valid(cause.kind));
+    words(cause.message, 8192);
+    ascending_ranks(cause.suspects);
+    io(cause.code);
+    words(cause.detail, 1024);
+  }
+
+  void io(recovery_plan& plan) {
+    ascending_ranks(plan.survivors);
+    io(plan.excluded);
+    require(!plan.survivors.empty() && plan.excluded >= 0 && plan.excluded <= max_ranks);
+  }
+
+  void io(recovery_request& request) {
+    fields(request.max_wait, request.excluded);
+    require(request.excluded >= 0 && request.excluded <= max_ranks);
+  }
+
+  void io(reported_state& state) {
+    fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
+           state.detached, state.confirm, state.confirm_up_to, state.query, state.observed,
+           state.failure, state.recovery);
+    bytes(state.nccl_id, 128);
+  }
+
+  void io(rank_activity& activity) {
+    fields(activity.last, activity.waiting, activity.last_age, activity.waited, activity.limit,
+           activity.launches);
+    words(activity.elsewhere, 256);
+    io(activity.group_ends);
+  }
+
+  NCCLPP_COLD void io(rank_report& report) {
+    fields(report.first, report.survey, report.state, report.activity, report.heads, report.answers,
+           report.tails, report.verdict, report.plan);
+  }
+
+  NCCLPP_COLD void io(analyzer_reply& reply) {
+    fields(reply.survey, reply.requests, reply.confirmed);
+    if (is_present(reply.result.query != 0)) {
+      io(reply.result.query);
+      words(reply.result.waiting_for, 2048);
+      io(reply.result.peers_busy);
+    }
+    fields(reply.verdict, reply.unexplained, reply.release, reply.leave_acknowledged, reply.plan,
+           reply.refusal);
+    bytes(reply.nccl_id, 128);
+  }
+
+  void io(rank_record& record) {
+    record.has_left = is_present(record.has_left);
+    if (record.has_left) io(record.final_report);
+    io(record.node);
+    require(record.node >= 0 && record.node < nodes_);
+  }
+
+  template <class... Fields>
+  void fields(Fields&... each) {
+    (io(each), ...);
+  }
+
+  bool reading_;
+  reader in_;
+  writer out_;
+  int nodes_;
+  rank_address address_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

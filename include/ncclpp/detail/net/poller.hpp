@@ -1,0 +1,83 @@
+#pragma once
+
+/// \file
+/// Lets one thread wait for many links at once, with `poll`.
+
+#include <ncclpp/detail/net/link.hpp>
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Lets any thread end another's `poller::wait`.
+class waker {
+ public:
+  /// Throws `std::system_error`.
+  waker() : event_{descriptor::open([] { return ::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); })} {
+    if (!event_) throw std::system_error{errno, std::generic_category(), "eventfd"};
+  }
+
+  void wake() const noexcept { ::eventfd_write(event_.get(), 1); }
+
+ private:
+  friend class poller;
+  descriptor event_;
+};
+
+/// In each round, call `watch` and then `wait`. Nothing watched may move or be destroyed between.
+class poller {
+ public:
+  /// The wait advances `connection` if it is ready.
+  void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
+
+  /// The wait sets `readable` if `fd` can be read.
+  void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
+
+  /// The wait ends on, and consumes, a `wake()`.
+  void watch(const waker& wakeup) { add({wakeup.event_.get(), POLLIN, 0}, {}); }
+
+  /// The wait ends no later than this.
+  void wake_at(clock::time_point time) noexcept { wake_at_ = (std::min)(wake_at_, time); }
+
+  /// Blocks until something watched is ready or `deadline` passes, and forgets what was watched.
+  /// It can return early.
+  NCCLPP_COLD void wait(clock::time_point deadline = (clock::time_point::max)()) {
+    wake_at(deadline);
+    const auto now = clock::now();
+    const auto pause = std::clamp(wake_at_, now, now + milliseconds{3'600'000}) - now;
+    const auto timeout = std::chrono::ceil<milliseconds>(pause).count();
+    const bool any_ready = ::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0;
+    for (std::size_t i = 0; any_ready && i < fds_.size(); ++i) {
+      if (fds_[i].revents == 0) continue;
+      const auto [connection, readable] = targets_[i];
+      eventfd_t wakes = 0;
+      if (connection != nullptr) connection->advance();
+      if (readable != nullptr) *readable = true;
+      if (connection == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
+    }
+    fds_.clear();
+    targets_.clear();
+    wake_at_ = (clock::time_point::max)();
+  }
+
+ private:
+  struct target {  // Both are null for a waker.
+    link* connection;
+    bool* readable;
+  };
+
+  void add(pollfd interest, target what) {
+    if (interest.fd < 0) return;
+    fds_.push_back(interest);
+    targets_.push_back(what);
+  }
+
+  std::vector<pollfd> fds_;
+  std::vector<target> targets_;
+  clock::time_point wake_at_ = (clock::time_point::max)();
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,272 @@
+#pragma once
+
+/// \file
+/// The work of a process's side-channel thread. It reports for the process's ranks to every
+/// coordinator that connects, and becomes the coordinator when there is none.
+
+#include <ncclpp/detail/net/acceptor.hpp>
+#include <ncclpp/detail/net/coordinator.hpp>
+
+#include <list>
+#include <thread>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The reporters of a process, by the id of their communicator.
+using reporter_map = std::map<std::uint64_t, std::shared_ptr<rank_reporter>>;
+
+/// Used by one thread, which calls `step` and `wait` in turn.
+class side_node {
+ public:
+  NCCLPP_COLD explicit side_node(job_roster job)
+      : job_{std::move(job)},
+        intervals_{job_.size()},
+        acceptor_{std::move(job_.own_listener), job_.key, static_cast<std::size_t>(job_.size())},
+        last_step_{clock::now()},
+        uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
+        standby_place_{job_.rank == 0 ? 0 : -1} {}
+
+  void add(std::uint64_t id, const std::shared_ptr<rank_reporter>& rank) { reporters_[id] = rank; }
+
+  /// Blocks until there may be something to do.
+  void wait(const waker& wakeup) {
+    if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
+    events_.watch(wakeup);
+    acceptor_.watch(events_);
+    for (coordinator_link& each : links_) {
+      events_.watch(each.connection);
+      if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
+    }
+    if (coordinator_) {
+      coordinator_->watch(events_, last_step_);
+    } else if (uncoordinated_since_ && takeover_time() > last_step_) {
+      events_.wake_at(takeover_time());
+    }
+    events_.wait(next_report_);
+  }
+
+  void step() {
+    const clock::time_point now = clock::now();
+    if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
+    last_step_ = now;
+    for (link& accepted : acceptor_.take()) links_.push_back({std::move(accepted), now});
+    for (coordinator_link& each : links_) receive(each, now);
+    links_.remove_if([](const coordinator_link& each) { return each.connection.ended(); });
+
+    const bool periodic = now >= next_report_;
+    if (periodic) next_report_ = now + intervals_.report;
+    reporter_map detached;  // Listed before sending, so that their last reports are sent.
+    for (auto& [id, reporter] : reporters_) {
+      if (reporter->state().detached) detached[id] = reporter;
+    }
+    for (coordinator_link& each : links_) send(each, periodic, now);
+    for (auto& [id, reporter] : detached) {
+      if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
+      reporters_.erase(id);
+      for (coordinator_link& each : links_) each.cursors.erase(id);
+    }
+    consider_takeover(now);
+    if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
+  }
+
+  /// Whether the kernel has everything that this node has sent.
+  [[nodiscard]] bool flushed() const noexcept {
+    for (const coordinator_link& each : links_) {
+      if (!each.connection.flushed()) return false;
+    }
+    return !coordinator_ || coordinator_->flushed();
+  }
+
+  /// The bytes between this node and its coordinators, both ways. The sum over the nodes of a job
+  /// is all the traffic of the side channel.
+  [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
+
+ private:
+  // This node's end of the link from one coordinator.
+  struct coordinator_link {
+    link connection;
+    clock::time_point last_heard;
+    int node = -1;                                       // Unknown until its first heartbeat.
+    std::optional<clock::time_point> ack_deadline = {};  // Set by an urgent report.
+    bool heartbeat_unanswered = false;
+    std::uint64_t records_sent = 0;  // The serial number of the newest record that it has.
+    std::uint64_t bytes_counted = 0;
+    std::map<std::uint64_t, rank_reporter::cursor> cursors = {};
+  };
+
+  // An encoded rank_record that this node keeps as a standby.
+  struct stored_record {
+    std::string payload;
+    bool has_left = false;
+    std::uint64_t serial = 0;
+  };
+
+  bool is_live(const coordinator_link& one, clock::time_point now) const noexcept {
+    return one.node >= 0 && now - one.last_heard <= intervals_.silence &&
+           (!one.ack_deadline || now < *one.ack_deadline);
+  }
+
+  // This process was paused, so the silence of a coordinator says nothing about it.
+  NCCLPP_COLD void reset_timers(clock::time_point now) {
+    for (coordinator_link& each : links_) {
+      each.last_heard = now;
+      each.ack_deadline.reset();
+    }
+    if (uncoordinated_since_) uncoordinated_since_ = now;
+    if (coordinator_) coordinator_->reset_timers(now);
+  }
+
+  NCCLPP_COLD void receive(coordinator_link& from, clock::time_point now) {
+    while (const std::optional<frame> next = from.connection.receive()) {
+      from.last_heard = now;
+      from.ack_deadline.reset();
+      reader in{next->payload};
+      const auto type = static_cast<side_frame>(next->type);
+      if (type == side_frame::heartbeat) {
+        from.node = in.index(job_.size());
+        from.heartbeat_unanswered = true;
+        if (from.node < job_.rank) coordinator_.reset();
+      }
+      if (type == side_frame::reply) deliver_reply(from, next->payload);
+      if (type == side_frame::record) store_record(from, next->payload);
+      if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
+      if (type == side_frame::forget) forget_records(in.u64());
+    }
+  }
+
+  NCCLPP_COLD void deliver_reply(coordinator_link& from, std::string_view payload) {
+    rank_address address;
+    analyzer_reply reply;
+    if (!message_codec::decode(payload, job_.size(), address, reply)) return;
+    const auto found = reporters_.find(address.id);
+    if (found == reporters_.end()) return;
+    rank_reporter& reporter = *found->second;
+    if (reporter.rank() != address.rank || reporter.size() != address.size) return;
+    reporter.receive(std::move(reply), from.cursors[found->first]);
+  }
+
+  NCCLPP_COLD void store_record(coordinator_link& from, const std::string& payload) {
+    rank_address address;
+    rank_record record;
+    if (!message_codec::decode(payload, job_.size(), address, record)) return;
+    stored_record& stored = records_[{address.id, address.rank}];
+    if (stored.serial != 0 && (stored.has_left || !record.has_left)) return;
+    if (from.records_sent == last_serial_) ++from.records_sent;  // The sender needs no copy.
+    stored = {payload, record.has_left, ++last_serial_};
+  }
+
+  NCCLPP_COLD void forget_records(std::uint64_t id) {
+    records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
+  }
+
+  NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+    if (to.node < 0) return;
+    link& connection = to.connection;
+    if (to.records_sent != last_serial_) {
+      for (auto& [key, stored] : records_) {
+        if (stored.serial > to.records_sent) connection.send(side_frame::record, stored.payload);
+      }
+      to.records_sent = last_serial_;
+    }
+
+    // A silent coordinator may resume, so it still gets changes of state. Once its socket is full,
+    // it gets only urgent reports.
+    const bool silent = now - to.last_heard > intervals_.silence;
+    for (auto& [id, reporter] : reporters_) {
+      rank_reporter::cursor& cursor = to.cursors[id];
+      if (silent && !connection.flushed() && !reporter->urgent()) continue;
+      if (!reporter->has_news(cursor, periodic && !silent)) continue;
+      const bool in_survey = cursor.in_survey();
+      rank_report report = reporter->make_report(cursor);
+      if (in_survey && !report.activity.waiting) report.activity.elsewhere = waiting_anywhere();
+      const bool urgent = reporter->urgent();
+      if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
+      const rank_address address{id, reporter->size(), reporter->rank()};
+      connection.send(urgent ? side_frame::urgent_report : side_frame::report,
+                      message_codec::encode(address, std::move(report)));
+    }
+    if (std::exchange(to.heartbeat_unanswered, false)) {
+      connection.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+    }
+    const std::uint64_t bytes = connection.bytes_sent() + connection.bytes_received();
+    traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
+  }
+
+  NCCLPP_COLD std::string waiting_anywhere() {
+    for (auto& [id, reporter] : reporters_) {
+      std::string call = reporter->waiting_in();
+      if (!call.empty()) return call;
+    }
+    return {};
+  }
+
+  // When this node becomes the coordinator, unless another has by then. The standbys go first. The
+  // other nodes follow in groups that double in size, lowest first.
+  clock::time_point takeover_time() const noexcept {
+    if (standby_place_ >= 0) return *uncoordinated_since_ + intervals_.takeover * standby_place_;
+    int steps = 2;
+    for (int rest = job_.rank; rest > 1; rest /= 2) ++steps;
+    return *uncoordinated_since_ + intervals_.takeover * steps + milliseconds{job_.rank};
+  }
+
+  void consider_takeover(clock::time_point now) {
+    bool coordinated = coordinator_.has_value();
+    for (coordinator_link& each : links_) coordinated = coordinated || is_live(each, now);
+    if (coordinated) return uncoordinated_since_.reset();
+    bool urgent = false;
+    bool all_left = true;
+    for (auto& [id, reporter] : reporters_) {
+      urgent = urgent || reporter->urgent();
+      all_left = all_left && reporter->state().left;
+    }
+    // A node whose ranks have all left needs no coordinator, and will soon exit.
+    if (all_left && !urgent) return uncoordinated_since_.reset();
+    if (!uncoordinated_since_) uncoordinated_since_ = now;
+    // At the start, the time lies in the future, to let rank 0 connect. Urgency cuts that short.
+    const clock::time_point soon = now + intervals_.acknowledge;
+    if (urgent && *uncoordinated_since_ > soon) uncoordinated_since_ = soon;
+    if (now >= takeover_time()) start_coordinating(now);
+  }
+
+  NCCLPP_COLD void start_coordinating(clock::time_point now) {
+    // A private Unix socket lets this node reach its own coordinator even if the network is down.
+    const listener loop = listener::local();
+    link to_self = link::dial(loop.address(), job_.key);
+    descriptor accepted = loop.accept();
+    while (accepted && !same_user(accepted)) accepted = loop.accept();
+    if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
+    coordinator_.emplace(job_, std::move(to_self), now);
+    for (coordinator_link& each : links_) {
+      if (each.node < 0 || each.node == job_.rank) continue;
+      coordinator_->set_last_heard(each.node, each.last_heard);
+    }
+    links_.push_back({link::serve(std::move(accepted), job_.key, false), now});
+    uncoordinated_since_.reset();
+  }
+
+  NCCLPP_COLD void stop_coordinating(clock::time_point now) {
+    coordinator_.reset();
+    links_.remove_if([&](const coordinator_link& each) { return each.node == job_.rank; });
+    // The other coordinator's link to this node may still be in its handshake.
+    uncoordinated_since_ = now + intervals_.acknowledge;
+  }
+
+  job_roster job_;
+  side_intervals intervals_;
+  acceptor acceptor_;
+  poller events_;
+  reporter_map reporters_;
+  std::list<coordinator_link> links_;
+  std::optional<coordinator> coordinator_;  // Set while this node has that role.
+  std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
+  std::uint64_t last_serial_ = 0;
+  std::uint64_t traffic_ = 0;
+  clock::time_point last_step_;
+  clock::time_point next_report_;
+  std::optional<clock::time_point> uncoordinated_since_;  // Set while no coordinator is live.
+  int standby_place_;                                     // -1 if this node is no standby.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE

@@ -1,0 +1,75 @@
+#include <random>
+
+#include "analyzer_fixture.hpp"
+
+namespace verdict_tests {
+namespace {
+
+// A run that sends every kind of message.
+void eventful_run(analyzer_fixture& job) {
+  job.all(all_reduce());
+  job[0].calls(send_to(1)).calls(all_reduce()).confirms();
+  job[3].calls(all_reduce()).calls(all_reduce()).leaves();
+  job[2].reporter.update([](detail::reported_state& s) { ++s.query; });
+  job.pass();
+  job[1].hangs_in(recv_from(0, 1)).observes();
+  for (const int rank : {0, 1, 2}) job[rank].asks_to_recover();
+  job.pass(1s);
+  REQUIRE(job.analyzer().plan() != nullptr);
+}
+
+TEST_CASE("no truncated or extended message decodes") {
+  analyzer_fixture job{4};
+  eventful_run(job);
+  for (const std::string& whole : job.reports) {
+    std::size_t accepted = 0;
+    for (std::size_t size = 0; size <= whole.size() + 1; ++size) {
+      detail::rank_address address;
+      detail::rank_report report;
+      accepted += detail::message_codec::decode((whole + '\0').substr(0, size), 4, address, report);
+    }
+    CHECK(accepted == 1);
+  }
+}
+
+TEST_CASE("whatever decodes is safe to give to an analyzer or a reporter") {
+  analyzer_fixture source{4};
+  eventful_run(source);
+  std::mt19937 random{1};
+  const auto damaged = [&](const std::vector<std::string>& corpus) {
+    std::string bytes = corpus[random() % corpus.size()];
+    for (auto flips = random() % 4; flips > 0; --flips) {
+      bytes[random() % bytes.size()] = static_cast<char>(random() % 2 ? random() % 4 : random());
+    }
+    return bytes;
+  };
+  int decoded = 0;
+  for (int round = 0; round < 400; ++round) {
+    analyzer_fixture job{4};
+    for (int i = 0; i < 20; ++i) {
+      const auto now = detail::clock::time_point{1h} + i * 50ms;
+      detail::rank_address address;
+      detail::rank_report report;
+      if (detail::message_codec::decode(damaged(source.reports), 4, address, report) &&
+          address.size == 4) {
+        ++decoded;
+        if (round % 2 == 0) report.verdict = nullptr;
+        job.analyzer().receive(address.rank, std::move(report), now);
+        job.analyzer().step(now);
+      }
+      detail::analyzer_reply reply;
+      if (detail::message_codec::decode(damaged(source.replies), 4, address, reply) &&
+          address.size == 4) {
+        auto& one = job[address.rank].calls(all_reduce());
+        one.reporter.receive(std::move(reply), one.cursor);
+        if (one.reporter.has_news(one.cursor, true)) one.reporter.make_report(one.cursor);
+      }
+    }
+    const std::string message = job.verdict_text();
+    REQUIRE(message == detail::printable(message, 8192));
+  }
+  CHECK(decoded > 2000);
+}
+
+}  // namespace
+}  // namespace verdict_tests
