@@ -21,7 +21,7 @@ LAYERS = {
     "bootstrap": ("detail/bootstrap/", "job/", "job.hpp", "team.hpp", "ncclpp.hpp"),
     "opt-in": ("detail/health/", "health/", "health.hpp", "fmt.hpp", "mpi.hpp", "nvtx.hpp"),
 }
-OLD_PATH = "// A header path of release 0.1"
+OLD_PATH = "This path is kept for programs of release 0.1"
 
 # Everything that ncclpp.hpp includes must stay cheap, and need only CUDA's runtime and NCCL.
 HEAVY = re.compile(r"(regex|iostream|sstream|filesystem|random|future|mpi\.h|nvml\.h)$|fmt/")
@@ -41,7 +41,7 @@ def include_problems(layer: str, name: str) -> Iterator[str]:
         return
     path = name.removeprefix("ncclpp/")
     order = list(LAYERS)
-    if (ROOT / path).read_text(encoding="utf-8").startswith(OLD_PATH):
+    if OLD_PATH in (ROOT / path).read_text(encoding="utf-8"):
         yield f"includes <{name}>, which is kept only for older programs"
     elif layer_of(path) not in order[: order.index(layer) + 1]:
         yield f"includes <{name}> from a higher layer"
@@ -49,7 +49,7 @@ def include_problems(layer: str, name: str) -> Iterator[str]:
 
 def problems(header: Path) -> Iterator[str]:
     text = header.read_text(encoding="utf-8")
-    if text.startswith(OLD_PATH):
+    if OLD_PATH in text:
         return
     layer = layer_of(header.relative_to(ROOT).as_posix())
     if layer is None:

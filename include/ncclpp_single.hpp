@@ -520,12 +520,16 @@ NCCLPP_END_NAMESPACE
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+// The other headers include this one, and do not repeat these.
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -807,11 +811,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Errors as plain data.
 
-#include <cstdint>
-#include <exception>
-#include <string>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -851,20 +850,14 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
-    case fault_kind::timeout:
-      throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost:
-      throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch:
-      throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted:
-      throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::timeout: throw timeout_error(f.message, f.context, f.suspects);
+    case fault_kind::peer_lost: throw peer_lost_error(f.message, f.context, f.suspects);
+    case fault_kind::mismatch: throw call_mismatch_error(f.message, f.context, f.suspects);
+    case fault_kind::aborted: throw aborted_error(f.message, f.context, f.suspects);
     case fault_kind::transport:
       throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
-    case fault_kind::nccl:
-      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
-    case fault_kind::cuda:
-      break;
+    case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
+    case fault_kind::cuda: break;
   }
   const auto code = static_cast<cudaError_t>(f.code);
   if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
@@ -902,12 +895,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Builds messages without iostreams or fmt, both of which are slow to compile.
 
-#include <chrono>
-#include <cstdint>
 #include <initializer_list>
-#include <string>
-#include <string_view>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -943,26 +931,16 @@ class piece {
 
   void append_to(std::string& out) const {
     switch (kind_) {
-      case kind::words:
-        out += words_;
-        break;
-      case kind::letter:
-        out += static_cast<char>(number_);
-        break;
-      case kind::integer:
-        out += std::to_string(number_);
-        break;
-      case kind::natural:
-        out += std::to_string(static_cast<std::uint64_t>(number_));
-        break;
+      case kind::words: out += words_; break;
+      case kind::letter: out += static_cast<char>(number_); break;
+      case kind::integer: out += std::to_string(number_); break;
+      case kind::natural: out += std::to_string(static_cast<std::uint64_t>(number_)); break;
       case kind::site:
         out.append(words_.substr(words_.rfind('/') + 1))
             .append(":")
             .append(std::to_string(number_));
         break;
-      case kind::duration:
-        append_duration(out, std::chrono::milliseconds{number_});
-        break;
+      case kind::duration: append_duration(out, std::chrono::milliseconds{number_}); break;
     }
   }
 
@@ -1007,8 +985,6 @@ NCCLPP_END_NAMESPACE
 
 #include <cstring>
 #include <initializer_list>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -1131,9 +1107,6 @@ NCCLPP_END_NAMESPACE
 /// Which NCCL is in use, and what it can do.
 
 #include <cstdlib>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -1198,7 +1171,6 @@ NCCLPP_END_NAMESPACE
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -1492,11 +1464,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// What counts as a buffer, and the untyped form in which the checks see one.
 
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 class any_span;
@@ -1703,9 +1670,7 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/collectives/count_list.hpp ----
 
-#include <cstddef>
 #include <initializer_list>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -1865,11 +1830,7 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/device.hpp ----
 
-#include <cstddef>
 #include <initializer_list>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -2006,7 +1967,6 @@ NCCLPP_END_NAMESPACE
 #include <functional>
 #include <memory>
 #include <new>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -2279,13 +2239,8 @@ NCCLPP_END_NAMESPACE
 
 #include <sched.h>
 
-#include <chrono>
-#include <cstdint>
 #include <cstdlib>
 #include <ctime>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -2626,11 +2581,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/stream_ref.hpp ----
 
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 template <class Api>
@@ -2756,9 +2706,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/copy.hpp ----
 
-#include <type_traits>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -2863,11 +2810,6 @@ void fill_zero(Out&& out, stream_ref stream, call_site where = call_site::curren
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/device_span.hpp ----
-
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -2981,10 +2923,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// How a collective combines the ranks' elements.
 
-#include <cstddef>
-#include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -3026,12 +2965,9 @@ struct factor {
 constexpr bool allows(reducible type, reduction_kind kind) noexcept {
   const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
   switch (type) {
-    case reducible::ordered:
-      return compares;
-    case reducible::additive:
-      return !compares && kind != reduction_kind::prod;
-    default:
-      return type == reducible::fully;
+    case reducible::ordered: return compares;
+    case reducible::additive: return !compares && kind != reduction_kind::prod;
+    default: return type == reducible::fully;
   }
 }
 
@@ -3167,11 +3103,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/collectives/call_record.hpp ----
 
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// How far a recorded call got.
@@ -3244,10 +3175,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/detail/base/json_string.hpp ----
 
-#include <cstddef>
-#include <string>
-#include <string_view>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -3293,13 +3220,6 @@ inline std::string json_string(std::string_view raw) {
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/collectives/history.hpp ----
-
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -3403,7 +3323,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/base/gate.hpp ----
 
 #include <atomic>
-#include <cstdint>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -3449,8 +3368,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// A call between its checks and NCCL.
 
-#include <cstddef>
-#include <cstdint>
 #include <functional>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -3626,13 +3543,9 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// The settings of a communicator.
 
-#include <chrono>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -3725,13 +3638,8 @@ NCCLPP_END_NAMESPACE
 /// the runtime. They hold function pointers for the reason that runtime_hooks gives.
 
 #include <atomic>
-#include <cstddef>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -3946,8 +3854,6 @@ NCCLPP_END_NAMESPACE
 /// The last step of a call: handing it to NCCL, and finding out what an error from NCCL means.
 
 #include <cstring>
-#include <string_view>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -4146,11 +4052,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and submits them once
 /// its body has returned.
-
-#include <cstddef>
-#include <cstdint>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -4377,10 +4278,6 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// The first step of a call: checking its arguments.
-
-#include <cstddef>
-#include <type_traits>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -4690,12 +4587,6 @@ class call_builder {
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/collectives/communicator_base.hpp ----
-
-#include <chrono>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -5079,8 +4970,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// For collectives in which one buffer holds a *share* for each rank, in rank order.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5147,8 +5036,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclAllGather(in, out, count, type, comm, stream)`. The uneven form is a group of one
 /// broadcast from each rank.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5205,7 +5092,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclAllReduce(in, out, count, type, op, comm, stream)`.
 
 #include <mutex>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -5286,8 +5172,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclSend(in, count, type, peer, comm, stream)` and
 /// `ncclRecv(out, count, type, peer, comm, stream)`.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5362,8 +5246,6 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Wraps `ncclAlltoAll(in, out, count, type, comm, stream)`. The uneven form, and the even one on
 /// an older NCCL, is a group of sends and receives.
-
-#include <cstddef>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -5471,8 +5353,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclGather(in, out, count, type, root, comm, stream)`. The uneven form, and the even one
 /// on an older NCCL, is a group of sends and receives.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5546,8 +5426,6 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// Wraps `ncclGroupStart()` and `ncclGroupEnd()`.
-
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -5626,8 +5504,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclReduceScatter(in, out, count, type, op, comm, stream)`. The uneven form is a group of
 /// one reduce for each rank.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5692,11 +5568,8 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclCommRegister(comm, data, bytes, &handle)`, `ncclCommWindowRegister(comm, data, bytes,
 /// &window, flags)` and the two calls that undo them.
 
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -5844,8 +5717,6 @@ NCCLPP_END_NAMESPACE
 /// Wraps `ncclScatter(in, out, count, type, root, comm, stream)`. The uneven form, and the even one
 /// on an older NCCL, is a group of sends and receives.
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -5923,11 +5794,6 @@ NCCLPP_END_NAMESPACE
 /// `ncclCommShrink(comm, excluded, count, &child, config, flags)`, for basic_communicator.
 
 #include <climits>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -6049,10 +5915,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/any_span.hpp ----
 
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// A device_span whose element type is known only at run time, as a tensor's is. What would not
@@ -6146,7 +6008,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/cuda/stream.hpp ----
 
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -6260,12 +6121,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Allocating and freeing the memory of device_buffer and pinned_buffer.
 
-#include <cstddef>
-#include <exception>
 #include <memory>
 #include <new>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -6438,10 +6295,7 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/device_buffer.hpp ----
 
-#include <cstddef>
 #include <initializer_list>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -6599,9 +6453,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/cuda/event.hpp ----
 
-#include <chrono>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// Whether an event can be timed, which makes it slower to record and wait for.
@@ -6753,7 +6604,6 @@ NCCLPP_END_NAMESPACE
 
 #include <memory>
 #include <mutex>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -6843,7 +6693,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/cuda/graph.hpp ----
 
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -6941,10 +6790,6 @@ NCCLPP_END_NAMESPACE
 /// Peer access is one bit per ordered pair of GPUs, which NCCL and other libraries also set and
 /// rely on. So nothing here keeps a copy of it: the driver is asked every time.
 
-#include <cstdint>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// What enabling peer access found.
@@ -6958,14 +6803,10 @@ enum class peer_state : std::uint8_t {
 /// The enumerator's name, such as "already_enabled".
 constexpr const char* name_of(peer_state state) noexcept {
   switch (state) {
-    case peer_state::enabled:
-      return "enabled";
-    case peer_state::already_enabled:
-      return "already_enabled";
-    case peer_state::same_device:
-      return "same_device";
-    case peer_state::unsupported:
-      break;
+    case peer_state::enabled: return "enabled";
+    case peer_state::already_enabled: return "already_enabled";
+    case peer_state::same_device: return "same_device";
+    case peer_state::unsupported: break;
   }
   return "unsupported";
 }
@@ -7113,10 +6954,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/cuda/pinned_buffer.hpp ----
 
 #include <algorithm>
-#include <cstddef>
 #include <initializer_list>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -7268,7 +7106,6 @@ NCCLPP_END_NAMESPACE
 /// The call_ops of a borrowed handle. Nothing tracks its calls, so they go straight to NCCL.
 
 #include <memory>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7335,10 +7172,6 @@ NCCLPP_END_NAMESPACE
 /// Communicators and all their calls. This header is light: it is enough to use a communicator, and
 /// to borrow a raw handle. A file that makes an owning one includes team.hpp or job.hpp, which
 /// bring in the runtime.
-
-#include <exception>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7549,12 +7382,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Communicators whose ranks are separate processes. This header brings in the runtime.
 
-#include <cstddef>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -7673,14 +7502,6 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// Communicators whose ranks are all in this process. This header brings in the runtime.
-
-#include <chrono>
-#include <cstddef>
-#include <exception>
-#include <optional>
-#include <type_traits>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7864,11 +7685,9 @@ NCCLPP_END_NAMESPACE
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7959,14 +7778,10 @@ enum class thread_kind : std::uint8_t {
 /// The thread's name in a debugger or in `top`.
 constexpr const char* thread_name(thread_kind kind) noexcept {
   switch (kind) {
-    case thread_kind::watchdog:
-      return "ncclpp-watchdog";
-    case thread_kind::probe:
-      return "ncclpp-probe";
-    case thread_kind::channel:
-      return "ncclpp-channel";
-    case thread_kind::task:
-      break;
+    case thread_kind::watchdog: return "ncclpp-watchdog";
+    case thread_kind::probe: return "ncclpp-probe";
+    case thread_kind::channel: return "ncclpp-channel";
+    case thread_kind::task: break;
   }
   return "ncclpp-task";
 }
@@ -8166,7 +7981,7 @@ struct frame {
   std::string payload;
 };
 
-/// An encoded frame. It is shared, so that many links can queue it without a copy.
+/// An encoded frame. It is shared, so that many connections can queue it without a copy.
 using packet = std::shared_ptr<const std::string>;
 
 /// `type` is a byte or an enumeration.
@@ -8198,7 +8013,7 @@ class frame_decoder {
     const std::size_t size = in.u32();
     frame result{in.u8(), std::string{in.raw(size)}};
     consumed_ += frame_header_bytes + size;
-    if (pending().empty()) {  // An idle link holds no memory.
+    if (pending().empty()) {  // An idle connection holds no memory.
       std::string{}.swap(buffer_);
       consumed_ = 0;
     }
@@ -8973,7 +8788,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/net/listener.hpp ----
 
 /// \file
-/// A non-blocking listening socket, and the socket calls that it shares with `link`.
+/// A non-blocking listening socket, and the socket calls that it shares with `connection`.
 
 #include <netinet/tcp.h>
 
@@ -9090,7 +8905,7 @@ struct roster_entry {
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< Authenticates the links between the ranks. It is new for each `connect`.
+  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
   std::shared_ptr<const std::vector<roster_entry>> entries;  ///< Indexed by rank.
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
@@ -9347,10 +9162,10 @@ class handshake {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/net/link.hpp ----
+// ---- ncclpp/detail/net/connection.hpp ----
 
 /// \file
-/// A *link* is an authenticated socket connection that carries frames and never blocks.
+/// An authenticated socket connection that carries frames and never blocks.
 
 #include <poll.h>
 
@@ -9359,8 +9174,8 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Why a link has ended.
-enum class link_end : std::uint8_t {
+/// Why a connection has ended.
+enum class end_reason : std::uint8_t {
   none,           ///< It has not ended.
   closed,         ///< The other process closed it, or died.
   refused,        ///< The host answered, and nothing listens at that address.
@@ -9369,21 +9184,22 @@ enum class link_end : std::uint8_t {
   wrong_key,      ///< The peer belongs to another job.
   wrong_version,  ///< The peer speaks another version of the protocol.
   garbage,        ///< The peer speaks another protocol, or announced too large a frame.
-  backlog,        ///< The peer has left `link::max_backlog_bytes` unread.
+  backlog,        ///< The peer has left `connection::max_backlog_bytes` unread.
 };
 
-/// A connection between two holders of one key. Failures end the link instead of throwing. Used by
-/// one thread at a time, which calls `advance` when `poll` reports `interest()`; see `poller`.
-class link {
+/// A connection between two holders of one key. Failures end the connection instead of throwing.
+/// Used by one thread at a time, which calls `advance` when `poll` reports `interest()`; see
+/// `poller`.
+class connection {
  public:
   static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
 
-  /// Makes a link that has already ended.
-  link() = default;
+  /// Makes a connection that has already ended.
+  connection() = default;
 
-  /// Starts to connect. There is no deadline: the caller drops a link that takes too long.
-  NCCLPP_COLD static link dial(const endpoint& where, const digest& key) {
-    link result{handshake::role::client, key, where.is_tcp()};
+  /// Starts to connect. There is no deadline: the caller drops a connection that takes too long.
+  NCCLPP_COLD static connection dial(const endpoint& where, const digest& key) {
+    connection result{handshake::role::client, key, where.is_tcp()};
     result.dialed_ = where;
     native_address address = where.native();
     result.socket_ = open_socket(where);
@@ -9397,20 +9213,20 @@ class link {
   }
 
   /// Takes over a connection that a listener accepted.
-  NCCLPP_COLD static link serve(descriptor socket, const digest& key, bool tcp) {
-    link result{handshake::role::server, key, tcp};
+  NCCLPP_COLD static connection serve(descriptor socket, const digest& key, bool tcp) {
+    connection result{handshake::role::server, key, tcp};
     result.socket_ = std::move(socket);
     result.start();
     return result;
   }
 
-  /// Queues a frame and writes what the socket takes. Frames wait until the link is
+  /// Queues a frame and writes what the socket takes. Frames wait until the connection is
   /// authenticated, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
-    if (end_ != link_end::none) return;
+    if (end_ != end_reason::none) return;
     backlog_ += bytes->size();
     outgoing_.push_back(std::move(bytes));
-    if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
+    if (backlog_ > max_backlog_bytes) return finish(end_reason::backlog);
     flush();
   }
 
@@ -9425,9 +9241,9 @@ class link {
   /// Whether the peer has proved that it holds the key. This stays true after the end.
   bool authenticated() const noexcept { return authenticated_; }
 
-  /// Whether the link has ended and `receive` has handed over every frame that came before.
-  bool ended() const noexcept { return end_ != link_end::none && !incoming_.has_frame(); }
-  link_end end() const noexcept { return end_; }
+  /// Whether the connection has ended and `receive` has handed over every frame that came before.
+  bool ended() const noexcept { return end_ != end_reason::none && !incoming_.has_frame(); }
+  end_reason end() const noexcept { return end_; }
 
   /// Whether the kernel has everything that was sent, or it can no longer be delivered.
   bool flushed() const noexcept { return outgoing_.empty(); }
@@ -9435,25 +9251,18 @@ class link {
   /// Why it ended, as a clause for a message.
   NCCLPP_COLD std::string why() const {
     switch (end_) {
-      case link_end::none:
-        return "no answer";
-      case link_end::closed:
-        return "the connection was closed";
-      case link_end::refused:
-        return "nothing listens there";
-      case link_end::unreachable:
-        return std::generic_category().message(error_number_);
-      case link_end::wrong_user:
-        return "the other end belongs to another user";
-      case link_end::wrong_key:
+      case end_reason::none: return "no answer";
+      case end_reason::closed: return "the connection was closed";
+      case end_reason::refused: return "nothing listens there";
+      case end_reason::unreachable: return std::generic_category().message(error_number_);
+      case end_reason::wrong_user: return "the other end belongs to another user";
+      case end_reason::wrong_key:
         return "the other end belongs to another job, or has another NCCLPP_SECRET";
-      case link_end::wrong_version:
+      case end_reason::wrong_version:
         return text("the other end speaks version ", handshake_->peer_version(),
                     " of ncclpp's protocol, and this rank version ", protocol_version);
-      case link_end::garbage:
-        return "the other end does not speak ncclpp's protocol";
-      case link_end::backlog:
-        break;
+      case end_reason::garbage: return "the other end does not speak ncclpp's protocol";
+      case end_reason::backlog: break;
     }
     return "the other end has stopped reading";
   }
@@ -9465,7 +9274,7 @@ class link {
   std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
   std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
-  /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
+  /// What to poll for. An ended connection gives a negative descriptor, which `poll` skips.
   pollfd interest() const noexcept {
     const bool writing = authenticated_ && !outgoing_.empty();
     return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
@@ -9474,28 +9283,28 @@ class link {
   /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
   void advance() {
     char buffer[16384];
-    for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
+    for (int round = 0; round < 16 && end_ == end_reason::none; ++round) {
       const ssize_t count = ::recv(socket_.get(), buffer, sizeof buffer, 0);
       if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
       if (count < 0) fail(errno);
-      if (count == 0) finish(link_end::closed);
+      if (count == 0) finish(end_reason::closed);
       if (count > 0) on_bytes({buffer, static_cast<std::size_t>(count)});
     }
     flush();
   }
 
  private:
-  link(handshake::role side, const digest& key, bool tcp)
+  connection(handshake::role side, const digest& key, bool tcp)
       : handshake_{new handshake{side, key, random_digest()}},
         opened_{clock::now()},
-        end_{link_end::none},
+        end_{end_reason::none},
         tcp_{tcp} {}
 
   void start() {
     if (tcp_) {
       set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
     } else if (!same_user(socket_)) {
-      return finish(link_end::wrong_user);
+      return finish(end_reason::wrong_user);
     }
     send_handshake();
   }
@@ -9506,15 +9315,15 @@ class link {
       handshake_->feed(bytes);
       send_handshake();
       const handshake::status state = handshake_->state();
-      if (state == handshake::status::garbage) finish(link_end::garbage);
-      if (state == handshake::status::wrong_version) finish(link_end::wrong_version);
-      if (state == handshake::status::wrong_key) finish(link_end::wrong_key);
+      if (state == handshake::status::garbage) finish(end_reason::garbage);
+      if (state == handshake::status::wrong_version) finish(end_reason::wrong_version);
+      if (state == handshake::status::wrong_key) finish(end_reason::wrong_key);
       if (state != handshake::status::accepted) return;
       authenticated_ = true;
       handshake_.reset();
     }
     incoming_.feed(bytes);
-    if (incoming_.broken()) finish(link_end::garbage);
+    if (incoming_.broken()) finish(end_reason::garbage);
   }
 
   // The handshake is under 100 bytes, which a new socket always has room for.
@@ -9535,8 +9344,8 @@ class link {
     }
   }
 
-  // A failed write does not end the link: the peer's last frames may still be unread, and reading
-  // finds the end after them.
+  // A failed write does not end the connection: the peer's last frames may still be unread, and
+  // reading finds the end after them.
   std::size_t write_some(std::string_view bytes) noexcept {
     const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count < 0) {
@@ -9551,20 +9360,20 @@ class link {
   }
 
   void fail(int code) noexcept {
-    if (code == ECONNREFUSED) return finish(link_end::refused);
-    if (code == ECONNRESET || code == EPIPE) return finish(link_end::closed);
+    if (code == ECONNREFUSED) return finish(end_reason::refused);
+    if (code == ECONNRESET || code == EPIPE) return finish(end_reason::closed);
     error_number_ = code;
-    finish(link_end::unreachable);
+    finish(end_reason::unreachable);
   }
 
-  NCCLPP_COLD void finish(link_end reason) noexcept {
-    end_ = error_number_ != 0 ? link_end::unreachable : reason;
+  NCCLPP_COLD void finish(end_reason reason) noexcept {
+    end_ = error_number_ != 0 ? end_reason::unreachable : reason;
     socket_ = {};
     outgoing_.clear();
   }
 
   descriptor socket_;
-  std::unique_ptr<handshake> handshake_;  // Freed once the link is authenticated.
+  std::unique_ptr<handshake> handshake_;  // Freed once the connection is authenticated.
   endpoint dialed_;
   clock::time_point opened_;
   frame_decoder incoming_;
@@ -9574,7 +9383,7 @@ class link {
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;
   int error_number_ = 0;
-  link_end end_ = link_end::closed;
+  end_reason end_ = end_reason::closed;
   bool tcp_ = false;
   bool authenticated_ = false;
 };
@@ -9585,7 +9394,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/net/poller.hpp ----
 
 /// \file
-/// Lets one thread wait for many links at once, with `poll`.
+/// Lets one thread wait for many connections at once, with `poll`.
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -9612,7 +9421,7 @@ class waker {
 class poller {
  public:
   /// The wait advances `connection` if it is ready.
-  void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
+  void watch(connection& conn) { add(conn.interest(), {&conn, nullptr}); }
 
   /// The wait sets `readable` if `fd` can be read.
   void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
@@ -9633,11 +9442,11 @@ class poller {
     const bool any_ready = ::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0;
     for (std::size_t i = 0; any_ready && i < fds_.size(); ++i) {
       if (fds_[i].revents == 0) continue;
-      const auto [connection, readable] = targets_[i];
+      const auto [conn, readable] = targets_[i];
       eventfd_t wakes = 0;
-      if (connection != nullptr) connection->advance();
+      if (conn != nullptr) conn->advance();
       if (readable != nullptr) *readable = true;
-      if (connection == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
+      if (conn == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
     }
     fds_.clear();
     targets_.clear();
@@ -9646,7 +9455,7 @@ class poller {
 
  private:
   struct target {  // Both are null for a waker.
-    link* connection;
+    connection* conn;
     bool* readable;
   };
 
@@ -9680,9 +9489,10 @@ class rendezvous_client {
   explicit rendezvous_client(const job_plan& plan, bool local_only = false)
       : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
 
-  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first link
-  /// that authenticates, or nothing at the deadline. Throws a `rejection` if the versions differ.
-  NCCLPP_COLD std::optional<link> find(wait_limit& limit) {
+  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first
+  /// connection that authenticates, or nothing at the deadline. Throws a `rejection` if the
+  /// versions differ.
+  NCCLPP_COLD std::optional<connection> find(wait_limit& limit) {
     milliseconds pause{2};
     for (auto next_round = clock::now();;) {
       if (clock::now() >= next_round) {
@@ -9690,20 +9500,21 @@ class rendezvous_client {
         next_round = clock::now() + pause;
         pause = (std::min)(pause + pause, milliseconds{250});
       }
-      for (link& each : attempts_) events_.watch(each);
+      for (connection& each : attempts_) events_.watch(each);
       events_.wake_at(next_round);
       if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
       events_.wait(limit.next_check());
-      for (link& each : attempts_) {
+      for (connection& each : attempts_) {
         if (each.authenticated()) return std::move(each);
       }
-      attempts_.remove_if([&](const link& each) { return has_failed(each); });
+      attempts_.remove_if([&](const connection& each) { return has_failed(each); });
       if (limit.expired()) return std::nullopt;
     }
   }
 
-  /// Sends `self` over the link that `find` gave, and waits for the answer. Throws a `rejection`.
-  NCCLPP_COLD admission join(link& root, const arrival& self, wait_limit& limit) {
+  /// Sends `self` over the connection that `find` gave, and waits for the answer. Throws a
+  /// `rejection`.
+  NCCLPP_COLD admission join(connection& root, const arrival& self, wait_limit& limit) {
     root.send(rendezvous_message::arrive, self.encode());
     for (std::optional<clock::time_point> final_deadline;;) {
       if (const auto message = root.receive()) return decode_answer(*message, self.size);
@@ -9724,13 +9535,13 @@ class rendezvous_client {
     }
   }
 
-  /// The key of the link that was found.
+  /// The key of the connection that was found.
   digest key() const { return plan_.key_for(ticket_); }
 
   /// Why rank 0 has not been found, for a message.
   NCCLPP_COLD std::string last_error() const {
     std::string out = error_;
-    if (!attempts_.empty() && error_priority_ <= priority_of(link_end::refused)) {
+    if (!attempts_.empty() && error_priority_ <= priority_of(end_reason::refused)) {
       out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
     }
     if (one_host_) return out += ". The job is taken to be on this host alone";
@@ -9787,33 +9598,35 @@ class rendezvous_client {
   }
 
   NCCLPP_COLD void dial(const endpoint& where) {
-    for (link& each : attempts_) {
+    for (connection& each : attempts_) {
       if (each.dialed() == where) return;
     }
-    attempts_.push_back(link::dial(where, key()));
+    attempts_.push_back(connection::dial(where, key()));
   }
 
   // Of the reasons why attempts have failed, the message gives the one that tells the user most.
-  static int priority_of(link_end end) noexcept {
+  static int priority_of(end_reason end) noexcept {
     int priority = 0;
-    for (const link_end each :
-         {link_end::closed, link_end::refused, link_end::unreachable, link_end::wrong_user,
-          link_end::wrong_key, link_end::wrong_version, link_end::garbage, link_end::backlog}) {
+    for (const end_reason each :
+         {end_reason::closed, end_reason::refused, end_reason::unreachable, end_reason::wrong_user,
+          end_reason::wrong_key, end_reason::wrong_version, end_reason::garbage,
+          end_reason::backlog}) {
       ++priority;
       if (each == end) return priority;
     }
     return 0;
   }
 
-  bool has_failed(const link& attempt) {
+  bool has_failed(const connection& attempt) {
     // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
     constexpr milliseconds attempt_timeout{35'000};
-    const link_end end = attempt.end();
-    if (end == link_end::none) return clock::now() > attempt.opened() + attempt_timeout;
+    const end_reason end = attempt.end();
+    if (end == end_reason::none) return clock::now() > attempt.opened() + attempt_timeout;
 
     const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
     // A port that was derived from the ticket may be another job's, so there the search goes on.
-    if (end == link_end::wrong_version && (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
+    if (end == end_reason::wrong_version &&
+        (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
       throw_rejection(0, text("cannot join rank 0: ", what));
     }
     if (priority_of(end) > error_priority_) {
@@ -9826,7 +9639,7 @@ class rendezvous_client {
   const job_plan& plan_;
   job_ticket ticket_;
   bool one_host_;
-  std::list<link> attempts_;
+  std::list<connection> attempts_;
   poller events_;
   clock::time_point next_lookup_;
   int error_priority_ = 0;
@@ -9843,15 +9656,9 @@ NCCLPP_END_NAMESPACE
 /// present state and never events, so a new analyzer can rebuild its view by asking the ranks.
 
 #include <algorithm>
-#include <cstdint>
 #include <limits>
 #include <map>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -10909,18 +10716,20 @@ class acceptor {
     } else {
       events.watch(listener_.fd(), readable_);
     }
-    for (link& each : pending_) events.watch(each);
+    for (connection& each : pending_) events.watch(each);
     if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
   }
 
-  /// The links that authenticated in the last wait. They may already hold frames, or have ended.
-  NCCLPP_COLD std::list<link> take() {
+  /// The connections that authenticated in the last wait. They may already hold frames, or have
+  /// ended.
+  NCCLPP_COLD std::list<connection> take() {
     const clock::time_point now = clock::now();
-    std::list<link> ready;
+    std::list<connection> ready;
     for (auto next = pending_.begin(); next != pending_.end();) {
-      const link_end end = next->end();
-      if (end == link_end::wrong_key || end == link_end::wrong_version) last_refusal_ = next->why();
-      const bool done = next->authenticated() || end != link_end::none ||
+      const end_reason end = next->end();
+      if (end == end_reason::wrong_key || end == end_reason::wrong_version)
+        last_refusal_ = next->why();
+      const bool done = next->authenticated() || end != end_reason::none ||
                         now >= next->opened() + handshake_timeout;
       if (next->authenticated()) ready.push_back(std::move(*next));
       next = done ? pending_.erase(next) : std::next(next);
@@ -10942,7 +10751,7 @@ class acceptor {
         return;
       }
       if (pending_.size() >= capacity_) pending_.pop_front();
-      pending_.push_back(link::serve(std::move(socket), key_, address().is_tcp()));
+      pending_.push_back(connection::serve(std::move(socket), key_, address().is_tcp()));
     }
   }
 
@@ -10956,7 +10765,7 @@ class acceptor {
   listener listener_;
   digest key_{};
   std::size_t capacity_ = 0;
-  std::list<link> pending_;  // Not yet authenticated, oldest first.
+  std::list<connection> pending_;  // Not yet authenticated, oldest first.
   clock::time_point resume_;
   bool readable_ = false;
   std::string last_refusal_;
@@ -11016,19 +10825,19 @@ class rendezvous_server {
 
  private:
   struct client {
-    link connection;
+    connection conn;
     int rank = -1;  // Unknown until its arrival has been read.
   };
 
   NCCLPP_COLD void serve(clock::time_point until) {
     local_.watch(events_);
     tcp_.watch(events_);
-    for (client& each : clients_) events_.watch(each.connection);
+    for (client& each : clients_) events_.watch(each.conn);
     events_.wait(until);
-    for (link& accepted : local_.take()) clients_.push_back({std::move(accepted)});
-    for (link& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
+    for (connection& accepted : local_.take()) clients_.push_back({std::move(accepted)});
+    for (connection& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
     clients_.remove_if([&](client& each) {
-      const bool lost = !receive(each) || each.connection.ended();
+      const bool lost = !receive(each) || each.conn.ended();
       if (lost && each.rank >= 0) arrivals_.lose(each.rank);
       return lost;
     });
@@ -11036,7 +10845,7 @@ class rendezvous_server {
 
   // Returns false if the client breaks the protocol.
   bool receive(client& from) {
-    while (const auto message = from.connection.receive()) {
+    while (const auto message = from.conn.receive()) {
       const auto type = static_cast<rendezvous_message>(message->type);
       if (from.rank >= 0) {
         if (type != rendezvous_message::out_of_time) return false;
@@ -11045,10 +10854,10 @@ class rendezvous_server {
       }
       auto newcomer = arrival::decode(message->payload);
       if (type != rendezvous_message::arrive || !newcomer) return false;
-      const endpoint remote = address_of(from.connection.socket(), socket_end::peer);
+      const endpoint remote = address_of(from.conn.socket(), socket_end::peer);
       if (remote.is_tcp() && !remote.is_loopback()) {
         newcomer->seen_from = remote;
-        own_address_ = address_of(from.connection.socket(), socket_end::own);
+        own_address_ = address_of(from.conn.socket(), socket_end::own);
       }
       from.rank = newcomer->rank;
       arrivals_.add(*newcomer);
@@ -11103,13 +10912,13 @@ class rendezvous_server {
     local_ = {};
     tcp_ = {};
     for (client& each : clients_) {
-      if (each.rank >= 0) each.connection.send(answer);
+      if (each.rank >= 0) each.conn.send(answer);
     }
     deadline = (std::max)(deadline, after(clock::now(), late_arrival_wait));
     for (;;) {
-      clients_.remove_if([](const client& each) { return each.connection.flushed(); });
+      clients_.remove_if([](const client& each) { return each.conn.flushed(); });
       if (clients_.empty() || clock::now() >= deadline) return;
-      for (client& each : clients_) events_.watch(each.connection);
+      for (client& each : clients_) events_.watch(each.conn);
       events_.wait(deadline);
     }
   }
@@ -11185,7 +10994,7 @@ class rendezvous {
 
   admission run_client() {
     rendezvous_client client{plan_};
-    std::optional<link> root = client.find(limit_);
+    std::optional<connection> root = client.find(limit_);
     if (!root) {
       throw_rejection(0, text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
                               ": ", client.last_error()));
@@ -11249,7 +11058,7 @@ class rendezvous {
   NCCLPP_COLD void check_for_second_root() {
     wait_limit briefly{limit_.at_most(milliseconds{500})};
     rendezvous_client client{plan_, /*local_only=*/plan_.file.empty()};
-    if (std::optional<link> other = client.find(briefly)) client.join(*other, self_, limit_);
+    if (std::optional<connection> other = client.find(briefly)) client.join(*other, self_, limit_);
   }
 
   NCCLPP_COLD job_roster make_roster(admission&& granted) {
@@ -12135,11 +11944,7 @@ NCCLPP_END_NAMESPACE
 /// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
 /// This is only the interface; diagnosis/ implements it.
 
-#include <cstddef>
-#include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -13229,7 +13034,7 @@ struct side_intervals {
 class coordinator {
  public:
   /// `to_self` leads to this process's own node. `job` must outlive the coordinator.
-  NCCLPP_COLD coordinator(const job_roster& job, link to_self, clock::time_point now)
+  NCCLPP_COLD coordinator(const job_roster& job, connection to_self, clock::time_point now)
       : job_{job},
         intervals_{job.size()},
         nodes_(static_cast<std::size_t>(job.size())),
@@ -13240,7 +13045,7 @@ class coordinator {
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
-      if (node != job.rank) connect(node, link::dial(entry.address, job.key), now);
+      if (node != job.rank) connect(node, connection::dial(entry.address, job.key), now);
     }
     connect(job.rank, std::move(to_self), now);
   }
@@ -13255,7 +13060,7 @@ class coordinator {
   }
 
   void watch(poller& events, clock::time_point now) {
-    for (node_state& each : nodes_) events.watch(each.connection);
+    for (node_state& each : nodes_) events.watch(each.conn);
     events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
   }
 
@@ -13293,14 +13098,14 @@ class coordinator {
   /// Whether the kernel has everything that was sent to an authenticated node.
   [[nodiscard]] bool flushed() const noexcept {
     for (const node_state& each : nodes_) {
-      if (each.connection.authenticated() && !each.connection.flushed()) return false;
+      if (each.conn.authenticated() && !each.conn.flushed()) return false;
     }
     return true;
   }
 
  private:
   struct node_state {
-    link connection;
+    connection conn;
     rank_process process;
     clock::time_point next_dial;
     int dials = 0;
@@ -13328,10 +13133,10 @@ class coordinator {
 
   node_state& state_of(int node) noexcept { return nodes_[static_cast<std::size_t>(node)]; }
 
-  NCCLPP_COLD void connect(int node, link connection, clock::time_point now) {
+  NCCLPP_COLD void connect(int node, connection conn, clock::time_point now) {
     node_state& to = state_of(node);
-    to.connection = std::move(connection);
-    to.connection.send(heartbeat_);
+    to.conn = std::move(conn);
+    to.conn.send(heartbeat_);
     to.awaiting_ack = true;
     to.next_dial = to.dials++ < 3 ? now : now + intervals_.heartbeat;
     to.standby_place = -1;
@@ -13341,7 +13146,7 @@ class coordinator {
   void serve(int node, bool heartbeat_due, clock::time_point now) {
     node_state& from = state_of(node);
     bool urgent = false;
-    while (const std::optional<frame> next = from.connection.receive()) {
+    while (const std::optional<frame> next = from.conn.receive()) {
       from.process.last_heard = now;
       urgent = urgent || static_cast<side_frame>(next->type) == side_frame::urgent_report;
       handle(node, *next, now);
@@ -13349,16 +13154,16 @@ class coordinator {
     const bool silent = now - from.process.last_heard > intervals_.silence;
     if (std::exchange(from.process.silent, silent) != silent) standbys_stale_ = true;
     if (urgent || (heartbeat_due && !from.awaiting_ack)) {
-      from.connection.send(heartbeat_);
+      from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
-    if (!from.connection.ended()) return;
+    if (!from.conn.ended()) return;
 
-    // A running node never closes its listener or an authenticated link. Any other kind of end
-    // comes from the network, and says nothing about the process.
-    const link_end end = from.connection.end();
-    if ((end == link_end::closed && from.connection.authenticated()) || end == link_end::refused ||
-        end == link_end::wrong_key) {
+    // A running node never closes its listener or an authenticated connection. Any other kind of
+    // end comes from the network, and says nothing about the process.
+    const end_reason end = from.conn.end();
+    if ((end == end_reason::closed && from.conn.authenticated()) || end == end_reason::refused ||
+        end == end_reason::wrong_key) {
       from.process.exited = standbys_stale_ = true;
       // A silent node may have left in good order behind a partition. Its record may then still be
       // on the way, from a node whose TCP connection is backing off.
@@ -13367,8 +13172,8 @@ class coordinator {
         late_records_limit_ = now + milliseconds{5000};
       }
     } else if (now >= from.next_dial) {
-      connect(node, link::dial(job_[node].address, job_.key), now);
-      redialing_ = redialing_ || from.connection.ended();
+      connect(node, connection::dial(job_[node].address, job_.key), now);
+      redialing_ = redialing_ || from.conn.ended();
     }
   }
 
@@ -13449,7 +13254,7 @@ class coordinator {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).connection.send(side_frame::reply, payload);
+      state_of(in.node_of(rank)).conn.send(side_frame::reply, payload);
     }
   }
 
@@ -13461,7 +13266,7 @@ class coordinator {
   NCCLPP_COLD session_map::iterator forget(session_map::iterator over) {
     for (node_state& each : nodes_) {
       if (each.records_sent.erase(over->first) == 0) continue;
-      each.connection.send(side_frame::forget, writer{}.u64(over->first).take());
+      each.conn.send(side_frame::forget, writer{}.u64(over->first).take());
     }
     return sessions_.erase(over);
   }
@@ -13495,11 +13300,11 @@ class coordinator {
 
   NCCLPP_COLD void send_records(node_state& standby, int place) {
     if (std::exchange(standby.standby_place, place) != place) {
-      standby.connection.send(side_frame::make_standby, writer{}.i32(place).take());
+      standby.conn.send(side_frame::make_standby, writer{}.i32(place).take());
     }
     for (auto& [id, each] : sessions_) {
       std::size_t& sent = standby.records_sent[id];
-      for (; sent < each.records.size(); ++sent) standby.connection.send(each.records[sent]);
+      for (; sent < each.records.size(); ++sent) standby.conn.send(each.records[sent]);
     }
   }
 
@@ -13555,8 +13360,8 @@ class side_node {
     if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
     events_.watch(wakeup);
     acceptor_.watch(events_);
-    for (coordinator_link& each : links_) {
-      events_.watch(each.connection);
+    for (coordinator_peer& each : coordinators_) {
+      events_.watch(each.conn);
       if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
     }
     if (coordinator_) {
@@ -13571,9 +13376,10 @@ class side_node {
     const clock::time_point now = clock::now();
     if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
     last_step_ = now;
-    for (link& accepted : acceptor_.take()) links_.push_back({std::move(accepted), now});
-    for (coordinator_link& each : links_) receive(each, now);
-    links_.remove_if([](const coordinator_link& each) { return each.connection.ended(); });
+    for (connection& accepted : acceptor_.take())
+      coordinators_.push_back({std::move(accepted), now});
+    for (coordinator_peer& each : coordinators_) receive(each, now);
+    coordinators_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
 
     const bool periodic = now >= next_report_;
     if (periodic) next_report_ = now + intervals_.report;
@@ -13581,11 +13387,11 @@ class side_node {
     for (auto& [id, reporter] : reporters_) {
       if (reporter->state().detached) detached[id] = reporter;
     }
-    for (coordinator_link& each : links_) send(each, periodic, now);
+    for (coordinator_peer& each : coordinators_) send(each, periodic, now);
     for (auto& [id, reporter] : detached) {
       if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
       reporters_.erase(id);
-      for (coordinator_link& each : links_) each.cursors.erase(id);
+      for (coordinator_peer& each : coordinators_) each.cursors.erase(id);
     }
     consider_takeover(now);
     if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
@@ -13593,8 +13399,8 @@ class side_node {
 
   /// Whether the kernel has everything that this node has sent.
   [[nodiscard]] bool flushed() const noexcept {
-    for (const coordinator_link& each : links_) {
-      if (!each.connection.flushed()) return false;
+    for (const coordinator_peer& each : coordinators_) {
+      if (!each.conn.flushed()) return false;
     }
     return !coordinator_ || coordinator_->flushed();
   }
@@ -13604,9 +13410,9 @@ class side_node {
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
 
  private:
-  // This node's end of the link from one coordinator.
-  struct coordinator_link {
-    link connection;
+  // This node's end of the connection from one coordinator.
+  struct coordinator_peer {
+    connection conn;
     clock::time_point last_heard;
     int node = -1;                                       // Unknown until its first heartbeat.
     std::optional<clock::time_point> ack_deadline = {};  // Set by an urgent report.
@@ -13623,14 +13429,14 @@ class side_node {
     std::uint64_t serial = 0;
   };
 
-  bool is_live(const coordinator_link& one, clock::time_point now) const noexcept {
+  bool is_live(const coordinator_peer& one, clock::time_point now) const noexcept {
     return one.node >= 0 && now - one.last_heard <= intervals_.silence &&
            (!one.ack_deadline || now < *one.ack_deadline);
   }
 
   // This process was paused, so the silence of a coordinator says nothing about it.
   NCCLPP_COLD void reset_timers(clock::time_point now) {
-    for (coordinator_link& each : links_) {
+    for (coordinator_peer& each : coordinators_) {
       each.last_heard = now;
       each.ack_deadline.reset();
     }
@@ -13638,8 +13444,8 @@ class side_node {
     if (coordinator_) coordinator_->reset_timers(now);
   }
 
-  NCCLPP_COLD void receive(coordinator_link& from, clock::time_point now) {
-    while (const std::optional<frame> next = from.connection.receive()) {
+  NCCLPP_COLD void receive(coordinator_peer& from, clock::time_point now) {
+    while (const std::optional<frame> next = from.conn.receive()) {
       from.last_heard = now;
       from.ack_deadline.reset();
       reader in{next->payload};
@@ -13656,7 +13462,7 @@ class side_node {
     }
   }
 
-  NCCLPP_COLD void deliver_reply(coordinator_link& from, std::string_view payload) {
+  NCCLPP_COLD void deliver_reply(coordinator_peer& from, std::string_view payload) {
     rank_address address;
     analyzer_reply reply;
     if (!message_codec::decode(payload, job_.size(), address, reply)) return;
@@ -13667,7 +13473,7 @@ class side_node {
     reporter.receive(std::move(reply), from.cursors[found->first]);
   }
 
-  NCCLPP_COLD void store_record(coordinator_link& from, const std::string& payload) {
+  NCCLPP_COLD void store_record(coordinator_peer& from, const std::string& payload) {
     rank_address address;
     rank_record record;
     if (!message_codec::decode(payload, job_.size(), address, record)) return;
@@ -13681,12 +13487,12 @@ class side_node {
     records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
   }
 
-  NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+  NCCLPP_COLD void send(coordinator_peer& to, bool periodic, clock::time_point now) {
     if (to.node < 0) return;
-    link& connection = to.connection;
+    connection& conn = to.conn;
     if (to.records_sent != last_serial_) {
       for (auto& [key, stored] : records_) {
-        if (stored.serial > to.records_sent) connection.send(side_frame::record, stored.payload);
+        if (stored.serial > to.records_sent) conn.send(side_frame::record, stored.payload);
       }
       to.records_sent = last_serial_;
     }
@@ -13696,7 +13502,7 @@ class side_node {
     const bool silent = now - to.last_heard > intervals_.silence;
     for (auto& [id, reporter] : reporters_) {
       rank_reporter::cursor& cursor = to.cursors[id];
-      if (silent && !connection.flushed() && !reporter->urgent()) continue;
+      if (silent && !conn.flushed() && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
       const bool in_survey = cursor.in_survey();
       rank_report report = reporter->make_report(cursor);
@@ -13704,13 +13510,13 @@ class side_node {
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
-      connection.send(urgent ? side_frame::urgent_report : side_frame::report,
-                      message_codec::encode(address, std::move(report)));
+      conn.send(urgent ? side_frame::urgent_report : side_frame::report,
+                message_codec::encode(address, std::move(report)));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      connection.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+      conn.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
     }
-    const std::uint64_t bytes = connection.bytes_sent() + connection.bytes_received();
+    const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
 
@@ -13733,7 +13539,7 @@ class side_node {
 
   void consider_takeover(clock::time_point now) {
     bool coordinated = coordinator_.has_value();
-    for (coordinator_link& each : links_) coordinated = coordinated || is_live(each, now);
+    for (coordinator_peer& each : coordinators_) coordinated = coordinated || is_live(each, now);
     if (coordinated) return uncoordinated_since_.reset();
     bool urgent = false;
     bool all_left = true;
@@ -13753,23 +13559,23 @@ class side_node {
   NCCLPP_COLD void start_coordinating(clock::time_point now) {
     // A private Unix socket lets this node reach its own coordinator even if the network is down.
     const listener loop = listener::local();
-    link to_self = link::dial(loop.address(), job_.key);
+    connection to_self = connection::dial(loop.address(), job_.key);
     descriptor accepted = loop.accept();
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     coordinator_.emplace(job_, std::move(to_self), now);
-    for (coordinator_link& each : links_) {
+    for (coordinator_peer& each : coordinators_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       coordinator_->set_last_heard(each.node, each.last_heard);
     }
-    links_.push_back({link::serve(std::move(accepted), job_.key, false), now});
+    coordinators_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
     uncoordinated_since_.reset();
   }
 
   NCCLPP_COLD void stop_coordinating(clock::time_point now) {
     coordinator_.reset();
-    links_.remove_if([&](const coordinator_link& each) { return each.node == job_.rank; });
-    // The other coordinator's link to this node may still be in its handshake.
+    coordinators_.remove_if([&](const coordinator_peer& each) { return each.node == job_.rank; });
+    // The other coordinator's connection to this node may still be in its handshake.
     uncoordinated_since_ = now + intervals_.acknowledge;
   }
 
@@ -13778,7 +13584,7 @@ class side_node {
   acceptor acceptor_;
   poller events_;
   reporter_map reporters_;
-  std::list<coordinator_link> links_;
+  std::list<coordinator_peer> coordinators_;
   std::optional<coordinator> coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
   std::uint64_t last_serial_ = 0;
@@ -13902,9 +13708,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/detail/runtime/call_clock.hpp ----
 
-#include <chrono>
-#include <cstdint>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -13969,8 +13772,6 @@ NCCLPP_END_NAMESPACE
 
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -14050,9 +13851,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/runtime/flight_recorder.hpp ----
 
 #include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -14202,13 +14000,9 @@ NCCLPP_END_NAMESPACE
 
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <cstdint>
 #include <forward_list>
 #include <memory>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -14412,14 +14206,9 @@ NCCLPP_END_NAMESPACE
 /// its stream.
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -14864,9 +14653,6 @@ NCCLPP_END_NAMESPACE
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -15009,8 +14795,6 @@ NCCLPP_END_NAMESPACE
 
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -15129,15 +14913,11 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/runtime/owned_comm.hpp ----
 
 #include <atomic>
-#include <cstdint>
 #include <forward_list>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -15484,10 +15264,7 @@ NCCLPP_END_NAMESPACE
 /// tracked_call: collectives and groups (submit.hpp), graph launches, waits, and calls that set
 /// things up.
 
-#include <cstddef>
-#include <exception>
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -15771,7 +15548,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/detail/runtime/async_setup_call.hpp ----
 
-#include <exception>
 #include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -15981,7 +15757,6 @@ NCCLPP_END_NAMESPACE
 #include <forward_list>
 #include <functional>
 #include <mutex>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16078,9 +15853,6 @@ NCCLPP_END_NAMESPACE
 ///
 /// The markers of the calls themselves are not enough. Inside the program's own ncclGroupStart,
 /// which NCCL does not reveal, they went onto the stream before the kernels did.
-
-#include <cstddef>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16304,10 +16076,6 @@ NCCLPP_END_NAMESPACE
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16461,11 +16229,8 @@ NCCLPP_END_NAMESPACE
 /// Ending a communicator. Every step of that can block for ever, so it runs as a task. close.hpp
 /// decides how long the owner waits for it.
 
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16586,7 +16351,6 @@ NCCLPP_END_NAMESPACE
 
 #include <algorithm>
 #include <atomic>
-#include <cstdint>
 #include <cstdlib>
 #include <memory>
 
@@ -16818,8 +16582,6 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/runtime/comm_builder.hpp ----
 
 #include <memory>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -16960,9 +16722,7 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Makes the communicator of a split or a shrink.
 
-#include <cstdint>
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -17075,8 +16835,6 @@ NCCLPP_END_NAMESPACE
 /// A graph can span GPUs, but a marker must be recorded on a stream of its communicator's own GPU.
 /// So a communicator on another GPU than the launching stream uses its *follower stream*, which is
 /// made to wait for the launching stream.
-
-#include <cstddef>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -17252,9 +17010,6 @@ NCCLPP_END_NAMESPACE
 
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -17389,7 +17144,6 @@ NCCLPP_END_NAMESPACE
 /// Makes communicators from NCCL's unique id.
 
 #include <memory>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -17747,8 +17501,6 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/detail/bootstrap/job.ipp ----
 
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 NCCLPP_INLINE job job::from_environment(call_site where) {
@@ -17939,10 +17691,7 @@ NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/detail/bootstrap/recover.ipp ----
 
-#include <exception>
 #include <memory>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -18064,7 +17813,7 @@ NCCLPP_END_NAMESPACE
 
 #include <unistd.h>
 
-#include <condition_variable>
+#include <atomic>
 #include <mutex>
 #include <thread>
 
@@ -18096,7 +17845,7 @@ class local_transport final : public transport {
 
   /// Passes messages back and forth until there are no more.
   NCCLPP_COLD void notify() override {
-    std::unique_lock lock{mutex_};
+    const std::lock_guard lock{mutex_};
     bool busy = false;
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       session& each = next->second;
@@ -18108,10 +17857,7 @@ class local_transport final : public transport {
       for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
     }
-    lock.unlock();
-    const std::lock_guard timer{timer_mutex_};
-    if (busy && !busy_) timer_changed_.notify_all();
-    busy_ = busy;
+    if (!busy_.exchange(busy) && busy) wakeup_.notify();
   }
 
   void notify_later() noexcept override {}
@@ -18119,29 +17865,22 @@ class local_transport final : public transport {
 
   /// The body of the background thread. Returns after `stop`.
   NCCLPP_COLD void run() noexcept {
-    std::unique_lock lock{timer_mutex_};
     thread_ = std::this_thread::get_id();
-    while (!stopping_) {
-      timer_changed_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
-      if (stopping_) break;
-      lock.unlock();
+    for (;;) {
+      wakeup_.wait_for(milliseconds{busy_ ? 2 : 100});
+      if (stopping_) return stopped_.open();
       try {
         notify();
       } catch (const std::bad_alloc&) {
         // The next round tries again, and the ranks' own deadlines still hold meanwhile.
       }
-      lock.lock();
     }
-    stopped_.open();
   }
 
   NCCLPP_COLD void stop() noexcept {
-    std::unique_lock lock{timer_mutex_};
     stopping_ = true;
-    timer_changed_.notify_all();
-    const bool is_own_thread = thread_ == std::this_thread::get_id();
-    lock.unlock();
-    if (!is_own_thread) stopped_.wait_for(milliseconds{500});
+    wakeup_.notify();
+    if (thread_ != std::this_thread::get_id()) stopped_.wait_for(milliseconds{500});
   }
 
  private:
@@ -18201,11 +17940,10 @@ class local_transport final : public transport {
   std::mutex mutex_;                // Guards sessions_, and is held while members are called.
   std::map<std::uint64_t, session> sessions_;
 
-  std::mutex timer_mutex_;  // Guards the rest.
-  std::condition_variable timer_changed_;
-  bool busy_ = false;
-  bool stopping_ = false;
-  std::thread::id thread_;
+  std::atomic<bool> busy_{false};  // An analyzer is waiting for a deadline of its own.
+  std::atomic<bool> stopping_{false};
+  std::atomic<std::thread::id> thread_{};
+  wakeup_event wakeup_;
   latch stopped_;
 };
 
@@ -18237,14 +17975,9 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/bootstrap/team.ipp ----
 
 #include <algorithm>
-#include <cstddef>
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
 #include <thread>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -8,7 +8,6 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 

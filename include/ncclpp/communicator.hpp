@@ -23,10 +23,6 @@
 #include <ncclpp/detail/call/borrowed.hpp>
 #include <ncclpp/options.hpp>
 
-#include <exception>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

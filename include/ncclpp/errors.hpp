@@ -8,12 +8,16 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+// The other headers include this one, and do not repeat these.
 #include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 

@@ -8,9 +8,6 @@
 
 #include <fmt/format.h>
 
-#include <string>
-#include <type_traits>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail::display {
 

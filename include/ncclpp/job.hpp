@@ -6,12 +6,8 @@
 #include <ncclpp/detail/runtime/comm_factory.hpp>
 #include <ncclpp/job/placement.hpp>
 
-#include <cstddef>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -7,13 +7,9 @@
 #include <ncclpp/detail/base/clock.hpp>
 #include <ncclpp/log.hpp>
 
-#include <chrono>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -5,14 +5,6 @@
 
 #include <ncclpp/detail/runtime/comm_factory.hpp>
 
-#include <chrono>
-#include <cstddef>
-#include <exception>
-#include <optional>
-#include <type_traits>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -88,7 +88,7 @@ TEST_CASE("an output that was never written is wrong in every element and type")
   for (std::size_t type = 0; type < bench::type_names.size(); ++type) {
     const bench::trial run = all_reduce_of(static_cast<datatype>(type), reduction_kind::avg, 3);
     CAPTURE(run.type_name());
-    const bench::byte_string spoilt(10000 * run.element_bytes(), 0xff);
-    CHECK(bench::expectation{run, 0, 0, 0}.count_wrong(spoilt) == 10000);
+    const bench::byte_string garbage(10000 * run.element_bytes(), 0xff);
+    CHECK(bench::expectation{run, 0, 0, 0}.count_wrong(garbage) == 10000);
   }
 }

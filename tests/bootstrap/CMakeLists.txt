@@ -1,6 +1,6 @@
 # The transport, launcher detection and the rendezvous, with threads for ranks and no GPU involved.
 ncclpp_add_suite(bootstrap_tests SOURCES
-  environment_test.cpp link_test.cpp parser_test.cpp rendezvous_test.cpp wire_test.cpp)
+  environment_test.cpp connection_test.cpp parser_test.cpp rendezvous_test.cpp wire_test.cpp)
 
 # Whole jobs: the real launchers start `job_probe` and the quick start.
 ncclpp_add_example(job_probe SOURCES job_probe.cpp)

@@ -80,32 +80,19 @@ inline bool feed(std::string_view input) {
   const std::string_view bytes = input.substr(1);
   std::string why;
   switch (input.front()) {
-    case 'f':
-      return arrivals(bytes);
-    case 'a':
-      return round_trip<nd::admission>(bytes);
-    case 'r':
-      return round_trip<nd::rejection>(bytes);
-    case 's':
-      return handshake(nd::handshake::role::server, bytes);
-    case 'c':
-      return handshake(nd::handshake::role::client, bytes);
-    case 't':
-      return nd::job_ticket::decode(bytes, why).has_value();
-    case 'h':
-      return nd::parse_address(bytes).has_value();
-    case 'n':
-      return nd::first_slurm_node(bytes).has_value();
-    case 'i':
-      return nd::interface_selected("eth0", bytes);
-    case 'S':
-      return side_message<nd::rank_report>(bytes);
-    case 'D':
-      return side_message<nd::analyzer_reply>(bytes);
-    case 'R':
-      return side_message<nd::rank_record>(bytes);
-    default:
-      return false;
+    case 'f': return arrivals(bytes);
+    case 'a': return round_trip<nd::admission>(bytes);
+    case 'r': return round_trip<nd::rejection>(bytes);
+    case 's': return handshake(nd::handshake::role::server, bytes);
+    case 'c': return handshake(nd::handshake::role::client, bytes);
+    case 't': return nd::job_ticket::decode(bytes, why).has_value();
+    case 'h': return nd::parse_address(bytes).has_value();
+    case 'n': return nd::first_slurm_node(bytes).has_value();
+    case 'i': return nd::interface_selected("eth0", bytes);
+    case 'S': return side_message<nd::rank_report>(bytes);
+    case 'D': return side_message<nd::analyzer_reply>(bytes);
+    case 'R': return side_message<nd::rank_record>(bytes);
+    default: return false;
   }
 }
 

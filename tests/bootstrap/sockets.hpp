@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Peers that do not use ncclpp's links, for the tests' own listeners.
+/// Peers that do not use ncclpp's connections, for the tests' own listeners.
 
 #include <ncclpp/detail/net/listener.hpp>
 

@@ -165,7 +165,7 @@ TEST_CASE_METHOD(mistakes, "memory that a GPU cannot use is refused") {
   CHECK_ERROR(error, "input is no_buffer", comm.broadcast(nc::no_buffer, four, 1));
   CHECK_ERROR(error, "output is no_buffer", comm.reduce(four, nc::no_buffer, nc::sum, 1));
   floats gone(nc::device{7}, 4);
-  const floats heir = take(gone);
+  const floats new_owner = take(gone);
   CHECK_ERROR(nc::usage_error, "input was moved from", comm.all_reduce(gone, nc::sum));
   CHECK_ERROR(nc::usage_error, "output was moved from", comm.recv(gone, 0));
 }

@@ -20,18 +20,12 @@ std::uint64_t low_bits(std::uint64_t value, int bits) {
 
 int fraction_bits(datatype type) {
   switch (type) {
-    case datatype::float64:
-      return 52;
-    case datatype::float32:
-      return 23;
-    case datatype::float16:
-      return 10;
-    case datatype::bfloat16:
-      return 7;
-    case datatype::float8_e4m3:
-      return 3;
-    default:
-      return 2;
+    case datatype::float64: return 52;
+    case datatype::float32: return 23;
+    case datatype::float16: return 10;
+    case datatype::bfloat16: return 7;
+    case datatype::float8_e4m3: return 3;
+    default: return 2;
   }
 }
 

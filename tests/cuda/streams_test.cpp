@@ -117,7 +117,7 @@ TEST_CASE("streams and events are moved, released and adopted", "[gpu]") {
   CHECK(cudaGetLastError() == cudaSuccess);
 }
 
-TEST_CASE("a wait that would spoil a capture is refused", "[gpu]") {
+TEST_CASE("a wait that would invalidate a capture is refused", "[gpu]") {
   const nc::stream stream{gpu};
   nc::event event{gpu};
   nc::device_buffer<int> x(gpu, {1});

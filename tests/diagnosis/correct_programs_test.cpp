@@ -36,8 +36,7 @@ void random_step(nc::communicator& comm, std::mt19937& plan, nc::device_buffer<f
       for (auto burst = plan() % 40; burst > 0; --burst)
         comm.all_reduce(x.subspan(0, count), nc::max);
       return;
-    case 1:
-      return comm.broadcast(x.subspan(0, count), from);
+    case 1: return comm.broadcast(x.subspan(0, count), from);
     case 2:
       if (from != to && rank == from) comm.send(x.subspan(0, count), to);
       if (from != to && rank == to) comm.recv(x.subspan(0, count), from);
@@ -67,8 +66,7 @@ void random_step(nc::communicator& comm, std::mt19937& plan, nc::device_buffer<f
       };
       return rank == to ? nc::group(both) : both();
     }
-    default:
-      return comm.barrier();
+    default: return comm.barrier();
   }
 }
 

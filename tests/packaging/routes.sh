@@ -71,7 +71,7 @@ separate() {
   consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$PACKAGES/prefix" -DALSO=separate
   prints "$sum" build/simulated
   nm --demangle "$(find build/CMakeFiles/program.dir -name '*.o')" >symbols
-  grep -q 'U ncclpp::v[0-9_]*::detail::all_reduce' symbols || fail "the program has its own all_reduce"
+  grep -q 'U ncclpp::v[0-9_]*::detail::open_team' symbols || fail "the program has its own open_team"
   if grep watchdog symbols; then fail "the program compiled the watchdog"; fi
 }
 

@@ -2,7 +2,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 TEST_CASE_METHOD(machine, "abort wakes every blocked caller with aborted_error") {
   nc::options options = patient();
@@ -204,4 +204,4 @@ TEST_CASE_METHOD(machine, "a failed communicator's handle is freed although nobo
   CHECK(support::eventually([] { return sim::live().communicators == 0; }, 10s));
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -4,7 +4,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 /// Three connected ranks, of which the last two exchange data.
@@ -157,4 +157,4 @@ TEST_CASE("a long wait logs whom it is for, even where a timeout would accuse no
   ranks.all.team.abort();
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

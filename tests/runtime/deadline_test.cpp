@@ -2,7 +2,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 TEST_CASE("both deadlines are ten minutes by default") {
   CHECK(nc::options{}.timeout == 10min);
@@ -293,4 +293,4 @@ TEST_CASE_METHOD(machine, "waits for an idle stream do not put off a stuck call'
   });
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <deque>
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 constexpr std::size_t mebibyte = std::size_t{1} << 20U;
@@ -225,4 +225,4 @@ void drill_rank::die() {
   std::raise(SIGKILL);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

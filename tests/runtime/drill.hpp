@@ -6,7 +6,7 @@
 
 #include "outcome.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 /// What the test expects of a rank program that uses `drill_rank`.
 struct drill {
@@ -81,4 +81,4 @@ class drill_rank {
   std::optional<nc::device_buffer<char>> ballast_;
 };
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -4,7 +4,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 nc::options handled_by(std::function<void(const nc::error&)> handler) {
@@ -272,4 +272,4 @@ TEST_CASE_METHOD(machine, "waiting inside a group is refused, and harms nothing"
   CHECK(all.x[0].to_host(comm.stream()) == floats(8, 2.0F));
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

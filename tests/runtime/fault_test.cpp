@@ -4,7 +4,7 @@
 
 #include "drill.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 /// A stream that ncclpp does not own.
@@ -307,4 +307,4 @@ TEST_CASE("a team gets free, and none of it takes garbage for success", "[gpu][s
               on_one_host({"team_neighbour_aborts", 1, {0}, "peer_lost_error"})});
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -5,7 +5,7 @@
 
 #include "outcome.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 TEST_CASE("destroying a buffer waits for the work on any stream", "[gpu]") {
   const nc::memory_kind kind = GENERATE(nc::memory_kind::pool, nc::memory_kind::nccl);
@@ -42,4 +42,4 @@ TEST_CASE("destroying a buffer disturbs no capture on another thread", "[gpu]") 
   CHECK(cudaGraphDestroy(graph) == cudaSuccess);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

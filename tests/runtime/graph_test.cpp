@@ -2,7 +2,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 nc::graph capture_sum(const nc::communicator& comm, nc::device_buffer<float>& data) {
@@ -93,7 +93,7 @@ TEST_CASE_METHOD(machine, "each member of a graph that spans GPUs waits for its 
   CHECK(nc::device::current() == nc::device{1});
 }
 
-TEST_CASE_METHOD(machine, "a failed graph that spans GPUs spoils its outputs on each") {
+TEST_CASE_METHOD(machine, "a failed graph that spans GPUs taints its outputs on each") {
   whole_team both{{0, 1}};
   const nc::graph step = capture_team_sum(both);
   sim::stall_collectives();
@@ -106,7 +106,7 @@ TEST_CASE_METHOD(machine, "a failed graph that spans GPUs spoils its outputs on 
   }
 }
 
-TEST_CASE_METHOD(machine, "a communicator on other GPUs spoils the graph that holds its calls") {
+TEST_CASE_METHOD(machine, "a communicator on other GPUs taints the graph that holds its calls") {
   whole_team second{{0, 1}};
   whole_team first{{2, 3}};
   const nc::stream stream{nc::device{0}};
@@ -219,7 +219,7 @@ TEST_CASE_METHOD(machine, "a finished launch from another GPU does not fail a la
   step.launch(stream);
   elsewhere.wait();
   elsewhere.all_reduce(data, nc::sum);
-  (void)broken.comm.native();  // So its failure spoils all that its streams ever held.
+  (void)broken.comm.native();  // So its failure taints all that its streams ever held.
   broken.comm.all_reduce(broken.x, nc::max, stream);
   broken.comm.abort();
   CHECK_NOTHROW(elsewhere.close());
@@ -300,4 +300,4 @@ TEST_CASE_METHOD(machine, "the program's own graph makes close abandon a healthy
   CHECK(cudaGraphExecDestroy(step) == cudaSuccess);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -5,7 +5,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 /// In use on the heap, by the library and the simulator together.
@@ -60,7 +60,7 @@ TEST_CASE_METHOD(machine, "memory stays flat over a thousand lives", "[slow]") {
     all.team.wait();
     if (i % 3 == 1) (void)all.team.split([](int) { return 0; });
     if (i % 3 != 2) return;
-    // Now a failure spoils every stream that was ever used, and every other one is never thrown.
+    // Now a failure taints every stream that was ever used, and every other one is never thrown.
     (void)all.team[0].native();
     all.team[0].barrier();
     all.team.abort();
@@ -71,4 +71,4 @@ TEST_CASE_METHOD(machine, "memory stays flat over a thousand lives", "[slow]") {
              [] { CHECK(support::eventually([] { return library_threads().empty(); })); });
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

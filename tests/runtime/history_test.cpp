@@ -6,7 +6,7 @@
 #include <ncclpp/nvtx.hpp>
 #endif
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 std::vector<std::string> described(const nc::call_history& history) {
@@ -165,4 +165,4 @@ TEST_CASE_METHOD(machine, "NVTX ranges are opt-in, and named as errors name the 
 #endif
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -12,7 +12,7 @@
 
 #include "outcome.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 namespace sim = ncclpp::sim;
 using Catch::Matchers::ContainsSubstring;
@@ -221,4 +221,4 @@ std::string check_times_out(milliseconds limit, Body&& body,
   return result.message;
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

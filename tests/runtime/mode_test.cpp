@@ -2,7 +2,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 /// Two ranks made by raw NCCL, connected, of which rank 0 is the case's to end.
@@ -232,4 +232,4 @@ TEST_CASE_METHOD(machine, "a group refuses to mix blocking and non-blocking comm
   CHECK(second.all_reduce_value(4, nc::sum) == 4);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

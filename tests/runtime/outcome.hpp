@@ -9,7 +9,7 @@
 
 namespace nc = ncclpp;
 
-namespace watch_test {
+namespace runtime_test {
 
 using namespace std::chrono_literals;
 using std::chrono::milliseconds;
@@ -62,4 +62,4 @@ ending ending_of(Body&& body) {
   return result;
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

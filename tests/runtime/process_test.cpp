@@ -8,7 +8,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 /// Runs a one-process rank program, which must end within the bound of teardown.
@@ -243,4 +243,4 @@ TEST_CASE("close reports a mismatch although another communicator is busy") {
   support::require_ranks("closes_beside_other_work", 2, job_of_two());
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -11,7 +11,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 class dice {
@@ -126,25 +126,13 @@ class player {
     const int gpu = rank_;
     const int nth = 1 + own_.roll(100);
     switch (plan_.what) {
-      case mishap::abort:
-        soon([target] { target.abort(); });
-        break;
-      case mishap::async_error:
-        soon([gpu] { sim::inject_async_error_on(gpu); });
-        break;
-      case mishap::sticky:
-        soon([gpu] { sim::inject_device_fault(gpu); });
-        break;
-      case mishap::failed_call:
-        sim::fail_any(nth);
-        break;
-      case mishap::stall:
-        sim::stall_collectives(gpu);
-        break;
-      case mishap::throws:
-        throw own_exception{};
-      default:
-        break;
+      case mishap::abort: soon([target] { target.abort(); }); break;
+      case mishap::async_error: soon([gpu] { sim::inject_async_error_on(gpu); }); break;
+      case mishap::sticky: soon([gpu] { sim::inject_device_fault(gpu); }); break;
+      case mishap::failed_call: sim::fail_any(nth); break;
+      case mishap::stall: sim::stall_collectives(gpu); break;
+      case mishap::throws: throw own_exception{};
+      default: break;
     }
     return plan_.what != mishap::skips;
   }
@@ -158,9 +146,7 @@ class player {
     const int before = (rank_ + plan_.size - 1) % plan_.size;
     float expected = sum_over(0, 1);
     switch (script_.roll(7)) {
-      case 0:
-        comm_.all_reduce(in, out, nc::sum, on);
-        break;
+      case 0: comm_.all_reduce(in, out, nc::sum, on); break;
       case 1:
         comm_.broadcast(in, out, root, on);
         expected = input_of(root);
@@ -308,4 +294,4 @@ TEST_CASE("random schedules neither hang, nor leak, nor pass a wrong result off 
   for (const auto& [type, ranks] : tally) fmt::print("{:8} {}\n", ranks, type);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -8,7 +8,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 #define NCCLPP_X(name, ...) #name,
@@ -157,4 +157,4 @@ TEST_CASE("a failure of any call on a rank's path is a typed error and leaks not
   sweep(rank_path, GENERATE(true, false), INT_MAX);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -2,7 +2,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 namespace {
 
 void await_failure(const nc::communicator& comm) {
@@ -11,7 +11,7 @@ void await_failure(const nc::communicator& comm) {
   REQUIRE(cudaDeviceSynchronize() == cudaSuccess);
 }
 
-struct spoiling : machine {
+struct tainting : machine {
   nc::stream stream{nc::device{0}};
   nc::stream other{nc::device{0}};
   nc::device_buffer<float> input{nc::device{0}, floats(8, 5.0F)};
@@ -26,7 +26,7 @@ struct spoiling : machine {
 
 }  // namespace
 
-TEST_CASE_METHOD(spoiling, "a stream that carried failed work throws, and others do not") {
+TEST_CASE_METHOD(tainting, "a stream that carried failed work throws, and others do not") {
   enqueue_stuck();
   auto blocked = in_background([&] { stream.synchronize(); });
   CHECK(still_blocked(blocked));
@@ -40,7 +40,7 @@ TEST_CASE_METHOD(spoiling, "a stream that carried failed work throws, and others
   CHECK_NOTHROW(two.comm.stream().synchronize());
 }
 
-TEST_CASE_METHOD(spoiling, "the default streams are spoiled like any other") {
+TEST_CASE_METHOD(tainting, "the default streams are tainted like any other") {
   const nc::stream_ref on = GENERATE(nc::stream_ref::null_stream(), nc::stream_ref::per_thread());
   two.comm.all_reduce(two.x, nc::max, on);
   fail();
@@ -48,7 +48,7 @@ TEST_CASE_METHOD(spoiling, "the default streams are spoiled like any other") {
   CHECK(two.y.to_host(on) == floats(8, 2.0F));
 }
 
-TEST_CASE_METHOD(spoiling, "the output of failed work throws on any stream, its input on none") {
+TEST_CASE_METHOD(tainting, "the output of failed work throws on any stream, its input on none") {
   enqueue_stuck();
   fail();
   floats host(8);
@@ -58,14 +58,14 @@ TEST_CASE_METHOD(spoiling, "the output of failed work throws on any stream, its 
   CHECK(input.to_host(other) == floats(8, 5.0F));
 }
 
-TEST_CASE_METHOD(spoiling, "the output of a stuck call throws however many calls came after it") {
+TEST_CASE_METHOD(tainting, "the output of a stuck call throws however many calls came after it") {
   enqueue_stuck();
   for (int i = 0; i < 1100; ++i) two.comm.barrier(stream);
   fail();
   CHECK_THROWS_AS(two.x.to_host(other), nc::aborted_error);
 }
 
-TEST_CASE_METHOD(spoiling, "the output of a failed replay throws on any stream") {
+TEST_CASE_METHOD(tainting, "the output of a failed replay throws on any stream") {
   const nc::graph step = nc::capture(stream, [&] { enqueue_stuck(); });
   step.launch(stream);
   fail();
@@ -73,7 +73,7 @@ TEST_CASE_METHOD(spoiling, "the output of a failed replay throws on any stream")
   CHECK_THROWS_AS(two.x.to_host(other), nc::aborted_error);
 }
 
-TEST_CASE_METHOD(spoiling, "results that were complete before the failure can be read") {
+TEST_CASE_METHOD(tainting, "results that were complete before the failure can be read") {
   two.both_reduce();
   REQUIRE(cudaStreamSynchronize(two.comm.stream().native()) == cudaSuccess);
   two.comm.all_reduce(input, nc::max, stream);
@@ -82,7 +82,7 @@ TEST_CASE_METHOD(spoiling, "results that were complete before the failure can be
   CHECK(two.x.to_host(two.comm.stream()) == floats(8, 2.0F));
 }
 
-TEST_CASE_METHOD(spoiling, "an event throws if it was recorded after the failed work") {
+TEST_CASE_METHOD(tainting, "an event throws if it was recorded after the failed work") {
   nc::event before{nc::device{0}};
   nc::event after{nc::device{0}};
   before.record(stream);
@@ -98,7 +98,7 @@ TEST_CASE_METHOD(spoiling, "an event throws if it was recorded after the failed 
   CHECK_THROWS_AS(other.synchronize(), nc::aborted_error);
 }
 
-TEST_CASE_METHOD(spoiling, "streams that wait for failed work throw, through any chain") {
+TEST_CASE_METHOD(tainting, "streams that wait for failed work throw, through any chain") {
   const nc::stream too_early{nc::device{0}};
   const nc::stream elsewhere{nc::device{2}};
   too_early.wait_for(stream);
@@ -113,7 +113,7 @@ TEST_CASE_METHOD(spoiling, "streams that wait for failed work throw, through any
   CHECK_NOTHROW(too_early.synchronize());
 }
 
-TEST_CASE_METHOD(spoiling, "a dependency on failed work is kept among thousands of older ones") {
+TEST_CASE_METHOD(tainting, "a dependency on failed work is kept among thousands of older ones") {
   for (int i = 0; i < 4200; ++i) nc::stream{nc::device{0}}.wait_for(other);
   enqueue_stuck();
   other.wait_for(stream);
@@ -121,7 +121,7 @@ TEST_CASE_METHOD(spoiling, "a dependency on failed work is kept among thousands 
   CHECK_THROWS_AS(other.synchronize(), nc::aborted_error);
 }
 
-TEST_CASE_METHOD(spoiling, "another communicator does not pass garbage on") {
+TEST_CASE_METHOD(tainting, "another communicator does not pass garbage on") {
   const nc::communicator next = lone_rank();
   enqueue_stuck();
   SECTION("a call that was already behind the failed work fails") {
@@ -142,7 +142,7 @@ TEST_CASE_METHOD(spoiling, "another communicator does not pass garbage on") {
   }
 }
 
-TEST_CASE_METHOD(spoiling, "a call that is still connecting behind failed work fails too") {
+TEST_CASE_METHOD(tainting, "a call that is still connecting behind failed work fails too") {
   two_ranks next{patient(), /*connected=*/false};
   enqueue_stuck();
   auto connecting = in_background([&] {
@@ -185,7 +185,7 @@ TEST_CASE_METHOD(machine, "no kernel is released while the ranks behind it are b
 }
 
 TEST_CASE_METHOD(machine,
-                 "the stream of a native handle is spoiled however many others were used") {
+                 "the stream of a native handle is tainted however many others were used") {
   const nc::communicator comm = lone_rank();
   nc::device_buffer<float> data{comm.device(), floats(8, 1.0F)};
   (void)comm.native();
@@ -227,7 +227,7 @@ TEST_CASE_METHOD(machine, "a child is not born with abort flags that its parent 
   CHECK(splitting.get().type == "aborted_error");
 }
 
-TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its communicator gone") {
+TEST_CASE_METHOD(tainting, "a failure is forgotten once it is thrown and its communicator gone") {
   enqueue_stuck();
   fail();
   SECTION("thrown first") {
@@ -244,7 +244,7 @@ TEST_CASE_METHOD(spoiling, "a failure is forgotten once it is thrown and its com
   CHECK(two.x.to_host(stream) == floats(8, 5.0F));
 }
 
-TEST_CASE_METHOD(spoiling, "a new stream or buffer does not inherit a failure with an address") {
+TEST_CASE_METHOD(tainting, "a new stream or buffer does not inherit a failure with an address") {
   sim::reuse_stream_handles();
   enqueue_stuck();
   fail();
@@ -257,7 +257,7 @@ TEST_CASE_METHOD(spoiling, "a new stream or buffer does not inherit a failure wi
   CHECK(memory.to_host(fresh) == floats(8, 7.0F));
 }
 
-TEST_CASE_METHOD(spoiling, "a wait that began before a failure was forgotten still throws it") {
+TEST_CASE_METHOD(tainting, "a wait that began before a failure was forgotten still throws it") {
   nc::event after{nc::device{0}};
   enqueue_stuck();
   sim::hold(stream.native());  // A long kernel behind the collective.
@@ -275,4 +275,4 @@ TEST_CASE_METHOD(spoiling, "a wait that began before a failure was forgotten sti
   CHECK_NOTHROW(stream.synchronize());
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -6,7 +6,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 TEST_CASE_METHOD(machine, "close and the destructor finish outstanding work") {
   two_ranks two;
@@ -260,4 +260,4 @@ TEST_CASE_METHOD(machine, "the handler can read the history of a communicator th
   CHECK(calls == 2);
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

@@ -6,7 +6,7 @@
 
 #include "machine.hpp"
 
-namespace watch_test {
+namespace runtime_test {
 
 TEST_CASE_METHOD(machine, "a deadline passes while the program never calls the library") {
   two_ranks two;
@@ -159,4 +159,4 @@ TEST_CASE_METHOD(machine, "the threads end with the last communicator, and come 
   }
 }
 
-}  // namespace watch_test
+}  // namespace runtime_test

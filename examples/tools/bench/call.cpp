@@ -10,16 +10,11 @@ constexpr std::size_t piece_elements = 256 * data_period;
 
 nc::reduction reduction_for(nc::reduction_kind kind) {
   switch (kind) {
-    case nc::reduction_kind::prod:
-      return nc::prod;
-    case nc::reduction_kind::max:
-      return nc::max;
-    case nc::reduction_kind::min:
-      return nc::min;
-    case nc::reduction_kind::avg:
-      return nc::avg;
-    default:
-      return nc::sum;
+    case nc::reduction_kind::prod: return nc::prod;
+    case nc::reduction_kind::max: return nc::max;
+    case nc::reduction_kind::min: return nc::min;
+    case nc::reduction_kind::avg: return nc::avg;
+    default: return nc::sum;
   }
 }
 
@@ -48,24 +43,15 @@ call::call(const trial& run, const local_rank& who, const nc::any_span& input,
 void call::through_ncclpp() const {
   const communicator& comm = *who_.comm;
   switch (run_.what.kind) {
-    case pattern::all_reduce:
-      return comm.all_reduce(in_, out_, op_);
-    case pattern::all_gather:
-      return comm.all_gather(in_, out_);
-    case pattern::reduce_scatter:
-      return comm.reduce_scatter(in_, out_, op_);
-    case pattern::broadcast:
-      return comm.broadcast(in_, out_, run_.root);
-    case pattern::reduce:
-      return comm.reduce(in_, out_, op_, run_.root);
-    case pattern::all_to_all:
-      return comm.all_to_all(in_, out_);
-    case pattern::gather:
-      return comm.gather(in_, out_, run_.root);
-    case pattern::scatter:
-      return comm.scatter(in_, out_, run_.root);
-    case pattern::send_recv:
-      return comm.send_recv(in_, next_, out_, previous_);
+    case pattern::all_reduce: return comm.all_reduce(in_, out_, op_);
+    case pattern::all_gather: return comm.all_gather(in_, out_);
+    case pattern::reduce_scatter: return comm.reduce_scatter(in_, out_, op_);
+    case pattern::broadcast: return comm.broadcast(in_, out_, run_.root);
+    case pattern::reduce: return comm.reduce(in_, out_, op_, run_.root);
+    case pattern::all_to_all: return comm.all_to_all(in_, out_);
+    case pattern::gather: return comm.gather(in_, out_, run_.root);
+    case pattern::scatter: return comm.scatter(in_, out_, run_.root);
+    case pattern::send_recv: return comm.send_recv(in_, next_, out_, previous_);
   }
 }
 
@@ -83,24 +69,17 @@ void call::raw() const {
     nccl_has_gather_ ? run(function, more...) : raw_transfers();
   };
   switch (run_.what.kind) {
-    case pattern::all_reduce:
-      return run(ncclAllReduce, op);
-    case pattern::all_gather:
-      return run(ncclAllGather);
-    case pattern::reduce_scatter:
-      return run(ncclReduceScatter, op);
-    case pattern::broadcast:
-      return run(ncclBroadcast, run_.root);
-    case pattern::reduce:
-      return run(ncclReduce, op, run_.root);
-    case pattern::all_to_all:
-      return run_newer([](auto... a) { return newer::ncclAlltoAll(a...); });
+    case pattern::all_reduce: return run(ncclAllReduce, op);
+    case pattern::all_gather: return run(ncclAllGather);
+    case pattern::reduce_scatter: return run(ncclReduceScatter, op);
+    case pattern::broadcast: return run(ncclBroadcast, run_.root);
+    case pattern::reduce: return run(ncclReduce, op, run_.root);
+    case pattern::all_to_all: return run_newer([](auto... a) { return newer::ncclAlltoAll(a...); });
     case pattern::gather:
       return run_newer([](auto... a) { return newer::ncclGather(a...); }, run_.root);
     case pattern::scatter:
       return run_newer([](auto... a) { return newer::ncclScatter(a...); }, run_.root);
-    case pattern::send_recv:
-      return raw_transfers();
+    case pattern::send_recv: return raw_transfers();
   }
 }
 

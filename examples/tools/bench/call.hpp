@@ -15,7 +15,7 @@ class call {
   void through_ncclpp() const;
   void raw() const;
 
-  /// Loads the reference input, and spoils the output.
+  /// Loads the reference input, and fills the output with garbage.
   void prepare(unsigned seed) const;
   /// How many elements of the output differ from the reference.
   [[nodiscard]] std::size_t count_wrong(unsigned seed) const;

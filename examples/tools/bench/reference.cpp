@@ -36,20 +36,13 @@ struct float_format {
 
 std::optional<float_format> format_of(datatype type) {
   switch (type) {
-    case datatype::float16:
-      return float_format{10, 15};
-    case datatype::float32:
-      return float_format{23, 127};
-    case datatype::float64:
-      return float_format{52, 1023};
-    case datatype::bfloat16:
-      return float_format{7, 127};
-    case datatype::float8_e4m3:
-      return float_format{3, 7};
-    case datatype::float8_e5m2:
-      return float_format{2, 15};
-    default:
-      return std::nullopt;
+    case datatype::float16: return float_format{10, 15};
+    case datatype::float32: return float_format{23, 127};
+    case datatype::float64: return float_format{52, 1023};
+    case datatype::bfloat16: return float_format{7, 127};
+    case datatype::float8_e4m3: return float_format{3, 7};
+    case datatype::float8_e5m2: return float_format{2, 15};
+    default: return std::nullopt;
   }
 }
 
@@ -103,17 +96,10 @@ double reduced(const trial& run, std::size_t index, unsigned seed) {
   for (int i = 0; i < std::min(run.ranks, most_contributors); ++i) {
     const double value = operand(run, (first + i) % run.ranks, index, seed);
     switch (run.op) {
-      case reduction_kind::prod:
-        result *= value;
-        break;
-      case reduction_kind::max:
-        result = std::max(result, value);
-        break;
-      case reduction_kind::min:
-        result = std::min(result, value);
-        break;
-      default:
-        result += value;
+      case reduction_kind::prod: result *= value; break;
+      case reduction_kind::max: result = std::max(result, value); break;
+      case reduction_kind::min: result = std::min(result, value); break;
+      default: result += value;
     }
   }
   return run.op == reduction_kind::avg ? result / run.ranks : result;

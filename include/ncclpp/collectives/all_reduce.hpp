@@ -6,7 +6,6 @@
 #include <ncclpp/collectives/communicator_base.hpp>
 
 #include <mutex>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -7,8 +7,6 @@
 #include <ncclpp/collectives/send_recv.hpp>
 #include <ncclpp/detail/call/shares.hpp>
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -3,11 +3,6 @@
 #include <ncclpp/collectives/call_kind.hpp>
 #include <ncclpp/collectives/reduction.hpp>
 
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// How far a recorded call got.

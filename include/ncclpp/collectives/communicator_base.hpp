@@ -4,12 +4,6 @@
 #include <ncclpp/collectives/history.hpp>
 #include <ncclpp/detail/call/call_builder.hpp>
 
-#include <chrono>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 
 class registration;

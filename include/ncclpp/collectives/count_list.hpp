@@ -2,9 +2,7 @@
 
 #include <ncclpp/detail/cuda/memory_view.hpp>
 
-#include <cstddef>
 #include <initializer_list>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -5,8 +5,6 @@
 
 #include <ncclpp/detail/call/open_group.hpp>
 
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// Runs `body`, and then enqueues the calls that it made as one. A thread that drives several ranks

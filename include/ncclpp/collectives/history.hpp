@@ -3,13 +3,6 @@
 #include <ncclpp/collectives/call_record.hpp>
 #include <ncclpp/detail/base/json_string.hpp>
 
-#include <chrono>
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.

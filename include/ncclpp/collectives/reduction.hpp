@@ -5,10 +5,7 @@
 
 #include <ncclpp/cuda/device_span.hpp>
 
-#include <cstddef>
-#include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -50,12 +47,9 @@ struct factor {
 constexpr bool allows(reducible type, reduction_kind kind) noexcept {
   const bool compares = kind == reduction_kind::min || kind == reduction_kind::max;
   switch (type) {
-    case reducible::ordered:
-      return compares;
-    case reducible::additive:
-      return !compares && kind != reduction_kind::prod;
-    default:
-      return type == reducible::fully;
+    case reducible::ordered: return compares;
+    case reducible::additive: return !compares && kind != reduction_kind::prod;
+    default: return type == reducible::fully;
   }
 }
 

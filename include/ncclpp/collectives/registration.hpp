@@ -7,11 +7,8 @@
 #include <ncclpp/collectives/communicator_base.hpp>
 #include <ncclpp/log.hpp>
 
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

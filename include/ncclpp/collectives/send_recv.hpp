@@ -6,8 +6,6 @@
 
 #include <ncclpp/collectives/communicator_base.hpp>
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -7,11 +7,6 @@
 #include <ncclpp/detail/call/comm_state.hpp>
 
 #include <climits>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -1,2 +1,1 @@
-// A header path of release 0.1, kept so that its programs still compile.
-#include <ncclpp/detail/base/json_string.hpp>
+#include <ncclpp/detail/base/json_string.hpp>  // This path is kept for programs of release 0.1.

@@ -2,10 +2,6 @@
 
 #include <ncclpp/cuda/device_span.hpp>
 
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// A device_span whose element type is known only at run time, as a tensor's is. What would not

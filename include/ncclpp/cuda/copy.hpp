@@ -2,9 +2,6 @@
 
 #include <ncclpp/cuda/stream_ref.hpp>
 
-#include <type_traits>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -2,11 +2,7 @@
 
 #include <ncclpp/api.hpp>
 
-#include <cstddef>
 #include <initializer_list>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

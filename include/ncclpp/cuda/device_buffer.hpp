@@ -4,10 +4,7 @@
 #include <ncclpp/cuda/stream.hpp>
 #include <ncclpp/detail/cuda/allocation.hpp>
 
-#include <cstddef>
 #include <initializer_list>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -2,11 +2,6 @@
 
 #include <ncclpp/cuda/copy.hpp>
 
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

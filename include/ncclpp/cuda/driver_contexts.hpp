@@ -1,2 +1,1 @@
-// A header path of release 0.1, kept so that its programs still compile.
-#include <ncclpp/detail/cuda/driver.hpp>
+#include <ncclpp/detail/cuda/driver.hpp>  // This path is kept for programs of release 0.1.

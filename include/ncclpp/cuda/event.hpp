@@ -2,9 +2,6 @@
 
 #include <ncclpp/cuda/stream_ref.hpp>
 
-#include <chrono>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// Whether an event can be timed, which makes it slower to record and wait for.

@@ -4,7 +4,6 @@
 #include <ncclpp/detail/cuda/graph_state.hpp>
 
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

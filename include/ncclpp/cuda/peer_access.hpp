@@ -7,10 +7,6 @@
 #include <ncclpp/cuda/device_guard.hpp>
 #include <ncclpp/detail/base/process.hpp>
 
-#include <cstdint>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 
 /// What enabling peer access found.
@@ -24,14 +20,10 @@ enum class peer_state : std::uint8_t {
 /// The enumerator's name, such as "already_enabled".
 constexpr const char* name_of(peer_state state) noexcept {
   switch (state) {
-    case peer_state::enabled:
-      return "enabled";
-    case peer_state::already_enabled:
-      return "already_enabled";
-    case peer_state::same_device:
-      return "same_device";
-    case peer_state::unsupported:
-      break;
+    case peer_state::enabled: return "enabled";
+    case peer_state::already_enabled: return "already_enabled";
+    case peer_state::same_device: return "same_device";
+    case peer_state::unsupported: break;
   }
   return "unsupported";
 }

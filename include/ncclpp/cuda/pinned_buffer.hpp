@@ -5,10 +5,7 @@
 #include <ncclpp/detail/cuda/allocation.hpp>
 
 #include <algorithm>
-#include <cstddef>
 #include <initializer_list>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 

@@ -3,7 +3,6 @@
 #include <ncclpp/cuda/stream_ref.hpp>
 
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 

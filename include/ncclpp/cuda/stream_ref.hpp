@@ -4,11 +4,6 @@
 #include <ncclpp/detail/cuda/memory_view.hpp>
 #include <ncclpp/detail/cuda/stream_info.hpp>
 
-#include <cstddef>
-#include <optional>
-#include <type_traits>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 template <class Api>

@@ -18,11 +18,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health {

@@ -14,7 +14,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cstddef>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health {

@@ -11,7 +11,6 @@
 #include <ncclpp/health/report.hpp>
 
 #include <algorithm>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health {

@@ -1,4 +1,4 @@
-// A header path of release 0.1, kept with the names that its side_channel_bench example uses.
+// This path is kept for programs of release 0.1, with the names that its side_channel_bench uses.
 #pragma once
 
 #include <ncclpp/detail/net/socket_transport.hpp>

@@ -22,32 +22,19 @@ constexpr int fp8_e5m2 = 11;
 template <class Visitor>
 void with_type(ncclDataType_t type, const Visitor& visit) {
   switch (static_cast<int>(type)) {
-    case ncclInt8:
-      return visit(std::int8_t{});
-    case ncclUint8:
-      return visit(std::uint8_t{});
-    case ncclInt32:
-      return visit(std::int32_t{});
-    case ncclUint32:
-      return visit(std::uint32_t{});
-    case ncclInt64:
-      return visit(std::int64_t{});
-    case ncclUint64:
-      return visit(std::uint64_t{});
-    case ncclFloat16:
-      return visit(__half{});
-    case ncclFloat32:
-      return visit(float{});
-    case ncclFloat64:
-      return visit(double{});
-    case ncclBfloat16:
-      return visit(__nv_bfloat16{});
-    case fp8_e4m3:
-      return visit(__nv_fp8_e4m3{});
-    case fp8_e5m2:
-      return visit(__nv_fp8_e5m2{});
-    default:
-      return;
+    case ncclInt8: return visit(std::int8_t{});
+    case ncclUint8: return visit(std::uint8_t{});
+    case ncclInt32: return visit(std::int32_t{});
+    case ncclUint32: return visit(std::uint32_t{});
+    case ncclInt64: return visit(std::int64_t{});
+    case ncclUint64: return visit(std::uint64_t{});
+    case ncclFloat16: return visit(__half{});
+    case ncclFloat32: return visit(float{});
+    case ncclFloat64: return visit(double{});
+    case ncclBfloat16: return visit(__nv_bfloat16{});
+    case fp8_e4m3: return visit(__nv_fp8_e4m3{});
+    case fp8_e5m2: return visit(__nv_fp8_e5m2{});
+    default: return;
   }
 }
 

@@ -61,23 +61,14 @@ void deliver(message item) {
   comm_state& comm = *found->second;
   peer_state& peer = comm.peers[header.from];
   switch (header.kind) {
-    case message_kind::roster:
-      comm.roster = std::move(item);
-      break;
-    case message_kind::exchange:
-      peer.exchanges.push_back(std::move(item));
-      break;
+    case message_kind::roster: comm.roster = std::move(item); break;
+    case message_kind::exchange: peer.exchanges.push_back(std::move(item)); break;
     case message_kind::collective:
       if (header.sequence >= comm.collectives) peer.shares[header.sequence] = std::move(item);
       break;
-    case message_kind::data:
-      peer.data[header.sequence] = std::move(item);
-      break;
-    case message_kind::received:
-      peer.receipts.insert(header.sequence);
-      break;
-    default:
-      peer.heard.insert(header.kind);
+    case message_kind::data: peer.data[header.sequence] = std::move(item); break;
+    case message_kind::received: peer.receipts.insert(header.sequence); break;
+    default: peer.heard.insert(header.kind);
   }
 }
 

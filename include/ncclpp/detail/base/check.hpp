@@ -9,8 +9,6 @@
 
 #include <cstring>
 #include <initializer_list>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

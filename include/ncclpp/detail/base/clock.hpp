@@ -7,13 +7,8 @@
 
 #include <sched.h>
 
-#include <chrono>
-#include <cstdint>
 #include <cstdlib>
 #include <ctime>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

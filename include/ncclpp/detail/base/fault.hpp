@@ -5,11 +5,6 @@
 
 #include <ncclpp/errors.hpp>
 
-#include <cstdint>
-#include <exception>
-#include <string>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
@@ -49,20 +44,14 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
-    case fault_kind::timeout:
-      throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost:
-      throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch:
-      throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted:
-      throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::timeout: throw timeout_error(f.message, f.context, f.suspects);
+    case fault_kind::peer_lost: throw peer_lost_error(f.message, f.context, f.suspects);
+    case fault_kind::mismatch: throw call_mismatch_error(f.message, f.context, f.suspects);
+    case fault_kind::aborted: throw aborted_error(f.message, f.context, f.suspects);
     case fault_kind::transport:
       throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
-    case fault_kind::nccl:
-      throw nccl_error(f.message, f.context, nccl_code(), f.detail);
-    case fault_kind::cuda:
-      break;
+    case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
+    case fault_kind::cuda: break;
   }
   const auto code = static_cast<cudaError_t>(f.code);
   if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);

@@ -3,7 +3,6 @@
 #include <ncclpp/detail/base/clock.hpp>
 
 #include <atomic>
-#include <cstdint>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

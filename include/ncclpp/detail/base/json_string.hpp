@@ -2,10 +2,6 @@
 
 #include <ncclpp/detail/base/text.hpp>
 
-#include <cstddef>
-#include <string>
-#include <string_view>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -12,7 +12,6 @@
 #include <functional>
 #include <memory>
 #include <new>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -5,12 +5,7 @@
 
 #include <ncclpp/errors.hpp>
 
-#include <chrono>
-#include <cstdint>
 #include <initializer_list>
-#include <string>
-#include <string_view>
-#include <type_traits>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -46,26 +41,16 @@ class piece {
 
   void append_to(std::string& out) const {
     switch (kind_) {
-      case kind::words:
-        out += words_;
-        break;
-      case kind::letter:
-        out += static_cast<char>(number_);
-        break;
-      case kind::integer:
-        out += std::to_string(number_);
-        break;
-      case kind::natural:
-        out += std::to_string(static_cast<std::uint64_t>(number_));
-        break;
+      case kind::words: out += words_; break;
+      case kind::letter: out += static_cast<char>(number_); break;
+      case kind::integer: out += std::to_string(number_); break;
+      case kind::natural: out += std::to_string(static_cast<std::uint64_t>(number_)); break;
       case kind::site:
         out.append(words_.substr(words_.rfind('/') + 1))
             .append(":")
             .append(std::to_string(number_));
         break;
-      case kind::duration:
-        append_duration(out, std::chrono::milliseconds{number_});
-        break;
+      case kind::duration: append_duration(out, std::chrono::milliseconds{number_}); break;
     }
   }
 

@@ -10,11 +10,9 @@
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -105,14 +103,10 @@ enum class thread_kind : std::uint8_t {
 /// The thread's name in a debugger or in `top`.
 constexpr const char* thread_name(thread_kind kind) noexcept {
   switch (kind) {
-    case thread_kind::watchdog:
-      return "ncclpp-watchdog";
-    case thread_kind::probe:
-      return "ncclpp-probe";
-    case thread_kind::channel:
-      return "ncclpp-channel";
-    case thread_kind::task:
-      break;
+    case thread_kind::watchdog: return "ncclpp-watchdog";
+    case thread_kind::probe: return "ncclpp-probe";
+    case thread_kind::channel: return "ncclpp-channel";
+    case thread_kind::task: break;
   }
   return "ncclpp-task";
 }

@@ -6,9 +6,6 @@
 #include <ncclpp/detail/base/check.hpp>
 
 #include <cstdlib>
-#include <optional>
-#include <string>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

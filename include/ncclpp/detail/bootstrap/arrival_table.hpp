@@ -3,7 +3,6 @@
 /// \file
 /// Rank 0's record of the ranks that have arrived, and its check that they can form a communicator.
 
-#include <ncclpp/detail/base/check.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_protocol.hpp>
 #include <ncclpp/detail/diagnosis/verdict_text.hpp>
 

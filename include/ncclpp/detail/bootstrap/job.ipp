@@ -5,8 +5,6 @@
 #include <ncclpp/detail/bootstrap/launcher_detector.hpp>
 #include <ncclpp/job.hpp>
 
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 NCCLPP_INLINE job job::from_environment(call_site where) {

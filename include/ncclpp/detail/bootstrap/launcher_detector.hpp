@@ -3,7 +3,6 @@
 /// \file
 /// Reads a job from the variables that its launcher set.
 
-#include <ncclpp/detail/base/check.hpp>
 #include <ncclpp/detail/bootstrap/job_plan.hpp>
 
 NCCLPP_BEGIN_NAMESPACE

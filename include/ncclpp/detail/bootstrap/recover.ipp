@@ -4,10 +4,7 @@
 #include <ncclpp/detail/runtime/join.hpp>
 #include <ncclpp/job.hpp>
 
-#include <exception>
 #include <memory>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -6,7 +6,6 @@
 
 #include <ncclpp/detail/bootstrap/rendezvous_client.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_server.hpp>
-#include <ncclpp/errors.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -61,7 +60,7 @@ class rendezvous {
 
   admission run_client() {
     rendezvous_client client{plan_};
-    std::optional<link> root = client.find(limit_);
+    std::optional<connection> root = client.find(limit_);
     if (!root) {
       throw_rejection(0, text("rank 0 never arrived, or had given up. Looked for ", limit_.waited(),
                               ": ", client.last_error()));
@@ -125,7 +124,7 @@ class rendezvous {
   NCCLPP_COLD void check_for_second_root() {
     wait_limit briefly{limit_.at_most(milliseconds{500})};
     rendezvous_client client{plan_, /*local_only=*/plan_.file.empty()};
-    if (std::optional<link> other = client.find(briefly)) client.join(*other, self_, limit_);
+    if (std::optional<connection> other = client.find(briefly)) client.join(*other, self_, limit_);
   }
 
   NCCLPP_COLD job_roster make_roster(admission&& granted) {

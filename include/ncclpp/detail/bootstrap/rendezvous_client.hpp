@@ -18,9 +18,10 @@ class rendezvous_client {
   explicit rendezvous_client(const job_plan& plan, bool local_only = false)
       : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
 
-  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first link
-  /// that authenticates, or nothing at the deadline. Throws a `rejection` if the versions differ.
-  NCCLPP_COLD std::optional<link> find(wait_limit& limit) {
+  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first
+  /// connection that authenticates, or nothing at the deadline. Throws a `rejection` if the
+  /// versions differ.
+  NCCLPP_COLD std::optional<connection> find(wait_limit& limit) {
     milliseconds pause{2};
     for (auto next_round = clock::now();;) {
       if (clock::now() >= next_round) {
@@ -28,20 +29,21 @@ class rendezvous_client {
         next_round = clock::now() + pause;
         pause = (std::min)(pause + pause, milliseconds{250});
       }
-      for (link& each : attempts_) events_.watch(each);
+      for (connection& each : attempts_) events_.watch(each);
       events_.wake_at(next_round);
       if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
       events_.wait(limit.next_check());
-      for (link& each : attempts_) {
+      for (connection& each : attempts_) {
         if (each.authenticated()) return std::move(each);
       }
-      attempts_.remove_if([&](const link& each) { return has_failed(each); });
+      attempts_.remove_if([&](const connection& each) { return has_failed(each); });
       if (limit.expired()) return std::nullopt;
     }
   }
 
-  /// Sends `self` over the link that `find` gave, and waits for the answer. Throws a `rejection`.
-  NCCLPP_COLD admission join(link& root, const arrival& self, wait_limit& limit) {
+  /// Sends `self` over the connection that `find` gave, and waits for the answer. Throws a
+  /// `rejection`.
+  NCCLPP_COLD admission join(connection& root, const arrival& self, wait_limit& limit) {
     root.send(rendezvous_message::arrive, self.encode());
     for (std::optional<clock::time_point> final_deadline;;) {
       if (const auto message = root.receive()) return decode_answer(*message, self.size);
@@ -62,13 +64,13 @@ class rendezvous_client {
     }
   }
 
-  /// The key of the link that was found.
+  /// The key of the connection that was found.
   digest key() const { return plan_.key_for(ticket_); }
 
   /// Why rank 0 has not been found, for a message.
   NCCLPP_COLD std::string last_error() const {
     std::string out = error_;
-    if (!attempts_.empty() && error_priority_ <= priority_of(link_end::refused)) {
+    if (!attempts_.empty() && error_priority_ <= priority_of(end_reason::refused)) {
       out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
     }
     if (one_host_) return out += ". The job is taken to be on this host alone";
@@ -125,33 +127,35 @@ class rendezvous_client {
   }
 
   NCCLPP_COLD void dial(const endpoint& where) {
-    for (link& each : attempts_) {
+    for (connection& each : attempts_) {
       if (each.dialed() == where) return;
     }
-    attempts_.push_back(link::dial(where, key()));
+    attempts_.push_back(connection::dial(where, key()));
   }
 
   // Of the reasons why attempts have failed, the message gives the one that tells the user most.
-  static int priority_of(link_end end) noexcept {
+  static int priority_of(end_reason end) noexcept {
     int priority = 0;
-    for (const link_end each :
-         {link_end::closed, link_end::refused, link_end::unreachable, link_end::wrong_user,
-          link_end::wrong_key, link_end::wrong_version, link_end::garbage, link_end::backlog}) {
+    for (const end_reason each :
+         {end_reason::closed, end_reason::refused, end_reason::unreachable, end_reason::wrong_user,
+          end_reason::wrong_key, end_reason::wrong_version, end_reason::garbage,
+          end_reason::backlog}) {
       ++priority;
       if (each == end) return priority;
     }
     return 0;
   }
 
-  bool has_failed(const link& attempt) {
+  bool has_failed(const connection& attempt) {
     // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
     constexpr milliseconds attempt_timeout{35'000};
-    const link_end end = attempt.end();
-    if (end == link_end::none) return clock::now() > attempt.opened() + attempt_timeout;
+    const end_reason end = attempt.end();
+    if (end == end_reason::none) return clock::now() > attempt.opened() + attempt_timeout;
 
     const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
     // A port that was derived from the ticket may be another job's, so there the search goes on.
-    if (end == link_end::wrong_version && (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
+    if (end == end_reason::wrong_version &&
+        (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
       throw_rejection(0, text("cannot join rank 0: ", what));
     }
     if (priority_of(end) > error_priority_) {
@@ -164,7 +168,7 @@ class rendezvous_client {
   const job_plan& plan_;
   job_ticket ticket_;
   bool one_host_;
-  std::list<link> attempts_;
+  std::list<connection> attempts_;
   poller events_;
   clock::time_point next_lookup_;
   int error_priority_ = 0;

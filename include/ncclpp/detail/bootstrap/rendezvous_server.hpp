@@ -52,19 +52,19 @@ class rendezvous_server {
 
  private:
   struct client {
-    link connection;
+    connection conn;
     int rank = -1;  // Unknown until its arrival has been read.
   };
 
   NCCLPP_COLD void serve(clock::time_point until) {
     local_.watch(events_);
     tcp_.watch(events_);
-    for (client& each : clients_) events_.watch(each.connection);
+    for (client& each : clients_) events_.watch(each.conn);
     events_.wait(until);
-    for (link& accepted : local_.take()) clients_.push_back({std::move(accepted)});
-    for (link& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
+    for (connection& accepted : local_.take()) clients_.push_back({std::move(accepted)});
+    for (connection& accepted : tcp_.take()) clients_.push_back({std::move(accepted)});
     clients_.remove_if([&](client& each) {
-      const bool lost = !receive(each) || each.connection.ended();
+      const bool lost = !receive(each) || each.conn.ended();
       if (lost && each.rank >= 0) arrivals_.lose(each.rank);
       return lost;
     });
@@ -72,7 +72,7 @@ class rendezvous_server {
 
   // Returns false if the client breaks the protocol.
   bool receive(client& from) {
-    while (const auto message = from.connection.receive()) {
+    while (const auto message = from.conn.receive()) {
       const auto type = static_cast<rendezvous_message>(message->type);
       if (from.rank >= 0) {
         if (type != rendezvous_message::out_of_time) return false;
@@ -81,10 +81,10 @@ class rendezvous_server {
       }
       auto newcomer = arrival::decode(message->payload);
       if (type != rendezvous_message::arrive || !newcomer) return false;
-      const endpoint remote = address_of(from.connection.socket(), socket_end::peer);
+      const endpoint remote = address_of(from.conn.socket(), socket_end::peer);
       if (remote.is_tcp() && !remote.is_loopback()) {
         newcomer->seen_from = remote;
-        own_address_ = address_of(from.connection.socket(), socket_end::own);
+        own_address_ = address_of(from.conn.socket(), socket_end::own);
       }
       from.rank = newcomer->rank;
       arrivals_.add(*newcomer);
@@ -139,13 +139,13 @@ class rendezvous_server {
     local_ = {};
     tcp_ = {};
     for (client& each : clients_) {
-      if (each.rank >= 0) each.connection.send(answer);
+      if (each.rank >= 0) each.conn.send(answer);
     }
     deadline = (std::max)(deadline, after(clock::now(), late_arrival_wait));
     for (;;) {
-      clients_.remove_if([](const client& each) { return each.connection.flushed(); });
+      clients_.remove_if([](const client& each) { return each.conn.flushed(); });
       if (clients_.empty() || clock::now() >= deadline) return;
-      for (client& each : clients_) events_.watch(each.connection);
+      for (client& each : clients_) events_.watch(each.conn);
       events_.wait(deadline);
     }
   }

@@ -5,14 +5,9 @@
 #include <ncclpp/team.hpp>
 
 #include <algorithm>
-#include <cstddef>
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
 #include <thread>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

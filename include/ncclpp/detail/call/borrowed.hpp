@@ -6,7 +6,6 @@
 #include <ncclpp/detail/call/launch.hpp>
 
 #include <memory>
-#include <optional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -5,10 +5,6 @@
 
 #include <ncclpp/detail/call/open_group.hpp>
 
-#include <cstddef>
-#include <type_traits>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -12,13 +12,8 @@
 #include <ncclpp/options.hpp>
 
 #include <atomic>
-#include <cstddef>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -6,8 +6,6 @@
 #include <ncclpp/detail/call/comm_state.hpp>
 
 #include <cstring>
-#include <string_view>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -6,11 +6,6 @@
 
 #include <ncclpp/detail/call/launch.hpp>
 
-#include <cstddef>
-#include <cstdint>
-#include <utility>
-#include <vector>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

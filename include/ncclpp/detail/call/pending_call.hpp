@@ -4,10 +4,7 @@
 /// A call between its checks and NCCL.
 
 #include <ncclpp/collectives/call_record.hpp>
-#include <ncclpp/detail/base/versions.hpp>
 
-#include <cstddef>
-#include <cstdint>
 #include <functional>
 
 NCCLPP_BEGIN_NAMESPACE

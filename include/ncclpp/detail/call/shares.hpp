@@ -6,8 +6,6 @@
 #include <ncclpp/collectives/count_list.hpp>
 #include <ncclpp/detail/call/call_builder.hpp>
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

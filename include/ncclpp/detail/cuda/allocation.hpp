@@ -6,12 +6,8 @@
 #include <ncclpp/cuda/memory.hpp>
 #include <ncclpp/detail/cuda/stream_info.hpp>
 
-#include <cstddef>
-#include <exception>
 #include <memory>
 #include <new>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

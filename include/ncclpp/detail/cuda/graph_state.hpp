@@ -4,7 +4,6 @@
 
 #include <memory>
 #include <mutex>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -7,11 +7,6 @@
 #include <ncclpp/cuda/memory.hpp>
 #include <ncclpp/detail/cuda/driver.hpp>
 
-#include <cstddef>
-#include <cstdint>
-#include <type_traits>
-#include <utility>
-
 NCCLPP_BEGIN_NAMESPACE
 
 class any_span;

@@ -3,13 +3,12 @@
 /// \file
 /// The transport of a team, whose ranks share one process, so that messages are function calls.
 
-#include <ncclpp/detail/base/threads.hpp>
 #include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_channel.hpp>
 
 #include <unistd.h>
 
-#include <condition_variable>
+#include <atomic>
 #include <mutex>
 #include <thread>
 
@@ -41,7 +40,7 @@ class local_transport final : public transport {
 
   /// Passes messages back and forth until there are no more.
   NCCLPP_COLD void notify() override {
-    std::unique_lock lock{mutex_};
+    const std::lock_guard lock{mutex_};
     bool busy = false;
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       session& each = next->second;
@@ -53,10 +52,7 @@ class local_transport final : public transport {
       for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
     }
-    lock.unlock();
-    const std::lock_guard timer{timer_mutex_};
-    if (busy && !busy_) timer_changed_.notify_all();
-    busy_ = busy;
+    if (!busy_.exchange(busy) && busy) wakeup_.notify();
   }
 
   void notify_later() noexcept override {}
@@ -64,29 +60,22 @@ class local_transport final : public transport {
 
   /// The body of the background thread. Returns after `stop`.
   NCCLPP_COLD void run() noexcept {
-    std::unique_lock lock{timer_mutex_};
     thread_ = std::this_thread::get_id();
-    while (!stopping_) {
-      timer_changed_.wait_for(lock, milliseconds{busy_ ? 2 : 100});
-      if (stopping_) break;
-      lock.unlock();
+    for (;;) {
+      wakeup_.wait_for(milliseconds{busy_ ? 2 : 100});
+      if (stopping_) return stopped_.open();
       try {
         notify();
       } catch (const std::bad_alloc&) {
         // The next round tries again, and the ranks' own deadlines still hold meanwhile.
       }
-      lock.lock();
     }
-    stopped_.open();
   }
 
   NCCLPP_COLD void stop() noexcept {
-    std::unique_lock lock{timer_mutex_};
     stopping_ = true;
-    timer_changed_.notify_all();
-    const bool is_own_thread = thread_ == std::this_thread::get_id();
-    lock.unlock();
-    if (!is_own_thread) stopped_.wait_for(milliseconds{500});
+    wakeup_.notify();
+    if (thread_ != std::this_thread::get_id()) stopped_.wait_for(milliseconds{500});
   }
 
  private:
@@ -146,11 +135,10 @@ class local_transport final : public transport {
   std::mutex mutex_;                // Guards sessions_, and is held while members are called.
   std::map<std::uint64_t, session> sessions_;
 
-  std::mutex timer_mutex_;  // Guards the rest.
-  std::condition_variable timer_changed_;
-  bool busy_ = false;
-  bool stopping_ = false;
-  std::thread::id thread_;
+  std::atomic<bool> busy_{false};  // An analyzer is waiting for a deadline of its own.
+  std::atomic<bool> stopping_{false};
+  std::atomic<std::thread::id> thread_{};
+  wakeup_event wakeup_;
   latch stopped_;
 };
 

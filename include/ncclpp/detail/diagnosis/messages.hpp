@@ -5,19 +5,11 @@
 /// present state and never events, so a new analyzer can rebuild its view by asking the ranks.
 
 #include <ncclpp/collectives/call_record.hpp>
-#include <ncclpp/detail/base/clock.hpp>
-#include <ncclpp/detail/base/fault.hpp>
 
 #include <algorithm>
-#include <cstdint>
 #include <limits>
 #include <map>
 #include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -5,7 +5,6 @@
 
 #include <ncclpp/detail/diagnosis/call_log.hpp>
 #include <ncclpp/detail/runtime/peer_channel.hpp>
-#include <ncclpp/options.hpp>
 
 #include <condition_variable>
 #include <mutex>

@@ -6,12 +6,8 @@
 #include <ncclpp/api.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/wording.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
-
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

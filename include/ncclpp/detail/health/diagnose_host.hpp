@@ -5,13 +5,10 @@
 
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/detail/health/wording.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -6,16 +6,11 @@
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
 #include <ncclpp/detail/health/wording.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -13,12 +13,6 @@
 #include <array>
 #include <cerrno>
 #include <charconv>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -5,7 +5,6 @@
 
 #include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/health/limits.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <algorithm>
 #include <cstddef>

@@ -1,22 +1,17 @@
 #pragma once
 
 /// \file
-/// Runs probes on threads that are detached at a deadline, because a call that hangs in the driver
+/// Runs probes as tasks that are abandoned at a deadline, because a call that hangs in the driver
 /// cannot be interrupted.
 
+#include <ncclpp/detail/base/threads.hpp>
 #include <ncclpp/health/report.hpp>
 
-#include <chrono>
 #include <condition_variable>
-#include <cstddef>
-#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <string>
-#include <thread>
-#include <utility>
-#include <vector>
+#include <system_error>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {
@@ -26,46 +21,35 @@ using deadline = std::chrono::steady_clock::time_point;
 // Saves a probe's results so far. The caller gets them if the next step never returns.
 using checkpoint = std::function<void()>;
 
-// Calls `body(index)` on `count` threads. Returns when all have finished or at the deadline, and
-// detaches those still running. Rethrows the first exception. No template, so it is compiled once.
+// Calls `body(index)` in `count` tasks. Returns when all have finished or at the deadline, and
+// rethrows the first exception. No template, so it is compiled once.
 inline void run_threads(std::size_t count, deadline until,
                         const std::function<void(std::size_t)>& body) {
   struct shared_state {
     std::mutex mutex;
     std::condition_variable changed;
-    std::vector<bool> finished;
+    std::size_t finished = 0;
     std::exception_ptr error;
   };
   const auto state = std::make_shared<shared_state>();
-  const auto work = [state, body](std::size_t index) {
-    std::exception_ptr error;
-    try {
-      body(index);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    const std::lock_guard lock{state->mutex};
-    if (!state->error) state->error = error;
-    state->finished[index] = true;
-    state->changed.notify_all();
-  };
-  state->finished.resize(count);
-  std::vector<std::thread> threads;
-  try {
-    for (std::size_t i = 0; i < count; ++i) threads.emplace_back(work, i);
-  } catch (...) {
-    for (std::thread& thread : threads) thread.detach();
-    throw;
+  for (std::size_t index = 0; index < count; ++index) {
+    const bool started = ncclpp::detail::start_task([state, body, index] {
+      std::exception_ptr thrown;
+      try {
+        body(index);
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+      const std::lock_guard lock{state->mutex};
+      if (!state->error) state->error = thrown;
+      ++state->finished;
+      state->changed.notify_all();
+    });
+    if (!started) throw std::system_error{EAGAIN, std::generic_category(), "starting a probe"};
   }
-
-  const std::vector<bool> all(count, true);
   std::unique_lock lock{state->mutex};
-  state->changed.wait_until(lock, until, [&] { return state->finished == all; });
-  const std::vector<bool> finished = state->finished;
-  const std::exception_ptr error = state->error;
-  lock.unlock();
-  for (std::size_t i = 0; i < count; ++i) finished[i] ? threads[i].join() : threads[i].detach();
-  if (error) std::rethrow_exception(error);
+  state->changed.wait_until(lock, until, [&] { return state->finished == count; });
+  if (state->error) std::rethrow_exception(state->error);
 }
 
 // Calls `body(index, item, checkpoint)` for all items at once, and returns each as it stood at its

@@ -3,19 +3,14 @@
 /// \file
 /// Queries CUDA's and NCCL's versions, and each GPU's properties. Nothing here makes a context.
 
-#include <ncclpp/api.hpp>
-#include <ncclpp/detail/base/check.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/read_host.hpp>
 #include <ncclpp/detail/health/read_pci.hpp>
 #include <ncclpp/health/device.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <fmt/format.h>
 
 #include <array>
-#include <exception>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -6,16 +6,11 @@
 #include <ncclpp/detail/health/nvml.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/read_pci.hpp>
-#include <ncclpp/health/report.hpp>
 
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

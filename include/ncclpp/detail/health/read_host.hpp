@@ -9,11 +9,7 @@
 #include <sys/statvfs.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -9,10 +9,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -11,12 +11,8 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
-#include <optional>
 #include <set>
-#include <string>
 #include <thread>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -4,23 +4,16 @@
 /// Moves data within each GPU, between each pair and through NCCL, and checks what arrives.
 /// Each saves its result before it frees anything, as freeing waits for any stuck work on the GPU.
 
-#include <ncclpp/api.hpp>
 #include <ncclpp/cuda/peer_access.hpp>
 #include <ncclpp/detail/health/probe_threads.hpp>
 #include <ncclpp/detail/health/query_cuda.hpp>
 #include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/device.hpp>
-#include <ncclpp/health/report.hpp>
 #include <ncclpp/team.hpp>
 
 #include <fmt/format.h>
 
 #include <array>
-#include <chrono>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

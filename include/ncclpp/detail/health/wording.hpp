@@ -10,11 +10,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace health::detail {

@@ -32,18 +32,20 @@ class acceptor {
     } else {
       events.watch(listener_.fd(), readable_);
     }
-    for (link& each : pending_) events.watch(each);
+    for (connection& each : pending_) events.watch(each);
     if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
   }
 
-  /// The links that authenticated in the last wait. They may already hold frames, or have ended.
-  NCCLPP_COLD std::list<link> take() {
+  /// The connections that authenticated in the last wait. They may already hold frames, or have
+  /// ended.
+  NCCLPP_COLD std::list<connection> take() {
     const clock::time_point now = clock::now();
-    std::list<link> ready;
+    std::list<connection> ready;
     for (auto next = pending_.begin(); next != pending_.end();) {
-      const link_end end = next->end();
-      if (end == link_end::wrong_key || end == link_end::wrong_version) last_refusal_ = next->why();
-      const bool done = next->authenticated() || end != link_end::none ||
+      const end_reason end = next->end();
+      if (end == end_reason::wrong_key || end == end_reason::wrong_version)
+        last_refusal_ = next->why();
+      const bool done = next->authenticated() || end != end_reason::none ||
                         now >= next->opened() + handshake_timeout;
       if (next->authenticated()) ready.push_back(std::move(*next));
       next = done ? pending_.erase(next) : std::next(next);
@@ -65,7 +67,7 @@ class acceptor {
         return;
       }
       if (pending_.size() >= capacity_) pending_.pop_front();
-      pending_.push_back(link::serve(std::move(socket), key_, address().is_tcp()));
+      pending_.push_back(connection::serve(std::move(socket), key_, address().is_tcp()));
     }
   }
 
@@ -79,7 +81,7 @@ class acceptor {
   listener listener_;
   digest key_{};
   std::size_t capacity_ = 0;
-  std::list<link> pending_;  // Not yet authenticated, oldest first.
+  std::list<connection> pending_;  // Not yet authenticated, oldest first.
   clock::time_point resume_;
   bool readable_ = false;
   std::string last_refusal_;

@@ -41,7 +41,7 @@ struct side_intervals {
 class coordinator {
  public:
   /// `to_self` leads to this process's own node. `job` must outlive the coordinator.
-  NCCLPP_COLD coordinator(const job_roster& job, link to_self, clock::time_point now)
+  NCCLPP_COLD coordinator(const job_roster& job, connection to_self, clock::time_point now)
       : job_{job},
         intervals_{job.size()},
         nodes_(static_cast<std::size_t>(job.size())),
@@ -52,7 +52,7 @@ class coordinator {
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
-      if (node != job.rank) connect(node, link::dial(entry.address, job.key), now);
+      if (node != job.rank) connect(node, connection::dial(entry.address, job.key), now);
     }
     connect(job.rank, std::move(to_self), now);
   }
@@ -67,7 +67,7 @@ class coordinator {
   }
 
   void watch(poller& events, clock::time_point now) {
-    for (node_state& each : nodes_) events.watch(each.connection);
+    for (node_state& each : nodes_) events.watch(each.conn);
     events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
   }
 
@@ -105,14 +105,14 @@ class coordinator {
   /// Whether the kernel has everything that was sent to an authenticated node.
   [[nodiscard]] bool flushed() const noexcept {
     for (const node_state& each : nodes_) {
-      if (each.connection.authenticated() && !each.connection.flushed()) return false;
+      if (each.conn.authenticated() && !each.conn.flushed()) return false;
     }
     return true;
   }
 
  private:
   struct node_state {
-    link connection;
+    connection conn;
     rank_process process;
     clock::time_point next_dial;
     int dials = 0;
@@ -140,10 +140,10 @@ class coordinator {
 
   node_state& state_of(int node) noexcept { return nodes_[static_cast<std::size_t>(node)]; }
 
-  NCCLPP_COLD void connect(int node, link connection, clock::time_point now) {
+  NCCLPP_COLD void connect(int node, connection conn, clock::time_point now) {
     node_state& to = state_of(node);
-    to.connection = std::move(connection);
-    to.connection.send(heartbeat_);
+    to.conn = std::move(conn);
+    to.conn.send(heartbeat_);
     to.awaiting_ack = true;
     to.next_dial = to.dials++ < 3 ? now : now + intervals_.heartbeat;
     to.standby_place = -1;
@@ -153,7 +153,7 @@ class coordinator {
   void serve(int node, bool heartbeat_due, clock::time_point now) {
     node_state& from = state_of(node);
     bool urgent = false;
-    while (const std::optional<frame> next = from.connection.receive()) {
+    while (const std::optional<frame> next = from.conn.receive()) {
       from.process.last_heard = now;
       urgent = urgent || static_cast<side_frame>(next->type) == side_frame::urgent_report;
       handle(node, *next, now);
@@ -161,16 +161,16 @@ class coordinator {
     const bool silent = now - from.process.last_heard > intervals_.silence;
     if (std::exchange(from.process.silent, silent) != silent) standbys_stale_ = true;
     if (urgent || (heartbeat_due && !from.awaiting_ack)) {
-      from.connection.send(heartbeat_);
+      from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
-    if (!from.connection.ended()) return;
+    if (!from.conn.ended()) return;
 
-    // A running node never closes its listener or an authenticated link. Any other kind of end
-    // comes from the network, and says nothing about the process.
-    const link_end end = from.connection.end();
-    if ((end == link_end::closed && from.connection.authenticated()) || end == link_end::refused ||
-        end == link_end::wrong_key) {
+    // A running node never closes its listener or an authenticated connection. Any other kind of
+    // end comes from the network, and says nothing about the process.
+    const end_reason end = from.conn.end();
+    if ((end == end_reason::closed && from.conn.authenticated()) || end == end_reason::refused ||
+        end == end_reason::wrong_key) {
       from.process.exited = standbys_stale_ = true;
       // A silent node may have left in good order behind a partition. Its record may then still be
       // on the way, from a node whose TCP connection is backing off.
@@ -179,8 +179,8 @@ class coordinator {
         late_records_limit_ = now + milliseconds{5000};
       }
     } else if (now >= from.next_dial) {
-      connect(node, link::dial(job_[node].address, job_.key), now);
-      redialing_ = redialing_ || from.connection.ended();
+      connect(node, connection::dial(job_[node].address, job_.key), now);
+      redialing_ = redialing_ || from.conn.ended();
     }
   }
 
@@ -261,7 +261,7 @@ class coordinator {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).connection.send(side_frame::reply, payload);
+      state_of(in.node_of(rank)).conn.send(side_frame::reply, payload);
     }
   }
 
@@ -273,7 +273,7 @@ class coordinator {
   NCCLPP_COLD session_map::iterator forget(session_map::iterator over) {
     for (node_state& each : nodes_) {
       if (each.records_sent.erase(over->first) == 0) continue;
-      each.connection.send(side_frame::forget, writer{}.u64(over->first).take());
+      each.conn.send(side_frame::forget, writer{}.u64(over->first).take());
     }
     return sessions_.erase(over);
   }
@@ -307,11 +307,11 @@ class coordinator {
 
   NCCLPP_COLD void send_records(node_state& standby, int place) {
     if (std::exchange(standby.standby_place, place) != place) {
-      standby.connection.send(side_frame::make_standby, writer{}.i32(place).take());
+      standby.conn.send(side_frame::make_standby, writer{}.i32(place).take());
     }
     for (auto& [id, each] : sessions_) {
       std::size_t& sent = standby.records_sent[id];
-      for (; sent < each.records.size(); ++sent) standby.connection.send(each.records[sent]);
+      for (; sent < each.records.size(); ++sent) standby.conn.send(each.records[sent]);
     }
   }
 

@@ -32,7 +32,7 @@ struct roster_entry {
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< Authenticates the links between the ranks. It is new for each `connect`.
+  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
   std::shared_ptr<const std::vector<roster_entry>> entries;  ///< Indexed by rank.
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.

@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// A non-blocking listening socket, and the socket calls that it shares with `link`.
+/// A non-blocking listening socket, and the socket calls that it shares with `connection`.
 
 #include <ncclpp/detail/net/descriptor.hpp>
 #include <ncclpp/detail/net/endpoint.hpp>

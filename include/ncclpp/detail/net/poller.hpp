@@ -1,9 +1,9 @@
 #pragma once
 
 /// \file
-/// Lets one thread wait for many links at once, with `poll`.
+/// Lets one thread wait for many connections at once, with `poll`.
 
-#include <ncclpp/detail/net/link.hpp>
+#include <ncclpp/detail/net/connection.hpp>
 
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -30,7 +30,7 @@ class waker {
 class poller {
  public:
   /// The wait advances `connection` if it is ready.
-  void watch(link& connection) { add(connection.interest(), {&connection, nullptr}); }
+  void watch(connection& conn) { add(conn.interest(), {&conn, nullptr}); }
 
   /// The wait sets `readable` if `fd` can be read.
   void watch(int fd, bool& readable) { add({fd, POLLIN, 0}, {nullptr, &readable}); }
@@ -51,11 +51,11 @@ class poller {
     const bool any_ready = ::poll(fds_.data(), fds_.size(), static_cast<int>(timeout)) > 0;
     for (std::size_t i = 0; any_ready && i < fds_.size(); ++i) {
       if (fds_[i].revents == 0) continue;
-      const auto [connection, readable] = targets_[i];
+      const auto [conn, readable] = targets_[i];
       eventfd_t wakes = 0;
-      if (connection != nullptr) connection->advance();
+      if (conn != nullptr) conn->advance();
       if (readable != nullptr) *readable = true;
-      if (connection == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
+      if (conn == nullptr && readable == nullptr) ::eventfd_read(fds_[i].fd, &wakes);
     }
     fds_.clear();
     targets_.clear();
@@ -64,7 +64,7 @@ class poller {
 
  private:
   struct target {  // Both are null for a waker.
-    link* connection;
+    connection* conn;
     bool* readable;
   };
 

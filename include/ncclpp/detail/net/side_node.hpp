@@ -34,8 +34,8 @@ class side_node {
     if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
     events_.watch(wakeup);
     acceptor_.watch(events_);
-    for (coordinator_link& each : links_) {
-      events_.watch(each.connection);
+    for (coordinator_peer& each : coordinators_) {
+      events_.watch(each.conn);
       if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
     }
     if (coordinator_) {
@@ -50,9 +50,10 @@ class side_node {
     const clock::time_point now = clock::now();
     if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
     last_step_ = now;
-    for (link& accepted : acceptor_.take()) links_.push_back({std::move(accepted), now});
-    for (coordinator_link& each : links_) receive(each, now);
-    links_.remove_if([](const coordinator_link& each) { return each.connection.ended(); });
+    for (connection& accepted : acceptor_.take())
+      coordinators_.push_back({std::move(accepted), now});
+    for (coordinator_peer& each : coordinators_) receive(each, now);
+    coordinators_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
 
     const bool periodic = now >= next_report_;
     if (periodic) next_report_ = now + intervals_.report;
@@ -60,11 +61,11 @@ class side_node {
     for (auto& [id, reporter] : reporters_) {
       if (reporter->state().detached) detached[id] = reporter;
     }
-    for (coordinator_link& each : links_) send(each, periodic, now);
+    for (coordinator_peer& each : coordinators_) send(each, periodic, now);
     for (auto& [id, reporter] : detached) {
       if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
       reporters_.erase(id);
-      for (coordinator_link& each : links_) each.cursors.erase(id);
+      for (coordinator_peer& each : coordinators_) each.cursors.erase(id);
     }
     consider_takeover(now);
     if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
@@ -72,8 +73,8 @@ class side_node {
 
   /// Whether the kernel has everything that this node has sent.
   [[nodiscard]] bool flushed() const noexcept {
-    for (const coordinator_link& each : links_) {
-      if (!each.connection.flushed()) return false;
+    for (const coordinator_peer& each : coordinators_) {
+      if (!each.conn.flushed()) return false;
     }
     return !coordinator_ || coordinator_->flushed();
   }
@@ -83,9 +84,9 @@ class side_node {
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
 
  private:
-  // This node's end of the link from one coordinator.
-  struct coordinator_link {
-    link connection;
+  // This node's end of the connection from one coordinator.
+  struct coordinator_peer {
+    connection conn;
     clock::time_point last_heard;
     int node = -1;                                       // Unknown until its first heartbeat.
     std::optional<clock::time_point> ack_deadline = {};  // Set by an urgent report.
@@ -102,14 +103,14 @@ class side_node {
     std::uint64_t serial = 0;
   };
 
-  bool is_live(const coordinator_link& one, clock::time_point now) const noexcept {
+  bool is_live(const coordinator_peer& one, clock::time_point now) const noexcept {
     return one.node >= 0 && now - one.last_heard <= intervals_.silence &&
            (!one.ack_deadline || now < *one.ack_deadline);
   }
 
   // This process was paused, so the silence of a coordinator says nothing about it.
   NCCLPP_COLD void reset_timers(clock::time_point now) {
-    for (coordinator_link& each : links_) {
+    for (coordinator_peer& each : coordinators_) {
       each.last_heard = now;
       each.ack_deadline.reset();
     }
@@ -117,8 +118,8 @@ class side_node {
     if (coordinator_) coordinator_->reset_timers(now);
   }
 
-  NCCLPP_COLD void receive(coordinator_link& from, clock::time_point now) {
-    while (const std::optional<frame> next = from.connection.receive()) {
+  NCCLPP_COLD void receive(coordinator_peer& from, clock::time_point now) {
+    while (const std::optional<frame> next = from.conn.receive()) {
       from.last_heard = now;
       from.ack_deadline.reset();
       reader in{next->payload};
@@ -135,7 +136,7 @@ class side_node {
     }
   }
 
-  NCCLPP_COLD void deliver_reply(coordinator_link& from, std::string_view payload) {
+  NCCLPP_COLD void deliver_reply(coordinator_peer& from, std::string_view payload) {
     rank_address address;
     analyzer_reply reply;
     if (!message_codec::decode(payload, job_.size(), address, reply)) return;
@@ -146,7 +147,7 @@ class side_node {
     reporter.receive(std::move(reply), from.cursors[found->first]);
   }
 
-  NCCLPP_COLD void store_record(coordinator_link& from, const std::string& payload) {
+  NCCLPP_COLD void store_record(coordinator_peer& from, const std::string& payload) {
     rank_address address;
     rank_record record;
     if (!message_codec::decode(payload, job_.size(), address, record)) return;
@@ -160,12 +161,12 @@ class side_node {
     records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
   }
 
-  NCCLPP_COLD void send(coordinator_link& to, bool periodic, clock::time_point now) {
+  NCCLPP_COLD void send(coordinator_peer& to, bool periodic, clock::time_point now) {
     if (to.node < 0) return;
-    link& connection = to.connection;
+    connection& conn = to.conn;
     if (to.records_sent != last_serial_) {
       for (auto& [key, stored] : records_) {
-        if (stored.serial > to.records_sent) connection.send(side_frame::record, stored.payload);
+        if (stored.serial > to.records_sent) conn.send(side_frame::record, stored.payload);
       }
       to.records_sent = last_serial_;
     }
@@ -175,7 +176,7 @@ class side_node {
     const bool silent = now - to.last_heard > intervals_.silence;
     for (auto& [id, reporter] : reporters_) {
       rank_reporter::cursor& cursor = to.cursors[id];
-      if (silent && !connection.flushed() && !reporter->urgent()) continue;
+      if (silent && !conn.flushed() && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
       const bool in_survey = cursor.in_survey();
       rank_report report = reporter->make_report(cursor);
@@ -183,13 +184,13 @@ class side_node {
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
-      connection.send(urgent ? side_frame::urgent_report : side_frame::report,
-                      message_codec::encode(address, std::move(report)));
+      conn.send(urgent ? side_frame::urgent_report : side_frame::report,
+                message_codec::encode(address, std::move(report)));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      connection.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+      conn.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
     }
-    const std::uint64_t bytes = connection.bytes_sent() + connection.bytes_received();
+    const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
 
@@ -212,7 +213,7 @@ class side_node {
 
   void consider_takeover(clock::time_point now) {
     bool coordinated = coordinator_.has_value();
-    for (coordinator_link& each : links_) coordinated = coordinated || is_live(each, now);
+    for (coordinator_peer& each : coordinators_) coordinated = coordinated || is_live(each, now);
     if (coordinated) return uncoordinated_since_.reset();
     bool urgent = false;
     bool all_left = true;
@@ -232,23 +233,23 @@ class side_node {
   NCCLPP_COLD void start_coordinating(clock::time_point now) {
     // A private Unix socket lets this node reach its own coordinator even if the network is down.
     const listener loop = listener::local();
-    link to_self = link::dial(loop.address(), job_.key);
+    connection to_self = connection::dial(loop.address(), job_.key);
     descriptor accepted = loop.accept();
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     coordinator_.emplace(job_, std::move(to_self), now);
-    for (coordinator_link& each : links_) {
+    for (coordinator_peer& each : coordinators_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       coordinator_->set_last_heard(each.node, each.last_heard);
     }
-    links_.push_back({link::serve(std::move(accepted), job_.key, false), now});
+    coordinators_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
     uncoordinated_since_.reset();
   }
 
   NCCLPP_COLD void stop_coordinating(clock::time_point now) {
     coordinator_.reset();
-    links_.remove_if([&](const coordinator_link& each) { return each.node == job_.rank; });
-    // The other coordinator's link to this node may still be in its handshake.
+    coordinators_.remove_if([&](const coordinator_peer& each) { return each.node == job_.rank; });
+    // The other coordinator's connection to this node may still be in its handshake.
     uncoordinated_since_ = now + intervals_.acknowledge;
   }
 
@@ -257,7 +258,7 @@ class side_node {
   acceptor acceptor_;
   poller events_;
   reporter_map reporters_;
-  std::list<coordinator_link> links_;
+  std::list<coordinator_peer> coordinators_;
   std::optional<coordinator> coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
   std::uint64_t last_serial_ = 0;

@@ -4,7 +4,6 @@
 /// The transport of a job. Its *side channel* is a set of sockets beside NCCL's, served by one
 /// thread in each process for all the job's communicators. docs/verdicts.md describes the protocol.
 
-#include <ncclpp/detail/base/threads.hpp>
 #include <ncclpp/detail/net/side_node.hpp>
 
 #include <atomic>

@@ -139,7 +139,7 @@ struct frame {
   std::string payload;
 };
 
-/// An encoded frame. It is shared, so that many links can queue it without a copy.
+/// An encoded frame. It is shared, so that many connections can queue it without a copy.
 using packet = std::shared_ptr<const std::string>;
 
 /// `type` is a byte or an enumeration.
@@ -171,7 +171,7 @@ class frame_decoder {
     const std::size_t size = in.u32();
     frame result{in.u8(), std::string{in.raw(size)}};
     consumed_ += frame_header_bytes + size;
-    if (pending().empty()) {  // An idle link holds no memory.
+    if (pending().empty()) {  // An idle connection holds no memory.
       std::string{}.swap(buffer_);
       consumed_ = 0;
     }

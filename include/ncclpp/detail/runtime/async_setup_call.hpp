@@ -2,7 +2,6 @@
 
 #include <ncclpp/detail/runtime/tracked_call.hpp>
 
-#include <exception>
 #include <memory>
 
 NCCLPP_BEGIN_NAMESPACE

@@ -2,9 +2,6 @@
 
 #include <ncclpp/detail/base/clock.hpp>
 
-#include <chrono>
-#include <cstdint>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

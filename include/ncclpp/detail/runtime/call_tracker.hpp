@@ -14,14 +14,9 @@
 #include <ncclpp/detail/runtime/taint_registry.hpp>
 
 #include <algorithm>
-#include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

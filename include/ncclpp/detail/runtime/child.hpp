@@ -5,9 +5,7 @@
 
 #include <ncclpp/detail/runtime/comm_builder.hpp>
 
-#include <cstdint>
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

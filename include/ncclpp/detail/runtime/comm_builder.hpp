@@ -6,8 +6,6 @@
 #include <ncclpp/detail/runtime/nccl_config.hpp>
 
 #include <memory>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

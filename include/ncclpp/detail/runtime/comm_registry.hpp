@@ -5,7 +5,6 @@
 #include <forward_list>
 #include <functional>
 #include <mutex>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

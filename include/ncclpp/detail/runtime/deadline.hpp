@@ -8,9 +8,6 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

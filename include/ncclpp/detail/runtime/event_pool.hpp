@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

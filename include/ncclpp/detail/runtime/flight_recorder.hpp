@@ -3,9 +3,6 @@
 #include <ncclpp/collectives/call_record.hpp>
 
 #include <algorithm>
-#include <cstdint>
-#include <optional>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

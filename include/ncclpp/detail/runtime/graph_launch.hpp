@@ -9,8 +9,6 @@
 
 #include <ncclpp/detail/runtime/tracked_call.hpp>
 
-#include <cstddef>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -6,7 +6,6 @@
 #include <ncclpp/detail/runtime/operations.hpp>
 
 #include <memory>
-#include <string_view>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

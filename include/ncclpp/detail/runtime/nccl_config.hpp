@@ -3,7 +3,6 @@
 /// \file
 /// From ncclpp's options to NCCL's configuration.
 
-#include <ncclpp/detail/base/versions.hpp>
 #include <ncclpp/options.hpp>
 
 #include <algorithm>

@@ -7,15 +7,11 @@
 #include <ncclpp/detail/runtime/event_pool.hpp>
 
 #include <atomic>
-#include <cstdint>
 #include <forward_list>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

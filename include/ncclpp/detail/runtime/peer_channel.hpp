@@ -7,11 +7,7 @@
 #include <ncclpp/detail/call/pending_call.hpp>
 #include <ncclpp/options.hpp>
 
-#include <cstddef>
-#include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -8,13 +8,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstddef>
-#include <cstdint>
 #include <forward_list>
 #include <memory>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

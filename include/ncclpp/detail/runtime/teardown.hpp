@@ -6,11 +6,8 @@
 
 #include <ncclpp/detail/runtime/watchdog.hpp>
 
-#include <exception>
 #include <memory>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -7,10 +7,7 @@
 
 #include <ncclpp/detail/runtime/owned_comm.hpp>
 
-#include <cstddef>
-#include <exception>
 #include <memory>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -8,9 +8,6 @@
 
 #include <ncclpp/detail/runtime/tracked_call.hpp>
 
-#include <cstddef>
-#include <optional>
-
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 

@@ -7,10 +7,6 @@
 #include <memory>
 #include <mutex>
 #include <new>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// A *link* is an authenticated socket connection that carries frames and never blocks.
+/// An authenticated socket connection that carries frames and never blocks.
 
 #include <ncclpp/detail/base/clock.hpp>
 #include <ncclpp/detail/net/handshake.hpp>
@@ -14,8 +14,8 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Why a link has ended.
-enum class link_end : std::uint8_t {
+/// Why a connection has ended.
+enum class end_reason : std::uint8_t {
   none,           ///< It has not ended.
   closed,         ///< The other process closed it, or died.
   refused,        ///< The host answered, and nothing listens at that address.
@@ -24,21 +24,22 @@ enum class link_end : std::uint8_t {
   wrong_key,      ///< The peer belongs to another job.
   wrong_version,  ///< The peer speaks another version of the protocol.
   garbage,        ///< The peer speaks another protocol, or announced too large a frame.
-  backlog,        ///< The peer has left `link::max_backlog_bytes` unread.
+  backlog,        ///< The peer has left `connection::max_backlog_bytes` unread.
 };
 
-/// A connection between two holders of one key. Failures end the link instead of throwing. Used by
-/// one thread at a time, which calls `advance` when `poll` reports `interest()`; see `poller`.
-class link {
+/// A connection between two holders of one key. Failures end the connection instead of throwing.
+/// Used by one thread at a time, which calls `advance` when `poll` reports `interest()`; see
+/// `poller`.
+class connection {
  public:
   static constexpr std::size_t max_backlog_bytes = 4 * max_frame_bytes;
 
-  /// Makes a link that has already ended.
-  link() = default;
+  /// Makes a connection that has already ended.
+  connection() = default;
 
-  /// Starts to connect. There is no deadline: the caller drops a link that takes too long.
-  NCCLPP_COLD static link dial(const endpoint& where, const digest& key) {
-    link result{handshake::role::client, key, where.is_tcp()};
+  /// Starts to connect. There is no deadline: the caller drops a connection that takes too long.
+  NCCLPP_COLD static connection dial(const endpoint& where, const digest& key) {
+    connection result{handshake::role::client, key, where.is_tcp()};
     result.dialed_ = where;
     native_address address = where.native();
     result.socket_ = open_socket(where);
@@ -52,20 +53,20 @@ class link {
   }
 
   /// Takes over a connection that a listener accepted.
-  NCCLPP_COLD static link serve(descriptor socket, const digest& key, bool tcp) {
-    link result{handshake::role::server, key, tcp};
+  NCCLPP_COLD static connection serve(descriptor socket, const digest& key, bool tcp) {
+    connection result{handshake::role::server, key, tcp};
     result.socket_ = std::move(socket);
     result.start();
     return result;
   }
 
-  /// Queues a frame and writes what the socket takes. Frames wait until the link is
+  /// Queues a frame and writes what the socket takes. Frames wait until the connection is
   /// authenticated, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
-    if (end_ != link_end::none) return;
+    if (end_ != end_reason::none) return;
     backlog_ += bytes->size();
     outgoing_.push_back(std::move(bytes));
-    if (backlog_ > max_backlog_bytes) return finish(link_end::backlog);
+    if (backlog_ > max_backlog_bytes) return finish(end_reason::backlog);
     flush();
   }
 
@@ -80,9 +81,9 @@ class link {
   /// Whether the peer has proved that it holds the key. This stays true after the end.
   bool authenticated() const noexcept { return authenticated_; }
 
-  /// Whether the link has ended and `receive` has handed over every frame that came before.
-  bool ended() const noexcept { return end_ != link_end::none && !incoming_.has_frame(); }
-  link_end end() const noexcept { return end_; }
+  /// Whether the connection has ended and `receive` has handed over every frame that came before.
+  bool ended() const noexcept { return end_ != end_reason::none && !incoming_.has_frame(); }
+  end_reason end() const noexcept { return end_; }
 
   /// Whether the kernel has everything that was sent, or it can no longer be delivered.
   bool flushed() const noexcept { return outgoing_.empty(); }
@@ -90,25 +91,18 @@ class link {
   /// Why it ended, as a clause for a message.
   NCCLPP_COLD std::string why() const {
     switch (end_) {
-      case link_end::none:
-        return "no answer";
-      case link_end::closed:
-        return "the connection was closed";
-      case link_end::refused:
-        return "nothing listens there";
-      case link_end::unreachable:
-        return std::generic_category().message(error_number_);
-      case link_end::wrong_user:
-        return "the other end belongs to another user";
-      case link_end::wrong_key:
+      case end_reason::none: return "no answer";
+      case end_reason::closed: return "the connection was closed";
+      case end_reason::refused: return "nothing listens there";
+      case end_reason::unreachable: return std::generic_category().message(error_number_);
+      case end_reason::wrong_user: return "the other end belongs to another user";
+      case end_reason::wrong_key:
         return "the other end belongs to another job, or has another NCCLPP_SECRET";
-      case link_end::wrong_version:
+      case end_reason::wrong_version:
         return text("the other end speaks version ", handshake_->peer_version(),
                     " of ncclpp's protocol, and this rank version ", protocol_version);
-      case link_end::garbage:
-        return "the other end does not speak ncclpp's protocol";
-      case link_end::backlog:
-        break;
+      case end_reason::garbage: return "the other end does not speak ncclpp's protocol";
+      case end_reason::backlog: break;
     }
     return "the other end has stopped reading";
   }
@@ -120,7 +114,7 @@ class link {
   std::uint64_t bytes_sent() const noexcept { return bytes_sent_; }
   std::uint64_t bytes_received() const noexcept { return bytes_received_; }
 
-  /// What to poll for. An ended link gives a negative descriptor, which `poll` skips.
+  /// What to poll for. An ended connection gives a negative descriptor, which `poll` skips.
   pollfd interest() const noexcept {
     const bool writing = authenticated_ && !outgoing_.empty();
     return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
@@ -129,28 +123,28 @@ class link {
   /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
   void advance() {
     char buffer[16384];
-    for (int round = 0; round < 16 && end_ == link_end::none; ++round) {
+    for (int round = 0; round < 16 && end_ == end_reason::none; ++round) {
       const ssize_t count = ::recv(socket_.get(), buffer, sizeof buffer, 0);
       if (count < 0 && (errno == EAGAIN || errno == EINTR)) break;
       if (count < 0) fail(errno);
-      if (count == 0) finish(link_end::closed);
+      if (count == 0) finish(end_reason::closed);
       if (count > 0) on_bytes({buffer, static_cast<std::size_t>(count)});
     }
     flush();
   }
 
  private:
-  link(handshake::role side, const digest& key, bool tcp)
+  connection(handshake::role side, const digest& key, bool tcp)
       : handshake_{new handshake{side, key, random_digest()}},
         opened_{clock::now()},
-        end_{link_end::none},
+        end_{end_reason::none},
         tcp_{tcp} {}
 
   void start() {
     if (tcp_) {
       set_socket_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
     } else if (!same_user(socket_)) {
-      return finish(link_end::wrong_user);
+      return finish(end_reason::wrong_user);
     }
     send_handshake();
   }
@@ -161,15 +155,15 @@ class link {
       handshake_->feed(bytes);
       send_handshake();
       const handshake::status state = handshake_->state();
-      if (state == handshake::status::garbage) finish(link_end::garbage);
-      if (state == handshake::status::wrong_version) finish(link_end::wrong_version);
-      if (state == handshake::status::wrong_key) finish(link_end::wrong_key);
+      if (state == handshake::status::garbage) finish(end_reason::garbage);
+      if (state == handshake::status::wrong_version) finish(end_reason::wrong_version);
+      if (state == handshake::status::wrong_key) finish(end_reason::wrong_key);
       if (state != handshake::status::accepted) return;
       authenticated_ = true;
       handshake_.reset();
     }
     incoming_.feed(bytes);
-    if (incoming_.broken()) finish(link_end::garbage);
+    if (incoming_.broken()) finish(end_reason::garbage);
   }
 
   // The handshake is under 100 bytes, which a new socket always has room for.
@@ -190,8 +184,8 @@ class link {
     }
   }
 
-  // A failed write does not end the link: the peer's last frames may still be unread, and reading
-  // finds the end after them.
+  // A failed write does not end the connection: the peer's last frames may still be unread, and
+  // reading finds the end after them.
   std::size_t write_some(std::string_view bytes) noexcept {
     const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count < 0) {
@@ -206,20 +200,20 @@ class link {
   }
 
   void fail(int code) noexcept {
-    if (code == ECONNREFUSED) return finish(link_end::refused);
-    if (code == ECONNRESET || code == EPIPE) return finish(link_end::closed);
+    if (code == ECONNREFUSED) return finish(end_reason::refused);
+    if (code == ECONNRESET || code == EPIPE) return finish(end_reason::closed);
     error_number_ = code;
-    finish(link_end::unreachable);
+    finish(end_reason::unreachable);
   }
 
-  NCCLPP_COLD void finish(link_end reason) noexcept {
-    end_ = error_number_ != 0 ? link_end::unreachable : reason;
+  NCCLPP_COLD void finish(end_reason reason) noexcept {
+    end_ = error_number_ != 0 ? end_reason::unreachable : reason;
     socket_ = {};
     outgoing_.clear();
   }
 
   descriptor socket_;
-  std::unique_ptr<handshake> handshake_;  // Freed once the link is authenticated.
+  std::unique_ptr<handshake> handshake_;  // Freed once the connection is authenticated.
   endpoint dialed_;
   clock::time_point opened_;
   frame_decoder incoming_;
@@ -229,7 +223,7 @@ class link {
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;
   int error_number_ = 0;
-  link_end end_ = link_end::closed;
+  end_reason end_ = end_reason::closed;
   bool tcp_ = false;
   bool authenticated_ = false;
 };

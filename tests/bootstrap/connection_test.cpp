@@ -14,12 +14,14 @@ namespace nd = ncclpp::detail;
 
 namespace {
 
-// Both ends of some links, on one poll loop.
-struct link_fixture {
-  explicit link_fixture(bool tcp, std::size_t peers = 1)
+// Both ends of some connections, on one poll loop.
+struct connection_fixture {
+  explicit connection_fixture(bool tcp, std::size_t peers = 1)
       : acceptor{tcp ? nd::listener{sockets::loopback()} : nd::listener::local(), key, peers} {}
 
-  nd::link& dial() { return clients.emplace_back(nd::link::dial(acceptor.address(), key)); }
+  nd::connection& dial() {
+    return clients.emplace_back(nd::connection::dial(acceptor.address(), key));
+  }
 
   template <class Condition>
   bool run_until(Condition done) {
@@ -27,24 +29,24 @@ struct link_fixture {
     while (!done()) {
       if (support::clock::now() > deadline) return false;
       acceptor.watch(events);
-      for (nd::link& each : clients) events.watch(each);
-      for (nd::link& each : served) events.watch(each);
+      for (nd::connection& each : clients) events.watch(each);
+      for (nd::connection& each : served) events.watch(each);
       events.wait(support::clock::now() + std::chrono::milliseconds{20});
-      for (nd::link& each : acceptor.take()) served.push_back(std::move(each));
+      for (nd::connection& each : acceptor.take()) served.push_back(std::move(each));
     }
     return true;
   }
 
   void connect_pair() {
-    const nd::link& client = dial();
+    const nd::connection& client = dial();
     REQUIRE(run_until([&] { return client.authenticated() && !served.empty(); }));
   }
 
   nd::digest key = nd::random_digest();
   nd::acceptor acceptor;
   nd::poller events;
-  std::list<nd::link> clients;
-  std::list<nd::link> served;
+  std::list<nd::connection> clients;
+  std::list<nd::connection> served;
 };
 
 bool peer_has_closed(const nd::descriptor& socket) {
@@ -56,19 +58,19 @@ bool peer_has_closed(const nd::descriptor& socket) {
 
 }  // namespace
 
-TEST_CASE("a link delivers its frames in order, and its end after them") {
-  link_fixture net{GENERATE(false, true)};
+TEST_CASE("a connection delivers its frames in order, and its end after them") {
+  connection_fixture net{GENERATE(false, true)};
   const std::string large(3 << 20, 'x');
-  nd::link& client = net.dial();
+  nd::connection& client = net.dial();
   client.send(1, "early");
   client.send(2, large);
   client.send(3, "");
   REQUIRE(net.run_until([&] { return client.flushed(); }));
   net.clients.clear();
   REQUIRE(net.run_until(
-      [&] { return !net.served.empty() && net.served.front().end() == nd::link_end::closed; }));
+      [&] { return !net.served.empty() && net.served.front().end() == nd::end_reason::closed; }));
 
-  nd::link& server = net.served.front();
+  nd::connection& server = net.served.front();
   CHECK_FALSE(server.ended());
   CHECK(server.receive().value().payload == "early");
   CHECK((server.receive().value().payload == large));
@@ -84,17 +86,17 @@ TEST_CASE("one poll loop serves 1,024 peers under the usual limit on open files"
   limit.rlim_cur = 1024;
   REQUIRE(::setrlimit(RLIMIT_NOFILE, &limit) == 0);
 
-  link_fixture net{true, peers};
+  connection_fixture net{true, peers};
   for (std::size_t i = 0; i < peers; ++i) net.dial().send(1, "hello");
   std::size_t heard = 0;
   CHECK(net.run_until([&] {
-    for (nd::link& each : net.served) heard += each.receive().has_value();
+    for (nd::connection& each : net.served) heard += each.receive().has_value();
     return heard == peers;
   }));
 }
 
 TEST_CASE("garbage and silent clients are dropped, and delay nobody") {
-  link_fixture net{GENERATE(false, true)};
+  connection_fixture net{GENERATE(false, true)};
   const nd::endpoint where = net.acceptor.address();
   const nd::descriptor web = sockets::plain_client(where, "GET / HTTP/1.1\r\n\r\n");
   const nd::descriptor huge = sockets::plain_client(where, std::string(64, '\xff'));
@@ -112,22 +114,22 @@ TEST_CASE("garbage and silent clients are dropped, and delay nobody") {
   CHECK(kept <= nd::acceptor::max_unexpected + 1);
 }
 
-TEST_CASE("a link says why it ended") {
-  link_fixture net{GENERATE(false, true)};
-  const auto ending_of = [&](nd::link& connection) {
-    REQUIRE(net.run_until([&] { return connection.end() != nd::link_end::none; }));
-    return connection.end();
+TEST_CASE("a connection says why it ended") {
+  connection_fixture net{GENERATE(false, true)};
+  const auto ending_of = [&](nd::connection& conn) {
+    REQUIRE(net.run_until([&] { return conn.end() != nd::end_reason::none; }));
+    return conn.end();
   };
 
   SECTION("nothing listens") {
     const nd::endpoint where = net.acceptor.address();
     net.acceptor = {};
-    CHECK(ending_of(net.clients.emplace_back(nd::link::dial(where, net.key))) ==
-          nd::link_end::refused);
+    CHECK(ending_of(net.clients.emplace_back(nd::connection::dial(where, net.key))) ==
+          nd::end_reason::refused);
   }
   SECTION("another key") {
     net.key = nd::random_digest();
-    CHECK(ending_of(net.dial()) == nd::link_end::wrong_key);
+    CHECK(ending_of(net.dial()) == nd::end_reason::wrong_key);
     CHECK(net.served.empty());
     CHECK(net.acceptor.last_refusal().find("NCCLPP_SECRET") != std::string::npos);
   }
@@ -140,32 +142,32 @@ TEST_CASE("a link says why it ended") {
   SECTION("a huge length from an authenticated peer") {
     net.connect_pair();
     net.clients.front().send(std::make_shared<const std::string>(5, '\xff'));
-    CHECK(ending_of(net.served.front()) == nd::link_end::garbage);
+    CHECK(ending_of(net.served.front()) == nd::end_reason::garbage);
   }
   SECTION("a peer that has stopped reading") {
     net.connect_pair();
     const nd::packet megabyte = nd::make_packet(1, std::string(1 << 20, 'x'));
     for (int i = 0; i < 100; ++i) net.clients.front().send(megabyte);
-    CHECK(net.clients.front().end() == nd::link_end::backlog);
+    CHECK(net.clients.front().end() == nd::end_reason::backlog);
   }
 }
 
 TEST_CASE("writing to a dead peer raises no SIGPIPE") {
   std::signal(SIGPIPE, SIG_DFL);
-  link_fixture net{GENERATE(false, true)};
+  connection_fixture net{GENERATE(false, true)};
   net.connect_pair();
   net.served.clear();
-  nd::link& client = net.clients.front();
+  nd::connection& client = net.clients.front();
   for (int i = 0; i < 100; ++i) client.send(1, "anyone?");
   CHECK(net.run_until([&] { return client.ended(); }));
-  CHECK(client.end() == nd::link_end::closed);
+  CHECK(client.end() == nd::end_reason::closed);
 }
 
 TEST_CASE("a child process holds none of a rank's sockets") {
-  link_fixture net{GENERATE(false, true)};
+  connection_fixture net{GENERATE(false, true)};
   net.connect_pair();
   const nd::endpoint where = net.acceptor.address();
-  for (const nd::link* each : {&net.clients.front(), &net.served.front()}) {
+  for (const nd::connection* each : {&net.clients.front(), &net.served.front()}) {
     CHECK((::fcntl(each->socket().get(), F_GETFD) & FD_CLOEXEC) != 0);
   }
 
@@ -194,15 +196,15 @@ TEST_CASE("a child process holds none of a rank's sockets") {
 
 TEST_CASE("a Unix socket refuses another user, even one with the key") {
   constexpr uid_t nobody = 65534;
-  link_fixture net{false};
+  connection_fixture net{false};
   if (::geteuid() != 0 || ::seteuid(nobody) != 0) SKIP("only root can act as another user");
   const nd::descriptor other_user = sockets::plain_client(net.acceptor.address());
-  const nd::link_end own_end = net.dial().end();
+  const nd::end_reason own_end = net.dial().end();
   const nd::listener foreign = nd::listener::local();
   REQUIRE(::seteuid(0) == 0);
 
-  CHECK(own_end == nd::link_end::wrong_user);
-  CHECK(nd::link::dial(foreign.address(), net.key).end() == nd::link_end::wrong_user);
+  CHECK(own_end == nd::end_reason::wrong_user);
+  CHECK(nd::connection::dial(foreign.address(), net.key).end() == nd::end_reason::wrong_user);
   char byte = 0;
   ssize_t count = -1;
   CHECK(net.run_until(
