@@ -251,6 +251,15 @@ class Overhead(Case):
         svg = ElementTree.fromstring(self.succeeded(report("chart", *runs)))
         self.assertEqual(len(svg.findall("{*}circle")), 3 * 3 * 2)
 
+    def test_ranks_as_threads(self) -> None:
+        outcome = bench("--overhead -t 2 --effort 0.001 --json")
+        rows = json.loads(self.succeeded(outcome))["rows"]
+        self.assertEqual(
+            [row["id"] for row in rows],
+            [f"all_reduce.{row}" for row in ("host", "host_ref", "host_floor")],
+        )
+        self.assertIn("2 ranks as threads", rows[0]["title"])
+
     def test_a_stored_run_of_version_1_still_opens(self) -> None:
         stored = Path(__file__).with_name("overhead_v1.json")
         table = self.succeeded(report("table", stored))

@@ -35,10 +35,24 @@ target_link_libraries(first_library PRIVATE ncclpp::separate)
 target_compile_options(first_library PRIVATE -UNDEBUG)
 target_compile_options(second_library PRIVATE -DNDEBUG)
 
-ncclpp_add_suite(hosts_tests SOURCES libraries_test.cpp loading_test.cpp shapes_test.cpp
-  LIBRARIES first_library second_library
-  DEPENDS loading_program loading_program_without_nccl oldest_nccl
-  DEFINITIONS LOADING_PROGRAM="$<TARGET_FILE:loading_program>"
+# Code without the runtime, and a plugin that brings it.
+add_library(light_library SHARED light_library.cpp)
+add_library(team_plugin MODULE team_plugin.cpp)
+add_executable(unloading_program unloading_program.cpp)
+target_link_libraries(team_plugin PRIVATE ncclpp::separate)
+foreach(name light_library team_plugin unloading_program)
+  target_link_libraries(${name} PRIVATE ncclpp_sim ${CMAKE_DL_LIBS})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endforeach()
+set_target_properties(unloading_program PROPERTIES ENABLE_EXPORTS ON)
+
+ncclpp_add_suite(hosts_tests
+  SOURCES libraries_test.cpp light_test.cpp loading_test.cpp shapes_test.cpp
+  LIBRARIES first_library second_library light_library
+  DEPENDS loading_program loading_program_without_nccl oldest_nccl team_plugin unloading_program
+  DEFINITIONS UNLOADING_PROGRAM="$<TARGET_FILE:unloading_program>"
+              TEAM_PLUGIN="$<TARGET_FILE:team_plugin>"
+              LOADING_PROGRAM="$<TARGET_FILE:loading_program>"
               LOADING_PROGRAM_WITHOUT_NCCL="$<TARGET_FILE:loading_program_without_nccl>"
               OLDEST_NCCL_FOLDER="$<TARGET_FILE_DIR:oldest_nccl>")
 foreach(program hosts_tests loading_program)
@@ -46,7 +60,7 @@ foreach(program hosts_tests loading_program)
 endforeach()
 
 list(JOIN ncclpp_vendor_includes ":" vendor_includes)
-foreach(case misuse neighbours macros cccl)
+foreach(case misuse neighbours macros light cccl)
   ncclpp_add_test(hosts.${case} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/compile.sh" ${case}
     SLOW TIMEOUT 600 ENVIRONMENT "CXX=${CMAKE_CXX_COMPILER}" "VENDOR_INCLUDES=${vendor_includes}")
 endforeach()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests that only compile: compile.sh misuse|neighbours|macros|cccl
+# Tests that only compile: compile.sh misuse|neighbours|macros|light|cccl
 # Needs CXX, and VENDOR_INCLUDES with colons between the folders.
 set -euo pipefail
 export LC_ALL=C
@@ -50,6 +50,25 @@ macros() {
   if grep -rE '\bNDEBUG\b|\bassert\(|__cplusplus|__cpp_' "$headers/ncclpp"; then
     fail "these lines depend on NDEBUG or the language version"
   fi
+}
+
+light() {
+  local flag symbols said object
+  object=$(mktemp)
+  for flag in -UNCCLPP_NO_RUNTIME -DNCCLPP_NO_RUNTIME; do
+    "$CXX" -std=c++17 "$flag" "${includes[@]}" -c light_library.cpp -o "$object"
+    symbols=$(nm --demangle "$object")
+    rm "$object"
+    grep -q 'detail::launch_all_reduce' <<<"$symbols" || fail "found none of ncclpp's symbols"
+    if grep -m3 -E 'watchdog|owned_comm|analyzer| U (socket|pthread_create)$' <<<"$symbols"; then
+      fail "with $flag, a file of calls compiles the runtime"
+    fi
+  done
+  if said=$(check_syntax -std=c++17 -include ncclpp/communicator.hpp -x c++ - 2>&1 \
+    <<<'auto made = ncclpp::communicator::adopt(nullptr);'); then
+    fail "a communicator can be made without the runtime"
+  fi
+  grep -q 'making a communicator needs the runtime' <<<"$said" || fail "the error is unclear: $said"
 }
 
 cccl() {
