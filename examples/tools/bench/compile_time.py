@@ -36,7 +36,8 @@ class Row:
 
 def rows(released: Path) -> list[Row]:
     def using(include: Path, source: Path, header: str = "", *flags: str) -> Compilation:
-        return (f"-I{include}", *([f"-DNCCLPP_HEADER=<{header}>"] * bool(header)), *flags, str(source))
+        choice = [f"-DNCCLPP_HEADER=<{header}>"] if header else []
+        return (f"-I{include}", *choice, *flags, str(source))
 
     now = ROOT / "include"
     raw = (str(FILES / "quick_start_raw.cpp"),)
@@ -75,7 +76,7 @@ def headers_from_git(folder: Path) -> Path:
     command = ["git", "-C", str(ROOT), "archive", FIRST_RELEASE, "include"]
     archive = subprocess.run(command, capture_output=True)
     if archive.returncode != 0:
-        sys.exit("error: release 0.1 is not in git's history; give its include folder as --released")
+        sys.exit("error: git's history lacks release 0.1; give its include folder as --released")
     subprocess.run(["tar", "-xC", str(folder)], input=archive.stdout, check=True)
     return folder / "include"
 
