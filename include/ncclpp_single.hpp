@@ -830,9 +830,9 @@ struct fault {
   fault_kind kind = fault_kind::aborted;
   std::string message = {};
   error_context context = {};
-  std::vector<int> suspects = {};
-  int code = 0;
-  std::string detail = {};
+  std::vector<int> suspects = {};  ///< The ranks to blame.
+  int code = 0;                    ///< What CUDA or NCCL returned.
+  std::string detail = {};         ///< NCCL's last warning or, for a timeout, advice.
   /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
   bool from_group = false;
 };
@@ -868,11 +868,13 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 /// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
 NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
   fault made{fault_kind::aborted, caught.what(), context};
+  // A group or a graph can span GPUs, so the error may come from another than that of `context`.
+  if (const auto* own = dynamic_cast<const error*>(&caught)) {
+    made.context.device = own->device().value_or(context.device);
+  }
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;
     made.code = cuda->code();
-    // A group or a graph can span GPUs.
-    made.context.device = cuda->device().value_or(context.device);
   } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
     made.kind = fault_kind::nccl;
     made.code = nccl->code();
@@ -1300,21 +1302,21 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/cuda/driver.hpp ----
 
 /// \file
-/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the runtime,
-/// so that no program has to link libcuda.
+/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the CUDA
+/// runtime, so that no program has to link libcuda.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The two things that every tracked call asks of CUDA, as the runtime's functions or the driver's.
-/// The two have the same handles and error codes.
+/// The two things that every tracked call asks of CUDA, as the CUDA runtime's functions or the
+/// driver's. The two have the same handles and error codes.
 struct stream_calls {
   cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
   cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
 };
 
-/// Reads and sets the context of a thread. The runtime reports GPU 0 for a thread that never chose
-/// a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
+/// Reads and sets the context of a thread. The CUDA runtime reports GPU 0 for a thread that never
+/// chose a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
 /// megabytes there. Only the driver can tell the two cases apart.
 class driver_contexts {
  public:
@@ -1342,11 +1344,11 @@ class driver_contexts {
     return complete_ && get_current_(&context) == 0 && context == nullptr;
   }
 
-  /// Makes a GPU current without the runtime remembering it as the thread's choice.
+  /// Makes a GPU current without the CUDA runtime remembering it as the thread's choice.
   [[nodiscard]] bool bind(int index) const noexcept {
     int handle = 0;
     void* context = nullptr;
-    // The runtime's own reference keeps the context alive after ours is released.
+    // The CUDA runtime's own reference keeps the context alive after ours is released.
     if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
     if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
     const bool bound = set_current_(context) == 0;
@@ -1419,8 +1421,8 @@ class any_context {
   bool borrowed_;
 };
 
-/// Lets a call use the driver directly, because going through the runtime doubles the cost of the
-/// device query, the capture query and the event. It applies only to a thread that has the
+/// Lets a call use the driver directly, because going through the CUDA runtime doubles the cost of
+/// the device query, the capture query and the event. It applies only to a thread that has the
 /// communicator's context current, and only if the `Api` replaces none of those three functions.
 class driver_fast_path {
  public:
@@ -3366,7 +3368,9 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/call/pending_call.hpp ----
 
 /// \file
-/// A call between its checks and NCCL.
+/// A call between its checks and NCCL. Each type adds to the one before it: call_record is for the
+/// flight recorder, noted_call for comparing ranks, queued_call for the tracker, and pending_call
+/// holds NCCL's arguments. A *batch* is the calls of one communicator that go to NCCL together.
 
 #include <functional>
 
@@ -3635,7 +3639,7 @@ NCCLPP_END_NAMESPACE
 ///
 /// Whoever makes a communicator fills in the tables: call/borrowed.hpp for a borrowed handle, and
 /// runtime/operations.hpp for an owned one. So a file that only uses communicators never includes
-/// the runtime. They hold function pointers for the reason that runtime_hooks gives.
+/// the runtime. Virtual functions would make g++ compile the runtime in every file that sees it.
 
 #include <atomic>
 #include <memory>
@@ -3649,7 +3653,8 @@ class nccl_group;
 /// All that the public communicator classes hold.
 using shared_state = std::shared_ptr<comm_state>;
 
-/// What owned and borrowed communicators do differently.
+/// What owned and borrowed communicators do differently. The functions are named after these
+/// members: `submit` is submit_owned (runtime/submit.hpp) or submit_borrowed, and so on.
 struct call_ops {
   /// Hands calls to NCCL, and then ends `group` unless that is null.
   void (*submit)(comm_state&, call_range, nccl_group* group);
@@ -3665,7 +3670,7 @@ struct call_ops {
 struct owner_ops {
   void (*throw_if_unusable)(const comm_state&, const error_context&);
   /// Fails it with an error that NCCL returned, or with the verdict of all ranks on that error.
-  void (*report)(comm_state&, const fault&);
+  void (*diagnose_and_fail)(comm_state&, const fault&);
   void (*check)(comm_state&, const error_context&);
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);
@@ -3939,7 +3944,7 @@ inline bool any_failed(batch_range batches) noexcept {
   fault seen =
       communicator_fault(comm, result, from_group ? "its group" : "the call", context_of(culprit));
   seen.from_group = from_group;
-  if (comm.owner != nullptr) comm.owner->report(comm, seen);
+  if (comm.owner != nullptr) comm.owner->diagnose_and_fail(comm, seen);
   throw_fault(seen);
 }
 
@@ -4050,7 +4055,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/call/open_group.hpp ----
 
 /// \file
-/// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and submits them once
+/// NCCL cannot cancel half a group. So a group only stores ncclpp's calls, and submits them once
 /// its body has returned.
 
 NCCLPP_BEGIN_NAMESPACE
@@ -4080,11 +4085,11 @@ NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range 
          "a rank's send to itself and the matching recv must be in one group");
 }
 
-/// The calls that a group has recorded for one communicator.
-class recording {
+/// The calls that a group has stored for one communicator.
+class group_calls {
  public:
-  shared_state comm;  ///< Null while the recording is not in use.
-  std::unique_ptr<recording> following;
+  shared_state comm;  ///< Null while this is not in use.
+  std::unique_ptr<group_calls> following;
 
   void start(const shared_state& on, cudaStream_t stream) noexcept {
     comm = on;
@@ -4157,7 +4162,7 @@ class open_group : public release_list {
   /// Forgets the calls, and runs the postponed releases.
   void close() noexcept {
     current_thread.group = nullptr;
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       each->comm.reset();
     }
     size_ = 0;
@@ -4168,10 +4173,10 @@ class open_group : public release_list {
     idle_ = this;
   }
 
-  /// Where the next call of `comm`, which is on `stream`, is to be recorded.
-  recording& recording_for(const shared_state& comm, cudaStream_t stream) {
+  /// Where the next call of `comm`, which is on `stream`, is to be stored.
+  group_calls& calls_for(const shared_state& comm, cudaStream_t stream) {
     if (first_.comm == comm) return first_;
-    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return other_recording(comm, stream);
+    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return calls_for_other(comm, stream);
     first_.start(comm, stream);
     return first_;
   }
@@ -4183,13 +4188,13 @@ class open_group : public release_list {
 
   /// Forgets all but the first `kept` calls.
   NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       each->roll_back(kept);
     }
     size_ = kept;
   }
 
-  /// Submits the recorded calls, and ends `group`.
+  /// Submits the stored calls, and ends `group`.
   void submit(nccl_group& group, call_site where) {
     const bool several = first_.following != nullptr && first_.following->comm != nullptr;
     if (NCCLPP_UNLIKELY(several || size_ == 0)) return submit_several(group, where);
@@ -4209,10 +4214,10 @@ class open_group : public release_list {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[gnu::noinline]] recording& other_recording(const shared_state& comm, cudaStream_t stream) {
-    recording* found = &first_;
+  [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
+    group_calls* found = &first_;
     while (found->comm && found->comm != comm) {
-      if (!found->following) found->following = std::make_unique<recording>();
+      if (!found->following) found->following = std::make_unique<group_calls>();
       found = found->following.get();
     }
     if (!found->comm) found->start(comm, stream);
@@ -4224,7 +4229,7 @@ class open_group : public release_list {
     const error_context context{"group", where};
     batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       if (each->empty()) continue;
       batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
       if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
@@ -4241,7 +4246,7 @@ class open_group : public release_list {
   }
 
   std::uint32_t size_ = 0;
-  recording first_;  // Those in use come first in the list.
+  group_calls first_;  // Those in use come first in the list.
   std::vector<batch> batches_;
 
   static inline thread_local open_group* idle_ = nullptr;
@@ -4340,12 +4345,12 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
 NCCLPP_COLD inline void submit_in_group(const shared_state& comm, const pending_call& call) {
-  const auto record = [&] {
+  const auto store = [&] {
     open_group& group = *open_group::current();
-    group.recording_for(comm, call.stream_handle).append(call.stream_handle) = call;
+    group.calls_for(comm, call.stream_handle).append(call.stream_handle) = call;
     group.next_order();
   };
-  run_group(comm->api, record, call.where);
+  run_group(comm->api, store, call.where);
 }
 
 /// Checks the arguments of one call, and then submits it. The checks only compare integers.
@@ -4433,14 +4438,17 @@ class call_builder {
     if (is_fp8(type_)) require_fp8(comm_, reduction_, context());
   }
 
-  /// Records the call in the open group, or else submits it now. The arguments are those of NCCL's
-  /// C call, but `count` is in the caller's elements.
+  /// Stores the call in the open group, or else submits it now. The arguments are those of NCCL's
+  /// C call, but `count` is in the caller's elements. Throws unsupported_error if NCCL lacks it.
   void submit(const void* in, void* out, std::size_t count) const {
+    if (descriptor_.since != since::supported && !nccl_has_it()) {
+      require_nccl(descriptor_.since, comm_.version, operation_, context());
+    }
     // An empty collective does nothing, but an empty send still pairs with its receive.
     const bool empty = count == 0 && is_collective(descriptor_.kind) && has_data(descriptor_.kind);
     const launch_function launch = empty ? launch_nothing : descriptor_.launch;
     if (open_group* const group = open_group::current()) {
-      record(*group, descriptor_.kind, launch, in, out, count, peer_);
+      store_in_group(*group, descriptor_.kind, launch, in, out, count, peer_);
       return;
     }
     pending_call call;
@@ -4454,15 +4462,17 @@ class call_builder {
   void submit_in_parts(const void* in, void* out, std::size_t count,
                        function_ref<void()> add_parts) const {
     in_group([&] {
-      record(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count, peer_);
+      store_in_group(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count,
+                     peer_);
       add_parts();
     });
   }
 
   void add_part(const call_descriptor& what, const void* in, void* out, std::size_t count,
                 int peer) const {
-    pending_call& part = record(*open_group::current(), what.kind,
-                                count == 0 ? launch_nothing : what.launch, in, out, count, peer);
+    pending_call& part =
+        store_in_group(*open_group::current(), what.kind, count == 0 ? launch_nothing : what.launch,
+                       in, out, count, peer);
     part.part = true;
     part.in_bytes = 0;  // The collective's own record covers the buffers.
   }
@@ -4522,9 +4532,9 @@ class call_builder {
                           offset, " of the larger, which is this rank's share");
   }
 
-  pending_call& record(open_group& group, call_kind kind, launch_function launch, const void* in,
-                       void* out, std::size_t count, int peer) const {
-    recording& calls = group.recording_for(state_, stream_.handle);
+  pending_call& store_in_group(open_group& group, call_kind kind, launch_function launch,
+                               const void* in, void* out, std::size_t count, int peer) const {
+    group_calls& calls = group.calls_for(state_, stream_.handle);
     pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
     call.order = group.next_order();
@@ -4653,7 +4663,8 @@ class communicator_base {
   /// usage_error in a group or capture, or on a borrowed handle.
   void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
 
-  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
+  /// The same, with `timeout` in place of the communicator's. If it expires, the communicator
+  /// fails.
   void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
     wait_for({}, timeout, where);
   }
@@ -7131,7 +7142,7 @@ inline void run_setup_borrowed(comm_state& comm, const setup_call& call) {
   check(comm.api, result, call.nccl_function, context);
 }
 
-/// It can give up at the deadline, but cannot free the GPU.
+/// Throws at the deadline. The kernels then keep running, because only the owner may abort.
 inline void wait_borrowed(comm_state& comm, const stream_info* stream,
                           std::optional<milliseconds> given, const error_context& context) {
   const milliseconds limit = given.value_or(comm.timeout);
@@ -9667,8 +9678,8 @@ namespace detail {
 /// every distinct container type adds about 0.1 s to the compile time of the user's file.
 using index_map = std::map<std::uint64_t, std::size_t>;
 
-/// Makes a fault that many messages can hold. Here and in the layers above, `new` is used in place
-/// of `make_shared`, which emits twice the code for each type.
+/// Makes a fault that many messages can hold. Here and in net/ and bootstrap/, `new` is used in
+/// place of `make_shared`, which emits twice the code for each type.
 NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
   return std::shared_ptr<const fault>{new const fault{std::move(value)}};
 }
@@ -9802,7 +9813,7 @@ struct analyzer_decisions {
   query_result result = {};
   std::shared_ptr<const fault> verdict = {};  ///< The one diagnosis that all ranks get.
   bool unexplained = false;                   ///< No other rank caused the `observed` fault.
-  bool release = false;                       ///< Every reachable rank is `ready_to_abort`.
+  bool may_abort = false;                     ///< Every reachable rank is `ready_to_abort`.
   bool leave_acknowledged = false;            ///< The rank has `left`, and may now exit.
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
@@ -9845,7 +9856,7 @@ struct rank_state {
   /// What the analyzer has already told the rank, so that it says nothing twice.
   struct sent_so_far {
     bool verdict = false;
-    bool release = false;
+    bool may_abort = false;
     bool leave_acknowledged = false;
     bool plan = false;
     bool refusal = false;
@@ -11763,7 +11774,7 @@ class failure_analyzer {
     if (any_lost) {
       if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
     } else if (expired || !checks_.working()) {
-      explain(now);
+      finish_survey(now);
     }
   }
 
@@ -11794,7 +11805,7 @@ class failure_analyzer {
   }
 
   // Ends the survey that was held to explain a rank's fault.
-  NCCLPP_COLD void explain(clock::time_point now) {
+  NCCLPP_COLD void finish_survey(clock::time_point now) {
     evaluate(checks_.conclude(ranks_));
     const int rank = requester_;
     surveying_ = false;
@@ -11869,11 +11880,11 @@ class failure_analyzer {
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
   void send_decisions(clock::time_point now, bool catching_up) {
-    bool release = static_cast<bool>(verdict_);
-    for (int rank = 0; release && rank < ranks_.size(); ++rank) {
+    bool may_abort = static_cast<bool>(verdict_);
+    for (int rank = 0; may_abort && rank < ranks_.size(); ++rank) {
       const rank_state& state = ranks_[rank];
       const bool reachable = state.process != nullptr && state.active() && !state.silent();
-      release = !reachable || state.reported.ready_to_abort;
+      may_abort = !reachable || state.reported.ready_to_abort;
     }
     const sequence_check& collectives = checks_.collectives();
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
@@ -11885,7 +11896,7 @@ class failure_analyzer {
       const reported_state& reported = state.reported;
       rank_state::sent_so_far& sent = state.sent;
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
-      if (release && first_time(sent.release)) state.next_reply().release = true;
+      if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
       if (!nccl_id.empty() && first_time(sent.nccl_id)) state.next_reply().nccl_id = nccl_id;
       if (reported.left && !sent.leave_acknowledged && !catching_up &&
@@ -11942,7 +11953,7 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
-/// This is only the interface; diagnosis/ implements it.
+/// This is only the interface; rank_channel (in diagnosis/) implements it.
 
 #include <memory>
 
@@ -11952,7 +11963,7 @@ namespace detail {
 /// What a rank is doing.
 struct rank_status {
   std::optional<call_record> last;     ///< Its newest call.
-  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
+  std::optional<call_record> waiting;  ///< The unfinished call that is due first. Empty if idle.
   milliseconds waited{};               ///< Since `waiting` was made or anything finished.
   milliseconds limit{};                ///< The deadline that applies to `waiting`.
   bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
@@ -11979,8 +11990,8 @@ class channel_member {
   ~channel_member() = default;
 };
 
-/// How long the other ranks get to acknowledge a failure before its kernels are released.
-inline constexpr milliseconds warning_patience{200};
+/// How long the other ranks get to acknowledge a failure before it aborts.
+inline constexpr milliseconds peer_ack_limit{200};
 
 /// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
 ///
@@ -12005,7 +12016,8 @@ class peer_channel {
 
   /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
   /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
-  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
+  /// By then the verdict has usually failed the member. `seen.detail` of a timeout is advice from
+  /// this rank, with which the verdict should end.
   virtual fault explain(const fault& seen) = 0;
 
   /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
@@ -12016,8 +12028,8 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
-  virtual void await_release() = 0;
+  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
+  virtual void await_abort_permission() = 0;
 
   /// The communicator makes no more calls, and its work has finished or failed. This sends its
   /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
@@ -12499,7 +12511,7 @@ class rank_reporter {
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
     known.unexplained = known.unexplained || reply.unexplained;
-    known.release = known.release || reply.release;
+    known.may_abort = known.may_abort || reply.may_abort;
     known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
     changed_.notify_all();
   }
@@ -12552,6 +12564,7 @@ namespace detail {
 
 /// Carries reports and replies between reporters and analyzers, for a *root* communicator and all
 /// that are split or recovered from it. It stops when their last channel is gone. Thread-safe.
+/// local_transport serves a team, and socket_transport (in net/) a job.
 class transport {
  public:
   virtual ~transport() = default;
@@ -12615,7 +12628,7 @@ class rank_channel final : public peer_channel {
   NCCLPP_COLD void confirm() override {
     if (!transport_) return;
     const std::uint64_t position = reporter_->calls().position_to_confirm();
-    report([&](reported_state& state) {
+    update_and_send([&](reported_state& state) {
       ++state.confirm;
       state.confirm_up_to = position;
     });
@@ -12639,7 +12652,7 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD fault explain(const fault& seen) override {
     if (is_finished()) return seen;
-    report([&](reported_state& state) { state.observed = share_fault(seen); });
+    update_and_send([&](reported_state& state) { state.observed = share_fault(seen); });
     reporter_->wait_for(milliseconds{290},
                         [](auto& known, auto&) { return known.verdict || known.unexplained; });
     const analyzer_decisions known = reporter_->decisions();
@@ -12652,22 +12665,22 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD void announce(const fault& cause) override {
     if (is_finished() || reporter_->decisions().verdict) return;
-    report([&](reported_state& state) {
+    update_and_send([&](reported_state& state) {
       if (!state.failure) state.failure = share_fault(cause);
     });
     // The analyzer may run in this process, so only its verdict shows that the others were told.
     reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
   }
 
-  NCCLPP_COLD void await_release() override {
+  NCCLPP_COLD void await_abort_permission() override {
     if (is_finished()) return;
-    report([](reported_state& state) { state.ready_to_abort = true; });
-    reporter_->wait_for(warning_patience, [](auto& known, auto&) { return known.release; });
+    update_and_send([](reported_state& state) { state.ready_to_abort = true; });
+    reporter_->wait_for(peer_ack_limit, [](auto& known, auto&) { return known.may_abort; });
   }
 
   NCCLPP_COLD void leave() override {
     if (!transport_) return;
-    report([](reported_state& state) {
+    update_and_send([](reported_state& state) {
       state.left = true;
       ++state.query;
     });
@@ -12697,7 +12710,7 @@ class rank_channel final : public peer_channel {
 
   /// Calls `change(reported_state&)`, and has the result sent. The rank must not be alone.
   template <class Change>
-  void report(Change change) {
+  void update_and_send(Change change) {
     reporter_->update(change);
     transport_->notify();
   }
@@ -12712,7 +12725,7 @@ class rank_channel final : public peer_channel {
   NCCLPP_COLD query_result query() {
     if (!transport_) return {};
     std::uint64_t number = 0;
-    report([&](reported_state& state) { number = ++state.query; });
+    update_and_send([&](reported_state& state) { number = ++state.query; });
     return reporter_->wait_for_query(milliseconds{900}, number);
   }
 
@@ -12970,7 +12983,7 @@ class message_codec {
       words(reply.result.waiting_for, 2048);
       io(reply.result.peers_busy);
     }
-    fields(reply.verdict, reply.unexplained, reply.release, reply.leave_acknowledged, reply.plan,
+    fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
   }
@@ -13001,7 +13014,8 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// The role that one process of a job has at a time. The coordinator connects to every node,
-/// including its own, and runs the analyzers of all the job's communicators.
+/// including its own, and runs the analyzers of all the job's communicators. In this folder a
+/// *node* is one process of the job, not a machine.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -13342,7 +13356,7 @@ namespace detail {
 /// The reporters of a process, by the id of their communicator.
 using reporter_map = std::map<std::uint64_t, std::shared_ptr<rank_reporter>>;
 
-/// Used by one thread, which calls `step` and `wait` in turn.
+/// One process of the job. Used by one thread, which calls `step` and `wait` in turn.
 class side_node {
  public:
   NCCLPP_COLD explicit side_node(job_roster job)
@@ -13357,15 +13371,15 @@ class side_node {
 
   /// Blocks until there may be something to do.
   void wait(const waker& wakeup) {
-    if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
+    if (own_coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
     events_.watch(wakeup);
     acceptor_.watch(events_);
-    for (coordinator_peer& each : coordinators_) {
+    for (coordinator_peer& each : coordinator_peers_) {
       events_.watch(each.conn);
       if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
     }
-    if (coordinator_) {
-      coordinator_->watch(events_, last_step_);
+    if (own_coordinator_) {
+      own_coordinator_->watch(events_, last_step_);
     } else if (uncoordinated_since_ && takeover_time() > last_step_) {
       events_.wake_at(takeover_time());
     }
@@ -13377,9 +13391,9 @@ class side_node {
     if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
     last_step_ = now;
     for (connection& accepted : acceptor_.take())
-      coordinators_.push_back({std::move(accepted), now});
-    for (coordinator_peer& each : coordinators_) receive(each, now);
-    coordinators_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
+      coordinator_peers_.push_back({std::move(accepted), now});
+    for (coordinator_peer& each : coordinator_peers_) receive(each, now);
+    coordinator_peers_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
 
     const bool periodic = now >= next_report_;
     if (periodic) next_report_ = now + intervals_.report;
@@ -13387,22 +13401,22 @@ class side_node {
     for (auto& [id, reporter] : reporters_) {
       if (reporter->state().detached) detached[id] = reporter;
     }
-    for (coordinator_peer& each : coordinators_) send(each, periodic, now);
+    for (coordinator_peer& each : coordinator_peers_) send(each, periodic, now);
     for (auto& [id, reporter] : detached) {
       if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
       reporters_.erase(id);
-      for (coordinator_peer& each : coordinators_) each.cursors.erase(id);
+      for (coordinator_peer& each : coordinator_peers_) each.cursors.erase(id);
     }
     consider_takeover(now);
-    if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
+    if (own_coordinator_ && !own_coordinator_->step(now)) stop_coordinating(now);
   }
 
   /// Whether the kernel has everything that this node has sent.
   [[nodiscard]] bool flushed() const noexcept {
-    for (const coordinator_peer& each : coordinators_) {
+    for (const coordinator_peer& each : coordinator_peers_) {
       if (!each.conn.flushed()) return false;
     }
-    return !coordinator_ || coordinator_->flushed();
+    return !own_coordinator_ || own_coordinator_->flushed();
   }
 
   /// The bytes between this node and its coordinators, both ways. The sum over the nodes of a job
@@ -13436,12 +13450,12 @@ class side_node {
 
   // This process was paused, so the silence of a coordinator says nothing about it.
   NCCLPP_COLD void reset_timers(clock::time_point now) {
-    for (coordinator_peer& each : coordinators_) {
+    for (coordinator_peer& each : coordinator_peers_) {
       each.last_heard = now;
       each.ack_deadline.reset();
     }
     if (uncoordinated_since_) uncoordinated_since_ = now;
-    if (coordinator_) coordinator_->reset_timers(now);
+    if (own_coordinator_) own_coordinator_->reset_timers(now);
   }
 
   NCCLPP_COLD void receive(coordinator_peer& from, clock::time_point now) {
@@ -13453,7 +13467,7 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
-        if (from.node < job_.rank) coordinator_.reset();
+        if (from.node < job_.rank) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
@@ -13514,7 +13528,7 @@ class side_node {
                 message_codec::encode(address, std::move(report)));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      conn.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+      conn.send(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take());
     }
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
@@ -13538,8 +13552,9 @@ class side_node {
   }
 
   void consider_takeover(clock::time_point now) {
-    bool coordinated = coordinator_.has_value();
-    for (coordinator_peer& each : coordinators_) coordinated = coordinated || is_live(each, now);
+    bool coordinated = own_coordinator_.has_value();
+    for (coordinator_peer& each : coordinator_peers_)
+      coordinated = coordinated || is_live(each, now);
     if (coordinated) return uncoordinated_since_.reset();
     bool urgent = false;
     bool all_left = true;
@@ -13563,18 +13578,19 @@ class side_node {
     descriptor accepted = loop.accept();
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
-    coordinator_.emplace(job_, std::move(to_self), now);
-    for (coordinator_peer& each : coordinators_) {
+    own_coordinator_.emplace(job_, std::move(to_self), now);
+    for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
-      coordinator_->set_last_heard(each.node, each.last_heard);
+      own_coordinator_->set_last_heard(each.node, each.last_heard);
     }
-    coordinators_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
+    coordinator_peers_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
     uncoordinated_since_.reset();
   }
 
   NCCLPP_COLD void stop_coordinating(clock::time_point now) {
-    coordinator_.reset();
-    coordinators_.remove_if([&](const coordinator_peer& each) { return each.node == job_.rank; });
+    own_coordinator_.reset();
+    coordinator_peers_.remove_if(
+        [&](const coordinator_peer& each) { return each.node == job_.rank; });
     // The other coordinator's connection to this node may still be in its handshake.
     uncoordinated_since_ = now + intervals_.acknowledge;
   }
@@ -13584,8 +13600,8 @@ class side_node {
   acceptor acceptor_;
   poller events_;
   reporter_map reporters_;
-  std::list<coordinator_peer> coordinators_;
-  std::optional<coordinator> coordinator_;  // Set while this node has that role.
+  std::list<coordinator_peer> coordinator_peers_;
+  std::optional<coordinator> own_coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
   std::uint64_t last_serial_ = 0;
   std::uint64_t traffic_ = 0;
@@ -13781,7 +13797,7 @@ namespace detail {
 /// whoever holds the tracker's mutex. Neither waits for the other.
 class call_queue {
  public:
-  /// Calls that were made together. They are the reader's until it pops them.
+  /// The queue's copy of a batch. The calls are the reader's until it pops them.
   using batch = array_view<queued_call>;
 
   /// For the writer: starts to fetch the slots that begin() will fill.
@@ -13967,18 +13983,19 @@ NCCLPP_COLD inline void yield_to_exit() noexcept {
   if (exiting != pthread_t{} && exiting != pthread_self()) latch{}.wait_for(milliseconds{5000});
 }
 
-/// The failure of one communicator.
+/// The first fault of a communicator, and whether the program has been told of it.
 struct failure {
   fault cause;
   /// The program gave the communicator up, as by unwinding, and has an exception of its own.
   bool cancelled = false;
   /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
   bool indirect = false;
-  latch handled;                       ///< The failure handler has returned, or run out of time.
+  /// run_abort opens this once options::on_failure has returned or run out of time.
+  latch handled;
   std::atomic<bool> thrown{false};     ///< The program has been told.
   std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
 
-  /// Throws the cause to the program.
+  /// Throws the cause to the program. It does not wait for ncclCommAbort.
   [[noreturn]] NCCLPP_COLD void raise() {
     // A handler that ends the process must not race with the program's own `catch`.
     if (!current_thread.in_failure_handler) {
@@ -14249,12 +14266,14 @@ class call_tracker {
   /// The calls in progress, which are on one stream, turn out to have been captured.
   void mark_captured() noexcept {
     const update_lock lock{*this};
-    if (frozen() || out_of_memory_) return;
+    if (failed() || out_of_memory_) return;
     const call_queue::batch calls = queue_.front();
     try {
       progress_of(calls.first->stream).issuing = false;
       spare_events_.push_back(std::exchange(calls.first->event, nullptr));
-      for (const queued_call& call : calls) recorder_.add_captured_output(call.output);
+      for (const queued_call& call : calls) {
+        if (!call.part) recorder_.add_captured_output(call.output);
+      }
       recorder_.mark_captured_from(latest_.first);
     } catch (const std::bad_alloc&) {
       out_of_memory_ = true;
@@ -14285,7 +14304,7 @@ class call_tracker {
   /// Says whether the call in progress is also going onto a stream that gets no marker.
   void set_issuing(stream_id stream, bool issuing) {
     const update_lock lock{*this};
-    if (!frozen()) progress_of(stream).issuing = issuing;
+    if (!failed()) progress_of(stream).issuing = issuing;
   }
 
   /// The first of the calls in progress, with its number.
@@ -14319,7 +14338,7 @@ class call_tracker {
 
   // For any thread
 
-  /// Only reads the queue, as every function below does first.
+  /// Applies the queued calls. Every function below does this first.
   void update() noexcept { const update_lock lock{*this}; }
 
   [[nodiscard]] marker_id newest_marker() noexcept {
@@ -14345,7 +14364,7 @@ class call_tracker {
     const std::vector<marker>& markers = streams_[stream].markers;
     const std::size_t first = count_up_to(markers, low);
     const std::size_t end = count_up_to(markers, high);
-    if (frozen() || first >= end) return {};
+    if (failed() || first >= end) return {};
     const marker& chosen = markers[newest ? end - 1 : first + (end - first - 1) / 2];
     return {chosen.event, chosen.id};
   }
@@ -14357,7 +14376,7 @@ class call_tracker {
     const update_lock lock{*this};
     std::vector<marker>& markers = streams_[stream].markers;
     const std::size_t count = count_up_to(markers, reached);
-    if (frozen() || count == 0) return;
+    if (failed() || count == 0) return;
     for (std::size_t i = 0; i < count; ++i) {
       spare_events_.push_back(markers[i].event);
       // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
@@ -14378,14 +14397,15 @@ class call_tracker {
     spare_events_.reserve(total);
   }
 
-  /// Whether a marker up to `newest` is still to be retired, on that stream or on any.
+  /// Whether a marker up to `newest` is still to be retired, on that stream or on any. If a call
+  /// could not be tracked, this stays true until the watchdog fails the communicator.
   [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
     const update_lock lock{*this};
     for (const stream_progress& each : streams_) {
       const bool wanted = only == unknown_stream || each.id == only;
       if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
     }
-    return false;
+    return out_of_memory_;
   }
 
   [[nodiscard]] bool busy() noexcept {
@@ -14428,12 +14448,12 @@ class call_tracker {
 
   /// Marks the communicator as failed, after which nothing counts as finishing. First it taints the
   /// streams and outputs of the unfinished calls or, with `everything`, of all calls.
-  NCCLPP_COLD void freeze(const std::shared_ptr<failure>& what, bool everything) {
+  NCCLPP_COLD void mark_failed(const std::shared_ptr<failure>& what, bool everything) {
     // From here on no call is launched, and every call that has been is in the queue.
     comm_.flags |= comm_state::failing_flag;
     const update_lock lock{*this};
     const at_scope_exit publish{[this] { comm_.flags |= comm_state::failed_flag; }};
-    frozen_at_ = recorder_.end();
+    failed_at_ = recorder_.end();
     everything = everything || out_of_memory_;
 
     std::vector<stream_since> streams;
@@ -14467,7 +14487,7 @@ class call_tracker {
     for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
       calls.push_back(recorder_[i].call);
       const call_state state = state_of(i);
-      calls.back().state = frozen() && is_unfinished(state) ? call_state::failed : state;
+      calls.back().state = failed() && is_unfinished(state) ? call_state::failed : state;
     }
     return calls;
   }
@@ -14510,7 +14530,7 @@ class call_tracker {
   // Beyond this many streams, the entries of idle ones are reused.
   static constexpr std::size_t streams_kept = 32;
 
-  [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
+  [[nodiscard]] bool failed() const noexcept { return comm_.has_failed(); }
 
   std::uint64_t number_for(const noted_call& call) noexcept {
     const call_scope scope = traits_of(call.kind).scope;
@@ -14548,7 +14568,7 @@ class call_tracker {
       }
       if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
-    if (frozen()) return;
+    if (failed()) return;
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
     on_host_ = true;
     for (const queued_call& call : calls) {
@@ -14557,7 +14577,7 @@ class call_tracker {
   }
 
   void apply_end(call_queue::batch calls) {
-    if (frozen()) return;
+    if (failed()) return;
     on_host_ = false;
     for (const queued_call& call : calls) {
       if (call.event == nullptr) continue;
@@ -14608,7 +14628,7 @@ class call_tracker {
 
   [[nodiscard]] call_state state_of(std::uint64_t index) const noexcept {
     if (on_host_ && index >= latest_.first && index < latest_.end) return call_state::issuing;
-    if (index >= frozen_at_) return call_state::failed;
+    if (index >= failed_at_) return call_state::failed;
     if (recorder_[index].call.state == call_state::captured) return call_state::captured;
     for (const stream_progress& each : streams_) {
       const auto covering =
@@ -14636,7 +14656,7 @@ class call_tracker {
   std::vector<cudaEvent_t> spare_events_;
   clock::time_point last_progress_;
   marker_id markers_ = 0;
-  std::uint64_t frozen_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
+  std::uint64_t failed_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
   bool lost_unwaited_ = false;
   bool out_of_memory_ = false;
   flight_recorder recorder_;
@@ -14669,7 +14689,7 @@ constexpr bool connects(call_kind kind) noexcept {
   return kind == call_kind::init || kind == call_kind::split || kind == call_kind::shrink;
 }
 
-/// Thread-safe.
+/// Chooses the time limit of each unfinished call. Thread-safe.
 class deadlines {
  public:
   explicit deadlines(const comm_state& comm) noexcept : comm_(comm) {}
@@ -14744,12 +14764,12 @@ class deadlines {
 };
 
 /// What a rank can say of a timeout without hearing from the others. Its advice is also put in
-/// fault::detail, for a verdict to repeat. `has_neighbours` says that this process holds other
-/// ranks of the communicator.
+/// fault::detail, for a verdict to repeat. `has_other_local_ranks` says that this process holds
+/// other ranks of the communicator.
 NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
                                        const std::optional<call_record>& last,
                                        const error_context& context, int size,
-                                       bool has_neighbours) {
+                                       bool has_other_local_ranks) {
   const noted_call& call = stuck.call;
   const bool on_host = call.state == call_state::issuing;
   fault made{fault_kind::timeout, to_string(call), context};
@@ -14775,10 +14795,10 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "send_recv, or put the calls in one ncclpp::group. ";
   }
   const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
-  if (has_neighbours && cannot_group && call.kind != call_kind::init) {
+  if (has_other_local_ranks && cannot_group && call.kind != call_kind::init) {
     made.detail +=
         "Each rank of a team needs a thread for this call: see team::run and team::split.";
-  } else if (has_neighbours && on_host && !call.grouped && !cannot_group) {
+  } else if (has_other_local_ranks && on_host && !call.grouped && !cannot_group) {
     made.detail +=
         "A thread that drives several ranks must make their calls in one ncclpp::group, or the "
         "first waits for the others for ever.";
@@ -14841,7 +14861,6 @@ class event_pool {
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();
-#pragma GCC unroll 8
     for (std::size_t at = 0; at < event_size; at += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(event) + at, /*write=*/1);
     }
@@ -15001,7 +15020,7 @@ class owned_comm final : public channel_member,
   event_pool events{api, calls};
   mutable call_tracker calls{*this};
 
-  const stream_calls runtime_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
+  const stream_calls cudart_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
   comm_family family;      ///< Fixed once it is in the registry.
   const options settings;  ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
@@ -15031,7 +15050,7 @@ class owned_comm final : public channel_member,
   struct {
     std::optional<clock::time_point> overdue_since;
     clock::time_point slow_call;  ///< The time of the call that was last logged as slow.
-    bool reporting = false;
+    bool diagnosing = false;
     bool aborting = false;
   } watched;
 
@@ -15063,18 +15082,20 @@ class owned_comm final : public channel_member,
   /// `for_teardown`, is closed.
   [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
     const unsigned ignored = for_teardown ? closed_flag : 0;
-    if (NCCLPP_UNLIKELY(in_forked_child() || (flags & ~ignored) != 0)) return {};
-    call_lock lock{call_mutex};
-    if (NCCLPP_UNLIKELY((flags & ~ignored) != 0)) return {};
-    return lock;
+    if (NCCLPP_UNLIKELY(in_forked_child())) return {};
+    if (NCCLPP_LIKELY((flags & ~ignored) == 0)) {
+      call_lock lock{call_mutex};
+      if (NCCLPP_LIKELY((flags & ~ignored) == 0)) return lock;
+    }
+    await_failure_recorded();
+    return {};
   }
 
   /// Takes the call lock, or throws why it cannot.
   [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
-    for (;;) {
-      if (call_lock held = try_lock()) return held;
-      throw_if_unusable(context(operation, where));
-    }
+    call_lock held = try_lock();
+    if (!held) throw_if_unusable(context(operation, where));
+    return held;
   }
 
   /// Once handle_gate is closed, the handle may be freed as soon as this is true.
@@ -15092,11 +15113,18 @@ class owned_comm final : public channel_member,
 
   [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
 
+  /// Whether failed() is true, or another thread is about to make it so.
+  [[nodiscard]] bool failing() const noexcept { return (flags & failing_flag) != 0; }
+
+  NCCLPP_COLD void await_failure_recorded() const noexcept {
+    poll_until([this] { return failed() || !failing(); });
+  }
+
   /// Only once failed() is true.
-  [[nodiscard]] failure& cause() const noexcept { return *failure_; }
+  [[nodiscard]] failure& failure_state() const noexcept { return *failure_; }
 
   void throw_if_failed() const {
-    if (failed()) cause().raise();
+    if (failed()) failure_state().raise();
   }
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
@@ -15121,7 +15149,7 @@ class owned_comm final : public channel_member,
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
     try {
-      calls.freeze(failure_, everything);
+      calls.mark_failed(failure_, everything);  // Even if it throws, this ends every wait.
     } catch (const std::bad_alloc&) {
       // The communicator still throws its failure, but its streams and buffers cannot.
     }
@@ -15133,7 +15161,9 @@ class owned_comm final : public channel_member,
   }
 
   /// Fails with what this rank saw or, if other ranks may be the cause, with the verdict of all.
-  NCCLPP_COLD void report(const fault& seen) noexcept {
+  /// A verdict has usually failed the communicator already as it arrived, in
+  /// rank_reporter::receive.
+  NCCLPP_COLD void diagnose_and_fail(const fault& seen) noexcept {
     if (failed()) return;
     const bool others_may_know = seen.kind == fault_kind::timeout ||
                                  seen.kind == fault_kind::transport ||
@@ -15145,7 +15175,7 @@ class owned_comm final : public channel_member,
   NCCLPP_COLD void complete(ncclResult_t result, const char* call, const error_context& context) {
     if (result == ncclInProgress) result = await_nccl(no_timeout, [this] { return failed(); });
     if (result == ncclSuccess || failed()) return;
-    report(communicator_fault(*this, result, call, context));
+    diagnose_and_fail(communicator_fault(*this, result, call, context));
   }
 
   /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
@@ -15236,7 +15266,7 @@ class first_cause {
     if (!comm.failed()) return;
     // A lost peer is a consequence, and a peer in this process may know the cause.
     const auto consequence = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
-    failure* other = &comm.cause();
+    failure* other = &comm.failure_state();
     if (best_ == nullptr || (consequence(*best_) && !consequence(*other))) std::swap(best_, other);
     if (other != nullptr && to_throw_) other->thrown = true;
   }
@@ -15263,6 +15293,9 @@ NCCLPP_END_NAMESPACE
 /// Everything that an owned communicator asks of NCCL or puts on a stream goes through a
 /// tracked_call: collectives and groups (submit.hpp), graph launches, waits, and calls that set
 /// things up.
+///
+/// A *marker* is the CUDA event that is recorded behind a call, to learn when it has finished. A
+/// stream or buffer is *tainted* if a failed call has left garbage on it: see taint_registry.hpp.
 
 #include <memory>
 
@@ -15315,7 +15348,7 @@ class tracked_call {
     if (comm_.nonblocking && comm_.failed()) wait_for_abort(comm_, lock_, previous_);
   }
 
-  /// Starts the clock, calls `launch`, and records a marker behind the calls on each of their
+  /// Starts the deadline, calls `launch`, and records a marker behind the calls on each of their
   /// streams. If a communicator has failed or `launch` throws, they all fail, and the caller should
   /// throw that. The exception is a usage_error, by which `launch` says that it enqueued nothing.
   template <class Launch>
@@ -15323,9 +15356,11 @@ class tracked_call {
     try {
       const clock::time_point now = comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
-      bool ready = true;
-      for_each([&ready](tracked_call& each) { ready = each.wait_until_ready() && ready; });
-      if (NCCLPP_UNLIKELY(!ready)) return fail_all(comm_, calls_, previous_, nullptr);
+      for_each([](tracked_call& each) { each.wait_until_ready(); });
+      // This comes after all the waits, because one communicator can fail while another waits.
+      bool failing = false;
+      for_each([&failing](tracked_call& each) { failing = failing || each.comm_.failing(); });
+      if (NCCLPP_UNLIKELY(failing)) return fail_all(comm_, calls_, previous_, nullptr);
       launch();
     } catch (const usage_error&) {
       for_each([](tracked_call& each) { each.end(); });
@@ -15347,7 +15382,7 @@ class tracked_call {
 
   /// Makes every check that can refuse the calls, and reserves their markers.
   void prepare() {
-    // After a long computation none of these is in the caches. They arrive while CUDA answers.
+    // A long computation evicts these from the caches. They load while CUDA answers below.
     comm_.calls.prefetch();
     comm_.events.prefetch();
     __builtin_prefetch(&comm_.api.ncclAllReduce);
@@ -15356,7 +15391,7 @@ class tracked_call {
     if (NCCLPP_LIKELY(comm_.driver.applies())) {
       gpu_.assume(comm_.device);
     } else {
-      cuda_ = &comm_.runtime_calls;
+      cuda_ = &comm_.cudart_calls;
       gpu_.enter(comm_.device, context());
     }
     marked_ = calls_.first;
@@ -15364,8 +15399,8 @@ class tracked_call {
     if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  /// Whether nothing could refuse the calls, even if their stream is being captured. That query is
-  /// then left until NCCL has them: after an idle gap it would hold up the launch by a microsecond.
+  /// Whether no check could refuse the calls. If so, cudaStreamIsCapturing is called after the
+  /// launch, because calling it first delays the launch by a microsecond after an idle gap.
   [[nodiscard]] bool is_routine() const noexcept {
     const pending_call& first = *calls_.first;
     return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
@@ -15382,10 +15417,8 @@ class tracked_call {
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
-  /// Returns false if the communicator has failed since it was locked.
-  bool wait_until_ready() const {
+  void wait_until_ready() const {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
-    return (comm_.flags & comm_state::failing_flag) == 0;
   }
 
   void end() noexcept {
@@ -15483,6 +15516,7 @@ class tracked_call {
   /// Waits for NCCL to finish an earlier non-blocking call and, in strict mode, for the other ranks
   /// to confirm that they make the same calls.
   NCCLPP_COLD static void wait_for_nccl_and_peers(owned_comm& comm, call_range calls) {
+    if (comm.failing()) return;
     if (comm.nonblocking && comm.handle != nullptr) {
       comm.complete(ncclInProgress, "an earlier call", context(comm, *calls.first));
     }
@@ -15515,7 +15549,7 @@ class tracked_call {
     };
     first_cause earlier{/*to_throw=*/false};
     for_all([&](owned_comm& comm) {
-      poll_until([&] { return comm.failed() || (comm.flags & comm_state::failing_flag) == 0; });
+      comm.await_failure_recorded();
       earlier.consider(comm);
     });
     const fault why = earlier.get() != nullptr ? earlier.get()->cause
@@ -15581,11 +15615,7 @@ class async_setup_call {
  private:
   static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
     call_lock lock = comm.try_lock();
-    if (!lock) {
-      // So that the caller does not take a call that was never made for one that succeeded.
-      poll_until([&] { return comm.closed() || comm.failed(); });
-      return;
-    }
+    if (!lock) return;  // The caller finds it closed or failed.
     try {
       device_scope gpu{comm.api};
       pending_call record = call_without_data(call.kind, call.where);
@@ -15630,7 +15660,7 @@ namespace detail {
 inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
   if (other.family.abort_flags == failed.family.abort_flags) return true;
   for (const stream_since busy : other.calls.busy_streams()) {
-    if (taints().taints(failed.cause(), busy.stream, busy.since)) return true;
+    if (taints().taints(failed.failure_state(), busy.stream, busy.since)) return true;
   }
   return false;
 }
@@ -15645,7 +15675,7 @@ inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
     current_thread.in_failure_handler = true;
     try {
       try {
-        throw_fault(comm->cause().cause);
+        throw_fault(comm->failure_state().cause);
       } catch (const error& failure) {
         comm->settings.on_failure(failure);
       }
@@ -15665,12 +15695,12 @@ inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
 /// indirect lets the ranks in this process that know the cause report first.
 inline void announce_failure(const owned_comm& comm, const comm_list& others) {
   if (!comm.channel) return;
-  const failure& own = comm.cause();
+  const failure& own = comm.failure_state();
   if (!own.indirect) return comm.channel->announce(own.cause);
   for (const auto& other : others) {
     const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
-    if (same_comm && other->channel && other->failed() && !other->cause().indirect) {
-      other->channel->announce(other->cause().cause);
+    if (same_comm && other->channel && other->failed() && !other->failure_state().indirect) {
+      other->channel->announce(other->failure_state().cause);
     }
   }
   comm.channel->announce({fault_kind::peer_lost, own.cause.message});
@@ -15682,24 +15712,24 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const c
   comm_list downstream;
   for (const auto& other : others) {
     if (other == comm || !is_downstream(*other, *comm)) continue;
-    other->inherit(comm->cause().cause, comm->cause().cancelled);
+    other->inherit(comm->failure_state().cause, comm->failure_state().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
   run_failure_handler(comm);
-  comm->cause().handled.open();
+  comm->failure_state().handled.open();
 
-  // Once this rank calls await_release its peers abort, which releases its own kernel too. So the
-  // ranks of the downstream communicators must be notified first. The wait is short, because two
-  // communicators can be downstream of each other.
+  // Once this rank says that it is ready, its peers may abort, which also ends this rank's kernel.
+  // So the ranks of the downstream communicators must be notified first. The wait is short, because
+  // two communicators can be downstream of each other.
   const auto all_notified = [&] {
     for (const auto& other : downstream) {
       if (!other->peers_notified.is_open()) return false;
     }
     return true;
   };
-  poll_until(all_notified, warning_patience);
-  if (comm->channel) comm->channel->await_release();
+  poll_until(all_notified, peer_ack_limit);
+  if (comm->channel) comm->channel->await_abort_permission();
   comm->peers_notified.open();
   for (const auto& other : downstream) other->peers_notified.wait_for(handler_limit);
 }
@@ -15868,7 +15898,7 @@ inline void poll_async_error(owned_comm& comm) {
     if (handle_exists) state = comm.async_state();
   }
   if (!is_error(state) || comm.failed()) return;
-  comm.report(asynchronous_fault(comm, state, comm.current_context()));
+  comm.diagnose_and_fail(asynchronous_fault(comm, state, comm.current_context()));
 }
 
 /// As event_pool::poll, but a CUDA error fails the communicator.
@@ -15987,8 +16017,8 @@ class pending_wait {
   stream_id only_ = unknown_stream;
 };
 
-inline void wait(comm_state& state, const stream_info* stream, std::optional<milliseconds> limit,
-                 const error_context& context) {
+inline void wait_owned(comm_state& state, const stream_info* stream,
+                       std::optional<milliseconds> limit, const error_context& context) {
   pending_wait{as_owned(state), stream, limit, context}.await();
   as_owned(state).throw_if_failed();
 }
@@ -16081,8 +16111,9 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Enforces the deadlines of every communicator in the process, and starts the abort of each one
-/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: it leaves the
-/// GPU to the probes, and whatever can block to tasks. It ends when the last communicator does.
+/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: a *probe*
+/// thread for each GPU asks CUDA which calls have finished, and anything else that can block runs
+/// on a short-lived thread, called a *task*. It ends when the last communicator does.
 class watchdog {
  public:
   /// Adds `comm` to the registry. Returns false if the system refuses to start a thread.
@@ -16103,12 +16134,12 @@ class watchdog {
       const std::lock_guard lock{registry().mutex};
       probe_of(comm.device).wakeup.notify();
     }
-    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_patience);
+    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_wait_limit);
   }
 
  private:
   static constexpr milliseconds tick{20};
-  static constexpr milliseconds probe_patience{60};
+  static constexpr milliseconds probe_wait_limit{60};
 
   void run() noexcept {
     for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
@@ -16137,7 +16168,7 @@ class watchdog {
           start_task([comm, all = registry().comms]() mutable { run_abort(comm, std::move(all)); });
       return true;
     }
-    if (!finished && !comm->failed() && !comm->watched.reporting) check_deadline(comm);
+    if (!finished && !comm->failed() && !comm->watched.diagnosing) check_deadline(comm);
     return !finished;
   }
 
@@ -16145,25 +16176,26 @@ class watchdog {
     const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
     const call_tracker::snapshot seen = comm->calls.look();
     if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
-    const std::optional<timed_call> stuck = comm->limits.most_urgent(seen);
+    const std::optional<timed_call> urgent = comm->limits.most_urgent(seen);
     std::optional<clock::time_point>& overdue_since = comm->watched.overdue_since;
     const clock::time_point now = clock::now();
-    if (stuck) probe_of(comm->device).wakeup.notify();
-    if (!stuck || now < stuck->deadline()) {
+    if (urgent) probe_of(comm->device).wakeup.notify();
+    if (!urgent || now < urgent->deadline()) {
       overdue_since.reset();
-      if (stuck && now >= after(stuck->since, comm->settings.warn_after)) warn(comm, *stuck);
+      if (urgent && now >= after(urgent->since, comm->settings.warn_after)) warn(comm, *urgent);
       return;
     }
     // The whole process may have been stopped while the work finished, so the probe gets one more
     // look first.
     if (!overdue_since) overdue_since = now;
-    if (probed_at < *overdue_since && now < *overdue_since + probe_patience) return;
+    if (probed_at < *overdue_since && now < *overdue_since + probe_wait_limit) return;
 
-    const error_context context = comm->context(name_of(stuck->call.kind), stuck->call.where);
-    const fault late = timeout_fault(*stuck, seen.last, context, comm->size, has_neighbours(*comm));
-    comm->watched.reporting = true;
-    // The report waits for the other ranks, and ends by failing the communicator.
-    if (!start_task([comm, late] { comm->report(late); })) comm->fail(late);
+    const error_context context = comm->context(name_of(urgent->call.kind), urgent->call.where);
+    const fault late =
+        timeout_fault(*urgent, seen.last, context, comm->size, has_other_local_ranks(*comm));
+    comm->watched.diagnosing = true;
+    // This asks the other ranks for a verdict, which may take 300 ms.
+    if (!start_task([comm, late] { comm->diagnose_and_fail(late); })) comm->fail(late);
   }
 
   /// Logs a slow call, once.
@@ -16178,7 +16210,7 @@ class watchdog {
   }
 
   /// Whether this process holds other ranks of the same communicator.
-  [[nodiscard]] static bool has_neighbours(const owned_comm& comm) noexcept {
+  [[nodiscard]] static bool has_other_local_ranks(const owned_comm& comm) noexcept {
     for (const auto& other : registry().comms) {
       if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
     }
@@ -16435,7 +16467,7 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
       }
       break;
     }
-    if (comm->failed()) comm->cause().comm_gone = true;
+    if (comm->failed()) comm->failure_state().comm_gone = true;
   }
 }
 
@@ -16780,7 +16812,7 @@ inline void inherit_earlier_failure(owned_comm& child, const std::shared_ptr<own
   others.push_back(parent);
   for (const auto& other : others) {
     if (other->family.abort_flags == child.family.abort_flags && other->failed()) {
-      child.inherit(other->cause().cause, other->cause().cancelled);
+      child.inherit(other->failure_state().cause, other->failure_state().cancelled);
     }
   }
 }
@@ -16960,8 +16992,8 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
-/// The path of nearly every call.
-NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* group) {
+/// Takes the call lock, starts to track the calls, and hands them to NCCL.
+NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_group* group) {
   owned_comm& comm = as_owned(state);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
@@ -16992,7 +17024,7 @@ inline void track_and_enqueue(batch_range batches, nccl_group& group, device_sco
   track_and_enqueue(batches, group, gpu, &call);
 }
 
-inline void submit_several(batch_range batches, nccl_group& group) {
+inline void submit_several_owned(batch_range batches, nccl_group& group) {
   device_scope gpu{batches.first->comm->api};
   track_and_enqueue(batches, group, gpu, nullptr);
 }
@@ -17017,10 +17049,6 @@ namespace operation {
 
 inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
 
-inline void run_setup(comm_state& comm, const setup_call& call) {
-  async_setup_call{as_owned(comm), call}.complete();
-}
-
 inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
   if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
   if (comm.closed()) {
@@ -17030,7 +17058,9 @@ inline void throw_if_unusable(const comm_state& comm, const error_context& conte
   static_cast<const owned_comm&>(comm).throw_if_failed();
 }
 
-inline void report(comm_state& comm, const fault& seen) { as_owned(comm).report(seen); }
+inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
+  as_owned(comm).diagnose_and_fail(seen);
+}
 
 inline void check(comm_state& comm, const error_context& context) {
   throw_if_unusable(comm, context);
@@ -17054,7 +17084,7 @@ inline void abort(comm_state& comm, call_site where) {
 inline std::vector<call_record> history(comm_state& state, std::string& failure) {
   owned_comm& comm = as_owned(state);
   the_watchdog().refresh(comm);
-  if (comm.failed()) failure = comm.cause().cause.message;
+  if (comm.failed()) failure = comm.failure_state().cause.message;
   return comm.calls.history();
 }
 
@@ -17087,19 +17117,24 @@ inline void destroy(comm_state& comm, bool unwinding) noexcept {
 
 }  // namespace operation
 
-inline constexpr call_ops owned_call_ops{submit, submit_several, operation::run_setup, wait};
+inline void run_setup_owned(comm_state& comm, const setup_call& call) {
+  async_setup_call{as_owned(comm), call}.complete();
+}
 
-inline constexpr owner_ops owned_ops{operation::throw_if_unusable,
-                                     operation::report,
-                                     operation::check,
-                                     operation::take_native,
-                                     operation::abort,
-                                     operation::history,
-                                     make_child,
-                                     operation::deregister,
-                                     operation::close,
-                                     operation::release,
-                                     operation::destroy};
+inline constexpr call_ops owned_call_ops{submit_owned, submit_several_owned, run_setup_owned,
+                                         wait_owned};
+
+inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
+                                          operation::diagnose_and_fail,
+                                          operation::check,
+                                          operation::take_native,
+                                          operation::abort,
+                                          operation::history,
+                                          make_child,
+                                          operation::deregister,
+                                          operation::close,
+                                          operation::release,
+                                          operation::destroy};
 
 inline constexpr runtime_hooks hooks_into_runtime{
     [](stream_id stream, clock::time_point as_of) {
@@ -17132,7 +17167,7 @@ NCCLPP_COLD inline std::shared_ptr<owned_comm> new_owned_comm(const api_table& a
     const bool found = dladdr(&hooks_into_runtime, &library) != 0;
     if (found) (void)dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
   }
-  return std::make_shared<owned_comm>(api, owned_call_ops, owned_ops, settings);
+  return std::make_shared<owned_comm>(api, owned_call_ops, owned_comm_ops, settings);
 }
 
 }  // namespace detail
@@ -17634,7 +17669,7 @@ class recovery_agreement {
     if (own == nullptr) return make_id();
     if (rank_ == 0) {
       std::string id = make_id();
-      channel_->report([&](reported_state& state) { state.nccl_id = std::move(id); });
+      channel_->update_and_send([&](reported_state& state) { state.nccl_id = std::move(id); });
     }
     const auto decided = [](auto& known, auto&) { return !known.nccl_id.empty() || known.verdict; };
     if (!own->wait_for(limit_, decided)) {
@@ -17653,7 +17688,7 @@ class recovery_agreement {
   /// Says that the present attempt works. Its next failure is for the program to handle.
   void finish() {
     if (channel_->reporter() == nullptr) return;
-    channel_->report([](reported_state& state) { state.recovery.reset(); });
+    channel_->update_and_send([](reported_state& state) { state.recovery.reset(); });
   }
 
   [[nodiscard]] const std::shared_ptr<rank_channel>& channel() const noexcept { return channel_; }
@@ -17671,7 +17706,7 @@ class recovery_agreement {
   void request_recovery(int excluded) {
     if (channel_->reporter() == nullptr) return;
     const recovery_request request{limit_ / 2, excluded};
-    channel_->report([&](reported_state& state) { state.recovery = request; });
+    channel_->update_and_send([&](reported_state& state) { state.recovery = request; });
   }
 
   std::vector<int> to_previous(std::vector<int> ranks) const {
@@ -17767,7 +17802,7 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
                  /*cancelled=*/true, where);
   // The program knows of the failure even if nothing has thrown it, so its taint must expire.
-  if (old.failed()) old.cause().thrown = true;
+  if (old.failed()) old.failure_state().thrown = true;
   destroy_old();
   return rejoin(api, way, settings, context);
 }

@@ -154,7 +154,9 @@ TEST_CASE("a rank that resumes after a recovery gets an error, never a second jo
   if (others == "finished") REQUIRE((job[1].wait().ok() && job[2].wait().ok()));
   job[0].signal(SIGCONT);
   require_survivors(job, {1, 2});
-  CHECK(job[0].wait().ok());
+  const support::outcome resumed = job[0].wait();
+  INFO("the others are " << others << ", and rank 0 " << resumed.report());
+  CHECK(resumed.ok());
 }
 
 NCCLPP_RANK_PROGRAM(stopped_at_the_end) {

@@ -256,11 +256,11 @@ TEST_CASE("a local failure reaches the others with its cause, and flags wait for
   job.pass();
   CHECK_THAT(job.verdict(peer_lost, {1}).message, ContainsSubstring("failed: Xid 79."));
   for (int rank = 0; rank < 3; ++rank) {
-    CHECK_FALSE(job[0].reporter.decisions().release);
+    CHECK_FALSE(job[0].reporter.decisions().may_abort);
     job[rank].reporter.update([](detail::reported_state& s) { s.ready_to_abort = true; });
     job.pass();
   }
-  CHECK(job[0].reporter.decisions().release);
+  CHECK(job[0].reporter.decisions().may_abort);
 }
 
 TEST_CASE("a rank that passes on another communicator's failure is no suspect") {

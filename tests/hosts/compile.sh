@@ -60,7 +60,7 @@ light() {
     symbols=$(nm --demangle "$object")
     rm "$object"
     grep -q 'detail::launch_all_reduce' <<<"$symbols" || fail "found none of ncclpp's symbols"
-    if grep -m3 -E 'watchdog|owned_comm|analyzer| U (socket|pthread_create)$' <<<"$symbols"; then
+    if grep -m3 -E 'watchdog|call_tracker|owned_comm::|analyzer| U (socket|pthread_create)$' <<<"$symbols"; then
       fail "with $flag, a file of calls compiles the runtime"
     fi
   done

@@ -58,7 +58,7 @@ void use(nc::communicator& comm, nc::device gpu, nc::stream& s, nc::device_span<
   EITHER(nc::copy(x, std::array<float, 2>(), s), nc::copy(x, x, s));
   // error: this kind of reduction has no tag
   EITHER(nc::reduction{nc::reduction_tag<nc::reduction_kind::none>{}}, nc::reduction{nc::sum});
-  // error: protected
+  // error: deleted
   EITHER(nc::communicator_base{std::move(comm)}, nc::communicator{std::move(comm)});
   // error: deleted
   EITHER(nc::device_buffer<int>(s, {3}), nc::device_buffer<int>(s, 3));

@@ -4,8 +4,8 @@ ncclpp_add_suite(runtime_fault_tests GPU
 
 ncclpp_add_suite(runtime_tests
   SOURCES abort_test.cpp blame_test.cpp deadline_test.cpp failure_test.cpp graph_test.cpp
-    history_test.cpp mode_test.cpp process_test.cpp taint_test.cpp teardown_test.cpp
-    tracking_test.cpp watchdog_test.cpp
+    history_test.cpp mode_test.cpp process_test.cpp race_test.cpp taint_test.cpp
+    teardown_test.cpp tracking_test.cpp watchdog_test.cpp
   LIBRARIES ${CMAKE_DL_LIBS}
   DEFINITIONS SOURCE_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
 

@@ -69,7 +69,8 @@ class communicator_base {
   /// usage_error in a group or capture, or on a borrowed handle.
   void wait(call_site where = call_site::current()) const { wait_for({}, {}, where); }
 
-  /// The same, with `timeout` in place of the communicator's. Its passing fails the communicator.
+  /// The same, with `timeout` in place of the communicator's. If it expires, the communicator
+  /// fails.
   void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
     wait_for({}, timeout, where);
   }

@@ -24,9 +24,9 @@ struct fault {
   fault_kind kind = fault_kind::aborted;
   std::string message = {};
   error_context context = {};
-  std::vector<int> suspects = {};
-  int code = 0;
-  std::string detail = {};
+  std::vector<int> suspects = {};  ///< The ranks to blame.
+  int code = 0;                    ///< What CUDA or NCCL returned.
+  std::string detail = {};         ///< NCCL's last warning or, for a timeout, advice.
   /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
   bool from_group = false;
 };
@@ -62,11 +62,13 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 /// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
 NCCLPP_COLD inline fault fault_of(const std::exception& caught, const error_context& context) {
   fault made{fault_kind::aborted, caught.what(), context};
+  // A group or a graph can span GPUs, so the error may come from another than that of `context`.
+  if (const auto* own = dynamic_cast<const error*>(&caught)) {
+    made.context.device = own->device().value_or(context.device);
+  }
   if (const auto* cuda = dynamic_cast<const cuda_error*>(&caught)) {
     made.kind = fault_kind::cuda;
     made.code = cuda->code();
-    // A group or a graph can span GPUs.
-    made.context.device = cuda->device().value_or(context.device);
   } else if (const auto* nccl = dynamic_cast<const nccl_error*>(&caught)) {
     made.kind = fault_kind::nccl;
     made.code = nccl->code();

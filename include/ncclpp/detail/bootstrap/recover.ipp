@@ -80,7 +80,7 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
                  /*cancelled=*/true, where);
   // The program knows of the failure even if nothing has thrown it, so its taint must expire.
-  if (old.failed()) old.cause().thrown = true;
+  if (old.failed()) old.failure_state().thrown = true;
   destroy_old();
   return rejoin(api, way, settings, context);
 }

@@ -59,7 +59,7 @@ class recovery_agreement {
     if (own == nullptr) return make_id();
     if (rank_ == 0) {
       std::string id = make_id();
-      channel_->report([&](reported_state& state) { state.nccl_id = std::move(id); });
+      channel_->update_and_send([&](reported_state& state) { state.nccl_id = std::move(id); });
     }
     const auto decided = [](auto& known, auto&) { return !known.nccl_id.empty() || known.verdict; };
     if (!own->wait_for(limit_, decided)) {
@@ -78,7 +78,7 @@ class recovery_agreement {
   /// Says that the present attempt works. Its next failure is for the program to handle.
   void finish() {
     if (channel_->reporter() == nullptr) return;
-    channel_->report([](reported_state& state) { state.recovery.reset(); });
+    channel_->update_and_send([](reported_state& state) { state.recovery.reset(); });
   }
 
   [[nodiscard]] const std::shared_ptr<rank_channel>& channel() const noexcept { return channel_; }
@@ -96,7 +96,7 @@ class recovery_agreement {
   void request_recovery(int excluded) {
     if (channel_->reporter() == nullptr) return;
     const recovery_request request{limit_ / 2, excluded};
-    channel_->report([&](reported_state& state) { state.recovery = request; });
+    channel_->update_and_send([&](reported_state& state) { state.recovery = request; });
   }
 
   std::vector<int> to_previous(std::vector<int> ranks) const {

@@ -31,7 +31,7 @@ inline void run_setup_borrowed(comm_state& comm, const setup_call& call) {
   check(comm.api, result, call.nccl_function, context);
 }
 
-/// It can give up at the deadline, but cannot free the GPU.
+/// Throws at the deadline. The kernels then keep running, because only the owner may abort.
 inline void wait_borrowed(comm_state& comm, const stream_info* stream,
                           std::optional<milliseconds> given, const error_context& context) {
   const milliseconds limit = given.value_or(comm.timeout);

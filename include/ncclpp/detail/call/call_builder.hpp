@@ -66,12 +66,12 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
 NCCLPP_COLD inline void submit_in_group(const shared_state& comm, const pending_call& call) {
-  const auto record = [&] {
+  const auto store = [&] {
     open_group& group = *open_group::current();
-    group.recording_for(comm, call.stream_handle).append(call.stream_handle) = call;
+    group.calls_for(comm, call.stream_handle).append(call.stream_handle) = call;
     group.next_order();
   };
-  run_group(comm->api, record, call.where);
+  run_group(comm->api, store, call.where);
 }
 
 /// Checks the arguments of one call, and then submits it. The checks only compare integers.
@@ -159,14 +159,17 @@ class call_builder {
     if (is_fp8(type_)) require_fp8(comm_, reduction_, context());
   }
 
-  /// Records the call in the open group, or else submits it now. The arguments are those of NCCL's
-  /// C call, but `count` is in the caller's elements.
+  /// Stores the call in the open group, or else submits it now. The arguments are those of NCCL's
+  /// C call, but `count` is in the caller's elements. Throws unsupported_error if NCCL lacks it.
   void submit(const void* in, void* out, std::size_t count) const {
+    if (descriptor_.since != since::supported && !nccl_has_it()) {
+      require_nccl(descriptor_.since, comm_.version, operation_, context());
+    }
     // An empty collective does nothing, but an empty send still pairs with its receive.
     const bool empty = count == 0 && is_collective(descriptor_.kind) && has_data(descriptor_.kind);
     const launch_function launch = empty ? launch_nothing : descriptor_.launch;
     if (open_group* const group = open_group::current()) {
-      record(*group, descriptor_.kind, launch, in, out, count, peer_);
+      store_in_group(*group, descriptor_.kind, launch, in, out, count, peer_);
       return;
     }
     pending_call call;
@@ -180,15 +183,17 @@ class call_builder {
   void submit_in_parts(const void* in, void* out, std::size_t count,
                        function_ref<void()> add_parts) const {
     in_group([&] {
-      record(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count, peer_);
+      store_in_group(*open_group::current(), descriptor_.kind, launch_nothing, in, out, count,
+                     peer_);
       add_parts();
     });
   }
 
   void add_part(const call_descriptor& what, const void* in, void* out, std::size_t count,
                 int peer) const {
-    pending_call& part = record(*open_group::current(), what.kind,
-                                count == 0 ? launch_nothing : what.launch, in, out, count, peer);
+    pending_call& part =
+        store_in_group(*open_group::current(), what.kind, count == 0 ? launch_nothing : what.launch,
+                       in, out, count, peer);
     part.part = true;
     part.in_bytes = 0;  // The collective's own record covers the buffers.
   }
@@ -248,9 +253,9 @@ class call_builder {
                           offset, " of the larger, which is this rank's share");
   }
 
-  pending_call& record(open_group& group, call_kind kind, launch_function launch, const void* in,
-                       void* out, std::size_t count, int peer) const {
-    recording& calls = group.recording_for(state_, stream_.handle);
+  pending_call& store_in_group(open_group& group, call_kind kind, launch_function launch,
+                               const void* in, void* out, std::size_t count, int peer) const {
+    group_calls& calls = group.calls_for(state_, stream_.handle);
     pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
     call.order = group.next_order();

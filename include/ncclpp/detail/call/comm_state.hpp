@@ -5,7 +5,7 @@
 ///
 /// Whoever makes a communicator fills in the tables: call/borrowed.hpp for a borrowed handle, and
 /// runtime/operations.hpp for an owned one. So a file that only uses communicators never includes
-/// the runtime. They hold function pointers for the reason that runtime_hooks gives.
+/// the runtime. Virtual functions would make g++ compile the runtime in every file that sees it.
 
 #include <ncclpp/detail/base/gate.hpp>
 #include <ncclpp/detail/call/pending_call.hpp>
@@ -23,7 +23,8 @@ class nccl_group;
 /// All that the public communicator classes hold.
 using shared_state = std::shared_ptr<comm_state>;
 
-/// What owned and borrowed communicators do differently.
+/// What owned and borrowed communicators do differently. The functions are named after these
+/// members: `submit` is submit_owned (runtime/submit.hpp) or submit_borrowed, and so on.
 struct call_ops {
   /// Hands calls to NCCL, and then ends `group` unless that is null.
   void (*submit)(comm_state&, call_range, nccl_group* group);
@@ -39,7 +40,7 @@ struct call_ops {
 struct owner_ops {
   void (*throw_if_unusable)(const comm_state&, const error_context&);
   /// Fails it with an error that NCCL returned, or with the verdict of all ranks on that error.
-  void (*report)(comm_state&, const fault&);
+  void (*diagnose_and_fail)(comm_state&, const fault&);
   void (*check)(comm_state&, const error_context&);
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);

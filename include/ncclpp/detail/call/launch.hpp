@@ -91,7 +91,7 @@ inline bool any_failed(batch_range batches) noexcept {
   fault seen =
       communicator_fault(comm, result, from_group ? "its group" : "the call", context_of(culprit));
   seen.from_group = from_group;
-  if (comm.owner != nullptr) comm.owner->report(comm, seen);
+  if (comm.owner != nullptr) comm.owner->diagnose_and_fail(comm, seen);
   throw_fault(seen);
 }
 

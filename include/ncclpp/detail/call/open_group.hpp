@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// NCCL cannot cancel half a group. So a group only records ncclpp's calls, and submits them once
+/// NCCL cannot cancel half a group. So a group only stores ncclpp's calls, and submits them once
 /// its body has returned.
 
 #include <ncclpp/detail/call/launch.hpp>
@@ -33,11 +33,11 @@ NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range 
          "a rank's send to itself and the matching recv must be in one group");
 }
 
-/// The calls that a group has recorded for one communicator.
-class recording {
+/// The calls that a group has stored for one communicator.
+class group_calls {
  public:
-  shared_state comm;  ///< Null while the recording is not in use.
-  std::unique_ptr<recording> following;
+  shared_state comm;  ///< Null while this is not in use.
+  std::unique_ptr<group_calls> following;
 
   void start(const shared_state& on, cudaStream_t stream) noexcept {
     comm = on;
@@ -110,7 +110,7 @@ class open_group : public release_list {
   /// Forgets the calls, and runs the postponed releases.
   void close() noexcept {
     current_thread.group = nullptr;
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       each->comm.reset();
     }
     size_ = 0;
@@ -121,10 +121,10 @@ class open_group : public release_list {
     idle_ = this;
   }
 
-  /// Where the next call of `comm`, which is on `stream`, is to be recorded.
-  recording& recording_for(const shared_state& comm, cudaStream_t stream) {
+  /// Where the next call of `comm`, which is on `stream`, is to be stored.
+  group_calls& calls_for(const shared_state& comm, cudaStream_t stream) {
     if (first_.comm == comm) return first_;
-    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return other_recording(comm, stream);
+    if (NCCLPP_UNLIKELY(first_.comm != nullptr)) return calls_for_other(comm, stream);
     first_.start(comm, stream);
     return first_;
   }
@@ -136,13 +136,13 @@ class open_group : public release_list {
 
   /// Forgets all but the first `kept` calls.
   NCCLPP_COLD void roll_back(std::uint32_t kept) noexcept {
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       each->roll_back(kept);
     }
     size_ = kept;
   }
 
-  /// Submits the recorded calls, and ends `group`.
+  /// Submits the stored calls, and ends `group`.
   void submit(nccl_group& group, call_site where) {
     const bool several = first_.following != nullptr && first_.following->comm != nullptr;
     if (NCCLPP_UNLIKELY(several || size_ == 0)) return submit_several(group, where);
@@ -162,10 +162,10 @@ class open_group : public release_list {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[gnu::noinline]] recording& other_recording(const shared_state& comm, cudaStream_t stream) {
-    recording* found = &first_;
+  [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
+    group_calls* found = &first_;
     while (found->comm && found->comm != comm) {
-      if (!found->following) found->following = std::make_unique<recording>();
+      if (!found->following) found->following = std::make_unique<group_calls>();
       found = found->following.get();
     }
     if (!found->comm) found->start(comm, stream);
@@ -177,7 +177,7 @@ class open_group : public release_list {
     const error_context context{"group", where};
     batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
-    for (recording* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
+    for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       if (each->empty()) continue;
       batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
       if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
@@ -194,7 +194,7 @@ class open_group : public release_list {
   }
 
   std::uint32_t size_ = 0;
-  recording first_;  // Those in use come first in the list.
+  group_calls first_;  // Those in use come first in the list.
   std::vector<batch> batches_;
 
   static inline thread_local open_group* idle_ = nullptr;

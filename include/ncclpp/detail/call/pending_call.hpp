@@ -1,7 +1,9 @@
 #pragma once
 
 /// \file
-/// A call between its checks and NCCL.
+/// A call between its checks and NCCL. Each type adds to the one before it: call_record is for the
+/// flight recorder, noted_call for comparing ranks, queued_call for the tracker, and pending_call
+/// holds NCCL's arguments. A *batch* is the calls of one communicator that go to NCCL together.
 
 #include <ncclpp/collectives/call_record.hpp>
 

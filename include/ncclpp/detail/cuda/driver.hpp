@@ -1,23 +1,23 @@
 #pragma once
 
 /// \file
-/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the runtime,
-/// so that no program has to link libcuda.
+/// The few functions of the CUDA driver that ncclpp calls. They are looked up through the CUDA
+/// runtime, so that no program has to link libcuda.
 
 #include <ncclpp/api.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The two things that every tracked call asks of CUDA, as the runtime's functions or the driver's.
-/// The two have the same handles and error codes.
+/// The two things that every tracked call asks of CUDA, as the CUDA runtime's functions or the
+/// driver's. The two have the same handles and error codes.
 struct stream_calls {
   cudaError_t (*is_capturing)(cudaStream_t, cudaStreamCaptureStatus*) = nullptr;
   cudaError_t (*record_event)(cudaEvent_t, cudaStream_t) = nullptr;
 };
 
-/// Reads and sets the context of a thread. The runtime reports GPU 0 for a thread that never chose
-/// a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
+/// Reads and sets the context of a thread. The CUDA runtime reports GPU 0 for a thread that never
+/// chose a GPU, and "restoring" that with cudaSetDevice(0) would create a context of hundreds of
 /// megabytes there. Only the driver can tell the two cases apart.
 class driver_contexts {
  public:
@@ -45,11 +45,11 @@ class driver_contexts {
     return complete_ && get_current_(&context) == 0 && context == nullptr;
   }
 
-  /// Makes a GPU current without the runtime remembering it as the thread's choice.
+  /// Makes a GPU current without the CUDA runtime remembering it as the thread's choice.
   [[nodiscard]] bool bind(int index) const noexcept {
     int handle = 0;
     void* context = nullptr;
-    // The runtime's own reference keeps the context alive after ours is released.
+    // The CUDA runtime's own reference keeps the context alive after ours is released.
     if (!succeeded(cuda_of<linked_api>, cudaInitDevice(index, 0, 0))) return false;
     if (device_get_(&handle, index) != 0 || retain_(&context, handle) != 0) return false;
     const bool bound = set_current_(context) == 0;
@@ -122,8 +122,8 @@ class any_context {
   bool borrowed_;
 };
 
-/// Lets a call use the driver directly, because going through the runtime doubles the cost of the
-/// device query, the capture query and the event. It applies only to a thread that has the
+/// Lets a call use the driver directly, because going through the CUDA runtime doubles the cost of
+/// the device query, the capture query and the event. It applies only to a thread that has the
 /// communicator's context current, and only if the `Api` replaces none of those three functions.
 class driver_fast_path {
  public:

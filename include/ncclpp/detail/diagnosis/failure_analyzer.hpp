@@ -148,7 +148,7 @@ class failure_analyzer {
     if (any_lost) {
       if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
     } else if (expired || !checks_.working()) {
-      explain(now);
+      finish_survey(now);
     }
   }
 
@@ -179,7 +179,7 @@ class failure_analyzer {
   }
 
   // Ends the survey that was held to explain a rank's fault.
-  NCCLPP_COLD void explain(clock::time_point now) {
+  NCCLPP_COLD void finish_survey(clock::time_point now) {
     evaluate(checks_.conclude(ranks_));
     const int rank = requester_;
     surveying_ = false;
@@ -254,11 +254,11 @@ class failure_analyzer {
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
   void send_decisions(clock::time_point now, bool catching_up) {
-    bool release = static_cast<bool>(verdict_);
-    for (int rank = 0; release && rank < ranks_.size(); ++rank) {
+    bool may_abort = static_cast<bool>(verdict_);
+    for (int rank = 0; may_abort && rank < ranks_.size(); ++rank) {
       const rank_state& state = ranks_[rank];
       const bool reachable = state.process != nullptr && state.active() && !state.silent();
-      release = !reachable || state.reported.ready_to_abort;
+      may_abort = !reachable || state.reported.ready_to_abort;
     }
     const sequence_check& collectives = checks_.collectives();
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
@@ -270,7 +270,7 @@ class failure_analyzer {
       const reported_state& reported = state.reported;
       rank_state::sent_so_far& sent = state.sent;
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
-      if (release && first_time(sent.release)) state.next_reply().release = true;
+      if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
       if (!nccl_id.empty() && first_time(sent.nccl_id)) state.next_reply().nccl_id = nccl_id;
       if (reported.left && !sent.leave_acknowledged && !catching_up &&

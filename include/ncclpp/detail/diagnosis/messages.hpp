@@ -18,8 +18,8 @@ namespace detail {
 /// every distinct container type adds about 0.1 s to the compile time of the user's file.
 using index_map = std::map<std::uint64_t, std::size_t>;
 
-/// Makes a fault that many messages can hold. Here and in the layers above, `new` is used in place
-/// of `make_shared`, which emits twice the code for each type.
+/// Makes a fault that many messages can hold. Here and in net/ and bootstrap/, `new` is used in
+/// place of `make_shared`, which emits twice the code for each type.
 NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
   return std::shared_ptr<const fault>{new const fault{std::move(value)}};
 }
@@ -153,7 +153,7 @@ struct analyzer_decisions {
   query_result result = {};
   std::shared_ptr<const fault> verdict = {};  ///< The one diagnosis that all ranks get.
   bool unexplained = false;                   ///< No other rank caused the `observed` fault.
-  bool release = false;                       ///< Every reachable rank is `ready_to_abort`.
+  bool may_abort = false;                     ///< Every reachable rank is `ready_to_abort`.
   bool leave_acknowledged = false;            ///< The rank has `left`, and may now exit.
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.

@@ -12,6 +12,7 @@ namespace detail {
 
 /// Carries reports and replies between reporters and analyzers, for a *root* communicator and all
 /// that are split or recovered from it. It stops when their last channel is gone. Thread-safe.
+/// local_transport serves a team, and socket_transport (in net/) a job.
 class transport {
  public:
   virtual ~transport() = default;
@@ -75,7 +76,7 @@ class rank_channel final : public peer_channel {
   NCCLPP_COLD void confirm() override {
     if (!transport_) return;
     const std::uint64_t position = reporter_->calls().position_to_confirm();
-    report([&](reported_state& state) {
+    update_and_send([&](reported_state& state) {
       ++state.confirm;
       state.confirm_up_to = position;
     });
@@ -99,7 +100,7 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD fault explain(const fault& seen) override {
     if (is_finished()) return seen;
-    report([&](reported_state& state) { state.observed = share_fault(seen); });
+    update_and_send([&](reported_state& state) { state.observed = share_fault(seen); });
     reporter_->wait_for(milliseconds{290},
                         [](auto& known, auto&) { return known.verdict || known.unexplained; });
     const analyzer_decisions known = reporter_->decisions();
@@ -112,22 +113,22 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD void announce(const fault& cause) override {
     if (is_finished() || reporter_->decisions().verdict) return;
-    report([&](reported_state& state) {
+    update_and_send([&](reported_state& state) {
       if (!state.failure) state.failure = share_fault(cause);
     });
     // The analyzer may run in this process, so only its verdict shows that the others were told.
     reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
   }
 
-  NCCLPP_COLD void await_release() override {
+  NCCLPP_COLD void await_abort_permission() override {
     if (is_finished()) return;
-    report([](reported_state& state) { state.ready_to_abort = true; });
-    reporter_->wait_for(warning_patience, [](auto& known, auto&) { return known.release; });
+    update_and_send([](reported_state& state) { state.ready_to_abort = true; });
+    reporter_->wait_for(peer_ack_limit, [](auto& known, auto&) { return known.may_abort; });
   }
 
   NCCLPP_COLD void leave() override {
     if (!transport_) return;
-    report([](reported_state& state) {
+    update_and_send([](reported_state& state) {
       state.left = true;
       ++state.query;
     });
@@ -157,7 +158,7 @@ class rank_channel final : public peer_channel {
 
   /// Calls `change(reported_state&)`, and has the result sent. The rank must not be alone.
   template <class Change>
-  void report(Change change) {
+  void update_and_send(Change change) {
     reporter_->update(change);
     transport_->notify();
   }
@@ -172,7 +173,7 @@ class rank_channel final : public peer_channel {
   NCCLPP_COLD query_result query() {
     if (!transport_) return {};
     std::uint64_t number = 0;
-    report([&](reported_state& state) { number = ++state.query; });
+    update_and_send([&](reported_state& state) { number = ++state.query; });
     return reporter_->wait_for_query(milliseconds{900}, number);
   }
 

@@ -176,7 +176,7 @@ class rank_reporter {
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
     known.unexplained = known.unexplained || reply.unexplained;
-    known.release = known.release || reply.release;
+    known.may_abort = known.may_abort || reply.may_abort;
     known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
     changed_.notify_all();
   }

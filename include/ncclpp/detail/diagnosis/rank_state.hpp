@@ -26,7 +26,7 @@ struct rank_state {
   /// What the analyzer has already told the rank, so that it says nothing twice.
   struct sent_so_far {
     bool verdict = false;
-    bool release = false;
+    bool may_abort = false;
     bool leave_acknowledged = false;
     bool plan = false;
     bool refusal = false;

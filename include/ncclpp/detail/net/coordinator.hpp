@@ -2,7 +2,8 @@
 
 /// \file
 /// The role that one process of a job has at a time. The coordinator connects to every node,
-/// including its own, and runs the analyzers of all the job's communicators.
+/// including its own, and runs the analyzers of all the job's communicators. In this folder a
+/// *node* is one process of the job, not a machine.
 
 #include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_channel.hpp>

@@ -241,7 +241,7 @@ class message_codec {
       words(reply.result.waiting_for, 2048);
       io(reply.result.peers_busy);
     }
-    fields(reply.verdict, reply.unexplained, reply.release, reply.leave_acknowledged, reply.plan,
+    fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
   }

@@ -16,7 +16,7 @@ namespace detail {
 /// The reporters of a process, by the id of their communicator.
 using reporter_map = std::map<std::uint64_t, std::shared_ptr<rank_reporter>>;
 
-/// Used by one thread, which calls `step` and `wait` in turn.
+/// One process of the job. Used by one thread, which calls `step` and `wait` in turn.
 class side_node {
  public:
   NCCLPP_COLD explicit side_node(job_roster job)
@@ -31,15 +31,15 @@ class side_node {
 
   /// Blocks until there may be something to do.
   void wait(const waker& wakeup) {
-    if (coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
+    if (own_coordinator_) std::this_thread::sleep_for(last_step_ + intervals_.batch - clock::now());
     events_.watch(wakeup);
     acceptor_.watch(events_);
-    for (coordinator_peer& each : coordinators_) {
+    for (coordinator_peer& each : coordinator_peers_) {
       events_.watch(each.conn);
       if (each.ack_deadline && is_live(each, last_step_)) events_.wake_at(*each.ack_deadline);
     }
-    if (coordinator_) {
-      coordinator_->watch(events_, last_step_);
+    if (own_coordinator_) {
+      own_coordinator_->watch(events_, last_step_);
     } else if (uncoordinated_since_ && takeover_time() > last_step_) {
       events_.wake_at(takeover_time());
     }
@@ -51,9 +51,9 @@ class side_node {
     if (now - last_step_ > intervals_.silence / 2 + intervals_.report) reset_timers(now);
     last_step_ = now;
     for (connection& accepted : acceptor_.take())
-      coordinators_.push_back({std::move(accepted), now});
-    for (coordinator_peer& each : coordinators_) receive(each, now);
-    coordinators_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
+      coordinator_peers_.push_back({std::move(accepted), now});
+    for (coordinator_peer& each : coordinator_peers_) receive(each, now);
+    coordinator_peers_.remove_if([](const coordinator_peer& each) { return each.conn.ended(); });
 
     const bool periodic = now >= next_report_;
     if (periodic) next_report_ = now + intervals_.report;
@@ -61,22 +61,22 @@ class side_node {
     for (auto& [id, reporter] : reporters_) {
       if (reporter->state().detached) detached[id] = reporter;
     }
-    for (coordinator_peer& each : coordinators_) send(each, periodic, now);
+    for (coordinator_peer& each : coordinator_peers_) send(each, periodic, now);
     for (auto& [id, reporter] : detached) {
       if (uncoordinated_since_ && reporter->urgent()) continue;  // No coordinator has its failure.
       reporters_.erase(id);
-      for (coordinator_peer& each : coordinators_) each.cursors.erase(id);
+      for (coordinator_peer& each : coordinator_peers_) each.cursors.erase(id);
     }
     consider_takeover(now);
-    if (coordinator_ && !coordinator_->step(now)) stop_coordinating(now);
+    if (own_coordinator_ && !own_coordinator_->step(now)) stop_coordinating(now);
   }
 
   /// Whether the kernel has everything that this node has sent.
   [[nodiscard]] bool flushed() const noexcept {
-    for (const coordinator_peer& each : coordinators_) {
+    for (const coordinator_peer& each : coordinator_peers_) {
       if (!each.conn.flushed()) return false;
     }
-    return !coordinator_ || coordinator_->flushed();
+    return !own_coordinator_ || own_coordinator_->flushed();
   }
 
   /// The bytes between this node and its coordinators, both ways. The sum over the nodes of a job
@@ -110,12 +110,12 @@ class side_node {
 
   // This process was paused, so the silence of a coordinator says nothing about it.
   NCCLPP_COLD void reset_timers(clock::time_point now) {
-    for (coordinator_peer& each : coordinators_) {
+    for (coordinator_peer& each : coordinator_peers_) {
       each.last_heard = now;
       each.ack_deadline.reset();
     }
     if (uncoordinated_since_) uncoordinated_since_ = now;
-    if (coordinator_) coordinator_->reset_timers(now);
+    if (own_coordinator_) own_coordinator_->reset_timers(now);
   }
 
   NCCLPP_COLD void receive(coordinator_peer& from, clock::time_point now) {
@@ -127,7 +127,7 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
-        if (from.node < job_.rank) coordinator_.reset();
+        if (from.node < job_.rank) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
@@ -188,7 +188,7 @@ class side_node {
                 message_codec::encode(address, std::move(report)));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      conn.send(side_frame::heartbeat_ack, writer{}.u8(coordinator_ ? 1 : 0).take());
+      conn.send(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take());
     }
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
@@ -212,8 +212,9 @@ class side_node {
   }
 
   void consider_takeover(clock::time_point now) {
-    bool coordinated = coordinator_.has_value();
-    for (coordinator_peer& each : coordinators_) coordinated = coordinated || is_live(each, now);
+    bool coordinated = own_coordinator_.has_value();
+    for (coordinator_peer& each : coordinator_peers_)
+      coordinated = coordinated || is_live(each, now);
     if (coordinated) return uncoordinated_since_.reset();
     bool urgent = false;
     bool all_left = true;
@@ -237,18 +238,19 @@ class side_node {
     descriptor accepted = loop.accept();
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
-    coordinator_.emplace(job_, std::move(to_self), now);
-    for (coordinator_peer& each : coordinators_) {
+    own_coordinator_.emplace(job_, std::move(to_self), now);
+    for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
-      coordinator_->set_last_heard(each.node, each.last_heard);
+      own_coordinator_->set_last_heard(each.node, each.last_heard);
     }
-    coordinators_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
+    coordinator_peers_.push_back({connection::serve(std::move(accepted), job_.key, false), now});
     uncoordinated_since_.reset();
   }
 
   NCCLPP_COLD void stop_coordinating(clock::time_point now) {
-    coordinator_.reset();
-    coordinators_.remove_if([&](const coordinator_peer& each) { return each.node == job_.rank; });
+    own_coordinator_.reset();
+    coordinator_peers_.remove_if(
+        [&](const coordinator_peer& each) { return each.node == job_.rank; });
     // The other coordinator's connection to this node may still be in its handshake.
     uncoordinated_since_ = now + intervals_.acknowledge;
   }
@@ -258,8 +260,8 @@ class side_node {
   acceptor acceptor_;
   poller events_;
   reporter_map reporters_;
-  std::list<coordinator_peer> coordinators_;
-  std::optional<coordinator> coordinator_;  // Set while this node has that role.
+  std::list<coordinator_peer> coordinator_peers_;
+  std::optional<coordinator> own_coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
   std::uint64_t last_serial_ = 0;
   std::uint64_t traffic_ = 0;

@@ -19,7 +19,7 @@ namespace detail {
 inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
   if (other.family.abort_flags == failed.family.abort_flags) return true;
   for (const stream_since busy : other.calls.busy_streams()) {
-    if (taints().taints(failed.cause(), busy.stream, busy.since)) return true;
+    if (taints().taints(failed.failure_state(), busy.stream, busy.since)) return true;
   }
   return false;
 }
@@ -34,7 +34,7 @@ inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
     current_thread.in_failure_handler = true;
     try {
       try {
-        throw_fault(comm->cause().cause);
+        throw_fault(comm->failure_state().cause);
       } catch (const error& failure) {
         comm->settings.on_failure(failure);
       }
@@ -54,12 +54,12 @@ inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
 /// indirect lets the ranks in this process that know the cause report first.
 inline void announce_failure(const owned_comm& comm, const comm_list& others) {
   if (!comm.channel) return;
-  const failure& own = comm.cause();
+  const failure& own = comm.failure_state();
   if (!own.indirect) return comm.channel->announce(own.cause);
   for (const auto& other : others) {
     const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
-    if (same_comm && other->channel && other->failed() && !other->cause().indirect) {
-      other->channel->announce(other->cause().cause);
+    if (same_comm && other->channel && other->failed() && !other->failure_state().indirect) {
+      other->channel->announce(other->failure_state().cause);
     }
   }
   comm.channel->announce({fault_kind::peer_lost, own.cause.message});
@@ -71,24 +71,24 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const c
   comm_list downstream;
   for (const auto& other : others) {
     if (other == comm || !is_downstream(*other, *comm)) continue;
-    other->inherit(comm->cause().cause, comm->cause().cancelled);
+    other->inherit(comm->failure_state().cause, comm->failure_state().cancelled);
     if (other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
   run_failure_handler(comm);
-  comm->cause().handled.open();
+  comm->failure_state().handled.open();
 
-  // Once this rank calls await_release its peers abort, which releases its own kernel too. So the
-  // ranks of the downstream communicators must be notified first. The wait is short, because two
-  // communicators can be downstream of each other.
+  // Once this rank says that it is ready, its peers may abort, which also ends this rank's kernel.
+  // So the ranks of the downstream communicators must be notified first. The wait is short, because
+  // two communicators can be downstream of each other.
   const auto all_notified = [&] {
     for (const auto& other : downstream) {
       if (!other->peers_notified.is_open()) return false;
     }
     return true;
   };
-  poll_until(all_notified, warning_patience);
-  if (comm->channel) comm->channel->await_release();
+  poll_until(all_notified, peer_ack_limit);
+  if (comm->channel) comm->channel->await_abort_permission();
   comm->peers_notified.open();
   for (const auto& other : downstream) other->peers_notified.wait_for(handler_limit);
 }

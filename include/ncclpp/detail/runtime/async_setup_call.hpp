@@ -35,11 +35,7 @@ class async_setup_call {
  private:
   static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
     call_lock lock = comm.try_lock();
-    if (!lock) {
-      // So that the caller does not take a call that was never made for one that succeeded.
-      poll_until([&] { return comm.closed() || comm.failed(); });
-      return;
-    }
+    if (!lock) return;  // The caller finds it closed or failed.
     try {
       device_scope gpu{comm.api};
       pending_call record = call_without_data(call.kind, call.where);

@@ -13,7 +13,7 @@ namespace detail {
 /// whoever holds the tracker's mutex. Neither waits for the other.
 class call_queue {
  public:
-  /// Calls that were made together. They are the reader's until it pops them.
+  /// The queue's copy of a batch. The calls are the reader's until it pops them.
   using batch = array_view<queued_call>;
 
   /// For the writer: starts to fetch the slots that begin() will fill.

@@ -57,12 +57,14 @@ class call_tracker {
   /// The calls in progress, which are on one stream, turn out to have been captured.
   void mark_captured() noexcept {
     const update_lock lock{*this};
-    if (frozen() || out_of_memory_) return;
+    if (failed() || out_of_memory_) return;
     const call_queue::batch calls = queue_.front();
     try {
       progress_of(calls.first->stream).issuing = false;
       spare_events_.push_back(std::exchange(calls.first->event, nullptr));
-      for (const queued_call& call : calls) recorder_.add_captured_output(call.output);
+      for (const queued_call& call : calls) {
+        if (!call.part) recorder_.add_captured_output(call.output);
+      }
       recorder_.mark_captured_from(latest_.first);
     } catch (const std::bad_alloc&) {
       out_of_memory_ = true;
@@ -93,7 +95,7 @@ class call_tracker {
   /// Says whether the call in progress is also going onto a stream that gets no marker.
   void set_issuing(stream_id stream, bool issuing) {
     const update_lock lock{*this};
-    if (!frozen()) progress_of(stream).issuing = issuing;
+    if (!failed()) progress_of(stream).issuing = issuing;
   }
 
   /// The first of the calls in progress, with its number.
@@ -127,7 +129,7 @@ class call_tracker {
 
   // For any thread
 
-  /// Only reads the queue, as every function below does first.
+  /// Applies the queued calls. Every function below does this first.
   void update() noexcept { const update_lock lock{*this}; }
 
   [[nodiscard]] marker_id newest_marker() noexcept {
@@ -153,7 +155,7 @@ class call_tracker {
     const std::vector<marker>& markers = streams_[stream].markers;
     const std::size_t first = count_up_to(markers, low);
     const std::size_t end = count_up_to(markers, high);
-    if (frozen() || first >= end) return {};
+    if (failed() || first >= end) return {};
     const marker& chosen = markers[newest ? end - 1 : first + (end - first - 1) / 2];
     return {chosen.event, chosen.id};
   }
@@ -165,7 +167,7 @@ class call_tracker {
     const update_lock lock{*this};
     std::vector<marker>& markers = streams_[stream].markers;
     const std::size_t count = count_up_to(markers, reached);
-    if (frozen() || count == 0) return;
+    if (failed() || count == 0) return;
     for (std::size_t i = 0; i < count; ++i) {
       spare_events_.push_back(markers[i].event);
       // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
@@ -186,14 +188,15 @@ class call_tracker {
     spare_events_.reserve(total);
   }
 
-  /// Whether a marker up to `newest` is still to be retired, on that stream or on any.
+  /// Whether a marker up to `newest` is still to be retired, on that stream or on any. If a call
+  /// could not be tracked, this stays true until the watchdog fails the communicator.
   [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
     const update_lock lock{*this};
     for (const stream_progress& each : streams_) {
       const bool wanted = only == unknown_stream || each.id == only;
       if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
     }
-    return false;
+    return out_of_memory_;
   }
 
   [[nodiscard]] bool busy() noexcept {
@@ -236,12 +239,12 @@ class call_tracker {
 
   /// Marks the communicator as failed, after which nothing counts as finishing. First it taints the
   /// streams and outputs of the unfinished calls or, with `everything`, of all calls.
-  NCCLPP_COLD void freeze(const std::shared_ptr<failure>& what, bool everything) {
+  NCCLPP_COLD void mark_failed(const std::shared_ptr<failure>& what, bool everything) {
     // From here on no call is launched, and every call that has been is in the queue.
     comm_.flags |= comm_state::failing_flag;
     const update_lock lock{*this};
     const at_scope_exit publish{[this] { comm_.flags |= comm_state::failed_flag; }};
-    frozen_at_ = recorder_.end();
+    failed_at_ = recorder_.end();
     everything = everything || out_of_memory_;
 
     std::vector<stream_since> streams;
@@ -275,7 +278,7 @@ class call_tracker {
     for (std::uint64_t i = recorder_.begin(); i != recorder_.end(); ++i) {
       calls.push_back(recorder_[i].call);
       const call_state state = state_of(i);
-      calls.back().state = frozen() && is_unfinished(state) ? call_state::failed : state;
+      calls.back().state = failed() && is_unfinished(state) ? call_state::failed : state;
     }
     return calls;
   }
@@ -318,7 +321,7 @@ class call_tracker {
   // Beyond this many streams, the entries of idle ones are reused.
   static constexpr std::size_t streams_kept = 32;
 
-  [[nodiscard]] bool frozen() const noexcept { return comm_.has_failed(); }
+  [[nodiscard]] bool failed() const noexcept { return comm_.has_failed(); }
 
   std::uint64_t number_for(const noted_call& call) noexcept {
     const call_scope scope = traits_of(call.kind).scope;
@@ -356,7 +359,7 @@ class call_tracker {
       }
       if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
-    if (frozen()) return;
+    if (failed()) return;
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
     on_host_ = true;
     for (const queued_call& call : calls) {
@@ -365,7 +368,7 @@ class call_tracker {
   }
 
   void apply_end(call_queue::batch calls) {
-    if (frozen()) return;
+    if (failed()) return;
     on_host_ = false;
     for (const queued_call& call : calls) {
       if (call.event == nullptr) continue;
@@ -416,7 +419,7 @@ class call_tracker {
 
   [[nodiscard]] call_state state_of(std::uint64_t index) const noexcept {
     if (on_host_ && index >= latest_.first && index < latest_.end) return call_state::issuing;
-    if (index >= frozen_at_) return call_state::failed;
+    if (index >= failed_at_) return call_state::failed;
     if (recorder_[index].call.state == call_state::captured) return call_state::captured;
     for (const stream_progress& each : streams_) {
       const auto covering =
@@ -444,7 +447,7 @@ class call_tracker {
   std::vector<cudaEvent_t> spare_events_;
   clock::time_point last_progress_;
   marker_id markers_ = 0;
-  std::uint64_t frozen_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
+  std::uint64_t failed_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
   bool lost_unwaited_ = false;
   bool out_of_memory_ = false;
   flight_recorder recorder_;

@@ -63,7 +63,7 @@ inline void inherit_earlier_failure(owned_comm& child, const std::shared_ptr<own
   others.push_back(parent);
   for (const auto& other : others) {
     if (other->family.abort_flags == child.family.abort_flags && other->failed()) {
-      child.inherit(other->cause().cause, other->cause().cancelled);
+      child.inherit(other->failure_state().cause, other->failure_state().cancelled);
     }
   }
 }

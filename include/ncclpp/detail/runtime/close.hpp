@@ -95,7 +95,7 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
       }
       break;
     }
-    if (comm->failed()) comm->cause().comm_gone = true;
+    if (comm->failed()) comm->failure_state().comm_gone = true;
   }
 }
 

@@ -24,7 +24,7 @@ constexpr bool connects(call_kind kind) noexcept {
   return kind == call_kind::init || kind == call_kind::split || kind == call_kind::shrink;
 }
 
-/// Thread-safe.
+/// Chooses the time limit of each unfinished call. Thread-safe.
 class deadlines {
  public:
   explicit deadlines(const comm_state& comm) noexcept : comm_(comm) {}
@@ -99,12 +99,12 @@ class deadlines {
 };
 
 /// What a rank can say of a timeout without hearing from the others. Its advice is also put in
-/// fault::detail, for a verdict to repeat. `has_neighbours` says that this process holds other
-/// ranks of the communicator.
+/// fault::detail, for a verdict to repeat. `has_other_local_ranks` says that this process holds
+/// other ranks of the communicator.
 NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
                                        const std::optional<call_record>& last,
                                        const error_context& context, int size,
-                                       bool has_neighbours) {
+                                       bool has_other_local_ranks) {
   const noted_call& call = stuck.call;
   const bool on_host = call.state == call_state::issuing;
   fault made{fault_kind::timeout, to_string(call), context};
@@ -130,10 +130,10 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "send_recv, or put the calls in one ncclpp::group. ";
   }
   const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
-  if (has_neighbours && cannot_group && call.kind != call_kind::init) {
+  if (has_other_local_ranks && cannot_group && call.kind != call_kind::init) {
     made.detail +=
         "Each rank of a team needs a thread for this call: see team::run and team::split.";
-  } else if (has_neighbours && on_host && !call.grouped && !cannot_group) {
+  } else if (has_other_local_ranks && on_host && !call.grouped && !cannot_group) {
     made.detail +=
         "A thread that drives several ranks must make their calls in one ncclpp::group, or the "
         "first waits for the others for ever.";

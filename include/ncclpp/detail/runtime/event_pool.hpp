@@ -50,7 +50,6 @@ class event_pool {
   cudaEvent_t take() noexcept {
     cudaEvent_t event = stock_.back();
     stock_.pop_back();
-#pragma GCC unroll 8
     for (std::size_t at = 0; at < event_size; at += 64) {
       __builtin_prefetch(reinterpret_cast<const char*>(event) + at, /*write=*/1);
     }

@@ -22,18 +22,19 @@ NCCLPP_COLD inline void yield_to_exit() noexcept {
   if (exiting != pthread_t{} && exiting != pthread_self()) latch{}.wait_for(milliseconds{5000});
 }
 
-/// The failure of one communicator.
+/// The first fault of a communicator, and whether the program has been told of it.
 struct failure {
   fault cause;
   /// The program gave the communicator up, as by unwinding, and has an exception of its own.
   bool cancelled = false;
   /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
   bool indirect = false;
-  latch handled;                       ///< The failure handler has returned, or run out of time.
+  /// run_abort opens this once options::on_failure has returned or run out of time.
+  latch handled;
   std::atomic<bool> thrown{false};     ///< The program has been told.
   std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
 
-  /// Throws the cause to the program.
+  /// Throws the cause to the program. It does not wait for ncclCommAbort.
   [[noreturn]] NCCLPP_COLD void raise() {
     // A handler that ends the process must not race with the program's own `catch`.
     if (!current_thread.in_failure_handler) {

@@ -19,10 +19,6 @@ namespace operation {
 
 inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
 
-inline void run_setup(comm_state& comm, const setup_call& call) {
-  async_setup_call{as_owned(comm), call}.complete();
-}
-
 inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
   if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
   if (comm.closed()) {
@@ -32,7 +28,9 @@ inline void throw_if_unusable(const comm_state& comm, const error_context& conte
   static_cast<const owned_comm&>(comm).throw_if_failed();
 }
 
-inline void report(comm_state& comm, const fault& seen) { as_owned(comm).report(seen); }
+inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
+  as_owned(comm).diagnose_and_fail(seen);
+}
 
 inline void check(comm_state& comm, const error_context& context) {
   throw_if_unusable(comm, context);
@@ -56,7 +54,7 @@ inline void abort(comm_state& comm, call_site where) {
 inline std::vector<call_record> history(comm_state& state, std::string& failure) {
   owned_comm& comm = as_owned(state);
   the_watchdog().refresh(comm);
-  if (comm.failed()) failure = comm.cause().cause.message;
+  if (comm.failed()) failure = comm.failure_state().cause.message;
   return comm.calls.history();
 }
 
@@ -89,19 +87,24 @@ inline void destroy(comm_state& comm, bool unwinding) noexcept {
 
 }  // namespace operation
 
-inline constexpr call_ops owned_call_ops{submit, submit_several, operation::run_setup, wait};
+inline void run_setup_owned(comm_state& comm, const setup_call& call) {
+  async_setup_call{as_owned(comm), call}.complete();
+}
 
-inline constexpr owner_ops owned_ops{operation::throw_if_unusable,
-                                     operation::report,
-                                     operation::check,
-                                     operation::take_native,
-                                     operation::abort,
-                                     operation::history,
-                                     make_child,
-                                     operation::deregister,
-                                     operation::close,
-                                     operation::release,
-                                     operation::destroy};
+inline constexpr call_ops owned_call_ops{submit_owned, submit_several_owned, run_setup_owned,
+                                         wait_owned};
+
+inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
+                                          operation::diagnose_and_fail,
+                                          operation::check,
+                                          operation::take_native,
+                                          operation::abort,
+                                          operation::history,
+                                          make_child,
+                                          operation::deregister,
+                                          operation::close,
+                                          operation::release,
+                                          operation::destroy};
 
 inline constexpr runtime_hooks hooks_into_runtime{
     [](stream_id stream, clock::time_point as_of) {
@@ -134,7 +137,7 @@ NCCLPP_COLD inline std::shared_ptr<owned_comm> new_owned_comm(const api_table& a
     const bool found = dladdr(&hooks_into_runtime, &library) != 0;
     if (found) (void)dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
   }
-  return std::make_shared<owned_comm>(api, owned_call_ops, owned_ops, settings);
+  return std::make_shared<owned_comm>(api, owned_call_ops, owned_comm_ops, settings);
 }
 
 }  // namespace detail

@@ -95,7 +95,7 @@ class owned_comm final : public channel_member,
   event_pool events{api, calls};
   mutable call_tracker calls{*this};
 
-  const stream_calls runtime_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
+  const stream_calls cudart_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
   comm_family family;      ///< Fixed once it is in the registry.
   const options settings;  ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
@@ -125,7 +125,7 @@ class owned_comm final : public channel_member,
   struct {
     std::optional<clock::time_point> overdue_since;
     clock::time_point slow_call;  ///< The time of the call that was last logged as slow.
-    bool reporting = false;
+    bool diagnosing = false;
     bool aborting = false;
   } watched;
 
@@ -157,18 +157,20 @@ class owned_comm final : public channel_member,
   /// `for_teardown`, is closed.
   [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
     const unsigned ignored = for_teardown ? closed_flag : 0;
-    if (NCCLPP_UNLIKELY(in_forked_child() || (flags & ~ignored) != 0)) return {};
-    call_lock lock{call_mutex};
-    if (NCCLPP_UNLIKELY((flags & ~ignored) != 0)) return {};
-    return lock;
+    if (NCCLPP_UNLIKELY(in_forked_child())) return {};
+    if (NCCLPP_LIKELY((flags & ~ignored) == 0)) {
+      call_lock lock{call_mutex};
+      if (NCCLPP_LIKELY((flags & ~ignored) == 0)) return lock;
+    }
+    await_failure_recorded();
+    return {};
   }
 
   /// Takes the call lock, or throws why it cannot.
   [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
-    for (;;) {
-      if (call_lock held = try_lock()) return held;
-      throw_if_unusable(context(operation, where));
-    }
+    call_lock held = try_lock();
+    if (!held) throw_if_unusable(context(operation, where));
+    return held;
   }
 
   /// Once handle_gate is closed, the handle may be freed as soon as this is true.
@@ -186,11 +188,18 @@ class owned_comm final : public channel_member,
 
   [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
 
+  /// Whether failed() is true, or another thread is about to make it so.
+  [[nodiscard]] bool failing() const noexcept { return (flags & failing_flag) != 0; }
+
+  NCCLPP_COLD void await_failure_recorded() const noexcept {
+    poll_until([this] { return failed() || !failing(); });
+  }
+
   /// Only once failed() is true.
-  [[nodiscard]] failure& cause() const noexcept { return *failure_; }
+  [[nodiscard]] failure& failure_state() const noexcept { return *failure_; }
 
   void throw_if_failed() const {
-    if (failed()) cause().raise();
+    if (failed()) failure_state().raise();
   }
 
   void fail(fault why) noexcept override { fail(std::move(why), /*cancelled=*/false); }
@@ -215,7 +224,7 @@ class owned_comm final : public channel_member,
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
     try {
-      calls.freeze(failure_, everything);
+      calls.mark_failed(failure_, everything);  // Even if it throws, this ends every wait.
     } catch (const std::bad_alloc&) {
       // The communicator still throws its failure, but its streams and buffers cannot.
     }
@@ -227,7 +236,9 @@ class owned_comm final : public channel_member,
   }
 
   /// Fails with what this rank saw or, if other ranks may be the cause, with the verdict of all.
-  NCCLPP_COLD void report(const fault& seen) noexcept {
+  /// A verdict has usually failed the communicator already as it arrived, in
+  /// rank_reporter::receive.
+  NCCLPP_COLD void diagnose_and_fail(const fault& seen) noexcept {
     if (failed()) return;
     const bool others_may_know = seen.kind == fault_kind::timeout ||
                                  seen.kind == fault_kind::transport ||
@@ -239,7 +250,7 @@ class owned_comm final : public channel_member,
   NCCLPP_COLD void complete(ncclResult_t result, const char* call, const error_context& context) {
     if (result == ncclInProgress) result = await_nccl(no_timeout, [this] { return failed(); });
     if (result == ncclSuccess || failed()) return;
-    report(communicator_fault(*this, result, call, context));
+    diagnose_and_fail(communicator_fault(*this, result, call, context));
   }
 
   /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
@@ -330,7 +341,7 @@ class first_cause {
     if (!comm.failed()) return;
     // A lost peer is a consequence, and a peer in this process may know the cause.
     const auto consequence = [](const failure& f) { return f.cause.kind == fault_kind::peer_lost; };
-    failure* other = &comm.cause();
+    failure* other = &comm.failure_state();
     if (best_ == nullptr || (consequence(*best_) && !consequence(*other))) std::swap(best_, other);
     if (other != nullptr && to_throw_) other->thrown = true;
   }

@@ -2,7 +2,7 @@
 
 /// \file
 /// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
-/// This is only the interface; diagnosis/ implements it.
+/// This is only the interface; rank_channel (in diagnosis/) implements it.
 
 #include <ncclpp/detail/call/pending_call.hpp>
 #include <ncclpp/options.hpp>
@@ -15,7 +15,7 @@ namespace detail {
 /// What a rank is doing.
 struct rank_status {
   std::optional<call_record> last;     ///< Its newest call.
-  std::optional<call_record> waiting;  ///< Its oldest unfinished call; a `wait` if there is none.
+  std::optional<call_record> waiting;  ///< The unfinished call that is due first. Empty if idle.
   milliseconds waited{};               ///< Since `waiting` was made or anything finished.
   milliseconds limit{};                ///< The deadline that applies to `waiting`.
   bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
@@ -42,8 +42,8 @@ class channel_member {
   ~channel_member() = default;
 };
 
-/// How long the other ranks get to acknowledge a failure before its kernels are released.
-inline constexpr milliseconds warning_patience{200};
+/// How long the other ranks get to acknowledge a failure before it aborts.
+inline constexpr milliseconds peer_ack_limit{200};
 
 /// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
 ///
@@ -68,7 +68,8 @@ class peer_channel {
 
   /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
   /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
-  /// `seen.detail` of a timeout is advice from this rank, with which the verdict should end.
+  /// By then the verdict has usually failed the member. `seen.detail` of a timeout is advice from
+  /// this rank, with which the verdict should end.
   virtual fault explain(const fault& seen) = 0;
 
   /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
@@ -79,8 +80,8 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `warning_patience`. Only then may ncclCommAbort be called.
-  virtual void await_release() = 0;
+  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
+  virtual void await_abort_permission() = 0;
 
   /// The communicator makes no more calls, and its work has finished or failed. This sends its
   /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the

@@ -40,8 +40,8 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
-/// The path of nearly every call.
-NCCLPP_FLAT inline void submit(comm_state& state, call_range calls, nccl_group* group) {
+/// Takes the call lock, starts to track the calls, and hands them to NCCL.
+NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_group* group) {
   owned_comm& comm = as_owned(state);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
@@ -72,7 +72,7 @@ inline void track_and_enqueue(batch_range batches, nccl_group& group, device_sco
   track_and_enqueue(batches, group, gpu, &call);
 }
 
-inline void submit_several(batch_range batches, nccl_group& group) {
+inline void submit_several_owned(batch_range batches, nccl_group& group) {
   device_scope gpu{batches.first->comm->api};
   track_and_enqueue(batches, group, gpu, nullptr);
 }

@@ -4,6 +4,9 @@
 /// Everything that an owned communicator asks of NCCL or puts on a stream goes through a
 /// tracked_call: collectives and groups (submit.hpp), graph launches, waits, and calls that set
 /// things up.
+///
+/// A *marker* is the CUDA event that is recorded behind a call, to learn when it has finished. A
+/// stream or buffer is *tainted* if a failed call has left garbage on it: see taint_registry.hpp.
 
 #include <ncclpp/detail/runtime/owned_comm.hpp>
 
@@ -58,7 +61,7 @@ class tracked_call {
     if (comm_.nonblocking && comm_.failed()) wait_for_abort(comm_, lock_, previous_);
   }
 
-  /// Starts the clock, calls `launch`, and records a marker behind the calls on each of their
+  /// Starts the deadline, calls `launch`, and records a marker behind the calls on each of their
   /// streams. If a communicator has failed or `launch` throws, they all fail, and the caller should
   /// throw that. The exception is a usage_error, by which `launch` says that it enqueued nothing.
   template <class Launch>
@@ -66,9 +69,11 @@ class tracked_call {
     try {
       const clock::time_point now = comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
-      bool ready = true;
-      for_each([&ready](tracked_call& each) { ready = each.wait_until_ready() && ready; });
-      if (NCCLPP_UNLIKELY(!ready)) return fail_all(comm_, calls_, previous_, nullptr);
+      for_each([](tracked_call& each) { each.wait_until_ready(); });
+      // This comes after all the waits, because one communicator can fail while another waits.
+      bool failing = false;
+      for_each([&failing](tracked_call& each) { failing = failing || each.comm_.failing(); });
+      if (NCCLPP_UNLIKELY(failing)) return fail_all(comm_, calls_, previous_, nullptr);
       launch();
     } catch (const usage_error&) {
       for_each([](tracked_call& each) { each.end(); });
@@ -90,7 +95,7 @@ class tracked_call {
 
   /// Makes every check that can refuse the calls, and reserves their markers.
   void prepare() {
-    // After a long computation none of these is in the caches. They arrive while CUDA answers.
+    // A long computation evicts these from the caches. They load while CUDA answers below.
     comm_.calls.prefetch();
     comm_.events.prefetch();
     __builtin_prefetch(&comm_.api.ncclAllReduce);
@@ -99,7 +104,7 @@ class tracked_call {
     if (NCCLPP_LIKELY(comm_.driver.applies())) {
       gpu_.assume(comm_.device);
     } else {
-      cuda_ = &comm_.runtime_calls;
+      cuda_ = &comm_.cudart_calls;
       gpu_.enter(comm_.device, context());
     }
     marked_ = calls_.first;
@@ -107,8 +112,8 @@ class tracked_call {
     if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  /// Whether nothing could refuse the calls, even if their stream is being captured. That query is
-  /// then left until NCCL has them: after an idle gap it would hold up the launch by a microsecond.
+  /// Whether no check could refuse the calls. If so, cudaStreamIsCapturing is called after the
+  /// launch, because calling it first delays the launch by a microsecond after an idle gap.
   [[nodiscard]] bool is_routine() const noexcept {
     const pending_call& first = *calls_.first;
     return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
@@ -125,10 +130,8 @@ class tracked_call {
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
-  /// Returns false if the communicator has failed since it was locked.
-  bool wait_until_ready() const {
+  void wait_until_ready() const {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
-    return (comm_.flags & comm_state::failing_flag) == 0;
   }
 
   void end() noexcept {
@@ -226,6 +229,7 @@ class tracked_call {
   /// Waits for NCCL to finish an earlier non-blocking call and, in strict mode, for the other ranks
   /// to confirm that they make the same calls.
   NCCLPP_COLD static void wait_for_nccl_and_peers(owned_comm& comm, call_range calls) {
+    if (comm.failing()) return;
     if (comm.nonblocking && comm.handle != nullptr) {
       comm.complete(ncclInProgress, "an earlier call", context(comm, *calls.first));
     }
@@ -258,7 +262,7 @@ class tracked_call {
     };
     first_cause earlier{/*to_throw=*/false};
     for_all([&](owned_comm& comm) {
-      poll_until([&] { return comm.failed() || (comm.flags & comm_state::failing_flag) == 0; });
+      comm.await_failure_recorded();
       earlier.consider(comm);
     });
     const fault why = earlier.get() != nullptr ? earlier.get()->cause

@@ -22,7 +22,7 @@ inline void poll_async_error(owned_comm& comm) {
     if (handle_exists) state = comm.async_state();
   }
   if (!is_error(state) || comm.failed()) return;
-  comm.report(asynchronous_fault(comm, state, comm.current_context()));
+  comm.diagnose_and_fail(asynchronous_fault(comm, state, comm.current_context()));
 }
 
 /// As event_pool::poll, but a CUDA error fails the communicator.
@@ -141,8 +141,8 @@ class pending_wait {
   stream_id only_ = unknown_stream;
 };
 
-inline void wait(comm_state& state, const stream_info* stream, std::optional<milliseconds> limit,
-                 const error_context& context) {
+inline void wait_owned(comm_state& state, const stream_info* stream,
+                       std::optional<milliseconds> limit, const error_context& context) {
   pending_wait{as_owned(state), stream, limit, context}.await();
   as_owned(state).throw_if_failed();
 }

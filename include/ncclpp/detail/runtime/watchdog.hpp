@@ -12,8 +12,9 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Enforces the deadlines of every communicator in the process, and starts the abort of each one
-/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: it leaves the
-/// GPU to the probes, and whatever can block to tasks. It ends when the last communicator does.
+/// that fails. Its thread makes no CUDA or NCCL call and waits for no other thread: a *probe*
+/// thread for each GPU asks CUDA which calls have finished, and anything else that can block runs
+/// on a short-lived thread, called a *task*. It ends when the last communicator does.
 class watchdog {
  public:
   /// Adds `comm` to the registry. Returns false if the system refuses to start a thread.
@@ -34,12 +35,12 @@ class watchdog {
       const std::lock_guard lock{registry().mutex};
       probe_of(comm.device).wakeup.notify();
     }
-    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_patience);
+    poll_until([&] { return comm.probed_at.load() >= asked; }, probe_wait_limit);
   }
 
  private:
   static constexpr milliseconds tick{20};
-  static constexpr milliseconds probe_patience{60};
+  static constexpr milliseconds probe_wait_limit{60};
 
   void run() noexcept {
     for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
@@ -68,7 +69,7 @@ class watchdog {
           start_task([comm, all = registry().comms]() mutable { run_abort(comm, std::move(all)); });
       return true;
     }
-    if (!finished && !comm->failed() && !comm->watched.reporting) check_deadline(comm);
+    if (!finished && !comm->failed() && !comm->watched.diagnosing) check_deadline(comm);
     return !finished;
   }
 
@@ -76,25 +77,26 @@ class watchdog {
     const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
     const call_tracker::snapshot seen = comm->calls.look();
     if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
-    const std::optional<timed_call> stuck = comm->limits.most_urgent(seen);
+    const std::optional<timed_call> urgent = comm->limits.most_urgent(seen);
     std::optional<clock::time_point>& overdue_since = comm->watched.overdue_since;
     const clock::time_point now = clock::now();
-    if (stuck) probe_of(comm->device).wakeup.notify();
-    if (!stuck || now < stuck->deadline()) {
+    if (urgent) probe_of(comm->device).wakeup.notify();
+    if (!urgent || now < urgent->deadline()) {
       overdue_since.reset();
-      if (stuck && now >= after(stuck->since, comm->settings.warn_after)) warn(comm, *stuck);
+      if (urgent && now >= after(urgent->since, comm->settings.warn_after)) warn(comm, *urgent);
       return;
     }
     // The whole process may have been stopped while the work finished, so the probe gets one more
     // look first.
     if (!overdue_since) overdue_since = now;
-    if (probed_at < *overdue_since && now < *overdue_since + probe_patience) return;
+    if (probed_at < *overdue_since && now < *overdue_since + probe_wait_limit) return;
 
-    const error_context context = comm->context(name_of(stuck->call.kind), stuck->call.where);
-    const fault late = timeout_fault(*stuck, seen.last, context, comm->size, has_neighbours(*comm));
-    comm->watched.reporting = true;
-    // The report waits for the other ranks, and ends by failing the communicator.
-    if (!start_task([comm, late] { comm->report(late); })) comm->fail(late);
+    const error_context context = comm->context(name_of(urgent->call.kind), urgent->call.where);
+    const fault late =
+        timeout_fault(*urgent, seen.last, context, comm->size, has_other_local_ranks(*comm));
+    comm->watched.diagnosing = true;
+    // This asks the other ranks for a verdict, which may take 300 ms.
+    if (!start_task([comm, late] { comm->diagnose_and_fail(late); })) comm->fail(late);
   }
 
   /// Logs a slow call, once.
@@ -109,7 +111,7 @@ class watchdog {
   }
 
   /// Whether this process holds other ranks of the same communicator.
-  [[nodiscard]] static bool has_neighbours(const owned_comm& comm) noexcept {
+  [[nodiscard]] static bool has_other_local_ranks(const owned_comm& comm) noexcept {
     for (const auto& other : registry().comms) {
       if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
     }
