@@ -50,6 +50,7 @@ const std::function<void(const nc::communicator&, const buffer&, buffer&)> copie
   const auto expect = [&](bool holds, int line = __builtin_LINE()) {
     if (!holds) wrong += "line " + std::to_string(line) + "; ";
   };
+  const bool has_windows_and_shrink = nc::nccl_version() >= 22700;
   nc::communicator alone = comm.split(comm.rank());
   const buffer in{alone.device(), {7}};
   for (const auto& copy : copies) {
@@ -62,7 +63,7 @@ const std::function<void(const nc::communicator&, const buffer&, buffer&)> copie
   {
     buffer registered{alone.device(), 1024, nc::memory_kind::nccl};
     const nc::registration plain = alone.register_buffer(registered);
-    const nc::registration window = alone.register_window(registered);
+    if (has_windows_and_shrink) (void)alone.register_window(registered);
   }
   alone.check();
   expect(alone.history().to_json().find("reduce_scatter_v") != std::string::npos);
@@ -74,10 +75,12 @@ const std::function<void(const nc::communicator&, const buffer&, buffer&)> copie
   ncclComm_t handle = released.release();
   expect(nc::communicator_ref{handle}.size() == 1 && ncclCommDestroy(handle) == ncclSuccess);
 
-  nc::communicator shrunk = comm.shrink({1});
-  expect(shrunk.previous_ranks() == std::vector<int>{0} && shrunk.native() != nullptr);
-  shrunk.abort();
-  expect(shrunk.failed());
+  if (has_windows_and_shrink) {
+    const nc::communicator shrunk = comm.shrink({1});
+    expect(shrunk.previous_ranks() == std::vector<int>{0} && shrunk.native() != nullptr);
+    shrunk.abort();
+    expect(shrunk.failed());
+  }
 
   buffer unanswered{comm.device(), {1}};
   comm.set_timeout(100ms);
