@@ -6619,7 +6619,7 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class owned_comm;
+class owned_comm;  // NOLINT(cppcoreguidelines-virtual-class-destructor): the class is final
 
 [[noreturn]] inline void refuse_launch_in_capture(const error_context& context) {
   refuse(context, "a graph cannot be launched on a stream that is being captured");
@@ -14310,7 +14310,7 @@ class call_tracker {
   /// The first of the calls in progress, with its number.
   [[nodiscard]] NCCLPP_COLD call_record current() noexcept {
     const update_lock lock{*this};
-    return *queue_.front().first;
+    return static_cast<const call_record&>(*queue_.front().first);
   }
 
   /// Adds the streams that have had calls since they were last waited for. Returns false if one of

@@ -1,9 +1,10 @@
 // A file that only holds buffers and enables peer access. compile_time.py chooses the header.
 
-#ifndef NCCLPP_HEADER
-#define NCCLPP_HEADER <ncclpp/cuda.hpp>
-#endif
+#ifdef NCCLPP_HEADER
 #include NCCLPP_HEADER
+#else
+#include <ncclpp/cuda.hpp>
+#endif
 
 #include <vector>
 

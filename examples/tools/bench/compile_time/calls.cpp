@@ -1,9 +1,10 @@
 // A file that makes calls on a communicator from elsewhere. compile_time.py chooses the header.
 
-#ifndef NCCLPP_HEADER
-#define NCCLPP_HEADER <ncclpp/communicator.hpp>
-#endif
+#ifdef NCCLPP_HEADER
 #include NCCLPP_HEADER
+#else
+#include <ncclpp/communicator.hpp>
+#endif
 
 namespace nc = ncclpp;
 

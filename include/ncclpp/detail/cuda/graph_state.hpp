@@ -8,7 +8,7 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class owned_comm;
+class owned_comm;  // NOLINT(cppcoreguidelines-virtual-class-destructor): the class is final
 
 [[noreturn]] inline void refuse_launch_in_capture(const error_context& context) {
   refuse(context, "a graph cannot be launched on a stream that is being captured");

@@ -101,7 +101,7 @@ class call_tracker {
   /// The first of the calls in progress, with its number.
   [[nodiscard]] NCCLPP_COLD call_record current() noexcept {
     const update_lock lock{*this};
-    return *queue_.front().first;
+    return static_cast<const call_record&>(*queue_.front().first);
   }
 
   /// Adds the streams that have had calls since they were last waited for. Returns false if one of
