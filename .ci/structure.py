@@ -18,7 +18,7 @@ LAYERS = {
     "runtime": ("detail/runtime/",),
     "diagnosis": ("detail/diagnosis/",),
     "net": ("detail/net/",),
-    "bootstrap": ("detail/bootstrap/", "job/", "job.hpp", "team.hpp", "ncclpp.hpp"),
+    "bootstrap": ("detail/bootstrap/", "job/", "job.hpp", "team.hpp", "mesh.hpp", "ncclpp.hpp"),
     "opt-in": ("detail/health/", "health/", "health.hpp", "fmt.hpp", "mpi.hpp", "nvtx.hpp"),
 }
 OLD_PATH = "This path is kept for programs of release 0.1"

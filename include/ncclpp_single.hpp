@@ -556,12 +556,38 @@ struct error_context {
   int device = -1;             ///< Negative if unknown.
 };
 
+namespace detail {
+
+/// A member of every error, through which a destructor can tell what is unwinding it. C++ itself
+/// gives an exception only to a handler.
+class error_in_flight {
+ public:
+  explicit error_in_flight(const std::string& message) noexcept {
+    newest_ = this;
+    message_[message.copy(message_, sizeof message_ - 1)] = '\0';
+  }
+  error_in_flight(const error_in_flight&) noexcept = default;
+  error_in_flight& operator=(const error_in_flight&) noexcept = default;
+  ~error_in_flight() {
+    if (newest_ == this) newest_ = nullptr;
+  }
+
+  /// The start of the message of this thread's newest error. Empty if that no longer exists.
+  static const char* message() noexcept { return newest_ != nullptr ? message_ : ""; }
+
+ private:
+  NCCLPP_SHARED static inline thread_local const error_in_flight* newest_ = nullptr;
+  NCCLPP_SHARED static inline thread_local char message_[400] = {};
+};
+
+}  // namespace detail
+
 /// The base of everything that ncclpp throws, std::bad_alloc aside.
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
   /// `message` becomes what().
   error(const std::string& message, const error_context& context)
-      : std::runtime_error(message), context_(context) {}
+      : std::runtime_error(message), context_(context), in_flight_(message) {}
 
   /// The call that failed, such as "all_reduce".
   [[nodiscard]] std::string_view operation() const noexcept { return context_.operation; }
@@ -578,6 +604,7 @@ class NCCLPP_SHARED error : public std::runtime_error {
   }
 
   error_context context_;
+  detail::error_in_flight in_flight_;
 };
 
 /// A CUDA runtime call failed.
@@ -665,14 +692,22 @@ class NCCLPP_SHARED comm_error : public error {
  public:
   /// `message` becomes what().
   comm_error(const std::string& message, const error_context& context,
-             std::vector<int> suspects = {})
-      : error(message, context), suspects_(std::move(suspects)) {}
+             std::vector<int> suspects = {}, std::vector<int> world_suspects = {})
+      : error(message, context),
+        suspects_(std::move(suspects)),
+        world_suspects_(std::move(world_suspects)) {}
 
-  /// The ranks at fault, in ascending order. Empty where that cannot be known.
+  /// The ranks at fault, in ascending order, as the communicator whose call threw numbers them.
+  /// Empty where that cannot be known, or the cause lies outside that communicator.
   [[nodiscard]] const std::vector<int>& suspects() const noexcept { return suspects_; }
+
+  /// The root cause as world ranks, in ascending order, whichever communicator it lies in. Empty
+  /// where no rank is at fault, or that cannot be known.
+  [[nodiscard]] const std::vector<int>& world_suspects() const noexcept { return world_suspects_; }
 
  private:
   std::vector<int> suspects_;
+  std::vector<int> world_suspects_;
 };
 
 /// Turns a deadline off.
@@ -707,8 +742,9 @@ class NCCLPP_SHARED transport_error : public comm_error {
  public:
   /// `message` becomes what().
   transport_error(const std::string& message, const error_context& context, ncclResult_t code,
-                  std::string detail, std::vector<int> suspects = {})
-      : comm_error(message, context, std::move(suspects)),
+                  std::string detail, std::vector<int> suspects = {},
+                  std::vector<int> world_suspects = {})
+      : comm_error(message, context, std::move(suspects), std::move(world_suspects)),
         code_(code),
         detail_(std::move(detail)) {}
 
@@ -825,6 +861,11 @@ enum class fault_kind : std::uint8_t {
   cuda = 6,  ///< The code decides between cuda_error and its subclasses.
 };
 
+/// Whether a fault of this kind arises in this process, whatever the other ranks do.
+constexpr bool is_local(fault_kind kind) noexcept {
+  return kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
+}
+
 /// An error as plain data, which can be stored, sent to another rank and thrown many times.
 struct fault {
   fault_kind kind = fault_kind::aborted;
@@ -835,6 +876,8 @@ struct fault {
   std::string detail = {};         ///< NCCL's last warning or, for a timeout, advice.
   /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
   bool from_group = false;
+  std::vector<int> world_suspects = {};  ///< The root cause, as ranks of the world.
+  std::uint64_t world = 0;               ///< Which world that is. It is never sent.
 };
 
 /// Whether a CUDA error leaves the context unusable. The codes are numbers, because older headers
@@ -850,12 +893,17 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
-    case fault_kind::timeout: throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost: throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch: throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted: throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::timeout:
+      throw timeout_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::peer_lost:
+      throw peer_lost_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::mismatch:
+      throw call_mismatch_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::aborted:
+      throw aborted_error(f.message, f.context, f.suspects, f.world_suspects);
     case fault_kind::transport:
-      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
+      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects,
+                            f.world_suspects);
     case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
     case fault_kind::cuda: break;
   }
@@ -975,6 +1023,19 @@ inline std::string_view trimmed(std::string_view raw) noexcept {
   const auto first = raw.find_first_not_of(space);
   if (first == std::string_view::npos) return {};
   return raw.substr(first, raw.find_last_not_of(space) - first + 1);
+}
+
+/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
+inline std::string printable(std::string_view raw, std::size_t limit) {
+  std::string out{raw.substr(0, limit)};
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(out[i]);
+    const auto next = static_cast<unsigned char>(out[i + 1]);
+    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
+    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
+  }
+  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
+  return out;
 }
 
 }  // namespace detail
@@ -2368,6 +2429,7 @@ struct runtime_hooks {
   void (*forget_stream)(stream_id) noexcept;
   void (*forget_memory)(byte_range) noexcept;
   void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
+  void (*retire_finished)(int device) noexcept;
   void (*begin_wait)();
   void (*end_wait)() noexcept;
   /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
@@ -2381,6 +2443,12 @@ inline const runtime_hooks* hooks() noexcept {
 }
 
 inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }
+
+/// Follows a wait for work on that GPU, or on any if negative, and precedes its check for taints.
+/// The calls that have finished by now are then not tainted if their communicator fails later.
+inline void retire_finished(int device) noexcept {
+  if (const runtime_hooks* const runtime = hooks()) runtime->retire_finished(device);
+}
 
 /// Throws the failure, if there is one, that taints what `stream` held at the time `as_of`.
 inline void throw_if_tainted(stream_id stream,
@@ -2562,6 +2630,7 @@ inline void check_waitable(const stream_info& stream, const error_context& conte
 /// any error that CUDA reports.
 inline void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
                         const error_context& context) {
+  if (code == cudaSuccess) retire_finished(stream.device);
   if (any_tainted()) {
     succeeded(stream.cuda(), code);
     throw_if_tainted(stream.identify());
@@ -2742,6 +2811,7 @@ inline void copy_memory(const memory_view& in, const memory_view& out, const str
                 stream.handle);
   }
   // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (!captured && out.location < 0) retire_finished(device_for(stream, in.location));
   if (captured || !any_tainted()) return;
   throw_if_tainted(stream.identify());
   throw_if_tainted(in.range());
@@ -3147,6 +3217,9 @@ struct call_record {
   datatype type = datatype::uint8;                  ///< The type on the wire.
   reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
   call_state state = call_state::issuing;           ///< How far it got.
+  /// With options::time_calls, how long the call or its group ran on the GPU once that had reached
+  /// it, waiting for other ranks included. Zero if it is not known.
+  std::chrono::nanoseconds gpu_time = {};
 };
 
 namespace detail {
@@ -3322,6 +3395,27 @@ inline std::string call_history::fields(const call_record& call) const {
 
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/collectives/peer.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Who one rank of a communicator is. Only ranks with a side channel know each other. Without one,
+/// the other ranks have no host and no process id, and in a child no world rank either.
+struct peer {
+  int world_rank = -1;    ///< See communicator_base::world_rank. -1 if unknown.
+  std::string host = {};  ///< The name of its machine. Empty if unknown.
+  int pid = 0;            ///< Its process id on that machine. 0 if unknown.
+};
+
+/// One entry of communicator_base::stragglers.
+struct straggler {
+  int world_rank = 0;  ///< See communicator_base::world_rank.
+  /// How much longer, in all, the most punctual rank has waited in its calls than this one.
+  std::chrono::microseconds late = {};
+};
+
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/base/gate.hpp ----
 
 #include <atomic>
@@ -3401,10 +3495,12 @@ struct noted_call : call_record {
 
 /// What the runtime keeps of a call.
 struct queued_call : noted_call {
-  bool starts_batch = false;  ///< Set by tracked_call, as are `event` and the first call's `time`.
-  byte_range output;          ///< What this rank writes.
+  bool starts_batch =
+      false;          ///< Set by tracked_call, as are the events and the first call's `time`.
+  byte_range output;  ///< What this rank writes.
   stream_id stream = unknown_stream;
   cudaEvent_t event = nullptr;  ///< If not null, it is recorded on `stream` behind the batch.
+  cudaEvent_t start = nullptr;  ///< If not null, it is recorded there in front of the batch.
 };
 
 /// A call that has passed its checks, with all that is needed to launch and track it.
@@ -3481,6 +3577,8 @@ struct child_call {
   bool wanted;        ///< False if the child is only to be closed again.
   /// As setup_call::run.
   std::function<ncclResult_t(const comm_state& parent, ncclComm_t* child, ncclConfig_t*)> run;
+  /// If not empty, the child is the mesh axis of this name, and it and its parent fail as one.
+  std::string_view axis = {};
 };
 
 }  // namespace detail
@@ -3618,7 +3716,7 @@ struct options {
   std::optional<std::string> net_name = {};  ///< netName
   std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
   std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
+  std::optional<std::string> comm_name = {};      ///< NCCL 2.27; also the communicator's name()
   std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
   std::optional<int> cta_policy = {};             ///< NCCL 2.27
   std::optional<bool> shrink_share = {};          ///< NCCL 2.27
@@ -3628,6 +3726,11 @@ struct options {
   /// Runs last and may change any field, such as one that is newer than these.
   std::function<void(ncclConfig_t&)> configure = {};
   ///@}
+
+  /// How many calls the flight recorder keeps, from 1 to 1,048,576.
+  std::size_t history_size = 1024;
+  /// Whether to measure each call on the GPU, for call_record::gpu_time and exact stragglers.
+  bool time_calls = false;
 };
 
 NCCLPP_END_NAMESPACE
@@ -3675,6 +3778,10 @@ struct owner_ops {
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);
   std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  /// Fills in what the other ranks have said of themselves.
+  void (*find_peers)(comm_state&, std::vector<peer>&);
+  int (*first_rank_on_host)(const shared_state&, const error_context&);
+  std::vector<straggler> (*stragglers)(const shared_state&, const error_context&);
   /// Null `settings` stand for the parent's.
   shared_state (*make_child)(comm_state&, const child_call&, const options* settings);
   /// Runs the call once the communicator's work has finished, or leaves it to the teardown.
@@ -3724,6 +3831,10 @@ struct alignas(64) comm_state {
   std::atomic<milliseconds> timeout{no_timeout};
   std::atomic<milliseconds> connect_timeout{no_timeout};
   std::vector<int> previous_ranks;
+  std::string name = "world";
+  int world_rank = -1;
+  std::mutex peers_mutex;
+  std::vector<peer> peers;  ///< Empty until it is asked for, and fixed from then on.
 
   std::mutex registered_mutex;
   std::vector<registered_memory> registered;
@@ -3782,6 +3893,7 @@ struct alignas(64) comm_state {
     }
     check(api, state, "the communicator", context);
     NCCLPP_CALL(api, context, ncclCommUserRank, handle, &rank);
+    world_rank = rank;
     NCCLPP_CALL(api, context, ncclCommCount, handle, &size);
     NCCLPP_CALL(api, context, ncclCommCuDevice, handle, &device);
   }
@@ -4613,7 +4725,8 @@ enum class window_kind : int {
 ///
 /// Unless it says otherwise, each member may be called from any thread (on a borrowed handle, from
 /// one at a time), and throws usage_error on an empty or closed communicator. The members that only
-/// describe it (rank, size, device, stream, timeout, history) still answer after close().
+/// describe it (rank, size, name, peers, device, stream, timeout, history) still answer after
+/// close().
 ///
 /// Each collective and transfer is enqueued on `stream`, or on the communicator's own, and returns
 /// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
@@ -4632,6 +4745,39 @@ class communicator_base {
   /// The number of ranks.
   [[nodiscard]] int size(call_site where = call_site::current()) const {
     return detail::checked(state_, "size", where).size;
+  }
+
+  /// Its name in reports: that of its mesh axis, or options::comm_name. Otherwise it is "world", or
+  /// for a child one such as "world/split2:1", from the split's number as a call and its colour.
+  [[nodiscard]] const std::string& name(call_site where = call_site::current()) const {
+    return detail::checked(state_, "name", where).name;
+  }
+
+  /// This rank's number in its *world*: the communicator that this one was split or shrunk from,
+  /// directly or not, or else itself. Recovering or growing a world numbers its ranks anew.
+  [[nodiscard]] int world_rank(call_site where = call_site::current()) const {
+    return detail::checked(state_, "world_rank", where).world_rank;
+  }
+
+  /// Who each rank is, by rank. This is no collective.
+  [[nodiscard]] const std::vector<peer>& peers(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "peers", where);
+    const std::lock_guard lock{comm.peers_mutex};
+    if (!comm.peers.empty()) return comm.peers;
+    std::vector<peer> found(static_cast<std::size_t>(comm.size));
+    if (comm.owner != nullptr) comm.owner->find_peers(comm, found);
+    for (int r = 0; comm.owner == nullptr && r < comm.size; ++r) {
+      found[static_cast<std::size_t>(r)].world_rank = r;
+    }
+    return comm.peers = std::move(found);
+  }
+
+  /// A collective that lists the ranks by how long they have kept others waiting since it was last
+  /// called, the slowest first. It counts the calls of the whole world, so a rank that is late only
+  /// because it waited elsewhere is not named. It waits, and needs an owning communicator.
+  [[nodiscard]] std::vector<straggler> stragglers(call_site where = call_site::current()) const {
+    const detail::comm_state& comm = detail::owned(state_, "stragglers", where);
+    return comm.owner->stragglers(state_, comm.context("stragglers", where));
   }
 
   /// This rank's GPU.
@@ -5826,7 +5972,7 @@ inline void check_color(int color, const error_context& context) {
 
 /// Returns null for no_color. Null `settings` stand for the parent's.
 inline shared_state split(const shared_state& state, int color, int key, const options* settings,
-                          call_site where) {
+                          call_site where, std::string_view axis = {}) {
   comm_state& comm = owned(state, "split", where);
   check_color(color, comm.context("split", where));
   const int joined = color == no_color ? spare_color : color;
@@ -5836,7 +5982,7 @@ inline shared_state split(const shared_state& state, int color, int key, const o
   };
   const auto id = static_cast<std::uint64_t>(joined);
   return comm.owner->make_child(
-      comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run}, settings);
+      comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run, axis}, settings);
 }
 
 inline shared_state shrink(const shared_state& state, const std::vector<int>& unwanted,
@@ -6492,6 +6638,7 @@ inline bool query_event(const cuda_table& cuda, const event_state& event,
   const wait_scope waiting;
   const cudaError_t code = query(event.handle);
   if (code != cudaErrorNotReady) succeeded(cuda, code);
+  if (code == cudaSuccess) retire_finished(event.device);
   throw_if_tainted(event.stream, event.time);
   if (code != cudaErrorNotReady) check(cuda, code, name, context);
   return code == cudaSuccess;
@@ -7317,6 +7464,14 @@ class basic_communicator : public communicator_base {
     return basic_communicator{detail::split(state_, color, key, &settings, where)};
   }
 
+  /// A collective that gives the ranks of each host a communicator of their own, in their present
+  /// order. Hosts are told apart by name. Blocks and throws as split() does.
+  [[nodiscard]] basic_communicator split_by_host(call_site where = call_site::current()) const {
+    const detail::comm_state& comm = detail::owned(state_, "split_by_host", where);
+    return split(comm.owner->first_rank_on_host(state_, comm.context("split_by_host", where)), 0,
+                 where);
+  }
+
   /// For a planned change: gives the ranks that stay, which all call this, a communicator without
   /// the `excluded`, which do not. Waits for outstanding work first. Throws as split() does, and
   /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.
@@ -7684,6 +7839,237 @@ using team = basic_team<>;
 
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/mesh.hpp ----
+
+/// \file
+/// A mesh of communicators, which fails and recovers as one. This header brings in the runtime.
+
+#include <climits>
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The size of the one axis that takes as many ranks as the others leave. It is the axis that
+/// shrinks in a recovery, and that grows.
+inline constexpr int rest = INT_MIN;
+
+/// One axis of a mesh, as in `{"tp", 4}`.
+struct axis {
+  /// The name has 1 to 64 bytes and no control character. The size is positive, or `rest`.
+  template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
+  axis(std::string axis_name, Integer axis_size)
+      : name(std::move(axis_name)), size(static_cast<std::int64_t>(axis_size)) {}
+
+  std::string name;   ///< Also the name of its communicators.
+  std::int64_t size;  ///< How many ranks lie along it.
+};
+
+namespace detail {
+
+/// A mesh's shape, and this process's place in it.
+struct mesh_layout {
+  static constexpr int newcomer = -2;  ///< The position of a process that has just made its mesh.
+  static constexpr int spare = -1;
+
+  std::vector<axis> axes = {};  ///< As the program gave them.
+  int position = newcomer;      ///< Counts through the places, with the last axis fastest.
+  int places = 0;               ///< How many ranks have one.
+};
+
+/// A collective that places the ranks, and returns this one's axes. A spare has none.
+team_states split_mesh(const shared_state& world, mesh_layout& layout,
+                       const error_context& context);
+[[noreturn]] void refuse_axis(const mesh_layout& layout, std::string_view name);
+/// Refuses a mesh unless its world and axes are all there, and open.
+void require_whole_mesh(const team_states& mesh, const error_context& context);
+/// Lets spares wait for the other ranks without a deadline. Returns false if those have closed.
+bool meet_spares(const shared_state& world, const mesh_layout& layout, call_site where);
+
+}  // namespace detail
+
+template <class Api>
+class basic_mesh;
+
+/// Ends `failed`, recovers its world as the other `recover` does, and returns a mesh of the
+/// survivors. All processes call it, spares too.
+///
+/// A *slice* is the ranks that share a coordinate on the `rest` axis, or the whole mesh if it has
+/// no such axis. The new mesh has as many slices as the survivors can fill. Those with the fewest
+/// holes are kept, and their ranks keep their other coordinates. The remaining processes fill the
+/// holes, and any that are left over are spares.
+template <class Api>
+[[nodiscard]] basic_mesh<Api> recover(basic_mesh<Api>&& failed,
+                                      call_site where = call_site::current());
+
+/// Arranges the ranks of a job along named axes, and owns a communicator for each. Move-only.
+///
+///     nc::mesh mesh{nc::connect(job), {{"dp", nc::rest}, {"tp", 4}}};
+///     mesh["tp"].all_reduce(x, nc::sum);
+///
+/// A failure in one of its communicators fails them all, on every rank, and runs
+/// options::on_failure once. The destructor does what close() does, without throwing; during
+/// unwinding it aborts instead.
+template <class Api = linked_api>
+class basic_mesh {
+ public:
+  /// An empty mesh, to assign to.
+  basic_mesh() noexcept = default;
+
+  /// A collective that takes over `world`, and lays its ranks out in order, with the last axis
+  /// varying fastest. A process that has just joined a running mesh makes its own in the same way.
+  ///
+  /// Throws size_error if the sizes do not fit the job, and usage_error for a bad or repeated name
+  /// or a `world` without a side channel; `world` is then left as it is. Throws call_mismatch_error
+  /// if the ranks pass different axes, and otherwise what `split` throws.
+  basic_mesh(basic_communicator<Api>&& world, std::vector<axis> axes,
+             call_site where = call_site::current())
+      : layout_{std::move(axes)} {
+    take_axes(detail::split_mesh(detail::access::state(world), layout_, {"mesh", where}));
+    world_ = std::move(world);
+  }
+
+  /// \cond
+  basic_mesh(basic_mesh&& other) noexcept
+      : layout_(std::exchange(other.layout_, {})),
+        world_(std::move(other.world_)),
+        axes_(std::move(other.axes_)) {}
+  basic_mesh& operator=(basic_mesh&& other) noexcept {
+    basic_mesh taken{std::move(other)};
+    std::swap(layout_, taken.layout_);
+    std::swap(world_, taken.world_);
+    axes_.swap(taken.axes_);
+    return *this;
+  }
+  ~basic_mesh() { detail::destroy_team(states(), std::uncaught_exceptions() > exceptions_); }
+  /// \endcond
+
+  /// The communicator of the ranks that differ from this one only along that axis. Its rank() is
+  /// this process's coordinate. Throws usage_error if there is no such axis, or this is a spare.
+  [[nodiscard]] basic_communicator<Api>& operator[](std::string_view name) {
+    return axes_[index_of(name)];
+  }
+  /// \copydoc operator[]
+  [[nodiscard]] const basic_communicator<Api>& operator[](std::string_view name) const {
+    return axes_[index_of(name)];
+  }
+
+  /// The communicator of all processes, spares included.
+  [[nodiscard]] basic_communicator<Api>& world() noexcept { return world_; }
+  /// \copydoc world
+  [[nodiscard]] const basic_communicator<Api>& world() const noexcept { return world_; }
+
+  /// Whether this process has no place, because a recovery or `grow` left too few to fill another
+  /// slice. It can close the mesh, or wait in `grow` until it is needed.
+  [[nodiscard]] bool is_spare() const noexcept {
+    return layout_.position == detail::mesh_layout::spare;
+  }
+
+  /// How many processes have a place. With none, all are spares.
+  [[nodiscard]] int size() const noexcept { return layout_.places; }
+
+  /// Whether it holds communicators that have not been closed.
+  explicit operator bool() const noexcept { return static_cast<bool>(world_); }
+
+  /// Blocks until all that its communicators have enqueued is done. Throws the mesh's failure.
+  void wait(call_site where = call_site::current()) const {
+    detail::wait_team(whole({"wait", where}), std::nullopt, where);
+  }
+
+  /// The same, with `timeout` in place of the communicators' own.
+  void wait(std::chrono::milliseconds timeout, call_site where = call_site::current()) const {
+    detail::wait_team(whole({"wait", where}), timeout, where);
+  }
+
+  /// Throws its failure, if it has failed. Does not wait for the GPU.
+  void check(call_site where = call_site::current()) const {
+    detail::check_team(whole({"check", where}), where);
+  }
+
+  /// Whether any of its communicators has failed. Never throws.
+  [[nodiscard]] bool failed() const noexcept {
+    bool any = world_.failed();
+    for (const basic_communicator<Api>& each : axes_) any = any || each.failed();
+    return any;
+  }
+
+  /// Fails it with aborted_error, and tells the other ranks. Returns without waiting for that.
+  void abort(call_site where = call_site::current()) const { detail::abort_team(states(), where); }
+
+  /// Closes all its communicators, as basic_communicator::close does, and throws its failure.
+  void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
+
+ private:
+  template <class Other>
+  friend basic_mesh<Other> recover(basic_mesh<Other>&& failed, call_site where);
+
+  // How often in a row the axes may fail to connect after a recovery that lost no rank.
+  static constexpr int attempts = 3;
+
+  [[nodiscard]] detail::team_states states() const {
+    detail::team_states all{detail::access::state(world_)};
+    for (const basic_communicator<Api>& each : axes_) all.push_back(detail::access::state(each));
+    return all;
+  }
+
+  [[nodiscard]] detail::team_states whole(const error_context& context) const {
+    detail::team_states all = states();
+    detail::require_whole_mesh(all, context);
+    return all;
+  }
+
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    for (std::size_t i = 0; i < axes_.size(); ++i) {
+      if (layout_.axes[i].name == name) return i;
+    }
+    detail::refuse_axis(layout_, name);
+  }
+
+  void take_axes(detail::team_states made) {
+    axes_.reserve(made.size());
+    for (detail::shared_state& each : made) {
+      axes_.push_back(detail::access::construct<basic_communicator<Api>>(std::move(each)));
+    }
+  }
+
+  // The mesh of a world that has just been recovered or grown. It recovers from losses meanwhile.
+  static basic_mesh rebuild(detail::shared_state world, detail::mesh_layout layout,
+                            const error_context& context) {
+    basic_mesh made;
+    made.world_ = detail::access::construct<basic_communicator<Api>>(std::move(world));
+    made.layout_ = std::move(layout);
+    for (int in_vain = 0;;) {
+      detail::shared_state& state = detail::access::state(made.world_);
+      try {
+        made.take_axes(detail::split_mesh(state, made.layout_, context));
+        return made;
+      } catch (const comm_error&) {
+        if (in_vain == attempts) throw;
+      }
+      const std::vector<int> before = state->previous_ranks;
+      made.world_ = recover(std::move(made.world_), context.where);
+      for (int& rank : state->previous_ranks) rank = before[static_cast<std::size_t>(rank)];
+      in_vain = state->previous_ranks.size() < before.size() ? 0 : in_vain + 1;
+    }
+  }
+
+  detail::mesh_layout layout_;
+  basic_communicator<Api> world_;
+  std::vector<basic_communicator<Api>> axes_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+/// basic_mesh for the linked libraries.
+using mesh = basic_mesh<>;
+
+template <class Api>
+basic_mesh<Api> recover(basic_mesh<Api>&& failed, call_site where) {
+  detail::mesh_layout layout = failed.layout_;
+  detail::shared_state world = detail::recover_state(
+      detail::api_of<Api>, detail::access::state(failed.world_), [&] { failed = {}; }, where);
+  return basic_mesh<Api>::rebuild(std::move(world), std::move(layout), {"recover", where});
+}
+
+NCCLPP_END_NAMESPACE
+
 #if NCCLPP_DEFINITIONS
 
 // ---- ncclpp/detail/base/threads.hpp ----
@@ -7873,7 +8259,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Covers the rendezvous, its ticket and the side channel. Increment it when any message changes.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 /// The most ranks in a job.
 inline constexpr int max_ranks = 65536;
@@ -8447,6 +8833,82 @@ NCCLPP_COLD inline std::vector<endpoint> interface_addresses(std::string_view fi
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/runtime/world_member.hpp ----
+
+/// \file
+/// A *world* is a communicator that was not split from another: that of `connect`, of a team or of
+/// a unique id, or what a recovery or `grow` makes of one. Verdicts number processes by their rank
+/// in it.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline std::string this_host_name() {
+  char name[65] = {};
+  ::gethostname(name, sizeof name - 1);
+  return name;
+}
+
+/// Makes `suspects` those of the world suspects that are in another communicator of the same world.
+/// `members` has the world rank of each of its ranks.
+NCCLPP_COLD inline void renumber(fault& cause, const std::vector<int>& members) {
+  cause.suspects.clear();
+  const std::vector<int>& blamed = cause.world_suspects;
+  for (std::size_t rank = 0; rank < members.size(); ++rank) {
+    if (std::binary_search(blamed.data(), blamed.data() + blamed.size(), members[rank])) {
+      cause.suspects.push_back(static_cast<int>(rank));
+    }
+  }
+}
+
+/// One rank of a world. Its communicator and all that are split from that share it. Thread-safe.
+class world_member {
+ public:
+  world_member(std::uint64_t world_id, int world_rank) noexcept
+      : world(world_id), rank(world_rank) {}
+
+  const std::uint64_t world;  ///< Equal for the ranks of one world.
+  const int rank;
+
+  /// How long its calls have run on the GPU, in nanoseconds. That is mostly waiting for other
+  /// ranks, so the rank that has waited least is the straggler.
+  std::atomic<std::int64_t> waited{0};
+
+  /// The rank has made a call at that time, on a communicator that works.
+  void note_call(clock::time_point time) noexcept { last_call_ = time; }
+
+  /// A failure has interrupted the rank. Its own faults are no excuse, and are ignored.
+  NCCLPP_COLD void note_interruption(const std::shared_ptr<const fault>& cause) noexcept {
+    if (is_local(cause->kind)) return;
+    const std::lock_guard lock{mutex_};
+    interruption_ = cause;
+    interrupted_at_ = clock::now();
+  }
+
+  /// The failure that has interrupted the rank, or null if it has made a call since. Until it does,
+  /// that failure is to blame when the rank keeps others waiting, or leaves.
+  [[nodiscard]] std::shared_ptr<const fault> interruption() const noexcept {
+    const std::lock_guard lock{mutex_};
+    return last_call_.load() > interrupted_at_ ? nullptr : interruption_;
+  }
+
+ private:
+  std::atomic<clock::time_point> last_call_{clock::time_point{}};
+  mutable std::mutex mutex_;
+  std::shared_ptr<const fault> interruption_;
+  clock::time_point interrupted_at_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/bootstrap/host.hpp ----
 
 /// \file
@@ -8483,12 +8945,6 @@ NCCLPP_COLD inline std::optional<std::string> file_contents(const std::string& p
     if (count > 0) contents.append(chunk, static_cast<std::size_t>(count));
   }
   return contents;
-}
-
-inline std::string this_host_name() {
-  char name[65] = {};
-  ::gethostname(name, sizeof name - 1);
-  return name;
 }
 
 /// Equal in processes that NCCL takes to be on one host when NCCL_HOSTID is not set.
@@ -9660,6 +10116,141 @@ class rendezvous_client {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/runtime/peer_channel.hpp ----
+
+/// \file
+/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
+/// This is only the interface; rank_channel (in diagnosis/) implements it.
+
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether a GPU has come as far as a call that its host has enqueued.
+enum class call_progress : std::uint8_t {
+  unknown = 0,
+  not_reached = 1,  ///< The GPU is still in earlier work on the stream.
+  reached = 2,
+};
+
+/// What a rank is doing.
+struct rank_status {
+  std::optional<call_record> last;     ///< Its newest call.
+  std::optional<call_record> waiting;  ///< The unfinished call that is due first. Empty if idle.
+  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
+  milliseconds limit{};                ///< The deadline that applies to `waiting`.
+  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
+  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+  call_progress progress = call_progress::unknown;  ///< Of `waiting`.
+  stream_id stream = unknown_stream;                ///< Of `waiting`.
+  bool host_blocked = false;  ///< A thread of the process is in a wait of ncclpp's, or in NCCL.
+  std::shared_ptr<const fault> interruption = {};  ///< See world_member::interruption.
+};
+
+/// What a new communicator is to the one that it is made from.
+struct child_role {
+  std::string name = {};   ///< Empty for that of the parent.
+  bool new_world = false;  ///< It takes the place of a world, and its ranks become the world ranks.
+  bool mesh_axis = false;  ///< It and its parent fail as one.
+};
+
+/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
+/// call, never wait, and call nothing of the channel but `note`.
+class channel_member {
+ public:
+  /// Passes every call made so far to peer_channel::note.
+  virtual void flush_calls() const noexcept {}
+
+  /// This does the same first.
+  [[nodiscard]] virtual rank_status status() const = 0;
+
+  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
+  /// is kept. The communicator fills in the cause's context.
+  virtual void fail(fault cause) noexcept = 0;
+
+  [[nodiscard]] virtual bool failed() const noexcept = 0;
+
+ protected:
+  ~channel_member() = default;
+};
+
+/// How long the other ranks get to acknowledge a failure before it aborts.
+inline constexpr milliseconds peer_ack_limit{200};
+
+/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
+///
+/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
+class peer_channel {
+ public:
+  virtual ~peer_channel() = default;
+
+  /// Called once and first, before NCCL is asked to connect.
+  virtual void attach(std::weak_ptr<channel_member> member) = 0;
+
+  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
+  /// it. `stride` is the distance between the calls in bytes.
+  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
+
+  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
+  /// member has failed. A group notes its calls on every communicator before it confirms any.
+  virtual void confirm() = 0;
+
+  /// The program is about to get the native handle.
+  virtual void note_native() = 0;
+
+  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
+  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms,
+  /// or 900 ms if an analyzer is at work.
+  /// By then the verdict has usually failed the member. `seen.detail` of a timeout is advice from
+  /// this rank, with which the verdict should end.
+  virtual fault explain(const fault& seen) = 0;
+
+  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
+  virtual std::string waiting_for() = 0;
+
+  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
+  /// team they have when it returns; in a job it returns once the message has left this process.
+  virtual void announce(const fault& cause) = 0;
+
+  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
+  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
+  virtual void await_abort_permission() = 0;
+
+  /// The communicator makes no more calls, and its work has finished or failed. This sends its
+  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
+  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
+  /// at most a second.
+  virtual void leave() = 0;
+
+  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
+  /// NCCL's teardown waits for such ranks. False where it is not known.
+  [[nodiscard]] virtual bool peers_busy() = 0;
+
+  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
+  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
+  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
+                                              std::optional<call_check> check,
+                                              const child_role& role) = 0;
+
+  /// The world rank of each rank. Empty if the ranks have not all reported within `limit`. With no
+  /// time to wait, it is safe inside a call to a `channel_member`.
+  virtual std::vector<int> members(milliseconds limit) = 0;
+
+  /// The process that has this rank in the world.
+  [[nodiscard]] virtual peer process_of(int world_rank) const = 0;
+
+  /// For a rank that has nothing to do. Returns true once another rank has made a collective that
+  /// this one has not, or the member has failed, and false once no other rank can make any.
+  virtual bool await_next_collective() = 0;
+
+  /// Sends the calls so far at once, so that ranks in `await_next_collective` need not wait.
+  virtual void publish_calls() = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/diagnosis/messages.hpp ----
 
 /// \file
@@ -9677,6 +10268,13 @@ namespace detail {
 /// An ordered map from a number to an index or a count. It is reused wherever it fits, because
 /// every distinct container type adds about 0.1 s to the compile time of the user's file.
 using index_map = std::map<std::uint64_t, std::size_t>;
+
+/// The keys of a map that is used as a set of ranks.
+NCCLPP_COLD inline std::vector<int> ranks_in(const index_map& set) {
+  std::vector<int> ranks;
+  for (const auto& [rank, count] : set) ranks.push_back(static_cast<int>(rank));
+  return ranks;
+}
 
 /// Makes a fault that many messages can hold. Here and in net/ and bootstrap/, `new` is used in
 /// place of `make_shared`, which emits twice the code for each type.
@@ -9751,10 +10349,27 @@ struct rank_activity {
   milliseconds waited{};
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< How many graphs the rank has launched.
-  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  // These two are readings of the rank's own clock, to order the calls of one process.
+  std::uint64_t last_at = 0;
+  std::uint64_t made_at = 0;  ///< Of `waiting`.
+  std::uint64_t stream = 0;
+  call_progress progress = call_progress::unknown;
+  bool unsure = false;
+  bool host_blocked = false;
+  bool failed = false;  ///< The rank knows that the communicator has failed.
+  std::shared_ptr<const fault> interruption = {};
   /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
   /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
   std::vector<sample> group_ends = {};
+};
+
+/// Where a rank and its communicator belong in the job.
+struct rank_identity {
+  std::string name = "world";
+  std::uint64_t world = 0;  ///< The id of its world. Here and below, see `child_id`.
+  std::uint64_t mesh = 0;   ///< The id of its parent if it is an axis of a mesh, or else its own.
+  int world_rank = 0;
+  bool is_world = true;
 };
 
 /// A rank's request to continue, after a verdict, without the ranks that are gone.
@@ -9777,6 +10392,8 @@ struct reported_state {
   bool ready_to_abort = false;  ///< The rank has marked its communicator as failed.
   bool left = false;            ///< The rank makes no more calls, so its heads are final.
   bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
+  bool standing_by = false;     ///< The rank is in `peer_channel::await_next_collective`.
+  bool provisional = false;     ///< A rank that falls silent should fail the communicator.
   std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
   std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
   std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
@@ -9788,7 +10405,8 @@ struct reported_state {
 
 /// The message from a rank to an analyzer.
 struct rank_report {
-  bool first = false;        ///< The analyzer may know nothing about this rank yet.
+  /// Set in the first report to an analyzer, which may know nothing about this rank yet.
+  std::optional<rank_identity> identity = {};
   std::uint32_t survey = 0;  ///< The newest `analyzer_reply::survey` that the rank has received.
   reported_state state = {};
   rank_activity activity = {};
@@ -9818,11 +10436,14 @@ struct analyzer_decisions {
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
   std::string nccl_id = {};
+  std::vector<int> members = {};  ///< The world rank of each rank. A world is not told.
+  std::uint64_t furthest = 0;     ///< For a rank `standing_by`: the newest collective of any rank.
+  bool deserted = false;          ///< For the same: all others have left, or stand by too.
 };
 
 /// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
 struct analyzer_reply : analyzer_decisions {
-  /// If not 0, the number of a *survey*, in which the analyzer asks all ranks for a fresh report.
+  /// If not 0, the number of a `job_survey`.
   std::uint32_t survey = 0;
   std::vector<log_request> requests = {};
 };
@@ -9862,12 +10483,16 @@ struct rank_state {
     bool refusal = false;
     bool nccl_id = false;
     bool unexplained = false;
+    bool members = false;
+    bool deserted = false;
+    std::uint64_t furthest = 0;
     std::uint32_t survey = 0;
     std::uint64_t confirmed = 0;
     std::uint64_t query = 0;
   };
 
   const rank_process* process = nullptr;  ///< Null until it is known which process has this rank.
+  int world_rank = -1;                    ///< Known along with the process.
   bool has_reported = false;              ///< This analyzer has had a report from the rank itself.
   reported_state reported;
   rank_activity activity;
@@ -9897,6 +10522,10 @@ struct rank_state {
   }
   /// Whether the rank can be expected to answer a request promptly.
   [[nodiscard]] bool responsive() const noexcept { return connected() && !silent(); }
+  [[nodiscard]] bool unknown() const noexcept { return process == nullptr; }
+  [[nodiscard]] bool provisional() const noexcept { return reported.provisional; }
+  [[nodiscard]] bool standing_by() const noexcept { return reported.standing_by; }
+  [[nodiscard]] bool working() const noexcept { return active() && !reported.standing_by; }
   [[nodiscard]] bool checks() const noexcept { return reported.checks; }
   [[nodiscard]] bool log_incomplete() const noexcept { return reported.log_incomplete; }
 
@@ -9928,9 +10557,21 @@ class rank_table {
 
   explicit rank_table(int size) : ranks_(static_cast<std::size_t>(size)), size_{size} {}
 
+  // As in `rank_identity`.
+  std::string name;
+  std::uint64_t world = 0;
+  std::uint64_t mesh = 0;
+  bool is_world = true;
+
   [[nodiscard]] int size() const noexcept { return size_; }
   rank_state& operator[](int rank) noexcept { return ranks_[static_cast<std::size_t>(rank)]; }
   const rank_state& operator[](int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  [[nodiscard]] NCCLPP_COLD std::vector<int> world_ranks() const {
+    std::vector<int> found;
+    for (const rank_state& each : ranks_) found.push_back(each.world_rank);
+    return found;
+  }
 
   /// The ranks that pass `test`, ascending.
   [[nodiscard]] NCCLPP_COLD std::vector<int> where(predicate test) const {
@@ -10351,7 +10992,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/diagnosis/verdict_text.hpp ----
 
 /// \file
-/// Writes the verdicts on crashes, failures and mismatches; `wait_graph` writes those on timeouts.
+/// Writes the verdicts on crashes, failures and mismatches; timeout_text.hpp has those on timeouts.
 /// A verdict's message is one line, whose length does not grow with the job.
 
 NCCLPP_BEGIN_NAMESPACE
@@ -10359,19 +11000,6 @@ namespace detail {
 
 /// How many ranks a message describes one by one.
 inline constexpr std::size_t ranks_described = 4;
-
-/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
-inline std::string printable(std::string_view raw, std::size_t limit) {
-  std::string out{raw.substr(0, limit)};
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(out[i]);
-    const auto next = static_cast<unsigned char>(out[i + 1]);
-    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
-    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
-  }
-  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
-  return out;
-}
 
 NCCLPP_COLD inline std::string capitalized(std::string words) {
   if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
@@ -10399,10 +11027,13 @@ NCCLPP_COLD inline std::string ranks_in_words(const std::vector<int>& list, std:
   return out;
 }
 
-/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)".
+/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)", and in a child the world rank too.
 NCCLPP_COLD inline std::string identify(const rank_table& ranks, int rank) {
   const rank_process* const process = ranks[rank].process;
-  return process == nullptr ? text("rank ", rank) : text("rank ", rank, " (", process->label, ")");
+  if (process == nullptr) return text("rank ", rank);
+  return text("rank ", rank, " (",
+              ranks.is_world ? "" : text("world rank ", ranks[rank].world_rank, ", "),
+              process->label, ")");
 }
 
 /// Identifies the first few ranks of an ascending list, and gives only the numbers of the rest.
@@ -10438,6 +11069,12 @@ NCCLPP_COLD inline fault crash_verdict(const rank_table& ranks, const std::vecto
   return make_verdict(fault_kind::peer_lost, out, lost);
 }
 
+/// The `silent` ranks have stopped answering while the communicator was being set up.
+NCCLPP_COLD inline fault silence_verdict(const rank_table& ranks, const std::vector<int>& silent) {
+  return make_verdict(fault_kind::peer_lost,
+                      text(capitalized(identify(ranks, silent)), " stopped answering."), silent);
+}
+
 /// `rank` has failed, on its own or through another communicator. No exited rank is blamed while
 /// the analyzer is `catching_up`, because it may yet learn that the rank had left properly.
 NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool catching_up) {
@@ -10449,7 +11086,11 @@ NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool
   std::string out = capitalized(identify(ranks, rank));
   out += inherited ? " failed along with another communicator: " : " failed: ";
   out += quotable(cause.message, 2048);
-  if (inherited) return make_verdict(fault_kind::peer_lost, out, {});
+  if (inherited) {
+    fault verdict = make_verdict(fault_kind::peer_lost, out, {});
+    verdict.world_suspects = cause.world_suspects;
+    return verdict;
+  }
   if (const auto& last = ranks[rank].activity.last) {
     out += text(" Its last call was ", last->text, ".");
   }
@@ -10535,9 +11176,7 @@ NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const diverge
   for (std::size_t i = tie ? 0 : 1; i < sides.size(); ++i) {
     for (const int rank : sides[i].ranks) ++sorted[static_cast<std::uint64_t>(rank)];
   }
-  std::vector<int> suspects;
-  for (const auto& [rank, count] : sorted) suspects.push_back(static_cast<int>(rank));
-  return make_verdict(fault_kind::mismatch, out, suspects);
+  return make_verdict(fault_kind::mismatch, out, ranks_in(sorted));
 }
 
 /// Some ranks left without making a call that others made. That is a lost peer if one of the
@@ -11258,6 +11897,16 @@ class sequence_checks {
     return peers;
   }
 
+  /// The peers that `rank` has ever had a transfer with, once for each direction.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> partners(int rank) const {
+    std::vector<int> peers;
+    for (const auto& [key, index] : of(rank)) {
+      const sequence which = checks_[index].which();
+      if (which.is_pair()) peers.push_back(which.from == rank ? which.to : which.from);
+    }
+    return peers;
+  }
+
   /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
   [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
     const sequence directions[] = {{rank, peer}, {peer, rank}};
@@ -11301,327 +11950,1042 @@ class sequence_checks {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/diagnosis/wait_graph.hpp ----
+// ---- ncclpp/detail/diagnosis/job_table.hpp ----
 
 /// \file
-/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
+/// What the analyzers of one job share, so that each can follow a wait into the other
+/// communicators.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A breadth-first search from the *origin*, the rank whose call is stuck. The suspects are the
-/// ranks it reaches that wait for no other, or ranks on a cycle if there are none. The ranks in
-/// between are *intermediates*: they delay others only because they are delayed themselves.
-class wait_graph {
+/// What is known of one communicator.
+struct comm_table {
+  explicit comm_table(int size) : ranks{size}, checks{size} {}
+
+  rank_table ranks;
+  sequence_checks checks;
+  std::shared_ptr<const fault> verdict;
+};
+
+/// One rank of one communicator. A process has one for each communicator that it is in.
+struct comm_rank {
+  const comm_table* comm = nullptr;
+  int rank = 0;
+
+  [[nodiscard]] const rank_state& state() const { return comm->ranks[rank]; }
+};
+
+/// A *survey* asks every rank of every communicator for a fresh report. All analyzers that need one
+/// at the same time share it.
+class job_survey {
  public:
-  /// `ranks` and `checks` must outlive the graph. A rank that missed `survey` is unresponsive.
-  NCCLPP_COLD wait_graph(const rank_table& ranks, const sequence_checks& checks, int origin,
-                         std::uint32_t survey, clock::time_point now)
-      : ranks_{ranks},
-        checks_{checks},
-        origin_{origin},
-        survey_{survey},
-        now_{now},
-        nodes_(static_cast<std::size_t>(ranks.size())) {
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      fewest_collectives_ = (std::min)(fewest_collectives_, ranks_[rank].collectives);
-    }
-    search();
+  /// How long it waits for all answers, and how much longer after each one that arrives.
+  static constexpr milliseconds timeout{150};
+  static constexpr milliseconds extension{60};
+
+  [[nodiscard]] std::uint32_t number() const noexcept { return number_; }
+  [[nodiscard]] bool is_open() const noexcept { return open_; }
+  [[nodiscard]] clock::time_point began() const noexcept { return began_; }
+  [[nodiscard]] clock::time_point deadline() const noexcept { return deadline_; }
+
+  /// Keeps a survey open through this step. Returns whether all have answered or the time is up.
+  bool request(clock::time_point now) noexcept {
+    requested_ = true;
+    if (std::exchange(open_, true)) return complete_ || now >= deadline_;
+    ++number_;
+    began_ = now;
+    deadline_ = now + timeout;
+    return complete_ = false;
   }
 
-  /// The ranks that the origin waits for. In a deadlock they are known even if none is a suspect.
-  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
-    return deadlock_ && suspects_.empty() ? intermediates_ : suspects_;
+  void note_answer(clock::time_point now) noexcept {
+    deadline_ = (std::max)(deadline_, now + extension);
   }
+
+  void begin_step(bool all_answered) noexcept { complete_ = all_answered; }
+  void end_step() noexcept { open_ = std::exchange(requested_, false); }
+
+ private:
+  std::uint32_t number_ = 0;
+  bool open_ = false;
+  bool requested_ = false;
+  bool complete_ = false;
+  clock::time_point began_;
+  clock::time_point deadline_;
+};
+
+/// The newest verdict that did not follow from an earlier one.
+struct incident {
+  /// For this long, a process that ends is taken to have ended because of it: by
+  /// `exit_on_failure`, by an exception that nothing caught, or at the hands of the launcher.
+  static constexpr milliseconds aftermath{1000};
+
+  std::shared_ptr<const fault> verdict = {};
+  std::uint64_t world = 0;
+  clock::time_point until = {};
+};
+
+struct job_table {
+  std::vector<const comm_table*> comms;
+  job_survey survey;
+  incident latest;
+};
+
+/// Finds the ranks that each process has in the communicators of one world.
+class process_index {
+ public:
+  NCCLPP_COLD process_index(const job_table& job, std::uint64_t world) {
+    for (const comm_table* comm : job.comms) {
+      for (int rank = 0; comm->ranks.world == world && rank < comm->ranks.size(); ++rank) {
+        if (comm->ranks[rank].process == nullptr) continue;
+        std::size_t& newest = newest_[key_of({comm, rank})];
+        entries_.push_back({{comm, rank}, newest});
+        newest = entries_.size();
+      }
+    }
+  }
+
+  /// Visits every rank of the process that has `one`.
+  NCCLPP_COLD void for_each(comm_rank one, function_ref<void(comm_rank)> visit) const {
+    const auto found = newest_.find(key_of(one));
+    for (std::size_t at = found != newest_.end() ? found->second : 0; at != 0;) {
+      visit(entries_[at - 1].rank);
+      at = entries_[at - 1].previous;
+    }
+  }
+
+  /// What the process last said of its `world_member::interruption`.
+  [[nodiscard]] NCCLPP_COLD const fault* interruption(comm_rank one) const {
+    const rank_state* newest = &one.state();
+    for_each(one, [&](comm_rank each) {
+      const rank_state& state = each.state();
+      const bool as_new = state.activity_time == newest->activity_time;
+      if (as_new ? state.activity.interruption != nullptr
+                 : state.activity_time > newest->activity_time) {
+        newest = &state;
+      }
+    });
+    return newest->activity.interruption.get();
+  }
+
+  static std::uint64_t key_of(comm_rank one) noexcept {
+    return reinterpret_cast<std::uintptr_t>(one.state().process);
+  }
+
+ private:
+  struct entry {
+    comm_rank rank;
+    std::size_t previous;  // The place of the process's previous entry, from 1, or 0 for none.
+  };
+
+  std::vector<entry> entries_;
+  index_map newest_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/root_cause.hpp ----
+
+/// \file
+/// Names the root cause of a verdict in world ranks. A process that stops, leaves or ends because
+/// an earlier failure has reached it is not to blame: whoever caused that failure is.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Collects the world suspects of one verdict.
+class root_cause {
+ public:
+  /// `job` and `processes` must outlive it.
+  root_cause(const job_table& job, const process_index& processes, clock::time_point now) noexcept
+      : job_{job}, processes_{processes}, now_{now} {}
+
+  /// Blames the rank, or else the failure that excuses it.
+  NCCLPP_COLD void blame(comm_rank one) {
+    const fault* excuse = processes_.interruption(one);
+    const incident& latest = job_.latest;
+    if (excuse == nullptr && one.state().exited() && now_ < latest.until &&
+        latest.world == one.comm->ranks.world) {
+      excuse = latest.verdict.get();
+    }
+    if (excuse == nullptr) return blame_in_any_case(one);
+    for (const int rank : excuse->world_suspects) add(rank);
+    // A rank that is the cause of its own interruption needs no second account.
+    const std::vector<int>& theirs = excuse->world_suspects;
+    if (!std::binary_search(theirs.begin(), theirs.end(), one.state().world_rank))
+      earlier_ = excuse;
+    is_first_ = false;
+  }
+
+  void blame_in_any_case(comm_rank one) { add(one.state().world_rank); }
+
+  /// For a cause that another communicator has found.
+  void take_over(const std::vector<int>& world_suspects) {
+    for (const int rank : world_suspects) add(rank);
+    is_first_ = false;
+  }
+
+  /// Whether no earlier failure has a part in it.
+  [[nodiscard]] bool is_first() const noexcept { return is_first_; }
+
+  /// Sets both lists of suspects, for the communicator of `ranks`, and completes the message.
+  NCCLPP_COLD void complete(fault& verdict, const rank_table& ranks) const {
+    const std::vector<int> named = std::move(verdict.suspects);
+    verdict.world_suspects = ranks_in(blamed_);
+    renumber(verdict, ranks.world_ranks());
+    // A process that has ended is lost to this communicator, whatever made it end.
+    index_map suspects;
+    for (const int rank : verdict.suspects) ++suspects[static_cast<std::uint64_t>(rank)];
+    for (const int rank : named) {
+      if (ranks[rank].lost()) ++suspects[static_cast<std::uint64_t>(rank)];
+    }
+    verdict.suspects = ranks_in(suspects);
+    if (!ranks.is_world) verdict.message.insert(0, text("In \"", ranks.name, "\": "));
+    if (earlier_ == nullptr) return;
+    verdict.message +=
+        text(" That follows from an earlier failure: ", quotable(earlier_->message, 3072));
+  }
+
+ private:
+  void add(int world_rank) {
+    if (world_rank >= 0) ++blamed_[static_cast<std::uint64_t>(world_rank)];
+  }
+
+  const job_table& job_;
+  const process_index& processes_;
+  clock::time_point now_;
+  index_map blamed_;
+  const fault* earlier_ = nullptr;
+  bool is_first_ = true;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/wait_graph.hpp ----
+
+/// \file
+/// Follows who waits for whom through all the communicators of a job, from a call that does not
+/// finish. suspect_search.hpp finds the processes at fault in the result.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A breadth-first search from the *origin*, the rank whose call is stuck. It has two kinds of
+/// node. A *call* is unfinished on some rank, and leads to the *delays* that it waits for. A delay
+/// is one rank that has not done its part, and leads to the calls that its process is stuck in.
+/// Ranks that wait in the same collective share their delays through a third kind, a *junction*,
+/// which keeps the graph linear in the size of the job.
+class wait_graph {
+ public:
+  enum class node_kind : std::uint8_t {
+    call,
+    // Junctions, by what their delays have in common.
+    ranks_behind,
+    ranks_not_launched,
+    ranks_frozen,
+    ranks_in_call,
+    // Delays.
+    no_collective,  ///< The rank has not made a collective.
+    no_transfer,    ///< It has not made the matching send or receive.
+    no_launch,      ///< It has not launched a graph.
+    absent,         ///< It is unresponsive, has exited, or never joined.
+    queued,         ///< It has made the call, behind another on the same communicator.
+    not_reached,    ///< It has made the call, and its GPU has not come that far.
+  };
+
+  /// How sure it is that one node cannot go on before another has.
+  enum class certainty : std::uint8_t {
+    certain,
+    likely,    ///< The process may be in a raw CUDA wait, or the streams may wait for each other.
+    possible,  ///< The calls were grouped, so each is seen to finish only with the other.
+  };
+
+  struct edge {
+    std::size_t to;
+    certainty how;
+  };
+
+  struct node {
+    node_kind kind;
+    comm_rank at;          ///< For a junction, the rank that reached it first.
+    std::uint64_t number;  ///< Of the call that a junction is about.
+    std::size_t parent;    ///< The node from which the search first reached it.
+    std::vector<edge> edges = {};
+    bool awaited = false;       ///< Some edge leads to it.
+    bool unsure = false;        ///< It is not known that every GPU has reached its call.
+    bool none_reached = false;  ///< No GPU has, and no other call is in their way.
+
+    [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
+  };
+
+  /// `job` and `processes` must outlive the graph. The origin's call is node 0.
+  NCCLPP_COLD wait_graph(const job_table& job, const process_index& processes, comm_rank origin,
+                         clock::time_point now)
+      : job_{job}, processes_{processes}, now_{now} {
+    find_or_add(node_kind::call, origin, 0, 0);
+    expand_from(0);
+    searched_ = nodes_.size();
+    // A rank in a `wait` for its own kernels is at fault only if others need it meanwhile.
+    if (!nodes_[0].edges.empty() || kind_of(origin) != call_kind::wait) return;
+    for (const comm_table* comm : job.comms) {
+      for (int rank = 0; comm->ranks.world == origin.comm->ranks.world && rank < comm->ranks.size();
+           ++rank) {
+        if (waiting({comm, rank}) != nullptr) find_or_add(node_kind::call, {comm, rank}, 0, 0);
+      }
+    }
+    expand_from(searched_);
+  }
+
+  /// The nodes that the origin waits for, directly or not, and itself.
+  [[nodiscard]] array_view<const node> nodes() const noexcept { return {nodes_.data(), searched_}; }
+  [[nodiscard]] const node& operator[](std::size_t index) const noexcept { return nodes_[index]; }
+  [[nodiscard]] const process_index& processes() const noexcept { return processes_; }
+
+  [[nodiscard]] bool unresponsive(comm_rank one) const noexcept {
+    return one.state().missed(job_.survey.number());
+  }
+
+  /// The call that the rank is known to be stuck in now, or null.
+  [[nodiscard]] const call_summary* waiting(comm_rank one) const noexcept {
+    const rank_state& state = one.state();
+    const bool stuck = state.activity.waiting && !state.activity.failed && state.active();
+    const bool is_origin = one.comm == nodes_[0].at.comm && one.rank == nodes_[0].at.rank;
+    return (is_origin ? state.activity.waiting.has_value() : stuck && !unresponsive(one))
+               ? &*state.activity.waiting
+               : nullptr;
+  }
+
+  [[nodiscard]] call_kind kind_of(comm_rank one) const noexcept {
+    const call_summary* const call = waiting(one);
+    return call != nullptr ? call->kind : call_kind::close;
+  }
+
+  [[nodiscard]] milliseconds since(clock::time_point then) const noexcept {
+    return std::chrono::duration_cast<milliseconds>(now_ - then);
+  }
+
+ private:
+  NCCLPP_COLD std::size_t find_or_add(node_kind kind, comm_rank at, std::uint64_t number,
+                                      std::size_t parent) {
+    node made{kind, at, number, parent};
+    const bool by_rank = kind == node_kind::call || made.is_delay();
+    const std::uint64_t key = mix(
+        mix(mix(0, reinterpret_cast<std::uintptr_t>(at.comm)), static_cast<std::uint64_t>(kind)),
+        by_rank ? static_cast<std::uint64_t>(at.rank) : number);
+    const auto [found, is_new] = index_.emplace(key, nodes_.size());
+    if (!is_new) return found->second;
+    nodes_.push_back(std::move(made));
+    const std::size_t index = nodes_.size() - 1;
+    if (!by_rank) expand_junction(index);
+    return index;
+  }
+
+  // Returns whether it has added the edge, which it does not for a junction without delays.
+  NCCLPP_COLD bool link(std::size_t from, node_kind kind, comm_rank at, std::uint64_t number = 0,
+                        certainty how = certainty::certain) {
+    const std::size_t to = find_or_add(kind, at, number, from);
+    if (kind != node_kind::call && !nodes_[to].is_delay() && nodes_[to].edges.empty()) {
+      nodes_[from].unsure = nodes_[from].unsure || nodes_[to].unsure;
+      nodes_[from].none_reached = nodes_[from].none_reached || nodes_[to].none_reached;
+      return false;
+    }
+    nodes_[from].edges.push_back({to, how});
+    nodes_[to].awaited = true;
+    return true;
+  }
+
+  void expand_from(std::size_t first) {
+    for (std::size_t index = first; index < nodes_.size(); ++index) {
+      if (nodes_[index].kind == node_kind::call) expand_call(index);
+      if (nodes_[index].is_delay()) expand_delay(index);
+    }
+  }
+
+  NCCLPP_COLD void expand_call(std::size_t index) {
+    const comm_rank own = nodes_[index].at;
+    const call_summary* const call = waiting(own);
+    const call_kind kind = kind_of(own);
+    // A frozen rank also stalls the calls that it has made.
+    if (!is_transfer(kind)) link(index, node_kind::ranks_frozen, own);
+    if (is_transfer(kind) && is_frozen({own.comm, call->peer})) {
+      link(index, node_kind::absent, {own.comm, call->peer});
+    }
+    if (link_missing_calls(index, own, call) || call == nullptr) return;
+    if (is_transfer(kind)) {
+      link_transfer(index, own, call->peer);
+    } else if (is_collective(kind) || kind == call_kind::graph_launch) {
+      link(index, node_kind::ranks_in_call, own, 2 * call->number + (is_collective(kind) ? 1 : 0));
+    } else {
+      nodes_[index].unsure = true;
+      if (kind == call_kind::wait) link_earlier_calls(index, own, certainty::likely);
+    }
+  }
+
+  // Links the ranks whose hosts have not made a call that `own` needs, and says if there is one.
+  NCCLPP_COLD bool link_missing_calls(std::size_t index, comm_rank own, const call_summary* call) {
+    const rank_state& state = own.state();
+    const call_kind kind = kind_of(own);
+    if (is_collective(kind) && link(index, node_kind::ranks_behind, own, call->number)) return true;
+
+    const std::vector<int> peers = own.comm->checks.unmatched(own.comm->ranks, own.rank);
+    for (const int peer : peers) {
+      if (!is_transfer(kind) || peer != call->peer) continue;
+      return link(index, node_kind::no_transfer, {own.comm, peer});
+    }
+    // A group finishes as a whole, so a later call of the group can stall its first one.
+    if (!peers.empty() &&
+        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
+      for (const int peer : peers) link(index, node_kind::no_transfer, {own.comm, peer});
+      return true;
+    }
+    return link(index, node_kind::ranks_behind, own, state.collectives_due()) ||
+           link(index, node_kind::ranks_not_launched, own,
+                kind == call_kind::graph_launch ? state.activity.launches : 0);
+  }
+
+  // Both ends have made the transfer. If they are ready, the rest of its group may not be.
+  NCCLPP_COLD void link_transfer(std::size_t index, comm_rank own, int peer) {
+    const sequence_checks& checks = own.comm->checks;
+    const auto link_to = [&](const std::vector<int>& peers) {
+      std::vector<int> running{own.rank};
+      for (const int other : peers) {
+        if (other == own.rank || waiting({own.comm, other}) == nullptr) continue;
+        if (checks.is_queued(own.comm->ranks, own.rank, other)) {
+          link(index, node_kind::queued, {own.comm, other});
+        } else {
+          running.push_back(other);
+        }
+      }
+      if (nodes_[index].edges.empty()) link_unreached(index, own.comm, running, peers.size() + 1);
+    };
+    link_to({peer});
+    if (nodes_[index].edges.empty() && !nodes_[index].none_reached)
+      link_to(checks.partners(own.rank));
+    if (nodes_[index].edges.empty()) link_earlier_calls(index, own, certainty::certain);
+  }
+
+  NCCLPP_COLD void expand_junction(std::size_t index) {
+    const node_kind kind = nodes_[index].kind;
+    const comm_table* const comm = nodes_[index].at.comm;
+    const std::uint64_t number = nodes_[index].number;
+    if (kind == node_kind::ranks_in_call)
+      return expand_call_of_all(index, comm, number / 2, number % 2 != 0);
+    for (comm_rank other{comm, 0}; other.rank < comm->ranks.size(); ++other.rank) {
+      const rank_state& state = other.state();
+      if (kind == node_kind::ranks_behind) {
+        if (state.collectives < number) link(index, node_kind::no_collective, other);
+      } else if (kind == node_kind::ranks_frozen) {
+        if (is_frozen(other)) link(index, node_kind::absent, other);
+      } else if (!state.has_reported && !state.reported.left) {
+        link(index, node_kind::absent, other);
+      } else if (waiting(other) == nullptr && state.activity.launches < number) {
+        link(index, node_kind::no_launch, other);
+      }
+    }
+  }
+
+  // Every host has made the collective or graph launch of this number.
+  NCCLPP_COLD void expand_call_of_all(std::size_t index, const comm_table* comm,
+                                      std::uint64_t number, bool collective) {
+    std::vector<int> running;
+    for (comm_rank other{comm, 0}; other.rank < comm->ranks.size(); ++other.rank) {
+      const call_summary* const call = waiting(other);
+      if (call == nullptr) continue;
+      const bool same_kind =
+          collective ? is_collective(call->kind) : call->kind == call_kind::graph_launch;
+      if (collective && other.state().collectives_due() < number) {
+        link(index, node_kind::queued, other);
+      } else if (same_kind && call->number <= number) {
+        running.push_back(other.rank);
+      }
+    }
+    link_unreached(index, comm, running, static_cast<std::size_t>(comm->ranks.size()));
+    if (!nodes_[index].edges.empty()) return;
+    // Kernels on different streams may still be unable to run at the same time.
+    for (const int rank : running) link_earlier_calls(index, {comm, rank}, certainty::certain);
+  }
+
+  // Links those of the `running` ranks whose GPU has not reached the call, which `size` ranks make.
+  NCCLPP_COLD void link_unreached(std::size_t index, const comm_table* comm,
+                                  const std::vector<int>& running, std::size_t size) {
+    std::size_t in_own_work = 0;
+    for (const int rank : running) {
+      const call_progress progress = comm->ranks[rank].activity.progress;
+      nodes_[index].unsure = nodes_[index].unsure || progress != call_progress::reached;
+      bool behind_call = false;
+      for_each_earlier({comm, rank}, [&](comm_rank) { behind_call = true; });
+      in_own_work += progress == call_progress::not_reached && !behind_call ? 1 : 0;
+    }
+    // That is also how calls look that are behind a stuck ncclGroupStart of the program's own.
+    nodes_[index].none_reached = in_own_work == size && size > 1;
+    for (const int rank : running) {
+      if (nodes_[index].none_reached) break;
+      if (comm->ranks[rank].activity.progress != call_progress::not_reached) continue;
+      link(index, node_kind::not_reached, {comm, rank});
+    }
+  }
+
+  NCCLPP_COLD void expand_delay(std::size_t index) {
+    const comm_rank own = nodes_[index].at;
+    const node_kind kind = nodes_[index].kind;
+    if (kind == node_kind::absent || unresponsive(own)) return;
+    if (kind == node_kind::not_reached) return link_earlier_calls(index, own, certainty::likely);
+    if (kind == node_kind::queued) {
+      link(index, node_kind::call, own);
+      return;
+    }
+    bool blocked = false;
+    processes_.for_each(own, [&](comm_rank each) {
+      blocked = blocked || (waiting(each) != nullptr && each.state().activity.host_blocked);
+    });
+    processes_.for_each(own, [&](comm_rank each) {
+      if (waiting(each) == nullptr) return;
+      link(index, node_kind::call, each, 0, blocked ? certainty::certain : certainty::likely);
+    });
+  }
+
+  // Visits the process's unfinished calls on other communicators that it made no later than this.
+  void for_each_earlier(comm_rank own, function_ref<void(comm_rank)> visit) const {
+    processes_.for_each(own, [&](comm_rank each) {
+      if (each.comm == own.comm || waiting(each) == nullptr) return;
+      if (each.state().activity.made_at <= own.state().activity.made_at) visit(each);
+    });
+  }
+
+  NCCLPP_COLD void link_earlier_calls(std::size_t index, comm_rank own, certainty on_other_stream) {
+    const rank_activity& ours = own.state().activity;
+    for_each_earlier(own, [&](comm_rank each) {
+      const rank_activity& theirs = each.state().activity;
+      const bool grouped = theirs.made_at == ours.made_at;
+      if (grouped && nodes_[index].kind == node_kind::not_reached) return;
+      link(index, node_kind::call, each, 0,
+           grouped                        ? certainty::possible
+           : theirs.stream == ours.stream ? certainty::certain
+                                          : on_other_stream);
+    });
+  }
+
+  // A rank that was heard from during most of the wait is only slow to answer.
+  bool is_frozen(comm_rank one) const noexcept {
+    const rank_state& state = one.state();
+    if (!unresponsive(one)) return state.lost();
+    return state.silent() ||
+           since(state.process->last_heard) > nodes_[0].at.state().activity.waited / 2;
+  }
+
+  const job_table& job_;
+  const process_index& processes_;
+  clock::time_point now_;
+  std::vector<node> nodes_;
+  index_map index_;           // From a hash of what a node stands for to its place in nodes_.
+  std::size_t searched_ = 0;  // How many nodes the search from the origin has reached.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/suspect_search.hpp ----
+
+/// \file
+/// Finds the processes at fault in a wait graph: those that wait for nobody or, failing that, those
+/// on a cycle.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Each list holds one node of the graph for each process, in the order of their world ranks.
+class suspect_search {
+ public:
+  using node_list = std::vector<int>;
+
+  /// `graph` must outlive it.
+  NCCLPP_COLD explicit suspect_search(const wait_graph& graph)
+      : graph_{graph}, size_{graph.nodes().size()} {
+    node_list blamed = find_sinks();
+    node_list others;
+    if (blamed.empty()) others = find_cycle();
+    is_cycle = !others.empty();
+    if (is_cycle) blamed = blame_in_cycle(others);
+    for (std::size_t i = 0; !is_cycle && i < size_; ++i) {
+      if (graph[i].is_delay()) others.push_back(static_cast<int>(i));
+    }
+    index_map listed;
+    suspects = by_process(without_doubtful(blamed), listed);
+    if (!is_cycle) ++listed[process_index::key_of(graph[0].at)];
+    intermediates = by_process(others, listed);
+  }
+
+  node_list suspects;
+  node_list intermediates;  ///< They delay others only because they are delayed themselves.
+  bool is_cycle = false;
+  /// The cycle may only seem to be one, if the program's own ncclGroupStart joins the calls in it.
+  bool cycle_is_doubtful = false;
+
+  [[nodiscard]] const wait_graph::node& operator[](int index) const noexcept {
+    return graph_[static_cast<std::size_t>(index)];
+  }
+
+ private:
+  using kind = wait_graph::node_kind;
+  using certainty = wait_graph::certainty;
+
+  NCCLPP_COLD node_list find_sinks() const {
+    node_list sinks;
+    for (std::size_t i = 0; i < size_; ++i) {
+      const wait_graph::node& each = graph_[i];
+      if (!each.edges.empty()) continue;
+      if (each.is_delay()) {
+        sinks.push_back(static_cast<int>(i));
+      } else if (each.kind == kind::call && each.awaited) {
+        // Its GPU is in work of the program's own, or its call may well have finished.
+        const bool is_idle =
+            graph_.kind_of(each.at) == call_kind::wait || each.at.state().activity.unsure;
+        const wait_graph::node& parent = graph_[each.parent];
+        if (!is_idle || parent.kind == kind::queued) continue;
+        const bool same_process = parent.at.state().process == each.at.state().process;
+        sinks.push_back(static_cast<int>(parent.is_delay() && same_process ? each.parent : i));
+      }
+    }
+    return sinks;
+  }
+
+  // Marks the nodes that `from` leads to, and returns them in the order of a breadth-first search.
+  node_list reach(const std::vector<node_list>& edges, int from, node_list& marks) const {
+    marks.assign(size_, 0);
+    node_list found{from};
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      for (const int to : edges[static_cast<std::size_t>(found[i])]) {
+        if (std::exchange(marks[static_cast<std::size_t>(to)], 1) == 0) found.push_back(to);
+      }
+    }
+    return found;
+  }
+
+  // The nodes of a strongly connected component that leads to no other with a cycle. Empty if the
+  // graph has no cycle.
+  NCCLPP_COLD node_list find_cycle() const {
+    std::vector<node_list> forward(size_);
+    std::vector<node_list> backward(size_);
+    for (std::size_t from = 0; from < size_; ++from) {
+      for (const wait_graph::edge& each : graph_[from].edges) {
+        if (each.how == certainty::possible) continue;
+        forward[from].push_back(static_cast<int>(each.to));
+        backward[each.to].push_back(static_cast<int>(from));
+      }
+    }
+    // Take away the nodes that have no edge left, until all that remain lead to a cycle.
+    node_list edges_left(size_, 0);
+    node_list removed;
+    for (std::size_t i = 0; i < size_; ++i) {
+      edges_left[i] = static_cast<int>(forward[i].size());
+      if (edges_left[i] == 0) removed.push_back(static_cast<int>(i));
+    }
+    for (std::size_t i = 0; i < removed.size(); ++i) {
+      for (const int from : backward[static_cast<std::size_t>(removed[i])]) {
+        if (--edges_left[static_cast<std::size_t>(from)] == 0) removed.push_back(from);
+      }
+    }
+    int start = -1;
+    for (std::size_t i = 0; i < size_; ++i) start = edges_left[i] > 0 ? static_cast<int>(i) : start;
+
+    node_list component;
+    node_list marks;
+    while (start >= 0) {
+      const node_list ahead = reach(forward, start, marks);
+      reach(backward, std::exchange(start, -1), marks);
+      component.clear();
+      for (const int each : ahead) {
+        const bool leads_back = marks[static_cast<std::size_t>(each)] != 0;
+        if (leads_back) component.push_back(each);
+        if (!leads_back && edges_left[static_cast<std::size_t>(each)] > 0) start = each;
+      }
+    }
+    // Delays say more than calls, so they come first.
+    node_list ordered;
+    for (const bool delays : {true, false}) {
+      for (const int each : component) {
+        if (delays ? (*this)[each].is_delay() : (*this)[each].kind == kind::call)
+          ordered.push_back(each);
+      }
+    }
+    return ordered;
+  }
+
+  NCCLPP_COLD node_list blame_in_cycle(const node_list& cycle) {
+    bool one_comm = true;
+    bool any_queued = false;
+    index_map in_doubt;  // The processes that may not really be stuck in a call.
+    index_map all;
+    for (const int each : cycle) {
+      const wait_graph::node& one = (*this)[each];
+      one_comm = one_comm && one.at.comm == (*this)[cycle[0]].at.comm;
+      any_queued = any_queued || one.kind == kind::queued;
+      ++all[process_index::key_of(one.at)];
+      bool certain = !one.is_delay();
+      for (const wait_graph::edge& next : one.edges)
+        certain = certain || next.how == certainty::certain;
+      if (!certain) ++in_doubt[process_index::key_of(one.at)];
+    }
+    cycle_is_doubtful = one_comm && any_queued;
+    if (cycle_is_doubtful) return {};
+    // If the others are surely stuck, these could have ended the wait and have not.
+    if (in_doubt.empty() || in_doubt.size() == all.size()) return minority(cycle, all);
+    return of_processes(cycle, in_doubt);
+  }
+
+  // The processes of a cycle that are outside the collective that most are in, or else all.
+  NCCLPP_COLD node_list minority(const node_list& cycle, const index_map& all) const {
+    index_map tried;
+    for (const int each : cycle) {
+      const comm_rank one = (*this)[each].at;
+      if ((*this)[each].kind != kind::call || !is_collective(graph_.kind_of(one))) continue;
+      const std::uint64_t number = graph_.waiting(one)->number;
+      if (tried[mix(reinterpret_cast<std::uintptr_t>(one.comm), number)]++ != 0) continue;
+      index_map outside = all;
+      std::size_t inside = 0;
+      for (comm_rank other{one.comm, 0}; other.rank < one.comm->ranks.size(); ++other.rank) {
+        if (!is_collective(graph_.kind_of(other)) || graph_.waiting(other)->number != number)
+          continue;
+        if (!is_first_call(other)) continue;
+        ++inside;
+        outside.erase(process_index::key_of(other));
+      }
+      if (!outside.empty() && outside.size() < inside) return of_processes(cycle, outside);
+    }
+    return cycle;
+  }
+
+  // Whether its process has no older unfinished call.
+  bool is_first_call(comm_rank one) const {
+    bool first = true;
+    graph_.processes().for_each(one, [&](comm_rank each) {
+      first = first && (graph_.waiting(each) == nullptr ||
+                        each.state().activity.made_at >= one.state().activity.made_at);
+    });
+    return first;
+  }
+
+  node_list of_processes(const node_list& nodes, const index_map& processes) const {
+    node_list chosen;
+    for (const int each : nodes) {
+      if (processes.count(process_index::key_of((*this)[each].at)) != 0) chosen.push_back(each);
+    }
+    return chosen;
+  }
+
+  // A rank that has the native handle may have made the call without logging it. It is a suspect
+  // only if it shows no sign of waiting and there is no better candidate.
+  NCCLPP_COLD node_list without_doubtful(const node_list& candidates) const {
+    node_list sure;
+    node_list idle;
+    for (const int each : candidates) {
+      const comm_rank one = (*this)[each].at;
+      if (!one.state().log_incomplete() || graph_.unresponsive(one)) sure.push_back(each);
+      if (graph_.waiting(one) == nullptr) idle.push_back(each);
+    }
+    return sure.empty() ? idle : sure;
+  }
+
+  // The first node of each process that is not `listed` yet, which it then is.
+  NCCLPP_COLD node_list by_process(const node_list& nodes, index_map& listed) const {
+    index_map sorted;
+    for (const int each : nodes) {
+      const comm_rank one = (*this)[each].at;
+      // A rank that never joined has no process, and no world rank.
+      if (one.state().process != nullptr && listed[process_index::key_of(one)]++ != 0) continue;
+      const auto place = static_cast<std::uint32_t>(one.state().world_rank);
+      sorted[std::uint64_t{place} << 32 | static_cast<std::uint32_t>(each)] =
+          static_cast<std::size_t>(each);
+    }
+    node_list result;
+    for (const auto& [key, index] : sorted) result.push_back(static_cast<int>(index));
+    return result;
+  }
+
+  const wait_graph& graph_;
+  std::size_t size_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/timeout_text.hpp ----
+
+/// \file
+/// Writes the verdict on a timeout: the call, the chain of waits, and what each suspect is doing.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class timeout_text {
+ public:
+  /// Both must outlive it.
+  timeout_text(const wait_graph& graph, const suspect_search& found) noexcept
+      : graph_{graph}, found_{found}, origin_{graph[0].at} {}
 
   /// The verdict on the timeout that the origin has `seen`. `mismatch` is null, or a difference
   /// between the ranks that was not reason enough to fail.
-  [[nodiscard]] NCCLPP_COLD fault verdict(const fault& seen, const fault* mismatch) const {
+  [[nodiscard]] NCCLPP_COLD std::string verdict(const fault& seen, const fault* mismatch) const {
     std::string out = summary(seen);
-    if (deadlock_) {
+    const bool explained = !found_.suspects.empty() || found_.is_cycle;
+    const std::size_t end =
+        !found_.suspects.empty() ? static_cast<std::size_t>(found_.suspects[0]) : stalled_call();
+    const std::string path = found_.is_cycle ? "" : chain(end);
+    out += path;
+    if (found_.is_cycle) {
       out += " The ranks are waiting for each other";
-      out += any_queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".";
+      out += found_.cycle_is_doubtful
+                 ? ", unless the program's own ncclGroupStart joins their calls."
+                 : ".";
     }
-    describe_first(suspects_, out);
-    if (suspects_.size() > ranks_described) {
-      out += text(" Also at fault: ", ranks_in_words(suspects_, ranks_described), ".");
+    describe_first(found_.suspects, out);
+    if (found_.suspects.size() > ranks_described) {
+      out += text(" Also at fault: ", rest_in_words(found_.suspects), ".");
     }
-    describe_first(intermediates_, out);
+    if (path.empty()) describe_first(found_.intermediates, out);
 
-    const std::vector<int> unlogged = ranks_.where(&rank_state::log_incomplete);
+    const std::vector<int> unlogged = origin_.comm->ranks.where(&rank_state::log_incomplete);
     if (mismatch != nullptr) {
       out += text(" This may be why: ", mismatch->message);
-    } else if (suspects_.empty() && intermediates_.empty()) {
-      out += nobody_is_missing();
+    } else if (!explained && graph_[end].kind == kind::call) {
+      out += nobody_is_missing(end);
     }
     if (!unlogged.empty()) {
       out += text(" Calls made through the native handle, which ", ranks_in_words(unlogged),
                   " took, are not on record.");
     }
     if (!seen.detail.empty()) out += text(" ", quotable(seen.detail, 1024));
-    const bool blame_mismatch = mismatch != nullptr && suspects_.empty() && unlogged.empty();
-    return make_verdict(fault_kind::timeout, out, blame_mismatch ? mismatch->suspects : suspects_);
+    return out;
+  }
+
+  /// The processes that the origin waits for. In a cycle they are known even if none is a suspect.
+  [[nodiscard]] NCCLPP_COLD std::string awaited() const {
+    const bool in_doubt = found_.is_cycle && found_.suspects.empty();
+    std::vector<int> nodes;
+    for (const int each : in_doubt ? found_.intermediates : found_.suspects) {
+      if (!in_doubt || !same_process(found_[each].at, origin_)) nodes.push_back(each);
+    }
+    std::string out;
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      if (i == ranks_described) return text(out, " and ", rest_in_words(nodes));
+      if (i > 0) out += i + 1 == nodes.size() ? " and " : ", ";
+      out += name(found_[nodes[i]].at);
+    }
+    return out;
   }
 
  private:
-  // Why one rank waits for another.
-  enum class cause : std::uint8_t {
-    none,
-    collective,  // The other has not made a collective.
-    transfer,    // The other has not made the matching send or receive.
-    launch,      // The other has not launched a graph.
-    absent,      // The other is unresponsive, or never joined.
-    queued,      // The other has made the call, but behind one that has not finished.
-  };
+  using kind = wait_graph::node_kind;
 
-  // A rank, with the first edge by which the search reached it.
-  struct node {
-    int waiter = -1;
-    cause why = cause::none;
-    bool intermediate = false;
-    bool suspect = false;
-  };
+  // How many steps of a chain are spelled out.
+  static constexpr std::size_t steps_described = 8;
 
-  node& node_of(int rank) noexcept { return nodes_[static_cast<std::size_t>(rank)]; }
-  bool unresponsive(int rank) const noexcept { return ranks_[rank].missed(survey_); }
-
-  const call_summary* waiting(int rank) const noexcept {
-    const rank_state& state = ranks_[rank];
-    return state.activity.waiting && state.active() ? &*state.activity.waiting : nullptr;
+  static bool same_process(comm_rank a, comm_rank b) {
+    return a.state().process == b.state().process;
   }
 
-  // The number of the collective that `rank` waits in, or null if it waits in none.
-  const std::uint64_t* waiting_collective(int rank) const noexcept {
-    const call_summary* const call = waiting(rank);
-    return call != nullptr && is_collective(call->kind) ? &call->number : nullptr;
+  // Ranks of the communicator that timed out have its numbers, and others those of the world.
+  NCCLPP_COLD std::string name(comm_rank one) const {
+    if (one.comm == origin_.comm || one.state().process == nullptr)
+      return identify(one.comm->ranks, one.rank);
+    return world_name(one);
   }
 
-  milliseconds since(clock::time_point then) const noexcept {
-    return std::chrono::duration_cast<milliseconds>(now_ - then);
+  NCCLPP_COLD static std::string world_name(comm_rank one) {
+    const rank_process* const process = one.state().process;
+    if (process == nullptr) return text("rank ", one.rank);
+    return text("world rank ", one.state().world_rank, " (", process->label, ")");
   }
 
-  NCCLPP_COLD void search() {
-    std::vector<int> sinks;
-    bool dead_end = false;  // Some rank has made its calls, and waits for no other rank.
-    queue_.push_back(origin_);
-    for (std::size_t i = 0; i < queue_.size(); ++i) {
-      const int rank = queue_[i];
-      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      const bool waits = follow && (add_missing_calls(rank) || add_queued_calls(rank));
-      if (rank == origin_) continue;
-      if (waits) {
-        node_of(rank).intermediate = true;
-      } else if (node_of(rank).why == cause::queued) {
-        dead_end = true;
-      } else {
-        sinks.push_back(rank);
-      }
-    }
-    // A frozen rank also stalls the calls that it has made. But a rank that was heard from during
-    // most of the wait is only slow to answer.
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (!unresponsive(rank) || node_of(rank).why != cause::none) continue;
-      const rank_process& process = *ranks_[rank].process;
-      const bool involved = needs_all_ranks_ || waiting(origin_)->peer == rank;
-      const milliseconds waited = ranks_[origin_].activity.waited;
-      if (involved && (process.silent || since(process.last_heard) > waited / 2)) {
-        node_of(rank) = {origin_, cause::absent};
-        sinks.push_back(rank);
-      }
-    }
-    deadlock_ = sinks.empty() && !dead_end && queue_.size() > 1;
-    // Calls inside the program's own ncclGroupStart look queued too, so that cycle has no suspect.
-    blame(deadlock_ && !any_queued_ ? deadlock_minority() : sinks);
+  NCCLPP_COLD std::string rest_in_words(const std::vector<int>& nodes) const {
+    std::vector<int> ranks;
+    for (const int each : nodes) ranks.push_back(found_[each].at.state().world_rank);
+    return text(origin_.comm->ranks.is_world ? "" : "world ",
+                ranks_in_words(ranks, ranks_described));
   }
 
-  NCCLPP_COLD void add_edge(int waiter, int awaited, cause why) {
-    if (node_of(awaited).why != cause::none) return;
-    node_of(awaited).waiter = waiter;
-    node_of(awaited).why = why;
-    if (awaited != origin_) queue_.push_back(awaited);
-  }
-
-  // Adds an edge to each rank that has not made the collective `number`, and says if there is one.
-  bool add_ranks_behind(int waiter, std::uint64_t number) {
-    for (int other = 0; number > searched_up_to_ && other < ranks_.size(); ++other) {
-      if (ranks_[other].collectives < number) add_edge(waiter, other, cause::collective);
-    }
-    searched_up_to_ = (std::max)(searched_up_to_, number);
-    return fewest_collectives_ < number;
-  }
-
-  // Adds an edge to each rank that has not made a call that `rank` needs, and says if there is one.
-  NCCLPP_COLD bool add_missing_calls(int rank) {
-    const rank_state& state = ranks_[rank];
-    const call_summary* const call = waiting(rank);
-    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
-    needs_all_ranks_ = needs_all_ranks_ || !is_transfer(kind);
-    if (is_collective(kind) && add_ranks_behind(rank, call->number)) return true;
-
-    const std::vector<int> peers = checks_.unmatched(ranks_, rank);
-    for (const int peer : peers) {
-      if (!is_transfer(kind) || peer != call->peer) continue;
-      add_edge(rank, peer, cause::transfer);
-      return true;
-    }
-    // A group finishes as a whole, so a later call of the group can stall its first one.
-    if (!peers.empty() &&
-        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
-      for (const int peer : peers) add_edge(rank, peer, cause::transfer);
-      return true;
-    }
-
-    if (rank != origin_) return false;
-    if (add_ranks_behind(rank, state.collectives_due())) return true;
-    for (int other = 0; other < ranks_.size(); ++other) {
-      if (!ranks_[other].has_reported && !ranks_[other].reported.left) {
-        add_edge(rank, other, cause::absent);
-      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
-                 ranks_[other].activity.launches < state.activity.launches) {
-        add_edge(rank, other, cause::launch);
-      }
-    }
-    return queue_.size() > 1;
-  }
-
-  // Does the same for the ranks that have made the call, but behind one that has not finished.
-  NCCLPP_COLD bool add_queued_calls(int rank) {
-    const call_summary* const call = waiting(rank);
-    if (call == nullptr) return false;
-    bool found = false;
-    const auto add = [&](int other) {
-      if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = any_queued_ = true;
-      add_edge(rank, other, cause::queued);
-    };
-    for (int other = 0; is_collective(call->kind) && other < ranks_.size(); ++other) {
-      if (other != rank && ranks_[other].collectives_due() < call->number) add(other);
-    }
-    if (is_transfer(call->kind) && checks_.is_queued(ranks_, rank, call->peer)) add(call->peer);
-    return found;
-  }
-
-  // The ranks of a deadlock that are outside the collective that most ranks are in, or else all.
-  NCCLPP_COLD std::vector<int> deadlock_minority() const {
-    index_map ranks_in;  // From the number of a collective to how many ranks wait in it.
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (const std::uint64_t* const number = waiting_collective(rank)) ++ranks_in[*number];
-    }
-    for (const auto& [number, count] : ranks_in) {
-      std::vector<int> others;
-      for (const int rank : queue_) {
-        const std::uint64_t* const own = waiting_collective(rank);
-        if (own == nullptr || *own != number) others.push_back(rank);
-      }
-      if (!others.empty() && others.size() < count) return others;
-    }
-    return queue_;
-  }
-
-  // A rank that has the native handle may have made the call without logging it. It is a suspect
-  // only if it shows no sign of waiting and there is no better candidate.
-  NCCLPP_COLD void blame(const std::vector<int>& candidates) {
-    const auto uncertain = [&](int rank) {
-      return ranks_[rank].log_incomplete() && !unresponsive(rank);
-    };
-    bool all_uncertain = true;
-    for (const int rank : candidates) all_uncertain = all_uncertain && uncertain(rank);
-    for (const int rank : candidates) {
-      node_of(rank).intermediate = uncertain(rank) && (!all_uncertain || waiting(rank) != nullptr);
-      node_of(rank).suspect = !node_of(rank).intermediate;
-    }
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (node_of(rank).suspect) suspects_.push_back(rank);
-      if (node_of(rank).intermediate) intermediates_.push_back(rank);
-    }
+  // ` in "tp"`, unless the text is about one communicator only.
+  NCCLPP_COLD std::string in(comm_rank one, comm_rank context) const {
+    const bool obvious = one.comm == origin_.comm && context.comm == origin_.comm;
+    return obvious ? std::string{} : text(" in \"", one.comm->ranks.name, "\"");
   }
 
   // Says which call timed out, and on which ranks.
   NCCLPP_COLD std::string summary(const fault& seen) const {
-    const call_summary* const call = waiting(origin_);
+    const call_summary* const call = graph_.waiting(origin_);
     if (call == nullptr) return quotable(seen.message, 1024);
     std::vector<int> in_call;
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      const call_summary* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
-      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
-                              theirs->kind == call->kind && theirs->number == call->number)) {
-        in_call.push_back(rank);
+    for (comm_rank other{origin_.comm, 0}; other.rank < other.comm->ranks.size(); ++other.rank) {
+      const call_summary* const theirs = graph_.waiting(other);
+      if (other.rank == origin_.rank ||
+          (theirs != nullptr && !is_transfer(call->kind) && theirs->kind == call->kind &&
+           theirs->number == call->number)) {
+        in_call.push_back(other.rank);
       }
     }
-    return text(call->text, " timed out after ", ranks_[origin_].activity.limit, " on ",
+    return text(call->text, " timed out after ", origin_.state().activity.limit, " on ",
                 ranks_in_words(in_call), ".");
   }
 
-  NCCLPP_COLD void describe_first(const std::vector<int>& list, std::string& out) const {
-    for (std::size_t i = 0; i < list.size() && i < ranks_described; ++i) {
-      out += text(" ", capitalized(identify(ranks_, list[i])), condition_of(list[i]));
+  // The nearest call that surely waits for no rank, or else the last node.
+  std::size_t stalled_call() const {
+    std::size_t index = 0;
+    for (; index + 1 < graph_.nodes().size(); ++index) {
+      bool waits = graph_[index].kind != kind::call;
+      for (const wait_graph::edge& each : graph_[index].edges) waits = waits || is_sure(each);
+      if (!waits) break;
+    }
+    return index;
+  }
+
+  bool is_sure(const wait_graph::edge& edge) const {
+    const wait_graph::node& to = graph_[edge.to];
+    bool sure = edge.how != wait_graph::certainty::possible;
+    if (!sure || to.kind != kind::ranks_in_call) return sure;
+    sure = false;
+    for (const wait_graph::edge& each : to.edges)
+      sure = sure || each.how != wait_graph::certainty::possible;
+    return sure;
+  }
+
+  // The way from the origin to a node. Empty if that stays within one communicator.
+  NCCLPP_COLD std::string chain(std::size_t end) const {
+    std::vector<int> steps;  // From the end backwards.
+    bool crosses = false;
+    for (std::size_t at = end; at != 0; at = graph_[at].parent) {
+      if (graph_[at].kind == kind::call || graph_[at].is_delay())
+        steps.push_back(static_cast<int>(at));
+      crosses = crosses || graph_[at].at.comm != origin_.comm;
+    }
+    if (!crosses) return {};
+    std::string out = text(" World rank ", origin_.state().world_rank, " waits");
+    comm_rank previous = origin_;
+    for (std::size_t left = steps.size(); left > 0; --left) {
+      const wait_graph::node& step = found_[steps[left - 1]];
+      if (steps.size() - left == steps_described && left > steps_described) {
+        out += ", and so on, up to one that waits";
+        left = steps_described / 2 + (step.kind == kind::call ? 1 : 0);
+        continue;
+      }
+      const bool moves_on = !same_process(step.at, previous);
+      if (moves_on) out += text(" for ", world_name(step.at));
+      if (step.kind == kind::call) {
+        const bool first = left == steps.size() || same_process(step.at, origin_);
+        out += text(first && !moves_on ? "" : ", which waits", first ? " behind " : " in ",
+                    graph_.waiting(step.at)->text, " in \"", step.at.comm->ranks.name, "\"");
+      }
+      previous = step.at;
+    }
+    return out += '.';
+  }
+
+  NCCLPP_COLD void describe_first(const std::vector<int>& nodes, std::string& out) const {
+    for (std::size_t i = 0; i < nodes.size() && i < ranks_described; ++i) {
+      out += text(" ", capitalized(name(found_[nodes[i]].at)), condition_of(found_[nodes[i]]));
     }
   }
 
   // Continues after "Rank 3 (...)" with what the rank has not done, and what it is doing instead.
-  NCCLPP_COLD std::string condition_of(int rank) const {
-    const rank_state& state = ranks_[rank];
-    const std::optional<call_summary>& last = state.activity.last;
-    if (unresponsive(rank)) {
-      return text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
-                  since(state.process->last_heard), ".",
-                  last ? text(" The last call it reported was ", last->text, ".") : "");
+  NCCLPP_COLD std::string condition_of(const wait_graph::node& delay) const {
+    const comm_rank own = delay.at;
+    const rank_state& state = own.state();
+    comm_rank latest = own;  // Where the process made its last call.
+    comm_rank stuck = own;   // Where it has its oldest unfinished one.
+    graph_.processes().for_each(own, [&](comm_rank each) {
+      const rank_activity& theirs = each.state().activity;
+      if (theirs.last &&
+          (!latest.state().activity.last || theirs.last_at > latest.state().activity.last_at)) {
+        latest = each;
+      }
+      if (graph_.waiting(each) != nullptr &&
+          (graph_.waiting(stuck) == nullptr || theirs.made_at < stuck.state().activity.made_at)) {
+        stuck = each;
+      }
+    });
+    const std::optional<call_summary>& last = latest.state().activity.last;
+    if (graph_.unresponsive(own) || state.lost()) {
+      return text(
+          state.lost()
+              ? " is gone"
+              : text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
+                     graph_.since(state.process->last_heard)),
+          ".",
+          last ? text(" The last call it reported was ", last->text, in(latest, own), ".") : "");
     }
     if (!state.has_reported && !state.reported.left) return " never joined the communicator.";
-    std::string out = omission_of(rank);
-    out += state.reported.left ? " It has left; " : " It is alive; ";
-    if (const call_summary* const call = waiting(rank)) {
-      return text(out, "it has been waiting in ", call->text, " for ", state.activity.waited, ".");
+    std::string out = omission_of(delay);
+    if (delay.kind == kind::not_reached && delay.edges.empty()) {
+      return out += " Its GPU is still in earlier work, such as a kernel that does not end.";
     }
-    const milliseconds age = state.activity.last_age + since(state.activity_time);
-    out +=
-        last ? text("its last call was ", last->text, ", ", age, " ago.") : "it has made no call.";
-    if (state.activity.elsewhere.empty()) return out;
-    return text(out, " On another communicator it is waiting in ", state.activity.elsewhere, ".");
+    if (const call_summary* const call = graph_.waiting(stuck)) {
+      return text(out, " It is alive; it has been waiting in ", call->text, in(stuck, own), " for ",
+                  stuck.state().activity.waited, ".");
+    }
+    out += state.reported.left ? " It has left; " : " It is alive, and in no call; ";
+    if (!last) return out += "it has made none.";
+    const milliseconds age =
+        latest.state().activity.last_age + graph_.since(latest.state().activity_time);
+    return text(out, "its last call was ", last->text, in(latest, own), ", ", age, " ago.");
   }
 
-  NCCLPP_COLD std::string omission_of(int rank) const {
-    const node& edge = nodes_[static_cast<std::size_t>(rank)];
-    if (edge.why == cause::none || edge.why == cause::queued) return " is held up.";
-    if (edge.why == cause::launch) return " never launched it.";
-    if (edge.why == cause::transfer) {
-      const call_summary* const call = waiting(edge.waiter);
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
-        return text(" never matched a send or recv of rank ", edge.waiter, ".");
+  NCCLPP_COLD std::string omission_of(const wait_graph::node& delay) const {
+    const comm_rank own = delay.at;
+    const comm_rank waiter = graph_[delay.parent].at;
+    const call_summary* const call = graph_.waiting(waiter);
+    const std::string where = in(own, own);
+    if (delay.kind == kind::not_reached) {
+      return text(" has enqueued ", graph_.waiting(own)->text, where,
+                  ", but its GPU has not reached it.");
+    }
+    if (delay.kind == kind::no_launch)
+      return text(" never launched ", where.empty() ? "it" : "the graph", where, ".");
+    if (delay.kind == kind::no_transfer) {
+      if (call == nullptr || !is_transfer(call->kind) || call->peer != own.rank) {
+        return text(" never matched a send or recv of rank ", waiter.rank, where, ".");
       }
+      const bool for_origin = waiter.comm == origin_.comm && waiter.rank == origin_.rank;
       return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
-                  edge.waiter == origin_ ? "" : text(" for rank ", edge.waiter), ".");
+                  for_origin ? "" : text(" for rank ", waiter.rank), where, ".");
     }
-    const std::uint64_t* const stuck = waiting_collective(origin_);
-    const std::uint64_t made = ranks_[rank].collectives;
-    if (stuck != nullptr && made < *stuck) return " never called it.";
-    return text(" never called collective #", made + 1, ".");
+    if (delay.kind != kind::no_collective) return " is held up.";
+    const std::uint64_t made = own.state().collectives;
+    if (call == nullptr || !is_collective(call->kind) || made >= call->number) {
+      return text(" never called collective #", made + 1, where, ".");
+    }
+    const bool timed_out = where.empty() && graph_.waiting(origin_)->number == call->number;
+    return timed_out ? " never called it." : text(" never called ", call->text, where, ".");
   }
 
-  NCCLPP_COLD std::string nobody_is_missing() const {
-    const call_summary* const call = waiting(origin_);
+  // For a call that every rank has made.
+  NCCLPP_COLD std::string nobody_is_missing(std::size_t index) const {
+    const wait_graph::node& stalled = graph_[index];
+    const call_summary* const call = graph_.waiting(stalled.at);
     const bool pair = call != nullptr && is_transfer(call->kind);
-    return text(" ", pair ? capitalized(identify(ranks_, call->peer)) : "Every rank",
-                pair ? " made the matching call" : " made the call",
-                " and is alive, so suspect the transport or the hardware, or earlier work on "
-                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
-                identify(ranks_, origin_), ".");
+    std::string out = pair ? text(" ", capitalized(name({stalled.at.comm, call->peer})),
+                                  " made the matching call and is alive")
+                           : " Every rank made the call and is alive";
+    bool unsure = stalled.unsure;
+    for (const wait_graph::edge& each : stalled.edges) unsure = unsure || graph_[each.to].unsure;
+    if (stalled.none_reached) {
+      out += ", but no GPU has reached it, so suspect the earlier work on their streams.";
+    } else if (unsure) {
+      out +=
+          ", but it is not known whether every GPU has reached it. Earlier work on a stream may "
+          "not have finished, or NCCL cannot connect.";
+    } else {
+      out +=
+          ", and every GPU has reached it, so suspect the network: the transport or the hardware.";
+    }
+    return text(out, " NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
+                name(origin_), ".");
   }
 
-  const rank_table& ranks_;
-  const sequence_checks& checks_;
-  int origin_;
-  std::uint32_t survey_;
-  clock::time_point now_;
-  std::vector<node> nodes_;  // By rank.
-  std::vector<int> queue_;   // The origin, and then each rank in the order that it was reached.
-  std::uint64_t fewest_collectives_ = (std::numeric_limits<std::uint64_t>::max)();
-  std::uint64_t searched_up_to_ = 0;  // Every rank with fewer collectives has been reached.
-  bool needs_all_ranks_ = false;      // Some rank waits in a call that is not a send or receive.
-  bool deadlock_ = false;
-  bool any_queued_ = false;
-  std::vector<int> suspects_;
-  std::vector<int> intermediates_;
+  const wait_graph& graph_;
+  const suspect_search& found_;
+  comm_rank origin_;
 };
 
 }  // namespace detail
@@ -11635,35 +12999,48 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The analyzer of one communicator. It has no thread, socket or clock. Its owner passes it the
-/// reports, keeps each `rank_process` up to date, calls `step`, and delivers the replies. A step is
-/// due after each batch of reports and at least every 100 ms, or every few ms while it is `busy`.
+/// The analyzer of one communicator. A `job_analyzer` runs it.
 class failure_analyzer {
  public:
-  /// How long a survey waits for all answers, and how much longer after each one that arrives.
-  static constexpr milliseconds survey_timeout{150};
-  static constexpr milliseconds survey_extension{60};
+  /// How long a suspect that has not answered a survey has, unless it is known to be silent.
+  static constexpr milliseconds suspect_timeout{550};
 
-  NCCLPP_COLD explicit failure_analyzer(int size) : ranks_{size}, checks_{size} {}
+  /// `job` must outlive the analyzer.
+  NCCLPP_COLD failure_analyzer(job_table& job, int size) : job_{job}, table_{size} {}
+  failure_analyzer(const failure_analyzer&) = delete;
+  failure_analyzer& operator=(const failure_analyzer&) = delete;
 
+  [[nodiscard]] const comm_table& table() const noexcept { return table_; }
   [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
   [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
   [[nodiscard]] bool busy() const noexcept { return busy_; }
 
   /// `process` must outlive the analyzer.
-  void set_process(int rank, const rank_process& process) { ranks_[rank].process = &process; }
+  NCCLPP_COLD void set_process(int rank, const rank_process& process,
+                               const rank_identity& identity) {
+    ranks_[rank].process = &process;
+    ranks_[rank].world_rank = identity.world_rank;
+    ranks_.name = printable(identity.name, 128);
+    ranks_.world = identity.world;
+    ranks_.mesh = identity.mesh;
+    ranks_.is_world = identity.is_world;
+  }
+
+  [[nodiscard]] rank_identity identity_of(int rank) const {
+    return {ranks_.name, ranks_.world, ranks_.mesh, ranks_[rank].world_rank, ranks_.is_world};
+  }
 
   /// Takes a report from a rank whose process has been set.
   void receive(int rank, rank_report&& report, clock::time_point now) {
     rank_state& from = ranks_[rank];
-    if (report.first) {
+    if (report.identity) {
+      ranks_.name = printable(report.identity->name, 128);
       from.sent = {};
       if (from.has_reported) checks_.for_each_of(rank, &sequence_check::restart);
     }
-    if (surveying_ && report.survey >= survey_ && from.survey < survey_) {
-      survey_deadline_ = (std::max)(survey_deadline_, now + survey_extension);
-    }
+    if (report.survey >= survey_.number() && from.survey < survey_.number())
+      survey_.note_answer(now);
     from.has_reported = true;
     from.survey = report.survey;
     for (log_excerpt& answer : report.answers) checks_.open(answer.which).receive(rank, answer);
@@ -11680,6 +13057,7 @@ class failure_analyzer {
     report.state.recovery = state.reported.recovery;
     report.activity.last = state.activity.last;
     report.activity.last_age = state.activity.last_age;
+    report.activity.interruption = state.activity.interruption;
     report.verdict = verdict_;
     checks_.add_to_final_report(rank, report);
     return report;
@@ -11690,18 +13068,31 @@ class failure_analyzer {
     if (!ranks_[rank].reported.left && !ranks_[rank].responsive()) record(rank, report, now);
   }
 
-  /// Decides what it can, and prepares the replies. An analyzer is `catching_up` while another may
-  /// be running, or a final report may be on its way. It then decides only what a rank waits for.
-  void step(clock::time_point now, bool catching_up = false) {
-    busy_ = false;
-    if (!verdict_ && (!catching_up || surveying_)) {
-      const bool survey_is_ending = requester_ >= 0 && now + survey_extension >= survey_deadline_;
-      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending));
+  /// The first half of `job_analyzer::step`, which looks for a verdict.
+  void analyze(clock::time_point now, bool catching_up) {
+    if (!verdict_ && (!catching_up || survey_.is_open())) {
+      const bool survey_is_ending =
+          requester_ >= 0 && now + job_survey::extension >= survey_.deadline();
+      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending), now);
     }
     if (!verdict_) diagnose(now, catching_up);
     if (!verdict_ && !ranks_.any(&rank_state::lost)) answer_queries(now);
+  }
+
+  /// Takes the verdict of another communicator of its mesh, unless it has one.
+  NCCLPP_COLD void adopt(const fault& verdict) {
+    if (verdict_) return;
+    fault own = verdict;
+    renumber(own, ranks_.world_ranks());
+    verdict_ = share_fault(std::move(own));
+  }
+
+  /// The second half, which prepares the replies.
+  void reply(clock::time_point now, bool catching_up) {
+    busy_ = false;
     if (verdict_ && !plan_ && !catching_up) consider_recovery(now);
     send_decisions(now, catching_up);
+    send_to_idle_ranks();
   }
 
   /// Removes and returns the reply for a rank whose `rank_state::has_reply` is set.
@@ -11735,7 +13126,7 @@ class failure_analyzer {
   }
 
   // A divergence is the verdict if checks are on or a peer is lost. Otherwise it is only evidence.
-  void evaluate(const std::vector<int>& diverged) {
+  void evaluate(const std::vector<int>& diverged, clock::time_point now) {
     if (diverged.empty()) return;
     const bool enforced =
         ranks_.any(&rank_state::checks) && !ranks_.any(&rank_state::log_incomplete);
@@ -11743,38 +13134,64 @@ class failure_analyzer {
       const divergence& found = checks_.found(index);
       const bool calls_differ = found.sides.size() > 1;
       if (verdict_ || (mismatch_ && !enforced && calls_differ)) continue;
-      const std::shared_ptr<const fault> made = share_fault(
-          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found));
-      if (enforced || made->kind == fault_kind::peer_lost) {
-        verdict_ = made;
+      fault made =
+          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found);
+      if (enforced || made.kind == fault_kind::peer_lost) {
+        decide(std::move(made), now, /*excusable=*/!calls_differ);
       } else if (!mismatch_) {
-        mismatch_ = made;
+        mismatch_ = share_fault(std::move(made));
       }
     }
   }
 
-  NCCLPP_COLD void decide(fault verdict) { verdict_ = share_fault(std::move(verdict)); }
+  // Completes a verdict that names ranks of this communicator.
+  NCCLPP_COLD void decide(fault verdict, clock::time_point now, bool excusable = true) {
+    const process_index processes{job_, ranks_.world};
+    root_cause cause{job_, processes, now};
+    if (!verdict.world_suspects.empty()) cause.take_over(verdict.world_suspects);
+    bool any_lost = false;
+    for (const int rank : verdict.suspects) {
+      excusable ? cause.blame({&table_, rank}) : cause.blame_in_any_case({&table_, rank});
+      any_lost = any_lost || ranks_[rank].lost();
+    }
+    // Processes that end together are one cause, whichever communicator notices first.
+    for (const comm_table* other : job_.comms) {
+      if (!any_lost || other->verdict || other->ranks.world != ranks_.world) continue;
+      for (const int rank : other->ranks.where(&rank_state::lost)) cause.blame({other, rank});
+    }
+    publish(std::move(verdict), cause, now);
+  }
+
+  NCCLPP_COLD void publish(fault verdict, const root_cause& cause, clock::time_point now) {
+    cause.complete(verdict, ranks_);
+    verdict_ = share_fault(std::move(verdict));
+    if (cause.is_first()) job_.latest = {verdict_, ranks_.world, now + incident::aftermath};
+  }
 
   // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
   void diagnose(clock::time_point now, bool catching_up) {
     if (first_failure_ >= 0) {
       const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
       const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
-      if (!peer_may_be_cause) return decide(failure_verdict(ranks_, first_failure_, catching_up));
+      if (!peer_may_be_cause)
+        return decide(failure_verdict(ranks_, first_failure_, catching_up), now);
+    }
+    if (ranks_.any(&rank_state::provisional) && ranks_.any(&rank_state::silent)) {
+      return decide(silence_verdict(ranks_, ranks_.where(&rank_state::silent)), now);
     }
     for (int rank = 0; requester_ < 0 && rank < ranks_.size(); ++rank) {
-      if (fault_to_explain(rank) != nullptr) begin_survey(now, rank);
+      if (fault_to_explain(rank) != nullptr) requester_ = rank;
     }
     // A lost process gets a survey too, which shows what the others wait in and who else has died.
     const bool any_lost = ranks_.any(&rank_state::lost);
     if (requester_ < 0 && (!any_lost || catching_up)) return;
-    if (!surveying_) begin_survey(now, -1);
-    if (!continue_survey(now)) return;
-    const bool expired = now >= survey_deadline_;
+    if (!survey_.request(now)) return;
+    const bool expired = now >= survey_.deadline();
     if (any_lost) {
-      if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
+      if (expired || !catching_up)
+        decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)), now);
     } else if (expired || !checks_.working()) {
-      finish_survey(now);
+      explain_to_requester(now);
     }
   }
 
@@ -11784,65 +13201,63 @@ class failure_analyzer {
     return state.reported.failure.get();
   }
 
-  void begin_survey(clock::time_point now, int requester) {
-    surveying_ = true;
-    ++survey_;
-    survey_deadline_ = now + survey_timeout;
-    requester_ = requester;
-  }
-
-  // Asks the ranks that have not been asked. Returns whether all have answered or the time is up.
-  NCCLPP_COLD bool continue_survey(clock::time_point now) {
-    busy_ = true;
-    bool complete = true;
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      rank_state& state = ranks_[rank];
-      complete = complete && !state.missed(survey_);
-      if (!state.connected() || state.sent.survey >= survey_) continue;
-      state.next_reply().survey = state.sent.survey = survey_;
-    }
-    return complete || now >= survey_deadline_;
-  }
-
-  // Ends the survey that was held to explain a rank's fault.
-  NCCLPP_COLD void finish_survey(clock::time_point now) {
-    evaluate(checks_.conclude(ranks_));
-    const int rank = requester_;
-    surveying_ = false;
-    requester_ = -1;
+  // The survey has ended that was held to explain a rank's fault.
+  NCCLPP_COLD void explain_to_requester(clock::time_point now) {
+    evaluate(checks_.conclude(ranks_), now);
+    const int rank = std::exchange(requester_, -1);
     const fault* const seen = fault_to_explain(rank);
     if (verdict_ || seen == nullptr) return;
-    if (seen->kind == fault_kind::timeout) {
-      const wait_graph graph{ranks_, checks_, rank, survey_, now};
-      return decide(graph.verdict(*seen, mismatch_.get()));
-    }
+    if (seen->kind == fault_kind::timeout) return explain_timeout(rank, *seen, now);
     std::vector<int> unanswered;
     for (int other = 0; other < ranks_.size(); ++other) {
-      if (ranks_[other].missed(survey_)) unanswered.push_back(other);
+      if (ranks_[other].missed(survey_.number())) unanswered.push_back(other);
     }
     if (seen->kind == fault_kind::transport || !unanswered.empty()) {
-      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()));
+      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()), now);
     }
     ranks_[rank].next_reply().unexplained = ranks_[rank].sent.unexplained = true;
   }
 
+  NCCLPP_COLD void explain_timeout(int rank, const fault& seen, clock::time_point now) {
+    const process_index processes{job_, ranks_.world};
+    const wait_graph graph{job_, processes, {&table_, rank}, now};
+    const suspect_search found{graph};
+    root_cause cause{job_, processes, now};
+    for (const int each : found.suspects) {
+      const comm_rank suspect = found[each].at;
+      // On a busy host it may be about to answer that it waits for another.
+      const bool may_answer = graph.unresponsive(suspect) && !suspect.state().silent();
+      if (may_answer && now < survey_.began() + suspect_timeout) return;
+      cause.blame(suspect);
+    }
+    if (mismatch_ && found.suspects.empty() && !ranks_.any(&rank_state::log_incomplete)) {
+      for (const int other : mismatch_->suspects) cause.blame_in_any_case({&table_, other});
+    }
+    publish({fault_kind::timeout, timeout_text{graph, found}.verdict(seen, mismatch_.get())}, cause,
+            now);
+  }
+
   // Tells the ranks that have asked whom they are waiting for.
   void answer_queries(clock::time_point now) {
-    if (requester_ >= 0) return;
     const auto is_asking = [](const rank_state& state) {
       return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
     };
     int rank = 0;
     while (rank < ranks_.size() && !is_asking(ranks_[rank])) ++rank;
-    if (rank < ranks_.size()) {
-      if (!surveying_) begin_survey(now, -1);
-      if (!continue_survey(now)) return;
-    }
-    surveying_ = false;
-    for (; rank < ranks_.size(); ++rank) {
+    if (requester_ >= 0 || rank == ranks_.size() || !survey_.request(now)) return;
+    const process_index processes{job_, ranks_.world};
+    std::string answer;
+    for (std::uint64_t answered = 0; rank < ranks_.size(); ++rank) {
       if (!is_asking(ranks_[rank])) continue;
-      const wait_graph graph{ranks_, checks_, rank, survey_, now};
-      answer_query(ranks_[rank]).waiting_for = identify(ranks_, graph.awaited());
+      // All ranks that wait in one collective wait for the same ranks.
+      const std::optional<call_summary>& call = ranks_[rank].activity.waiting;
+      const std::uint64_t number = call && is_collective(call->kind) ? call->number : 0;
+      if (std::exchange(answered, number) != number || number == 0) {
+        const wait_graph graph{job_, processes, {&table_, rank}, now};
+        const suspect_search found{graph};
+        answer = timeout_text{graph, found}.awaited();
+      }
+      answer_query(ranks_[rank]).waiting_for = answer;
     }
   }
 
@@ -11871,6 +13286,7 @@ class failure_analyzer {
     const recovery_decision made =
         decide_recovery(ranks_, verdict_->suspects, recovery_began_, now);
     plan_ = made.plan;
+    if (plan_) job_.latest = {};  // What happens to the survivors is a new matter.
     for (const int rank : asking) {
       rank_state& state = ranks_[rank];
       if (made.refusal && first_time(state.sent.refusal)) state.next_reply().refusal = made.refusal;
@@ -11889,12 +13305,18 @@ class failure_analyzer {
     const sequence_check& collectives = checks_.collectives();
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
     const std::string& nccl_id = ranks_[0].reported.nccl_id;
+    const bool members_known = !ranks_.is_world && !ranks_.any(&rank_state::unknown);
     std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       rank_state& state = ranks_[rank];
       if (!state.connected()) continue;
       const reported_state& reported = state.reported;
       rank_state::sent_so_far& sent = state.sent;
+      if (survey_.is_open() && sent.survey < survey_.number()) {
+        state.next_reply().survey = sent.survey = survey_.number();
+      }
+      if (members_known && first_time(sent.members))
+        state.next_reply().members = ranks_.world_ranks();
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
       if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
@@ -11916,6 +13338,24 @@ class failure_analyzer {
     if (awaited != 0) request_reports(now, awaited);
   }
 
+  // Answers the ranks that are in `peer_channel::await_next_collective`.
+  void send_to_idle_ranks() {
+    if (!ranks_.any(&rank_state::standing_by)) return;
+    std::uint64_t furthest = 0;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      furthest = (std::max)(furthest, ranks_[rank].collectives);
+    }
+    const bool deserted = !ranks_.any(&rank_state::working) && !ranks_.any(&rank_state::lost);
+    for (const int rank : ranks_.where(&rank_state::standing_by)) {
+      rank_state& state = ranks_[rank];
+      if (!state.connected()) continue;
+      if (furthest > state.sent.furthest)
+        state.next_reply().furthest = state.sent.furthest = furthest;
+      if (deserted && furthest == state.collectives && first_time(state.sent.deserted))
+        state.next_reply().deserted = true;
+    }
+  }
+
   // Other ranks report only ten times a second, which would stall a strict rank in every call. So
   // those that have not reached `position` get an empty request every 2 ms, which they must answer.
   void request_reports(clock::time_point now, std::uint64_t position) {
@@ -11930,11 +13370,12 @@ class failure_analyzer {
     if (due) next_request_ = now + milliseconds{2};
   }
 
-  rank_table ranks_;
-  sequence_checks checks_;
-  bool surveying_ = false;
-  std::uint32_t survey_ = 0;  // The number of the newest survey.
-  clock::time_point survey_deadline_;
+  job_table& job_;
+  comm_table table_;
+  job_survey& survey_ = job_.survey;
+  rank_table& ranks_ = table_.ranks;
+  sequence_checks& checks_ = table_.checks;
+  std::shared_ptr<const fault>& verdict_ = table_.verdict;
   int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
   int first_failure_ = -1;  // The first rank that reported a failure, or -1.
   bool busy_ = false;
@@ -11942,109 +13383,101 @@ class failure_analyzer {
   clock::time_point recovery_began_;
   clock::time_point next_request_;
   std::shared_ptr<const fault> mismatch_;  // Did not fail the ranks, but may explain a later fault.
-  std::shared_ptr<const fault> verdict_;
   std::shared_ptr<const recovery_plan> plan_;
 };
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/runtime/peer_channel.hpp ----
+// ---- ncclpp/detail/diagnosis/job_analyzer.hpp ----
 
 /// \file
-/// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
-/// This is only the interface; rank_channel (in diagnosis/) implements it.
-
-#include <memory>
+/// Runs the analyzers of all the communicators of a job or team, as one.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// What a rank is doing.
-struct rank_status {
-  std::optional<call_record> last;     ///< Its newest call.
-  std::optional<call_record> waiting;  ///< The unfinished call that is due first. Empty if idle.
-  milliseconds waited{};               ///< Since `waiting` was made or anything finished.
-  milliseconds limit{};                ///< The deadline that applies to `waiting`.
-  bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
-  bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+/// It has no thread, socket or clock. Its owner passes the reports to the analyzers, keeps each
+/// `rank_process` up to date, calls `step`, and delivers the replies. A step is due after each
+/// batch of reports and at least every 100 ms, or every few ms while it is `busy`.
+class job_analyzer {
+ public:
+  /// See `listed_analyzer`.
+  void add(failure_analyzer& analyzer) {
+    job_.comms.reserve(analyzers_.size() + 1);
+    analyzers_.push_back(&analyzer);
+    job_.comms.push_back(&analyzer.table());
+  }
+
+  void remove(const failure_analyzer& analyzer) noexcept {
+    for (std::size_t i = 0; i < analyzers_.size(); ++i) {
+      if (analyzers_[i] != &analyzer) continue;
+      analyzers_[i] = analyzers_.back();
+      job_.comms[i] = job_.comms.back();
+      analyzers_.pop_back();
+      return job_.comms.pop_back();
+    }
+  }
+
+  [[nodiscard]] job_table& table() noexcept { return job_; }
+  [[nodiscard]] bool busy() const noexcept { return busy_; }
+
+  /// Decides what it can, and prepares the replies. An analyzer is `catching_up` while another may
+  /// be running, or a final report may be on its way. It then decides only what a rank waits for.
+  void step(clock::time_point now, function_ref<bool(const rank_table&)> catching_up) {
+    job_.survey.begin_step(job_.survey.is_open() && all_answered());
+    // The first verdict in a mesh is that of all its communicators.
+    index_map failed_meshes;
+    const auto note_or_adopt = [&](std::size_t index) {
+      failure_analyzer& each = *analyzers_[index];
+      if (each.verdict()) failed_meshes.emplace(each.ranks().mesh, index);
+      const auto found = failed_meshes.find(each.ranks().mesh);
+      if (found != failed_meshes.end()) each.adopt(*analyzers_[found->second]->verdict());
+    };
+    for (std::size_t i = 0; i < analyzers_.size(); ++i) note_or_adopt(i);
+    for (std::size_t i = 0; i < analyzers_.size(); ++i) {
+      note_or_adopt(i);
+      analyzers_[i]->analyze(now, catching_up(analyzers_[i]->ranks()));
+      note_or_adopt(i);
+    }
+    job_.survey.end_step();
+    busy_ = job_.survey.is_open();
+    for (std::size_t i = 0; i < analyzers_.size(); ++i) {
+      note_or_adopt(i);
+      analyzers_[i]->reply(now, catching_up(analyzers_[i]->ranks()));
+      busy_ = busy_ || analyzers_[i]->busy();
+    }
+  }
+
+ private:
+  bool all_answered() const noexcept {
+    for (const comm_table* comm : job_.comms) {
+      for (int rank = 0; rank < comm->ranks.size(); ++rank) {
+        const rank_state& state = comm->ranks[rank];
+        // The ranks that a recovery has left behind must not slow every later verdict down.
+        if (state.missed(job_.survey.number()) && !(comm->verdict && state.silent())) return false;
+      }
+    }
+    return true;
+  }
+
+  job_table job_;
+  std::vector<failure_analyzer*> analyzers_;  // In the order of job_table::comms.
+  bool busy_ = false;
 };
 
-/// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
-/// call, never wait, and call nothing of the channel but `note`.
-class channel_member {
+/// An analyzer that `job` runs for as long as it lives. `job` must outlive it.
+class listed_analyzer : public failure_analyzer {
  public:
-  /// Passes every call made so far to peer_channel::note.
-  virtual void flush_calls() const noexcept {}
+  listed_analyzer(job_analyzer& job, int size) : failure_analyzer{job.table(), size}, owner_{job} {
+    job.add(*this);
+  }
+  listed_analyzer(const listed_analyzer&) = delete;
+  listed_analyzer& operator=(const listed_analyzer&) = delete;
+  ~listed_analyzer() { owner_.remove(*this); }
 
-  /// This does the same first.
-  [[nodiscard]] virtual rank_status status() const = 0;
-
-  /// Marks the communicator as failed: once this returns, no wait on it succeeds. The first cause
-  /// is kept. The communicator fills in the cause's context.
-  virtual void fail(fault cause) noexcept = 0;
-
-  [[nodiscard]] virtual bool failed() const noexcept = 0;
-
- protected:
-  ~channel_member() = default;
-};
-
-/// How long the other ranks get to acknowledge a failure before it aborts.
-inline constexpr milliseconds peer_ack_limit{200};
-
-/// One rank's end of the channel of one communicator. No function throws, std::bad_alloc aside.
-///
-/// A *verdict* is the one diagnosis of a failure that all ranks get: its text and its suspects.
-class peer_channel {
- public:
-  virtual ~peer_channel() = default;
-
-  /// Called once and first, before NCCL is asked to connect.
-  virtual void attach(std::weak_ptr<channel_member> member) = 0;
-
-  /// Records one call or one group, for comparing with the other ranks. One thread at a time calls
-  /// it. `stride` is the distance between the calls in bytes.
-  virtual void note(const noted_call* first, std::size_t count, std::size_t stride) = 0;
-
-  /// For call_check::strict: returns once the other ranks have noted the same calls, or the
-  /// member has failed. A group notes its calls on every communicator before it confirms any.
-  virtual void confirm() = 0;
-
-  /// The program is about to get the native handle.
-  virtual void note_native() = 0;
-
-  /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
-  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
-  /// By then the verdict has usually failed the member. `seen.detail` of a timeout is advice from
-  /// this rank, with which the verdict should end.
-  virtual fault explain(const fault& seen) = 0;
-
-  /// "rank 0 (node7, pid 4711)", for the log of a long wait, or nothing. Takes at most a second.
-  virtual std::string waiting_for() = 0;
-
-  /// The communicator has failed, for whatever cause. This makes the other ranks fail too. In a
-  /// team they have when it returns; in a job it returns once the message has left this process.
-  virtual void announce(const fault& cause) = 0;
-
-  /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
-  virtual void await_abort_permission() = 0;
-
-  /// The communicator makes no more calls, and its work has finished or failed. This sends its
-  /// final counts, and hands over any coordinating role. If a mismatch can be known by now, the
-  /// communicator fails before this returns. It does not wait for other ranks to leave, and takes
-  /// at most a second.
-  virtual void leave() = 0;
-
-  /// After `leave`: whether another rank on this host is alive and has neither left nor failed.
-  /// NCCL's teardown waits for such ranks. False where it is not known.
-  [[nodiscard]] virtual bool peers_busy() = 0;
-
-  /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
-  /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
-  virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                              std::optional<call_check> check) = 0;
+ private:
+  job_analyzer& owner_;
 };
 
 }  // namespace detail
@@ -12067,14 +13500,14 @@ class sequence_log {
   static constexpr std::uint64_t checkpoint_interval = 64;
 
   /// `capacity` is the number of calls kept in full, and must be a power of two.
-  sequence_log(sequence which, std::size_t capacity)
-      : which_{which},
-        capacity_{capacity},
-        entries_{new entry[capacity]},
-        checkpoints_{new checkpoint[capacity / 2]} {}
+  sequence_log(sequence which, std::size_t capacity) : which_{which}, capacity_{capacity} {}
 
   /// `whole` is the kind of the collective that `call` is a part of, or else the call's own kind.
-  void add(const call_record& call, call_kind whole) noexcept {
+  void add(const call_record& call, call_kind whole) {
+    if (length_ == 0) {
+      entries_.reset(new entry[capacity_]);
+      checkpoints_.reset(new checkpoint[capacity_ / 2]);
+    }
     const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
     hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15;
     hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
@@ -12200,7 +13633,7 @@ class sequence_log {
 
   sequence which_;
   std::size_t capacity_;
-  std::unique_ptr<entry[]> entries_;
+  std::unique_ptr<entry[]> entries_;  // Both are null until the first call.
   std::unique_ptr<checkpoint[]> checkpoints_;
   std::uint64_t length_ = 0;
   std::uint64_t hash_ = 0;
@@ -12285,6 +13718,12 @@ class call_log {
     return position_to_confirm_;
   }
 
+  /// The number of the newest collective.
+  [[nodiscard]] std::uint64_t collectives() const {
+    const std::lock_guard lock{mutex_};
+    return logs_[0].head().number;
+  }
+
   [[nodiscard]] std::uint64_t launches() const {
     const std::lock_guard lock{mutex_};
     return launches_;
@@ -12362,22 +13801,27 @@ class rank_reporter {
     bool has_verdict = false;
     bool has_plan = false;
     std::vector<log_request> requests;  ///< Not answered yet.
-
-    /// Whether the next report answers a survey, and so should fill in `rank_activity::elsewhere`.
-    [[nodiscard]] bool in_survey() const noexcept { return report_requested && requests.empty(); }
   };
 
   /// A test of the decisions so far. Its second argument is the rank's own state.
   using condition = bool (*)(const analyzer_decisions&, const reported_state&);
 
-  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check)
-      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
+  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check,
+                            rank_identity identity)
+      : rank_{rank},
+        size_{size},
+        identity_{std::move(identity)},
+        check_{check},
+        calls_{rank, size} {
     state_.checks = !check || *check != call_check::off;
     state_.strict = check && *check == call_check::strict;
   }
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] const rank_identity& identity() const noexcept { return identity_; }
+  /// When an analyzer last asked for a survey, which shows that one is at work.
+  [[nodiscard]] clock::time_point last_survey() const noexcept { return last_survey_; }
   [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
   [[nodiscard]] call_log& calls() noexcept { return calls_; }
 
@@ -12438,14 +13882,6 @@ class rank_reporter {
            (state_.left && !decisions_.leave_acknowledged);
   }
 
-  /// Describes the call that this rank is waiting for. Empty if there is none.
-  [[nodiscard]] NCCLPP_COLD std::string waiting_in() const {
-    const std::shared_ptr<channel_member> own = member();
-    if (!own) return {};
-    const rank_status status = own->status();
-    return status.waiting && !own->failed() ? to_string(*status.waiting) : std::string{};
-  }
-
   /// Whether a report is due. New calls alone are a reason only for a `periodic` report.
   [[nodiscard]] bool has_news(const cursor& at, bool periodic) const {
     if (const auto own = periodic ? member() : nullptr) own->flush_calls();
@@ -12458,7 +13894,7 @@ class rank_reporter {
   rank_report make_report(cursor& at) {
     rank_report report;
     std::unique_lock lock{mutex_};
-    report.first = at.state_version == 0;
+    if (at.state_version == 0) report.identity = identity_;
     report.survey = at.survey;
     report.state = state_;
     const analyzer_decisions& known = decisions_;
@@ -12483,6 +13919,7 @@ class rank_reporter {
   /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
   void receive(analyzer_reply&& reply, cursor& at) {
     at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    if (reply.survey != 0) last_survey_ = clock::now();
     at.survey = (std::max)(at.survey, reply.survey);
     for (log_request& request : reply.requests) at.requests.push_back(std::move(request));
     at.has_verdict = at.has_verdict || reply.verdict;
@@ -12510,6 +13947,9 @@ class rank_reporter {
     if (reply.result.query > known.result.query) known.result = std::move(reply.result);
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
+    if (!reply.members.empty()) known.members = std::move(reply.members);
+    known.furthest = (std::max)(known.furthest, reply.furthest);
+    known.deserted = known.deserted || reply.deserted;
     known.unexplained = known.unexplained || reply.unexplained;
     known.may_abort = known.may_abort || reply.may_abort;
     known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
@@ -12524,20 +13964,34 @@ class rank_reporter {
 
   void describe_activity(rank_activity& out) const {
     const std::shared_ptr<channel_member> own = member();
+    // This is read first, because a failure sets the interruption before it sets the flag.
+    out.failed = own && own->failed();
     const rank_status status = own ? own->status() : rank_status{};
+    const auto reading = [](const call_record& call) {
+      return static_cast<std::uint64_t>(call.time.time_since_epoch().count());
+    };
     out.launches = calls_.launches();
     if (status.last) {
       out.last = call_summary::of(*status.last);
       out.last_age = elapsed_since(status.last->time);
+      out.last_at = reading(*status.last);
     }
     if (status.waiting) out.waiting = call_summary::of(*status.waiting);
     if (status.waiting && !status.unsure) out.group_ends = calls_.heads_at(status.waiting->time);
     out.waited = status.waited;
     out.limit = status.limit;
+    if (status.waiting) out.made_at = reading(*status.waiting);
+    out.stream = status.stream;
+    out.progress = status.progress;
+    out.unsure = status.unsure;
+    out.host_blocked = status.host_blocked;
+    out.interruption = status.interruption;
   }
 
   int rank_;
   int size_;
+  rank_identity identity_;
+  std::atomic<clock::time_point> last_survey_{clock::time_point{}};
   std::optional<call_check> check_;
   call_log calls_;
   mutable std::mutex mutex_;
@@ -12580,6 +14034,9 @@ class transport {
   /// Like `notify`, but delivery may be later. It is safe inside a call to a `channel_member`.
   virtual void notify_later() noexcept = 0;
 
+  /// The host and process id of a rank of the root communicator.
+  [[nodiscard]] virtual peer process_of(int root_rank) const = 0;
+
   /// Whether all the ranks live in this process.
   [[nodiscard]] virtual bool is_team() const noexcept = 0;
 };
@@ -12591,19 +14048,27 @@ constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexce
   return id ^ (id >> 32);
 }
 
+/// The identity of `rank` in the child `id`, from that of the same process in the parent.
+NCCLPP_COLD inline rank_identity identity_of_child(rank_identity identity, std::uint64_t parent,
+                                                   std::uint64_t id, int rank,
+                                                   const child_role& role) {
+  if (!role.name.empty()) identity.name = role.name;
+  identity.mesh = role.mesh_axis ? parent : id;
+  identity.is_world = role.new_world;
+  if (role.new_world) identity.world = id;
+  if (role.new_world) identity.world_rank = rank;
+  return identity;
+}
+
 /// Turns each operation of a `peer_channel` into a change of the rank's reported state, and then
 /// waits a bounded time for the analyzer's reply.
 class rank_channel final : public peer_channel {
  public:
-  /// A rank that is alone needs no transport, and logs nothing. Only a child has a `parent`.
+  /// The channel of a root communicator. Its only rank needs no transport, and then logs nothing.
   rank_channel(const std::shared_ptr<transport>& carrier, std::uint64_t id, int rank, int size,
-               std::optional<call_check> check, const rank_channel* parent = nullptr)
-      : id_{id}, root_rank_{parent != nullptr ? parent->root_rank_ : rank} {
-    if (size <= 1 || !carrier) return;
-    transport_ = carrier;
-    reporter_.reset(new rank_reporter{rank, size, check});
-    transport_->add(id, root_rank_, reporter_);
-  }
+               std::optional<call_check> check, std::string name = "world")
+      : rank_channel{size > 1 ? carrier : nullptr,   id, rank, size, check, rank,
+                     {std::move(name), id, id, rank}} {}
   rank_channel(const rank_channel&) = delete;
   rank_channel& operator=(const rank_channel&) = delete;
 
@@ -12652,9 +14117,14 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD fault explain(const fault& seen) override {
     if (is_finished()) return seen;
+    const clock::time_point asked = clock::now();
     update_and_send([&](reported_state& state) { state.observed = share_fault(seen); });
-    reporter_->wait_for(milliseconds{290},
-                        [](auto& known, auto&) { return known.verdict || known.unexplained; });
+    const auto decided = [](auto& known, auto&) { return known.verdict || known.unexplained; };
+    // The survey of a large or busy job takes longer. One may be under way already, and count too.
+    if (!reporter_->wait_for(milliseconds{290}, decided) &&
+        reporter_->last_survey() > asked - milliseconds{600}) {
+      reporter_->wait_for(milliseconds{600}, decided);
+    }
     const analyzer_decisions known = reporter_->decisions();
     fault result = known.verdict ? *known.verdict : seen;
     result.context = seen.context;
@@ -12698,9 +14168,69 @@ class rank_channel final : public peer_channel {
   }
 
   NCCLPP_COLD std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                                  std::optional<call_check> check) override {
-    return std::shared_ptr<peer_channel>{
-        new rank_channel{transport_, child_id(id_, tag), rank, size, check, this}};
+                                                  std::optional<call_check> check,
+                                                  const child_role& role) override {
+    const std::uint64_t id = child_id(id_, tag);
+    const rank_identity parent = reporter_ ? reporter_->identity() : rank_identity{};
+    auto* const made = new rank_channel{transport_,
+                                        id,
+                                        rank,
+                                        size,
+                                        check,
+                                        root_rank_,
+                                        identity_of_child(parent, id_, id, rank, role)};
+    made->root_ranks_ = root_ranks_;
+    return std::shared_ptr<peer_channel>{made};
+  }
+
+  NCCLPP_COLD std::vector<int> members(milliseconds limit) override {
+    if (!transport_ || reporter_->identity().is_world) {
+      std::vector<int> all;
+      for (int rank = 0; rank < (reporter_ ? reporter_->size() : 1); ++rank) all.push_back(rank);
+      return all;
+    }
+    if (limit > milliseconds{} && reporter_->decisions().members.empty()) {
+      transport_->notify();
+      reporter_->wait_for(
+          limit, [](auto& known, auto&) { return !known.members.empty() || known.verdict; });
+    }
+    return reporter_->decisions().members;
+  }
+
+  [[nodiscard]] NCCLPP_COLD peer process_of(int world_rank) const override {
+    const int root_rank = root_rank_of(world_rank);
+    peer found = transport_ && root_rank >= 0 ? transport_->process_of(root_rank) : peer{};
+    found.world_rank = world_rank;
+    return found;
+  }
+
+  NCCLPP_COLD bool await_next_collective() override {
+    if (!transport_) return false;
+    const std::shared_ptr<channel_member> member = reporter_->member();
+    member->flush_calls();
+    const std::uint64_t made = reporter_->calls().collectives();
+    update_and_send([](reported_state& state) { state.standing_by = true; });
+    bool called = false;
+    poll_until([&] {
+      const analyzer_decisions known = reporter_->decisions();
+      called = known.furthest > made || member->failed();
+      return called || known.deserted;
+    });
+    // A rank that is deserted goes on standing by, so that the others like it are told too.
+    if (called) update_and_send([](reported_state& state) { state.standing_by = false; });
+    return called;
+  }
+
+  NCCLPP_COLD void publish_calls() override {
+    if (!transport_) return;
+    if (const std::shared_ptr<channel_member> member = reporter_->member()) member->flush_calls();
+    update_and_send([](reported_state&) {});
+  }
+
+  /// For a new world: `previous` has, for each of its ranks, the rank in the world before it.
+  NCCLPP_COLD void renumber_world(std::vector<int> previous) {
+    for (int& rank : previous) rank = root_rank_of(rank);
+    root_ranks_.reset(new const std::vector<int>(std::move(previous)));
   }
 
   [[nodiscard]] bool is_team() const noexcept { return transport_ && transport_->is_team(); }
@@ -12717,9 +14247,36 @@ class rank_channel final : public peer_channel {
 
   /// Keeps the channel of the communicator that this one recovers, so that a rank which comes late
   /// can still learn from it that the job has continued without it.
-  void keep_alive(std::shared_ptr<peer_channel> failed) noexcept { failed_ = std::move(failed); }
+  void keep_alive(std::shared_ptr<rank_channel> failed) noexcept { failed_ = std::move(failed); }
+
+  /// Lets go of the channels that it keeps, except those that such a rank may still need.
+  NCCLPP_COLD void drop_unneeded() {
+    for (std::shared_ptr<rank_channel>* link = &failed_; *link;) {
+      const std::shared_ptr<const recovery_plan> plan = (*link)->reporter_->decisions().plan;
+      if (plan && plan->excluded != 0) {
+        link = &(*link)->failed_;
+      } else {
+        *link = std::shared_ptr<rank_channel>{(*link)->failed_};
+      }
+    }
+  }
 
  private:
+  NCCLPP_COLD rank_channel(std::shared_ptr<transport> carrier, std::uint64_t id, int rank, int size,
+                           std::optional<call_check> check, int root_rank, rank_identity identity)
+      : transport_{std::move(carrier)}, id_{id}, root_rank_{root_rank} {
+    if (!transport_) return;
+    reporter_.reset(new rank_reporter{rank, size, check, std::move(identity)});
+    transport_->add(id, root_rank_, reporter_);
+  }
+
+  // -1 if there is no such rank.
+  int root_rank_of(int world_rank) const noexcept {
+    if (!root_ranks_) return world_rank;
+    const auto index = static_cast<std::size_t>(world_rank);
+    return index < root_ranks_->size() ? (*root_ranks_)[index] : -1;
+  }
+
   NCCLPP_COLD bool is_finished() const { return !transport_ || reporter_->state().left; }
 
   NCCLPP_COLD query_result query() {
@@ -12732,8 +14289,9 @@ class rank_channel final : public peer_channel {
   std::shared_ptr<transport> transport_;  // Null if the rank is alone.
   std::uint64_t id_;
   int root_rank_;
+  std::shared_ptr<const std::vector<int>> root_ranks_;  // By world rank. Null while they are equal.
   std::shared_ptr<rank_reporter> reporter_;
-  std::shared_ptr<peer_channel> failed_;
+  std::shared_ptr<rank_channel> failed_;
   std::atomic<clock::time_point> last_query_{clock::time_point{}};
   // This is made in advance, because the destructor must not allocate.
   std::shared_ptr<const fault> abandoned_ =
@@ -12762,6 +14320,7 @@ enum class side_frame : std::uint8_t {
   record = 5,         ///< A `rank_record`, from a coordinator to a standby or the other way.
   make_standby = 6,   ///< Gives a node its place in the order in which standbys take over.
   forget = 7,         ///< The id of a communicator whose records are no longer needed.
+  incident = 8,       ///< An `incident`, to every node, in case it becomes the next coordinator.
 };
 
 /// Names one rank of one communicator.
@@ -12775,6 +14334,7 @@ struct rank_address {
 /// rank, and whether the rank left in good order.
 struct rank_record {
   int node = 0;
+  rank_identity identity = {};
   bool has_left = false;
   rank_report final_report = {};  ///< Valid if `has_left`.
 };
@@ -12782,7 +14342,7 @@ struct rank_record {
 /// Each `io` states a layout once, and either writes its argument or reads into it.
 class message_codec {
  public:
-  /// `Message` is a `rank_report`, an `analyzer_reply` or a `rank_record`.
+  /// `Message` is a `rank_report`, an `analyzer_reply`, a `rank_record` or an `incident`.
   template <class Message>
   static std::string encode(rank_address address, Message message) {
     message_codec codec{false, {}, max_ranks};
@@ -12882,11 +14442,11 @@ class message_codec {
     if (reading_) item = std::shared_ptr<const T>{new const T{std::move(value)}};
   }
 
-  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks) {
+  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks, int size) {
     io(ranks);
     int previous = -1;
     for (const int rank : ranks) require(std::exchange(previous, rank) < rank);
-    require(previous < address_.size);
+    require(previous < size);
   }
 
   void io(rank_address& address) {
@@ -12941,13 +14501,14 @@ class message_codec {
     enumerator(cause.kind);
     require(is_valid(cause.kind));
     words(cause.message, 8192);
-    ascending_ranks(cause.suspects);
+    ascending_ranks(cause.suspects, address_.size);
+    ascending_ranks(cause.world_suspects, nodes_);
     io(cause.code);
     words(cause.detail, 1024);
   }
 
   void io(recovery_plan& plan) {
-    ascending_ranks(plan.survivors);
+    ascending_ranks(plan.survivors, address_.size);
     io(plan.excluded);
     require(!plan.survivors.empty() && plan.excluded >= 0 && plan.excluded <= max_ranks);
   }
@@ -12959,21 +14520,38 @@ class message_codec {
 
   void io(reported_state& state) {
     fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
-           state.detached, state.confirm, state.confirm_up_to, state.query, state.observed,
-           state.failure, state.recovery);
+           state.detached, state.standing_by, state.provisional, state.confirm, state.confirm_up_to,
+           state.query, state.observed, state.failure, state.recovery);
     bytes(state.nccl_id, 128);
   }
 
   void io(rank_activity& activity) {
     fields(activity.last, activity.waiting, activity.last_age, activity.waited, activity.limit,
            activity.launches);
-    words(activity.elsewhere, 256);
-    io(activity.group_ends);
+    fields(activity.last_at, activity.unsure, activity.host_blocked, activity.failed,
+           activity.interruption, activity.group_ends);
+    if (!activity.waiting) return;
+    fields(activity.made_at, activity.stream);
+    enumerator(activity.progress);
+    require(activity.progress == call_progress::unknown ||
+            activity.progress == call_progress::not_reached ||
+            activity.progress == call_progress::reached);
+  }
+
+  void io(rank_identity& identity) {
+    words(identity.name, 128);
+    fields(identity.world, identity.mesh, identity.world_rank, identity.is_world);
+    require(identity.world_rank >= 0 && identity.world_rank < nodes_);
+  }
+
+  void io(incident& latest) {
+    fields(latest.verdict, latest.world);
+    require(latest.verdict != nullptr);
   }
 
   NCCLPP_COLD void io(rank_report& report) {
-    fields(report.first, report.survey, report.state, report.activity, report.heads, report.answers,
-           report.tails, report.verdict, report.plan);
+    fields(report.identity, report.survey, report.state, report.activity, report.heads,
+           report.answers, report.tails, report.verdict, report.plan);
   }
 
   NCCLPP_COLD void io(analyzer_reply& reply) {
@@ -12986,12 +14564,16 @@ class message_codec {
     fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
+    if (!is_present(!reply.members.empty() || reply.furthest != 0 || reply.deserted)) return;
+    fields(reply.members, reply.furthest, reply.deserted);
+    require(reply.members.empty() || static_cast<int>(reply.members.size()) == address_.size);
+    for (const int rank : reply.members) require(rank >= 0 && rank < nodes_);
   }
 
   void io(rank_record& record) {
     record.has_left = is_present(record.has_left);
     if (record.has_left) io(record.final_report);
-    io(record.node);
+    fields(record.node, record.identity);
     require(record.node >= 0 && record.node < nodes_);
   }
 
@@ -13067,6 +14649,13 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
+  /// Takes over the incident that the previous coordinator announced.
+  void recall(const incident& latest, clock::time_point now) {
+    analyzers_.table().latest = {latest.verdict, latest.world,
+                                 now + intervals_.catch_up + incident::aftermath};
+    announced_ = latest.verdict;
+  }
+
   /// Called after this process was paused, when the silence of the others says nothing about them.
   void reset_timers(clock::time_point now) noexcept {
     for (int node = 0; node < job_.size(); ++node) set_last_heard(node, now);
@@ -13075,7 +14664,7 @@ class coordinator {
 
   void watch(poller& events, clock::time_point now) {
     for (node_state& each : nodes_) events.watch(each.conn);
-    events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
+    events.wake_at(now + milliseconds{analyzers_.busy() ? 3 : redialing_ ? 20 : 100});
   }
 
   /// Reads what has arrived, and sends what follows from it. Returns false if a lower node turns
@@ -13098,9 +14687,14 @@ class coordinator {
     }
     catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
 
-    busy_ = false;
+    analyzers_.step(now, [&](const rank_table& ranks) {
+      // A record may be on its way.
+      return catching_up_ ||
+             (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
+    });
+    announce_incident();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
-      analyze(next->first, next->second, now);
+      record_progress(next->first, next->second);
       next = is_over(next->second) ? forget(next) : std::next(next);
     }
     // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
@@ -13131,13 +14725,16 @@ class coordinator {
 
   // The state of one communicator.
   struct session {
-    explicit session(int size)
-        : analyzer{size},
+    session(job_analyzer& job, int size)
+        : analyzer{job, size},
           nodes(static_cast<std::size_t>(size), -1),
           left_recorded(nodes.size(), 0) {}
     int& node_of(int rank) noexcept { return nodes[static_cast<std::size_t>(rank)]; }
+    bool has(const rank_address& address, int node) noexcept {
+      return address.size == analyzer.ranks().size() && node_of(address.rank) == node;
+    }
 
-    failure_analyzer analyzer;
+    listed_analyzer analyzer;
     std::vector<int> nodes;          // By rank, or -1 while unknown.
     std::vector<int> left_recorded;  // By rank, 1 if `records` has its final report.
     std::vector<packet> records;
@@ -13201,7 +14798,7 @@ class coordinator {
     } else if (type == side_frame::record) {
       rank_record record;
       if (!message_codec::decode(message.payload, job_.size(), address, record)) return;
-      session* const into = open(address, record.node);
+      session* const into = open(address, record.node, record.identity);
       if (into == nullptr || !record.has_left) return;
       into->analyzer.restore(address.rank, std::move(record.final_report), now);
     } else if (type == side_frame::report || type == side_frame::urgent_report) {
@@ -13209,25 +14806,29 @@ class coordinator {
       if (!message_codec::decode(message.payload, job_.size(), address, report)) return;
       // The last report of a rank that closed must not bring a forgotten communicator back.
       if (report.state.detached && !report.state.failure && !sessions_.count(address.id)) return;
-      session* const into = open(address, node);
+      const auto found = sessions_.find(address.id);
+      session* const into = report.identity ? open(address, node, *report.identity)
+                            : found != sessions_.end() && found->second.has(address, node)
+                                ? &found->second
+                                : nullptr;
       if (into != nullptr) into->analyzer.receive(address.rank, std::move(report), now);
     }
   }
 
   // Notes that `node` has this rank, and returns its session, or null if that is a contradiction.
-  NCCLPP_COLD session* open(const rank_address& address, int node) {
+  NCCLPP_COLD session* open(const rank_address& address, int node, const rank_identity& identity) {
     if (address.id == 0 && address.size != job_.size()) return nullptr;
-    const auto [found, is_new] = sessions_.try_emplace(address.id, address.size);
+    const auto [found, is_new] = sessions_.try_emplace(address.id, analyzers_, address.size);
     session& into = found->second;
     if (into.analyzer.ranks().size() != address.size) return nullptr;
     for (int rank = 0; is_new && address.id == 0 && rank < address.size; ++rank) {
       into.node_of(rank) = rank;
-      into.analyzer.set_process(rank, state_of(rank).process);
+      into.analyzer.set_process(rank, state_of(rank).process, {identity.name, 0, 0, rank});
     }
     if (into.node_of(address.rank) < 0) {
       into.node_of(address.rank) = node;
-      into.analyzer.set_process(address.rank, state_of(node).process);
-      add_record(into, address, {node});
+      into.analyzer.set_process(address.rank, state_of(node).process, identity);
+      add_record(into, address, {node, identity});
     }
     return into.node_of(address.rank) == node ? &into : nullptr;
   }
@@ -13238,27 +14839,37 @@ class coordinator {
     standbys_stale_ = true;
   }
 
-  void analyze(std::uint64_t id, session& in, clock::time_point now) {
+  // An empty frame says that there is none any more.
+  void announce_incident() {
+    incident latest = analyzers_.table().latest;
+    if (std::exchange(announced_, latest.verdict) == latest.verdict) return;
+    const packet news =
+        make_packet(side_frame::incident,
+                    latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
+    for (node_state& each : nodes_) each.conn.send(news);
+  }
+
+  void record_progress(std::uint64_t id, session& in) {
     const rank_table& ranks = in.analyzer.ranks();
-    const bool record_may_come =
-        now < late_records_until_ && ranks.any(&rank_state::exited_while_silent);
-    in.analyzer.step(now, catching_up_ || record_may_come);
-    busy_ = busy_ || in.analyzer.busy();
     for (int rank = 0; rank < ranks.size(); ++rank) {
       // A rank's final report is taken when its leaving is acknowledged, or it is gone.
       const rank_state& state = ranks[rank];
       if (!state.reported.left || (state.connected() && !state.reply.leave_acknowledged)) continue;
       if (std::exchange(in.left_recorded[static_cast<std::size_t>(rank)], 1) == 1) continue;
-      add_record(in, {id, ranks.size(), rank},
-                 {in.node_of(rank), true, in.analyzer.final_report(rank)});
+      add_record(
+          in, {id, ranks.size(), rank},
+          {in.node_of(rank), in.analyzer.identity_of(rank), true, in.analyzer.final_report(rank)});
     }
     if (!in.analyzer.plan() || std::exchange(in.successor_opened, true)) return;
     // Opening the new communicator now lets it notice a survivor that dies before it has joined.
     const recovery_plan& plan = *in.analyzer.plan();
     rank_address address{child_id(id, tag_of(plan)), static_cast<int>(plan.survivors.size())};
-    for (; address.size > 1 && address.size > address.rank; ++address.rank) {
-      const int node = in.node_of(plan.survivors[static_cast<std::size_t>(address.rank)]);
-      if (node >= 0) open(address, node);
+    for (; address.size > address.rank; ++address.rank) {
+      const int rank = plan.survivors[static_cast<std::size_t>(address.rank)];
+      if (in.node_of(rank) < 0) continue;
+      open(address, in.node_of(rank),
+           identity_of_child(in.analyzer.identity_of(rank), id, address.id, address.rank,
+                             {{}, ranks.is_world}));
     }
   }
 
@@ -13325,7 +14936,9 @@ class coordinator {
   const job_roster& job_;
   side_intervals intervals_;
   std::vector<node_state> nodes_;  // Never resized, because the analyzers point into it.
+  job_analyzer analyzers_;
   session_map sessions_;
+  std::shared_ptr<const fault> announced_;  // The verdict of the incident that the nodes know of.
   packet heartbeat_;
   clock::time_point next_heartbeat_;
   clock::time_point catch_up_deadline_;
@@ -13333,7 +14946,6 @@ class coordinator {
   clock::time_point late_records_limit_;  // That time is not extended after this.
   bool catching_up_ = true;               // Some node has not reported to this coordinator yet.
   bool superseded_ = false;
-  bool busy_ = false;
   bool redialing_ = false;
   bool standbys_stale_ = false;
 };
@@ -13472,6 +15084,7 @@ class side_node {
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
       if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
+      if (type == side_frame::incident) store_incident(next->payload, now);
       if (type == side_frame::forget) forget_records(in.u64());
     }
   }
@@ -13497,6 +15110,12 @@ class side_node {
     stored = {payload, record.has_left, ++last_serial_};
   }
 
+  NCCLPP_COLD void store_incident(const std::string& payload, clock::time_point now) {
+    rank_address address;
+    incident told{{}, 0, now + incident::aftermath};
+    incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
+  }
+
   NCCLPP_COLD void forget_records(std::uint64_t id) {
     records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
   }
@@ -13518,9 +15137,7 @@ class side_node {
       rank_reporter::cursor& cursor = to.cursors[id];
       if (silent && !conn.flushed() && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
-      const bool in_survey = cursor.in_survey();
       rank_report report = reporter->make_report(cursor);
-      if (in_survey && !report.activity.waiting) report.activity.elsewhere = waiting_anywhere();
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
@@ -13532,14 +15149,6 @@ class side_node {
     }
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
-  }
-
-  NCCLPP_COLD std::string waiting_anywhere() {
-    for (auto& [id, reporter] : reporters_) {
-      std::string call = reporter->waiting_in();
-      if (!call.empty()) return call;
-    }
-    return {};
   }
 
   // When this node becomes the coordinator, unless another has by then. The standbys go first. The
@@ -13579,6 +15188,8 @@ class side_node {
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     own_coordinator_.emplace(job_, std::move(to_self), now);
+    // The previous coordinator may have ended because of it.
+    if (now < incident_.until) own_coordinator_->recall(incident_, now);
     for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       own_coordinator_->set_last_heard(each.node, each.last_heard);
@@ -13603,6 +15214,7 @@ class side_node {
   std::list<coordinator_peer> coordinator_peers_;
   std::optional<coordinator> own_coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
+  incident incident_;
   std::uint64_t last_serial_ = 0;
   std::uint64_t traffic_ = 0;
   clock::time_point last_step_;
@@ -13631,7 +15243,7 @@ namespace detail {
 class socket_transport final : public transport {
  public:
   /// Throws `std::system_error`.
-  NCCLPP_COLD explicit socket_transport(job_roster job) {
+  NCCLPP_COLD explicit socket_transport(job_roster job) : roster_{job.entries} {
     shared_->node.emplace(std::move(job));
     if (!start_thread(thread_kind::channel, [shared = shared_] { shared->run(); })) {
       throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
@@ -13656,6 +15268,10 @@ class socket_transport final : public transport {
   }
   void notify() override { notify_later(); }
   void notify_later() noexcept override { shared_->wakeup.wake(); }
+  [[nodiscard]] peer process_of(int root_rank) const override {
+    const roster_entry& entry = roster_->at(static_cast<std::size_t>(root_rank));
+    return {-1, entry.host, entry.pid};
+  }
   [[nodiscard]] bool is_team() const noexcept override { return false; }
 
   /// See `side_node::traffic`.
@@ -13701,6 +15317,7 @@ class socket_transport final : public transport {
     latch stopped;
   };
 
+  std::shared_ptr<const std::vector<roster_entry>> roster_;
   std::shared_ptr<thread_state> shared_{new thread_state};
 };
 
@@ -13712,8 +15329,8 @@ inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const o
   try {
     std::shared_ptr<transport> sockets;
     if (size > 1) sockets.reset(new socket_transport{std::move(job)});
-    return std::shared_ptr<peer_channel>{
-        new rank_channel{sockets, 0, rank, size, settings.check_calls}};
+    return std::shared_ptr<peer_channel>{new rank_channel{
+        sockets, 0, rank, size, settings.check_calls, settings.comm_name.value_or("world")}};
   } catch (const std::system_error& cause) {
     refuse<error>({"connect", {}, rank}, "cannot open the side channel: ", cause.what());
   }
@@ -13867,6 +15484,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/runtime/flight_recorder.hpp ----
 
 #include <algorithm>
+#include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -13904,7 +15522,7 @@ class range_set {
 /// Keeps a communicator's latest calls, and the memory that they write. Not thread-safe.
 class flight_recorder {
  public:
-  static constexpr std::uint64_t capacity = 1024;
+  explicit flight_recorder(std::uint64_t capacity) noexcept : capacity_(capacity) {}
 
   struct entry {
     call_record call;
@@ -13912,8 +15530,9 @@ class flight_recorder {
   };
 
   void add(const call_record& call, byte_range output) {
-    entry& slot = ring_[end_ % capacity];
-    if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+    if (!ring_) ring_.reset(new entry[capacity_]);
+    entry& slot = ring_[end_ % capacity_];
+    if (end_ >= finished_ + capacity_) evicted_outputs_.add(slot.output);
     if (call.state == call_state::captured) add_captured_output(output);
     slot = {call, output};
     ++end_;
@@ -13923,7 +15542,14 @@ class flight_recorder {
 
   void mark_captured_from(std::uint64_t index) noexcept {
     for (index = (std::max)(index, begin()); index != end_; ++index) {
-      ring_[index % capacity].call.state = call_state::captured;
+      ring_[index % capacity_].call.state = call_state::captured;
+    }
+  }
+
+  void set_gpu_time(std::uint64_t first, std::uint64_t end,
+                    std::chrono::nanoseconds time) noexcept {
+    for (first = (std::max)(first, begin()); first < end; ++first) {
+      ring_[first % capacity_].call.gpu_time = time;
     }
   }
 
@@ -13940,11 +15566,11 @@ class flight_recorder {
 
   /// Entries are indexed by how many came before them.
   [[nodiscard]] std::uint64_t begin() const noexcept {
-    return end_ > capacity ? end_ - capacity : 0;
+    return end_ > capacity_ ? end_ - capacity_ : 0;
   }
   [[nodiscard]] std::uint64_t end() const noexcept { return end_; }
   [[nodiscard]] const entry& operator[](std::uint64_t index) const noexcept {
-    return ring_[index % capacity];
+    return ring_[index % capacity_];
   }
 
   [[nodiscard]] std::optional<call_record> last() const noexcept {
@@ -13952,7 +15578,8 @@ class flight_recorder {
   }
 
  private:
-  entry ring_[capacity];
+  std::uint64_t capacity_;
+  std::unique_ptr<entry[]> ring_;  // Null until the first call.
   range_set evicted_outputs_;
   range_set captured_outputs_;
   std::uint64_t end_ = 0;
@@ -13986,6 +15613,8 @@ NCCLPP_COLD inline void yield_to_exit() noexcept {
 /// The first fault of a communicator, and whether the program has been told of it.
 struct failure {
   fault cause;
+  std::shared_ptr<world_member> member;  ///< Of the communicator.
+  std::vector<std::uint64_t> lineage;    ///< The ids of the communicator and of its ancestors.
   /// The program gave the communicator up, as by unwinding, and has an exception of its own.
   bool cancelled = false;
   /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
@@ -13995,15 +15624,33 @@ struct failure {
   std::atomic<bool> thrown{false};     ///< The program has been told.
   std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
 
+  [[nodiscard]] bool descends_from(std::uint64_t id) const noexcept {
+    for (const std::uint64_t each : lineage) {
+      if (each == id) return true;
+    }
+    return false;
+  }
+
   /// Throws the cause to the program. It does not wait for ncclCommAbort.
-  [[noreturn]] NCCLPP_COLD void raise() {
+  [[noreturn]] void raise() { raise_as(cause); }
+
+  /// The same, as another communicator would put it.
+  [[noreturn]] NCCLPP_COLD void raise_as(const fault& wording) {
     // A handler that ends the process must not race with the program's own `catch`.
     if (!current_thread.in_failure_handler) {
       handled.wait_for(handler_limit + milliseconds{500});
       yield_to_exit();
       thrown = true;
+      note_interruption();
     }
-    throw_fault(cause);
+    throw_fault(wording);
+  }
+
+  /// See world_member::interruption.
+  NCCLPP_COLD void note_interruption() const {
+    fault told = cause;
+    told.suspects.clear();  // They mean nothing to the other communicators, which report this.
+    member->note_interruption(std::shared_ptr<const fault>{new const fault{std::move(told)}});
   }
 };
 
@@ -14114,6 +15761,18 @@ class taint_registry {
     });
   }
 
+  /// The program recovers this communicator, and so knows that it and its descendants have failed,
+  /// whichever of them has thrown.
+  void expire_descendants(std::uint64_t ancestor) noexcept {
+    oldest([&](entry& e) {
+      if (e.what->descends_from(ancestor)) e.what->thrown = e.what->comm_gone = true;
+      return false;
+    });
+  }
+
+  /// Whether any thread is between the next two functions.
+  [[nodiscard]] bool any_waiting() const noexcept { return waiters_ != 0; }
+
   /// Between these two, the calling thread still finds the failures that expire. See wait_scope.
   void begin_wait() {
     if (any_tainted()) oldest([](entry&) { return false; });
@@ -14220,7 +15879,8 @@ NCCLPP_END_NAMESPACE
 ///
 /// Behind each call or group, an event is recorded on each of its streams. Such an event is a
 /// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
-/// its stream.
+/// its stream. A call that may follow other work also gets an event in front, its *start marker*,
+/// which tells whether the GPU has come as far as the call.
 
 #include <algorithm>
 #include <memory>
@@ -14238,16 +15898,20 @@ inline constexpr marker_id any_marker = ~marker_id{0};
 struct unfinished_call {
   noted_call call;
   clock::time_point since;  ///< When it was made, or when anything was last seen to finish.
+  call_progress progress = call_progress::unknown;
+  stream_id stream = unknown_stream;
 };
 
 /// Thread-safe, except that the functions in the first section need the communicator's call lock.
 /// Its mutex is never held across a CUDA call, so the watchdog can always read it.
 class call_tracker {
  public:
-  explicit call_tracker(comm_state& comm) noexcept : comm_(comm) {}
+  call_tracker(comm_state& comm, std::size_t history_size) noexcept
+      : comm_(comm), recorder_(history_size) {}
 
   /// Gets every call, for comparing with the other ranks. Set before the first, or left null.
   peer_channel* channel = nullptr;
+  world_member* member = nullptr;  ///< Set before the first call.
 
   // For the thread that holds the call lock
 
@@ -14271,6 +15935,7 @@ class call_tracker {
     try {
       progress_of(calls.first->stream).issuing = false;
       spare_events_.push_back(std::exchange(calls.first->event, nullptr));
+      if (calls.first->start != nullptr) spare_events_.push_back(calls.first->start);
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add_captured_output(call.output);
       }
@@ -14355,6 +16020,7 @@ class call_tracker {
   struct candidate {
     cudaEvent_t event = nullptr;
     marker_id id = 0;
+    cudaEvent_t start = nullptr;
   };
 
   /// The newest or the middle one of a stream's markers after `low`, up to and including `high`.
@@ -14369,6 +16035,31 @@ class call_tracker {
     return {chosen.event, chosen.id};
   }
 
+  /// A stream's oldest marker after `low`, up to and including `high`.
+  [[nodiscard]] candidate first_between(std::size_t stream, marker_id low,
+                                        marker_id high) noexcept {
+    const update_lock lock{*this};
+    const std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t first = count_up_to(markers, low);
+    if (failed() || first >= count_up_to(markers, high)) return {};
+    return {markers[first].event, markers[first].id, markers[first].start};
+  }
+
+  /// Says what CUDA answered about the start of that marker's calls.
+  void note_progress(std::size_t stream, marker_id id, call_progress progress) noexcept {
+    const update_lock lock{*this};
+    if (marker* const found = find(stream, id)) found->progress = progress;
+  }
+
+  /// Says how long that marker's calls ran. Only the first answer counts.
+  void note_gpu_time(std::size_t stream, marker_id id, std::chrono::nanoseconds time) noexcept {
+    const update_lock lock{*this};
+    marker* const found = find(stream, id);
+    if (found == nullptr || failed() || std::exchange(found->timed, true)) return;
+    recorder_.set_gpu_time(found->calls.first, found->calls.end, time);
+    member->waited += time.count();
+  }
+
   /// That marker has been reached. After a failure this is ignored, because an aborted kernel
   /// finishes too.
   void retire(std::size_t stream, marker_id reached) {
@@ -14379,6 +16070,7 @@ class call_tracker {
     if (failed() || count == 0) return;
     for (std::size_t i = 0; i < count; ++i) {
       spare_events_.push_back(markers[i].event);
+      if (markers[i].start != nullptr) spare_events_.push_back(markers[i].start);
       // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
       if (markers[i].calls.first_call.kind != call_kind::wait) last_progress_ = now;
     }
@@ -14430,6 +16122,8 @@ class call_tracker {
     snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
     if (const marker* first = oldest_marker()) {
       seen.on_gpu = unfinished(first->calls, call_state::enqueued);
+      seen.on_gpu->progress = first->progress;
+      seen.on_gpu->stream = first->stream;
     }
     if (on_host_) seen.on_host = unfinished(latest_, call_state::issuing);
     return seen;
@@ -14504,6 +16198,10 @@ class call_tracker {
     span calls;
     cudaEvent_t event;
     marker_id id;
+    cudaEvent_t start;  // Null for a wait, and for a call that directly follows another.
+    stream_id stream;
+    call_progress progress;  // It holds once the marker is the oldest on its stream.
+    bool timed = false;
   };
 
   struct stream_progress {
@@ -14566,6 +16264,7 @@ class call_tracker {
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add(call, call.output);
       }
+      if (!failed()) member->note_call(calls.first->time);
       if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
     if (failed()) return;
@@ -14585,7 +16284,9 @@ class call_tracker {
       on.issuing = false;
       on.last_used = call.time;
       on.unwaited = call.kind != call_kind::wait;
-      on.markers.push_back({latest_, call.event, ++markers_});
+      const bool follows_call = call.start == nullptr && call.kind != call_kind::wait;
+      on.markers.push_back({latest_, call.event, ++markers_, call.start, call.stream,
+                            follows_call ? call_progress::reached : call_progress::unknown});
     }
   }
 
@@ -14611,6 +16312,13 @@ class call_tracker {
     const auto end = std::partition_point(markers.begin(), markers.end(),
                                           [&](const marker& m) { return m.id <= id; });
     return static_cast<std::size_t>(end - markers.begin());
+  }
+
+  /// Null if it has been retired.
+  marker* find(std::size_t stream, marker_id id) noexcept {
+    std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t count = count_up_to(markers, id);
+    return count != 0 && markers[count - 1].id == id ? &markers[count - 1] : nullptr;
   }
 
   [[nodiscard]] const marker* oldest_marker() const noexcept {
@@ -14680,6 +16388,7 @@ namespace detail {
 /// An unfinished call, and how long it may take.
 struct timed_call : unfinished_call {
   milliseconds limit;
+  bool exiting = false;  ///< The limit is that of a process that exits, and not the program's.
 
   [[nodiscard]] clock::time_point deadline() const noexcept { return after(since, limit); }
 };
@@ -14738,8 +16447,9 @@ class deadlines {
     }
     const clock::time_point exit_began = exit_began_;
     if (found && exit_began != clock::time_point{}) {
-      const timed_call soon{{found->call, (std::max)(found->since, exit_began)},
-                            milliseconds{2000}};
+      timed_call soon{static_cast<const unfinished_call&>(*found), milliseconds{2000},
+                      /*exiting=*/true};
+      soon.since = (std::max)(found->since, exit_began);
       if (soon.deadline() < found->deadline()) found = soon;
     }
     return found;
@@ -14751,7 +16461,8 @@ class deadlines {
     timed_call tightest{call, comm_.timeout};
     const std::lock_guard lock{mutex_};
     for (const override_scope* o = overrides_; o != nullptr; o = o->next_) {
-      const timed_call own{{call.call, (std::max)(call.since, o->start_)}, o->limit_};
+      timed_call own{call, o->limit_};
+      own.since = (std::max)(call.since, o->start_);
       if (o == overrides_ || own.deadline() < tightest.deadline()) tightest = own;
     }
     return tightest;
@@ -14823,7 +16534,9 @@ namespace detail {
 /// Every function needs the communicator's GPU to be current.
 class event_pool {
  public:
-  event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
+  /// With `timed`, the time from each start marker to its marker goes to the tracker.
+  event_pool(const cuda_table& cuda, call_tracker& calls, bool timed) noexcept
+      : cuda_(cuda), calls_(calls), timed_(timed) {}
 
   /// How many events can be taken. This and the next four functions need the call lock.
   [[nodiscard]] std::size_t available() const noexcept { return stock_.size(); }
@@ -14848,7 +16561,8 @@ class event_pool {
     calls_.collect_events(stock_, size);
     while (all_.size() < size) {
       cudaEvent_t event = nullptr;
-      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event,
+                  timed_ ? cudaEventDefault : cudaEventDisableTiming);
       all_.push_back(event);
       stock_.push_back(event);
     }
@@ -14890,7 +16604,24 @@ class event_pool {
         if (!thorough || reached >= possible) break;
         asked = calls_.pick(stream, reached, possible, /*newest=*/false);
       }
+      if (timed_) measure(stream, reached);
       if (reached != 0) calls_.retire(stream, reached);
+    }
+    return cudaSuccess;
+  }
+
+  /// Finds out whether the GPU has reached the oldest call on each stream. Any thread may call it,
+  /// in relaxed capture mode. Returns CUDA's first error.
+  [[nodiscard]] cudaError_t poll_starts() {
+    const gate::guard events_exist{gate_};
+    for (std::size_t stream = 0; events_exist && stream < calls_.stream_count(); ++stream) {
+      const call_tracker::candidate oldest = calls_.first_between(stream, 0, any_marker);
+      if (oldest.start == nullptr) continue;
+      const cudaError_t code = cuda_.cudaEventQuery(oldest.start);
+      if (code != cudaSuccess && code != cudaErrorNotReady) return code;
+      calls_.note_progress(
+          stream, oldest.id,
+          code == cudaSuccess ? call_progress::reached : call_progress::not_reached);
     }
     return cudaSuccess;
   }
@@ -14912,6 +16643,20 @@ class event_pool {
   }
 
  private:
+  NCCLPP_COLD void measure(std::size_t stream, marker_id reached) {
+    for (auto each = calls_.first_between(stream, 0, reached); each.event != nullptr;
+         each = calls_.first_between(stream, each.id, reached)) {
+      float ms = 0;
+      if (each.start == nullptr ||
+          !succeeded(cuda_, cuda_.cudaEventElapsedTime(&ms, each.start, each.event))) {
+        continue;
+      }
+      // At least 1, because zero stands for unknown.
+      const auto ns = static_cast<std::int64_t>(static_cast<double>(ms) * 1e6);
+      calls_.note_gpu_time(stream, each.id, std::chrono::nanoseconds{ns > 0 ? ns : 1});
+    }
+  }
+
   // Large enough that a caller seldom runs out, and has to poll.
   static constexpr std::size_t first_size = 256;
   // A handle points at about this much of the driver's memory. Recording an event takes more than
@@ -14922,6 +16667,7 @@ class event_pool {
   std::vector<cudaEvent_t> all_;
   const cuda_table& cuda_;
   call_tracker& calls_;
+  const bool timed_;
   alignas(64) gate gate_;  // The probe writes it, so it is kept out of the call path's cache line.
   std::atomic<cudaEvent_t> any_event_{nullptr};
 };
@@ -14975,10 +16721,15 @@ NCCLPP_SHARED inline std::atomic<std::uint64_t> last_abort_flags{0};
 
 /// What ties a communicator to others in this process.
 struct comm_family {
-  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, or 0 if unknown.
+  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, unless they were adopted.
   /// Equal for communicators that share NCCL's abort flags, so that aborting one aborts all.
   std::uint64_t abort_flags = ++last_abort_flags;
   std::shared_ptr<handler_run> handler = std::make_shared<handler_run>();
+  std::vector<std::uint64_t> ancestors = {};  ///< The ids of those that it was split from.
+  bool mesh_axis = false;                     ///< It and its parent fail as one.
+
+  /// Equal for the communicators of one mesh.
+  [[nodiscard]] std::uint64_t mesh() const noexcept { return mesh_axis ? ancestors.back() : id; }
 };
 
 /// Notified when a communicator fails or its teardown ends.
@@ -15004,6 +16755,9 @@ class owned_comm final : public channel_member,
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
+        needs_call_state(strict || traced || chosen.time_calls),
+        events(api, calls, chosen.time_calls),
+        calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
     timeout = chosen.timeout;
@@ -15014,15 +16768,18 @@ class owned_comm final : public channel_member,
   spin_lock call_mutex;
   const bool strict;
   const bool traced;
-  /// Whether a call must know if it is captured before it is launched. Guarded by the call lock.
-  bool needs_call_state = strict || traced;
+  /// Whether a call must know before its launch if it is captured. Guarded by the call lock.
+  bool needs_call_state;
   call_clock time;
-  event_pool events{api, calls};
-  mutable call_tracker calls{*this};
+  clock::time_point last_call_ended;  ///< On the host. Guarded by the call lock.
+  event_pool events;
+  mutable call_tracker calls;
 
   const stream_calls cudart_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
-  comm_family family;      ///< Fixed once it is in the registry.
-  const options settings;  ///< NCCL keeps a pointer to its comm_name.
+  comm_family family;                          ///< Fixed once it is in the registry.
+  std::shared_ptr<world_member> member;        ///< Fixed once it is in the registry.
+  std::atomic<std::int64_t> waited_before{0};  ///< world_member::waited at the last `stragglers`.
+  const options settings;                      ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
   std::shared_ptr<peer_channel> channel;  ///< Null if it cannot reach the other ranks.
 
@@ -15066,6 +16823,23 @@ class owned_comm final : public channel_member,
   stream_info helper_stream(std::shared_ptr<owned_stream>& which, const error_context& context) {
     if (!which) which = make_stream(api, device, 0, context);
     return info_of(*which);
+  }
+
+  /// Gives it its place in a world, once `family` is set.
+  NCCLPP_COLD void set_member(std::shared_ptr<world_member> of_world) {
+    member = failure_->member = std::move(of_world);
+    calls.member = member.get();
+    world_rank = member->rank;
+    waited_before = member->waited.load();
+    failure_->lineage = family.ancestors;
+    failure_->lineage.push_back(family.id);
+  }
+
+  [[nodiscard]] bool is_world() const noexcept { return family.ancestors.empty(); }
+
+  /// `In "tp": ` for the start of a message, or nothing in a world.
+  [[nodiscard]] NCCLPP_COLD std::string prefix() const {
+    return is_world() ? std::string{} : text("In \"", printable(name, 128), "\": ");
   }
 
   /// Its settings, with the deadlines as they are now.
@@ -15120,7 +16894,7 @@ class owned_comm final : public channel_member,
     poll_until([this] { return failed() || !failing(); });
   }
 
-  /// Only once failed() is true.
+  /// Its cause is valid only once failed() is true.
   [[nodiscard]] failure& failure_state() const noexcept { return *failure_; }
 
   void throw_if_failed() const {
@@ -15134,8 +16908,7 @@ class owned_comm final : public channel_member,
   NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
-    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
-                       why.kind == fault_kind::cuda;
+    const bool local = is_local(why.kind);
     const int origin = why.context.device;
     // A failure inherited from another communicator must not blame this one's ranks. An error on
     // another GPU, or one that may be, must not blame this rank.
@@ -15149,11 +16922,32 @@ class owned_comm final : public channel_member,
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
     try {
+      if (inherited) adopt_numbering(failure_->cause);
+      failure_->cause.world = member->world;
+      if (calls.busy()) failure_->note_interruption();
+    } catch (const std::bad_alloc&) {
+      // The failure only says less.
+    }
+    try {
       calls.mark_failed(failure_, everything);  // Even if it throws, this ends every wait.
     } catch (const std::bad_alloc&) {
       // The communicator still throws its failure, but its streams and buffers cannot.
     }
     watchdog_wakeup().notify();
+  }
+
+  /// Turns the suspects of another communicator's failure into ranks of this one.
+  NCCLPP_COLD void adopt_numbering(fault& cause) const {
+    if (cause.world != member->world) cause.world_suspects.clear();
+    cause.suspects.clear();
+    if (channel && !is_local(cause.kind)) renumber(cause, channel->members({}));
+  }
+
+  /// Throws another communicator's failure from a call on this one.
+  [[noreturn]] NCCLPP_COLD void raise(failure& other) const {
+    fault cause = other.cause;
+    if (&other != failure_.get()) adopt_numbering(cause);
+    other.raise_as(cause);
   }
 
   NCCLPP_COLD void inherit(const fault& why, bool cancelled = false) noexcept {
@@ -15197,11 +16991,15 @@ class owned_comm final : public channel_member,
   [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
     const call_tracker::snapshot seen = calls.look();
     rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
+    now.host_blocked = seen.on_host || taints().any_waiting();
+    now.interruption = member->interruption();
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
       now.limit = stuck->limit;
       now.unsure = elapsed_since(probed_at.load()) > milliseconds{500};
+      now.progress = now.unsure ? call_progress::unknown : stuck->progress;
+      now.stream = stuck->stream;
     }
     return now;
   }
@@ -15357,6 +17155,7 @@ class tracked_call {
       const clock::time_point now = comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
+      for_each([](tracked_call& each) { each.record_starts(); });
       // This comes after all the waits, because one communicator can fail while another waits.
       bool failing = false;
       for_each([&failing](tracked_call& each) { failing = failing || each.comm_.failing(); });
@@ -15374,6 +17173,10 @@ class tracked_call {
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
  private:
+  // No kernel can be launched in this time, so a call that comes sooner after the one before it
+  // has nothing of the program's in front of it, and needs no start marker.
+  static constexpr std::chrono::nanoseconds back_to_back{700};
+
   template <class Action>
   void for_each(const Action& action) {
     action(*this);
@@ -15405,13 +17208,16 @@ class tracked_call {
     const pending_call& first = *calls_.first;
     return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
                          comm_.calls.is_latest_stream(first.stream) &&
-                         comm_.events.available() != 0 && !comm_.needs_call_state &&
+                         comm_.events.available() >= 2 && !comm_.needs_call_state &&
                          current_thread.capture == nullptr && !any_tainted());
   }
 
   void begin(clock::time_point now) {
+    const bool may_follow_work = !routine_ || now - comm_.last_call_ended > back_to_back;
+    starts_ = NCCLPP_UNLIKELY(may_follow_work) && calls_.first->kind != call_kind::wait;
     for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       call->event = comm_.events.take();
+      call->start = starts_ ? comm_.events.take() : nullptr;
     }
     comm_.calls.begin(calls_, now);
     if (any_tainted()) inherit_taint(comm_, marked_);
@@ -15419,6 +17225,15 @@ class tracked_call {
 
   void wait_until_ready() const {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
+  }
+
+  /// If the stream turns out to be captured, the event goes into the capture, which does no harm.
+  void record_starts() noexcept {
+    for (const pending_call* call = marked_; starts_ && call != nullptr; call = call->next_stream) {
+      if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
+      const cudaError_t code = cuda_->record_event(call->start, call->stream_handle);
+      if (code != cudaSuccess) fail(comm_, calls_, code, "cudaEventRecord");
+    }
   }
 
   void end() noexcept {
@@ -15436,6 +17251,7 @@ class tracked_call {
       }
     }
     comm_.calls.end();
+    comm_.last_call_ended = routine_ || starts_ ? comm_.time.now() : clock::time_point{};
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
@@ -15472,9 +17288,9 @@ class tracked_call {
       prepare_capture(comm, calls, captured == streams);
       return false;
     }
-    if (any_tainted()) refuse_tainted(calls);
-    if (comm.events.available() < streams)
-      comm.events.restock(streams, context(comm, *calls.first));
+    if (any_tainted()) refuse_tainted(comm, calls);
+    if (comm.events.available() < 2 * streams)
+      comm.events.restock(2 * streams, context(comm, *calls.first));
     return true;
   }
 
@@ -15498,12 +17314,12 @@ class tracked_call {
   }
 
   /// Refuses to send the other ranks the garbage of a failed call. A wait sends nothing.
-  NCCLPP_COLD static void refuse_tainted(call_range calls) {
+  NCCLPP_COLD static void refuse_tainted(const owned_comm& comm, call_range calls) {
     if (calls.first->kind == call_kind::wait) return;
-    if (const auto found = failure_on_streams(calls.first)) found->raise();
+    if (const auto found = failure_on_streams(calls.first)) comm.raise(*found);
     for (const pending_call& call : calls) {
       const auto found = unless_dealt_with(taints().find(byte_range{call.in, call.in_bytes}));
-      if (found) found->raise();
+      if (found) comm.raise(*found);
     }
   }
 
@@ -15575,6 +17391,7 @@ class tracked_call {
   const stream_calls* cuda_ = nullptr;
   pending_call* marked_ = nullptr;  // The first call, unless the calls get no markers.
   bool routine_ = false;
+  bool starts_ = false;  // The calls get start markers.
 };
 
 }  // namespace detail
@@ -15665,6 +17482,12 @@ inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
   return false;
 }
 
+/// Whether both are one rank's communicators in the same mesh.
+inline bool in_one_mesh(const owned_comm& a, const owned_comm& b) noexcept {
+  return a.member == b.member && (a.family.mesh_axis || b.family.mesh_axis) &&
+         a.family.mesh() == b.family.mesh();
+}
+
 /// Runs the failure handler, unless another rank in this process has started it, and waits for it
 /// for a bounded time.
 inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
@@ -15698,12 +17521,14 @@ inline void announce_failure(const owned_comm& comm, const comm_list& others) {
   const failure& own = comm.failure_state();
   if (!own.indirect) return comm.channel->announce(own.cause);
   for (const auto& other : others) {
-    const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
+    const bool same_comm = other->family.id == comm.family.id;
     if (same_comm && other->channel && other->failed() && !other->failure_state().indirect) {
       other->channel->announce(other->failure_state().cause);
     }
   }
-  comm.channel->announce({fault_kind::peer_lost, own.cause.message});
+  fault passed_on{fault_kind::peer_lost, own.cause.message};
+  passed_on.world_suspects = own.cause.world_suspects;
+  comm.channel->announce(passed_on);
 }
 
 /// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
@@ -15711,9 +17536,11 @@ inline void announce_failure(const owned_comm& comm, const comm_list& others) {
 inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const comm_list& others) {
   comm_list downstream;
   for (const auto& other : others) {
-    if (other == comm || !is_downstream(*other, *comm)) continue;
+    if (other == comm) continue;
+    const bool is_behind = is_downstream(*other, *comm);
+    if (!is_behind && !in_one_mesh(*other, *comm)) continue;
     other->inherit(comm->failure_state().cause, comm->failure_state().cancelled);
-    if (other->failed()) downstream.push_back(other);
+    if (is_behind && other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
   run_failure_handler(comm);
@@ -15808,6 +17635,18 @@ class comm_registry {
   [[nodiscard]] bool busy(int device) {
     const std::lock_guard lock{mutex};
     return busy_locked(device);
+  }
+
+  /// Steps through those with unfinished work on that GPU, without allocating. `next` starts at 0.
+  [[nodiscard]] std::shared_ptr<owned_comm> next_busy(std::size_t& next, int device,
+                                                      const owned_comm* except) {
+    const std::lock_guard lock{mutex};
+    while (next < comms.size()) {
+      const std::shared_ptr<owned_comm>& comm = comms[next++];
+      const bool wanted = comm.get() != except && (device < 0 || device == comm->device);
+      if (wanted && comm->usable() && comm->calls.busy()) return comm;
+    }
+    return nullptr;
   }
 
   /// See runtime_hooks::defer_free.
@@ -15908,9 +17747,20 @@ inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any
   comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
 }
 
+/// See `retire_finished`. An error is left for the probe to find again.
+inline void retire_finished_on(int device, const owned_comm* except = nullptr) noexcept {
+  for (std::size_t next = 0; const auto comm = registry().next_busy(next, device, except);) {
+    device_scope gpu{comm->api};
+    if (!succeeded(comm->api, gpu.try_enter(comm->device))) continue;
+    const relaxed_capture relaxed{comm->api};
+    succeeded(comm->api, comm->events.poll(/*thorough=*/true));
+  }
+}
+
 /// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
 /// deadline of its own: the watchdog fails the communicator.
 inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
+  const wait_scope waiting;
   const relaxed_capture relaxed{comm.api};
   poll_until([&] {
     poll_markers(comm, /*thorough=*/false, newest);
@@ -15955,7 +17805,9 @@ inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_s
   tracked_call call{comm, lock, calls, gpu};
   const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
   for (std::size_t i = 0; for_program && i < chosen; ++i) {
-    throw_if_tainted(comm.wait_calls[i].stream);
+    if (const auto found = any_tainted() ? taints().find(comm.wait_calls[i].stream) : nullptr) {
+      comm.raise(*found);
+    }
   }
   call.run([&] {
     if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
@@ -15988,6 +17840,7 @@ class pending_wait {
     if (comm_.failed()) return;
     const device_scope gpu{comm_.api, comm_.device, context_};
     await_markers(comm_, newest_, only_);
+    retire_finished_on(comm_.device, &comm_);
   }
 
  private:
@@ -16040,6 +17893,9 @@ class probe {
  public:
   explicit probe(int gpu) noexcept : device(gpu) {}
 
+  /// How often the watchdog wakes it while a call is unfinished.
+  static constexpr milliseconds busy_interval{20};
+
   const int device;
   wakeup_event wakeup;
 
@@ -16083,8 +17939,10 @@ class probe {
       if (code == cudaSuccess) {
         const relaxed_capture relaxed{comm.api};
         poll_markers(comm, /*thorough=*/true);
+        code = comm.events.poll_starts();
         // If a kernel of the program's has faulted, the other ranks should hear of it at once.
-        code = comm.events.sticky_error();
+        if (code == cudaSuccess) code = comm.events.sticky_error();
+        if (!comm.settings.time_calls) sample_waiting(comm, start);
       }
       if (code != cudaSuccess) {
         comm.fail(cuda_fault(comm.api, code, "a kernel", comm.current_context()));
@@ -16092,6 +17950,16 @@ class probe {
     }
     comm.probed_at = start;
     if (comm.connected) poll_async_error(comm);
+  }
+
+  /// Estimates world_member::waited from whether a call is running each time that this looks.
+  static void sample_waiting(owned_comm& comm, clock::time_point now) {
+    const call_tracker::snapshot seen = comm.calls.look();
+    const bool running = seen.on_gpu ? seen.on_gpu->progress == call_progress::reached
+                                     : seen.on_host && !connects(seen.on_host->call.kind);
+    if (!running) return;
+    const clock::duration since_last = now - comm.probed_at.load();
+    comm.member->waited += std::min<std::chrono::nanoseconds>(since_last, busy_interval).count();
   }
 
   bool running_ = false;  // Guarded by the registry's mutex.
@@ -16126,9 +17994,9 @@ class watchdog {
   }
 
   /// Waits a moment for the probe, so that a failure which follows does not count finished work
-  /// among the unfinished.
-  void refresh(const owned_comm& comm) {
-    if (comm.failed() || !comm.calls.busy()) return;
+  /// among the unfinished. `even_if_idle` lets it find a GPU that is lost.
+  void refresh(const owned_comm& comm, bool even_if_idle = false) {
+    if (comm.failed() || (!even_if_idle && !comm.calls.busy())) return;
     const clock::time_point asked = clock::now();
     {
       const std::lock_guard lock{registry().mutex};
@@ -16138,12 +18006,11 @@ class watchdog {
   }
 
  private:
-  static constexpr milliseconds tick{20};
   static constexpr milliseconds probe_wait_limit{60};
 
   void run() noexcept {
     for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
-      watchdog_wakeup().wait_for(tick);
+      watchdog_wakeup().wait_for(probe::busy_interval);
       const std::lock_guard lock{registry().mutex};
       comm_list& comms = registry().comms;
       for (auto comm = comms.begin(); comm != comms.end();) {
@@ -16191,8 +18058,16 @@ class watchdog {
     if (probed_at < *overdue_since && now < *overdue_since + probe_wait_limit) return;
 
     const error_context context = comm->context(name_of(urgent->call.kind), urgent->call.where);
-    const fault late =
+    fault late =
         timeout_fault(*urgent, seen.last, context, comm->size, has_other_local_ranks(*comm));
+    late.message.insert(0, comm->prefix());
+    if (urgent->exiting) {
+      // The others are still within their own deadlines, so this rank is the one at fault.
+      return comm->fail({fault_kind::aborted,
+                         text(comm->prefix(), "rank ", comm->rank, "'s process is exiting, and ",
+                              to_string(urgent->call), " timed out after ", urgent->limit, " more"),
+                         context});
+    }
     comm->watched.diagnosing = true;
     // This asks the other ranks for a verdict, which may take 300 ms.
     if (!start_task([comm, late] { comm->diagnose_and_fail(late); })) comm->fail(late);
@@ -16203,7 +18078,7 @@ class watchdog {
     if (std::exchange(comm->watched.slow_call, slow.call.time) == slow.call.time) return;
     (void)start_task([comm, slow] {
       const std::string whom = comm->channel ? comm->channel->waiting_for() : "";
-      log(text(to_string(slow.call), " on rank ", comm->rank, " has waited ",
+      log(text(comm->prefix(), to_string(slow.call), " on rank ", comm->rank, " has waited ",
                elapsed_since(slow.since), whom.empty() ? "" : " for ", whom,
                slow.limit == no_timeout ? "" : text(", and gives up after ", slow.limit)));
     });
@@ -16212,7 +18087,7 @@ class watchdog {
   /// Whether this process holds other ranks of the same communicator.
   [[nodiscard]] static bool has_other_local_ranks(const owned_comm& comm) noexcept {
     for (const auto& other : registry().comms) {
-      if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
+      if (other.get() != &comm && other->family.id == comm.family.id) return true;
     }
     return false;
   }
@@ -16235,19 +18110,30 @@ NCCLPP_SHARED inline watchdog& the_watchdog() {
   return *instance;
 }
 
+/// "was unwound by an exception", with what can be known of that on the thread that it unwinds.
+NCCLPP_COLD inline std::string unwinding_in_words() {
+  const std::string_view own = error_in_flight::message();
+  if (!own.empty()) return text("was unwound by an exception (", own, ")");
+  const cudaError_t code = cudaPeekAtLastError();
+  if (code == cudaSuccess) return "was unwound by an exception";
+  return text("was unwound by an exception (CUDA's last error is ", cudaGetErrorName(code), ", ",
+              cudaGetErrorString(code), ")");
+}
+
 /// Fails communicators as one, because the program asks for it. With `cancelled`, the program has
 /// an exception of its own already, so no failure handler runs.
 NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view why, bool cancelled,
                                        call_site where) {
-  for (const auto& comm : comms) the_watchdog().refresh(*comm);
+  for (const auto& comm : comms) the_watchdog().refresh(*comm, cancelled && comm->connected);
   const std::lock_guard no_abort_starts{registry().mutex};
   for (const auto& comm : comms) {
     if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
     fault made{fault_kind::aborted, {}, comm->context("abort", where)};
-    made.message = text("rank ", comm->rank, "'s communicator ", why);
+    made.message = text(comm->prefix(), "rank ", comm->rank, "'s communicator ", why);
     if (const auto waiting = comm->status().waiting) {
       made.message += text(", before ", to_string(*waiting), " had finished");
     }
+    made.world_suspects = {comm->world_rank};
     comm->fail(std::move(made), cancelled);
   }
 }
@@ -16508,7 +18394,7 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
       if (main_thread_ended) comm->limits.shorten_for_exit();
     }
     if (!unwound.empty()) {
-      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
+      abort_together(unwound, unwinding_in_words(), /*cancelled=*/true, {});
     }
     end_together(comms, stop_waiting::behind_other_work, {});
   });
@@ -16555,6 +18441,10 @@ inline void check_options(const options& chosen, const error_context& context) {
   check_timeout(chosen.timeout, context, "options.timeout");
   check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
   check_timeout(chosen.warn_after, context, "options.warn_after");
+  if (chosen.history_size == 0 || chosen.history_size > 1U << 20) {
+    refuse(context, "options.history_size is ", chosen.history_size,
+           ", and must be from 1 to 1048576");
+  }
 }
 
 /// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
@@ -16641,8 +18531,9 @@ class comm_builder {
 
   [[nodiscard]] const error_context& context() const noexcept { return context_; }
 
-  /// Puts `comm` under the watchdog. Its rank, size and device must be set. Unless this throws, it
-  /// takes over the handle if `comm` has one. The result is usable once finish() has returned.
+  /// Puts `comm` under the watchdog. Its rank, size, device and member must be set. Unless this
+  /// throws, it takes over the handle if `comm` has one. The result is usable once finish() has
+  /// returned.
   shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel) {
     comm->channel = std::move(channel);
     comm->calls.channel = comm->channel.get();
@@ -16659,7 +18550,8 @@ class comm_builder {
   }
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
-  void finish(const unique_id& id = {}) {
+  /// The error of a child numbers ranks as its `parent` does, whose call throws it.
+  void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.
     for (const auto& share : shares_) {
@@ -16676,14 +18568,15 @@ class comm_builder {
     inits.reverse();
     for (const async_setup_call& each : inits) {
       each.await();
-      throw_if_any_failed();
+      throw_if_any_failed(parent);
     }
     register_close_at_exit();
     for (const auto& comm : comms_) {
       comm->connected = true;
       comm->family.handler->enabled = true;
+      comm->member->note_call(clock::now());
     }
-    throw_if_any_failed();
+    throw_if_any_failed(parent);
     comms_.clear();
   }
 
@@ -16704,7 +18597,7 @@ class comm_builder {
     comm.stream = info_of(*share.stream);
     comm.calls.add_stream(comm.stream.id, comm.stream.owner, /*permanent=*/true);
     (void)comm.scratch(0, context);
-    comm.events.restock(1, context);
+    comm.events.restock(2, context);
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 
@@ -16722,11 +18615,13 @@ class comm_builder {
     return ended;
   }
 
-  NCCLPP_COLD void throw_if_any_failed() const {
+  NCCLPP_COLD void throw_if_any_failed(const owned_comm* parent) const {
     first_cause first{/*to_throw=*/true};
     for (const auto& comm : comms_) first.consider(*comm);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
+    if (parent != nullptr) parent->adopt_numbering(why);
+    if (parent != nullptr) why.context.rank = parent->rank;
     // A rank can get the verdict before its own init has begun, and then has no call site.
     why.context.where = context_.where;
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;
@@ -16786,7 +18681,8 @@ struct child_slot {
   const std::shared_ptr<owned_comm> child;  ///< `config` points into its settings.
   ncclComm_t handle = nullptr;
   ncclConfig_t config = {};
-  std::uint64_t tag = 0;  ///< Equal on exactly the ranks of the child.
+  std::uint64_t tag = 0;     ///< Equal on exactly the ranks of the child.
+  std::uint64_t number = 0;  ///< Of the parent's call.
 };
 
 /// Tells this child from earlier ones with the same key. It needs the parent's call lock.
@@ -16817,6 +18713,15 @@ inline void inherit_earlier_failure(owned_comm& child, const std::shared_ptr<own
   }
 }
 
+/// `number` is that of the call which makes the child.
+NCCLPP_COLD inline std::string child_name(const owned_comm& parent, const child_call& call,
+                                          const options* given, std::uint64_t number) {
+  if (!call.axis.empty()) return std::string{call.axis};
+  if (given != nullptr && given->comm_name) return *given->comm_name;
+  if (call.kind != call_kind::split) return text(parent.name, '/', name_of(call.kind));
+  return text(parent.name, "/split", number, ':', call.key);
+}
+
 inline shared_state make_child(comm_state& state, const child_call& call, const options* given) {
   owned_comm& parent = as_owned(state);
   const error_context context = parent.context(name_of(call.kind), call.where);
@@ -16834,26 +18739,128 @@ inline shared_state make_child(comm_state& state, const child_call& call, const 
   slot->config.blocking = !parent.nonblocking;
   const auto run = [slot, call] {
     slot->tag = child_tag(*slot->parent, call.kind, call.key);
+    slot->number = slot->parent->calls.current().number;
     return call.run(*slot->parent, &slot->handle, &slot->config);
   };
   async_setup_call{parent, {call.kind, call.nccl_function, call.where, run}}.complete();
 
   child->attach(slot->handle, settings.connect_timeout, context);
   child->nonblocking = parent.nonblocking.load();
-  if (parent.family.id != 0) child->family.id = 1 | mix(parent.family.id, slot->tag);
-  child->family.handler = parent.family.handler->child(slot->tag);
+  child->name = child_name(parent, call, given, slot->number);
+  comm_family& family = child->family;
+  family.id = 1 | mix(parent.family.id, slot->tag);
+  family.ancestors = parent.family.ancestors;
+  family.ancestors.push_back(parent.family.id);
+  family.mesh_axis = !call.axis.empty();
+  family.handler =
+      family.mesh_axis ? parent.family.handler : parent.family.handler->child(slot->tag);
+  child->set_member(parent.member);
   std::shared_ptr<peer_channel> channel;
   if (parent.channel && call.wanted) {
-    channel = parent.channel->child(slot->tag, child->rank, child->size, settings.check_calls);
+    channel = parent.channel->child(slot->tag, child->rank, child->size, settings.check_calls,
+                                    {child->name, /*new_world=*/false, family.mesh_axis});
   }
   shared_state made = builder.add(child, std::move(channel));
   slot->handle = nullptr;
   inherit_earlier_failure(*child, slot->parent);
-  builder.finish();
+  builder.finish({}, &parent);
+  // From here on, the loss of any rank of the child is noticed, and peers() need not wait.
+  if (child->channel) (void)child->channel->members(milliseconds{1000});
   if (call.wanted) return made;
   begin_teardown(child, call.where);
   leave_to_background(child);
   return nullptr;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/exchange.hpp ----
+
+/// \file
+/// The collectives with which ranks tell each other about themselves.
+
+#include <algorithm>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A reference through which the library makes calls of its own.
+inline communicator_ref calls_on(const shared_state& state) {
+  return access::construct<communicator_ref>(state);
+}
+
+/// Returns every rank's `own`, in rank order, which has the same length on all. It waits.
+NCCLPP_COLD inline std::string gather_bytes(const shared_state& state, std::string own,
+                                            const error_context& context) {
+  state->throw_if_unusable(context);
+  refuse_inside_group(context);
+  if (current_thread.capture != nullptr) refuse(context, "this waits, and cannot be captured");
+  const std::size_t length = own.size();
+  std::vector<char> all(length * static_cast<std::size_t>(state->size));
+  const std::size_t offset = length * static_cast<std::size_t>(state->rank);
+  own.copy(all.data() + offset, length);
+
+  const communicator_ref comm = calls_on(state);
+  // From the pool, because cudaFree would wait for the calls of other communicators.
+  allocation memory = allocate_on(state->api, state->stream, all.size(), context);
+  const at_scope_exit release{[&] { memory.free(state->api); }};
+  const device_span<char> staged{static_cast<char*>(memory.data), all.size()};
+  copy(all, staged, comm.stream(), context.where);
+  comm.all_gather(staged.subspan(offset, length), staged, {}, context.where);
+  comm.wait(comm.stream(), context.where);
+  all = staged.to_host(comm.stream(), context.where);
+  return {all.data(), all.size()};
+}
+
+/// The same for a value without pointers or padding.
+template <class T>
+std::vector<T> gather_values(const shared_state& state, const T& own,
+                             const error_context& context) {
+  const std::string all =
+      gather_bytes(state, {reinterpret_cast<const char*>(&own), sizeof own}, context);
+  std::vector<T> values(all.size() / sizeof own);
+  all.copy(reinterpret_cast<char*>(values.data()), all.size());
+  return values;
+}
+
+/// Equal for equal text in every process, which std::hash does not promise.
+inline std::uint64_t hash_of(std::string_view words) noexcept {
+  std::uint64_t hash = 0;
+  for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
+  return hash;
+}
+
+/// The lowest rank on this rank's host.
+NCCLPP_COLD inline int first_rank_on_host(const shared_state& state, const error_context& context) {
+  const std::uint64_t own = hash_of(this_host_name());
+  const std::vector<std::uint64_t> hosts = gather_values(state, own, context);
+  int rank = 0;
+  while (hosts[static_cast<std::size_t>(rank)] != own) ++rank;
+  return rank;
+}
+
+/// Each rank measures its own waiting, so no two clocks are ever compared.
+NCCLPP_COLD inline std::vector<straggler> find_stragglers(const shared_state& state,
+                                                          const error_context& context) {
+  owned_comm& comm = as_owned(*state);
+  comm.ops.wait(comm, nullptr, std::nullopt, context);
+  const auto microseconds =
+      static_cast<std::uint64_t>(comm.member->waited - comm.waited_before) / 1000;
+  // With the world rank in the low bits, sorting the numbers puts the slowest rank first.
+  constexpr int rank_bits = 20;
+  std::vector<std::uint64_t> all = gather_values(
+      state, microseconds << rank_bits | static_cast<std::uint64_t>(comm.member->rank), context);
+  comm.waited_before = comm.member->waited.load();
+  std::make_heap(all.begin(), all.end());
+  std::sort_heap(all.begin(), all.end());
+
+  std::vector<straggler> ranks(all.size());
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const auto late = static_cast<std::int64_t>((all.back() >> rank_bits) - (all[i] >> rank_bits));
+    ranks[i] = {static_cast<int>(all[i] % (1U << rank_bits)), std::chrono::microseconds{late}};
+  }
+  return ranks;
 }
 
 }  // namespace detail
@@ -16906,7 +18913,7 @@ class graph_launch {
       refuse_launch_in_capture(on_launching_gpu);
     }
     stream_.id = stream_.identify();
-    if (const auto found = unless_dealt_with(taints().find(stream_.id))) found->raise();
+    if (const auto found = unless_dealt_with(taints().find(stream_.id))) comm.raise(*found);
     try {
       gpu_.enter(comm.device, context);
       return comm.helper_stream(comm.follower_stream, context);
@@ -17088,6 +19095,17 @@ inline std::vector<call_record> history(comm_state& state, std::string& failure)
   return comm.calls.history();
 }
 
+inline void find_peers(comm_state& state, std::vector<peer>& peers) {
+  const owned_comm& comm = as_owned(state);
+  const std::vector<int> members =
+      comm.channel ? comm.channel->members(milliseconds{1000}) : std::vector<int>{};
+  for (std::size_t rank = 0; rank < peers.size(); ++rank) {
+    if (comm.is_world()) peers[rank].world_rank = static_cast<int>(rank);
+    if (!members.empty()) peers[rank] = comm.channel->process_of(members[rank]);
+  }
+  peers[static_cast<std::size_t>(comm.rank)] = {comm.world_rank, this_host_name(), ::getpid()};
+}
+
 inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
   owned_comm& comm = as_owned(state);
   if (!comm.usable()) return;
@@ -17130,6 +19148,9 @@ inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           operation::take_native,
                                           operation::abort,
                                           operation::history,
+                                          operation::find_peers,
+                                          first_rank_on_host,
+                                          find_stragglers,
                                           make_child,
                                           operation::deregister,
                                           operation::close,
@@ -17147,6 +19168,9 @@ inline constexpr runtime_hooks hooks_into_runtime{
     [](byte_range memory) noexcept { taints().forget(memory); },
     [](stream_id waiter, stream_id source, clock::time_point as_of) {
       taints().note_dependency(waiter, source, as_of);
+    },
+    [](int device) noexcept {
+      if (!in_forked_child()) retire_finished_on(device);
     },
     [] { taints().begin_wait(); },
     []() noexcept { taints().end_wait(); },
@@ -17183,6 +19207,13 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+/// What a communicator hands on to the one that takes its place.
+struct comm_origin {
+  std::string name;
+  std::vector<std::uint64_t> ancestors;
+  std::shared_ptr<world_member> member;
+};
+
 /// One rank of a new communicator.
 struct rank_spec {
   unique_id id;
@@ -17192,6 +19223,7 @@ struct rank_spec {
   const ncclpp::options& options;
   std::shared_ptr<peer_channel> channel = {};
   std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
+  const comm_origin* replaced = nullptr;      ///< Null unless it takes the place of another.
 };
 
 /// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
@@ -17214,6 +19246,13 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   comm->family.id =
       1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
   if (spec.handler) comm->family.handler = spec.handler;
+  if (spec.options.comm_name) comm->name = *spec.options.comm_name;
+  if (spec.replaced != nullptr) {
+    comm->name = spec.replaced->name;
+    comm->family.ancestors = spec.replaced->ancestors;
+  }
+  comm->set_member(comm->is_world() ? std::make_shared<world_member>(comm->family.id, spec.rank)
+                                    : spec.replaced->member);
   return builder.add(comm, spec.channel);
 }
 
@@ -17655,9 +19694,11 @@ class recovery_agreement {
               {rank_});
     }
     rank_ = static_cast<int>(found - survivors.begin());
+    const bool is_world = own->identity().is_world;
     previous_ranks_ = to_previous(survivors);
     auto next = std::static_pointer_cast<rank_channel>(
-        channel_->child(tag_of(*known.plan), rank_, size(), own->check()));
+        channel_->child(tag_of(*known.plan), rank_, size(), own->check(), {{}, is_world}));
+    if (is_world) next->renumber_world(survivors);
     next->keep_alive(std::move(channel_));
     channel_ = std::move(next);
     request_recovery(known.plan->excluded);
@@ -17689,6 +19730,7 @@ class recovery_agreement {
   void finish() {
     if (channel_->reporter() == nullptr) return;
     channel_->update_and_send([](reported_state& state) { state.recovery.reset(); });
+    channel_->drop_unneeded();
   }
 
   [[nodiscard]] const std::shared_ptr<rank_channel>& channel() const noexcept { return channel_; }
@@ -17752,7 +19794,8 @@ inline std::shared_ptr<rank_channel> channel_to_recover(const owned_comm& comm,
 
 /// Null if the attempt failed before NCCL was asked.
 inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
-                                  const options& settings, const error_context& context) {
+                                  const options& settings, const comm_origin& origin,
+                                  const error_context& context) {
   ncclUniqueId id{};
   const std::optional<std::string> bytes = way.share([&] {
     NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
@@ -17760,20 +19803,21 @@ inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
   });
   if (!bytes) return nullptr;
   bytes->copy(id.internal, sizeof id.internal);
-  shared_state state = join(
-      api, {unique_id{id}, way.rank(), way.size(), device{context.device}, settings, way.channel()},
-      context);
+  shared_state state = join(api,
+                            {unique_id{id}, way.rank(), way.size(), device{context.device},
+                             settings, way.channel(), nullptr, &origin},
+                            context);
   state->previous_ranks = way.previous_ranks();
   return state;
 }
 
 inline shared_state rejoin(const api_table& api, recovery_agreement& way, const options& settings,
-                           const error_context& context) {
+                           const comm_origin& origin, const error_context& context) {
   way.next_attempt();
   for (int in_vain = 0;;) {
     std::exception_ptr own_fault;
     try {
-      if (auto state = try_to_rejoin(api, way, settings, context)) {
+      if (auto state = try_to_rejoin(api, way, settings, origin, context)) {
         way.finish();
         return state;
       }
@@ -17793,6 +19837,22 @@ inline shared_state rejoin(const api_table& api, recovery_agreement& way, const 
   }
 }
 
+/// Fails all that was split from `failed`, so that no rank goes on waiting there for this one.
+/// Returns once their kernels have been released, or after a bounded time.
+inline void fail_descendants(const owned_comm& failed) {
+  if (!failed.failed()) return;
+  comm_list descendants;
+  for (const auto& other : registry().snapshot()) {
+    if (other->member != failed.member || !other->failure_state().descends_from(failed.family.id))
+      continue;
+    if (!other->failed()) other->family.handler->enabled = false;
+    other->inherit(failed.failure_state().cause, /*cancelled=*/true);
+    if (other->failed()) descendants.push_back(other);
+  }
+  for (const auto& each : descendants)
+    each->flags_raised.wait_for(handler_limit + milliseconds{1000});
+}
+
 NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
                                          function_ref<void()> destroy_old, call_site where) {
   owned_comm& old = as_owned(checked(state, "recover", where));
@@ -17801,10 +19861,12 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   recovery_agreement way{channel_to_recover(old, context), settings.connect_timeout, context};
   abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
                  /*cancelled=*/true, where);
-  // The program knows of the failure even if nothing has thrown it, so its taint must expire.
-  if (old.failed()) old.failure_state().thrown = true;
+  fail_descendants(old);
+  const comm_origin origin{old.name, old.family.ancestors, old.member};
+  const std::uint64_t id = old.family.id;
   destroy_old();
-  return rejoin(api, way, settings, context);
+  taints().expire_descendants(id);
+  return rejoin(api, way, settings, origin, context);
 }
 
 }  // namespace detail
@@ -17833,9 +19895,324 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
   comm->attach(handle, settings.connect_timeout, context);
   if (settings.blocking == false) comm->nonblocking = true;
+  if (settings.comm_name) comm->name = *settings.comm_name;
+  comm->family.id =
+      2 * comm->family.abort_flags;  // Unique, and even, unlike an id that ranks share.
+  comm->set_member(std::make_shared<world_member>(comm->family.id, comm->rank));
   shared_state state = builder.add(comm, nullptr);
   builder.finish();
   return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/mesh_placement.hpp ----
+
+/// \file
+/// Decides which process has which place in a mesh. Every rank computes the same from the same.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A *position* counts through the places of a mesh, with the last axis fastest. A *slice* is the
+/// places that share a coordinate on the `rest` axis, and an *offset* counts through one slice.
+struct mesh_place {
+  int slice = -1;  ///< Negative for none.
+  int offset = -1;
+};
+
+struct slice_geometry {
+  int outer = 1;  ///< The product of the sizes before the `rest` axis.
+  int inner = 1;  ///< The product of those after it.
+  bool has_rest = false;
+
+  [[nodiscard]] int slice_size() const noexcept { return outer * inner; }
+
+  /// How many slices that many processes can fill.
+  [[nodiscard]] int slices_for(int processes) const noexcept {
+    const int whole = processes / slice_size();
+    return has_rest || whole == 0 ? whole : 1;
+  }
+
+  [[nodiscard]] int position_of(mesh_place place, int slices) const noexcept {
+    return (place.offset / inner * slices + place.slice) * inner + place.offset % inner;
+  }
+
+  [[nodiscard]] mesh_place place_of(int position, int slices) const noexcept {
+    return {position / inner % slices, position / inner / slices * inner + position % inner};
+  }
+};
+
+/// Takes each process's place before, by rank, and gives its place now. The slices that have the
+/// fewest holes are kept, in their order. A hole goes to a process that had the same offset, and so
+/// holds the same part of a model, or else to the first that has no place.
+NCCLPP_COLD inline std::vector<mesh_place> place_ranks(std::vector<mesh_place> places,
+                                                       const slice_geometry& geometry) {
+  const auto at = [](auto& list, int index) -> auto& {
+    return list[static_cast<std::size_t>(index)];
+  };
+  const int size = geometry.slice_size();
+  const int slices = geometry.slices_for(static_cast<int>(places.size()));
+
+  std::vector<int> members;  // By old slice.
+  for (const mesh_place& each : places) {
+    while (each.slice >= static_cast<int>(members.size())) members.push_back(0);
+    if (each.slice >= 0 && at(members, each.slice) < size) ++at(members, each.slice);
+  }
+  std::vector<int> renumbered(members.size(), -1);
+  int kept = 0;
+  for (int count = size; count > 0 && kept < slices; --count) {
+    for (std::size_t old = 0; old < members.size() && kept < slices; ++old) {
+      if (members[old] == count) renumbered[old] = kept++;
+    }
+  }
+  kept = 0;
+  for (int& slice : renumbered) slice = slice >= 0 ? kept++ : -1;
+
+  // After a recovery that only some ranks finished, two of them can claim one place.
+  std::vector<int> taken(static_cast<std::size_t>(slices * size), 0);
+  for (mesh_place& each : places) {
+    if (each.slice >= 0) each.slice = at(renumbered, each.slice);
+    if (each.slice >= 0 && at(taken, each.slice * size + each.offset)++ != 0) each.slice = -1;
+  }
+  for (mesh_place& each : places) {
+    for (int slice = 0; each.slice < 0 && each.offset >= 0 && slice < slices; ++slice) {
+      if (at(taken, slice * size + each.offset)++ == 0) each.slice = slice;
+    }
+  }
+  int hole = 0;
+  for (mesh_place& each : places) {
+    if (each.slice >= 0) continue;
+    while (hole < slices * size && at(taken, hole) != 0) ++hole;
+    if (hole == slices * size) continue;
+    each = {hole / size, hole % size};
+    ++hole;
+  }
+  return places;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/mesh.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline constexpr std::size_t max_axis_name = 64;
+
+/// Gives `{"dp": rest, "tp": 4}`, for the first few axes.
+NCCLPP_COLD inline std::string axes_in_words(const std::vector<axis>& axes) {
+  std::string out = "{";
+  for (const axis& each : axes) {
+    if (out.size() > 400) return out += ", ...}";
+    out += text(out.size() > 1 ? ", \"" : "\"", printable(each.name, max_axis_name),
+                "\": ", each.size == rest ? "rest" : text(each.size));
+  }
+  return out += '}';
+}
+
+/// Throws unless the axes make sense. In a new mesh they must also take exactly `ranks` ranks.
+NCCLPP_COLD inline slice_geometry check_axes(const std::vector<axis>& axes, int ranks, bool is_new,
+                                             const error_context& context) {
+  slice_geometry geometry;
+  index_map names;
+  for (const axis& each : axes) {
+    const std::string name = printable(each.name, max_axis_name);
+    if (name.empty() || name != each.name) {
+      refuse(context, "the axis name \"", name, "\" must have 1 to ", max_axis_name,
+             " bytes, and no control character");
+    }
+    if (names[hash_of(name)]++ != 0) refuse(context, "the axis name \"", name, "\" is repeated");
+    if (each.size == rest) {
+      if (std::exchange(geometry.has_rest, true)) {
+        refuse<size_error>(context, "only one axis may have the size ncclpp::rest, and \"", name,
+                           "\" is a second");
+      }
+      geometry.outer = std::exchange(geometry.inner, 1);
+    } else if (each.size < 1) {
+      refuse<size_error>(context, "the size of the axis \"", name, "\" is ", each.size,
+                         ", and must be positive or ncclpp::rest");
+    } else if (each.size > max_ranks / geometry.slice_size()) {
+      refuse<size_error>(context, "the axes ", axes_in_words(axes), " do not fit the job's ", ranks,
+                         " ranks: they take more than ", max_ranks);
+    } else {
+      geometry.inner *= static_cast<int>(each.size);
+    }
+  }
+  const int size = geometry.slice_size();
+  if (is_new && geometry.slices_for(ranks) * size != ranks) {
+    refuse<size_error>(context, "the axes ", axes_in_words(axes), " do not fit the job's ", ranks,
+                       " ranks: they take ", geometry.has_rest ? "a multiple of " : "", size);
+  }
+  return geometry;
+}
+
+/// What a rank tells the others when a mesh is made.
+struct mesh_entry {
+  std::uint64_t shape = 0;  ///< A hash of its axes.
+  int position = 0;
+  int places = 0;
+};
+
+/// Comes before an error that all ranks throw. Unwinding aborts the world, which must not keep a
+/// slower rank from finding that error for itself.
+inline void let_all_catch_up(const shared_state& world, call_site where) {
+  try {
+    calls_on(world).barrier({}, where);
+    calls_on(world).wait(where);
+  } catch (const comm_error&) {
+    // Another rank has passed the barrier, and unwinds.
+  }
+}
+
+/// The suspects differ from the running mesh or, in a new one, from most ranks.
+[[noreturn]] NCCLPP_COLD inline void refuse_different_axes(const shared_state& state,
+                                                           const std::vector<axis>& axes,
+                                                           const std::vector<mesh_entry>& entries,
+                                                           const error_context& context) {
+  owned_comm& world = as_owned(*state);
+  index_map votes;
+  std::size_t usual = 0;
+  for (std::size_t rank = 0; rank < entries.size(); ++rank) {
+    votes[entries[rank].shape] +=
+        entries[rank].position == mesh_layout::newcomer ? 1 : entries.size();
+    if (votes[entries[rank].shape] > votes[entries[usual].shape]) usual = rank;
+  }
+  fault made{fault_kind::mismatch, {}, context};
+  index_map world_suspects;
+  const std::vector<int> members = world.channel->members(milliseconds{1000});
+  for (std::size_t rank = 0; rank < entries.size(); ++rank) {
+    if (entries[rank].shape == entries[usual].shape) continue;
+    made.suspects.push_back(static_cast<int>(rank));
+    if (!members.empty()) ++world_suspects[static_cast<std::uint64_t>(members[rank])];
+  }
+  made.world_suspects = ranks_in(world_suspects);
+
+  constexpr std::size_t length = 512;
+  std::string own = axes_in_words(axes);
+  own.resize(length, ' ');
+  const std::string all = gather_bytes(state, own, context);
+  const auto axes_of = [&](std::size_t rank) {
+    return trimmed(std::string_view{all}.substr(rank * length, length));
+  };
+  made.message = text(heading(context), "the ranks pass different shapes. Rank ", made.suspects[0],
+                      " has the axes ", axes_of(static_cast<std::size_t>(made.suspects[0])),
+                      ", and rank ", usual, " has ", axes_of(usual), '.');
+  let_all_catch_up(state, context.where);
+  // Only the suspects fail the world, so that the verdict names them.
+  if (entries[static_cast<std::size_t>(world.rank)].shape != entries[usual].shape) world.fail(made);
+  poll_until([&] { return world.failed(); }, milliseconds{1000});
+  throw_fault(made);
+}
+
+/// Agrees with the other ranks on the shape and on every rank's place. Returns the sizes.
+NCCLPP_COLD inline std::vector<int> agree_on_layout(const shared_state& world, mesh_layout& layout,
+                                                    const error_context& context) {
+  mesh_entry own{0, layout.position, layout.places};
+  for (const axis& each : layout.axes) {
+    own.shape = mix(mix(own.shape, hash_of(each.name)), static_cast<std::uint64_t>(each.size));
+  }
+  const std::vector<mesh_entry> entries = gather_values(world, own, context);
+  bool is_new = true;
+  for (const mesh_entry& each : entries) {
+    if (each.shape != own.shape) refuse_different_axes(world, layout.axes, entries, context);
+    is_new = is_new && each.position == mesh_layout::newcomer;
+  }
+  slice_geometry geometry;
+  try {
+    geometry = check_axes(layout.axes, world->size, is_new, context);
+  } catch (const usage_error&) {
+    let_all_catch_up(world, context.where);
+    throw;
+  }
+
+  const int slices = geometry.slices_for(world->size);
+  std::vector<mesh_place> places(entries.size());
+  for (std::size_t rank = 0; rank < entries.size(); ++rank) {
+    const mesh_entry& each = entries[rank];
+    if (each.position >= 0)
+      places[rank] = geometry.place_of(each.position, each.places / geometry.slice_size());
+  }
+  const mesh_place place =
+      place_ranks(std::move(places), geometry)[static_cast<std::size_t>(world->rank)];
+  layout.places = slices * geometry.slice_size();
+  layout.position = is_new            ? world->rank
+                    : place.slice < 0 ? mesh_layout::spare
+                                      : geometry.position_of(place, slices);
+
+  std::vector<int> sizes;
+  for (const axis& each : layout.axes)
+    sizes.push_back(each.size == rest ? slices : static_cast<int>(each.size));
+  return sizes;
+}
+
+NCCLPP_INLINE team_states split_mesh(const shared_state& state, mesh_layout& layout,
+                                     const error_context& call) {
+  const owned_comm& world = as_owned(owned(state, call.operation, call.where));
+  const error_context context = world.context(call.operation, call.where);
+  if (!world.channel) {
+    refuse(context,
+           "a mesh needs a communicator from connect() or a team, whose ranks can tell each other "
+           "of a failure");
+  }
+  if (world.family.mesh_axis) refuse(context, "the communicator is an axis of another mesh");
+  const std::vector<int> sizes = agree_on_layout(state, layout, context);
+
+  team_states axes;
+  axes.reserve(sizes.size());
+  try {
+    int stride = layout.places;
+    for (std::size_t i = 0; i < sizes.size() && layout.places != 0; ++i) {
+      stride /= sizes[i];
+      if (layout.position == mesh_layout::spare) {
+        (void)split(state, no_color, 0, nullptr, context.where);
+        continue;
+      }
+      const int coordinate = layout.position / stride % sizes[i];
+      axes.push_back(split(state, layout.position - coordinate * stride, coordinate, nullptr,
+                           context.where, layout.axes[i].name));
+    }
+  } catch (...) {
+    destroy_team(axes, /*unwinding=*/true);
+    throw;
+  }
+  return axes;
+}
+
+NCCLPP_INLINE void refuse_axis(const mesh_layout& layout, std::string_view name) {
+  const error_context context{"mesh[]"};
+  if (layout.position == mesh_layout::newcomer)
+    refuse(context, "the mesh is empty: moved from or never made");
+  for (const axis& each : layout.axes) {
+    if (each.name != name) continue;
+    refuse(context, "this process is a spare, and so in no axis \"", name,
+           "\": too few ranks are left to fill ",
+           layout.places == 0 ? "the mesh " : "another slice of ", axes_in_words(layout.axes),
+           ". It can close the mesh, or wait in ncclpp::grow until it is needed");
+  }
+  refuse(context, "there is no axis \"", printable(name, max_axis_name), "\" in ",
+         axes_in_words(layout.axes));
+}
+
+NCCLPP_INLINE void require_whole_mesh(const team_states& mesh, const error_context& context) {
+  for (const shared_state& each : mesh) {
+    if (!each || each->closed())
+      refuse(context, "the mesh, or one of its communicators, was moved from or closed");
+  }
+}
+
+NCCLPP_INLINE bool meet_spares(const shared_state& state, const mesh_layout& layout,
+                               call_site where) {
+  const owned_comm& world = as_owned(*state);
+  if (layout.places == 0 || layout.places == world.size) return true;
+  refuse_inside_group(world.context("grow", where));
+  if (layout.position == mesh_layout::spare && !world.channel->await_next_collective())
+    return false;
+  calls_on(state).barrier({}, where);
+  world.channel->publish_calls();
+  return true;
 }
 
 }  // namespace detail
@@ -17845,8 +20222,6 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// The transport of a team, whose ranks share one process, so that messages are function calls.
-
-#include <unistd.h>
 
 #include <atomic>
 #include <mutex>
@@ -17862,32 +20237,29 @@ class local_transport final : public transport {
  public:
   NCCLPP_COLD explicit local_transport(const std::vector<std::string>& bus_ids)
       : gpus_(bus_ids.size()) {
-    char host[256] = {};
-    (void)::gethostname(host, sizeof host - 1);
     for (std::size_t i = 0; i < bus_ids.size(); ++i) {
-      gpus_[i] = rank_process::of(host, ::getpid(), bus_ids[i]);
+      gpus_[i] = rank_process::of(this_host_name(), ::getpid(), bus_ids[i]);
     }
   }
 
   NCCLPP_COLD void add(std::uint64_t id, int root_rank,
                        const std::shared_ptr<rank_reporter>& reporter) override {
     const std::lock_guard lock{mutex_};
-    session& into = sessions_.try_emplace(id, reporter->size()).first->second;
+    session& into = sessions_.try_emplace(id, job_, reporter->size()).first->second;
     if (reporter->size() != into.analyzer.ranks().size()) return;
-    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)]);
+    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)],
+                              reporter->identity());
     into[reporter->rank()] = {reporter};
   }
 
   /// Passes messages back and forth until there are no more.
   NCCLPP_COLD void notify() override {
     const std::lock_guard lock{mutex_};
-    bool busy = false;
+    // Only the first round picks up new calls, or a rank that keeps calling would never end this.
+    for (bool periodic = true; exchange(periodic);) periodic = false;
+    const bool busy = job_.busy();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
-      session& each = next->second;
-      // Only the first round picks up new calls, or a rank that keeps calling would never end this.
-      for (bool periodic = true; exchange(each, periodic);) periodic = false;
-      busy = busy || each.analyzer.busy();
-      const rank_table& ranks = each.analyzer.ranks();
+      const rank_table& ranks = next->second.analyzer.ranks();
       bool over = true;
       for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
@@ -17896,6 +20268,7 @@ class local_transport final : public transport {
   }
 
   void notify_later() noexcept override {}
+  [[nodiscard]] peer process_of(int) const override { return {-1, this_host_name(), ::getpid()}; }
   [[nodiscard]] bool is_team() const noexcept override { return true; }
 
   /// The body of the background thread. Returns after `stop`.
@@ -17926,53 +20299,40 @@ class local_transport final : public transport {
 
   // The state of one communicator.
   struct session {
-    explicit session(int size) : analyzer{size}, ranks(static_cast<std::size_t>(size)) {}
+    session(job_analyzer& job, int size)
+        : analyzer{job, size}, ranks(static_cast<std::size_t>(size)) {}
     local_rank& operator[](int rank) noexcept { return ranks[static_cast<std::size_t>(rank)]; }
 
-    failure_analyzer analyzer;
+    listed_analyzer analyzer;
     std::vector<local_rank> ranks;
   };
 
   // Runs one round of reports and replies, and returns whether there was any reply.
-  bool exchange(session& in, bool periodic) {
+  bool exchange(bool periodic) {
     const clock::time_point now = clock::now();
-    const rank_table& states = in.analyzer.ranks();
-    for (int rank = 0; rank < states.size(); ++rank) {
-      local_rank& each = in[rank];
-      if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
-      const bool in_survey = each.cursor.in_survey();
-      rank_report report = each.reporter->make_report(each.cursor);
-      if (in_survey && !report.activity.waiting) {
-        report.activity.elsewhere = waiting_on(states[rank].process);
+    for (auto& [id, in] : sessions_) {
+      for (int rank = 0; rank < in.analyzer.ranks().size(); ++rank) {
+        local_rank& each = in[rank];
+        if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
+        in.analyzer.receive(rank, each.reporter->make_report(each.cursor), now);
       }
-      in.analyzer.receive(rank, std::move(report), now);
     }
-    in.analyzer.step(now);
+    job_.step(now, [](const rank_table&) { return false; });
     // All ranks get a verdict in the same round, so each has failed before any may abort.
     bool replied = false;
-    for (int rank = 0; rank < states.size(); ++rank) {
-      if (!states[rank].has_reply) continue;
-      in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
-      replied = true;
+    for (auto& [id, in] : sessions_) {
+      for (int rank = 0; rank < in.analyzer.ranks().size(); ++rank) {
+        if (!in.analyzer.ranks()[rank].has_reply) continue;
+        in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
+        replied = true;
+      }
     }
     return replied;
   }
 
-  // Describes a call that a GPU is waiting for in any communicator. Empty if there is none.
-  NCCLPP_COLD std::string waiting_on(const rank_process* gpu) {
-    for (auto& [id, each] : sessions_) {
-      const rank_table& states = each.analyzer.ranks();
-      for (int rank = 0; rank < states.size(); ++rank) {
-        if (states[rank].process != gpu) continue;
-        std::string call = each[rank].reporter->waiting_in();
-        if (!call.empty()) return call;
-      }
-    }
-    return {};
-  }
-
   std::vector<rank_process> gpus_;  // By rank in the root communicator.
-  std::mutex mutex_;                // Guards sessions_, and is held while members are called.
+  std::mutex mutex_;                // Guards the next two, and is held while members are called.
+  job_analyzer job_;
   std::map<std::uint64_t, session> sessions_;
 
   std::atomic<bool> busy_{false};  // An analyzer is waiting for a deadline of its own.
@@ -17998,8 +20358,8 @@ NCCLPP_COLD inline std::vector<std::shared_ptr<peer_channel>> make_team_channels
   }
   std::vector<std::shared_ptr<peer_channel>> channels(bus_ids.size());
   for (int rank = 0; rank < size; ++rank) {
-    channels[static_cast<std::size_t>(rank)].reset(
-        new rank_channel{shared, 0, rank, size, settings.check_calls});
+    channels[static_cast<std::size_t>(rank)].reset(new rank_channel{
+        shared, 0, rank, size, settings.check_calls, settings.comm_name.value_or("world")});
   }
   return channels;
 }
@@ -18119,8 +20479,7 @@ NCCLPP_INLINE void run_team(const team_states& team, function_ref<void(std::size
     const std::lock_guard lock{mutex};
     if (first) return;
     first = std::current_exception();
-    abort_together(members_of({team[rank]}), "was unwound by an exception", /*cancelled=*/true,
-                   where);
+    abort_together(members_of({team[rank]}), unwinding_in_words(), /*cancelled=*/true, where);
   };
   const auto run = [&](std::size_t rank) {
     try {

@@ -156,6 +156,14 @@ class basic_communicator : public communicator_base {
     return basic_communicator{detail::split(state_, color, key, &settings, where)};
   }
 
+  /// A collective that gives the ranks of each host a communicator of their own, in their present
+  /// order. Hosts are told apart by name. Blocks and throws as split() does.
+  [[nodiscard]] basic_communicator split_by_host(call_site where = call_site::current()) const {
+    const detail::comm_state& comm = detail::owned(state_, "split_by_host", where);
+    return split(comm.owner->first_rank_on_host(state_, comm.context("split_by_host", where)), 0,
+                 where);
+  }
+
   /// For a planned change: gives the ranks that stay, which all call this, a communicator without
   /// the `excluded`, which do not. Waits for outstanding work first. Throws as split() does, and
   /// unsupported_error before NCCL 2.27. After a failure, use `recover` instead.

@@ -44,12 +44,38 @@ struct error_context {
   int device = -1;             ///< Negative if unknown.
 };
 
+namespace detail {
+
+/// A member of every error, through which a destructor can tell what is unwinding it. C++ itself
+/// gives an exception only to a handler.
+class error_in_flight {
+ public:
+  explicit error_in_flight(const std::string& message) noexcept {
+    newest_ = this;
+    message_[message.copy(message_, sizeof message_ - 1)] = '\0';
+  }
+  error_in_flight(const error_in_flight&) noexcept = default;
+  error_in_flight& operator=(const error_in_flight&) noexcept = default;
+  ~error_in_flight() {
+    if (newest_ == this) newest_ = nullptr;
+  }
+
+  /// The start of the message of this thread's newest error. Empty if that no longer exists.
+  static const char* message() noexcept { return newest_ != nullptr ? message_ : ""; }
+
+ private:
+  NCCLPP_SHARED static inline thread_local const error_in_flight* newest_ = nullptr;
+  NCCLPP_SHARED static inline thread_local char message_[400] = {};
+};
+
+}  // namespace detail
+
 /// The base of everything that ncclpp throws, std::bad_alloc aside.
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
   /// `message` becomes what().
   error(const std::string& message, const error_context& context)
-      : std::runtime_error(message), context_(context) {}
+      : std::runtime_error(message), context_(context), in_flight_(message) {}
 
   /// The call that failed, such as "all_reduce".
   [[nodiscard]] std::string_view operation() const noexcept { return context_.operation; }
@@ -66,6 +92,7 @@ class NCCLPP_SHARED error : public std::runtime_error {
   }
 
   error_context context_;
+  detail::error_in_flight in_flight_;
 };
 
 /// A CUDA runtime call failed.
@@ -153,14 +180,22 @@ class NCCLPP_SHARED comm_error : public error {
  public:
   /// `message` becomes what().
   comm_error(const std::string& message, const error_context& context,
-             std::vector<int> suspects = {})
-      : error(message, context), suspects_(std::move(suspects)) {}
+             std::vector<int> suspects = {}, std::vector<int> world_suspects = {})
+      : error(message, context),
+        suspects_(std::move(suspects)),
+        world_suspects_(std::move(world_suspects)) {}
 
-  /// The ranks at fault, in ascending order. Empty where that cannot be known.
+  /// The ranks at fault, in ascending order, as the communicator whose call threw numbers them.
+  /// Empty where that cannot be known, or the cause lies outside that communicator.
   [[nodiscard]] const std::vector<int>& suspects() const noexcept { return suspects_; }
+
+  /// The root cause as world ranks, in ascending order, whichever communicator it lies in. Empty
+  /// where no rank is at fault, or that cannot be known.
+  [[nodiscard]] const std::vector<int>& world_suspects() const noexcept { return world_suspects_; }
 
  private:
   std::vector<int> suspects_;
+  std::vector<int> world_suspects_;
 };
 
 /// Turns a deadline off.
@@ -195,8 +230,9 @@ class NCCLPP_SHARED transport_error : public comm_error {
  public:
   /// `message` becomes what().
   transport_error(const std::string& message, const error_context& context, ncclResult_t code,
-                  std::string detail, std::vector<int> suspects = {})
-      : comm_error(message, context, std::move(suspects)),
+                  std::string detail, std::vector<int> suspects = {},
+                  std::vector<int> world_suspects = {})
+      : comm_error(message, context, std::move(suspects), std::move(world_suspects)),
         code_(code),
         detail_(std::move(detail)) {}
 

@@ -10,5 +10,6 @@
 
 #ifndef NCCLPP_NO_RUNTIME
 #include <ncclpp/job.hpp>
+#include <ncclpp/mesh.hpp>
 #include <ncclpp/team.hpp>
 #endif

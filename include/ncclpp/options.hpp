@@ -78,7 +78,7 @@ struct options {
   std::optional<std::string> net_name = {};  ///< netName
   std::optional<bool> split_share = {};      ///< splitShare; parent and children then fail together
   std::optional<int> traffic_class = {};     ///< NCCL 2.26
-  std::optional<std::string> comm_name = {};      ///< NCCL 2.27
+  std::optional<std::string> comm_name = {};      ///< NCCL 2.27; also the communicator's name()
   std::optional<bool> collnet_enable = {};        ///< NCCL 2.27
   std::optional<int> cta_policy = {};             ///< NCCL 2.27
   std::optional<bool> shrink_share = {};          ///< NCCL 2.27
@@ -88,6 +88,11 @@ struct options {
   /// Runs last and may change any field, such as one that is newer than these.
   std::function<void(ncclConfig_t&)> configure = {};
   ///@}
+
+  /// How many calls the flight recorder keeps, from 1 to 1,048,576.
+  std::size_t history_size = 1024;
+  /// Whether to measure each call on the GPU, for call_record::gpu_time and exact stragglers.
+  bool time_calls = false;
 };
 
 NCCLPP_END_NAMESPACE

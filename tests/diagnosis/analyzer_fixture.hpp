@@ -6,7 +6,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <deque>
-#include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
+#include <ncclpp/detail/diagnosis/job_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_reporter.hpp>
 #include <ncclpp/detail/net/message_codec.hpp>
 #include <vector>
@@ -23,7 +23,7 @@ class analyzer_fixture {
  public:
   struct test_rank {
     test_rank(int rank, int size, std::optional<nc::call_check> check)
-        : reporter{rank, size, check},
+        : reporter{rank, size, check, {"world", 0, 0, rank}},
           process{detail::rank_process::of("node" + std::to_string(rank / 8), 4700 + rank,
                                            "0000:1c:00.0")} {
       reporter.attach(member);
@@ -82,6 +82,9 @@ class analyzer_fixture {
 
   test_rank& operator[](int rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
   detail::failure_analyzer& analyzer() { return *analyzer_; }
+  void step(detail::clock::time_point now) {
+    job_->step(now, [this](const detail::rank_table&) { return catching_up; });
+  }
 
   /// Every rank but those in `except` makes the call.
   void all(const detail::noted_call& call, const ranks& except = {}, bool stuck = false) {
@@ -106,11 +109,12 @@ class analyzer_fixture {
 
   /// A new analyzer takes over, and gets only the final reports of the ranks that have left.
   void replace_analyzer() {
-    const std::unique_ptr<detail::failure_analyzer> old = std::move(analyzer_);
+    const std::unique_ptr<detail::job_analyzer> old_job = std::move(job_);
+    const std::unique_ptr<detail::listed_analyzer> old = std::move(analyzer_);
     make_analyzer();
     for (int rank = 0; rank < size_; ++rank) {
       if (!old->ranks()[rank].reported.left) continue;
-      const detail::rank_record record{rank, true, old->final_report(rank)};
+      const detail::rank_record record{rank, old->identity_of(rank), true, old->final_report(rank)};
       std::vector<std::string> unused;
       analyzer_->restore(rank, round_trip(rank, record, unused).final_report, now_);
     }
@@ -145,9 +149,10 @@ class analyzer_fixture {
 
  private:
   void make_analyzer() {
-    analyzer_ = std::make_unique<detail::failure_analyzer>(size_);
+    job_ = std::make_unique<detail::job_analyzer>();
+    analyzer_ = std::make_unique<detail::listed_analyzer>(*job_, size_);
     for (int rank = 0; rank < size_; ++rank) {
-      analyzer_->set_process(rank, (*this)[rank].process);
+      analyzer_->set_process(rank, (*this)[rank].process, (*this)[rank].reporter.identity());
       (*this)[rank].cursor = {};
     }
   }
@@ -173,7 +178,7 @@ class analyzer_fixture {
       analyzer_->receive(rank, round_trip(rank, each.reporter.make_report(each.cursor), reports),
                          now_);
     }
-    analyzer_->step(now_, catching_up);
+    step(now_);
     bool replied = false;
     for (int rank = 0; rank < size_; ++rank) {
       if (!analyzer_->ranks()[rank].has_reply) continue;
@@ -188,7 +193,8 @@ class analyzer_fixture {
   int size_;
   detail::clock::time_point now_{1h};
   std::deque<test_rank> ranks_;
-  std::unique_ptr<detail::failure_analyzer> analyzer_;
+  std::unique_ptr<detail::job_analyzer> job_;
+  std::unique_ptr<detail::listed_analyzer> analyzer_;
   std::map<int, std::vector<detail::analyzer_reply>> in_flight_;
 };
 

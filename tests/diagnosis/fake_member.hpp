@@ -59,6 +59,7 @@ class fake_member final : public detail::channel_member {
     if (call.part) return call;
     status_.last = call;
     if (stuck && !status_.waiting) status_.waiting = call;
+    if (stuck) status_.progress = detail::call_progress::reached;
     return call;
   }
 

@@ -55,7 +55,7 @@ TEST_CASE("whatever decodes is safe to give to an analyzer or a reporter") {
         ++decoded;
         if (round % 2 == 0) report.verdict = nullptr;
         job.analyzer().receive(address.rank, std::move(report), now);
-        job.analyzer().step(now);
+        job.step(now);
       }
       detail::analyzer_reply reply;
       if (detail::message_codec::decode(damaged(source.replies), 4, address, reply) &&

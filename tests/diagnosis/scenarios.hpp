@@ -38,10 +38,9 @@ struct scenario {
   /// A wait that returns has been handed garbage. Only a mismatch in the background may do that.
   bool may_succeed = false;
   bool faulty_gets_verdict = true;
-  bool names_faulty = true;
 };
 
-/// Holds up the communicator's stream until it has failed, as a network that moves no data would.
+/// Holds up the communicator's stream until it has failed, as an endless kernel would.
 inline void hang_in_all_reduce(const rank_fixture& on) {
   static std::atomic<bool> released;
   released = false;
@@ -99,14 +98,7 @@ inline const scenario& scenario_named(const std::string& name) {
        "timeout_error",
        {"is unresponsive"},
        [](const rank_fixture&) { std::raise(SIGSTOP); }},
-      {"hung",
-       "timeout_error",
-       {"transport or the hardware"},
-       hang_in_all_reduce,
-       &rank_fixture::calls_correctly,
-       false,
-       true,
-       false},
+      {"hung", "timeout_error", {"its GPU has not reached it"}, hang_in_all_reduce},
       mismatch("count", "the count of",
                [](const rank_fixture& on) { on.comm.all_reduce(on.x.subspan(0, 1000), nc::sum); }),
       mismatch("type", "the type of",
@@ -173,11 +165,10 @@ struct scenario_run {
     const caught_error first = caught_error::fetch(mail, key("told", (faulty + 1) % scenario_size));
     INFO(name << ", rank " << faulty << ": " << first.what);
     CHECK(first.type == spec.type);
-    CHECK(first.suspects == (spec.names_faulty ? fmt::format("[{}]", faulty) : "[]"));
+    CHECK(first.suspects == fmt::format("[{}]", faulty));
     for (const std::string& phrase : spec.phrases)
       CHECK_THAT(first.what, ContainsSubstring(phrase));
-    if (spec.names_faulty)
-      CHECK_THAT(first.what, ContainsSubstring(fmt::format("Rank {} (", faulty)));
+    CHECK_THAT(first.what, ContainsSubstring(fmt::format("Rank {} (", faulty)));
     CHECK_THAT(first.what, ContainsSubstring(", pid ") && ContainsSubstring(", GPU 0000"));
 
     const auto same_as_first = [&](int rank) {

@@ -76,8 +76,8 @@ TEST_CASE("the coordinator's role passes on as ranks finish, and what they did i
 
 TEST_CASE("waiting for a silent rank's record delays no communicator that it is not in") {
   socket_job job{4, {2, 3}};
-  end_of_channel first{job[0].channel->child(1, 0, 2, {})};
-  end_of_channel second{job[1].channel->child(1, 1, 2, {})};
+  end_of_channel first{job[0].channel->child(1, 0, 2, {}, {})};
+  end_of_channel second{job[1].channel->child(1, 1, 2, {}, {})};
   std::this_thread::sleep_for(1s);  // Both count as silent by then.
   job.kill_frozen(2);
   std::this_thread::sleep_for(300ms);
@@ -128,7 +128,7 @@ TEST_CASE("a child has its own ranks and verdict, and outlives its parent and co
   socket_job job{4};
   std::vector<end_of_channel> odd;
   for (const int rank : {3, 1})
-    odd.emplace_back(job[rank].channel->child(7, rank == 3 ? 0 : 1, 2, {}));
+    odd.emplace_back(job[rank].channel->child(7, rank == 3 ? 0 : 1, 2, {}, {}));
   for (int rank = 0; rank < 4; ++rank) job[rank].exits();
   odd[1].calls(all_reduce(), true);
   odd[1].channel->explain(timed_out());
@@ -139,7 +139,7 @@ TEST_CASE("a child has its own ranks and verdict, and outlives its parent and co
 TEST_CASE("a rank that is stuck on another communicator is reported with that call") {
   socket_job job{3};
   std::vector<end_of_channel> pair;
-  for (const int rank : {1, 2}) pair.emplace_back(job[rank].channel->child(7, rank - 1, 2, {}));
+  for (const int rank : {1, 2}) pair.emplace_back(job[rank].channel->child(7, rank - 1, 2, {}, {}));
   pair[0].calls(recv_from(1), true);
   for (const int rank : {0, 2}) job[rank].calls(all_reduce(), true);
   job[0].channel->explain(timed_out());

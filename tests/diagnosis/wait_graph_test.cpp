@@ -16,13 +16,13 @@ TEST_CASE("a rank that never made the call is named with its last one") {
   CHECK(job.verdict_text().empty());
   job[2].observes({timeout, "it timed out", {}, {}, 0, "Some advice."});
   job.pass();
-  CHECK_THAT(
-      job.verdict(timeout, {0}).message,
-      Catch::Matchers::StartsWith(
-          "all_reduce #2 (1 x float32, sum) at train.cpp:637 timed out after 30 s on ranks "
-          "1-3. Rank 0 (node0, pid 4700, GPU 0000:1c:00.0) never called it. It is alive; its "
-          "last call was broadcast #1 (1 x float32, root 0) at train.cpp:637, ") &&
-          Catch::Matchers::EndsWith(" ago. Some advice."));
+  CHECK_THAT(job.verdict(timeout, {0}).message,
+             Catch::Matchers::StartsWith(
+                 "all_reduce #2 (1 x float32, sum) at train.cpp:637 timed out after 30 s on ranks "
+                 "1-3. Rank 0 (node0, pid 4700, GPU 0000:1c:00.0) never called it. It is alive, "
+                 "and in no call; its "
+                 "last call was broadcast #1 (1 x float32, root 0) at train.cpp:637, ") &&
+                 Catch::Matchers::EndsWith(" ago. Some advice."));
 }
 
 TEST_CASE("a frozen rank ends nothing before the deadline, and is then marked unresponsive") {

@@ -25,10 +25,14 @@ struct full_channel final : nd::peer_channel {
   void await_abort_permission() override {}
   void leave() override {}
   bool peers_busy() override { return false; }
-  std::shared_ptr<peer_channel> child(std::uint64_t, int, int,
-                                      std::optional<nc::call_check>) override {
+  std::shared_ptr<peer_channel> child(std::uint64_t, int, int, std::optional<nc::call_check>,
+                                      const nd::child_role&) override {
     return nullptr;
   }
+  std::vector<int> members(std::chrono::milliseconds) override { return {}; }
+  [[nodiscard]] nc::peer process_of(int) const override { return {}; }
+  bool await_next_collective() override { return false; }
+  void publish_calls() override {}
 };
 
 }  // namespace
@@ -83,7 +87,9 @@ TEST_CASE_METHOD(machine, "a group is not launched if one communicator fails whi
 }
 
 TEST_CASE_METHOD(machine, "a borrowed communicator's error in a group blames no owned rank") {
-  whole_team both{{0, 1}};
+  nc::options options = patient();
+  options.blocking = true;  // As the raw handle is, which it is grouped with.
+  whole_team both{{0, 1}, options};
   ncclComm_t handle = nullptr;
   const int gpu = 2;
   REQUIRE(ncclCommInitAll(&handle, 1, &gpu) == ncclSuccess);

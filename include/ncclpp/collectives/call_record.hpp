@@ -45,6 +45,9 @@ struct call_record {
   datatype type = datatype::uint8;                  ///< The type on the wire.
   reduction_kind reduction = reduction_kind::none;  ///< `none` if it reduces nothing.
   call_state state = call_state::issuing;           ///< How far it got.
+  /// With options::time_calls, how long the call or its group ran on the GPU once that had reached
+  /// it, waiting for other ranks included. Zero if it is not known.
+  std::chrono::nanoseconds gpu_time = {};
 };
 
 namespace detail {

@@ -19,7 +19,8 @@ enum class window_kind : int {
 ///
 /// Unless it says otherwise, each member may be called from any thread (on a borrowed handle, from
 /// one at a time), and throws usage_error on an empty or closed communicator. The members that only
-/// describe it (rank, size, device, stream, timeout, history) still answer after close().
+/// describe it (rank, size, name, peers, device, stream, timeout, history) still answer after
+/// close().
 ///
 /// Each collective and transfer is enqueued on `stream`, or on the communicator's own, and returns
 /// without waiting for the GPU. NCCL may block while it connects to other ranks; the deadline
@@ -38,6 +39,39 @@ class communicator_base {
   /// The number of ranks.
   [[nodiscard]] int size(call_site where = call_site::current()) const {
     return detail::checked(state_, "size", where).size;
+  }
+
+  /// Its name in reports: that of its mesh axis, or options::comm_name. Otherwise it is "world", or
+  /// for a child one such as "world/split2:1", from the split's number as a call and its colour.
+  [[nodiscard]] const std::string& name(call_site where = call_site::current()) const {
+    return detail::checked(state_, "name", where).name;
+  }
+
+  /// This rank's number in its *world*: the communicator that this one was split or shrunk from,
+  /// directly or not, or else itself. Recovering or growing a world numbers its ranks anew.
+  [[nodiscard]] int world_rank(call_site where = call_site::current()) const {
+    return detail::checked(state_, "world_rank", where).world_rank;
+  }
+
+  /// Who each rank is, by rank. This is no collective.
+  [[nodiscard]] const std::vector<peer>& peers(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::checked(state_, "peers", where);
+    const std::lock_guard lock{comm.peers_mutex};
+    if (!comm.peers.empty()) return comm.peers;
+    std::vector<peer> found(static_cast<std::size_t>(comm.size));
+    if (comm.owner != nullptr) comm.owner->find_peers(comm, found);
+    for (int r = 0; comm.owner == nullptr && r < comm.size; ++r) {
+      found[static_cast<std::size_t>(r)].world_rank = r;
+    }
+    return comm.peers = std::move(found);
+  }
+
+  /// A collective that lists the ranks by how long they have kept others waiting since it was last
+  /// called, the slowest first. It counts the calls of the whole world, so a rank that is late only
+  /// because it waited elsewhere is not named. It waits, and needs an owning communicator.
+  [[nodiscard]] std::vector<straggler> stragglers(call_site where = call_site::current()) const {
+    const detail::comm_state& comm = detail::owned(state_, "stragglers", where);
+    return comm.owner->stragglers(state_, comm.context("stragglers", where));
   }
 
   /// This rank's GPU.

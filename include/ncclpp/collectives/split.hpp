@@ -28,7 +28,7 @@ inline void check_color(int color, const error_context& context) {
 
 /// Returns null for no_color. Null `settings` stand for the parent's.
 inline shared_state split(const shared_state& state, int color, int key, const options* settings,
-                          call_site where) {
+                          call_site where, std::string_view axis = {}) {
   comm_state& comm = owned(state, "split", where);
   check_color(color, comm.context("split", where));
   const int joined = color == no_color ? spare_color : color;
@@ -38,7 +38,7 @@ inline shared_state split(const shared_state& state, int color, int key, const o
   };
   const auto id = static_cast<std::uint64_t>(joined);
   return comm.owner->make_child(
-      comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run}, settings);
+      comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run, axis}, settings);
 }
 
 inline shared_state shrink(const shared_state& state, const std::vector<int>& unwanted,

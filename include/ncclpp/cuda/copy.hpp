@@ -36,6 +36,7 @@ inline void copy_memory(const memory_view& in, const memory_view& out, const str
                 stream.handle);
   }
   // Afterwards, because a copy to pageable memory has waited for the stream.
+  if (!captured && out.location < 0) retire_finished(device_for(stream, in.location));
   if (captured || !any_tainted()) return;
   throw_if_tainted(stream.identify());
   throw_if_tainted(in.range());

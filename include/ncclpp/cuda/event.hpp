@@ -30,6 +30,7 @@ inline bool query_event(const cuda_table& cuda, const event_state& event,
   const wait_scope waiting;
   const cudaError_t code = query(event.handle);
   if (code != cudaErrorNotReady) succeeded(cuda, code);
+  if (code == cudaSuccess) retire_finished(event.device);
   throw_if_tainted(event.stream, event.time);
   if (code != cudaErrorNotReady) check(cuda, code, name, context);
   return code == cudaSuccess;

@@ -19,6 +19,11 @@ enum class fault_kind : std::uint8_t {
   cuda = 6,  ///< The code decides between cuda_error and its subclasses.
 };
 
+/// Whether a fault of this kind arises in this process, whatever the other ranks do.
+constexpr bool is_local(fault_kind kind) noexcept {
+  return kind == fault_kind::aborted || kind == fault_kind::nccl || kind == fault_kind::cuda;
+}
+
 /// An error as plain data, which can be stored, sent to another rank and thrown many times.
 struct fault {
   fault_kind kind = fault_kind::aborted;
@@ -29,6 +34,8 @@ struct fault {
   std::string detail = {};         ///< NCCL's last warning or, for a timeout, advice.
   /// NCCL reported it for a group that spans several GPUs, so any of them may be the cause.
   bool from_group = false;
+  std::vector<int> world_suspects = {};  ///< The root cause, as ranks of the world.
+  std::uint64_t world = 0;               ///< Which world that is. It is never sent.
 };
 
 /// Whether a CUDA error leaves the context unusable. The codes are numbers, because older headers
@@ -44,12 +51,17 @@ constexpr bool is_sticky(int cuda_code) noexcept {
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
-    case fault_kind::timeout: throw timeout_error(f.message, f.context, f.suspects);
-    case fault_kind::peer_lost: throw peer_lost_error(f.message, f.context, f.suspects);
-    case fault_kind::mismatch: throw call_mismatch_error(f.message, f.context, f.suspects);
-    case fault_kind::aborted: throw aborted_error(f.message, f.context, f.suspects);
+    case fault_kind::timeout:
+      throw timeout_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::peer_lost:
+      throw peer_lost_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::mismatch:
+      throw call_mismatch_error(f.message, f.context, f.suspects, f.world_suspects);
+    case fault_kind::aborted:
+      throw aborted_error(f.message, f.context, f.suspects, f.world_suspects);
     case fault_kind::transport:
-      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects);
+      throw transport_error(f.message, f.context, nccl_code(), f.detail, f.suspects,
+                            f.world_suspects);
     case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
     case fault_kind::cuda: break;
   }

@@ -85,5 +85,18 @@ inline std::string_view trimmed(std::string_view raw) noexcept {
   return raw.substr(first, raw.find_last_not_of(space) - first + 1);
 }
 
+/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
+inline std::string printable(std::string_view raw, std::size_t limit) {
+  std::string out{raw.substr(0, limit)};
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(out[i]);
+    const auto next = static_cast<unsigned char>(out[i + 1]);
+    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
+    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
+  }
+  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
+  return out;
+}
+
 }  // namespace detail
 NCCLPP_END_NAMESPACE

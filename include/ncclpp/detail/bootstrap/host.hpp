@@ -4,6 +4,7 @@
 /// Reads what identifies this process's host and launcher, from the environment and from /proc.
 
 #include <ncclpp/detail/bootstrap/address.hpp>
+#include <ncclpp/detail/runtime/world_member.hpp>
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -36,12 +37,6 @@ NCCLPP_COLD inline std::optional<std::string> file_contents(const std::string& p
     if (count > 0) contents.append(chunk, static_cast<std::size_t>(count));
   }
   return contents;
-}
-
-inline std::string this_host_name() {
-  char name[65] = {};
-  ::gethostname(name, sizeof name - 1);
-  return name;
 }
 
 /// Equal in processes that NCCL takes to be on one host when NCCL_HOSTID is not set.

@@ -30,7 +30,8 @@ inline std::shared_ptr<rank_channel> channel_to_recover(const owned_comm& comm,
 
 /// Null if the attempt failed before NCCL was asked.
 inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
-                                  const options& settings, const error_context& context) {
+                                  const options& settings, const comm_origin& origin,
+                                  const error_context& context) {
   ncclUniqueId id{};
   const std::optional<std::string> bytes = way.share([&] {
     NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
@@ -38,20 +39,21 @@ inline shared_state try_to_rejoin(const api_table& api, recovery_agreement& way,
   });
   if (!bytes) return nullptr;
   bytes->copy(id.internal, sizeof id.internal);
-  shared_state state = join(
-      api, {unique_id{id}, way.rank(), way.size(), device{context.device}, settings, way.channel()},
-      context);
+  shared_state state = join(api,
+                            {unique_id{id}, way.rank(), way.size(), device{context.device},
+                             settings, way.channel(), nullptr, &origin},
+                            context);
   state->previous_ranks = way.previous_ranks();
   return state;
 }
 
 inline shared_state rejoin(const api_table& api, recovery_agreement& way, const options& settings,
-                           const error_context& context) {
+                           const comm_origin& origin, const error_context& context) {
   way.next_attempt();
   for (int in_vain = 0;;) {
     std::exception_ptr own_fault;
     try {
-      if (auto state = try_to_rejoin(api, way, settings, context)) {
+      if (auto state = try_to_rejoin(api, way, settings, origin, context)) {
         way.finish();
         return state;
       }
@@ -71,6 +73,22 @@ inline shared_state rejoin(const api_table& api, recovery_agreement& way, const 
   }
 }
 
+/// Fails all that was split from `failed`, so that no rank goes on waiting there for this one.
+/// Returns once their kernels have been released, or after a bounded time.
+inline void fail_descendants(const owned_comm& failed) {
+  if (!failed.failed()) return;
+  comm_list descendants;
+  for (const auto& other : registry().snapshot()) {
+    if (other->member != failed.member || !other->failure_state().descends_from(failed.family.id))
+      continue;
+    if (!other->failed()) other->family.handler->enabled = false;
+    other->inherit(failed.failure_state().cause, /*cancelled=*/true);
+    if (other->failed()) descendants.push_back(other);
+  }
+  for (const auto& each : descendants)
+    each->flags_raised.wait_for(handler_limit + milliseconds{1000});
+}
+
 NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
                                          function_ref<void()> destroy_old, call_site where) {
   owned_comm& old = as_owned(checked(state, "recover", where));
@@ -79,10 +97,12 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   recovery_agreement way{channel_to_recover(old, context), settings.connect_timeout, context};
   abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
                  /*cancelled=*/true, where);
-  // The program knows of the failure even if nothing has thrown it, so its taint must expire.
-  if (old.failed()) old.failure_state().thrown = true;
+  fail_descendants(old);
+  const comm_origin origin{old.name, old.family.ancestors, old.member};
+  const std::uint64_t id = old.family.id;
   destroy_old();
-  return rejoin(api, way, settings, context);
+  taints().expire_descendants(id);
+  return rejoin(api, way, settings, origin, context);
 }
 
 }  // namespace detail

@@ -45,9 +45,11 @@ class recovery_agreement {
               {rank_});
     }
     rank_ = static_cast<int>(found - survivors.begin());
+    const bool is_world = own->identity().is_world;
     previous_ranks_ = to_previous(survivors);
     auto next = std::static_pointer_cast<rank_channel>(
-        channel_->child(tag_of(*known.plan), rank_, size(), own->check()));
+        channel_->child(tag_of(*known.plan), rank_, size(), own->check(), {{}, is_world}));
+    if (is_world) next->renumber_world(survivors);
     next->keep_alive(std::move(channel_));
     channel_ = std::move(next);
     request_recovery(known.plan->excluded);
@@ -79,6 +81,7 @@ class recovery_agreement {
   void finish() {
     if (channel_->reporter() == nullptr) return;
     channel_->update_and_send([](reported_state& state) { state.recovery.reset(); });
+    channel_->drop_unneeded();
   }
 
   [[nodiscard]] const std::shared_ptr<rank_channel>& channel() const noexcept { return channel_; }

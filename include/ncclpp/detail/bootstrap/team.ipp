@@ -114,8 +114,7 @@ NCCLPP_INLINE void run_team(const team_states& team, function_ref<void(std::size
     const std::lock_guard lock{mutex};
     if (first) return;
     first = std::current_exception();
-    abort_together(members_of({team[rank]}), "was unwound by an exception", /*cancelled=*/true,
-                   where);
+    abort_together(members_of({team[rank]}), unwinding_in_words(), /*cancelled=*/true, where);
   };
   const auto run = [&](std::size_t rank) {
     try {

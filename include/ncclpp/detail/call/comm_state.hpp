@@ -7,6 +7,7 @@
 /// runtime/operations.hpp for an owned one. So a file that only uses communicators never includes
 /// the runtime. Virtual functions would make g++ compile the runtime in every file that sees it.
 
+#include <ncclpp/collectives/peer.hpp>
 #include <ncclpp/detail/base/gate.hpp>
 #include <ncclpp/detail/call/pending_call.hpp>
 #include <ncclpp/options.hpp>
@@ -45,6 +46,10 @@ struct owner_ops {
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);
   std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  /// Fills in what the other ranks have said of themselves.
+  void (*find_peers)(comm_state&, std::vector<peer>&);
+  int (*first_rank_on_host)(const shared_state&, const error_context&);
+  std::vector<straggler> (*stragglers)(const shared_state&, const error_context&);
   /// Null `settings` stand for the parent's.
   shared_state (*make_child)(comm_state&, const child_call&, const options* settings);
   /// Runs the call once the communicator's work has finished, or leaves it to the teardown.
@@ -94,6 +99,10 @@ struct alignas(64) comm_state {
   std::atomic<milliseconds> timeout{no_timeout};
   std::atomic<milliseconds> connect_timeout{no_timeout};
   std::vector<int> previous_ranks;
+  std::string name = "world";
+  int world_rank = -1;
+  std::mutex peers_mutex;
+  std::vector<peer> peers;  ///< Empty until it is asked for, and fixed from then on.
 
   std::mutex registered_mutex;
   std::vector<registered_memory> registered;
@@ -152,6 +161,7 @@ struct alignas(64) comm_state {
     }
     check(api, state, "the communicator", context);
     NCCLPP_CALL(api, context, ncclCommUserRank, handle, &rank);
+    world_rank = rank;
     NCCLPP_CALL(api, context, ncclCommCount, handle, &size);
     NCCLPP_CALL(api, context, ncclCommCuDevice, handle, &device);
   }

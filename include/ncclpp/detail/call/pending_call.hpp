@@ -36,10 +36,12 @@ struct noted_call : call_record {
 
 /// What the runtime keeps of a call.
 struct queued_call : noted_call {
-  bool starts_batch = false;  ///< Set by tracked_call, as are `event` and the first call's `time`.
-  byte_range output;          ///< What this rank writes.
+  bool starts_batch =
+      false;          ///< Set by tracked_call, as are the events and the first call's `time`.
+  byte_range output;  ///< What this rank writes.
   stream_id stream = unknown_stream;
   cudaEvent_t event = nullptr;  ///< If not null, it is recorded on `stream` behind the batch.
+  cudaEvent_t start = nullptr;  ///< If not null, it is recorded there in front of the batch.
 };
 
 /// A call that has passed its checks, with all that is needed to launch and track it.
@@ -116,6 +118,8 @@ struct child_call {
   bool wanted;        ///< False if the child is only to be closed again.
   /// As setup_call::run.
   std::function<ncclResult_t(const comm_state& parent, ncclComm_t* child, ncclConfig_t*)> run;
+  /// If not empty, the child is the mesh axis of this name, and it and its parent fail as one.
+  std::string_view axis = {};
 };
 
 }  // namespace detail

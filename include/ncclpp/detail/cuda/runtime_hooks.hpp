@@ -32,6 +32,7 @@ struct runtime_hooks {
   void (*forget_stream)(stream_id) noexcept;
   void (*forget_memory)(byte_range) noexcept;
   void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
+  void (*retire_finished)(int device) noexcept;
   void (*begin_wait)();
   void (*end_wait)() noexcept;
   /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
@@ -45,6 +46,12 @@ inline const runtime_hooks* hooks() noexcept {
 }
 
 inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }
+
+/// Follows a wait for work on that GPU, or on any if negative, and precedes its check for taints.
+/// The calls that have finished by now are then not tainted if their communicator fails later.
+inline void retire_finished(int device) noexcept {
+  if (const runtime_hooks* const runtime = hooks()) runtime->retire_finished(device);
+}
 
 /// Throws the failure, if there is one, that taints what `stream` held at the time `as_of`.
 inline void throw_if_tainted(stream_id stream,

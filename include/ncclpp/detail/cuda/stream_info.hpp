@@ -141,6 +141,7 @@ inline void check_waitable(const stream_info& stream, const error_context& conte
 /// any error that CUDA reports.
 inline void finish_wait(const stream_info& stream, cudaError_t code, const char* call,
                         const error_context& context) {
+  if (code == cudaSuccess) retire_finished(stream.device);
   if (any_tainted()) {
     succeeded(stream.cuda(), code);
     throw_if_tainted(stream.identify());

@@ -19,14 +19,14 @@ class sequence_log {
   static constexpr std::uint64_t checkpoint_interval = 64;
 
   /// `capacity` is the number of calls kept in full, and must be a power of two.
-  sequence_log(sequence which, std::size_t capacity)
-      : which_{which},
-        capacity_{capacity},
-        entries_{new entry[capacity]},
-        checkpoints_{new checkpoint[capacity / 2]} {}
+  sequence_log(sequence which, std::size_t capacity) : which_{which}, capacity_{capacity} {}
 
   /// `whole` is the kind of the collective that `call` is a part of, or else the call's own kind.
-  void add(const call_record& call, call_kind whole) noexcept {
+  void add(const call_record& call, call_kind whole) {
+    if (length_ == 0) {
+      entries_.reset(new entry[capacity_]);
+      checkpoints_.reset(new checkpoint[capacity_ / 2]);
+    }
     const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
     hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15;
     hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
@@ -152,7 +152,7 @@ class sequence_log {
 
   sequence which_;
   std::size_t capacity_;
-  std::unique_ptr<entry[]> entries_;
+  std::unique_ptr<entry[]> entries_;  // Both are null until the first call.
   std::unique_ptr<checkpoint[]> checkpoints_;
   std::uint64_t length_ = 0;
   std::uint64_t hash_ = 0;
@@ -235,6 +235,12 @@ class call_log {
   [[nodiscard]] std::uint64_t position_to_confirm() const {
     const std::lock_guard lock{mutex_};
     return position_to_confirm_;
+  }
+
+  /// The number of the newest collective.
+  [[nodiscard]] std::uint64_t collectives() const {
+    const std::lock_guard lock{mutex_};
+    return logs_[0].head().number;
   }
 
   [[nodiscard]] std::uint64_t launches() const {

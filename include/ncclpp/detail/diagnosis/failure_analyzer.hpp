@@ -4,40 +4,54 @@
 /// Turns the reports of a communicator's ranks into one verdict for all of them.
 
 #include <ncclpp/detail/diagnosis/recovery_quorum.hpp>
-#include <ncclpp/detail/diagnosis/wait_graph.hpp>
+#include <ncclpp/detail/diagnosis/root_cause.hpp>
+#include <ncclpp/detail/diagnosis/timeout_text.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// The analyzer of one communicator. It has no thread, socket or clock. Its owner passes it the
-/// reports, keeps each `rank_process` up to date, calls `step`, and delivers the replies. A step is
-/// due after each batch of reports and at least every 100 ms, or every few ms while it is `busy`.
+/// The analyzer of one communicator. A `job_analyzer` runs it.
 class failure_analyzer {
  public:
-  /// How long a survey waits for all answers, and how much longer after each one that arrives.
-  static constexpr milliseconds survey_timeout{150};
-  static constexpr milliseconds survey_extension{60};
+  /// How long a suspect that has not answered a survey has, unless it is known to be silent.
+  static constexpr milliseconds suspect_timeout{550};
 
-  NCCLPP_COLD explicit failure_analyzer(int size) : ranks_{size}, checks_{size} {}
+  /// `job` must outlive the analyzer.
+  NCCLPP_COLD failure_analyzer(job_table& job, int size) : job_{job}, table_{size} {}
+  failure_analyzer(const failure_analyzer&) = delete;
+  failure_analyzer& operator=(const failure_analyzer&) = delete;
 
+  [[nodiscard]] const comm_table& table() const noexcept { return table_; }
   [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
   [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
   [[nodiscard]] bool busy() const noexcept { return busy_; }
 
   /// `process` must outlive the analyzer.
-  void set_process(int rank, const rank_process& process) { ranks_[rank].process = &process; }
+  NCCLPP_COLD void set_process(int rank, const rank_process& process,
+                               const rank_identity& identity) {
+    ranks_[rank].process = &process;
+    ranks_[rank].world_rank = identity.world_rank;
+    ranks_.name = printable(identity.name, 128);
+    ranks_.world = identity.world;
+    ranks_.mesh = identity.mesh;
+    ranks_.is_world = identity.is_world;
+  }
+
+  [[nodiscard]] rank_identity identity_of(int rank) const {
+    return {ranks_.name, ranks_.world, ranks_.mesh, ranks_[rank].world_rank, ranks_.is_world};
+  }
 
   /// Takes a report from a rank whose process has been set.
   void receive(int rank, rank_report&& report, clock::time_point now) {
     rank_state& from = ranks_[rank];
-    if (report.first) {
+    if (report.identity) {
+      ranks_.name = printable(report.identity->name, 128);
       from.sent = {};
       if (from.has_reported) checks_.for_each_of(rank, &sequence_check::restart);
     }
-    if (surveying_ && report.survey >= survey_ && from.survey < survey_) {
-      survey_deadline_ = (std::max)(survey_deadline_, now + survey_extension);
-    }
+    if (report.survey >= survey_.number() && from.survey < survey_.number())
+      survey_.note_answer(now);
     from.has_reported = true;
     from.survey = report.survey;
     for (log_excerpt& answer : report.answers) checks_.open(answer.which).receive(rank, answer);
@@ -54,6 +68,7 @@ class failure_analyzer {
     report.state.recovery = state.reported.recovery;
     report.activity.last = state.activity.last;
     report.activity.last_age = state.activity.last_age;
+    report.activity.interruption = state.activity.interruption;
     report.verdict = verdict_;
     checks_.add_to_final_report(rank, report);
     return report;
@@ -64,18 +79,31 @@ class failure_analyzer {
     if (!ranks_[rank].reported.left && !ranks_[rank].responsive()) record(rank, report, now);
   }
 
-  /// Decides what it can, and prepares the replies. An analyzer is `catching_up` while another may
-  /// be running, or a final report may be on its way. It then decides only what a rank waits for.
-  void step(clock::time_point now, bool catching_up = false) {
-    busy_ = false;
-    if (!verdict_ && (!catching_up || surveying_)) {
-      const bool survey_is_ending = requester_ >= 0 && now + survey_extension >= survey_deadline_;
-      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending));
+  /// The first half of `job_analyzer::step`, which looks for a verdict.
+  void analyze(clock::time_point now, bool catching_up) {
+    if (!verdict_ && (!catching_up || survey_.is_open())) {
+      const bool survey_is_ending =
+          requester_ >= 0 && now + job_survey::extension >= survey_.deadline();
+      evaluate(checks_.step(ranks_, now, first_failure_ >= 0 || survey_is_ending), now);
     }
     if (!verdict_) diagnose(now, catching_up);
     if (!verdict_ && !ranks_.any(&rank_state::lost)) answer_queries(now);
+  }
+
+  /// Takes the verdict of another communicator of its mesh, unless it has one.
+  NCCLPP_COLD void adopt(const fault& verdict) {
+    if (verdict_) return;
+    fault own = verdict;
+    renumber(own, ranks_.world_ranks());
+    verdict_ = share_fault(std::move(own));
+  }
+
+  /// The second half, which prepares the replies.
+  void reply(clock::time_point now, bool catching_up) {
+    busy_ = false;
     if (verdict_ && !plan_ && !catching_up) consider_recovery(now);
     send_decisions(now, catching_up);
+    send_to_idle_ranks();
   }
 
   /// Removes and returns the reply for a rank whose `rank_state::has_reply` is set.
@@ -109,7 +137,7 @@ class failure_analyzer {
   }
 
   // A divergence is the verdict if checks are on or a peer is lost. Otherwise it is only evidence.
-  void evaluate(const std::vector<int>& diverged) {
+  void evaluate(const std::vector<int>& diverged, clock::time_point now) {
     if (diverged.empty()) return;
     const bool enforced =
         ranks_.any(&rank_state::checks) && !ranks_.any(&rank_state::log_incomplete);
@@ -117,38 +145,64 @@ class failure_analyzer {
       const divergence& found = checks_.found(index);
       const bool calls_differ = found.sides.size() > 1;
       if (verdict_ || (mismatch_ && !enforced && calls_differ)) continue;
-      const std::shared_ptr<const fault> made = share_fault(
-          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found));
-      if (enforced || made->kind == fault_kind::peer_lost) {
-        verdict_ = made;
+      fault made =
+          calls_differ ? mismatch_verdict(ranks_, found) : departure_verdict(ranks_, found);
+      if (enforced || made.kind == fault_kind::peer_lost) {
+        decide(std::move(made), now, /*excusable=*/!calls_differ);
       } else if (!mismatch_) {
-        mismatch_ = made;
+        mismatch_ = share_fault(std::move(made));
       }
     }
   }
 
-  NCCLPP_COLD void decide(fault verdict) { verdict_ = share_fault(std::move(verdict)); }
+  // Completes a verdict that names ranks of this communicator.
+  NCCLPP_COLD void decide(fault verdict, clock::time_point now, bool excusable = true) {
+    const process_index processes{job_, ranks_.world};
+    root_cause cause{job_, processes, now};
+    if (!verdict.world_suspects.empty()) cause.take_over(verdict.world_suspects);
+    bool any_lost = false;
+    for (const int rank : verdict.suspects) {
+      excusable ? cause.blame({&table_, rank}) : cause.blame_in_any_case({&table_, rank});
+      any_lost = any_lost || ranks_[rank].lost();
+    }
+    // Processes that end together are one cause, whichever communicator notices first.
+    for (const comm_table* other : job_.comms) {
+      if (!any_lost || other->verdict || other->ranks.world != ranks_.world) continue;
+      for (const int rank : other->ranks.where(&rank_state::lost)) cause.blame({other, rank});
+    }
+    publish(std::move(verdict), cause, now);
+  }
+
+  NCCLPP_COLD void publish(fault verdict, const root_cause& cause, clock::time_point now) {
+    cause.complete(verdict, ranks_);
+    verdict_ = share_fault(std::move(verdict));
+    if (cause.is_first()) job_.latest = {verdict_, ranks_.world, now + incident::aftermath};
+  }
 
   // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
   void diagnose(clock::time_point now, bool catching_up) {
     if (first_failure_ >= 0) {
       const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
       const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
-      if (!peer_may_be_cause) return decide(failure_verdict(ranks_, first_failure_, catching_up));
+      if (!peer_may_be_cause)
+        return decide(failure_verdict(ranks_, first_failure_, catching_up), now);
+    }
+    if (ranks_.any(&rank_state::provisional) && ranks_.any(&rank_state::silent)) {
+      return decide(silence_verdict(ranks_, ranks_.where(&rank_state::silent)), now);
     }
     for (int rank = 0; requester_ < 0 && rank < ranks_.size(); ++rank) {
-      if (fault_to_explain(rank) != nullptr) begin_survey(now, rank);
+      if (fault_to_explain(rank) != nullptr) requester_ = rank;
     }
     // A lost process gets a survey too, which shows what the others wait in and who else has died.
     const bool any_lost = ranks_.any(&rank_state::lost);
     if (requester_ < 0 && (!any_lost || catching_up)) return;
-    if (!surveying_) begin_survey(now, -1);
-    if (!continue_survey(now)) return;
-    const bool expired = now >= survey_deadline_;
+    if (!survey_.request(now)) return;
+    const bool expired = now >= survey_.deadline();
     if (any_lost) {
-      if (expired || !catching_up) decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)));
+      if (expired || !catching_up)
+        decide(crash_verdict(ranks_, ranks_.where(&rank_state::lost)), now);
     } else if (expired || !checks_.working()) {
-      finish_survey(now);
+      explain_to_requester(now);
     }
   }
 
@@ -158,65 +212,63 @@ class failure_analyzer {
     return state.reported.failure.get();
   }
 
-  void begin_survey(clock::time_point now, int requester) {
-    surveying_ = true;
-    ++survey_;
-    survey_deadline_ = now + survey_timeout;
-    requester_ = requester;
-  }
-
-  // Asks the ranks that have not been asked. Returns whether all have answered or the time is up.
-  NCCLPP_COLD bool continue_survey(clock::time_point now) {
-    busy_ = true;
-    bool complete = true;
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      rank_state& state = ranks_[rank];
-      complete = complete && !state.missed(survey_);
-      if (!state.connected() || state.sent.survey >= survey_) continue;
-      state.next_reply().survey = state.sent.survey = survey_;
-    }
-    return complete || now >= survey_deadline_;
-  }
-
-  // Ends the survey that was held to explain a rank's fault.
-  NCCLPP_COLD void finish_survey(clock::time_point now) {
-    evaluate(checks_.conclude(ranks_));
-    const int rank = requester_;
-    surveying_ = false;
-    requester_ = -1;
+  // The survey has ended that was held to explain a rank's fault.
+  NCCLPP_COLD void explain_to_requester(clock::time_point now) {
+    evaluate(checks_.conclude(ranks_), now);
+    const int rank = std::exchange(requester_, -1);
     const fault* const seen = fault_to_explain(rank);
     if (verdict_ || seen == nullptr) return;
-    if (seen->kind == fault_kind::timeout) {
-      const wait_graph graph{ranks_, checks_, rank, survey_, now};
-      return decide(graph.verdict(*seen, mismatch_.get()));
-    }
+    if (seen->kind == fault_kind::timeout) return explain_timeout(rank, *seen, now);
     std::vector<int> unanswered;
     for (int other = 0; other < ranks_.size(); ++other) {
-      if (ranks_[other].missed(survey_)) unanswered.push_back(other);
+      if (ranks_[other].missed(survey_.number())) unanswered.push_back(other);
     }
     if (seen->kind == fault_kind::transport || !unanswered.empty()) {
-      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()));
+      return decide(transport_verdict(ranks_, rank, *seen, unanswered, mismatch_.get()), now);
     }
     ranks_[rank].next_reply().unexplained = ranks_[rank].sent.unexplained = true;
   }
 
+  NCCLPP_COLD void explain_timeout(int rank, const fault& seen, clock::time_point now) {
+    const process_index processes{job_, ranks_.world};
+    const wait_graph graph{job_, processes, {&table_, rank}, now};
+    const suspect_search found{graph};
+    root_cause cause{job_, processes, now};
+    for (const int each : found.suspects) {
+      const comm_rank suspect = found[each].at;
+      // On a busy host it may be about to answer that it waits for another.
+      const bool may_answer = graph.unresponsive(suspect) && !suspect.state().silent();
+      if (may_answer && now < survey_.began() + suspect_timeout) return;
+      cause.blame(suspect);
+    }
+    if (mismatch_ && found.suspects.empty() && !ranks_.any(&rank_state::log_incomplete)) {
+      for (const int other : mismatch_->suspects) cause.blame_in_any_case({&table_, other});
+    }
+    publish({fault_kind::timeout, timeout_text{graph, found}.verdict(seen, mismatch_.get())}, cause,
+            now);
+  }
+
   // Tells the ranks that have asked whom they are waiting for.
   void answer_queries(clock::time_point now) {
-    if (requester_ >= 0) return;
     const auto is_asking = [](const rank_state& state) {
       return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
     };
     int rank = 0;
     while (rank < ranks_.size() && !is_asking(ranks_[rank])) ++rank;
-    if (rank < ranks_.size()) {
-      if (!surveying_) begin_survey(now, -1);
-      if (!continue_survey(now)) return;
-    }
-    surveying_ = false;
-    for (; rank < ranks_.size(); ++rank) {
+    if (requester_ >= 0 || rank == ranks_.size() || !survey_.request(now)) return;
+    const process_index processes{job_, ranks_.world};
+    std::string answer;
+    for (std::uint64_t answered = 0; rank < ranks_.size(); ++rank) {
       if (!is_asking(ranks_[rank])) continue;
-      const wait_graph graph{ranks_, checks_, rank, survey_, now};
-      answer_query(ranks_[rank]).waiting_for = identify(ranks_, graph.awaited());
+      // All ranks that wait in one collective wait for the same ranks.
+      const std::optional<call_summary>& call = ranks_[rank].activity.waiting;
+      const std::uint64_t number = call && is_collective(call->kind) ? call->number : 0;
+      if (std::exchange(answered, number) != number || number == 0) {
+        const wait_graph graph{job_, processes, {&table_, rank}, now};
+        const suspect_search found{graph};
+        answer = timeout_text{graph, found}.awaited();
+      }
+      answer_query(ranks_[rank]).waiting_for = answer;
     }
   }
 
@@ -245,6 +297,7 @@ class failure_analyzer {
     const recovery_decision made =
         decide_recovery(ranks_, verdict_->suspects, recovery_began_, now);
     plan_ = made.plan;
+    if (plan_) job_.latest = {};  // What happens to the survivors is a new matter.
     for (const int rank : asking) {
       rank_state& state = ranks_[rank];
       if (made.refusal && first_time(state.sent.refusal)) state.next_reply().refusal = made.refusal;
@@ -263,12 +316,18 @@ class failure_analyzer {
     const sequence_check& collectives = checks_.collectives();
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
     const std::string& nccl_id = ranks_[0].reported.nccl_id;
+    const bool members_known = !ranks_.is_world && !ranks_.any(&rank_state::unknown);
     std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       rank_state& state = ranks_[rank];
       if (!state.connected()) continue;
       const reported_state& reported = state.reported;
       rank_state::sent_so_far& sent = state.sent;
+      if (survey_.is_open() && sent.survey < survey_.number()) {
+        state.next_reply().survey = sent.survey = survey_.number();
+      }
+      if (members_known && first_time(sent.members))
+        state.next_reply().members = ranks_.world_ranks();
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
       if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
@@ -290,6 +349,24 @@ class failure_analyzer {
     if (awaited != 0) request_reports(now, awaited);
   }
 
+  // Answers the ranks that are in `peer_channel::await_next_collective`.
+  void send_to_idle_ranks() {
+    if (!ranks_.any(&rank_state::standing_by)) return;
+    std::uint64_t furthest = 0;
+    for (int rank = 0; rank < ranks_.size(); ++rank) {
+      furthest = (std::max)(furthest, ranks_[rank].collectives);
+    }
+    const bool deserted = !ranks_.any(&rank_state::working) && !ranks_.any(&rank_state::lost);
+    for (const int rank : ranks_.where(&rank_state::standing_by)) {
+      rank_state& state = ranks_[rank];
+      if (!state.connected()) continue;
+      if (furthest > state.sent.furthest)
+        state.next_reply().furthest = state.sent.furthest = furthest;
+      if (deserted && furthest == state.collectives && first_time(state.sent.deserted))
+        state.next_reply().deserted = true;
+    }
+  }
+
   // Other ranks report only ten times a second, which would stall a strict rank in every call. So
   // those that have not reached `position` get an empty request every 2 ms, which they must answer.
   void request_reports(clock::time_point now, std::uint64_t position) {
@@ -304,11 +381,12 @@ class failure_analyzer {
     if (due) next_request_ = now + milliseconds{2};
   }
 
-  rank_table ranks_;
-  sequence_checks checks_;
-  bool surveying_ = false;
-  std::uint32_t survey_ = 0;  // The number of the newest survey.
-  clock::time_point survey_deadline_;
+  job_table& job_;
+  comm_table table_;
+  job_survey& survey_ = job_.survey;
+  rank_table& ranks_ = table_.ranks;
+  sequence_checks& checks_ = table_.checks;
+  std::shared_ptr<const fault>& verdict_ = table_.verdict;
   int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
   int first_failure_ = -1;  // The first rank that reported a failure, or -1.
   bool busy_ = false;
@@ -316,7 +394,6 @@ class failure_analyzer {
   clock::time_point recovery_began_;
   clock::time_point next_request_;
   std::shared_ptr<const fault> mismatch_;  // Did not fail the ranks, but may explain a later fault.
-  std::shared_ptr<const fault> verdict_;
   std::shared_ptr<const recovery_plan> plan_;
 };
 

@@ -3,10 +3,8 @@
 /// \file
 /// The transport of a team, whose ranks share one process, so that messages are function calls.
 
-#include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
+#include <ncclpp/detail/diagnosis/job_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_channel.hpp>
-
-#include <unistd.h>
 
 #include <atomic>
 #include <mutex>
@@ -22,32 +20,29 @@ class local_transport final : public transport {
  public:
   NCCLPP_COLD explicit local_transport(const std::vector<std::string>& bus_ids)
       : gpus_(bus_ids.size()) {
-    char host[256] = {};
-    (void)::gethostname(host, sizeof host - 1);
     for (std::size_t i = 0; i < bus_ids.size(); ++i) {
-      gpus_[i] = rank_process::of(host, ::getpid(), bus_ids[i]);
+      gpus_[i] = rank_process::of(this_host_name(), ::getpid(), bus_ids[i]);
     }
   }
 
   NCCLPP_COLD void add(std::uint64_t id, int root_rank,
                        const std::shared_ptr<rank_reporter>& reporter) override {
     const std::lock_guard lock{mutex_};
-    session& into = sessions_.try_emplace(id, reporter->size()).first->second;
+    session& into = sessions_.try_emplace(id, job_, reporter->size()).first->second;
     if (reporter->size() != into.analyzer.ranks().size()) return;
-    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)]);
+    into.analyzer.set_process(reporter->rank(), gpus_[static_cast<std::size_t>(root_rank)],
+                              reporter->identity());
     into[reporter->rank()] = {reporter};
   }
 
   /// Passes messages back and forth until there are no more.
   NCCLPP_COLD void notify() override {
     const std::lock_guard lock{mutex_};
-    bool busy = false;
+    // Only the first round picks up new calls, or a rank that keeps calling would never end this.
+    for (bool periodic = true; exchange(periodic);) periodic = false;
+    const bool busy = job_.busy();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
-      session& each = next->second;
-      // Only the first round picks up new calls, or a rank that keeps calling would never end this.
-      for (bool periodic = true; exchange(each, periodic);) periodic = false;
-      busy = busy || each.analyzer.busy();
-      const rank_table& ranks = each.analyzer.ranks();
+      const rank_table& ranks = next->second.analyzer.ranks();
       bool over = true;
       for (int rank = 0; over && rank < ranks.size(); ++rank) over = ranks[rank].reported.detached;
       next = over ? sessions_.erase(next) : std::next(next);
@@ -56,6 +51,7 @@ class local_transport final : public transport {
   }
 
   void notify_later() noexcept override {}
+  [[nodiscard]] peer process_of(int) const override { return {-1, this_host_name(), ::getpid()}; }
   [[nodiscard]] bool is_team() const noexcept override { return true; }
 
   /// The body of the background thread. Returns after `stop`.
@@ -86,53 +82,40 @@ class local_transport final : public transport {
 
   // The state of one communicator.
   struct session {
-    explicit session(int size) : analyzer{size}, ranks(static_cast<std::size_t>(size)) {}
+    session(job_analyzer& job, int size)
+        : analyzer{job, size}, ranks(static_cast<std::size_t>(size)) {}
     local_rank& operator[](int rank) noexcept { return ranks[static_cast<std::size_t>(rank)]; }
 
-    failure_analyzer analyzer;
+    listed_analyzer analyzer;
     std::vector<local_rank> ranks;
   };
 
   // Runs one round of reports and replies, and returns whether there was any reply.
-  bool exchange(session& in, bool periodic) {
+  bool exchange(bool periodic) {
     const clock::time_point now = clock::now();
-    const rank_table& states = in.analyzer.ranks();
-    for (int rank = 0; rank < states.size(); ++rank) {
-      local_rank& each = in[rank];
-      if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
-      const bool in_survey = each.cursor.in_survey();
-      rank_report report = each.reporter->make_report(each.cursor);
-      if (in_survey && !report.activity.waiting) {
-        report.activity.elsewhere = waiting_on(states[rank].process);
+    for (auto& [id, in] : sessions_) {
+      for (int rank = 0; rank < in.analyzer.ranks().size(); ++rank) {
+        local_rank& each = in[rank];
+        if (!each.reporter || !each.reporter->has_news(each.cursor, periodic)) continue;
+        in.analyzer.receive(rank, each.reporter->make_report(each.cursor), now);
       }
-      in.analyzer.receive(rank, std::move(report), now);
     }
-    in.analyzer.step(now);
+    job_.step(now, [](const rank_table&) { return false; });
     // All ranks get a verdict in the same round, so each has failed before any may abort.
     bool replied = false;
-    for (int rank = 0; rank < states.size(); ++rank) {
-      if (!states[rank].has_reply) continue;
-      in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
-      replied = true;
+    for (auto& [id, in] : sessions_) {
+      for (int rank = 0; rank < in.analyzer.ranks().size(); ++rank) {
+        if (!in.analyzer.ranks()[rank].has_reply) continue;
+        in[rank].reporter->receive(in.analyzer.take_reply(rank), in[rank].cursor);
+        replied = true;
+      }
     }
     return replied;
   }
 
-  // Describes a call that a GPU is waiting for in any communicator. Empty if there is none.
-  NCCLPP_COLD std::string waiting_on(const rank_process* gpu) {
-    for (auto& [id, each] : sessions_) {
-      const rank_table& states = each.analyzer.ranks();
-      for (int rank = 0; rank < states.size(); ++rank) {
-        if (states[rank].process != gpu) continue;
-        std::string call = each[rank].reporter->waiting_in();
-        if (!call.empty()) return call;
-      }
-    }
-    return {};
-  }
-
   std::vector<rank_process> gpus_;  // By rank in the root communicator.
-  std::mutex mutex_;                // Guards sessions_, and is held while members are called.
+  std::mutex mutex_;                // Guards the next two, and is held while members are called.
+  job_analyzer job_;
   std::map<std::uint64_t, session> sessions_;
 
   std::atomic<bool> busy_{false};  // An analyzer is waiting for a deadline of its own.
@@ -158,8 +141,8 @@ NCCLPP_COLD inline std::vector<std::shared_ptr<peer_channel>> make_team_channels
   }
   std::vector<std::shared_ptr<peer_channel>> channels(bus_ids.size());
   for (int rank = 0; rank < size; ++rank) {
-    channels[static_cast<std::size_t>(rank)].reset(
-        new rank_channel{shared, 0, rank, size, settings.check_calls});
+    channels[static_cast<std::size_t>(rank)].reset(new rank_channel{
+        shared, 0, rank, size, settings.check_calls, settings.comm_name.value_or("world")});
   }
   return channels;
 }

@@ -4,7 +4,8 @@
 /// The messages between a rank and the `failure_analyzer` of its communicator. A rank reports its
 /// present state and never events, so a new analyzer can rebuild its view by asking the ranks.
 
-#include <ncclpp/collectives/call_record.hpp>
+#include <ncclpp/detail/runtime/peer_channel.hpp>
+#include <ncclpp/detail/runtime/world_member.hpp>
 
 #include <algorithm>
 #include <limits>
@@ -17,6 +18,13 @@ namespace detail {
 /// An ordered map from a number to an index or a count. It is reused wherever it fits, because
 /// every distinct container type adds about 0.1 s to the compile time of the user's file.
 using index_map = std::map<std::uint64_t, std::size_t>;
+
+/// The keys of a map that is used as a set of ranks.
+NCCLPP_COLD inline std::vector<int> ranks_in(const index_map& set) {
+  std::vector<int> ranks;
+  for (const auto& [rank, count] : set) ranks.push_back(static_cast<int>(rank));
+  return ranks;
+}
 
 /// Makes a fault that many messages can hold. Here and in net/ and bootstrap/, `new` is used in
 /// place of `make_shared`, which emits twice the code for each type.
@@ -91,10 +99,27 @@ struct rank_activity {
   milliseconds waited{};
   milliseconds limit{};
   std::uint64_t launches = 0;  ///< How many graphs the rank has launched.
-  std::string elsewhere = {};  ///< A call that the rank waits for on another communicator.
+  // These two are readings of the rank's own clock, to order the calls of one process.
+  std::uint64_t last_at = 0;
+  std::uint64_t made_at = 0;  ///< Of `waiting`.
+  std::uint64_t stream = 0;
+  call_progress progress = call_progress::unknown;
+  bool unsure = false;
+  bool host_blocked = false;
+  bool failed = false;  ///< The rank knows that the communicator has failed.
+  std::shared_ptr<const fault> interruption = {};
   /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
   /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
   std::vector<sample> group_ends = {};
+};
+
+/// Where a rank and its communicator belong in the job.
+struct rank_identity {
+  std::string name = "world";
+  std::uint64_t world = 0;  ///< The id of its world. Here and below, see `child_id`.
+  std::uint64_t mesh = 0;   ///< The id of its parent if it is an axis of a mesh, or else its own.
+  int world_rank = 0;
+  bool is_world = true;
 };
 
 /// A rank's request to continue, after a verdict, without the ranks that are gone.
@@ -117,6 +142,8 @@ struct reported_state {
   bool ready_to_abort = false;  ///< The rank has marked its communicator as failed.
   bool left = false;            ///< The rank makes no more calls, so its heads are final.
   bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
+  bool standing_by = false;     ///< The rank is in `peer_channel::await_next_collective`.
+  bool provisional = false;     ///< A rank that falls silent should fail the communicator.
   std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
   std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
   std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
@@ -128,7 +155,8 @@ struct reported_state {
 
 /// The message from a rank to an analyzer.
 struct rank_report {
-  bool first = false;        ///< The analyzer may know nothing about this rank yet.
+  /// Set in the first report to an analyzer, which may know nothing about this rank yet.
+  std::optional<rank_identity> identity = {};
   std::uint32_t survey = 0;  ///< The newest `analyzer_reply::survey` that the rank has received.
   reported_state state = {};
   rank_activity activity = {};
@@ -158,11 +186,14 @@ struct analyzer_decisions {
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
   std::string nccl_id = {};
+  std::vector<int> members = {};  ///< The world rank of each rank. A world is not told.
+  std::uint64_t furthest = 0;     ///< For a rank `standing_by`: the newest collective of any rank.
+  bool deserted = false;          ///< For the same: all others have left, or stand by too.
 };
 
 /// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
 struct analyzer_reply : analyzer_decisions {
-  /// If not 0, the number of a *survey*, in which the analyzer asks all ranks for a fresh report.
+  /// If not 0, the number of a `job_survey`.
   std::uint32_t survey = 0;
   std::vector<log_request> requests = {};
 };

@@ -28,6 +28,9 @@ class transport {
   /// Like `notify`, but delivery may be later. It is safe inside a call to a `channel_member`.
   virtual void notify_later() noexcept = 0;
 
+  /// The host and process id of a rank of the root communicator.
+  [[nodiscard]] virtual peer process_of(int root_rank) const = 0;
+
   /// Whether all the ranks live in this process.
   [[nodiscard]] virtual bool is_team() const noexcept = 0;
 };
@@ -39,19 +42,27 @@ constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexce
   return id ^ (id >> 32);
 }
 
+/// The identity of `rank` in the child `id`, from that of the same process in the parent.
+NCCLPP_COLD inline rank_identity identity_of_child(rank_identity identity, std::uint64_t parent,
+                                                   std::uint64_t id, int rank,
+                                                   const child_role& role) {
+  if (!role.name.empty()) identity.name = role.name;
+  identity.mesh = role.mesh_axis ? parent : id;
+  identity.is_world = role.new_world;
+  if (role.new_world) identity.world = id;
+  if (role.new_world) identity.world_rank = rank;
+  return identity;
+}
+
 /// Turns each operation of a `peer_channel` into a change of the rank's reported state, and then
 /// waits a bounded time for the analyzer's reply.
 class rank_channel final : public peer_channel {
  public:
-  /// A rank that is alone needs no transport, and logs nothing. Only a child has a `parent`.
+  /// The channel of a root communicator. Its only rank needs no transport, and then logs nothing.
   rank_channel(const std::shared_ptr<transport>& carrier, std::uint64_t id, int rank, int size,
-               std::optional<call_check> check, const rank_channel* parent = nullptr)
-      : id_{id}, root_rank_{parent != nullptr ? parent->root_rank_ : rank} {
-    if (size <= 1 || !carrier) return;
-    transport_ = carrier;
-    reporter_.reset(new rank_reporter{rank, size, check});
-    transport_->add(id, root_rank_, reporter_);
-  }
+               std::optional<call_check> check, std::string name = "world")
+      : rank_channel{size > 1 ? carrier : nullptr,   id, rank, size, check, rank,
+                     {std::move(name), id, id, rank}} {}
   rank_channel(const rank_channel&) = delete;
   rank_channel& operator=(const rank_channel&) = delete;
 
@@ -100,9 +111,14 @@ class rank_channel final : public peer_channel {
 
   NCCLPP_COLD fault explain(const fault& seen) override {
     if (is_finished()) return seen;
+    const clock::time_point asked = clock::now();
     update_and_send([&](reported_state& state) { state.observed = share_fault(seen); });
-    reporter_->wait_for(milliseconds{290},
-                        [](auto& known, auto&) { return known.verdict || known.unexplained; });
+    const auto decided = [](auto& known, auto&) { return known.verdict || known.unexplained; };
+    // The survey of a large or busy job takes longer. One may be under way already, and count too.
+    if (!reporter_->wait_for(milliseconds{290}, decided) &&
+        reporter_->last_survey() > asked - milliseconds{600}) {
+      reporter_->wait_for(milliseconds{600}, decided);
+    }
     const analyzer_decisions known = reporter_->decisions();
     fault result = known.verdict ? *known.verdict : seen;
     result.context = seen.context;
@@ -146,9 +162,69 @@ class rank_channel final : public peer_channel {
   }
 
   NCCLPP_COLD std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                                  std::optional<call_check> check) override {
-    return std::shared_ptr<peer_channel>{
-        new rank_channel{transport_, child_id(id_, tag), rank, size, check, this}};
+                                                  std::optional<call_check> check,
+                                                  const child_role& role) override {
+    const std::uint64_t id = child_id(id_, tag);
+    const rank_identity parent = reporter_ ? reporter_->identity() : rank_identity{};
+    auto* const made = new rank_channel{transport_,
+                                        id,
+                                        rank,
+                                        size,
+                                        check,
+                                        root_rank_,
+                                        identity_of_child(parent, id_, id, rank, role)};
+    made->root_ranks_ = root_ranks_;
+    return std::shared_ptr<peer_channel>{made};
+  }
+
+  NCCLPP_COLD std::vector<int> members(milliseconds limit) override {
+    if (!transport_ || reporter_->identity().is_world) {
+      std::vector<int> all;
+      for (int rank = 0; rank < (reporter_ ? reporter_->size() : 1); ++rank) all.push_back(rank);
+      return all;
+    }
+    if (limit > milliseconds{} && reporter_->decisions().members.empty()) {
+      transport_->notify();
+      reporter_->wait_for(
+          limit, [](auto& known, auto&) { return !known.members.empty() || known.verdict; });
+    }
+    return reporter_->decisions().members;
+  }
+
+  [[nodiscard]] NCCLPP_COLD peer process_of(int world_rank) const override {
+    const int root_rank = root_rank_of(world_rank);
+    peer found = transport_ && root_rank >= 0 ? transport_->process_of(root_rank) : peer{};
+    found.world_rank = world_rank;
+    return found;
+  }
+
+  NCCLPP_COLD bool await_next_collective() override {
+    if (!transport_) return false;
+    const std::shared_ptr<channel_member> member = reporter_->member();
+    member->flush_calls();
+    const std::uint64_t made = reporter_->calls().collectives();
+    update_and_send([](reported_state& state) { state.standing_by = true; });
+    bool called = false;
+    poll_until([&] {
+      const analyzer_decisions known = reporter_->decisions();
+      called = known.furthest > made || member->failed();
+      return called || known.deserted;
+    });
+    // A rank that is deserted goes on standing by, so that the others like it are told too.
+    if (called) update_and_send([](reported_state& state) { state.standing_by = false; });
+    return called;
+  }
+
+  NCCLPP_COLD void publish_calls() override {
+    if (!transport_) return;
+    if (const std::shared_ptr<channel_member> member = reporter_->member()) member->flush_calls();
+    update_and_send([](reported_state&) {});
+  }
+
+  /// For a new world: `previous` has, for each of its ranks, the rank in the world before it.
+  NCCLPP_COLD void renumber_world(std::vector<int> previous) {
+    for (int& rank : previous) rank = root_rank_of(rank);
+    root_ranks_.reset(new const std::vector<int>(std::move(previous)));
   }
 
   [[nodiscard]] bool is_team() const noexcept { return transport_ && transport_->is_team(); }
@@ -165,9 +241,36 @@ class rank_channel final : public peer_channel {
 
   /// Keeps the channel of the communicator that this one recovers, so that a rank which comes late
   /// can still learn from it that the job has continued without it.
-  void keep_alive(std::shared_ptr<peer_channel> failed) noexcept { failed_ = std::move(failed); }
+  void keep_alive(std::shared_ptr<rank_channel> failed) noexcept { failed_ = std::move(failed); }
+
+  /// Lets go of the channels that it keeps, except those that such a rank may still need.
+  NCCLPP_COLD void drop_unneeded() {
+    for (std::shared_ptr<rank_channel>* link = &failed_; *link;) {
+      const std::shared_ptr<const recovery_plan> plan = (*link)->reporter_->decisions().plan;
+      if (plan && plan->excluded != 0) {
+        link = &(*link)->failed_;
+      } else {
+        *link = std::shared_ptr<rank_channel>{(*link)->failed_};
+      }
+    }
+  }
 
  private:
+  NCCLPP_COLD rank_channel(std::shared_ptr<transport> carrier, std::uint64_t id, int rank, int size,
+                           std::optional<call_check> check, int root_rank, rank_identity identity)
+      : transport_{std::move(carrier)}, id_{id}, root_rank_{root_rank} {
+    if (!transport_) return;
+    reporter_.reset(new rank_reporter{rank, size, check, std::move(identity)});
+    transport_->add(id, root_rank_, reporter_);
+  }
+
+  // -1 if there is no such rank.
+  int root_rank_of(int world_rank) const noexcept {
+    if (!root_ranks_) return world_rank;
+    const auto index = static_cast<std::size_t>(world_rank);
+    return index < root_ranks_->size() ? (*root_ranks_)[index] : -1;
+  }
+
   NCCLPP_COLD bool is_finished() const { return !transport_ || reporter_->state().left; }
 
   NCCLPP_COLD query_result query() {
@@ -180,8 +283,9 @@ class rank_channel final : public peer_channel {
   std::shared_ptr<transport> transport_;  // Null if the rank is alone.
   std::uint64_t id_;
   int root_rank_;
+  std::shared_ptr<const std::vector<int>> root_ranks_;  // By world rank. Null while they are equal.
   std::shared_ptr<rank_reporter> reporter_;
-  std::shared_ptr<peer_channel> failed_;
+  std::shared_ptr<rank_channel> failed_;
   std::atomic<clock::time_point> last_query_{clock::time_point{}};
   // This is made in advance, because the destructor must not allocate.
   std::shared_ptr<const fault> abandoned_ =

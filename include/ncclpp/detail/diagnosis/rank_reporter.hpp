@@ -27,22 +27,27 @@ class rank_reporter {
     bool has_verdict = false;
     bool has_plan = false;
     std::vector<log_request> requests;  ///< Not answered yet.
-
-    /// Whether the next report answers a survey, and so should fill in `rank_activity::elsewhere`.
-    [[nodiscard]] bool in_survey() const noexcept { return report_requested && requests.empty(); }
   };
 
   /// A test of the decisions so far. Its second argument is the rank's own state.
   using condition = bool (*)(const analyzer_decisions&, const reported_state&);
 
-  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check)
-      : rank_{rank}, size_{size}, check_{check}, calls_{rank, size} {
+  NCCLPP_COLD rank_reporter(int rank, int size, std::optional<call_check> check,
+                            rank_identity identity)
+      : rank_{rank},
+        size_{size},
+        identity_{std::move(identity)},
+        check_{check},
+        calls_{rank, size} {
     state_.checks = !check || *check != call_check::off;
     state_.strict = check && *check == call_check::strict;
   }
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
+  [[nodiscard]] const rank_identity& identity() const noexcept { return identity_; }
+  /// When an analyzer last asked for a survey, which shows that one is at work.
+  [[nodiscard]] clock::time_point last_survey() const noexcept { return last_survey_; }
   [[nodiscard]] std::optional<call_check> check() const noexcept { return check_; }
   [[nodiscard]] call_log& calls() noexcept { return calls_; }
 
@@ -103,14 +108,6 @@ class rank_reporter {
            (state_.left && !decisions_.leave_acknowledged);
   }
 
-  /// Describes the call that this rank is waiting for. Empty if there is none.
-  [[nodiscard]] NCCLPP_COLD std::string waiting_in() const {
-    const std::shared_ptr<channel_member> own = member();
-    if (!own) return {};
-    const rank_status status = own->status();
-    return status.waiting && !own->failed() ? to_string(*status.waiting) : std::string{};
-  }
-
   /// Whether a report is due. New calls alone are a reason only for a `periodic` report.
   [[nodiscard]] bool has_news(const cursor& at, bool periodic) const {
     if (const auto own = periodic ? member() : nullptr) own->flush_calls();
@@ -123,7 +120,7 @@ class rank_reporter {
   rank_report make_report(cursor& at) {
     rank_report report;
     std::unique_lock lock{mutex_};
-    report.first = at.state_version == 0;
+    if (at.state_version == 0) report.identity = identity_;
     report.survey = at.survey;
     report.state = state_;
     const analyzer_decisions& known = decisions_;
@@ -148,6 +145,7 @@ class rank_reporter {
   /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
   void receive(analyzer_reply&& reply, cursor& at) {
     at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    if (reply.survey != 0) last_survey_ = clock::now();
     at.survey = (std::max)(at.survey, reply.survey);
     for (log_request& request : reply.requests) at.requests.push_back(std::move(request));
     at.has_verdict = at.has_verdict || reply.verdict;
@@ -175,6 +173,9 @@ class rank_reporter {
     if (reply.result.query > known.result.query) known.result = std::move(reply.result);
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
+    if (!reply.members.empty()) known.members = std::move(reply.members);
+    known.furthest = (std::max)(known.furthest, reply.furthest);
+    known.deserted = known.deserted || reply.deserted;
     known.unexplained = known.unexplained || reply.unexplained;
     known.may_abort = known.may_abort || reply.may_abort;
     known.leave_acknowledged = known.leave_acknowledged || reply.leave_acknowledged;
@@ -189,20 +190,34 @@ class rank_reporter {
 
   void describe_activity(rank_activity& out) const {
     const std::shared_ptr<channel_member> own = member();
+    // This is read first, because a failure sets the interruption before it sets the flag.
+    out.failed = own && own->failed();
     const rank_status status = own ? own->status() : rank_status{};
+    const auto reading = [](const call_record& call) {
+      return static_cast<std::uint64_t>(call.time.time_since_epoch().count());
+    };
     out.launches = calls_.launches();
     if (status.last) {
       out.last = call_summary::of(*status.last);
       out.last_age = elapsed_since(status.last->time);
+      out.last_at = reading(*status.last);
     }
     if (status.waiting) out.waiting = call_summary::of(*status.waiting);
     if (status.waiting && !status.unsure) out.group_ends = calls_.heads_at(status.waiting->time);
     out.waited = status.waited;
     out.limit = status.limit;
+    if (status.waiting) out.made_at = reading(*status.waiting);
+    out.stream = status.stream;
+    out.progress = status.progress;
+    out.unsure = status.unsure;
+    out.host_blocked = status.host_blocked;
+    out.interruption = status.interruption;
   }
 
   int rank_;
   int size_;
+  rank_identity identity_;
+  std::atomic<clock::time_point> last_survey_{clock::time_point{}};
   std::optional<call_check> check_;
   call_log calls_;
   mutable std::mutex mutex_;

@@ -32,12 +32,16 @@ struct rank_state {
     bool refusal = false;
     bool nccl_id = false;
     bool unexplained = false;
+    bool members = false;
+    bool deserted = false;
+    std::uint64_t furthest = 0;
     std::uint32_t survey = 0;
     std::uint64_t confirmed = 0;
     std::uint64_t query = 0;
   };
 
   const rank_process* process = nullptr;  ///< Null until it is known which process has this rank.
+  int world_rank = -1;                    ///< Known along with the process.
   bool has_reported = false;              ///< This analyzer has had a report from the rank itself.
   reported_state reported;
   rank_activity activity;
@@ -67,6 +71,10 @@ struct rank_state {
   }
   /// Whether the rank can be expected to answer a request promptly.
   [[nodiscard]] bool responsive() const noexcept { return connected() && !silent(); }
+  [[nodiscard]] bool unknown() const noexcept { return process == nullptr; }
+  [[nodiscard]] bool provisional() const noexcept { return reported.provisional; }
+  [[nodiscard]] bool standing_by() const noexcept { return reported.standing_by; }
+  [[nodiscard]] bool working() const noexcept { return active() && !reported.standing_by; }
   [[nodiscard]] bool checks() const noexcept { return reported.checks; }
   [[nodiscard]] bool log_incomplete() const noexcept { return reported.log_incomplete; }
 
@@ -98,9 +106,21 @@ class rank_table {
 
   explicit rank_table(int size) : ranks_(static_cast<std::size_t>(size)), size_{size} {}
 
+  // As in `rank_identity`.
+  std::string name;
+  std::uint64_t world = 0;
+  std::uint64_t mesh = 0;
+  bool is_world = true;
+
   [[nodiscard]] int size() const noexcept { return size_; }
   rank_state& operator[](int rank) noexcept { return ranks_[static_cast<std::size_t>(rank)]; }
   const rank_state& operator[](int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
+
+  [[nodiscard]] NCCLPP_COLD std::vector<int> world_ranks() const {
+    std::vector<int> found;
+    for (const rank_state& each : ranks_) found.push_back(each.world_rank);
+    return found;
+  }
 
   /// The ranks that pass `test`, ascending.
   [[nodiscard]] NCCLPP_COLD std::vector<int> where(predicate test) const {

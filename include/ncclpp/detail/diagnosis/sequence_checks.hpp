@@ -86,6 +86,16 @@ class sequence_checks {
     return peers;
   }
 
+  /// The peers that `rank` has ever had a transfer with, once for each direction.
+  [[nodiscard]] NCCLPP_COLD std::vector<int> partners(int rank) const {
+    std::vector<int> peers;
+    for (const auto& [key, index] : of(rank)) {
+      const sequence which = checks_[index].which();
+      if (which.is_pair()) peers.push_back(which.from == rank ? which.to : which.from);
+    }
+    return peers;
+  }
+
   /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
   [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
     const sequence directions[] = {{rank, peer}, {peer, rank}};

@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Writes the verdicts on crashes, failures and mismatches; `wait_graph` writes those on timeouts.
+/// Writes the verdicts on crashes, failures and mismatches; timeout_text.hpp has those on timeouts.
 /// A verdict's message is one line, whose length does not grow with the job.
 
 #include <ncclpp/detail/diagnosis/sequence_check.hpp>
@@ -11,19 +11,6 @@ namespace detail {
 
 /// How many ranks a message describes one by one.
 inline constexpr std::size_t ranks_described = 4;
-
-/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
-inline std::string printable(std::string_view raw, std::size_t limit) {
-  std::string out{raw.substr(0, limit)};
-  for (std::size_t i = 0; i < out.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(out[i]);
-    const auto next = static_cast<unsigned char>(out[i + 1]);
-    if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
-    if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
-  }
-  if (raw.size() > limit) out.replace(limit - 3, 3, "...");
-  return out;
-}
 
 NCCLPP_COLD inline std::string capitalized(std::string words) {
   if (!words.empty() && words[0] >= 'a' && words[0] <= 'z') words[0] -= 'a' - 'A';
@@ -51,10 +38,13 @@ NCCLPP_COLD inline std::string ranks_in_words(const std::vector<int>& list, std:
   return out;
 }
 
-/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)".
+/// Gives "rank 0 (node7, pid 4711, GPU 0000:1c:00.0)", and in a child the world rank too.
 NCCLPP_COLD inline std::string identify(const rank_table& ranks, int rank) {
   const rank_process* const process = ranks[rank].process;
-  return process == nullptr ? text("rank ", rank) : text("rank ", rank, " (", process->label, ")");
+  if (process == nullptr) return text("rank ", rank);
+  return text("rank ", rank, " (",
+              ranks.is_world ? "" : text("world rank ", ranks[rank].world_rank, ", "),
+              process->label, ")");
 }
 
 /// Identifies the first few ranks of an ascending list, and gives only the numbers of the rest.
@@ -90,6 +80,12 @@ NCCLPP_COLD inline fault crash_verdict(const rank_table& ranks, const std::vecto
   return make_verdict(fault_kind::peer_lost, out, lost);
 }
 
+/// The `silent` ranks have stopped answering while the communicator was being set up.
+NCCLPP_COLD inline fault silence_verdict(const rank_table& ranks, const std::vector<int>& silent) {
+  return make_verdict(fault_kind::peer_lost,
+                      text(capitalized(identify(ranks, silent)), " stopped answering."), silent);
+}
+
 /// `rank` has failed, on its own or through another communicator. No exited rank is blamed while
 /// the analyzer is `catching_up`, because it may yet learn that the rank had left properly.
 NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool catching_up) {
@@ -101,7 +97,11 @@ NCCLPP_COLD inline fault failure_verdict(const rank_table& ranks, int rank, bool
   std::string out = capitalized(identify(ranks, rank));
   out += inherited ? " failed along with another communicator: " : " failed: ";
   out += quotable(cause.message, 2048);
-  if (inherited) return make_verdict(fault_kind::peer_lost, out, {});
+  if (inherited) {
+    fault verdict = make_verdict(fault_kind::peer_lost, out, {});
+    verdict.world_suspects = cause.world_suspects;
+    return verdict;
+  }
   if (const auto& last = ranks[rank].activity.last) {
     out += text(" Its last call was ", last->text, ".");
   }
@@ -187,9 +187,7 @@ NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const diverge
   for (std::size_t i = tie ? 0 : 1; i < sides.size(); ++i) {
     for (const int rank : sides[i].ranks) ++sorted[static_cast<std::uint64_t>(rank)];
   }
-  std::vector<int> suspects;
-  for (const auto& [rank, count] : sorted) suspects.push_back(static_cast<int>(rank));
-  return make_verdict(fault_kind::mismatch, out, suspects);
+  return make_verdict(fault_kind::mismatch, out, ranks_in(sorted));
 }
 
 /// Some ranks left without making a call that others made. That is a lost peer if one of the

@@ -1,327 +1,323 @@
 #pragma once
 
 /// \file
-/// Follows who waits for whom, from a rank whose call does not finish to the ranks that cause it.
+/// Follows who waits for whom through all the communicators of a job, from a call that does not
+/// finish. suspect_search.hpp finds the processes at fault in the result.
 
-#include <ncclpp/detail/diagnosis/sequence_checks.hpp>
-#include <ncclpp/detail/diagnosis/verdict_text.hpp>
+#include <ncclpp/detail/diagnosis/job_table.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// A breadth-first search from the *origin*, the rank whose call is stuck. The suspects are the
-/// ranks it reaches that wait for no other, or ranks on a cycle if there are none. The ranks in
-/// between are *intermediates*: they delay others only because they are delayed themselves.
+/// A breadth-first search from the *origin*, the rank whose call is stuck. It has two kinds of
+/// node. A *call* is unfinished on some rank, and leads to the *delays* that it waits for. A delay
+/// is one rank that has not done its part, and leads to the calls that its process is stuck in.
+/// Ranks that wait in the same collective share their delays through a third kind, a *junction*,
+/// which keeps the graph linear in the size of the job.
 class wait_graph {
  public:
-  /// `ranks` and `checks` must outlive the graph. A rank that missed `survey` is unresponsive.
-  NCCLPP_COLD wait_graph(const rank_table& ranks, const sequence_checks& checks, int origin,
-                         std::uint32_t survey, clock::time_point now)
-      : ranks_{ranks},
-        checks_{checks},
-        origin_{origin},
-        survey_{survey},
-        now_{now},
-        nodes_(static_cast<std::size_t>(ranks.size())) {
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      fewest_collectives_ = (std::min)(fewest_collectives_, ranks_[rank].collectives);
-    }
-    search();
-  }
-
-  /// The ranks that the origin waits for. In a deadlock they are known even if none is a suspect.
-  [[nodiscard]] const std::vector<int>& awaited() const noexcept {
-    return deadlock_ && suspects_.empty() ? intermediates_ : suspects_;
-  }
-
-  /// The verdict on the timeout that the origin has `seen`. `mismatch` is null, or a difference
-  /// between the ranks that was not reason enough to fail.
-  [[nodiscard]] NCCLPP_COLD fault verdict(const fault& seen, const fault* mismatch) const {
-    std::string out = summary(seen);
-    if (deadlock_) {
-      out += " The ranks are waiting for each other";
-      out += any_queued_ ? ", unless the program's own ncclGroupStart joins their calls." : ".";
-    }
-    describe_first(suspects_, out);
-    if (suspects_.size() > ranks_described) {
-      out += text(" Also at fault: ", ranks_in_words(suspects_, ranks_described), ".");
-    }
-    describe_first(intermediates_, out);
-
-    const std::vector<int> unlogged = ranks_.where(&rank_state::log_incomplete);
-    if (mismatch != nullptr) {
-      out += text(" This may be why: ", mismatch->message);
-    } else if (suspects_.empty() && intermediates_.empty()) {
-      out += nobody_is_missing();
-    }
-    if (!unlogged.empty()) {
-      out += text(" Calls made through the native handle, which ", ranks_in_words(unlogged),
-                  " took, are not on record.");
-    }
-    if (!seen.detail.empty()) out += text(" ", quotable(seen.detail, 1024));
-    const bool blame_mismatch = mismatch != nullptr && suspects_.empty() && unlogged.empty();
-    return make_verdict(fault_kind::timeout, out, blame_mismatch ? mismatch->suspects : suspects_);
-  }
-
- private:
-  // Why one rank waits for another.
-  enum class cause : std::uint8_t {
-    none,
-    collective,  // The other has not made a collective.
-    transfer,    // The other has not made the matching send or receive.
-    launch,      // The other has not launched a graph.
-    absent,      // The other is unresponsive, or never joined.
-    queued,      // The other has made the call, but behind one that has not finished.
+  enum class node_kind : std::uint8_t {
+    call,
+    // Junctions, by what their delays have in common.
+    ranks_behind,
+    ranks_not_launched,
+    ranks_frozen,
+    ranks_in_call,
+    // Delays.
+    no_collective,  ///< The rank has not made a collective.
+    no_transfer,    ///< It has not made the matching send or receive.
+    no_launch,      ///< It has not launched a graph.
+    absent,         ///< It is unresponsive, has exited, or never joined.
+    queued,         ///< It has made the call, behind another on the same communicator.
+    not_reached,    ///< It has made the call, and its GPU has not come that far.
   };
 
-  // A rank, with the first edge by which the search reached it.
+  /// How sure it is that one node cannot go on before another has.
+  enum class certainty : std::uint8_t {
+    certain,
+    likely,    ///< The process may be in a raw CUDA wait, or the streams may wait for each other.
+    possible,  ///< The calls were grouped, so each is seen to finish only with the other.
+  };
+
+  struct edge {
+    std::size_t to;
+    certainty how;
+  };
+
   struct node {
-    int waiter = -1;
-    cause why = cause::none;
-    bool intermediate = false;
-    bool suspect = false;
+    node_kind kind;
+    comm_rank at;          ///< For a junction, the rank that reached it first.
+    std::uint64_t number;  ///< Of the call that a junction is about.
+    std::size_t parent;    ///< The node from which the search first reached it.
+    std::vector<edge> edges = {};
+    bool awaited = false;       ///< Some edge leads to it.
+    bool unsure = false;        ///< It is not known that every GPU has reached its call.
+    bool none_reached = false;  ///< No GPU has, and no other call is in their way.
+
+    [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
   };
 
-  node& node_of(int rank) noexcept { return nodes_[static_cast<std::size_t>(rank)]; }
-  bool unresponsive(int rank) const noexcept { return ranks_[rank].missed(survey_); }
-
-  const call_summary* waiting(int rank) const noexcept {
-    const rank_state& state = ranks_[rank];
-    return state.activity.waiting && state.active() ? &*state.activity.waiting : nullptr;
+  /// `job` and `processes` must outlive the graph. The origin's call is node 0.
+  NCCLPP_COLD wait_graph(const job_table& job, const process_index& processes, comm_rank origin,
+                         clock::time_point now)
+      : job_{job}, processes_{processes}, now_{now} {
+    find_or_add(node_kind::call, origin, 0, 0);
+    expand_from(0);
+    searched_ = nodes_.size();
+    // A rank in a `wait` for its own kernels is at fault only if others need it meanwhile.
+    if (!nodes_[0].edges.empty() || kind_of(origin) != call_kind::wait) return;
+    for (const comm_table* comm : job.comms) {
+      for (int rank = 0; comm->ranks.world == origin.comm->ranks.world && rank < comm->ranks.size();
+           ++rank) {
+        if (waiting({comm, rank}) != nullptr) find_or_add(node_kind::call, {comm, rank}, 0, 0);
+      }
+    }
+    expand_from(searched_);
   }
 
-  // The number of the collective that `rank` waits in, or null if it waits in none.
-  const std::uint64_t* waiting_collective(int rank) const noexcept {
-    const call_summary* const call = waiting(rank);
-    return call != nullptr && is_collective(call->kind) ? &call->number : nullptr;
+  /// The nodes that the origin waits for, directly or not, and itself.
+  [[nodiscard]] array_view<const node> nodes() const noexcept { return {nodes_.data(), searched_}; }
+  [[nodiscard]] const node& operator[](std::size_t index) const noexcept { return nodes_[index]; }
+  [[nodiscard]] const process_index& processes() const noexcept { return processes_; }
+
+  [[nodiscard]] bool unresponsive(comm_rank one) const noexcept {
+    return one.state().missed(job_.survey.number());
   }
 
-  milliseconds since(clock::time_point then) const noexcept {
+  /// The call that the rank is known to be stuck in now, or null.
+  [[nodiscard]] const call_summary* waiting(comm_rank one) const noexcept {
+    const rank_state& state = one.state();
+    const bool stuck = state.activity.waiting && !state.activity.failed && state.active();
+    const bool is_origin = one.comm == nodes_[0].at.comm && one.rank == nodes_[0].at.rank;
+    return (is_origin ? state.activity.waiting.has_value() : stuck && !unresponsive(one))
+               ? &*state.activity.waiting
+               : nullptr;
+  }
+
+  [[nodiscard]] call_kind kind_of(comm_rank one) const noexcept {
+    const call_summary* const call = waiting(one);
+    return call != nullptr ? call->kind : call_kind::close;
+  }
+
+  [[nodiscard]] milliseconds since(clock::time_point then) const noexcept {
     return std::chrono::duration_cast<milliseconds>(now_ - then);
   }
 
-  NCCLPP_COLD void search() {
-    std::vector<int> sinks;
-    bool dead_end = false;  // Some rank has made its calls, and waits for no other rank.
-    queue_.push_back(origin_);
-    for (std::size_t i = 0; i < queue_.size(); ++i) {
-      const int rank = queue_[i];
-      const bool follow = rank == origin_ || (!unresponsive(rank) && waiting(rank) != nullptr);
-      const bool waits = follow && (add_missing_calls(rank) || add_queued_calls(rank));
-      if (rank == origin_) continue;
-      if (waits) {
-        node_of(rank).intermediate = true;
-      } else if (node_of(rank).why == cause::queued) {
-        dead_end = true;
-      } else {
-        sinks.push_back(rank);
-      }
-    }
-    // A frozen rank also stalls the calls that it has made. But a rank that was heard from during
-    // most of the wait is only slow to answer.
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (!unresponsive(rank) || node_of(rank).why != cause::none) continue;
-      const rank_process& process = *ranks_[rank].process;
-      const bool involved = needs_all_ranks_ || waiting(origin_)->peer == rank;
-      const milliseconds waited = ranks_[origin_].activity.waited;
-      if (involved && (process.silent || since(process.last_heard) > waited / 2)) {
-        node_of(rank) = {origin_, cause::absent};
-        sinks.push_back(rank);
-      }
-    }
-    deadlock_ = sinks.empty() && !dead_end && queue_.size() > 1;
-    // Calls inside the program's own ncclGroupStart look queued too, so that cycle has no suspect.
-    blame(deadlock_ && !any_queued_ ? deadlock_minority() : sinks);
+ private:
+  NCCLPP_COLD std::size_t find_or_add(node_kind kind, comm_rank at, std::uint64_t number,
+                                      std::size_t parent) {
+    node made{kind, at, number, parent};
+    const bool by_rank = kind == node_kind::call || made.is_delay();
+    const std::uint64_t key = mix(
+        mix(mix(0, reinterpret_cast<std::uintptr_t>(at.comm)), static_cast<std::uint64_t>(kind)),
+        by_rank ? static_cast<std::uint64_t>(at.rank) : number);
+    const auto [found, is_new] = index_.emplace(key, nodes_.size());
+    if (!is_new) return found->second;
+    nodes_.push_back(std::move(made));
+    const std::size_t index = nodes_.size() - 1;
+    if (!by_rank) expand_junction(index);
+    return index;
   }
 
-  NCCLPP_COLD void add_edge(int waiter, int awaited, cause why) {
-    if (node_of(awaited).why != cause::none) return;
-    node_of(awaited).waiter = waiter;
-    node_of(awaited).why = why;
-    if (awaited != origin_) queue_.push_back(awaited);
-  }
-
-  // Adds an edge to each rank that has not made the collective `number`, and says if there is one.
-  bool add_ranks_behind(int waiter, std::uint64_t number) {
-    for (int other = 0; number > searched_up_to_ && other < ranks_.size(); ++other) {
-      if (ranks_[other].collectives < number) add_edge(waiter, other, cause::collective);
+  // Returns whether it has added the edge, which it does not for a junction without delays.
+  NCCLPP_COLD bool link(std::size_t from, node_kind kind, comm_rank at, std::uint64_t number = 0,
+                        certainty how = certainty::certain) {
+    const std::size_t to = find_or_add(kind, at, number, from);
+    if (kind != node_kind::call && !nodes_[to].is_delay() && nodes_[to].edges.empty()) {
+      nodes_[from].unsure = nodes_[from].unsure || nodes_[to].unsure;
+      nodes_[from].none_reached = nodes_[from].none_reached || nodes_[to].none_reached;
+      return false;
     }
-    searched_up_to_ = (std::max)(searched_up_to_, number);
-    return fewest_collectives_ < number;
+    nodes_[from].edges.push_back({to, how});
+    nodes_[to].awaited = true;
+    return true;
   }
 
-  // Adds an edge to each rank that has not made a call that `rank` needs, and says if there is one.
-  NCCLPP_COLD bool add_missing_calls(int rank) {
-    const rank_state& state = ranks_[rank];
-    const call_summary* const call = waiting(rank);
-    const call_kind kind = call != nullptr ? call->kind : call_kind::wait;
-    needs_all_ranks_ = needs_all_ranks_ || !is_transfer(kind);
-    if (is_collective(kind) && add_ranks_behind(rank, call->number)) return true;
+  void expand_from(std::size_t first) {
+    for (std::size_t index = first; index < nodes_.size(); ++index) {
+      if (nodes_[index].kind == node_kind::call) expand_call(index);
+      if (nodes_[index].is_delay()) expand_delay(index);
+    }
+  }
 
-    const std::vector<int> peers = checks_.unmatched(ranks_, rank);
+  NCCLPP_COLD void expand_call(std::size_t index) {
+    const comm_rank own = nodes_[index].at;
+    const call_summary* const call = waiting(own);
+    const call_kind kind = kind_of(own);
+    // A frozen rank also stalls the calls that it has made.
+    if (!is_transfer(kind)) link(index, node_kind::ranks_frozen, own);
+    if (is_transfer(kind) && is_frozen({own.comm, call->peer})) {
+      link(index, node_kind::absent, {own.comm, call->peer});
+    }
+    if (link_missing_calls(index, own, call) || call == nullptr) return;
+    if (is_transfer(kind)) {
+      link_transfer(index, own, call->peer);
+    } else if (is_collective(kind) || kind == call_kind::graph_launch) {
+      link(index, node_kind::ranks_in_call, own, 2 * call->number + (is_collective(kind) ? 1 : 0));
+    } else {
+      nodes_[index].unsure = true;
+      if (kind == call_kind::wait) link_earlier_calls(index, own, certainty::likely);
+    }
+  }
+
+  // Links the ranks whose hosts have not made a call that `own` needs, and says if there is one.
+  NCCLPP_COLD bool link_missing_calls(std::size_t index, comm_rank own, const call_summary* call) {
+    const rank_state& state = own.state();
+    const call_kind kind = kind_of(own);
+    if (is_collective(kind) && link(index, node_kind::ranks_behind, own, call->number)) return true;
+
+    const std::vector<int> peers = own.comm->checks.unmatched(own.comm->ranks, own.rank);
     for (const int peer : peers) {
       if (!is_transfer(kind) || peer != call->peer) continue;
-      add_edge(rank, peer, cause::transfer);
-      return true;
+      return link(index, node_kind::no_transfer, {own.comm, peer});
     }
     // A group finishes as a whole, so a later call of the group can stall its first one.
     if (!peers.empty() &&
         (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
-      for (const int peer : peers) add_edge(rank, peer, cause::transfer);
+      for (const int peer : peers) link(index, node_kind::no_transfer, {own.comm, peer});
       return true;
     }
-
-    if (rank != origin_) return false;
-    if (add_ranks_behind(rank, state.collectives_due())) return true;
-    for (int other = 0; other < ranks_.size(); ++other) {
-      if (!ranks_[other].has_reported && !ranks_[other].reported.left) {
-        add_edge(rank, other, cause::absent);
-      } else if (kind == call_kind::graph_launch && waiting(other) == nullptr &&
-                 ranks_[other].activity.launches < state.activity.launches) {
-        add_edge(rank, other, cause::launch);
-      }
-    }
-    return queue_.size() > 1;
+    return link(index, node_kind::ranks_behind, own, state.collectives_due()) ||
+           link(index, node_kind::ranks_not_launched, own,
+                kind == call_kind::graph_launch ? state.activity.launches : 0);
   }
 
-  // Does the same for the ranks that have made the call, but behind one that has not finished.
-  NCCLPP_COLD bool add_queued_calls(int rank) {
-    const call_summary* const call = waiting(rank);
-    if (call == nullptr) return false;
-    bool found = false;
-    const auto add = [&](int other) {
-      if (unresponsive(other) || waiting(other) == nullptr) return;
-      found = any_queued_ = true;
-      add_edge(rank, other, cause::queued);
+  // Both ends have made the transfer. If they are ready, the rest of its group may not be.
+  NCCLPP_COLD void link_transfer(std::size_t index, comm_rank own, int peer) {
+    const sequence_checks& checks = own.comm->checks;
+    const auto link_to = [&](const std::vector<int>& peers) {
+      std::vector<int> running{own.rank};
+      for (const int other : peers) {
+        if (other == own.rank || waiting({own.comm, other}) == nullptr) continue;
+        if (checks.is_queued(own.comm->ranks, own.rank, other)) {
+          link(index, node_kind::queued, {own.comm, other});
+        } else {
+          running.push_back(other);
+        }
+      }
+      if (nodes_[index].edges.empty()) link_unreached(index, own.comm, running, peers.size() + 1);
     };
-    for (int other = 0; is_collective(call->kind) && other < ranks_.size(); ++other) {
-      if (other != rank && ranks_[other].collectives_due() < call->number) add(other);
-    }
-    if (is_transfer(call->kind) && checks_.is_queued(ranks_, rank, call->peer)) add(call->peer);
-    return found;
+    link_to({peer});
+    if (nodes_[index].edges.empty() && !nodes_[index].none_reached)
+      link_to(checks.partners(own.rank));
+    if (nodes_[index].edges.empty()) link_earlier_calls(index, own, certainty::certain);
   }
 
-  // The ranks of a deadlock that are outside the collective that most ranks are in, or else all.
-  NCCLPP_COLD std::vector<int> deadlock_minority() const {
-    index_map ranks_in;  // From the number of a collective to how many ranks wait in it.
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (const std::uint64_t* const number = waiting_collective(rank)) ++ranks_in[*number];
-    }
-    for (const auto& [number, count] : ranks_in) {
-      std::vector<int> others;
-      for (const int rank : queue_) {
-        const std::uint64_t* const own = waiting_collective(rank);
-        if (own == nullptr || *own != number) others.push_back(rank);
-      }
-      if (!others.empty() && others.size() < count) return others;
-    }
-    return queue_;
-  }
-
-  // A rank that has the native handle may have made the call without logging it. It is a suspect
-  // only if it shows no sign of waiting and there is no better candidate.
-  NCCLPP_COLD void blame(const std::vector<int>& candidates) {
-    const auto uncertain = [&](int rank) {
-      return ranks_[rank].log_incomplete() && !unresponsive(rank);
-    };
-    bool all_uncertain = true;
-    for (const int rank : candidates) all_uncertain = all_uncertain && uncertain(rank);
-    for (const int rank : candidates) {
-      node_of(rank).intermediate = uncertain(rank) && (!all_uncertain || waiting(rank) != nullptr);
-      node_of(rank).suspect = !node_of(rank).intermediate;
-    }
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      if (node_of(rank).suspect) suspects_.push_back(rank);
-      if (node_of(rank).intermediate) intermediates_.push_back(rank);
-    }
-  }
-
-  // Says which call timed out, and on which ranks.
-  NCCLPP_COLD std::string summary(const fault& seen) const {
-    const call_summary* const call = waiting(origin_);
-    if (call == nullptr) return quotable(seen.message, 1024);
-    std::vector<int> in_call;
-    for (int rank = 0; rank < ranks_.size(); ++rank) {
-      const call_summary* const theirs = unresponsive(rank) ? nullptr : waiting(rank);
-      if (rank == origin_ || (theirs != nullptr && !is_transfer(call->kind) &&
-                              theirs->kind == call->kind && theirs->number == call->number)) {
-        in_call.push_back(rank);
+  NCCLPP_COLD void expand_junction(std::size_t index) {
+    const node_kind kind = nodes_[index].kind;
+    const comm_table* const comm = nodes_[index].at.comm;
+    const std::uint64_t number = nodes_[index].number;
+    if (kind == node_kind::ranks_in_call)
+      return expand_call_of_all(index, comm, number / 2, number % 2 != 0);
+    for (comm_rank other{comm, 0}; other.rank < comm->ranks.size(); ++other.rank) {
+      const rank_state& state = other.state();
+      if (kind == node_kind::ranks_behind) {
+        if (state.collectives < number) link(index, node_kind::no_collective, other);
+      } else if (kind == node_kind::ranks_frozen) {
+        if (is_frozen(other)) link(index, node_kind::absent, other);
+      } else if (!state.has_reported && !state.reported.left) {
+        link(index, node_kind::absent, other);
+      } else if (waiting(other) == nullptr && state.activity.launches < number) {
+        link(index, node_kind::no_launch, other);
       }
     }
-    return text(call->text, " timed out after ", ranks_[origin_].activity.limit, " on ",
-                ranks_in_words(in_call), ".");
   }
 
-  NCCLPP_COLD void describe_first(const std::vector<int>& list, std::string& out) const {
-    for (std::size_t i = 0; i < list.size() && i < ranks_described; ++i) {
-      out += text(" ", capitalized(identify(ranks_, list[i])), condition_of(list[i]));
-    }
-  }
-
-  // Continues after "Rank 3 (...)" with what the rank has not done, and what it is doing instead.
-  NCCLPP_COLD std::string condition_of(int rank) const {
-    const rank_state& state = ranks_[rank];
-    const std::optional<call_summary>& last = state.activity.last;
-    if (unresponsive(rank)) {
-      return text(" is unresponsive: frozen, stopped in a debugger or cut off, and silent for ",
-                  since(state.process->last_heard), ".",
-                  last ? text(" The last call it reported was ", last->text, ".") : "");
-    }
-    if (!state.has_reported && !state.reported.left) return " never joined the communicator.";
-    std::string out = omission_of(rank);
-    out += state.reported.left ? " It has left; " : " It is alive; ";
-    if (const call_summary* const call = waiting(rank)) {
-      return text(out, "it has been waiting in ", call->text, " for ", state.activity.waited, ".");
-    }
-    const milliseconds age = state.activity.last_age + since(state.activity_time);
-    out +=
-        last ? text("its last call was ", last->text, ", ", age, " ago.") : "it has made no call.";
-    if (state.activity.elsewhere.empty()) return out;
-    return text(out, " On another communicator it is waiting in ", state.activity.elsewhere, ".");
-  }
-
-  NCCLPP_COLD std::string omission_of(int rank) const {
-    const node& edge = nodes_[static_cast<std::size_t>(rank)];
-    if (edge.why == cause::none || edge.why == cause::queued) return " is held up.";
-    if (edge.why == cause::launch) return " never launched it.";
-    if (edge.why == cause::transfer) {
-      const call_summary* const call = waiting(edge.waiter);
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != rank) {
-        return text(" never matched a send or recv of rank ", edge.waiter, ".");
+  // Every host has made the collective or graph launch of this number.
+  NCCLPP_COLD void expand_call_of_all(std::size_t index, const comm_table* comm,
+                                      std::uint64_t number, bool collective) {
+    std::vector<int> running;
+    for (comm_rank other{comm, 0}; other.rank < comm->ranks.size(); ++other.rank) {
+      const call_summary* const call = waiting(other);
+      if (call == nullptr) continue;
+      const bool same_kind =
+          collective ? is_collective(call->kind) : call->kind == call_kind::graph_launch;
+      if (collective && other.state().collectives_due() < number) {
+        link(index, node_kind::queued, other);
+      } else if (same_kind && call->number <= number) {
+        running.push_back(other.rank);
       }
-      return text(" never called the matching ", call->kind == call_kind::send ? "recv" : "send",
-                  edge.waiter == origin_ ? "" : text(" for rank ", edge.waiter), ".");
     }
-    const std::uint64_t* const stuck = waiting_collective(origin_);
-    const std::uint64_t made = ranks_[rank].collectives;
-    if (stuck != nullptr && made < *stuck) return " never called it.";
-    return text(" never called collective #", made + 1, ".");
+    link_unreached(index, comm, running, static_cast<std::size_t>(comm->ranks.size()));
+    if (!nodes_[index].edges.empty()) return;
+    // Kernels on different streams may still be unable to run at the same time.
+    for (const int rank : running) link_earlier_calls(index, {comm, rank}, certainty::certain);
   }
 
-  NCCLPP_COLD std::string nobody_is_missing() const {
-    const call_summary* const call = waiting(origin_);
-    const bool pair = call != nullptr && is_transfer(call->kind);
-    return text(" ", pair ? capitalized(identify(ranks_, call->peer)) : "Every rank",
-                pair ? " made the matching call" : " made the call",
-                " and is alive, so suspect the transport or the hardware, or earlier work on "
-                "a stream. NCCL_DEBUG=INFO and the kernel log (Xid) may say more. First seen by ",
-                identify(ranks_, origin_), ".");
+  // Links those of the `running` ranks whose GPU has not reached the call, which `size` ranks make.
+  NCCLPP_COLD void link_unreached(std::size_t index, const comm_table* comm,
+                                  const std::vector<int>& running, std::size_t size) {
+    std::size_t in_own_work = 0;
+    for (const int rank : running) {
+      const call_progress progress = comm->ranks[rank].activity.progress;
+      nodes_[index].unsure = nodes_[index].unsure || progress != call_progress::reached;
+      bool behind_call = false;
+      for_each_earlier({comm, rank}, [&](comm_rank) { behind_call = true; });
+      in_own_work += progress == call_progress::not_reached && !behind_call ? 1 : 0;
+    }
+    // That is also how calls look that are behind a stuck ncclGroupStart of the program's own.
+    nodes_[index].none_reached = in_own_work == size && size > 1;
+    for (const int rank : running) {
+      if (nodes_[index].none_reached) break;
+      if (comm->ranks[rank].activity.progress != call_progress::not_reached) continue;
+      link(index, node_kind::not_reached, {comm, rank});
+    }
   }
 
-  const rank_table& ranks_;
-  const sequence_checks& checks_;
-  int origin_;
-  std::uint32_t survey_;
+  NCCLPP_COLD void expand_delay(std::size_t index) {
+    const comm_rank own = nodes_[index].at;
+    const node_kind kind = nodes_[index].kind;
+    if (kind == node_kind::absent || unresponsive(own)) return;
+    if (kind == node_kind::not_reached) return link_earlier_calls(index, own, certainty::likely);
+    if (kind == node_kind::queued) {
+      link(index, node_kind::call, own);
+      return;
+    }
+    bool blocked = false;
+    processes_.for_each(own, [&](comm_rank each) {
+      blocked = blocked || (waiting(each) != nullptr && each.state().activity.host_blocked);
+    });
+    processes_.for_each(own, [&](comm_rank each) {
+      if (waiting(each) == nullptr) return;
+      link(index, node_kind::call, each, 0, blocked ? certainty::certain : certainty::likely);
+    });
+  }
+
+  // Visits the process's unfinished calls on other communicators that it made no later than this.
+  void for_each_earlier(comm_rank own, function_ref<void(comm_rank)> visit) const {
+    processes_.for_each(own, [&](comm_rank each) {
+      if (each.comm == own.comm || waiting(each) == nullptr) return;
+      if (each.state().activity.made_at <= own.state().activity.made_at) visit(each);
+    });
+  }
+
+  NCCLPP_COLD void link_earlier_calls(std::size_t index, comm_rank own, certainty on_other_stream) {
+    const rank_activity& ours = own.state().activity;
+    for_each_earlier(own, [&](comm_rank each) {
+      const rank_activity& theirs = each.state().activity;
+      const bool grouped = theirs.made_at == ours.made_at;
+      if (grouped && nodes_[index].kind == node_kind::not_reached) return;
+      link(index, node_kind::call, each, 0,
+           grouped                        ? certainty::possible
+           : theirs.stream == ours.stream ? certainty::certain
+                                          : on_other_stream);
+    });
+  }
+
+  // A rank that was heard from during most of the wait is only slow to answer.
+  bool is_frozen(comm_rank one) const noexcept {
+    const rank_state& state = one.state();
+    if (!unresponsive(one)) return state.lost();
+    return state.silent() ||
+           since(state.process->last_heard) > nodes_[0].at.state().activity.waited / 2;
+  }
+
+  const job_table& job_;
+  const process_index& processes_;
   clock::time_point now_;
-  std::vector<node> nodes_;  // By rank.
-  std::vector<int> queue_;   // The origin, and then each rank in the order that it was reached.
-  std::uint64_t fewest_collectives_ = (std::numeric_limits<std::uint64_t>::max)();
-  std::uint64_t searched_up_to_ = 0;  // Every rank with fewer collectives has been reached.
-  bool needs_all_ranks_ = false;      // Some rank waits in a call that is not a send or receive.
-  bool deadlock_ = false;
-  bool any_queued_ = false;
-  std::vector<int> suspects_;
-  std::vector<int> intermediates_;
+  std::vector<node> nodes_;
+  index_map index_;           // From a hash of what a node stands for to its place in nodes_.
+  std::size_t searched_ = 0;  // How many nodes the search from the origin has reached.
 };
 
 }  // namespace detail

@@ -5,7 +5,7 @@
 /// including its own, and runs the analyzers of all the job's communicators. In this folder a
 /// *node* is one process of the job, not a machine.
 
-#include <ncclpp/detail/diagnosis/failure_analyzer.hpp>
+#include <ncclpp/detail/diagnosis/job_analyzer.hpp>
 #include <ncclpp/detail/diagnosis/rank_channel.hpp>
 #include <ncclpp/detail/net/job_roster.hpp>
 #include <ncclpp/detail/net/message_codec.hpp>
@@ -61,6 +61,13 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
+  /// Takes over the incident that the previous coordinator announced.
+  void recall(const incident& latest, clock::time_point now) {
+    analyzers_.table().latest = {latest.verdict, latest.world,
+                                 now + intervals_.catch_up + incident::aftermath};
+    announced_ = latest.verdict;
+  }
+
   /// Called after this process was paused, when the silence of the others says nothing about them.
   void reset_timers(clock::time_point now) noexcept {
     for (int node = 0; node < job_.size(); ++node) set_last_heard(node, now);
@@ -69,7 +76,7 @@ class coordinator {
 
   void watch(poller& events, clock::time_point now) {
     for (node_state& each : nodes_) events.watch(each.conn);
-    events.wake_at(now + milliseconds{busy_ ? 3 : redialing_ ? 20 : 100});
+    events.wake_at(now + milliseconds{analyzers_.busy() ? 3 : redialing_ ? 20 : 100});
   }
 
   /// Reads what has arrived, and sends what follows from it. Returns false if a lower node turns
@@ -92,9 +99,14 @@ class coordinator {
     }
     catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
 
-    busy_ = false;
+    analyzers_.step(now, [&](const rank_table& ranks) {
+      // A record may be on its way.
+      return catching_up_ ||
+             (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
+    });
+    announce_incident();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
-      analyze(next->first, next->second, now);
+      record_progress(next->first, next->second);
       next = is_over(next->second) ? forget(next) : std::next(next);
     }
     // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
@@ -125,13 +137,16 @@ class coordinator {
 
   // The state of one communicator.
   struct session {
-    explicit session(int size)
-        : analyzer{size},
+    session(job_analyzer& job, int size)
+        : analyzer{job, size},
           nodes(static_cast<std::size_t>(size), -1),
           left_recorded(nodes.size(), 0) {}
     int& node_of(int rank) noexcept { return nodes[static_cast<std::size_t>(rank)]; }
+    bool has(const rank_address& address, int node) noexcept {
+      return address.size == analyzer.ranks().size() && node_of(address.rank) == node;
+    }
 
-    failure_analyzer analyzer;
+    listed_analyzer analyzer;
     std::vector<int> nodes;          // By rank, or -1 while unknown.
     std::vector<int> left_recorded;  // By rank, 1 if `records` has its final report.
     std::vector<packet> records;
@@ -195,7 +210,7 @@ class coordinator {
     } else if (type == side_frame::record) {
       rank_record record;
       if (!message_codec::decode(message.payload, job_.size(), address, record)) return;
-      session* const into = open(address, record.node);
+      session* const into = open(address, record.node, record.identity);
       if (into == nullptr || !record.has_left) return;
       into->analyzer.restore(address.rank, std::move(record.final_report), now);
     } else if (type == side_frame::report || type == side_frame::urgent_report) {
@@ -203,25 +218,29 @@ class coordinator {
       if (!message_codec::decode(message.payload, job_.size(), address, report)) return;
       // The last report of a rank that closed must not bring a forgotten communicator back.
       if (report.state.detached && !report.state.failure && !sessions_.count(address.id)) return;
-      session* const into = open(address, node);
+      const auto found = sessions_.find(address.id);
+      session* const into = report.identity ? open(address, node, *report.identity)
+                            : found != sessions_.end() && found->second.has(address, node)
+                                ? &found->second
+                                : nullptr;
       if (into != nullptr) into->analyzer.receive(address.rank, std::move(report), now);
     }
   }
 
   // Notes that `node` has this rank, and returns its session, or null if that is a contradiction.
-  NCCLPP_COLD session* open(const rank_address& address, int node) {
+  NCCLPP_COLD session* open(const rank_address& address, int node, const rank_identity& identity) {
     if (address.id == 0 && address.size != job_.size()) return nullptr;
-    const auto [found, is_new] = sessions_.try_emplace(address.id, address.size);
+    const auto [found, is_new] = sessions_.try_emplace(address.id, analyzers_, address.size);
     session& into = found->second;
     if (into.analyzer.ranks().size() != address.size) return nullptr;
     for (int rank = 0; is_new && address.id == 0 && rank < address.size; ++rank) {
       into.node_of(rank) = rank;
-      into.analyzer.set_process(rank, state_of(rank).process);
+      into.analyzer.set_process(rank, state_of(rank).process, {identity.name, 0, 0, rank});
     }
     if (into.node_of(address.rank) < 0) {
       into.node_of(address.rank) = node;
-      into.analyzer.set_process(address.rank, state_of(node).process);
-      add_record(into, address, {node});
+      into.analyzer.set_process(address.rank, state_of(node).process, identity);
+      add_record(into, address, {node, identity});
     }
     return into.node_of(address.rank) == node ? &into : nullptr;
   }
@@ -232,27 +251,37 @@ class coordinator {
     standbys_stale_ = true;
   }
 
-  void analyze(std::uint64_t id, session& in, clock::time_point now) {
+  // An empty frame says that there is none any more.
+  void announce_incident() {
+    incident latest = analyzers_.table().latest;
+    if (std::exchange(announced_, latest.verdict) == latest.verdict) return;
+    const packet news =
+        make_packet(side_frame::incident,
+                    latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
+    for (node_state& each : nodes_) each.conn.send(news);
+  }
+
+  void record_progress(std::uint64_t id, session& in) {
     const rank_table& ranks = in.analyzer.ranks();
-    const bool record_may_come =
-        now < late_records_until_ && ranks.any(&rank_state::exited_while_silent);
-    in.analyzer.step(now, catching_up_ || record_may_come);
-    busy_ = busy_ || in.analyzer.busy();
     for (int rank = 0; rank < ranks.size(); ++rank) {
       // A rank's final report is taken when its leaving is acknowledged, or it is gone.
       const rank_state& state = ranks[rank];
       if (!state.reported.left || (state.connected() && !state.reply.leave_acknowledged)) continue;
       if (std::exchange(in.left_recorded[static_cast<std::size_t>(rank)], 1) == 1) continue;
-      add_record(in, {id, ranks.size(), rank},
-                 {in.node_of(rank), true, in.analyzer.final_report(rank)});
+      add_record(
+          in, {id, ranks.size(), rank},
+          {in.node_of(rank), in.analyzer.identity_of(rank), true, in.analyzer.final_report(rank)});
     }
     if (!in.analyzer.plan() || std::exchange(in.successor_opened, true)) return;
     // Opening the new communicator now lets it notice a survivor that dies before it has joined.
     const recovery_plan& plan = *in.analyzer.plan();
     rank_address address{child_id(id, tag_of(plan)), static_cast<int>(plan.survivors.size())};
-    for (; address.size > 1 && address.size > address.rank; ++address.rank) {
-      const int node = in.node_of(plan.survivors[static_cast<std::size_t>(address.rank)]);
-      if (node >= 0) open(address, node);
+    for (; address.size > address.rank; ++address.rank) {
+      const int rank = plan.survivors[static_cast<std::size_t>(address.rank)];
+      if (in.node_of(rank) < 0) continue;
+      open(address, in.node_of(rank),
+           identity_of_child(in.analyzer.identity_of(rank), id, address.id, address.rank,
+                             {{}, ranks.is_world}));
     }
   }
 
@@ -319,7 +348,9 @@ class coordinator {
   const job_roster& job_;
   side_intervals intervals_;
   std::vector<node_state> nodes_;  // Never resized, because the analyzers point into it.
+  job_analyzer analyzers_;
   session_map sessions_;
+  std::shared_ptr<const fault> announced_;  // The verdict of the incident that the nodes know of.
   packet heartbeat_;
   clock::time_point next_heartbeat_;
   clock::time_point catch_up_deadline_;
@@ -327,7 +358,6 @@ class coordinator {
   clock::time_point late_records_limit_;  // That time is not extended after this.
   bool catching_up_ = true;               // Some node has not reported to this coordinator yet.
   bool superseded_ = false;
-  bool busy_ = false;
   bool redialing_ = false;
   bool standbys_stale_ = false;
 };

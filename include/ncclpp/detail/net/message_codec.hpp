@@ -4,6 +4,7 @@
 /// The side channel's messages as bytes. Decoding checks every rank, enumerator and ordering that
 /// the analyzer relies on, and makes all text printable.
 
+#include <ncclpp/detail/diagnosis/job_table.hpp>
 #include <ncclpp/detail/diagnosis/verdict_text.hpp>
 #include <ncclpp/detail/net/wire.hpp>
 
@@ -20,6 +21,7 @@ enum class side_frame : std::uint8_t {
   record = 5,         ///< A `rank_record`, from a coordinator to a standby or the other way.
   make_standby = 6,   ///< Gives a node its place in the order in which standbys take over.
   forget = 7,         ///< The id of a communicator whose records are no longer needed.
+  incident = 8,       ///< An `incident`, to every node, in case it becomes the next coordinator.
 };
 
 /// Names one rank of one communicator.
@@ -33,6 +35,7 @@ struct rank_address {
 /// rank, and whether the rank left in good order.
 struct rank_record {
   int node = 0;
+  rank_identity identity = {};
   bool has_left = false;
   rank_report final_report = {};  ///< Valid if `has_left`.
 };
@@ -40,7 +43,7 @@ struct rank_record {
 /// Each `io` states a layout once, and either writes its argument or reads into it.
 class message_codec {
  public:
-  /// `Message` is a `rank_report`, an `analyzer_reply` or a `rank_record`.
+  /// `Message` is a `rank_report`, an `analyzer_reply`, a `rank_record` or an `incident`.
   template <class Message>
   static std::string encode(rank_address address, Message message) {
     message_codec codec{false, {}, max_ranks};
@@ -140,11 +143,11 @@ class message_codec {
     if (reading_) item = std::shared_ptr<const T>{new const T{std::move(value)}};
   }
 
-  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks) {
+  NCCLPP_COLD void ascending_ranks(std::vector<int>& ranks, int size) {
     io(ranks);
     int previous = -1;
     for (const int rank : ranks) require(std::exchange(previous, rank) < rank);
-    require(previous < address_.size);
+    require(previous < size);
   }
 
   void io(rank_address& address) {
@@ -199,13 +202,14 @@ class message_codec {
     enumerator(cause.kind);
     require(is_valid(cause.kind));
     words(cause.message, 8192);
-    ascending_ranks(cause.suspects);
+    ascending_ranks(cause.suspects, address_.size);
+    ascending_ranks(cause.world_suspects, nodes_);
     io(cause.code);
     words(cause.detail, 1024);
   }
 
   void io(recovery_plan& plan) {
-    ascending_ranks(plan.survivors);
+    ascending_ranks(plan.survivors, address_.size);
     io(plan.excluded);
     require(!plan.survivors.empty() && plan.excluded >= 0 && plan.excluded <= max_ranks);
   }
@@ -217,21 +221,38 @@ class message_codec {
 
   void io(reported_state& state) {
     fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
-           state.detached, state.confirm, state.confirm_up_to, state.query, state.observed,
-           state.failure, state.recovery);
+           state.detached, state.standing_by, state.provisional, state.confirm, state.confirm_up_to,
+           state.query, state.observed, state.failure, state.recovery);
     bytes(state.nccl_id, 128);
   }
 
   void io(rank_activity& activity) {
     fields(activity.last, activity.waiting, activity.last_age, activity.waited, activity.limit,
            activity.launches);
-    words(activity.elsewhere, 256);
-    io(activity.group_ends);
+    fields(activity.last_at, activity.unsure, activity.host_blocked, activity.failed,
+           activity.interruption, activity.group_ends);
+    if (!activity.waiting) return;
+    fields(activity.made_at, activity.stream);
+    enumerator(activity.progress);
+    require(activity.progress == call_progress::unknown ||
+            activity.progress == call_progress::not_reached ||
+            activity.progress == call_progress::reached);
+  }
+
+  void io(rank_identity& identity) {
+    words(identity.name, 128);
+    fields(identity.world, identity.mesh, identity.world_rank, identity.is_world);
+    require(identity.world_rank >= 0 && identity.world_rank < nodes_);
+  }
+
+  void io(incident& latest) {
+    fields(latest.verdict, latest.world);
+    require(latest.verdict != nullptr);
   }
 
   NCCLPP_COLD void io(rank_report& report) {
-    fields(report.first, report.survey, report.state, report.activity, report.heads, report.answers,
-           report.tails, report.verdict, report.plan);
+    fields(report.identity, report.survey, report.state, report.activity, report.heads,
+           report.answers, report.tails, report.verdict, report.plan);
   }
 
   NCCLPP_COLD void io(analyzer_reply& reply) {
@@ -244,12 +265,16 @@ class message_codec {
     fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
+    if (!is_present(!reply.members.empty() || reply.furthest != 0 || reply.deserted)) return;
+    fields(reply.members, reply.furthest, reply.deserted);
+    require(reply.members.empty() || static_cast<int>(reply.members.size()) == address_.size);
+    for (const int rank : reply.members) require(rank >= 0 && rank < nodes_);
   }
 
   void io(rank_record& record) {
     record.has_left = is_present(record.has_left);
     if (record.has_left) io(record.final_report);
-    io(record.node);
+    fields(record.node, record.identity);
     require(record.node >= 0 && record.node < nodes_);
   }
 

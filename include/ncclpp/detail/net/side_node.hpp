@@ -132,6 +132,7 @@ class side_node {
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
       if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
+      if (type == side_frame::incident) store_incident(next->payload, now);
       if (type == side_frame::forget) forget_records(in.u64());
     }
   }
@@ -157,6 +158,12 @@ class side_node {
     stored = {payload, record.has_left, ++last_serial_};
   }
 
+  NCCLPP_COLD void store_incident(const std::string& payload, clock::time_point now) {
+    rank_address address;
+    incident told{{}, 0, now + incident::aftermath};
+    incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
+  }
+
   NCCLPP_COLD void forget_records(std::uint64_t id) {
     records_.erase(records_.lower_bound({id, 0}), records_.lower_bound({id, max_ranks}));
   }
@@ -178,9 +185,7 @@ class side_node {
       rank_reporter::cursor& cursor = to.cursors[id];
       if (silent && !conn.flushed() && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
-      const bool in_survey = cursor.in_survey();
       rank_report report = reporter->make_report(cursor);
-      if (in_survey && !report.activity.waiting) report.activity.elsewhere = waiting_anywhere();
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
@@ -192,14 +197,6 @@ class side_node {
     }
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
-  }
-
-  NCCLPP_COLD std::string waiting_anywhere() {
-    for (auto& [id, reporter] : reporters_) {
-      std::string call = reporter->waiting_in();
-      if (!call.empty()) return call;
-    }
-    return {};
   }
 
   // When this node becomes the coordinator, unless another has by then. The standbys go first. The
@@ -239,6 +236,8 @@ class side_node {
     while (accepted && !same_user(accepted)) accepted = loop.accept();
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     own_coordinator_.emplace(job_, std::move(to_self), now);
+    // The previous coordinator may have ended because of it.
+    if (now < incident_.until) own_coordinator_->recall(incident_, now);
     for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       own_coordinator_->set_last_heard(each.node, each.last_heard);
@@ -263,6 +262,7 @@ class side_node {
   std::list<coordinator_peer> coordinator_peers_;
   std::optional<coordinator> own_coordinator_;  // Set while this node has that role.
   std::map<std::pair<std::uint64_t, int>, stored_record> records_;  // By communicator and rank.
+  incident incident_;
   std::uint64_t last_serial_ = 0;
   std::uint64_t traffic_ = 0;
   clock::time_point last_step_;

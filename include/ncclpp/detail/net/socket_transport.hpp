@@ -17,7 +17,7 @@ namespace detail {
 class socket_transport final : public transport {
  public:
   /// Throws `std::system_error`.
-  NCCLPP_COLD explicit socket_transport(job_roster job) {
+  NCCLPP_COLD explicit socket_transport(job_roster job) : roster_{job.entries} {
     shared_->node.emplace(std::move(job));
     if (!start_thread(thread_kind::channel, [shared = shared_] { shared->run(); })) {
       throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
@@ -42,6 +42,10 @@ class socket_transport final : public transport {
   }
   void notify() override { notify_later(); }
   void notify_later() noexcept override { shared_->wakeup.wake(); }
+  [[nodiscard]] peer process_of(int root_rank) const override {
+    const roster_entry& entry = roster_->at(static_cast<std::size_t>(root_rank));
+    return {-1, entry.host, entry.pid};
+  }
   [[nodiscard]] bool is_team() const noexcept override { return false; }
 
   /// See `side_node::traffic`.
@@ -87,6 +91,7 @@ class socket_transport final : public transport {
     latch stopped;
   };
 
+  std::shared_ptr<const std::vector<roster_entry>> roster_;
   std::shared_ptr<thread_state> shared_{new thread_state};
 };
 
@@ -98,8 +103,8 @@ inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const o
   try {
     std::shared_ptr<transport> sockets;
     if (size > 1) sockets.reset(new socket_transport{std::move(job)});
-    return std::shared_ptr<peer_channel>{
-        new rank_channel{sockets, 0, rank, size, settings.check_calls}};
+    return std::shared_ptr<peer_channel>{new rank_channel{
+        sockets, 0, rank, size, settings.check_calls, settings.comm_name.value_or("world")}};
   } catch (const std::system_error& cause) {
     refuse<error>({"connect", {}, rank}, "cannot open the side channel: ", cause.what());
   }

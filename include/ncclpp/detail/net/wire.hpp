@@ -20,7 +20,7 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Covers the rendezvous, its ticket and the side channel. Increment it when any message changes.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 /// The most ranks in a job.
 inline constexpr int max_ranks = 65536;

@@ -24,6 +24,12 @@ inline bool is_downstream(const owned_comm& other, const owned_comm& failed) {
   return false;
 }
 
+/// Whether both are one rank's communicators in the same mesh.
+inline bool in_one_mesh(const owned_comm& a, const owned_comm& b) noexcept {
+  return a.member == b.member && (a.family.mesh_axis || b.family.mesh_axis) &&
+         a.family.mesh() == b.family.mesh();
+}
+
 /// Runs the failure handler, unless another rank in this process has started it, and waits for it
 /// for a bounded time.
 inline void run_failure_handler(const std::shared_ptr<owned_comm>& comm) {
@@ -57,12 +63,14 @@ inline void announce_failure(const owned_comm& comm, const comm_list& others) {
   const failure& own = comm.failure_state();
   if (!own.indirect) return comm.channel->announce(own.cause);
   for (const auto& other : others) {
-    const bool same_comm = comm.family.id != 0 && other->family.id == comm.family.id;
+    const bool same_comm = other->family.id == comm.family.id;
     if (same_comm && other->channel && other->failed() && !other->failure_state().indirect) {
       other->channel->announce(other->failure_state().cause);
     }
   }
-  comm.channel->announce({fault_kind::peer_lost, own.cause.message});
+  fault passed_on{fault_kind::peer_lost, own.cause.message};
+  passed_on.world_suspects = own.cause.world_suspects;
+  comm.channel->announce(passed_on);
 }
 
 /// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
@@ -70,9 +78,11 @@ inline void announce_failure(const owned_comm& comm, const comm_list& others) {
 inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const comm_list& others) {
   comm_list downstream;
   for (const auto& other : others) {
-    if (other == comm || !is_downstream(*other, *comm)) continue;
+    if (other == comm) continue;
+    const bool is_behind = is_downstream(*other, *comm);
+    if (!is_behind && !in_one_mesh(*other, *comm)) continue;
     other->inherit(comm->failure_state().cause, comm->failure_state().cancelled);
-    if (other->failed()) downstream.push_back(other);
+    if (is_behind && other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
   run_failure_handler(comm);

@@ -5,13 +5,15 @@
 ///
 /// Behind each call or group, an event is recorded on each of its streams. Such an event is a
 /// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
-/// its stream.
+/// its stream. A call that may follow other work also gets an event in front, its *start marker*,
+/// which tells whether the GPU has come as far as the call.
 
 #include <ncclpp/detail/call/comm_state.hpp>
 #include <ncclpp/detail/runtime/call_queue.hpp>
 #include <ncclpp/detail/runtime/flight_recorder.hpp>
 #include <ncclpp/detail/runtime/peer_channel.hpp>
 #include <ncclpp/detail/runtime/taint_registry.hpp>
+#include <ncclpp/detail/runtime/world_member.hpp>
 
 #include <algorithm>
 #include <memory>
@@ -29,16 +31,20 @@ inline constexpr marker_id any_marker = ~marker_id{0};
 struct unfinished_call {
   noted_call call;
   clock::time_point since;  ///< When it was made, or when anything was last seen to finish.
+  call_progress progress = call_progress::unknown;
+  stream_id stream = unknown_stream;
 };
 
 /// Thread-safe, except that the functions in the first section need the communicator's call lock.
 /// Its mutex is never held across a CUDA call, so the watchdog can always read it.
 class call_tracker {
  public:
-  explicit call_tracker(comm_state& comm) noexcept : comm_(comm) {}
+  call_tracker(comm_state& comm, std::size_t history_size) noexcept
+      : comm_(comm), recorder_(history_size) {}
 
   /// Gets every call, for comparing with the other ranks. Set before the first, or left null.
   peer_channel* channel = nullptr;
+  world_member* member = nullptr;  ///< Set before the first call.
 
   // For the thread that holds the call lock
 
@@ -62,6 +68,7 @@ class call_tracker {
     try {
       progress_of(calls.first->stream).issuing = false;
       spare_events_.push_back(std::exchange(calls.first->event, nullptr));
+      if (calls.first->start != nullptr) spare_events_.push_back(calls.first->start);
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add_captured_output(call.output);
       }
@@ -146,6 +153,7 @@ class call_tracker {
   struct candidate {
     cudaEvent_t event = nullptr;
     marker_id id = 0;
+    cudaEvent_t start = nullptr;
   };
 
   /// The newest or the middle one of a stream's markers after `low`, up to and including `high`.
@@ -160,6 +168,31 @@ class call_tracker {
     return {chosen.event, chosen.id};
   }
 
+  /// A stream's oldest marker after `low`, up to and including `high`.
+  [[nodiscard]] candidate first_between(std::size_t stream, marker_id low,
+                                        marker_id high) noexcept {
+    const update_lock lock{*this};
+    const std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t first = count_up_to(markers, low);
+    if (failed() || first >= count_up_to(markers, high)) return {};
+    return {markers[first].event, markers[first].id, markers[first].start};
+  }
+
+  /// Says what CUDA answered about the start of that marker's calls.
+  void note_progress(std::size_t stream, marker_id id, call_progress progress) noexcept {
+    const update_lock lock{*this};
+    if (marker* const found = find(stream, id)) found->progress = progress;
+  }
+
+  /// Says how long that marker's calls ran. Only the first answer counts.
+  void note_gpu_time(std::size_t stream, marker_id id, std::chrono::nanoseconds time) noexcept {
+    const update_lock lock{*this};
+    marker* const found = find(stream, id);
+    if (found == nullptr || failed() || std::exchange(found->timed, true)) return;
+    recorder_.set_gpu_time(found->calls.first, found->calls.end, time);
+    member->waited += time.count();
+  }
+
   /// That marker has been reached. After a failure this is ignored, because an aborted kernel
   /// finishes too.
   void retire(std::size_t stream, marker_id reached) {
@@ -170,6 +203,7 @@ class call_tracker {
     if (failed() || count == 0) return;
     for (std::size_t i = 0; i < count; ++i) {
       spare_events_.push_back(markers[i].event);
+      if (markers[i].start != nullptr) spare_events_.push_back(markers[i].start);
       // A wait is no progress. Otherwise waiting for an idle stream would put off a deadline.
       if (markers[i].calls.first_call.kind != call_kind::wait) last_progress_ = now;
     }
@@ -221,6 +255,8 @@ class call_tracker {
     snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
     if (const marker* first = oldest_marker()) {
       seen.on_gpu = unfinished(first->calls, call_state::enqueued);
+      seen.on_gpu->progress = first->progress;
+      seen.on_gpu->stream = first->stream;
     }
     if (on_host_) seen.on_host = unfinished(latest_, call_state::issuing);
     return seen;
@@ -295,6 +331,10 @@ class call_tracker {
     span calls;
     cudaEvent_t event;
     marker_id id;
+    cudaEvent_t start;  // Null for a wait, and for a call that directly follows another.
+    stream_id stream;
+    call_progress progress;  // It holds once the marker is the oldest on its stream.
+    bool timed = false;
   };
 
   struct stream_progress {
@@ -357,6 +397,7 @@ class call_tracker {
       for (const queued_call& call : calls) {
         if (!call.part) recorder_.add(call, call.output);
       }
+      if (!failed()) member->note_call(calls.first->time);
       if (channel != nullptr) channel->note(calls.first, calls.size(), sizeof(queued_call));
     }
     if (failed()) return;
@@ -376,7 +417,9 @@ class call_tracker {
       on.issuing = false;
       on.last_used = call.time;
       on.unwaited = call.kind != call_kind::wait;
-      on.markers.push_back({latest_, call.event, ++markers_});
+      const bool follows_call = call.start == nullptr && call.kind != call_kind::wait;
+      on.markers.push_back({latest_, call.event, ++markers_, call.start, call.stream,
+                            follows_call ? call_progress::reached : call_progress::unknown});
     }
   }
 
@@ -402,6 +445,13 @@ class call_tracker {
     const auto end = std::partition_point(markers.begin(), markers.end(),
                                           [&](const marker& m) { return m.id <= id; });
     return static_cast<std::size_t>(end - markers.begin());
+  }
+
+  /// Null if it has been retired.
+  marker* find(std::size_t stream, marker_id id) noexcept {
+    std::vector<marker>& markers = streams_[stream].markers;
+    const std::size_t count = count_up_to(markers, id);
+    return count != 0 && markers[count - 1].id == id ? &markers[count - 1] : nullptr;
   }
 
   [[nodiscard]] const marker* oldest_marker() const noexcept {

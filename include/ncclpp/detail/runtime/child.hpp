@@ -37,7 +37,8 @@ struct child_slot {
   const std::shared_ptr<owned_comm> child;  ///< `config` points into its settings.
   ncclComm_t handle = nullptr;
   ncclConfig_t config = {};
-  std::uint64_t tag = 0;  ///< Equal on exactly the ranks of the child.
+  std::uint64_t tag = 0;     ///< Equal on exactly the ranks of the child.
+  std::uint64_t number = 0;  ///< Of the parent's call.
 };
 
 /// Tells this child from earlier ones with the same key. It needs the parent's call lock.
@@ -68,6 +69,15 @@ inline void inherit_earlier_failure(owned_comm& child, const std::shared_ptr<own
   }
 }
 
+/// `number` is that of the call which makes the child.
+NCCLPP_COLD inline std::string child_name(const owned_comm& parent, const child_call& call,
+                                          const options* given, std::uint64_t number) {
+  if (!call.axis.empty()) return std::string{call.axis};
+  if (given != nullptr && given->comm_name) return *given->comm_name;
+  if (call.kind != call_kind::split) return text(parent.name, '/', name_of(call.kind));
+  return text(parent.name, "/split", number, ':', call.key);
+}
+
 inline shared_state make_child(comm_state& state, const child_call& call, const options* given) {
   owned_comm& parent = as_owned(state);
   const error_context context = parent.context(name_of(call.kind), call.where);
@@ -85,22 +95,33 @@ inline shared_state make_child(comm_state& state, const child_call& call, const 
   slot->config.blocking = !parent.nonblocking;
   const auto run = [slot, call] {
     slot->tag = child_tag(*slot->parent, call.kind, call.key);
+    slot->number = slot->parent->calls.current().number;
     return call.run(*slot->parent, &slot->handle, &slot->config);
   };
   async_setup_call{parent, {call.kind, call.nccl_function, call.where, run}}.complete();
 
   child->attach(slot->handle, settings.connect_timeout, context);
   child->nonblocking = parent.nonblocking.load();
-  if (parent.family.id != 0) child->family.id = 1 | mix(parent.family.id, slot->tag);
-  child->family.handler = parent.family.handler->child(slot->tag);
+  child->name = child_name(parent, call, given, slot->number);
+  comm_family& family = child->family;
+  family.id = 1 | mix(parent.family.id, slot->tag);
+  family.ancestors = parent.family.ancestors;
+  family.ancestors.push_back(parent.family.id);
+  family.mesh_axis = !call.axis.empty();
+  family.handler =
+      family.mesh_axis ? parent.family.handler : parent.family.handler->child(slot->tag);
+  child->set_member(parent.member);
   std::shared_ptr<peer_channel> channel;
   if (parent.channel && call.wanted) {
-    channel = parent.channel->child(slot->tag, child->rank, child->size, settings.check_calls);
+    channel = parent.channel->child(slot->tag, child->rank, child->size, settings.check_calls,
+                                    {child->name, /*new_world=*/false, family.mesh_axis});
   }
   shared_state made = builder.add(child, std::move(channel));
   slot->handle = nullptr;
   inherit_earlier_failure(*child, slot->parent);
-  builder.finish();
+  builder.finish({}, &parent);
+  // From here on, the loss of any rank of the child is noticed, and peers() need not wait.
+  if (child->channel) (void)child->channel->members(milliseconds{1000});
   if (call.wanted) return made;
   begin_teardown(child, call.where);
   leave_to_background(child);

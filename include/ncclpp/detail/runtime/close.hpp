@@ -136,7 +136,7 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
       if (main_thread_ended) comm->limits.shorten_for_exit();
     }
     if (!unwound.empty()) {
-      abort_together(unwound, "was unwound by an exception", /*cancelled=*/true, {});
+      abort_together(unwound, unwinding_in_words(), /*cancelled=*/true, {});
     }
     end_together(comms, stop_waiting::behind_other_work, {});
   });

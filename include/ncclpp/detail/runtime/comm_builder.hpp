@@ -33,8 +33,9 @@ class comm_builder {
 
   [[nodiscard]] const error_context& context() const noexcept { return context_; }
 
-  /// Puts `comm` under the watchdog. Its rank, size and device must be set. Unless this throws, it
-  /// takes over the handle if `comm` has one. The result is usable once finish() has returned.
+  /// Puts `comm` under the watchdog. Its rank, size, device and member must be set. Unless this
+  /// throws, it takes over the handle if `comm` has one. The result is usable once finish() has
+  /// returned.
   shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel) {
     comm->channel = std::move(channel);
     comm->calls.channel = comm->channel.get();
@@ -51,7 +52,8 @@ class comm_builder {
   }
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
-  void finish(const unique_id& id = {}) {
+  /// The error of a child numbers ranks as its `parent` does, whose call throws it.
+  void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.
     for (const auto& share : shares_) {
@@ -68,14 +70,15 @@ class comm_builder {
     inits.reverse();
     for (const async_setup_call& each : inits) {
       each.await();
-      throw_if_any_failed();
+      throw_if_any_failed(parent);
     }
     register_close_at_exit();
     for (const auto& comm : comms_) {
       comm->connected = true;
       comm->family.handler->enabled = true;
+      comm->member->note_call(clock::now());
     }
-    throw_if_any_failed();
+    throw_if_any_failed(parent);
     comms_.clear();
   }
 
@@ -96,7 +99,7 @@ class comm_builder {
     comm.stream = info_of(*share.stream);
     comm.calls.add_stream(comm.stream.id, comm.stream.owner, /*permanent=*/true);
     (void)comm.scratch(0, context);
-    comm.events.restock(1, context);
+    comm.events.restock(2, context);
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 
@@ -114,11 +117,13 @@ class comm_builder {
     return ended;
   }
 
-  NCCLPP_COLD void throw_if_any_failed() const {
+  NCCLPP_COLD void throw_if_any_failed(const owned_comm* parent) const {
     first_cause first{/*to_throw=*/true};
     for (const auto& comm : comms_) first.consider(*comm);
     if (first.get() == nullptr) return;
     fault why = first.get()->cause;
+    if (parent != nullptr) parent->adopt_numbering(why);
+    if (parent != nullptr) why.context.rank = parent->rank;
     // A rank can get the verdict before its own init has begun, and then has no call site.
     why.context.where = context_.where;
     if (why.kind == fault_kind::transport) why.kind = fault_kind::nccl;

@@ -24,6 +24,10 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
   comm->attach(handle, settings.connect_timeout, context);
   if (settings.blocking == false) comm->nonblocking = true;
+  if (settings.comm_name) comm->name = *settings.comm_name;
+  comm->family.id =
+      2 * comm->family.abort_flags;  // Unique, and even, unlike an id that ranks share.
+  comm->set_member(std::make_shared<world_member>(comm->family.id, comm->rank));
   shared_state state = builder.add(comm, nullptr);
   builder.finish();
   return state;

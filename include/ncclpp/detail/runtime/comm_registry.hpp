@@ -28,6 +28,18 @@ class comm_registry {
     return busy_locked(device);
   }
 
+  /// Steps through those with unfinished work on that GPU, without allocating. `next` starts at 0.
+  [[nodiscard]] std::shared_ptr<owned_comm> next_busy(std::size_t& next, int device,
+                                                      const owned_comm* except) {
+    const std::lock_guard lock{mutex};
+    while (next < comms.size()) {
+      const std::shared_ptr<owned_comm>& comm = comms[next++];
+      const bool wanted = comm.get() != except && (device < 0 || device == comm->device);
+      if (wanted && comm->usable() && comm->calls.busy()) return comm;
+    }
+    return nullptr;
+  }
+
   /// See runtime_hooks::defer_free.
   bool defer_free(int device, const std::function<void()>& free) {
     const std::lock_guard lock{mutex};

@@ -15,6 +15,7 @@ namespace detail {
 /// An unfinished call, and how long it may take.
 struct timed_call : unfinished_call {
   milliseconds limit;
+  bool exiting = false;  ///< The limit is that of a process that exits, and not the program's.
 
   [[nodiscard]] clock::time_point deadline() const noexcept { return after(since, limit); }
 };
@@ -73,8 +74,9 @@ class deadlines {
     }
     const clock::time_point exit_began = exit_began_;
     if (found && exit_began != clock::time_point{}) {
-      const timed_call soon{{found->call, (std::max)(found->since, exit_began)},
-                            milliseconds{2000}};
+      timed_call soon{static_cast<const unfinished_call&>(*found), milliseconds{2000},
+                      /*exiting=*/true};
+      soon.since = (std::max)(found->since, exit_began);
       if (soon.deadline() < found->deadline()) found = soon;
     }
     return found;
@@ -86,7 +88,8 @@ class deadlines {
     timed_call tightest{call, comm_.timeout};
     const std::lock_guard lock{mutex_};
     for (const override_scope* o = overrides_; o != nullptr; o = o->next_) {
-      const timed_call own{{call.call, (std::max)(call.since, o->start_)}, o->limit_};
+      timed_call own{call, o->limit_};
+      own.since = (std::max)(call.since, o->start_);
       if (o == overrides_ || own.deadline() < tightest.deadline()) tightest = own;
     }
     return tightest;

@@ -12,7 +12,9 @@ namespace detail {
 /// Every function needs the communicator's GPU to be current.
 class event_pool {
  public:
-  event_pool(const cuda_table& cuda, call_tracker& calls) noexcept : cuda_(cuda), calls_(calls) {}
+  /// With `timed`, the time from each start marker to its marker goes to the tracker.
+  event_pool(const cuda_table& cuda, call_tracker& calls, bool timed) noexcept
+      : cuda_(cuda), calls_(calls), timed_(timed) {}
 
   /// How many events can be taken. This and the next four functions need the call lock.
   [[nodiscard]] std::size_t available() const noexcept { return stock_.size(); }
@@ -37,7 +39,8 @@ class event_pool {
     calls_.collect_events(stock_, size);
     while (all_.size() < size) {
       cudaEvent_t event = nullptr;
-      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
+      NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event,
+                  timed_ ? cudaEventDefault : cudaEventDisableTiming);
       all_.push_back(event);
       stock_.push_back(event);
     }
@@ -79,7 +82,24 @@ class event_pool {
         if (!thorough || reached >= possible) break;
         asked = calls_.pick(stream, reached, possible, /*newest=*/false);
       }
+      if (timed_) measure(stream, reached);
       if (reached != 0) calls_.retire(stream, reached);
+    }
+    return cudaSuccess;
+  }
+
+  /// Finds out whether the GPU has reached the oldest call on each stream. Any thread may call it,
+  /// in relaxed capture mode. Returns CUDA's first error.
+  [[nodiscard]] cudaError_t poll_starts() {
+    const gate::guard events_exist{gate_};
+    for (std::size_t stream = 0; events_exist && stream < calls_.stream_count(); ++stream) {
+      const call_tracker::candidate oldest = calls_.first_between(stream, 0, any_marker);
+      if (oldest.start == nullptr) continue;
+      const cudaError_t code = cuda_.cudaEventQuery(oldest.start);
+      if (code != cudaSuccess && code != cudaErrorNotReady) return code;
+      calls_.note_progress(
+          stream, oldest.id,
+          code == cudaSuccess ? call_progress::reached : call_progress::not_reached);
     }
     return cudaSuccess;
   }
@@ -101,6 +121,20 @@ class event_pool {
   }
 
  private:
+  NCCLPP_COLD void measure(std::size_t stream, marker_id reached) {
+    for (auto each = calls_.first_between(stream, 0, reached); each.event != nullptr;
+         each = calls_.first_between(stream, each.id, reached)) {
+      float ms = 0;
+      if (each.start == nullptr ||
+          !succeeded(cuda_, cuda_.cudaEventElapsedTime(&ms, each.start, each.event))) {
+        continue;
+      }
+      // At least 1, because zero stands for unknown.
+      const auto ns = static_cast<std::int64_t>(static_cast<double>(ms) * 1e6);
+      calls_.note_gpu_time(stream, each.id, std::chrono::nanoseconds{ns > 0 ? ns : 1});
+    }
+  }
+
   // Large enough that a caller seldom runs out, and has to poll.
   static constexpr std::size_t first_size = 256;
   // A handle points at about this much of the driver's memory. Recording an event takes more than
@@ -111,6 +145,7 @@ class event_pool {
   std::vector<cudaEvent_t> all_;
   const cuda_table& cuda_;
   call_tracker& calls_;
+  const bool timed_;
   alignas(64) gate gate_;  // The probe writes it, so it is kept out of the call path's cache line.
   std::atomic<cudaEvent_t> any_event_{nullptr};
 };

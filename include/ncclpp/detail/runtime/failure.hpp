@@ -2,6 +2,7 @@
 
 #include <ncclpp/detail/base/process.hpp>
 #include <ncclpp/detail/base/threads.hpp>
+#include <ncclpp/detail/runtime/world_member.hpp>
 
 #include <atomic>
 
@@ -25,6 +26,8 @@ NCCLPP_COLD inline void yield_to_exit() noexcept {
 /// The first fault of a communicator, and whether the program has been told of it.
 struct failure {
   fault cause;
+  std::shared_ptr<world_member> member;  ///< Of the communicator.
+  std::vector<std::uint64_t> lineage;    ///< The ids of the communicator and of its ancestors.
   /// The program gave the communicator up, as by unwinding, and has an exception of its own.
   bool cancelled = false;
   /// The cause lies in another communicator or on another GPU, and blames none of these ranks.
@@ -34,15 +37,33 @@ struct failure {
   std::atomic<bool> thrown{false};     ///< The program has been told.
   std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
 
+  [[nodiscard]] bool descends_from(std::uint64_t id) const noexcept {
+    for (const std::uint64_t each : lineage) {
+      if (each == id) return true;
+    }
+    return false;
+  }
+
   /// Throws the cause to the program. It does not wait for ncclCommAbort.
-  [[noreturn]] NCCLPP_COLD void raise() {
+  [[noreturn]] void raise() { raise_as(cause); }
+
+  /// The same, as another communicator would put it.
+  [[noreturn]] NCCLPP_COLD void raise_as(const fault& wording) {
     // A handler that ends the process must not race with the program's own `catch`.
     if (!current_thread.in_failure_handler) {
       handled.wait_for(handler_limit + milliseconds{500});
       yield_to_exit();
       thrown = true;
+      note_interruption();
     }
-    throw_fault(cause);
+    throw_fault(wording);
+  }
+
+  /// See world_member::interruption.
+  NCCLPP_COLD void note_interruption() const {
+    fault told = cause;
+    told.suspects.clear();  // They mean nothing to the other communicators, which report this.
+    member->note_interruption(std::shared_ptr<const fault>{new const fault{std::move(told)}});
   }
 };
 

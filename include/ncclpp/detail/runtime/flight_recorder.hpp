@@ -3,6 +3,7 @@
 #include <ncclpp/collectives/call_record.hpp>
 
 #include <algorithm>
+#include <memory>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -40,7 +41,7 @@ class range_set {
 /// Keeps a communicator's latest calls, and the memory that they write. Not thread-safe.
 class flight_recorder {
  public:
-  static constexpr std::uint64_t capacity = 1024;
+  explicit flight_recorder(std::uint64_t capacity) noexcept : capacity_(capacity) {}
 
   struct entry {
     call_record call;
@@ -48,8 +49,9 @@ class flight_recorder {
   };
 
   void add(const call_record& call, byte_range output) {
-    entry& slot = ring_[end_ % capacity];
-    if (end_ >= finished_ + capacity) evicted_outputs_.add(slot.output);
+    if (!ring_) ring_.reset(new entry[capacity_]);
+    entry& slot = ring_[end_ % capacity_];
+    if (end_ >= finished_ + capacity_) evicted_outputs_.add(slot.output);
     if (call.state == call_state::captured) add_captured_output(output);
     slot = {call, output};
     ++end_;
@@ -59,7 +61,14 @@ class flight_recorder {
 
   void mark_captured_from(std::uint64_t index) noexcept {
     for (index = (std::max)(index, begin()); index != end_; ++index) {
-      ring_[index % capacity].call.state = call_state::captured;
+      ring_[index % capacity_].call.state = call_state::captured;
+    }
+  }
+
+  void set_gpu_time(std::uint64_t first, std::uint64_t end,
+                    std::chrono::nanoseconds time) noexcept {
+    for (first = (std::max)(first, begin()); first < end; ++first) {
+      ring_[first % capacity_].call.gpu_time = time;
     }
   }
 
@@ -76,11 +85,11 @@ class flight_recorder {
 
   /// Entries are indexed by how many came before them.
   [[nodiscard]] std::uint64_t begin() const noexcept {
-    return end_ > capacity ? end_ - capacity : 0;
+    return end_ > capacity_ ? end_ - capacity_ : 0;
   }
   [[nodiscard]] std::uint64_t end() const noexcept { return end_; }
   [[nodiscard]] const entry& operator[](std::uint64_t index) const noexcept {
-    return ring_[index % capacity];
+    return ring_[index % capacity_];
   }
 
   [[nodiscard]] std::optional<call_record> last() const noexcept {
@@ -88,7 +97,8 @@ class flight_recorder {
   }
 
  private:
-  entry ring_[capacity];
+  std::uint64_t capacity_;
+  std::unique_ptr<entry[]> ring_;  // Null until the first call.
   range_set evicted_outputs_;
   range_set captured_outputs_;
   std::uint64_t end_ = 0;

@@ -47,7 +47,7 @@ class graph_launch {
       refuse_launch_in_capture(on_launching_gpu);
     }
     stream_.id = stream_.identify();
-    if (const auto found = unless_dealt_with(taints().find(stream_.id))) found->raise();
+    if (const auto found = unless_dealt_with(taints().find(stream_.id))) comm.raise(*found);
     try {
       gpu_.enter(comm.device, context);
       return comm.helper_stream(comm.follower_stream, context);

@@ -10,6 +10,13 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+/// What a communicator hands on to the one that takes its place.
+struct comm_origin {
+  std::string name;
+  std::vector<std::uint64_t> ancestors;
+  std::shared_ptr<world_member> member;
+};
+
 /// One rank of a new communicator.
 struct rank_spec {
   unique_id id;
@@ -19,6 +26,7 @@ struct rank_spec {
   const ncclpp::options& options;
   std::shared_ptr<peer_channel> channel = {};
   std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
+  const comm_origin* replaced = nullptr;      ///< Null unless it takes the place of another.
 };
 
 /// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
@@ -41,6 +49,13 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   comm->family.id =
       1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
   if (spec.handler) comm->family.handler = spec.handler;
+  if (spec.options.comm_name) comm->name = *spec.options.comm_name;
+  if (spec.replaced != nullptr) {
+    comm->name = spec.replaced->name;
+    comm->family.ancestors = spec.replaced->ancestors;
+  }
+  comm->set_member(comm->is_world() ? std::make_shared<world_member>(comm->family.id, spec.rank)
+                                    : spec.replaced->member);
   return builder.add(comm, spec.channel);
 }
 

@@ -15,6 +15,10 @@ inline void check_options(const options& chosen, const error_context& context) {
   check_timeout(chosen.timeout, context, "options.timeout");
   check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
   check_timeout(chosen.warn_after, context, "options.warn_after");
+  if (chosen.history_size == 0 || chosen.history_size > 1U << 20) {
+    refuse(context, "options.history_size is ", chosen.history_size,
+           ", and must be from 1 to 1048576");
+  }
 }
 
 /// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so

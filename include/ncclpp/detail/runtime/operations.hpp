@@ -5,6 +5,7 @@
 /// and cuda/runtime_hooks.hpp.
 
 #include <ncclpp/detail/runtime/child.hpp>
+#include <ncclpp/detail/runtime/exchange.hpp>
 #include <ncclpp/detail/runtime/graph_launch.hpp>
 #include <ncclpp/detail/runtime/submit.hpp>
 
@@ -58,6 +59,17 @@ inline std::vector<call_record> history(comm_state& state, std::string& failure)
   return comm.calls.history();
 }
 
+inline void find_peers(comm_state& state, std::vector<peer>& peers) {
+  const owned_comm& comm = as_owned(state);
+  const std::vector<int> members =
+      comm.channel ? comm.channel->members(milliseconds{1000}) : std::vector<int>{};
+  for (std::size_t rank = 0; rank < peers.size(); ++rank) {
+    if (comm.is_world()) peers[rank].world_rank = static_cast<int>(rank);
+    if (!members.empty()) peers[rank] = comm.channel->process_of(members[rank]);
+  }
+  peers[static_cast<std::size_t>(comm.rank)] = {comm.world_rank, this_host_name(), ::getpid()};
+}
+
 inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
   owned_comm& comm = as_owned(state);
   if (!comm.usable()) return;
@@ -100,6 +112,9 @@ inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           operation::take_native,
                                           operation::abort,
                                           operation::history,
+                                          operation::find_peers,
+                                          first_rank_on_host,
+                                          find_stragglers,
                                           make_child,
                                           operation::deregister,
                                           operation::close,
@@ -117,6 +132,9 @@ inline constexpr runtime_hooks hooks_into_runtime{
     [](byte_range memory) noexcept { taints().forget(memory); },
     [](stream_id waiter, stream_id source, clock::time_point as_of) {
       taints().note_dependency(waiter, source, as_of);
+    },
+    [](int device) noexcept {
+      if (!in_forked_child()) retire_finished_on(device);
     },
     [] { taints().begin_wait(); },
     []() noexcept { taints().end_wait(); },

@@ -50,10 +50,15 @@ NCCLPP_SHARED inline std::atomic<std::uint64_t> last_abort_flags{0};
 
 /// What ties a communicator to others in this process.
 struct comm_family {
-  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, or 0 if unknown.
+  std::uint64_t id = 0;  ///< Equal for the ranks of one communicator, unless they were adopted.
   /// Equal for communicators that share NCCL's abort flags, so that aborting one aborts all.
   std::uint64_t abort_flags = ++last_abort_flags;
   std::shared_ptr<handler_run> handler = std::make_shared<handler_run>();
+  std::vector<std::uint64_t> ancestors = {};  ///< The ids of those that it was split from.
+  bool mesh_axis = false;                     ///< It and its parent fail as one.
+
+  /// Equal for the communicators of one mesh.
+  [[nodiscard]] std::uint64_t mesh() const noexcept { return mesh_axis ? ancestors.back() : id; }
 };
 
 /// Notified when a communicator fails or its teardown ends.
@@ -79,6 +84,9 @@ class owned_comm final : public channel_member,
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
+        needs_call_state(strict || traced || chosen.time_calls),
+        events(api, calls, chosen.time_calls),
+        calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
     timeout = chosen.timeout;
@@ -89,15 +97,18 @@ class owned_comm final : public channel_member,
   spin_lock call_mutex;
   const bool strict;
   const bool traced;
-  /// Whether a call must know if it is captured before it is launched. Guarded by the call lock.
-  bool needs_call_state = strict || traced;
+  /// Whether a call must know before its launch if it is captured. Guarded by the call lock.
+  bool needs_call_state;
   call_clock time;
-  event_pool events{api, calls};
-  mutable call_tracker calls{*this};
+  clock::time_point last_call_ended;  ///< On the host. Guarded by the call lock.
+  event_pool events;
+  mutable call_tracker calls;
 
   const stream_calls cudart_calls{api.cudaStreamIsCapturing, api.cudaEventRecord};
-  comm_family family;      ///< Fixed once it is in the registry.
-  const options settings;  ///< NCCL keeps a pointer to its comm_name.
+  comm_family family;                          ///< Fixed once it is in the registry.
+  std::shared_ptr<world_member> member;        ///< Fixed once it is in the registry.
+  std::atomic<std::int64_t> waited_before{0};  ///< world_member::waited at the last `stragglers`.
+  const options settings;                      ///< NCCL keeps a pointer to its comm_name.
   deadlines limits{*this};
   std::shared_ptr<peer_channel> channel;  ///< Null if it cannot reach the other ranks.
 
@@ -141,6 +152,23 @@ class owned_comm final : public channel_member,
   stream_info helper_stream(std::shared_ptr<owned_stream>& which, const error_context& context) {
     if (!which) which = make_stream(api, device, 0, context);
     return info_of(*which);
+  }
+
+  /// Gives it its place in a world, once `family` is set.
+  NCCLPP_COLD void set_member(std::shared_ptr<world_member> of_world) {
+    member = failure_->member = std::move(of_world);
+    calls.member = member.get();
+    world_rank = member->rank;
+    waited_before = member->waited.load();
+    failure_->lineage = family.ancestors;
+    failure_->lineage.push_back(family.id);
+  }
+
+  [[nodiscard]] bool is_world() const noexcept { return family.ancestors.empty(); }
+
+  /// `In "tp": ` for the start of a message, or nothing in a world.
+  [[nodiscard]] NCCLPP_COLD std::string prefix() const {
+    return is_world() ? std::string{} : text("In \"", printable(name, 128), "\": ");
   }
 
   /// Its settings, with the deadlines as they are now.
@@ -195,7 +223,7 @@ class owned_comm final : public channel_member,
     poll_until([this] { return failed() || !failing(); });
   }
 
-  /// Only once failed() is true.
+  /// Its cause is valid only once failed() is true.
   [[nodiscard]] failure& failure_state() const noexcept { return *failure_; }
 
   void throw_if_failed() const {
@@ -209,8 +237,7 @@ class owned_comm final : public channel_member,
   NCCLPP_COLD void fail(fault why, bool cancelled, bool inherited = false) noexcept {
     const std::lock_guard lock{failure_mutex_};
     if (failed() || handle_gone.is_open()) return;
-    const bool local = why.kind == fault_kind::aborted || why.kind == fault_kind::nccl ||
-                       why.kind == fault_kind::cuda;
+    const bool local = is_local(why.kind);
     const int origin = why.context.device;
     // A failure inherited from another communicator must not blame this one's ranks. An error on
     // another GPU, or one that may be, must not blame this rank.
@@ -224,11 +251,32 @@ class owned_comm final : public channel_member,
     failure_->cause = std::move(why);
     failure_->cancelled = cancelled;
     try {
+      if (inherited) adopt_numbering(failure_->cause);
+      failure_->cause.world = member->world;
+      if (calls.busy()) failure_->note_interruption();
+    } catch (const std::bad_alloc&) {
+      // The failure only says less.
+    }
+    try {
       calls.mark_failed(failure_, everything);  // Even if it throws, this ends every wait.
     } catch (const std::bad_alloc&) {
       // The communicator still throws its failure, but its streams and buffers cannot.
     }
     watchdog_wakeup().notify();
+  }
+
+  /// Turns the suspects of another communicator's failure into ranks of this one.
+  NCCLPP_COLD void adopt_numbering(fault& cause) const {
+    if (cause.world != member->world) cause.world_suspects.clear();
+    cause.suspects.clear();
+    if (channel && !is_local(cause.kind)) renumber(cause, channel->members({}));
+  }
+
+  /// Throws another communicator's failure from a call on this one.
+  [[noreturn]] NCCLPP_COLD void raise(failure& other) const {
+    fault cause = other.cause;
+    if (&other != failure_.get()) adopt_numbering(cause);
+    other.raise_as(cause);
   }
 
   NCCLPP_COLD void inherit(const fault& why, bool cancelled = false) noexcept {
@@ -272,11 +320,15 @@ class owned_comm final : public channel_member,
   [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
     const call_tracker::snapshot seen = calls.look();
     rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
+    now.host_blocked = seen.on_host || taints().any_waiting();
+    now.interruption = member->interruption();
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
       now.limit = stuck->limit;
       now.unsure = elapsed_since(probed_at.load()) > milliseconds{500};
+      now.progress = now.unsure ? call_progress::unknown : stuck->progress;
+      now.stream = stuck->stream;
     }
     return now;
   }

@@ -4,6 +4,7 @@
 /// How a communicator talks to the other ranks: in memory for a team, and over sockets for a job.
 /// This is only the interface; rank_channel (in diagnosis/) implements it.
 
+#include <ncclpp/collectives/peer.hpp>
 #include <ncclpp/detail/call/pending_call.hpp>
 #include <ncclpp/options.hpp>
 
@@ -11,6 +12,13 @@
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
+
+/// Whether a GPU has come as far as a call that its host has enqueued.
+enum class call_progress : std::uint8_t {
+  unknown = 0,
+  not_reached = 1,  ///< The GPU is still in earlier work on the stream.
+  reached = 2,
+};
 
 /// What a rank is doing.
 struct rank_status {
@@ -20,6 +28,17 @@ struct rank_status {
   milliseconds limit{};                ///< The deadline that applies to `waiting`.
   bool native_taken = false;           ///< It may be making calls that ncclpp cannot see.
   bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
+  call_progress progress = call_progress::unknown;  ///< Of `waiting`.
+  stream_id stream = unknown_stream;                ///< Of `waiting`.
+  bool host_blocked = false;  ///< A thread of the process is in a wait of ncclpp's, or in NCCL.
+  std::shared_ptr<const fault> interruption = {};  ///< See world_member::interruption.
+};
+
+/// What a new communicator is to the one that it is made from.
+struct child_role {
+  std::string name = {};   ///< Empty for that of the parent.
+  bool new_world = false;  ///< It takes the place of a world, and its ranks become the world ranks.
+  bool mesh_axis = false;  ///< It and its parent fail as one.
 };
 
 /// The communicator, as its channel sees it. Any thread may call these. They make no CUDA or NCCL
@@ -67,7 +86,8 @@ class peer_channel {
   virtual void note_native() = 0;
 
   /// This rank saw a deadline pass, or NCCL report an error that another rank may have caused.
-  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms.
+  /// Returns the verdict that all ranks will get, or `seen` if there is none. Takes at most 300 ms,
+  /// or 900 ms if an analyzer is at work.
   /// By then the verdict has usually failed the member. `seen.detail` of a timeout is advice from
   /// this rank, with which the verdict should end.
   virtual fault explain(const fault& seen) = 0;
@@ -96,7 +116,22 @@ class peer_channel {
   /// The channel of a communicator split or shrunk from this one, in which this rank is `rank` of
   /// `size`. Exactly its members pass this `tag`. It may outlive its parent. Does not wait.
   virtual std::shared_ptr<peer_channel> child(std::uint64_t tag, int rank, int size,
-                                              std::optional<call_check> check) = 0;
+                                              std::optional<call_check> check,
+                                              const child_role& role) = 0;
+
+  /// The world rank of each rank. Empty if the ranks have not all reported within `limit`. With no
+  /// time to wait, it is safe inside a call to a `channel_member`.
+  virtual std::vector<int> members(milliseconds limit) = 0;
+
+  /// The process that has this rank in the world.
+  [[nodiscard]] virtual peer process_of(int world_rank) const = 0;
+
+  /// For a rank that has nothing to do. Returns true once another rank has made a collective that
+  /// this one has not, or the member has failed, and false once no other rank can make any.
+  virtual bool await_next_collective() = 0;
+
+  /// Sends the calls so far at once, so that ranks in `await_next_collective` need not wait.
+  virtual void publish_calls() = 0;
 };
 
 }  // namespace detail

@@ -15,6 +15,9 @@ class probe {
  public:
   explicit probe(int gpu) noexcept : device(gpu) {}
 
+  /// How often the watchdog wakes it while a call is unfinished.
+  static constexpr milliseconds busy_interval{20};
+
   const int device;
   wakeup_event wakeup;
 
@@ -58,8 +61,10 @@ class probe {
       if (code == cudaSuccess) {
         const relaxed_capture relaxed{comm.api};
         poll_markers(comm, /*thorough=*/true);
+        code = comm.events.poll_starts();
         // If a kernel of the program's has faulted, the other ranks should hear of it at once.
-        code = comm.events.sticky_error();
+        if (code == cudaSuccess) code = comm.events.sticky_error();
+        if (!comm.settings.time_calls) sample_waiting(comm, start);
       }
       if (code != cudaSuccess) {
         comm.fail(cuda_fault(comm.api, code, "a kernel", comm.current_context()));
@@ -67,6 +72,16 @@ class probe {
     }
     comm.probed_at = start;
     if (comm.connected) poll_async_error(comm);
+  }
+
+  /// Estimates world_member::waited from whether a call is running each time that this looks.
+  static void sample_waiting(owned_comm& comm, clock::time_point now) {
+    const call_tracker::snapshot seen = comm.calls.look();
+    const bool running = seen.on_gpu ? seen.on_gpu->progress == call_progress::reached
+                                     : seen.on_host && !connects(seen.on_host->call.kind);
+    if (!running) return;
+    const clock::duration since_last = now - comm.probed_at.load();
+    comm.member->waited += std::min<std::chrono::nanoseconds>(since_last, busy_interval).count();
   }
 
   bool running_ = false;  // Guarded by the registry's mutex.

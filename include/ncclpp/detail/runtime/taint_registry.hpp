@@ -105,6 +105,18 @@ class taint_registry {
     });
   }
 
+  /// The program recovers this communicator, and so knows that it and its descendants have failed,
+  /// whichever of them has thrown.
+  void expire_descendants(std::uint64_t ancestor) noexcept {
+    oldest([&](entry& e) {
+      if (e.what->descends_from(ancestor)) e.what->thrown = e.what->comm_gone = true;
+      return false;
+    });
+  }
+
+  /// Whether any thread is between the next two functions.
+  [[nodiscard]] bool any_waiting() const noexcept { return waiters_ != 0; }
+
   /// Between these two, the calling thread still finds the failures that expire. See wait_scope.
   void begin_wait() {
     if (any_tainted()) oldest([](entry&) { return false; });

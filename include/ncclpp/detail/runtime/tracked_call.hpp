@@ -70,6 +70,7 @@ class tracked_call {
       const clock::time_point now = comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
+      for_each([](tracked_call& each) { each.record_starts(); });
       // This comes after all the waits, because one communicator can fail while another waits.
       bool failing = false;
       for_each([&failing](tracked_call& each) { failing = failing || each.comm_.failing(); });
@@ -87,6 +88,10 @@ class tracked_call {
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
  private:
+  // No kernel can be launched in this time, so a call that comes sooner after the one before it
+  // has nothing of the program's in front of it, and needs no start marker.
+  static constexpr std::chrono::nanoseconds back_to_back{700};
+
   template <class Action>
   void for_each(const Action& action) {
     action(*this);
@@ -118,13 +123,16 @@ class tracked_call {
     const pending_call& first = *calls_.first;
     return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
                          comm_.calls.is_latest_stream(first.stream) &&
-                         comm_.events.available() != 0 && !comm_.needs_call_state &&
+                         comm_.events.available() >= 2 && !comm_.needs_call_state &&
                          current_thread.capture == nullptr && !any_tainted());
   }
 
   void begin(clock::time_point now) {
+    const bool may_follow_work = !routine_ || now - comm_.last_call_ended > back_to_back;
+    starts_ = NCCLPP_UNLIKELY(may_follow_work) && calls_.first->kind != call_kind::wait;
     for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       call->event = comm_.events.take();
+      call->start = starts_ ? comm_.events.take() : nullptr;
     }
     comm_.calls.begin(calls_, now);
     if (any_tainted()) inherit_taint(comm_, marked_);
@@ -132,6 +140,15 @@ class tracked_call {
 
   void wait_until_ready() const {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
+  }
+
+  /// If the stream turns out to be captured, the event goes into the capture, which does no harm.
+  void record_starts() noexcept {
+    for (const pending_call* call = marked_; starts_ && call != nullptr; call = call->next_stream) {
+      if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
+      const cudaError_t code = cuda_->record_event(call->start, call->stream_handle);
+      if (code != cudaSuccess) fail(comm_, calls_, code, "cudaEventRecord");
+    }
   }
 
   void end() noexcept {
@@ -149,6 +166,7 @@ class tracked_call {
       }
     }
     comm_.calls.end();
+    comm_.last_call_ended = routine_ || starts_ ? comm_.time.now() : clock::time_point{};
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
@@ -185,9 +203,9 @@ class tracked_call {
       prepare_capture(comm, calls, captured == streams);
       return false;
     }
-    if (any_tainted()) refuse_tainted(calls);
-    if (comm.events.available() < streams)
-      comm.events.restock(streams, context(comm, *calls.first));
+    if (any_tainted()) refuse_tainted(comm, calls);
+    if (comm.events.available() < 2 * streams)
+      comm.events.restock(2 * streams, context(comm, *calls.first));
     return true;
   }
 
@@ -211,12 +229,12 @@ class tracked_call {
   }
 
   /// Refuses to send the other ranks the garbage of a failed call. A wait sends nothing.
-  NCCLPP_COLD static void refuse_tainted(call_range calls) {
+  NCCLPP_COLD static void refuse_tainted(const owned_comm& comm, call_range calls) {
     if (calls.first->kind == call_kind::wait) return;
-    if (const auto found = failure_on_streams(calls.first)) found->raise();
+    if (const auto found = failure_on_streams(calls.first)) comm.raise(*found);
     for (const pending_call& call : calls) {
       const auto found = unless_dealt_with(taints().find(byte_range{call.in, call.in_bytes}));
-      if (found) found->raise();
+      if (found) comm.raise(*found);
     }
   }
 
@@ -288,6 +306,7 @@ class tracked_call {
   const stream_calls* cuda_ = nullptr;
   pending_call* marked_ = nullptr;  // The first call, unless the calls get no markers.
   bool routine_ = false;
+  bool starts_ = false;  // The calls get start markers.
 };
 
 }  // namespace detail

@@ -6,6 +6,7 @@
 /// The markers of the calls themselves are not enough. Inside the program's own ncclGroupStart,
 /// which NCCL does not reveal, they went onto the stream before the kernels did.
 
+#include <ncclpp/detail/runtime/comm_registry.hpp>
 #include <ncclpp/detail/runtime/tracked_call.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -32,9 +33,20 @@ inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any
   comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
 }
 
+/// See `retire_finished`. An error is left for the probe to find again.
+inline void retire_finished_on(int device, const owned_comm* except = nullptr) noexcept {
+  for (std::size_t next = 0; const auto comm = registry().next_busy(next, device, except);) {
+    device_scope gpu{comm->api};
+    if (!succeeded(comm->api, gpu.try_enter(comm->device))) continue;
+    const relaxed_capture relaxed{comm->api};
+    succeeded(comm->api, comm->events.poll(/*thorough=*/true));
+  }
+}
+
 /// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
 /// deadline of its own: the watchdog fails the communicator.
 inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
+  const wait_scope waiting;
   const relaxed_capture relaxed{comm.api};
   poll_until([&] {
     poll_markers(comm, /*thorough=*/false, newest);
@@ -79,7 +91,9 @@ inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_s
   tracked_call call{comm, lock, calls, gpu};
   const std::size_t chosen = comm.wait_calls.size() - (fenced ? 1 : 0);
   for (std::size_t i = 0; for_program && i < chosen; ++i) {
-    throw_if_tainted(comm.wait_calls[i].stream);
+    if (const auto found = any_tainted() ? taints().find(comm.wait_calls[i].stream) : nullptr) {
+      comm.raise(*found);
+    }
   }
   call.run([&] {
     if (fenced) comm.complete(enqueue_fence(comm, context), "ncclGroupEnd", context);
@@ -112,6 +126,7 @@ class pending_wait {
     if (comm_.failed()) return;
     const device_scope gpu{comm_.api, comm_.device, context_};
     await_markers(comm_, newest_, only_);
+    retire_finished_on(comm_.device, &comm_);
   }
 
  private:

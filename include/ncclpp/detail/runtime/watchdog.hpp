@@ -27,9 +27,9 @@ class watchdog {
   }
 
   /// Waits a moment for the probe, so that a failure which follows does not count finished work
-  /// among the unfinished.
-  void refresh(const owned_comm& comm) {
-    if (comm.failed() || !comm.calls.busy()) return;
+  /// among the unfinished. `even_if_idle` lets it find a GPU that is lost.
+  void refresh(const owned_comm& comm, bool even_if_idle = false) {
+    if (comm.failed() || (!even_if_idle && !comm.calls.busy())) return;
     const clock::time_point asked = clock::now();
     {
       const std::lock_guard lock{registry().mutex};
@@ -39,12 +39,11 @@ class watchdog {
   }
 
  private:
-  static constexpr milliseconds tick{20};
   static constexpr milliseconds probe_wait_limit{60};
 
   void run() noexcept {
     for (comm_list ended;; ended.clear()) {  // They are destroyed outside the lock.
-      watchdog_wakeup().wait_for(tick);
+      watchdog_wakeup().wait_for(probe::busy_interval);
       const std::lock_guard lock{registry().mutex};
       comm_list& comms = registry().comms;
       for (auto comm = comms.begin(); comm != comms.end();) {
@@ -92,8 +91,16 @@ class watchdog {
     if (probed_at < *overdue_since && now < *overdue_since + probe_wait_limit) return;
 
     const error_context context = comm->context(name_of(urgent->call.kind), urgent->call.where);
-    const fault late =
+    fault late =
         timeout_fault(*urgent, seen.last, context, comm->size, has_other_local_ranks(*comm));
+    late.message.insert(0, comm->prefix());
+    if (urgent->exiting) {
+      // The others are still within their own deadlines, so this rank is the one at fault.
+      return comm->fail({fault_kind::aborted,
+                         text(comm->prefix(), "rank ", comm->rank, "'s process is exiting, and ",
+                              to_string(urgent->call), " timed out after ", urgent->limit, " more"),
+                         context});
+    }
     comm->watched.diagnosing = true;
     // This asks the other ranks for a verdict, which may take 300 ms.
     if (!start_task([comm, late] { comm->diagnose_and_fail(late); })) comm->fail(late);
@@ -104,7 +111,7 @@ class watchdog {
     if (std::exchange(comm->watched.slow_call, slow.call.time) == slow.call.time) return;
     (void)start_task([comm, slow] {
       const std::string whom = comm->channel ? comm->channel->waiting_for() : "";
-      log(text(to_string(slow.call), " on rank ", comm->rank, " has waited ",
+      log(text(comm->prefix(), to_string(slow.call), " on rank ", comm->rank, " has waited ",
                elapsed_since(slow.since), whom.empty() ? "" : " for ", whom,
                slow.limit == no_timeout ? "" : text(", and gives up after ", slow.limit)));
     });
@@ -113,7 +120,7 @@ class watchdog {
   /// Whether this process holds other ranks of the same communicator.
   [[nodiscard]] static bool has_other_local_ranks(const owned_comm& comm) noexcept {
     for (const auto& other : registry().comms) {
-      if (other.get() != &comm && other->family.id == comm.family.id) return comm.family.id != 0;
+      if (other.get() != &comm && other->family.id == comm.family.id) return true;
     }
     return false;
   }
@@ -136,19 +143,30 @@ NCCLPP_SHARED inline watchdog& the_watchdog() {
   return *instance;
 }
 
+/// "was unwound by an exception", with what can be known of that on the thread that it unwinds.
+NCCLPP_COLD inline std::string unwinding_in_words() {
+  const std::string_view own = error_in_flight::message();
+  if (!own.empty()) return text("was unwound by an exception (", own, ")");
+  const cudaError_t code = cudaPeekAtLastError();
+  if (code == cudaSuccess) return "was unwound by an exception";
+  return text("was unwound by an exception (CUDA's last error is ", cudaGetErrorName(code), ", ",
+              cudaGetErrorString(code), ")");
+}
+
 /// Fails communicators as one, because the program asks for it. With `cancelled`, the program has
 /// an exception of its own already, so no failure handler runs.
 NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view why, bool cancelled,
                                        call_site where) {
-  for (const auto& comm : comms) the_watchdog().refresh(*comm);
+  for (const auto& comm : comms) the_watchdog().refresh(*comm, cancelled && comm->connected);
   const std::lock_guard no_abort_starts{registry().mutex};
   for (const auto& comm : comms) {
     if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
     fault made{fault_kind::aborted, {}, comm->context("abort", where)};
-    made.message = text("rank ", comm->rank, "'s communicator ", why);
+    made.message = text(comm->prefix(), "rank ", comm->rank, "'s communicator ", why);
     if (const auto waiting = comm->status().waiting) {
       made.message += text(", before ", to_string(*waiting), " had finished");
     }
+    made.world_suspects = {comm->world_rank};
     comm->fail(std::move(made), cancelled);
   }
 }
