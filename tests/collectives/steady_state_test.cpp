@@ -123,7 +123,10 @@ TEST_CASE_METHOD(machine, "an Api that replaces a function of the call path sees
   floats x(nc::device{1}, std::vector<float>(4));
   const nc::device_guard guard{nc::device{1}};
   const int before = counting_marks::marks;
-  for (int i = 0; i < 3; ++i) team[0].all_reduce(x, nc::sum);
-  CHECK(counting_marks::marks == before + 3);
+  for (int i = 0; i < 3; ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{1});  // So each call gets a start marker.
+    team[0].all_reduce(x, nc::sum);
+  }
+  CHECK(counting_marks::marks == before + 6);
   team.wait();
 }

@@ -65,6 +65,7 @@ struct caught_error {
   std::string suspects;
   std::string what;
   clock::time_point when;
+  std::string world_suspects = {};
 
   /// Runs `body`, and records what it throws under `key`.
   template <class Body>
@@ -73,11 +74,16 @@ struct caught_error {
     try {
       body();
     } catch (const nc::comm_error& failure) {
-      caught = {type_of(failure), fmt::to_string(failure.suspects()), failure.what(), {}};
+      caught = {type_of(failure),
+                fmt::to_string(failure.suspects()),
+                failure.what(),
+                {},
+                fmt::to_string(failure.world_suspects())};
     }
     mail.put_value(key + ".when", clock::now());
     mail.put(key + ".type", caught.type);
     mail.put(key + ".suspects", caught.suspects);
+    mail.put(key + ".world", caught.world_suspects);
     mail.put(key, caught.what);
   }
 
@@ -85,7 +91,7 @@ struct caught_error {
   static caught_error fetch(const support::mailbox& mail, const std::string& key) {
     std::string what = mail.get(key);
     return {mail.get(key + ".type"), mail.get(key + ".suspects"), std::move(what),
-            mail.get_value<clock::time_point>(key + ".when")};
+            mail.get_value<clock::time_point>(key + ".when"), mail.get(key + ".world")};
   }
 
  private:

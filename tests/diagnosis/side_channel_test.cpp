@@ -132,19 +132,21 @@ TEST_CASE("a child has its own ranks and verdict, and outlives its parent and co
   for (int rank = 0; rank < 4; ++rank) job[rank].exits();
   odd[1].calls(all_reduce(), true);
   odd[1].channel->explain(timed_out());
-  CHECK_THAT(odd[0].verdict().message, ContainsSubstring("Rank 0 (node, pid 103, GPU gpu)"));
+  CHECK_THAT(odd[0].verdict().message,
+             ContainsSubstring("Rank 0 (world rank 3, node, pid 103, GPU gpu)"));
   CHECK(odd[1].verdict().suspects == ranks{0});
 }
 
 TEST_CASE("a rank that is stuck on another communicator is reported with that call") {
   socket_job job{3};
   std::vector<end_of_channel> pair;
-  for (const int rank : {1, 2}) pair.emplace_back(job[rank].channel->child(7, rank - 1, 2, {}, {}));
+  for (const int rank : {1, 2})
+    pair.emplace_back(job[rank].channel->child(7, rank - 1, 2, {}, {"pair"}));
   pair[0].calls(recv_from(1), true);
   for (const int rank : {0, 2}) job[rank].calls(all_reduce(), true);
   job[0].channel->explain(timed_out());
-  CHECK_THAT(job[0].verdict().message,
-             ContainsSubstring("On another communicator it is waiting in recv #1"));
+  CHECK_THAT(job[0].verdict().message, ContainsSubstring("it has been waiting in recv #1") &&
+                                           ContainsSubstring("in \"pair\""));
 }
 
 TEST_CASE("a rank that drops its channel without leaving fails the others") {

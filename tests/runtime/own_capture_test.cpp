@@ -1,5 +1,4 @@
-// A capture that the program begins itself, on a stream that has had ordinary calls. ncclpp learns
-// of it only after NCCL has the call.
+// A capture that the program begins itself, on a stream that has had ordinary calls.
 
 #include "outcome.hpp"
 

@@ -237,7 +237,7 @@ class failure_analyzer {
     for (const int each : found.suspects) {
       const comm_rank suspect = found[each].at;
       // On a busy host it may be about to answer that it waits for another.
-      const bool may_answer = graph.unresponsive(suspect) && !suspect.state().silent();
+      const bool may_answer = graph.unresponsive(suspect) && suspect.state().responsive();
       if (may_answer && now < survey_.began() + suspect_timeout) return;
       cause.blame(suspect);
     }

@@ -60,24 +60,6 @@ class call_tracker {
 
   void prefetch() const noexcept { queue_.prefetch(); }
 
-  /// The calls in progress, which are on one stream, turn out to have been captured.
-  void mark_captured() noexcept {
-    const update_lock lock{*this};
-    if (failed() || out_of_memory_) return;
-    const call_queue::batch calls = queue_.front();
-    try {
-      progress_of(calls.first->stream).issuing = false;
-      spare_events_.push_back(std::exchange(calls.first->event, nullptr));
-      if (calls.first->start != nullptr) spare_events_.push_back(calls.first->start);
-      for (const queued_call& call : calls) {
-        if (!call.part) recorder_.add_captured_output(call.output);
-      }
-      recorder_.mark_captured_from(latest_.first);
-    } catch (const std::bad_alloc&) {
-      out_of_memory_ = true;
-    }
-  }
-
   /// Empties the queue, and makes sure that it can take `count` calls.
   NCCLPP_COLD void make_room(std::size_t count) {
     const update_lock lock{*this};

@@ -52,17 +52,9 @@ class flight_recorder {
     if (!ring_) ring_.reset(new entry[capacity_]);
     entry& slot = ring_[end_ % capacity_];
     if (end_ >= finished_ + capacity_) evicted_outputs_.add(slot.output);
-    if (call.state == call_state::captured) add_captured_output(output);
+    if (call.state == call_state::captured) captured_outputs_.add(output);
     slot = {call, output};
     ++end_;
-  }
-
-  void add_captured_output(byte_range output) { captured_outputs_.add(output); }
-
-  void mark_captured_from(std::uint64_t index) noexcept {
-    for (index = (std::max)(index, begin()); index != end_; ++index) {
-      ring_[index % capacity_].call.state = call_state::captured;
-    }
   }
 
   void set_gpu_time(std::uint64_t first, std::uint64_t end,

@@ -84,8 +84,8 @@ class owned_comm final : public channel_member,
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
-        needs_call_state(strict || traced || chosen.time_calls),
-        events(api, calls, chosen.time_calls),
+        timed(chosen.time_calls),
+        events(api, calls, timed),
         calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
@@ -97,8 +97,7 @@ class owned_comm final : public channel_member,
   spin_lock call_mutex;
   const bool strict;
   const bool traced;
-  /// Whether a call must know before its launch if it is captured. Guarded by the call lock.
-  bool needs_call_state;
+  const bool timed;
   call_clock time;
   clock::time_point last_call_ended;  ///< On the host. Guarded by the call lock.
   event_pool events;
@@ -340,7 +339,6 @@ class owned_comm final : public channel_member,
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
-      needs_call_state = true;  // It is likely to happen again.
       return;
     }
     // A launch locks the communicators in this order, which must be that of their addresses.
@@ -352,13 +350,6 @@ class owned_comm final : public channel_member,
     const std::lock_guard lock{graphs_mutex_};
     graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
     graphs_.push_front(graph->self);
-  }
-
-  /// The same for the call in progress, which was expected to run and has been launched already.
-  NCCLPP_COLD void note_unexpected_capture() noexcept {
-    captured_by_program = true;
-    needs_call_state = true;
-    calls.mark_captured();
   }
 
   /// NCCL cannot free a communicator while a graph that captured it exists.

@@ -117,18 +117,20 @@ class tracked_call {
     if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  /// Whether no check could refuse the calls. If so, cudaStreamIsCapturing is called after the
-  /// launch, because calling it first delays the launch by a microsecond after an idle gap.
-  [[nodiscard]] bool is_routine() const noexcept {
+  /// Whether no check could refuse the calls, and they are on the same stream as the last.
+  [[nodiscard]] bool is_routine() const {
     const pending_call& first = *calls_.first;
-    return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
-                         comm_.calls.is_latest_stream(first.stream) &&
-                         comm_.events.available() >= 2 && !comm_.needs_call_state &&
-                         current_thread.capture == nullptr && !any_tainted());
+    if (NCCLPP_UNLIKELY(first.launch == nullptr || first.next_stream != nullptr ||
+                        !comm_.calls.is_latest_stream(first.stream) ||
+                        comm_.events.available() < 2 || any_tainted())) {
+      return false;
+    }
+    return !is_captured(comm_, first, *cuda_);
   }
 
   void begin(clock::time_point now) {
-    const bool may_follow_work = !routine_ || now - comm_.last_call_ended > back_to_back;
+    const bool may_follow_work =
+        !routine_ || comm_.timed || now - comm_.last_call_ended > back_to_back;
     starts_ = NCCLPP_UNLIKELY(may_follow_work) && calls_.first->kind != call_kind::wait;
     for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       call->event = comm_.events.take();
@@ -142,7 +144,6 @@ class tracked_call {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
   }
 
-  /// If the stream turns out to be captured, the event goes into the capture, which does no harm.
   void record_starts() noexcept {
     for (const pending_call* call = marked_; starts_ && call != nullptr; call = call->next_stream) {
       if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
@@ -154,16 +155,8 @@ class tracked_call {
   void end() noexcept {
     for (const pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
-      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      cudaError_t code =
-          NCCLPP_LIKELY(routine_) ? cuda_->is_capturing(call->stream_handle, &status) : cudaSuccess;
-      if (code != cudaSuccess) {
-        fail(comm_, calls_, code, "cudaStreamIsCapturing");
-      } else if (status != cudaStreamCaptureStatusNone) {
-        comm_.note_unexpected_capture();
-      } else if ((code = cuda_->record_event(call->event, call->stream_handle)) != cudaSuccess) {
-        fail(comm_, calls_, code, "cudaEventRecord");
-      }
+      const cudaError_t code = cuda_->record_event(call->event, call->stream_handle);
+      if (code != cudaSuccess) fail(comm_, calls_, code, "cudaEventRecord");
     }
     comm_.calls.end();
     comm_.last_call_ended = routine_ || starts_ ? comm_.time.now() : clock::time_point{};
@@ -178,17 +171,22 @@ class tracked_call {
     return comm.context(graph ? "graph::launch" : name_of(call.kind), call.where);
   }
 
+  static bool is_captured(const owned_comm& comm, const pending_call& call,
+                          const stream_calls& cuda) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t code = cuda.is_capturing(call.stream_handle, &status);
+    if (NCCLPP_UNLIKELY(code != cudaSuccess))
+      throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, call));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   /// The checks for calls that are not routine. Returns false if they are being captured.
   [[gnu::noinline]] static bool check_streams(owned_comm& comm, call_range calls,
                                               const stream_calls& cuda) {
     std::size_t streams = 0;
     std::size_t captured = 0;
     for (pending_call* call = calls.first; call != nullptr; call = call->next_stream, ++streams) {
-      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      const cudaError_t code = cuda.is_capturing(call->stream_handle, &status);
-      if (code != cudaSuccess)
-        throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, *call));
-      if (status != cudaStreamCaptureStatusNone) {
+      if (is_captured(comm, *call, cuda)) {
         ++captured;
         continue;
       }
