@@ -39,6 +39,15 @@ inline std::vector<std::string> cut_frames(std::string_view bytes, std::size_t s
   return payloads;
 }
 
+inline bool admission(std::string_view bytes) {
+  if (!round_trip<nd::admission>(bytes)) return false;
+  const nd::roster_table table = nd::admission::decode(bytes)->entries;
+  for (int rank = 0; rank < table.size(); ++rank) {
+    expect(table[rank].host.size() <= nd::max_name_bytes, "every entry of a roster can be read");
+  }
+  return true;
+}
+
 // A stream of arrivals, as rank 0 reads them.
 inline bool arrivals(std::string_view bytes) {
   const std::vector<std::string> payloads = cut_frames(bytes, bytes.size());
@@ -81,7 +90,7 @@ inline bool feed(std::string_view input) {
   std::string why;
   switch (input.front()) {
     case 'f': return arrivals(bytes);
-    case 'a': return round_trip<nd::admission>(bytes);
+    case 'a': return admission(bytes);
     case 'r': return round_trip<nd::rejection>(bytes);
     case 's': return handshake(nd::handshake::role::server, bytes);
     case 'c': return handshake(nd::handshake::role::client, bytes);
@@ -115,7 +124,7 @@ inline std::vector<std::string> samples() {
           'S' + nd::message_codec::encode(first, nd::rank_report{}),
           'D' + nd::message_codec::encode(first, nd::analyzer_reply{}),
           'R' + nd::message_codec::encode(first, nd::rank_record{}),
-          'a' + nd::admission{{}, {}, {entry, entry}}.encode(),
+          'a' + nd::admission{{}, {}, nd::roster_table{{entry, entry}}}.encode(),
           'r' + nd::rejection{"ranks 1-2 never arrived", {1, 2}}.encode(),
           's' + hello,
           'c' + hello,

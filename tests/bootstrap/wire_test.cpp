@@ -62,11 +62,45 @@ TEST_CASE("a frame beyond the limit is refused from its header") {
 }
 
 TEST_CASE("the roster of the largest job fits in a frame") {
-  const std::string longest(nd::max_name_bytes, 'x');
-  const std::size_t empty = nd::admission{}.encode().size();
-  const std::size_t each =
-      nd::admission{{}, {}, {{longest, 1, longest, {}}}}.encode().size() - empty;
-  CHECK(empty + each * nd::max_ranks <= nd::max_frame_bytes);
+  std::vector<nd::roster_entry> entries;
+  for (int rank = 0; rank < nd::max_ranks; ++rank) {
+    std::string longest = std::to_string(rank);
+    longest.resize(nd::max_name_bytes, 'x');
+    nd::digest name{};
+    longest.copy(name.data(), name.size());
+    entries.push_back({longest, rank, longest, nd::endpoint::local(name)});
+  }
+  const std::string bytes = nd::admission{{}, {}, nd::roster_table{entries}}.encode();
+  CHECK(bytes.size() <= nd::max_frame_bytes);
+  const nd::roster_entry last = nd::admission::decode(bytes).value().entries[nd::max_ranks - 1];
+  CHECK(last.host == entries.back().host);
+  CHECK(last.address == entries.back().address);
+}
+
+TEST_CASE("a roster gives back every entry, and decodes only whole") {
+  const std::vector<nd::roster_entry> entries{
+      {"node7", 4711, "0000:1c:00.0", *nd::endpoint::numeric("10.1.0.0", 80)},
+      {"node7", 1 << 22, "0000:2c:00.0", *nd::endpoint::numeric("10.1.0.0", 65535)},
+      {"node8", 1, "0000:1c:00.0", *nd::endpoint::numeric("2001:db8::1", 1)},
+      {"node7", 2, "", nd::endpoint::local(nd::sha256("name"))},
+      {"", 0, "", {}}};
+  const std::string bytes = nd::admission{{}, {}, nd::roster_table{entries}}.encode();
+  const nd::roster_table table = nd::admission::decode(bytes).value().entries;
+  REQUIRE(table.size() == 5);
+  int rank = 0;
+  for (const nd::roster_entry& expected : entries) {
+    const nd::roster_entry found = table[rank++];
+    CHECK(found.host == expected.host);
+    CHECK(found.pid == expected.pid);
+    CHECK(found.gpu == expected.gpu);
+    CHECK(found.address == expected.address);
+  }
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    CHECK_FALSE(nd::admission::decode(bytes.substr(0, size)));
+  }
+  std::string unknown_host = bytes;
+  unknown_host[bytes.size() - 12] = 3;
+  CHECK_FALSE(nd::admission::decode(unknown_host));
 }
 
 TEST_CASE("the handshake admits the holder of the key and nobody else") {

@@ -1,6 +1,6 @@
 #include <ncclpp/detail/diagnosis/call_log.hpp>
 
-#include "analyzer_fixture.hpp"
+#include "shares.hpp"
 
 namespace verdict_tests {
 namespace {
@@ -17,9 +17,13 @@ std::uint32_t hash_after(const std::vector<detail::noted_call>& calls, int rank 
   return heads_after(calls, rank).at(0).hash;
 }
 
-detail::noted_call as_part(detail::noted_call call) {
-  call.part = true;
-  return call;
+// Nothing if the calls have no shares.
+std::optional<std::uint32_t> balance_after(const std::vector<detail::noted_call>& calls,
+                                           int rank = 0) {
+  detail::call_log log{rank, 4};
+  log.note(calls.data(), calls.size(), sizeof(detail::noted_call));
+  const std::optional<detail::share_report> report = log.shares({}, nullptr);
+  return report ? std::optional{report->balance} : std::nullopt;
 }
 
 TEST_CASE("the hash covers what must be equal on all ranks, and nothing else") {
@@ -42,7 +46,12 @@ TEST_CASE("the hash covers what must be equal on all ranks, and nothing else") {
 
 TEST_CASE("only the parts of uneven collectives are compared, and never a rank with itself") {
   CHECK(heads_after({call_of(nc::call_kind::all_to_all), as_part(send_to(1))}).size() == 1);
-  CHECK(heads_after({call_of(nc::call_kind::all_to_all_v), as_part(send_to(1))}).size() == 2);
+  CHECK_FALSE(balance_after({call_of(nc::call_kind::all_to_all), as_part(send_to(1))}));
+  const detail::noted_call uneven = call_of(nc::call_kind::all_to_all_v);
+  const std::uint32_t sent = balance_after({uneven, as_part(send_to(1))}).value();
+  CHECK(sent != 0);
+  CHECK(sent + balance_after({uneven, as_part(recv_from(0))}, 1).value() == 0);
+  CHECK(balance_after({uneven, as_part(send_to(0))}) == 0U);
   CHECK(heads_after({send_to(0), recv_from(0), call_of(nc::call_kind::graph_launch)}).empty());
 }
 

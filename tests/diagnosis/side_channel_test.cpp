@@ -40,13 +40,14 @@ struct end_of_channel {
 class socket_job {
  public:
   explicit socket_job(int size, const ranks& frozen = {}) {
-    const auto entries = std::make_shared<std::vector<detail::roster_entry>>();
+    std::vector<detail::roster_entry> entries;
     const detail::digest key = detail::random_digest();
     for (int rank = 0; rank < size; ++rank) {
-      rosters_[rank] = {rank, {}, key, entries, detail::listener::local()};
-      entries->push_back({"node", 100 + rank, "gpu", rosters_[rank].own_listener.address()});
+      rosters_[rank] = {rank, {}, key, {}, detail::listener::local()};
+      entries.push_back({"node", 100 + rank, "gpu", rosters_[rank].own_listener.address()});
     }
     for (int rank = 0; rank < size; ++rank) {
+      rosters_[rank].entries = detail::roster_table{entries};
       if (!std::count(frozen.begin(), frozen.end(), rank)) resume(rank);
     }
   }

@@ -18,7 +18,7 @@ struct roster {
   std::shared_ptr<const std::vector<member>> members;
   listener door;
 
-  operator job_roster() && { return {rank, nccl_id, key, members, std::move(door)}; }
+  operator job_roster() && { return {rank, nccl_id, key, roster_table{*members}, std::move(door)}; }
 };
 
 struct side_pace {

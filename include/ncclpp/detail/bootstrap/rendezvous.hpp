@@ -37,7 +37,8 @@ class rendezvous {
   NCCLPP_COLD job_roster run(const std::function<nccl_id_bytes()>& make_id,
                              const error_context& context) {
     try {
-      if (self_.size == 1) return make_roster({make_id(), random_digest(), {self_.self}});
+      if (self_.size == 1)
+        return make_roster({make_id(), random_digest(), roster_table{{self_.self}}});
       open_side_channel_listeners();
       return make_roster(self_.rank == 0 ? run_server(make_id) : run_client());
     } catch (rejection& failure) {
@@ -132,7 +133,7 @@ class rendezvous {
     result.rank = self_.rank;
     result.nccl_id = granted.nccl_id;
     result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
-    result.entries.reset(new const std::vector<roster_entry>(std::move(granted.entries)));
+    result.entries = std::move(granted.entries);
     const bool tcp = result[self_.rank].address.is_tcp();
     result.own_listener = std::move(tcp ? tcp_listener_ : local_listener_);
     return result;

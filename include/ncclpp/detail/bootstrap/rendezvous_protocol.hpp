@@ -61,23 +61,20 @@ struct arrival {
 struct admission {
   nccl_id_bytes nccl_id{};
   digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
-  std::vector<roster_entry> entries;
+  roster_table entries;
 
   NCCLPP_COLD std::string encode() const {
     writer out;
-    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(entries.size());
-    for (const roster_entry& each : entries) each.write(out);
+    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)));
     return out.take();
   }
 
   NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
-    constexpr std::size_t smallest_entry = 31;
     reader in{bytes};
     admission result;
     in.raw(result.nccl_id);
     in.raw(result.salt);
-    result.entries = std::vector<roster_entry>(in.count(smallest_entry));
-    for (roster_entry& each : result.entries) each = roster_entry::read(in);
+    result.entries = roster_table::read(in);
     if (!in.complete()) return std::nullopt;
     return result;
   }

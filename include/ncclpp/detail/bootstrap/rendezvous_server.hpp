@@ -38,7 +38,7 @@ class rendezvous_server {
     if (!arrivals_.must_fail() && !arrivals_.full()) reject(missing_ranks(limit));
     if (const auto problem = arrivals_.problem()) reject(*problem);
 
-    admission result{{}, random_digest(), make_entries()};
+    admission result{{}, random_digest(), roster_table{make_entries()}};
     try {
       result.nccl_id = make_id();
     } catch (const std::exception& failure) {

@@ -4,7 +4,7 @@
 /// One rank's log of the calls on which it must agree with other ranks, with their rolling hashes.
 
 #include <ncclpp/detail/base/threads.hpp>
-#include <ncclpp/detail/diagnosis/messages.hpp>
+#include <ncclpp/detail/diagnosis/share_log.hpp>
 #include <ncclpp/detail/runtime/peer_channel.hpp>
 
 #include <mutex>
@@ -142,12 +142,8 @@ class sequence_log {
     const entry& kept = entry_at(position);
     const call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
                            kept.kind,   kept.type,  kept.reduction};
-    call_summary out = call_summary::of(call);
-    if (kept.whole != kept.kind) {
-      out.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
-      if (call.where.line != 0) out.text += text(" at ", call.where);
-    }
-    return out;
+    return kept.whole == kept.kind ? call_summary::of(call)
+                                   : call_summary::of_part(call, kept.whole);
   }
 
   sequence which_;
@@ -158,13 +154,13 @@ class sequence_log {
   std::uint64_t hash_ = 0;
 };
 
-/// The logs of all the sequences that one rank takes part in. Thread-safe.
+/// The logs of all the sequences that one rank takes part in, and of its shares. Thread-safe.
 class call_log {
  public:
   /// How many collectives are kept in full.
   static constexpr std::size_t ring_size = 16384;
 
-  call_log(int rank, int size) : rank_{rank} {
+  call_log(int rank, int size) : rank_{rank}, shares_{rank, size} {
     // Pairs get smaller rings in larger jobs, so that together they take a few megabytes at most.
     while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
     log_of({});
@@ -216,6 +212,18 @@ class call_log {
     return out;
   }
 
+  /// The rank's balance, with the answers to whichever of the two requests are set. Nothing if
+  /// there is neither a share nor a request.
+  [[nodiscard]] std::optional<share_report> shares(const std::optional<share_request>& request,
+                                                   const share_limits* tail_after) const {
+    const std::lock_guard lock{mutex_};
+    if (shares_.length() == 0 && !request) return std::nullopt;
+    share_report out{shares_.length(), shares_.balance()};
+    if (request) out.answer = shares_.answer(*request);
+    if (tail_after != nullptr) out.tail.reset(new const share_tail{shares_.tail(*tail_after)});
+    return out;
+  }
+
   /// The last calls of each sequence. The analyzer reads these once it can no longer ask the rank.
   [[nodiscard]] NCCLPP_COLD std::vector<log_excerpt> tails() const {
     std::vector<log_excerpt> out;
@@ -252,6 +260,9 @@ class call_log {
   void add(const noted_call& call) {
     if (!call.part) {
       whole_ = call.kind;
+      if (has_shares(whole_)) shares_.begin(call);
+    } else if (has_shares(whole_)) {
+      return add_share(call);
     } else if (!is_uneven(whole_)) {
       return;  // The record of the whole collective already has all that must be compared.
     }
@@ -272,6 +283,14 @@ class call_log {
     log->version = version_;
   }
 
+  void add_share(const noted_call& part) {
+    if (part.count == 0 || part.peer == rank_) return;
+    const bool sends = part.kind == call_kind::send;
+    const auto found =
+        index_.find((sends ? sequence{rank_, part.peer} : sequence{part.peer, rank_}).key());
+    shares_.add(part, found != index_.end() ? logs_[found->second].length() : 0);
+  }
+
   sequence_log& log_of(sequence which) {
     const std::uint64_t key = which.key();
     if (const auto found = index_.find(key); found != index_.end()) return logs_[found->second];
@@ -285,7 +304,8 @@ class call_log {
   mutable spin_lock mutex_;
   std::vector<sequence_log> logs_;  // The collectives come first.
   index_map index_;                 // From the key of a sequence to its place in logs_.
-  std::uint64_t version_ = 0;       // Incremented by each `note`.
+  share_log shares_;
+  std::uint64_t version_ = 0;  // Incremented by each `note`.
   std::uint64_t position_to_confirm_ = 0;
   std::uint64_t launches_ = 0;
   call_kind whole_ = call_kind::init;

@@ -60,6 +60,14 @@ struct call_summary {
     return {to_string(call), call.number, call.count,    call.peer,
             call.kind,       call.type,   call.reduction};
   }
+
+  /// For a part of a collective, which goes by the name of the `whole`.
+  NCCLPP_COLD static call_summary of_part(const call_record& part, call_kind whole) {
+    call_summary out = of(part);
+    out.text = detail::text(name_of(whole), " #", part.number, " (", describe_arguments(part), ")");
+    if (part.where.line != 0) out.text += detail::text(" at ", part.where);
+    return out;
+  }
 };
 
 /// One position of a sequence, as one rank logged it. The newest position is that rank's *head*.
@@ -89,6 +97,74 @@ struct log_excerpt {
   sequence which = {};
   std::uint32_t serial = 0;
   std::vector<sample> samples = {};  ///< Ascending by position.
+};
+
+/// For each rank, the last position whose shares count in a check. Here and in the messages below,
+/// positions count the collectives that have shares: see share_check.hpp.
+struct share_limits {
+  index_map runs = {};  ///< From a rank to the limit of that rank and those that follow it.
+
+  [[nodiscard]] NCCLPP_COLD std::uint64_t of(int rank) const noexcept {
+    const auto next = runs.upper_bound(static_cast<std::uint64_t>(rank));
+    return next == runs.begin() ? 0 : std::prev(next)->second;
+  }
+  [[nodiscard]] std::uint64_t between(int a, int b) const noexcept {
+    return (std::min)(of(a), of(b));
+  }
+};
+
+/// Asks a rank for its balances with some groups of peers, or for its shares with one peer.
+struct share_request {
+  enum class kind : std::uint8_t { balances = 0, shares = 1 };
+  static constexpr int groups = 16;
+  /// How many of the shares in an answer have a `sample::call`.
+  static constexpr std::size_t shares_described = 8;
+
+  std::uint32_t serial = 0;
+  kind what = kind::balances;
+  int first_peer = 0;
+  int width = 1;            ///< Of a group, in ranks.
+  std::uint64_t after = 0;  ///< The position after which shares are wanted.
+  std::shared_ptr<const share_limits> limits = {};
+
+  [[nodiscard]] int end_peer(int size) const noexcept {
+    return (std::min)(size, first_peer + width * groups);
+  }
+  [[nodiscard]] int group_of(int peer) const noexcept { return (peer - first_peer) / width; }
+
+  /// Whether `peer` is asked about, but a share with it at `position` is too new to count.
+  [[nodiscard]] bool takes_off(int rank, int peer, std::uint64_t position) const noexcept {
+    if (peer < first_peer || group_of(peer) >= groups) return false;
+    const std::uint64_t limit = limits->between(rank, peer);
+    return limit != 0 && position > limit;
+  }
+};
+
+struct share_answer {
+  std::uint32_t serial = 0;
+  std::uint64_t oldest = 0;  ///< The rank has all shares after this position.
+  bool complete = false;     ///< It could give the balances within the limits.
+  std::uint32_t balances[share_request::groups] = {};
+  std::vector<sample> shares = {};  ///< Each has the hash of that share alone.
+};
+
+/// What a rank leaves behind if some peer has not been compared with all its shares.
+struct share_tail {
+  /// Older calls are left out once there are this many shares.
+  static constexpr std::size_t enough_shares = 256;
+
+  std::uint64_t oldest = 0;
+  share_limits compared = {};
+  std::vector<int> balances = {};   ///< By peer, without the zeros at the end.
+  std::vector<sample> shares = {};  ///< Those after both `oldest` and `compared`.
+};
+
+/// Part of every report, once a rank has made a call with shares or is asked about them.
+struct share_report {
+  std::uint64_t position = 0;
+  std::uint32_t balance = 0;
+  std::optional<share_answer> answer = {};
+  std::shared_ptr<const share_tail> tail = {};
 };
 
 /// A `rank_status` in a form that another process can use.
@@ -163,6 +239,7 @@ struct rank_report {
   std::vector<sample> heads = {};  ///< Only those that have moved since the previous report.
   std::vector<log_excerpt> answers = {};
   std::vector<log_excerpt> tails = {};  ///< The last calls of each sequence, sent once on leaving.
+  std::optional<share_report> shares = {};
   /// What another analyzer has already decided. The receiving analyzer adopts it.
   std::shared_ptr<const fault> verdict = {};
   std::shared_ptr<const recovery_plan> plan = {};
@@ -173,6 +250,34 @@ struct query_result {
   std::uint64_t query = 0;       ///< The `reported_state::query` that is answered, or 0 for none.
   std::string waiting_for = {};  ///< See `peer_channel::waiting_for`.
   bool peers_busy = false;       ///< See `peer_channel::peers_busy`.
+};
+
+/// A list of ranks as runs with a constant step. An axis of a mesh is one run, however long.
+struct rank_list {
+  std::vector<int> runs = {};  ///< For each run its first rank, its step and its length.
+
+  NCCLPP_COLD static rank_list of(const std::vector<int>& ranks) {
+    rank_list list;
+    for (std::size_t first = 0, end = 0; first < ranks.size(); first = end) {
+      end = first + 1;
+      const int step = end < ranks.size() ? ranks[end] - ranks[first] : 0;
+      while (end < ranks.size() && ranks[end] - ranks[end - 1] == step) ++end;
+      for (const int each : {ranks[first], step, static_cast<int>(end - first)}) {
+        list.runs.push_back(each);
+      }
+    }
+    return list;
+  }
+
+  [[nodiscard]] bool empty() const noexcept { return runs.empty(); }
+
+  [[nodiscard]] NCCLPP_COLD std::vector<int> expanded() const {
+    std::vector<int> ranks;
+    for (std::size_t at = 0; at < runs.size(); at += 3) {
+      for (int i = 0; i < runs[at + 2]; ++i) ranks.push_back(runs[at] + i * runs[at + 1]);
+    }
+    return ranks;
+  }
 };
 
 /// What an analyzer has decided for one rank. A field that has its default value says nothing.
@@ -186,9 +291,9 @@ struct analyzer_decisions {
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
   std::string nccl_id = {};
-  std::vector<int> members = {};  ///< The world rank of each rank. A world is not told.
-  std::uint64_t furthest = 0;     ///< For a rank `standing_by`: the newest collective of any rank.
-  bool deserted = false;          ///< For the same: all others have left, or stand by too.
+  rank_list members = {};      ///< The world rank of each rank. A world is not told.
+  std::uint64_t furthest = 0;  ///< For a rank `standing_by`: the newest collective of any rank.
+  bool deserted = false;       ///< For the same: all others have left, or stand by too.
 };
 
 /// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
@@ -196,6 +301,9 @@ struct analyzer_reply : analyzer_decisions {
   /// If not 0, the number of a `job_survey`.
   std::uint32_t survey = 0;
   std::vector<log_request> requests = {};
+  std::optional<share_request> shares = {};
+  /// Asks a rank that has left for its `share_tail`, and says what has been compared.
+  std::shared_ptr<const share_limits> tail_after = {};
 };
 
 }  // namespace detail

@@ -26,7 +26,10 @@ class rank_reporter {
     bool has_tails = false;
     bool has_verdict = false;
     bool has_plan = false;
-    std::vector<log_request> requests;  ///< Not answered yet.
+    // These have not been answered yet.
+    std::vector<log_request> requests;
+    std::optional<share_request> shares;
+    std::shared_ptr<const share_limits> tail_after;
   };
 
   /// A test of the decisions so far. Its second argument is the rank's own state.
@@ -136,6 +139,9 @@ class rank_reporter {
     for (log_request& request : at.requests) report.answers.push_back(calls_.answer(request));
     at.requests.clear();
     report.heads = calls_.heads_since(at.log_version);
+    // After the heads, or a call made between the two would have to wait for a later one.
+    report.shares =
+        calls_.shares(std::exchange(at.shares, {}), std::exchange(at.tail_after, {}).get());
     if (report.state.left && !std::exchange(at.has_tails, true)) report.tails = calls_.tails();
     lock.lock();
     report.state.log_incomplete = state_.log_incomplete;
@@ -144,7 +150,10 @@ class rank_reporter {
 
   /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
   void receive(analyzer_reply&& reply, cursor& at) {
-    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty() ||
+                          reply.shares || reply.tail_after;
+    if (reply.shares) at.shares = std::move(reply.shares);
+    if (reply.tail_after) at.tail_after = std::move(reply.tail_after);
     if (reply.survey != 0) last_survey_ = clock::now();
     at.survey = (std::max)(at.survey, reply.survey);
     for (log_request& request : reply.requests) at.requests.push_back(std::move(request));

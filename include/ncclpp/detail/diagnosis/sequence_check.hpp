@@ -30,6 +30,9 @@ struct divergence {
   /// later than the position of the sides.
   bool exact = true;
   log_point last_agreed = {};
+  /// It is in a share, and each side is one end. An end whose share is empty has position 0. If
+  /// not even the pair is known, the first side has the ranks that could not be asked.
+  bool of_shares = false;
 };
 
 /// Compares the ranks of one sequence, in up to three rounds of requests:
@@ -118,6 +121,8 @@ class sequence_check {
   [[nodiscard]] bool working() const noexcept {
     return phase_ != phase::found && (phase_ != phase::idle || stale_);
   }
+  /// Whether the ranks are known to differ, though perhaps not yet where.
+  [[nodiscard]] bool disputed() const noexcept { return phase_ >= phase::search; }
   /// Whether the last check must be repeated, because a silent rank kept it from being complete.
   [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
   /// The position up to which all ranks are known to agree.

@@ -1,9 +1,10 @@
 #pragma once
 
 /// \file
-/// Holds the `sequence_check` of every sequence of a communicator, and runs those that have work.
+/// Holds the `sequence_check` of every sequence of a communicator and its `share_check`, and runs
+/// those that have work.
 
-#include <ncclpp/detail/diagnosis/sequence_check.hpp>
+#include <ncclpp/detail/diagnosis/share_check.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -11,7 +12,8 @@ namespace detail {
 /// The collectives always have a check. A pair gets one when either end first reports it.
 class sequence_checks {
  public:
-  explicit sequence_checks(int size) : size_{size}, by_rank_(static_cast<std::size_t>(size)) {
+  explicit sequence_checks(int size)
+      : size_{size}, by_rank_(static_cast<std::size_t>(size)), shares_{size} {
     checks_.push_back({sequence{}, size});
     for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;
   }
@@ -31,6 +33,9 @@ class sequence_checks {
     return checks_[index];
   }
 
+  /// Takes what a report says about shares, which may be nothing.
+  void receive_shares(int rank, rank_report& report) { shares_.receive(rank, report); }
+
   /// Calls `action` on the check of each sequence that `rank` takes part in, and schedules them.
   void for_each_of(int rank, void (sequence_check::*action)()) {
     for (const auto& [key, index] : of(rank)) (open(checks_[index].which()).*action)();
@@ -38,38 +43,43 @@ class sequence_checks {
 
   NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
     for (const auto& [key, index] : of(rank)) checks_[index].add_to_final_report(rank, report);
+    shares_.add_to_final_report(rank, report);
   }
 
   /// Steps every scheduled check, and returns the indices of those that have found a divergence.
   std::vector<int> step(rank_table& ranks, clock::time_point now, bool urgent) {
     for (const auto& [key, index] : scheduled_) checks_[index].step(ranks, now, urgent);
+    if (compares_shares()) shares_.step(ranks, now, urgent, collectives().agreed());
     return collect();
   }
 
   /// Like `step`, but waits for no more answers.
   std::vector<int> conclude(const rank_table& ranks) {
     for (const auto& [key, index] : scheduled_) checks_[index].conclude(ranks);
+    shares_.conclude();
     return collect();
   }
 
   /// `index` comes from `step` or `conclude`.
   [[nodiscard]] const divergence& found(int index) const noexcept {
-    return *checks_[static_cast<std::size_t>(index)].found();
+    return index == index_of_shares ? *shares_.found()
+                                    : *checks_[static_cast<std::size_t>(index)].found();
   }
 
   [[nodiscard]] bool working() const {
     for (const auto& [key, index] : scheduled_) {
       if (checks_[index].working()) return true;
     }
-    return false;
+    return compares_shares() && shares_.working();
   }
 
-  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in.
+  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in, and for
+  /// its shares.
   [[nodiscard]] bool compared(int rank, bool left) const {
     for (const auto& [key, index] : of(rank)) {
       if (!checks_[index].compared(rank, left)) return false;
     }
-    return true;
+    return !compares_shares() || shares_.compared(rank, left);
   }
 
   /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
@@ -109,6 +119,11 @@ class sequence_checks {
   }
 
  private:
+  static constexpr int index_of_shares = -1;
+
+  // If ranks differ in the collectives themselves, their shares differ too, and that says less.
+  bool compares_shares() const noexcept { return !collectives().disputed(); }
+
   index_map& of(int rank) noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
   const index_map& of(int rank) const noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
 
@@ -120,6 +135,7 @@ class sequence_checks {
       if (check.found() != nullptr) diverged.push_back(static_cast<int>(next->second));
       next = check.working() || check.incomplete() ? std::next(next) : scheduled_.erase(next);
     }
+    if (compares_shares() && shares_.found() != nullptr) diverged.push_back(index_of_shares);
     return diverged;
   }
 
@@ -134,6 +150,7 @@ class sequence_checks {
   // These map the key of a sequence to its place in checks_.
   std::vector<index_map> by_rank_;
   index_map scheduled_;
+  share_check shares_;
 };
 
 }  // namespace detail

@@ -151,8 +151,41 @@ NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
   return out;
 }
 
+/// The two ends of a share of an uneven collective differ. Both are suspects.
+NCCLPP_COLD inline fault share_verdict(const rank_table& ranks, const divergence& found) {
+  const std::vector<int>& first = found.sides[0].ranks;
+  std::string out = "Ranks disagree on ";
+  if (found.sides[1].ranks.empty()) {
+    out += "a share of an all_to_all_v, gather_v or scatter_v.";
+    if (!first.empty()) out += text(" The shares of ", identify(ranks, first), " cannot be read.");
+    return make_verdict(fault_kind::mismatch, out, first.size() == 1 ? first : std::vector<int>{});
+  }
+  const std::vector<int> pair{first[0], found.sides[1].ranks[0]};
+  if (!found.exact) {
+    out += text("a share of an all_to_all_v, gather_v or scatter_v between ", identify(ranks, pair),
+                ". The calls themselves are no longer on record.");
+    return make_verdict(fault_kind::mismatch, out, pair);
+  }
+  const sample& a = found.sides[0].at;
+  const sample& b = found.sides[1].at;
+  const bool one_is_empty = a.position == 0 || b.position == 0;
+  const std::string difference = one_is_empty ? "the count of " : difference_in_words(found);
+  out += difference.empty() && a.call && b.call ? "the order of their sends and receives, and "
+                                                : difference;
+  out += text("the share from rank ", found.which.from, " to rank ", found.which.to,
+              " in collective #", (std::max)(a.number, b.number), ".");
+  for (const divergence::side& side : found.sides) {
+    out += text(" ", capitalized(identify(ranks, side.ranks)),
+                side.at.call            ? text(" called ", side.at.call->text, ".")
+                : side.at.position == 0 ? " gave it a count of 0."
+                                        : " made a call that is no longer on record.");
+  }
+  return make_verdict(fault_kind::mismatch, out, pair);
+}
+
 /// The ranks made different calls. The suspects are all but the largest side, or all in a tie.
 NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const divergence& found) {
+  if (found.of_shares) return share_verdict(ranks, found);
   const std::vector<divergence::side>& sides = found.sides;
   const sample& at = sides[0].at;
   std::string out = "Ranks disagree on ";

@@ -63,11 +63,40 @@ class connection {
   /// Queues a frame and writes what the socket takes. Frames wait until the connection is
   /// authenticated, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
+    queue(std::move(bytes));
+    flush();
+  }
+
+  /// The first half of `send`. Frames that are flushed together cost one system call, and wake the
+  /// peer once.
+  NCCLPP_COLD void queue(packet bytes) {
     if (end_ != end_reason::none) return;
     backlog_ += bytes->size();
     outgoing_.push_back(std::move(bytes));
-    if (backlog_ > max_backlog_bytes) return finish(end_reason::backlog);
-    flush();
+    if (backlog_ > max_backlog_bytes) finish(end_reason::backlog);
+  }
+
+  /// The second half.
+  void flush() {
+    while (authenticated_ && !outgoing_.empty()) {
+      iovec pieces[64];
+      std::size_t used = 0;
+      std::size_t offered = 0;
+      for (auto next = outgoing_.begin(); next != outgoing_.end() && used < std::size(pieces);
+           ++next) {
+        const std::size_t skip = used == 0 ? front_written_ : 0;
+        pieces[used] = piece_of(std::string_view{**next}.substr(skip));
+        offered += pieces[used++].iov_len;
+      }
+      const std::size_t count = write_some(pieces, used);
+      backlog_ -= count;
+      front_written_ += count;
+      while (!outgoing_.empty() && front_written_ >= outgoing_.front()->size()) {
+        front_written_ -= outgoing_.front()->size();
+        outgoing_.pop_front();
+      }
+      if (count < offered) return;
+    }
   }
 
   template <class Type>
@@ -169,25 +198,21 @@ class connection {
   // The handshake is under 100 bytes, which a new socket always has room for.
   void send_handshake() {
     const std::string bytes = handshake_->take_output();
-    if (!bytes.empty()) write_some(bytes);
+    iovec piece = piece_of(bytes);
+    if (!bytes.empty()) write_some(&piece, 1);
   }
 
-  void flush() {
-    while (authenticated_ && !outgoing_.empty()) {
-      const std::string_view rest = std::string_view{*outgoing_.front()}.substr(front_written_);
-      const std::size_t count = write_some(rest);
-      backlog_ -= count;
-      front_written_ += count;
-      if (count < rest.size()) return;
-      outgoing_.pop_front();
-      front_written_ = 0;
-    }
+  static iovec piece_of(std::string_view bytes) noexcept {
+    return {const_cast<char*>(bytes.data()), bytes.size()};
   }
 
   // A failed write does not end the connection: the peer's last frames may still be unread, and
   // reading finds the end after them.
-  std::size_t write_some(std::string_view bytes) noexcept {
-    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  std::size_t write_some(iovec* pieces, std::size_t size) noexcept {
+    msghdr message{};
+    message.msg_iov = pieces;
+    message.msg_iovlen = size;
+    const ssize_t count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
     if (count < 0) {
       // The kernel reports a network failure only once. Later it looks like a close by the peer.
       if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {

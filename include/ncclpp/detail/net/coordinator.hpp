@@ -49,7 +49,7 @@ class coordinator {
         heartbeat_{make_packet(side_frame::heartbeat, writer{}.i32(job.rank).take())},
         catch_up_deadline_{now + intervals_.catch_up} {
     for (int node = 0; node < job.size(); ++node) {
-      const roster_entry& entry = job[node];
+      const roster_entry entry = job[node];
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
@@ -110,8 +110,12 @@ class coordinator {
       next = is_over(next->second) ? forget(next) : std::next(next);
     }
     // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
-    if (std::exchange(standbys_stale_, false) || heartbeat_due) update_standbys();
-    for (auto& [id, each] : sessions_) send_replies(id, each);
+    // While catching up, no leaving is, and each node that reports could displace a standby.
+    if (heartbeat_due || (standbys_stale_ && !catching_up_)) update_standbys();
+    for (auto& [id, each] : sessions_) queue_replies(id, each);
+    for (node_state& each : nodes_) {
+      if (std::exchange(each.has_queued, false)) each.conn.flush();
+    }
     return true;
   }
 
@@ -125,12 +129,19 @@ class coordinator {
 
  private:
   struct node_state {
+    // It goes out at the end of the step, with all others for the node.
+    void queue(packet bytes) {
+      conn.queue(std::move(bytes));
+      has_queued = true;
+    }
+
     connection conn;
     rank_process process;
     clock::time_point next_dial;
     int dials = 0;
     bool awaiting_ack = false;
     bool has_reported = false;
+    bool has_queued = false;
     int standby_place = -1;
     index_map records_sent;  // From the id of a communicator to how many of its records it has.
   };
@@ -258,7 +269,7 @@ class coordinator {
     const packet news =
         make_packet(side_frame::incident,
                     latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
-    for (node_state& each : nodes_) each.conn.send(news);
+    for (node_state& each : nodes_) each.queue(news);
   }
 
   void record_progress(std::uint64_t id, session& in) {
@@ -285,13 +296,13 @@ class coordinator {
     }
   }
 
-  void send_replies(std::uint64_t id, session& in) {
+  void queue_replies(std::uint64_t id, session& in) {
     const rank_table& ranks = in.analyzer.ranks();
     for (int rank = 0; rank < ranks.size(); ++rank) {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).conn.send(side_frame::reply, payload);
+      state_of(in.node_of(rank)).queue(make_packet(side_frame::reply, payload));
     }
   }
 
@@ -312,6 +323,7 @@ class coordinator {
   // likely to be on another host. Silent nodes fill any places left, since they may resume. This
   // node keeps the records too, in case it is superseded.
   NCCLPP_COLD void update_standbys() {
+    standbys_stale_ = false;
     std::vector<int> in_use(nodes_.size(), 0);
     for (auto& [id, each] : sessions_) {
       const rank_table& ranks = each.analyzer.ranks();
@@ -341,8 +353,9 @@ class coordinator {
     }
     for (auto& [id, each] : sessions_) {
       std::size_t& sent = standby.records_sent[id];
-      for (; sent < each.records.size(); ++sent) standby.conn.send(each.records[sent]);
+      for (; sent < each.records.size(); ++sent) standby.conn.queue(each.records[sent]);
     }
+    standby.conn.flush();
   }
 
   const job_roster& job_;

@@ -198,6 +198,46 @@ class message_codec {
     }
   }
 
+  NCCLPP_COLD void io(share_limits& limits) {
+    auto next = limits.runs.begin();
+    int previous = -1;
+    for (std::size_t left = length(limits.runs.size()); left > 0 && in_.ok(); --left) {
+      int rank = reading_ ? 0 : static_cast<int>(next->first);
+      std::uint64_t limit = reading_ ? 0 : next++->second;
+      fields(rank, limit);
+      require(std::exchange(previous, rank) < rank && rank < address_.size);
+      if (reading_) limits.runs[static_cast<std::uint64_t>(rank)] = limit;
+    }
+  }
+
+  void io(share_request& request) {
+    enumerator(request.what);
+    fields(request.serial, request.first_peer, request.width, request.after, request.limits);
+    require(request.what <= share_request::kind::shares && request.limits != nullptr);
+    require(request.first_peer >= 0 && request.first_peer < address_.size);
+    require(request.width >= 1 && request.width <= address_.size);
+  }
+
+  NCCLPP_COLD void shares(std::vector<sample>& list) {
+    io(list);
+    for (const sample& each : list) require(each.which.is_pair() && each.position != 0);
+  }
+
+  void io(share_answer& answer) {
+    fields(answer.serial, answer.oldest, answer.complete);
+    for (std::uint32_t& balance : answer.balances) io(balance);
+    shares(answer.shares);
+  }
+
+  void io(share_tail& tail) {
+    fields(tail.oldest, tail.compared, tail.balances);
+    shares(tail.shares);
+  }
+
+  void io(share_report& report) {
+    fields(report.position, report.balance, report.answer, report.tail);
+  }
+
   void io(fault& cause) {
     enumerator(cause.kind);
     require(is_valid(cause.kind));
@@ -252,11 +292,11 @@ class message_codec {
 
   NCCLPP_COLD void io(rank_report& report) {
     fields(report.identity, report.survey, report.state, report.activity, report.heads,
-           report.answers, report.tails, report.verdict, report.plan);
+           report.answers, report.tails, report.shares, report.verdict, report.plan);
   }
 
   NCCLPP_COLD void io(analyzer_reply& reply) {
-    fields(reply.survey, reply.requests, reply.confirmed);
+    fields(reply.survey, reply.requests, reply.shares, reply.tail_after, reply.confirmed);
     if (is_present(reply.result.query != 0)) {
       io(reply.result.query);
       words(reply.result.waiting_for, 2048);
@@ -267,8 +307,20 @@ class message_codec {
     bytes(reply.nccl_id, 128);
     if (!is_present(!reply.members.empty() || reply.furthest != 0 || reply.deserted)) return;
     fields(reply.members, reply.furthest, reply.deserted);
-    require(reply.members.empty() || static_cast<int>(reply.members.size()) == address_.size);
-    for (const int rank : reply.members) require(rank >= 0 && rank < nodes_);
+  }
+
+  // Accepts only an empty list, or a rank of the job for each rank of the communicator.
+  NCCLPP_COLD void io(rank_list& list) {
+    io(list.runs);
+    std::int64_t size = 0;
+    for (std::size_t at = 0; at + 2 < list.runs.size(); at += 3) {
+      const std::int64_t first = list.runs[at];
+      const std::int64_t count = list.runs[at + 2];
+      const std::int64_t last = first + list.runs[at + 1] * (count - 1);
+      require(count > 0 && (std::min)(first, last) >= 0 && (std::max)(first, last) < nodes_);
+      size += count;
+    }
+    require(list.runs.size() % 3 == 0 && (list.empty() || size == address_.size));
   }
 
   void io(rank_record& record) {

@@ -22,7 +22,8 @@ class side_node {
   NCCLPP_COLD explicit side_node(job_roster job)
       : job_{std::move(job)},
         intervals_{job_.size()},
-        acceptor_{std::move(job_.own_listener), job_.key, static_cast<std::size_t>(job_.size())},
+        acceptor_{std::move(job_.own_listener), job_.key,
+                  (std::min)(static_cast<std::size_t>(job_.size()), coordinators_expected)},
         last_step_{clock::now()},
         uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
         standby_place_{job_.rank == 0 ? 0 : -1} {}
@@ -84,6 +85,9 @@ class side_node {
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
 
  private:
+  // Only coordinators dial a node. If more do at once, one that is turned away dials again.
+  static constexpr std::size_t coordinators_expected = 128;
+
   // This node's end of the connection from one coordinator.
   struct coordinator_peer {
     connection conn;
@@ -173,28 +177,33 @@ class side_node {
     connection& conn = to.conn;
     if (to.records_sent != last_serial_) {
       for (auto& [key, stored] : records_) {
-        if (stored.serial > to.records_sent) conn.send(side_frame::record, stored.payload);
+        if (stored.serial > to.records_sent)
+          conn.queue(make_packet(side_frame::record, stored.payload));
       }
       to.records_sent = last_serial_;
+      conn.flush();
     }
 
     // A silent coordinator may resume, so it still gets changes of state. Once its socket is full,
     // it gets only urgent reports.
     const bool silent = now - to.last_heard > intervals_.silence;
+    const bool full = silent && !conn.flushed();
     for (auto& [id, reporter] : reporters_) {
       rank_reporter::cursor& cursor = to.cursors[id];
-      if (silent && !conn.flushed() && !reporter->urgent()) continue;
+      if (full && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
       rank_report report = reporter->make_report(cursor);
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
-      conn.send(urgent ? side_frame::urgent_report : side_frame::report,
-                message_codec::encode(address, std::move(report)));
+      conn.queue(make_packet(urgent ? side_frame::urgent_report : side_frame::report,
+                             message_codec::encode(address, std::move(report))));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      conn.send(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take());
+      conn.queue(
+          make_packet(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take()));
     }
+    conn.flush();
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }

@@ -43,7 +43,8 @@ class socket_transport final : public transport {
   void notify() override { notify_later(); }
   void notify_later() noexcept override { shared_->wakeup.wake(); }
   [[nodiscard]] peer process_of(int root_rank) const override {
-    const roster_entry& entry = roster_->at(static_cast<std::size_t>(root_rank));
+    if (root_rank < 0 || root_rank >= roster_.size()) return {};
+    const roster_entry entry = roster_[root_rank];
     return {-1, entry.host, entry.pid};
   }
   [[nodiscard]] bool is_team() const noexcept override { return false; }
@@ -91,7 +92,7 @@ class socket_transport final : public transport {
     latch stopped;
   };
 
-  std::shared_ptr<const std::vector<roster_entry>> roster_;
+  roster_table roster_;
   std::shared_ptr<thread_state> shared_{new thread_state};
 };
 

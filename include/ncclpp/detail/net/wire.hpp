@@ -34,8 +34,9 @@ std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
 class writer {
  public:
   NCCLPP_COLD writer& integer(std::uint64_t value, std::size_t width) {
-    for (std::size_t i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
-    return *this;
+    char bytes[sizeof value];
+    for (std::size_t i = 0; i < width; ++i) bytes[i] = static_cast<char>(value >> (8 * i));
+    return raw({bytes, width});
   }
 
   writer& u8(std::uint8_t value) { return integer(value, 1); }
@@ -118,6 +119,9 @@ class reader {
 
   /// Makes the message count as malformed unless `condition` holds. Returns `ok()`.
   bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
+
+  /// What has not been read yet.
+  std::string_view rest() const noexcept { return rest_; }
 
   bool ok() const noexcept { return ok_; }
 
