@@ -1,7 +1,7 @@
 # The analyzer as pure logic, and the channels with fake communicators.
 ncclpp_add_suite(analyzer_tests SOURCES
   call_log_test.cpp message_codec_test.cpp mismatch_test.cpp recovery_quorum_test.cpp
-  side_channel_test.cpp wait_graph_test.cpp)
+  scale_test.cpp share_test.cpp side_channel_test.cpp wait_graph_test.cpp)
 
 # Whole programs. Those that need the simulator's controls cannot be in the suite that runs on GPUs.
 ncclpp_add_suite(verdict_tests GPU SOURCES

@@ -61,5 +61,36 @@ TEST_CASE("a mismatch in one thread's group is caught by strict at once, and els
   }
 }
 
+TEST_CASE("a wrong share of an all_to_all_v is caught by strict at once, and else afterwards") {
+  const bool strict = GENERATE(false, true);
+  nc::options settings = patient();
+  if (strict) settings.check_calls = nc::call_check::strict;
+  nc::team team{{0, 1, 2}, settings};
+  std::vector<nc::device_buffer<float>> x;
+  for (nc::communicator& comm : team) x.emplace_back(comm.device(), std::vector<float>(16, 1));
+  const auto exchange = [&](std::size_t from_1_to_2) {
+    nc::group([&] {
+      for (nc::communicator& comm : team) {
+        const std::size_t count = comm.rank() == 2 ? from_1_to_2 : 2;
+        nc::device_buffer<float>& own = x[static_cast<std::size_t>(comm.rank())];
+        comm.all_to_all_v(own.subspan(0, 6), {2, 2, 2}, own.subspan(8, 4 + count), {2, count, 2});
+      }
+    });
+  };
+  exchange(2);
+  team.wait();
+  try {
+    exchange(3);
+    CHECK_FALSE(strict);
+    await_failure(team[0]);
+    FAIL("nothing was thrown");
+  } catch (const nc::call_mismatch_error& mismatch) {
+    CHECK(mismatch.suspects() == ranks{1, 2});
+    CHECK_THAT(mismatch.what(),
+               ContainsSubstring("all_to_all_v #2 (2 x float32, to rank 2)") &&
+                   ContainsSubstring("all_to_all_v #2 (3 x float32, from rank 1)"));
+  }
+}
+
 }  // namespace
 }  // namespace verdict_tests

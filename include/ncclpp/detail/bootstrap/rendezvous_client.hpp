@@ -85,7 +85,7 @@ class rendezvous_client {
       if (auto why = rejection::decode(message.payload)) throw std::move(*why);
     } else if (type == rendezvous_message::admit) {
       auto result = admission::decode(message.payload);
-      if (result && static_cast<int>(result->entries.size()) == size) return std::move(*result);
+      if (result && result->entries.size() == size) return std::move(*result);
     }
     throw_rejection(0, "rank 0 sent an answer that makes no sense");
   }

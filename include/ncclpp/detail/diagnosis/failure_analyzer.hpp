@@ -127,6 +127,7 @@ class failure_analyzer {
       if (!head.which.is_pair()) from.collectives = head.number;
     }
     for (log_excerpt& tail : report.tails) checks_.open(tail.which).keep_tail(rank, tail);
+    checks_.receive_shares(rank, report);
     const bool has_just_left = report.state.left && !from.reported.left;
     if (has_just_left) checks_.for_each_of(rank, &sequence_check::recheck);
     // Leaving and failing are permanent, but a final report can overtake the rank's own reports.
@@ -317,6 +318,7 @@ class failure_analyzer {
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
     const std::string& nccl_id = ranks_[0].reported.nccl_id;
     const bool members_known = !ranks_.is_world && !ranks_.any(&rank_state::unknown);
+    rank_list members;
     std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       rank_state& state = ranks_[rank];
@@ -326,8 +328,10 @@ class failure_analyzer {
       if (survey_.is_open() && sent.survey < survey_.number()) {
         state.next_reply().survey = sent.survey = survey_.number();
       }
-      if (members_known && first_time(sent.members))
-        state.next_reply().members = ranks_.world_ranks();
+      if (members_known && first_time(sent.members)) {
+        if (members.empty()) members = rank_list::of(ranks_.world_ranks());
+        state.next_reply().members = members;
+      }
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
       if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;

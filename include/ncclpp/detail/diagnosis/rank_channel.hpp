@@ -188,7 +188,7 @@ class rank_channel final : public peer_channel {
       reporter_->wait_for(
           limit, [](auto& known, auto&) { return !known.members.empty() || known.verdict; });
     }
-    return reporter_->decisions().members;
+    return reporter_->decisions().members.expanded();
   }
 
   [[nodiscard]] NCCLPP_COLD peer process_of(int world_rank) const override {
