@@ -1,5 +1,5 @@
 # Needs no GPU and calls no NCCL, so there is one program for every machine.
-add_executable(side_channel_bench main.cpp)
+add_executable(side_channel_bench heap_account.cpp main.cpp)
 target_link_libraries(side_channel_bench PRIVATE ncclpp_headers ncclpp::fmt)
 target_compile_options(side_channel_bench PRIVATE -O2)
 ncclpp_add_test(example.side_channel_bench COMMAND side_channel_bench 16 64 SLOW SERIAL)

@@ -1,158 +1,71 @@
 // Measures the side channel alone, without NCCL or a GPU: how long the ranks of a job take to
 // share a verdict, and what that costs in traffic, memory and processor time.
 //
-//   side_channel_bench [RANKS...]        the default is 64 256 1024
+//   side_channel_bench [flat] [mesh] [memory] [RANKS...]
 //
-// Every rank is the real thing, with its own thread and Unix sockets, but all share this process
-// and its cores. Exits with 1 if any rank gets a wrong verdict or none.
+// The default is all three tables, for 64, 256 and 1024 ranks. Memory is measured at the last size
+// and at a tenth of it. Exits with 1 if any rank gets a wrong verdict or none.
 
-#include <fmt/core.h>
-#include <malloc.h>
-
-#include <algorithm>
 #include <charconv>
-#include <ncclpp/detail/net/socket_transport.hpp>
-#include <stdexcept>
 #include <string_view>
-#include <thread>
-#include <vector>
 
+#include "fake_job.hpp"
+
+namespace bench {
 namespace {
 
-namespace nc = ncclpp;
-namespace detail = ncclpp::detail;
-using namespace std::chrono_literals;
-using detail::clock;
-using seconds = std::chrono::duration<double>;
+constexpr int fewest_ranks = 8;
 
-detail::noted_call call_of(nc::call_kind kind, std::uint64_t number, int peer = -1) {
-  detail::noted_call call;
-  call.kind = kind;
-  call.number = number;
-  call.count = 1024;
-  call.peer = peer;
-  call.where = nc::call_site::current();
-  return call;
-}
-
-// A communicator without NCCL.
-class fake_member final : public detail::channel_member {
- public:
-  virtual ~fake_member() = default;
-
-  void calls(const detail::noted_call& call, bool stuck = false) {
-    channel->note(&call, 1, sizeof call);
-    const std::lock_guard lock{mutex_};
-    status_.last = call;
-    if (stuck) status_.waiting = call;
-  }
-
-  [[nodiscard]] detail::rank_status status() const override {
-    const std::lock_guard lock{mutex_};
-    return status_;
-  }
-  void fail(detail::fault why) noexcept override {
-    cause = std::move(why);
-    failed_at = clock::now();
-    has_failed.open();
-  }
-  [[nodiscard]] bool failed() const noexcept override { return has_failed.is_open(); }
-
-  std::shared_ptr<detail::socket_transport> transport;
-  std::shared_ptr<detail::peer_channel> channel;
-  detail::fault cause;
-  clock::time_point failed_at;
-  detail::latch has_failed;
-
- private:
-  mutable std::mutex mutex_;
-  detail::rank_status status_;
-};
-
-// A job whose ranks have made 100 collectives and passed a message round the ring.
-class running_job {
- public:
-  static constexpr std::uint64_t next_call = 101;
-
-  explicit running_job(int size) {
-    const auto entries = std::make_shared<std::vector<detail::roster_entry>>();
-    const detail::digest key = detail::random_digest();
-    std::vector<detail::job_roster> rosters;
-    for (int rank = 0; rank < size; ++rank) {
-      rosters.push_back({rank, {}, key, entries, detail::listener::local()});
-      entries->push_back({fmt::format("node{}", rank / 8), 1000 + rank, "0000:1c:00.0",
-                          rosters.back().own_listener.address()});
-    }
-    for (detail::job_roster& roster : rosters) {
-      const int rank = roster.rank;
-      const auto& own = ranks_.emplace_back(std::make_shared<fake_member>());
-      own->transport = std::make_shared<detail::socket_transport>(std::move(roster));
-      own->channel =
-          std::make_shared<detail::rank_channel>(own->transport, 0, rank, size, std::nullopt);
-      own->channel->attach(own);
-      own->calls(call_of(nc::call_kind::send, 1, (rank + 1) % size));
-      own->calls(call_of(nc::call_kind::recv, 2, (rank + size - 1) % size));
-      for (std::uint64_t number = 1; number < next_call; ++number) {
-        own->calls(call_of(nc::call_kind::all_reduce, number));
-      }
-    }
-    std::this_thread::sleep_for(500ms + size * 1ms);
-  }
-
-  ~running_job() {
-    // The coordinator goes last, so that nobody has to take over.
-    while (!ranks_.empty()) {
-      ranks_.back()->channel.reset();
-      ranks_.back()->transport.reset();
-      ranks_.pop_back();
-    }
-  }
-
-  fake_member& operator[](int rank) { return *ranks_[static_cast<std::size_t>(rank)]; }
-
-  // Closes a rank's sockets without a last report, as the end of its process does.
-  void kill(int rank) { (*this)[rank].transport->stop(); }
-
-  [[nodiscard]] double traffic() const {
-    std::uint64_t bytes = 0;
-    for (const auto& each : ranks_) bytes += each->transport->traffic();
-    return static_cast<double>(bytes);
-  }
-
-  // From `start` until the last rank other than `suspect` has the right verdict.
-  seconds time_to_verdict(clock::time_point start, detail::fault_kind kind, int suspect) {
-    clock::time_point last = start;
-    for (int rank = 0; rank < static_cast<int>(ranks_.size()); ++rank) {
-      const fake_member& each = (*this)[rank];
-      if (rank == suspect) continue;
-      if (!each.has_failed.wait_for(30s) || each.cause.kind != kind ||
-          each.cause.suspects != std::vector{suspect}) {
-        throw std::runtime_error{fmt::format("rank {} got \"{}\"", rank, each.cause.message)};
-      }
-      last = std::max(last, each.failed_at);
-    }
-    return last - start;
-  }
-
- private:
-  std::vector<std::shared_ptr<fake_member>> ranks_;
-};
-
-seconds crash(int size, int rank) {
-  running_job job{size};
+seconds crash(int size, layout kind, int rank) {
+  fake_job job{size, kind};
   const clock::time_point start = clock::now();
   job.kill(rank);
-  return job.time_to_verdict(start, detail::fault_kind::peer_lost, rank);
+  return job.time_to_verdict(start, detail::fault_kind::peer_lost, {rank});
 }
 
-seconds absence(int size) {
-  running_job job{size};
+// As the watchdog does it: without a verdict in time, the rank fails with no suspects.
+void time_out(fake_member& member) {
+  member.fail(member.channel->explain({detail::fault_kind::timeout, "timed out"}));
+  member.channel->await_abort_permission();
+}
+
+// The last rank is in no call. In a mesh, its neighbours wait for it in "tp", theirs for them in
+// "pp", and all others for those in "dp". The deadline passes on rank 0, or on all ranks at once.
+seconds absence(int size, layout kind, bool all_time_out) {
+  fake_job job{size, kind};
+  const mesh_shape shape{size};
+  const int absent = size - 1;
+  std::vector<fake_member*> waiting;
+  for (int rank = 0; rank < absent; ++rank) {
+    std::size_t axis = 0;
+    while (shape.coordinate(rank, axis) == shape.coordinate(absent, axis)) ++axis;
+    waiting.push_back(kind == layout::mesh ? &job[rank].axis(axis) : &job[rank].world());
+    waiting.back()->calls(call_of(nc::call_kind::all_reduce, fake_job::next_call), /*stuck=*/true);
+  }
+  if (!all_time_out) waiting.resize(1);
+  const clock::time_point deadline = clock::now() + 200ms + size * 500us;
+  std::vector<std::thread> tasks;
+  tasks.reserve(waiting.size());
+  for (fake_member* member : waiting) {
+    tasks.emplace_back([member, deadline] {
+      std::this_thread::sleep_until(deadline);
+      time_out(*member);
+    });
+  }
+  for (std::thread& each : tasks) each.join();
+  return job.time_to_verdict(deadline, detail::fault_kind::timeout, {absent});
+}
+
+// One share of an all_to_all_v is wrong, and the last rank never makes the call.
+seconds wrong_share(int size) {
+  fake_job job{size};
+  const int wrong = size / 2;
   for (int rank = 0; rank < size - 1; ++rank) {
-    job[rank].calls(call_of(nc::call_kind::all_reduce, running_job::next_call), /*stuck=*/true);
+    if (rank != wrong) job.all_to_all_v(rank, fake_job::next_call);
   }
   const clock::time_point start = clock::now();
-  job[1].channel->explain({detail::fault_kind::timeout, "timed out"});
-  return job.time_to_verdict(start, detail::fault_kind::timeout, size - 1);
+  job.all_to_all_v(wrong, fake_job::next_call, wrong);
+  return job.time_to_verdict(start, detail::fault_kind::mismatch, {0, wrong});
 }
 
 seconds processor_time() {
@@ -161,20 +74,13 @@ seconds processor_time() {
   return std::chrono::seconds{used.tv_sec} + std::chrono::nanoseconds{used.tv_nsec};
 }
 
-double allocated_bytes() {
-  const struct mallinfo2 heap = mallinfo2();
-  return static_cast<double>(heap.uordblks + heap.hblkhd);
-}
+void print_flat_row(int size) {
+  const seconds killed = crash(size, layout::flat, size / 2);
+  const seconds coordinator_killed = crash(size, layout::flat, 0);
+  const seconds absent = absence(size, layout::flat, /*all_time_out=*/false);
+  const seconds share = wrong_share(size);
 
-void measure(int size) {
-  const seconds killed = crash(size, size / 2);
-  const seconds coordinator_killed = crash(size, 0);
-  const seconds absent = absence(size);
-
-  const double heap_before = allocated_bytes();
-  running_job job{size};
-  const double heap = allocated_bytes() - heap_before;
-
+  fake_job job{size};
   const auto idle = detail::side_intervals{size}.heartbeat * 2 + 1s;
   const double traffic_before = job.traffic();
   const seconds time_before = processor_time();
@@ -185,56 +91,123 @@ void measure(int size) {
   const clock::time_point start = clock::now();
   for (int rank = 0; rank < size; ++rank) {
     const auto kind = rank == size / 2 ? nc::call_kind::all_gather : nc::call_kind::all_reduce;
-    job[rank].calls(call_of(kind, running_job::next_call), /*stuck=*/true);
+    job[rank].world().calls(call_of(kind, fake_job::next_call), /*stuck=*/true);
   }
-  const seconds mismatch = job.time_to_verdict(start, detail::fault_kind::mismatch, size / 2);
+  const seconds mismatch = job.time_to_verdict(start, detail::fault_kind::mismatch, {size / 2});
   std::this_thread::sleep_for(100ms);
 
-  fmt::print("{:>6} {:>7.3f} {:>11.3f} {:>8.3f} {:>9.3f} | {:>10.0f} {:>9.0f} {:>9.0f} {:>9.3f}\n",
+  fmt::print("{:>6} {:>7.3f} {:>11.3f} {:>7.3f} {:>9.3f} {:>12.3f} | {:>9.0f} {:>9.0f} {:>9.3f}\n",
              size, killed.count(), coordinator_killed.count(), absent.count(), mismatch.count(),
-             (job.traffic() - idle_traffic) / size,
-             (idle_traffic - traffic_before) / size / seconds{idle}.count(), heap / size / 1024,
+             share.count(), (job.traffic() - idle_traffic) / size,
+             (idle_traffic - traffic_before) / size / seconds{idle}.count(),
              100 * idle_load / size);
 }
 
 // The best of several runs, since other work only adds to it.
 double nanoseconds_per_call(std::size_t batch) {
-  running_job job{2};
+  fake_job job{2};
+  detail::peer_channel& channel = *job[0].world().channel;
   const std::vector calls(batch, call_of(nc::call_kind::all_reduce, 1));
-  job[0].channel->note_native();  // The other rank makes none of these.
+  channel.note_native();  // The other rank makes none of these.
   constexpr std::size_t total = 1 << 20;
   seconds best = 1h;
   for (int run = 0; run < 9; ++run) {
     const clock::time_point start = clock::now();
     for (std::size_t done = 0; done < total; done += batch) {
-      job[0].channel->note(calls.data(), batch, sizeof calls[0]);
+      channel.note(calls.data(), batch, sizeof calls[0]);
     }
     best = std::min<seconds>(best, clock::now() - start);
   }
   return best.count() * 1e9 / total;
 }
 
-}  // namespace
+void print_flat_table(const std::vector<int>& sizes) {
+  fmt::print("Recording a call: {:.1f} ns alone, {:.1f} ns in a group of 64\n\n",
+             nanoseconds_per_call(1), nanoseconds_per_call(64));
+  fmt::print("{:<57} | {}\n", "One communicator: seconds until every rank knows", "for each rank");
+  fmt::print("{:>6} {:>7} {:>11} {:>7} {:>9} {:>12} | {:>9} {:>9} {:>9}\n", "ranks", "killed",
+             "rank 0 dead", "absent", "mismatch", "wrong share", "B/verdict", "idle B/s",
+             "idle %CPU");
+  for (const int size : sizes) print_flat_row(size);
+}
 
-int main(int argc, char** argv) try {
+void print_mesh_table(const std::vector<int>& sizes) {
+  fmt::print("\nA mesh: seconds until all four communicators of every rank know\n");
+  fmt::print("{:>6} {:>14} {:>7} {:>11} {:>20} {:>20}\n", "ranks", "shape", "killed", "rank 0 dead",
+             "absent, one deadline", "absent, all at once");
+  for (const int size : sizes) {
+    const auto [dp, pp, tp] = mesh_shape{size}.sizes;
+    const seconds killed = crash(size, layout::mesh, size / 2);
+    const seconds coordinator_killed = crash(size, layout::mesh, 0);
+    const seconds one = absence(size, layout::mesh, /*all_time_out=*/false);
+    const seconds all = absence(size, layout::mesh, /*all_time_out=*/true);
+    fmt::print("{:>6} {:>14} {:>7.3f} {:>11.3f} {:>20.3f} {:>20.3f}\n", size,
+               fmt::format("{} x {} x {}", dp, pp, tp), killed.count(), coordinator_killed.count(),
+               one.count(), all.count());
+  }
+}
+
+void print_memory_row(int size) {
+  // These outlive the job, because a detached thread frees its last memory after the job has ended.
+  static std::array<heap_account, 6> accounts;
+  static std::size_t used = 0;
+  heap_account& coordinator = accounts.at(used++);
+  heap_account& standby = accounts.at(used++);
+  heap_account& ordinary = accounts.at(used++);
+  fake_job job{size, layout::mesh, {{0, &coordinator}, {1, &standby}, {size / 2, &ordinary}}};
+  for (int rank = 0; rank < size; ++rank) job.all_to_all_v(rank, fake_job::next_call);
+  job.settle();
+  if (job[0].world().failed()) throw std::runtime_error{job[0].world().cause.message};
+
+  const auto own = static_cast<double>(ordinary.bytes);
+  const auto for_each_rank = [&](std::size_t bytes) {
+    return (static_cast<double>(bytes) - own) / size;
+  };
+  fmt::print("{:>6} {:>14.0f} | {:>12.0f} {:>12.0f} {:>9.0f}\n", size, own / 1024,
+             for_each_rank(coordinator.bytes), for_each_rank(coordinator.peak),
+             for_each_rank(standby.bytes));
+}
+
+void print_memory_table(int size) {
+  fmt::print("\nA mesh after an all_to_all_v of all ranks: the heap\n");
+  fmt::print("{:>21} | {}\n", "KiB", "bytes more than that, for each rank");
+  fmt::print("{:>6} {:>14} | {:>12} {:>12} {:>9}\n", "ranks", "ordinary rank", "coordinator",
+             "at its peak", "standby");
+  if (size / 10 >= fewest_ranks) print_memory_row(size / 10);
+  print_memory_row(size);
+}
+
+int run(const std::vector<std::string_view>& arguments) {
   std::vector<int> sizes;
-  for (const std::string_view word : std::vector<std::string_view>{argv + 1, argv + argc}) {
+  std::vector<std::string_view> tables;
+  for (const std::string_view word : arguments) {
     const char* const end = word.data() + word.size();
-    if (std::from_chars(word.data(), end, sizes.emplace_back()).ptr != end || sizes.back() < 3 ||
-        sizes.back() > detail::max_ranks) {
-      fmt::print(stderr, "usage: side_channel_bench [RANKS...], each from 3 to {}\n",
-                 detail::max_ranks);
+    if (word == "flat" || word == "mesh" || word == "memory") {
+      tables.push_back(word);
+    } else if (std::from_chars(word.data(), end, sizes.emplace_back()).ptr != end ||
+               sizes.back() < fewest_ranks || sizes.back() > detail::max_ranks) {
+      fmt::print(
+          stderr,
+          "usage: side_channel_bench [flat] [mesh] [memory] [RANKS...], each from {} to {}\n",
+          fewest_ranks, detail::max_ranks);
       return 2;
     }
   }
   if (sizes.empty()) sizes = {64, 256, 1024};
+  const auto wanted = [&](std::string_view table) {
+    return tables.empty() || std::count(tables.begin(), tables.end(), table) != 0;
+  };
+  if (wanted("flat")) print_flat_table(sizes);
+  if (wanted("mesh")) print_mesh_table(sizes);
+  if (wanted("memory")) print_memory_table(sizes.back());
+  return 0;
+}
 
-  fmt::print("Recording a call: {:.1f} ns alone, {:.1f} ns in a group of 64\n\n",
-             nanoseconds_per_call(1), nanoseconds_per_call(64));
-  fmt::print("{:>6} {:<38} | {}\n", "", "seconds until every rank knows", "for each rank");
-  fmt::print("{:>6} {:>7} {:>11} {:>8} {:>9} | {:>10} {:>9} {:>9} {:>9}\n", "ranks", "killed",
-             "rank 0 dead", "absent", "mismatch", "B/verdict", "idle B/s", "heap KiB", "idle %CPU");
-  for (const int size : sizes) measure(size);
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) try {
+  return bench::run({argv + 1, argv + argc});
 } catch (const std::exception& failure) {
   fmt::print(stderr, "side_channel_bench: {}\n", failure.what());
   return 1;
