@@ -224,7 +224,7 @@ TEST_CASE("however ranks are interleaved, a wrong share is found and a right one
         one.calls(send_to((rank + 1) % size)).calls(recv_from((rank + size - 1) % size));
         all_to_all_v(job, rank, [&](int from, int to) {
           const bool wrong = call == wrong_call && rank == wrong_rank && to == its_peer;
-          return static_cast<std::size_t>((from + 2 * to + call) % 3 + (wrong ? 1 : 0));
+          return static_cast<std::size_t>((from + 2 * to + call) % 3) + (wrong ? 1U : 0U);
         });
       }
       if (made[rank] == calls) one.leaves();
