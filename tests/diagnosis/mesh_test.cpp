@@ -90,8 +90,8 @@ NCCLPP_RANK_PROGRAM(bad_axes) {
     }
     return "nothing was thrown";
   };
-  const auto size_error = [](const char* words) {
-    return ContainsSubstring("size_error") && ContainsSubstring(words);
+  const auto size_error = [](const std::string& words) {
+    return Catch::Matchers::Matches("size_error.*" + words + ".*");
   };
   CHECK_THAT(refusal({{"a", 3}}), size_error("do not fit the job's 4 ranks: they take 3"));
   CHECK_THAT(refusal({{"a", 2}}), size_error("they take 2"));
@@ -249,6 +249,7 @@ NCCLPP_RANK_PROGRAM(recovers_the_parent) {
   nc::device_buffer<int> x(world.device(), {1});
   nc::device_buffer<int> y(world.device(), {1});
   CHECK(sum_of_ranks(pair) == 3);
+  CHECK(sum_of_ranks(world) == 10);
   self.barrier();
   if (self.rank() == 3) self.get("waiting"), std::raise(SIGKILL);
   if (self.rank() == 1) {
@@ -293,14 +294,14 @@ NCCLPP_RANK_PROGRAM(mesh_memory) {
   children.clear();
 
   long settled = 0;
-  for (int round = 0; round < 25; ++round) {
-    if (round == 5) settled = heap_bytes();
+  for (int round = 0; round < 120; ++round) {
+    if (round == 20) settled = heap_bytes();
     check_every_axis(mesh, {"dp", "tp"});
     self.barrier();
     mesh = nc::recover(std::move(mesh));
   }
-  // Teardowns end in the background.
-  CHECK(support::eventually([&] { return heap_bytes() - settled < 20 * 1024; }, 5s));
+  // Teardowns end in the background, and the allocator takes some 50 KiB for new threads.
+  CHECK(support::eventually([&] { return heap_bytes() - settled < 100 * 1024; }, 5s));
 }
 
 TEST_CASE("a communicator takes little memory until it is used, and a recovery leaks none") {
