@@ -11,10 +11,18 @@ namespace detail {
 class call_clock {
  public:
   [[nodiscard]] clock::time_point now() noexcept {
-    const std::uint64_t elapsed = cycles() - read_cycles_;
+    began_ = cycles();
+    const std::uint64_t elapsed = began_ - read_cycles_;
     if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
     return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
   }
+
+  /// A call has ended.
+  void note_end() noexcept { ended_ = cycles(); }
+
+  /// Whether the last now() came so soon after note_end() that no kernel can have been launched in
+  /// between. That takes two microseconds or more, and this allows 0.8. False if it is not known.
+  [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < window_ / 128; }
 
  private:
   static constexpr int fraction_bits = 32;  // Of ns_per_cycle_.
@@ -51,6 +59,8 @@ class call_clock {
     return read_time_;
   }
 
+  std::uint64_t began_ = 0;
+  std::uint64_t ended_ = 0;
   std::uint64_t read_cycles_ = 0;
   std::uint64_t window_ = 0;  // For how many cycles the last reading may be used.
   std::uint64_t ns_per_cycle_ = 0;

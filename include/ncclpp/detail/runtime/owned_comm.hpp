@@ -99,7 +99,6 @@ class owned_comm final : public channel_member,
   const bool traced;
   const bool timed;
   call_clock time;
-  clock::time_point last_call_ended;  ///< On the host. Guarded by the call lock.
   event_pool events;
   mutable call_tracker calls;
 

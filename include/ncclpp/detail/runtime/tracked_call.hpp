@@ -88,10 +88,6 @@ class tracked_call {
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
  private:
-  // No kernel can be launched in this time, so a call that comes sooner after the one before it
-  // has nothing of the program's in front of it, and needs no start marker.
-  static constexpr std::chrono::nanoseconds back_to_back{700};
-
   template <class Action>
   void for_each(const Action& action) {
     action(*this);
@@ -129,8 +125,7 @@ class tracked_call {
   }
 
   void begin(clock::time_point now) {
-    const bool may_follow_work =
-        !routine_ || comm_.timed || now - comm_.last_call_ended > back_to_back;
+    const bool may_follow_work = !routine_ || comm_.timed || !comm_.time.is_back_to_back();
     starts_ = NCCLPP_UNLIKELY(may_follow_work) && calls_.first->kind != call_kind::wait;
     for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       call->event = comm_.events.take();
@@ -159,7 +154,7 @@ class tracked_call {
       if (code != cudaSuccess) fail(comm_, calls_, code, "cudaEventRecord");
     }
     comm_.calls.end();
-    comm_.last_call_ended = routine_ || starts_ ? comm_.time.now() : clock::time_point{};
+    if (routine_ || starts_) comm_.time.note_end();
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
