@@ -27,10 +27,7 @@ class root_cause {
     }
     if (excuse == nullptr) return blame_in_any_case(one);
     for (const int rank : excuse->world_suspects) add(rank);
-    // A rank that is the cause of its own interruption needs no second account.
-    const std::vector<int>& theirs = excuse->world_suspects;
-    if (!std::binary_search(theirs.begin(), theirs.end(), one.state().world_rank))
-      earlier_ = excuse;
+    earlier_ = excuse;
     is_first_ = false;
   }
 
