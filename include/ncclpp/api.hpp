@@ -30,6 +30,7 @@ struct linked_api : detail::linked_cuda {
     return detail::call_if_present(detail::weak_##name, args...); \
   }
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   static constexpr const char* (*ncclGetErrorString)(ncclResult_t) = ::ncclGetErrorString;
   static constexpr const char* (*ncclGetLastError)(ncclComm_t) = ::ncclGetLastError;
@@ -56,6 +57,7 @@ struct nccl_library : nccl_table {
 #undef NCCLPP_X
 #define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
     NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+    NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
     if (!error.empty()) ncclGroupStart = nullptr;  // So that a group reports the error too.
     Dl_info info{};
@@ -106,6 +108,7 @@ struct loaded_api : detail::linked_cuda {
   }
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   static const char* ncclGetErrorString(ncclResult_t code) {
     return load_error() != nullptr ? load_error() : detail::loaded_nccl().ncclGetErrorString(code);

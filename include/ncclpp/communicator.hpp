@@ -172,7 +172,18 @@ class basic_communicator : public communicator_base {
     return basic_communicator{detail::shrink(state_, excluded, where)};
   }
 
-  /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
+  /// One line of text with which another process can `join` this job. It is not a collective: any
+  /// rank may call it, and gets the same line each time. The line holds a key, so keep it private.
+  /// It is valid, across `recover` and `grow`, until this rank closes its communicator or exits.
+  ///
+  /// Throws usage_error unless this is the world of a job, and `error` if it cannot listen.
+  [[nodiscard]] std::string invite(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::job_world(state_, "invite", where);
+    return comm.invited.issue(comm, comm.context("invite", where));
+  }
+
+  /// After shrink(), `recover`, `grow` or `join`, the rank that each rank had before, or -1 for a
+  /// newcomer. Otherwise empty.
   [[nodiscard]] const std::vector<int>& previous_ranks(
       call_site where = call_site::current()) const {
     return detail::checked(state_, "previous_ranks", where).previous_ranks;

@@ -22,6 +22,12 @@ shared_state join_job(const api_table& api, const job_plan& plan, std::optional<
 shared_state recover_state(const api_table& api, const shared_state& state,
                            function_ref<void()> destroy_old, call_site where);
 
+shared_state join_running_job(const api_table& api, std::string_view line, device gpu,
+                              const options& settings, call_site where);
+
+/// Null if nobody was admitted.
+shared_state grow_state(const shared_state& state, call_site where);
+
 }  // namespace detail
 
 /// Says which rank this process is and how to find the others; `connect` does the rest. A plain
@@ -120,10 +126,48 @@ template <class Api>
       detail::api_of<Api>, detail::access::state(comm), [&] { comm = {}; }, where));
 }
 
+/// Enters the running job whose `invite()` gave `invitation`, and returns this process's rank of
+/// the grown communicator. It blocks until the job calls `grow`, for `connect_timeout` at most,
+/// plus a few seconds if it is being admitted just then. Quotes, white space and a byte order mark
+/// around the invitation are ignored.
+///
+/// Throws usage_error if the text is no invitation. Throws rendezvous_error if it is damaged, the
+/// job refuses it or is gone, this process does not fit the job, or the time has passed. Otherwise
+/// it throws what the constructor of a communicator throws.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> join(std::string_view invitation, device gpu,
+                                           const options& settings = {},
+                                           call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(
+      detail::join_running_job(detail::api_of<Api>, invitation, gpu, settings, where));
+}
+
+/// A collective that admits the processes which are waiting in `join`. It closes `comm`, and
+/// returns a communicator in which the old ranks keep their numbers and the newcomers follow. Its
+/// `previous_ranks()` has -1 for each newcomer.
+///
+/// If nobody is waiting, it costs one small collective and returns `comm` itself, whose
+/// `previous_ranks()` is then the identity. It also returns `comm` if a joiner dies or freezes on
+/// the way in.
+///
+/// Throws usage_error unless `comm` is the world of a job, and throws the failure of `comm`. Either
+/// way `comm` is left as it is, for `recover`.
+template <class Api>
+[[nodiscard]] basic_communicator<Api> grow(basic_communicator<Api>&& comm,
+                                           call_site where = call_site::current()) {
+  auto grown = detail::access::construct<basic_communicator<Api>>(
+      detail::grow_state(detail::access::state(comm), where));
+  if (!grown) return std::move(comm);
+  comm = {};
+  return grown;
+}
+
 NCCLPP_END_NAMESPACE
 
 #if NCCLPP_DEFINITIONS
 #include <ncclpp/detail/bootstrap/connect.ipp>
+#include <ncclpp/detail/bootstrap/grow.ipp>
 #include <ncclpp/detail/bootstrap/job.ipp>
+#include <ncclpp/detail/bootstrap/join.ipp>
 #include <ncclpp/detail/bootstrap/recover.ipp>
 #endif

@@ -45,6 +45,8 @@ team_states split_mesh(const shared_state& world, mesh_layout& layout,
 void require_whole_mesh(const team_states& mesh, const error_context& context);
 /// Lets spares wait for the other ranks without a deadline. Returns false if those have closed.
 bool meet_spares(const shared_state& world, const mesh_layout& layout, call_site where);
+/// Returns the grown world and then its axes, and updates `layout`. Empty if nobody was admitted.
+team_states grow_mesh(const shared_state& world, mesh_layout& layout, call_site where);
 
 }  // namespace detail
 
@@ -61,6 +63,16 @@ class basic_mesh;
 template <class Api>
 [[nodiscard]] basic_mesh<Api> recover(basic_mesh<Api>&& failed,
                                       call_site where = call_site::current());
+
+/// Admits the processes that are waiting in `join`, as the other `grow` does, and returns a mesh
+/// with them. They and the spares fill whole slices, and any that are left over are spares. If
+/// nobody is admitted it returns `running` itself, and if it throws it leaves that as it is.
+///
+/// All processes call it, and it first waits for the mesh's work. A spare waits here for the other
+/// ranks without a deadline; if those close the mesh instead, it gets back a closed mesh.
+template <class Api>
+[[nodiscard]] basic_mesh<Api> grow(basic_mesh<Api>&& running,
+                                   call_site where = call_site::current());
 
 /// Arranges the ranks of a job along named axes, and owns a communicator for each. Move-only.
 ///
@@ -81,11 +93,14 @@ class basic_mesh {
   ///
   /// Throws size_error if the sizes do not fit the job, and usage_error for a bad or repeated name
   /// or a `world` without a side channel; `world` is then left as it is. Throws call_mismatch_error
-  /// if the ranks pass different axes, and otherwise what `split` throws.
+  /// if the ranks pass different axes, rendezvous_error if a running mesh has gone on without this
+  /// process, and otherwise what `split` throws.
   basic_mesh(basic_communicator<Api>&& world, std::vector<axis> axes,
              call_site where = call_site::current())
       : layout_{std::move(axes)} {
-    take_axes(detail::split_mesh(detail::access::state(world), layout_, {"mesh", where}));
+    const detail::shared_state& state = detail::access::state(world);
+    take_axes(detail::split_mesh(state, layout_, {"mesh", where}));
+    if (state->await_admission) std::exchange(state->await_admission, {})({"mesh", where});
     world_ = std::move(world);
   }
 
@@ -157,11 +172,19 @@ class basic_mesh {
   void abort(call_site where = call_site::current()) const { detail::abort_team(states(), where); }
 
   /// Closes all its communicators, as basic_communicator::close does, and throws its failure.
-  void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
+  void close(call_site where = call_site::current()) {
+    const detail::shared_state& world = detail::access::state(world_);
+    const detail::at_scope_exit withdraw{[&] {
+      if (world) world->withdraw_invitations();
+    }};
+    detail::close_team(states(), where);
+  }
 
  private:
   template <class Other>
   friend basic_mesh<Other> recover(basic_mesh<Other>&& failed, call_site where);
+  template <class Other>
+  friend basic_mesh<Other> grow(basic_mesh<Other>&& running, call_site where);
 
   // How often in a row the axes may fail to connect after a recovery that lost no rank.
   static constexpr int attempts = 3;
@@ -192,7 +215,7 @@ class basic_mesh {
     }
   }
 
-  // The mesh of a world that has just been recovered or grown. It recovers from losses meanwhile.
+  // The mesh of a world that has just been recovered. It recovers from losses meanwhile.
   static basic_mesh rebuild(detail::shared_state world, detail::mesh_layout layout,
                             const error_context& context) {
     basic_mesh made;
@@ -230,8 +253,29 @@ basic_mesh<Api> recover(basic_mesh<Api>&& failed, call_site where) {
   return basic_mesh<Api>::rebuild(std::move(world), std::move(layout), {"recover", where});
 }
 
+template <class Api>
+basic_mesh<Api> grow(basic_mesh<Api>&& running, call_site where) {
+  detail::team_states states = running.whole({"grow", where});
+  detail::job_world(states.front(), "grow", where);
+  running.wait(where);
+  if (!detail::meet_spares(states.front(), running.layout_, where)) {
+    running.close(where);
+    return std::move(running);
+  }
+  basic_mesh<Api> grown;
+  grown.layout_ = running.layout_;
+  states = detail::grow_mesh(states.front(), grown.layout_, where);
+  if (states.empty()) return std::move(running);
+  grown.world_ = detail::access::construct<basic_communicator<Api>>(std::move(states.front()));
+  states.erase(states.begin());
+  grown.take_axes(std::move(states));
+  running = {};
+  return grown;
+}
+
 NCCLPP_END_NAMESPACE
 
 #if NCCLPP_DEFINITIONS
+#include <ncclpp/detail/bootstrap/grow_mesh.ipp>
 #include <ncclpp/detail/bootstrap/mesh.ipp>
 #endif

@@ -2,6 +2,10 @@
 ncclpp_add_suite(bootstrap_tests SOURCES
   environment_test.cpp connection_test.cpp parser_test.cpp rendezvous_test.cpp wire_test.cpp)
 
+# Processes that join a running job.
+ncclpp_add_suite(elastic_tests GPU TIMEOUT 300
+  SOURCES elastic_test.cpp elastic_mesh_test.cpp invitation_test.cpp)
+
 # Whole jobs: the real launchers start `job_probe` and the quick start.
 ncclpp_add_example(job_probe SOURCES job_probe.cpp)
 set(MPI_CXX_SKIP_MPICXX ON)

@@ -62,6 +62,8 @@ void deliver(message item) {
   peer_state& peer = comm.peers[header.from];
   switch (header.kind) {
     case message_kind::roster: comm.roster = std::move(item); break;
+    case message_kind::grow_id: comm.grow_ids.push_back(std::move(item)); break;
+    case message_kind::grow_link: comm.grow_links.push_back(std::move(item)); break;
     case message_kind::exchange: peer.exchanges.push_back(std::move(item)); break;
     case message_kind::collective:
       if (header.sequence >= comm.collectives) peer.shares[header.sequence] = std::move(item);

@@ -19,6 +19,7 @@ inline constexpr int since_lazy_connect = 22200;
 inline constexpr int since_grouped_teardown = 22200;
 inline constexpr int since_threaded_launch = 22300;
 inline constexpr int since_fp8 = 22400;
+inline constexpr int since_grow = 22902;
 inline constexpr int since_multi_rank_gpu = 23003;
 inline constexpr int since_gpu_partitions = 23007;
 inline constexpr int since_min_ctas_alone = 23102;
@@ -75,6 +76,8 @@ struct comm_state {
   std::vector<member> members;  ///< empty until the ranks have met
   std::optional<message> roster;
   std::map<int, peer_state> peers;
+  std::deque<message> grow_ids;
+  std::deque<message> grow_links;
 
   bool initialized = false;
   bool in_progress = false;

@@ -28,6 +28,8 @@ enum class message_kind : std::int32_t {
   data,        ///< a send
   received,    ///< the answer to a send
   closed,      ///< the rank was finalized or freed
+  grow_id,     ///< from ncclCommGetUniqueId, to the first and the last rank
+  grow_link,   ///< in ncclCommGrow, from each old rank to the one before it
 };
 
 struct message_header {

@@ -1,4 +1,4 @@
-// Making communicators: init, split and shrink.
+// Making communicators: init, split, shrink and grow.
 #include <unistd.h>
 
 #include <algorithm>
@@ -119,8 +119,7 @@ class setup {
   std::optional<exchange> barrier_;
 };
 
-comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
-                    const ncclConfig_t* config) {
+comm_ptr new_rank(int size, int rank, int device) {
   require_driver();
   context_of(device);
   if (size < 1 || rank < 0 || rank >= size) {
@@ -131,22 +130,32 @@ comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
   comm->device = device;
   comm->rank = rank;
   comm->size = size;
+  return comm;
+}
+
+/// Meets the other ranks at the maker of the id, and connects.
+poll_function meet_at(const id_contents& id, const comm_ptr& comm) {
+  return [comm, id, own = describe_rank(*comm), rest = setup{comm}, joined = false]() mutable {
+    stop_if_aborted(*comm);
+    if (!std::exchange(joined, true)) {
+      post(id.root, {{id.number, message_kind::join, comm->rank}, pack({own})});
+    }
+    if (comm->members.empty()) {
+      if (!comm->roster && !has_ended(id.root)) return false;
+      if (comm->roster) comm->members = unpack(*comm->roster->payload);
+      if (comm->members.empty()) {
+        refuse(ncclRemoteError, "The unique id is used up, or its maker has gone");
+      }
+    }
+    return rest.poll();
+  };
+}
+
+comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
+                    const ncclConfig_t* config, job_kind kind = job_kind::reported) {
+  comm_ptr comm = new_rank(size, rank, device);
   apply_config(*comm, config);
-  add_job(
-      {comm, [comm, id, own = describe_rank(*comm), rest = setup{comm}, joined = false]() mutable {
-         stop_if_aborted(*comm);
-         if (!std::exchange(joined, true)) {
-           post(id.root, {{id.number, message_kind::join, comm->rank}, pack({own})});
-         }
-         if (comm->members.empty()) {
-           if (!comm->roster && !has_ended(id.root)) return false;
-           if (comm->roster) comm->members = unpack(*comm->roster->payload);
-           if (comm->members.empty()) {
-             refuse(ncclRemoteError, "The unique id is used up, or its maker has gone");
-           }
-         }
-         return rest.poll();
-       }});
+  add_job({comm, meet_at(id, comm), kind});
   machine().comms[comm->id] = comm;
   return comm;
 }
@@ -226,6 +235,54 @@ void begin_split(const comm_ptr& parent, int color, int key, std::vector<int> ra
   };
   *handle = nullptr;
   add_job({parent, std::move(poll), job_kind::unreported});
+}
+
+void tell_id(const comm_state& comm, int other, message_kind kind, const id_contents& id) {
+  member carrier;
+  carrier.address = id.root;
+  carrier.comm = id.number;
+  comm.tell(other, {0, kind}, pack({carrier}));
+}
+
+/// Takes the oldest id, if one has come. Only an abort of `parent` ends the wait for it.
+std::optional<id_contents> take_id(const comm_state& parent, std::deque<message>& queue) {
+  stop_if_aborted(parent);
+  if (queue.empty()) return std::nullopt;
+  const member carrier = unpack(*queue.front().payload).at(0);
+  queue.pop_front();
+  return id_contents{id_format, carrier.address, carrier.comm};
+}
+
+/// An old rank's part. As in NCCL, the first and the last rank wait for the id inside the call, and
+/// each rank but the last then waits for a message from the next, through the parent. The last rank
+/// sends none if its new communicator is aborted first.
+comm_ptr begin_grow(const comm_ptr& parent, int size, const ncclUniqueId* given,
+                    const ncclConfig_t* config) {
+  const bool is_last = parent->rank == parent->size - 1;
+  std::optional<id_contents> id;
+  if (parent->size == 1) {
+    check_pointer(given);
+    id = read_id(*given);
+  } else if (parent->rank == 0 || is_last) {
+    wait([&] { return (id = take_id(*parent, parent->grow_ids)).has_value(); });
+  }
+  comm_ptr comm = new_rank(size, parent->rank, parent->device);
+  if (config == nullptr) comm->blocking = parent->blocking;
+  apply_config(*comm, config);
+  auto poll = [parent, comm, id, is_last, meet = poll_function{}]() mutable {
+    if (!meet) {
+      if (parent->released) misuse("a communicator was freed while ncclCommGrow used it");
+      if (is_last) stop_if_aborted(*comm);
+      if (!is_last) id = take_id(*parent, parent->grow_links);
+      if (!id) return false;
+      if (parent->rank > 0) tell_id(*parent, parent->rank - 1, message_kind::grow_link, *id);
+      meet = meet_at(*id, comm);
+    }
+    return meet();
+  };
+  add_job({comm, std::move(poll), job_kind::unreported});
+  machine().comms[comm->id] = comm;
+  return comm;
 }
 
 }  // namespace
@@ -318,6 +375,45 @@ NCCLPP_SIM_API ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksLis
     begin_split(parent, 0, parent->rank, std::move(ranks), newcomm, config, false);
   };
   return grouped_call(__func__, body, 22703);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId) {
+  const auto body = [&] {
+    const comm_ptr parent = ready_comm(comm);
+    check_pointer(uniqueId);
+    const id_contents id = open_id(true);
+    if (parent->size > 1) {
+      for (const int rank : {0, parent->size - 1})
+        tell_id(*parent, rank, message_kind::grow_id, id);
+    }
+    *uniqueId = {};
+    std::memcpy(uniqueId->internal, &id, sizeof id);
+  };
+  return nccl_call(__func__, body, since_grow);
+}
+
+NCCLPP_SIM_API ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId,
+                                         int rank, ncclComm_t* newcomm, ncclConfig_t* config) {
+  const auto body = [&] {
+    check_pointer(newcomm);
+    *newcomm = nullptr;
+    comm_ptr made;
+    if (comm == nullptr) {
+      check_pointer(uniqueId);
+      require_driver();
+      made = begin_init(read_id(*uniqueId), nRanks, rank, current_context(), config,
+                        job_kind::unreported);
+    } else {
+      const comm_ptr parent = ready_comm(comm);
+      if (nRanks <= parent->size || rank != -1) {
+        refuse(ncclInvalidArgument,
+               "ncclCommGrow: existing ranks must pass rank=-1, and more ranks");
+      }
+      made = begin_grow(parent, nRanks, uniqueId, config);
+    }
+    *newcomm = to_handle<ncclComm_t>(made->id);
+  };
+  return grouped_call(__func__, body, since_grow);
 }
 
 }  // namespace ncclpp::sim::detail

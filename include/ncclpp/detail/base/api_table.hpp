@@ -103,6 +103,11 @@
   X(ncclAlltoAll, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)       \
   X(ncclGather, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)    \
   X(ncclScatter, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
+
+// The same, but an `Api` may lack them too, since release 0.1 did not ask for them.
+#define NCCLPP_OPTIONAL_NCCL_FUNCTIONS(X)                                                          \
+  X(ncclCommGetUniqueId, ncclComm_t, ncclUniqueId*)                                                \
+  X(ncclCommGrow, ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*)
 // clang-format on
 
 NCCLPP_BEGIN_NAMESPACE
@@ -113,6 +118,7 @@ namespace detail {
 #define NCCLPP_X(name, ...) \
   NCCLPP_SHARED ncclResult_t weak_##name(__VA_ARGS__) __asm__(#name) __attribute__((weak));
 NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
 NCCLPP_SHARED cudaError_t weak_cudaStreamGetDevice(cudaStream_t,
                                                    int*) __asm__("cudaStreamGetDevice")
@@ -142,6 +148,7 @@ struct nccl_table {
 #define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   const char* (*ncclGetErrorString)(ncclResult_t);
   const char* (*ncclGetLastError)(ncclComm_t);
@@ -150,7 +157,22 @@ struct nccl_table {
 
 struct api_table : cuda_table, nccl_table {};
 
+// name_of<Api>(0) is that member of `Api`, or null if it has none.
+#define NCCLPP_X(name, ...)                                                         \
+  using name##_pointer = ncclResult_t (*)(__VA_ARGS__);                             \
+  template <class Api>                                                              \
+  constexpr auto name##_of(int)->decltype(static_cast<name##_pointer>(Api::name)) { \
+    return Api::name;                                                               \
+  }                                                                                 \
+  template <class Api>                                                              \
+  constexpr name##_pointer name##_of(long) {                                        \
+    return nullptr;                                                                 \
+  }
+NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+
 #define NCCLPP_X(name, ...) Api::name,
+#define NCCLPP_Y(name, ...) name##_of<Api>(0),
 /// Refers to no NCCL symbol, so streams and events cost a program no link to NCCL.
 template <class Api>
 inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
@@ -158,9 +180,11 @@ inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
 template <class Api>
 inline constexpr api_table api_of{
     cuda_of<Api>,
-    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
+    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+         NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y) Api::ncclGetErrorString,
      Api::ncclGetLastError, Api::load_error}};
 #undef NCCLPP_X
+#undef NCCLPP_Y
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -22,6 +22,7 @@ namespace since {
 inline constexpr int supported = 21900;
 inline constexpr int grouped_abort = 22200;
 inline constexpr int fp8 = 22400;
+inline constexpr int grow = 22902;
 }  // namespace since
 
 NCCLPP_COLD inline void require_nccl(int needed, int found, std::string_view feature,

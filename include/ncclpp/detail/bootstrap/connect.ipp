@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ncclpp/detail/bootstrap/join_listener.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous.hpp>
 #include <ncclpp/detail/net/socket_transport.hpp>
 #include <ncclpp/detail/runtime/join.hpp>
@@ -78,6 +79,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                                 {agreed, plan.place.rank, plan.place.size, device{context.device},
                                  settings, make_side_channel(std::move(met), settings)});
   builder.finish(agreed);
+  state->invited.issue = issue_invitation;
   return state;
 }
 

@@ -25,6 +25,11 @@ inline std::shared_ptr<rank_channel> channel_to_recover(const owned_comm& comm,
   if (comm.closed()) {
     refuse(context, "the communicator has been closed, so the other ranks count this one as gone");
   }
+  if (comm.provisional) {
+    refuse<rendezvous_error>(context,
+                             "the job has not admitted this process, and goes on without it. Call "
+                             "ncclpp::join again");
+  }
   return channel;
 }
 
@@ -100,9 +105,12 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   fail_descendants(old);
   const comm_origin origin{old.name, old.family.ancestors, old.member};
   const std::uint64_t id = old.family.id;
+  const invitations invited = old.current_invitations();
   destroy_old();
   taints().expire_descendants(id);
-  return rejoin(api, way, settings, origin, context);
+  shared_state made = rejoin(api, way, settings, origin, context);
+  made->invited = invited;
+  return made;
 }
 
 }  // namespace detail

@@ -13,12 +13,14 @@
 #include <ncclpp/options.hpp>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+class join_listener;
 class nccl_group;
 
 /// All that the public communicator classes hold.
@@ -65,6 +67,13 @@ struct registered_memory {
   bool window = false;
 };
 
+/// What the world of a job hands on to the one that `recover` or `grow` makes of it.
+struct invitations {
+  /// The body of `invite`. Null in any other communicator, which therefore cannot grow.
+  std::string (*issue)(comm_state&, const error_context&) = nullptr;
+  std::shared_ptr<join_listener> listener = {};  ///< Null until the first `invite`.
+};
+
 /// NCCL's communicator, and the few resources that calls on it need. The runtime's owned_comm
 /// derives from it. Unless a function says otherwise, the communicator's GPU must be current, and
 /// one thread at a time may call it.
@@ -104,6 +113,17 @@ struct alignas(64) comm_state {
   std::mutex peers_mutex;
   std::vector<peer> peers;  ///< Empty until it is asked for, and fixed from then on.
 
+  std::mutex invited_mutex;
+  invitations invited;
+  milliseconds init_time{};  ///< How long this rank took to connect.
+  /// It is a grown world that the old ranks may still give up, and so runs no failure handler.
+  std::atomic<bool> provisional{false};
+  /// Set while a joiner's mesh is being made. Returns once the old ranks have admitted the joiner.
+  std::function<void(const error_context&)> await_admission;
+  /// Set on rank 0. A failed ncclCommGrow may leave messages in the handle, which the next would
+  /// take.
+  bool nccl_grow_tried = false;
+
   std::mutex registered_mutex;
   std::vector<registered_memory> registered;
 
@@ -126,6 +146,18 @@ struct alignas(64) comm_state {
   /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
   NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (owner != nullptr) owner->throw_if_unusable(*this, context);
+  }
+
+  [[nodiscard]] invitations current_invitations() {
+    const std::lock_guard lock{invited_mutex};
+    return invited;
+  }
+
+  /// Once it is closed, ends its invitations, unless they have been handed on.
+  void withdraw_invitations() noexcept {
+    if (!closed() || in_forked_child()) return;
+    const std::lock_guard lock{invited_mutex};
+    invited.listener.reset();
   }
 
   /// NCCL's asynchronous error state. Any thread may ask a blocking communicator.
@@ -227,6 +259,17 @@ inline comm_state& owned(const shared_state& state, const char* operation, call_
     refuse(context, "this needs an owning communicator, and the handle is borrowed");
   }
   if (in_forked_child()) comm.throw_if_unusable(context);
+  return comm;
+}
+
+/// The same, for what only the world of a job can do.
+inline comm_state& job_world(const shared_state& state, const char* operation, call_site where) {
+  comm_state& comm = owned(state, operation, where);
+  if (comm.invited.issue == nullptr) {
+    refuse(comm.context(operation, where),
+           "only a communicator from connect() or join(), or what recover() or grow() has made of "
+           "one, can take in new ranks");
+  }
   return comm;
 }
 

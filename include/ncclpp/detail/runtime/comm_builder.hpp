@@ -10,6 +10,32 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+/// Makes NCCL's handle by a call of `start`, and returns once NCCL has connected it.
+inline ncclResult_t init_in_group(owned_comm& comm, const ncclConfig_t& config,
+                                  function_ref<ncclResult_t()> start,
+                                  const error_context& context) {
+  const api_table& api = comm.api;
+  // In a group, NCCL gives out the handle first and blocks later, so that an abort can reach it.
+  check(api, api.ncclGroupStart(), "ncclGroupStart", context);
+  const ncclResult_t begun = start();
+  // This is a guess until ncclGroupEnd returns. An abort needs one by then, because it must not
+  // interrupt a non-blocking init.
+  comm.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(config.blocking != 0);
+  if (!is_error(begun)) comm.handle_known.open();
+  const ncclResult_t ended = api.ncclGroupEnd();
+  if (is_error(begun)) return begun;
+  comm.nonblocking = ended == ncclInProgress;
+  return ended;
+}
+
+/// A way to make NCCL's handle other than ncclCommInitRankConfig. It runs as a task, which may
+/// outlive whoever made it.
+class handle_maker {
+ public:
+  virtual ~handle_maker() = default;
+  virtual ncclResult_t make(owned_comm& comm, ncclConfig_t& config, const error_context&) = 0;
+};
+
 /// Takes new communicators from their first state to their owner. Unless finish() succeeds, the
 /// destructor aborts them.
 class comm_builder {
@@ -35,25 +61,28 @@ class comm_builder {
 
   /// Puts `comm` under the watchdog. Its rank, size, device and member must be set. Unless this
   /// throws, it takes over the handle if `comm` has one. The result is usable once finish() has
-  /// returned.
-  shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel) {
+  /// returned. With a `maker`, it is left to that to attach the channel.
+  shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel,
+                   const std::shared_ptr<handle_maker>& maker = nullptr) {
     comm->channel = std::move(channel);
     comm->calls.channel = comm->channel.get();
     if (comm->handle != nullptr) comm->handle_known.open();
     const auto share = std::make_shared<program_share>();
     share->comm = comm;
+    share->maker = maker;
     shares_.push_front(share);
     comms_.reserve(comms_.size() + 1);
     watch_for_fork();
     if (!the_watchdog().watch(comm)) refuse<error>(context_, "the system has no thread to give");
     comms_.push_back(comm);
-    if (comm->channel) comm->channel->attach(comm);
+    if (comm->channel && !maker) comm->channel->attach(comm);
     return {share, comm.get()};
   }
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
   void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
+    const clock::time_point began = clock::now();
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.
     for (const auto& share : shares_) {
@@ -75,7 +104,8 @@ class comm_builder {
     register_close_at_exit();
     for (const auto& comm : comms_) {
       comm->connected = true;
-      comm->family.handler->enabled = true;
+      comm->init_time = elapsed_since(began);
+      if (!(parent != nullptr ? *parent : *comm).provisional) comm->family.handler->enabled = true;
       comm->member->note_call(clock::now());
     }
     throw_if_any_failed(parent);
@@ -88,6 +118,7 @@ class comm_builder {
   struct program_share {
     std::shared_ptr<owned_comm> comm;
     std::shared_ptr<owned_stream> stream;
+    std::shared_ptr<handle_maker> maker;
     ncclConfig_t config = {};
   };
 
@@ -103,18 +134,12 @@ class comm_builder {
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 
-    // In a group, NCCL gives out the handle first and blocks later, so that an abort can reach it.
-    check(api, api.ncclGroupStart(), "ncclGroupStart", context);
-    const ncclResult_t begun =
-        api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank, &share.config);
-    // This is a guess until ncclGroupEnd returns. An abort needs one by then, because it must not
-    // interrupt a non-blocking init.
-    comm.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(share.config.blocking != 0);
-    if (!is_error(begun)) comm.handle_known.open();
-    const ncclResult_t ended = api.ncclGroupEnd();
-    if (is_error(begun)) return begun;
-    comm.nonblocking = ended == ncclInProgress;
-    return ended;
+    if (share.maker) return share.maker->make(comm, share.config, context);
+    const auto start = [&] {
+      return api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank,
+                                        &share.config);
+    };
+    return init_in_group(comm, share.config, start, context);
   }
 
   NCCLPP_COLD void throw_if_any_failed(const owned_comm* parent) const {

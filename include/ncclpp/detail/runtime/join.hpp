@@ -27,6 +27,7 @@ struct rank_spec {
   std::shared_ptr<peer_channel> channel = {};
   std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
   const comm_origin* replaced = nullptr;      ///< Null unless it takes the place of another.
+  std::shared_ptr<handle_maker> maker = {};
 };
 
 /// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
@@ -56,7 +57,7 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   }
   comm->set_member(comm->is_world() ? std::make_shared<world_member>(comm->family.id, spec.rank)
                                     : spec.replaced->member);
-  return builder.add(comm, spec.channel);
+  return builder.add(comm, spec.channel, spec.maker);
 }
 
 /// Joins a communicator. Throws what went wrong, with nothing left behind.

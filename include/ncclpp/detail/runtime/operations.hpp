@@ -79,13 +79,17 @@ inline void deregister(comm_state& state, const setup_call& call, bool unwinding
   async_setup_call{comm, call}.await();
 }
 
-inline void close(comm_state& comm, call_site where) { close_together(just(comm), where); }
+inline void close(comm_state& comm, call_site where) {
+  const at_scope_exit withdraw{[&] { comm.withdraw_invitations(); }};
+  close_together(just(comm), where);
+}
 
 inline void release(comm_state& state, call_site where) {
   const comm_list only = just(state);
   const error_context context = state.context("release", where);
   refuse_inside_group(context);
   if (!begin_teardown(only.front(), where, /*keep_handle=*/true)) throw_if_unusable(state, context);
+  state.withdraw_invitations();
   await_teardown(only);
   // That may have stopped waiting while the teardown still uses the handle.
   const bool done = only.front()->handle_gone.wait_for(milliseconds{1000});
@@ -95,6 +99,7 @@ inline void release(comm_state& state, call_site where) {
 
 inline void destroy(comm_state& comm, bool unwinding) noexcept {
   if (!in_forked_child() && !comm.closed()) destroy_together(just(comm), unwinding);
+  comm.withdraw_invitations();
 }
 
 }  // namespace operation
