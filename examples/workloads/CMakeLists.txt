@@ -1,4 +1,17 @@
-# These launch kernels, so they need nvcc and a GPU: the simulator cannot run them.
+# This one computes on the host, and so also runs on the simulator.
+ncclpp_add_example(elastic_training SOURCES elastic_training.cpp LIBRARIES ncclpp::fmt)
+set(compare "${CMAKE_CURRENT_SOURCE_DIR}/elastic_training_test.sh")
+ncclpp_add_test(workload.elastic_training GPU DEPENDS elastic_training TIMEOUT 240
+  COMMAND "${compare}" $<TARGET_FILE:elastic_training> 5)
+if(TARGET elastic_training_sim)
+  ncclpp_add_test(workload.elastic_training_sim.alone COMMAND elastic_training_sim)
+  ncclpp_add_test(workload.elastic_training_sim.fresh_init ENVIRONMENT NCCLPP_SIM_NCCL_VERSION=22809
+    COMMAND "${compare}" $<TARGET_FILE:elastic_training_sim> 0)
+  ncclpp_add_test(workload.elastic_training_sim.nccl_grow ENVIRONMENT NCCLPP_SIM_NCCL_VERSION=22902
+    COMMAND "${compare}" $<TARGET_FILE:elastic_training_sim> 6)
+endif()
+
+# The others launch kernels, so they need nvcc and a GPU: the simulator cannot run them.
 find_library(NCCLPP_CUBLAS cublas HINTS "${ncclpp_cuda_libraries}")
 if(ncclpp_missing_libraries OR NOT NCCLPP_NVCC OR NOT NCCLPP_CUBLAS)
   message(STATUS "ncclpp leaves out the workloads, which need nvcc, cuBLAS, CUDA and NCCL")

@@ -30,6 +30,12 @@ class arguments {
     return value;
   }
 
+  /// Takes the next word, which must be there.
+  std::string word() {
+    require(next_ < words_.size());
+    return std::string{words_[next_++]};
+  }
+
   void finish() const { require(next_ == words_.size()); }
 
   void require(bool holds) const {

@@ -6,10 +6,13 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <mutex>
 #include <ncclpp/ncclpp.hpp>
 #include <support/support.hpp>
+#include <thread>
 
 namespace elastic {
 
@@ -23,18 +26,23 @@ inline const std::vector<std::string> versions{"22809", "22902"};
 
 /// Where and how this process fails, as in "init kill". Empty for never.
 inline std::string planned_fault;
+inline std::mutex fault_mutex;
 inline const support::mailbox* fault_mail = nullptr;
 
 inline void reach(const std::string& step) {
+  std::unique_lock lock{fault_mutex};
   if (planned_fault.rfind(step + ' ', 0) != 0) return;
   const std::string how = std::exchange(planned_fault, {}).substr(step.size() + 1);
-  fault_mail->put("fault");
+  lock.unlock();
+  if (how != "pause") fault_mail->put("fault");
   if (how == "kill") std::raise(SIGKILL);
   if (how == "freeze") std::raise(SIGSTOP);
+  if (how == "pause") std::this_thread::sleep_for(100ms);
   while (how == "hang") ::pause();
 }
 
 inline void plan_fault(const rank_context& self, std::string fault) {
+  const std::lock_guard lock{fault_mutex};
   fault_mail = &self;
   planned_fault = std::move(fault);
 }
@@ -59,6 +67,10 @@ struct api : nc::linked_api {
     ++grows;
     reach("init");
     return linked_api::ncclCommGrow(old, size, id, rank, comm, config);
+  }
+  static ncclResult_t ncclGroupEnd() {
+    if (grows > 0) reach("growing");
+    return linked_api::ncclGroupEnd();
   }
   static ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count,
                                     ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
@@ -145,6 +157,17 @@ inline void check_sum(const communicator& comm) {
   CHECK(comm.all_reduce_value(comm.rank() + 1, nc::sum) == comm.size() * (comm.size() + 1) / 2);
 }
 
+/// Every side channel, listener and task must end with the last communicator.
+inline void check_threads_end() {
+  CHECK(support::eventually(
+      [] {
+        const std::vector<std::string> names = support::thread_names();
+        return std::none_of(names.begin(), names.end(),
+                            [](const std::string& name) { return name.rfind("ncclpp-", 0) == 0; });
+      },
+      10s));
+}
+
 /// The promise is one second. The rest is room for a busy machine.
 inline void check_cost(std::chrono::milliseconds cost) {
   std::printf("the slowest grow took %d ms\n", static_cast<int>(cost.count()));
@@ -163,6 +186,7 @@ inline void require_all_but(support::ranks& launched, int size, int victim) {
   }
   launched[victim].signal(SIGKILL);
   const support::outcome result = launched[victim].wait();
+  if (!support::on_simulator()) std::puts(report.c_str());  // For the times.
   INFO(report << "--- the victim " << result.report());
   REQUIRE(ok);
 }

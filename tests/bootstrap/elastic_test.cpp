@@ -128,10 +128,17 @@ NCCLPP_RANK_PROGRAM(failing_joiner) {
     (void)join(self, "first", chosen);
     FAIL("it was admitted");
   }
+  static std::atomic<int> abandoned{0};
+  nc::set_log_handler([](std::string_view line) {
+    std::puts(std::string{line}.c_str());
+    if (line.find("abandoned") != std::string_view::npos) ++abandoned;
+  });
   communicator comm;
   if (self.rank() < old_size) {
     comm = connect(self, old_size);
     const nc::basic_communicator_ref<api> before = comm;
+    // The joiner's death is then known before this rank has sent anything inside ncclCommGrow.
+    if (self.rank() == old_size - 1) plan_fault(self, "growing pause");
     if (self.rank() == 0) self.put("first", comm.invite());
     if (self.argument().rfind("waiting", 0) == 0) {
       self.get("fault");
@@ -150,10 +157,18 @@ NCCLPP_RANK_PROGRAM(failing_joiner) {
   check_sum(comm);
   comm.close();
   CHECK(failures_handled == 0);
+  CHECK(abandoned == 0);
+  comm = {};
+  check_threads_end();
 }
 
 TEST_CASE("grow: a joiner that is killed in NCCL's init fails nothing", "[gpu]") {
-  support::ranks launched{"failing_joiner", 4, launch("init kill")};
+  support::ranks launched{"failing_joiner", 5, launch("init kill")};
+  require_all_but(launched, 5, 3);
+}
+
+TEST_CASE("grow: a joiner that freezes in NCCL's init fails nothing", "[gpu]") {
+  support::ranks launched{"failing_joiner", 4, launch("init freeze")};
   require_all_but(launched, 4, 2);
 }
 

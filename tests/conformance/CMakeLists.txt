@@ -1,6 +1,7 @@
 # Raw CUDA and NCCL calls that must behave alike on the simulator and on a GPU.
 ncclpp_add_suite(conformance_tests GPU
-  SOURCES devices.cpp memory.cpp streams.cpp capture.cpp one_rank.cpp two_ranks.cpp)
+  SOURCES devices.cpp memory.cpp streams.cpp capture.cpp one_rank.cpp two_ranks.cpp grow.cpp
+  LIBRARIES ${CMAKE_DL_LIBS})
 
 # A program that knows nothing of ncclpp.
 add_executable(plain_program_sim plain_program.cpp)

@@ -17,9 +17,11 @@ NCCLPP_COLD inline joiner_report warm_up(const api_table& api, options settings,
                                          const wait_limit& limit, const error_context& context) {
   joiner_report self{socket_domain_hash()};
   self.can_use_nccl_grow = can_use_nccl_grow(api, open_nccl(api, context), settings, context);
-  (void)make_stream(api, context.device, 0, context);
-  // With this variable, an id names the address of the job's rank 0.
-  if (std::getenv("NCCL_COMM_ID") != nullptr) return self;
+  // With this variable, an id names the address of the job's rank 0. So only the context is made.
+  if (std::getenv("NCCL_COMM_ID") != nullptr) {
+    (void)make_stream(api, context.device, 0, context);
+    return self;
+  }
 
   ncclUniqueId id{};
   NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
