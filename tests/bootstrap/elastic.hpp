@@ -47,10 +47,11 @@ inline void plan_fault(const rank_context& self, std::string fault) {
   planned_fault = std::move(fault);
 }
 
-/// Counts the ways in which handles are made, and fails as planned.
+/// Counts the calls of ncclCommGrow, and is slow or fails as planned.
 struct api : nc::linked_api {
-  static inline std::atomic<int> inits{0};  ///< Of more than one rank.
   static inline std::atomic<int> grows{0};
+  static inline std::chrono::milliseconds delay_alone{};  ///< Of an init of one rank.
+  static inline std::chrono::milliseconds delay{};        ///< Of any other.
 
   static cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device) {
     reach("rendezvous");
@@ -58,7 +59,7 @@ struct api : nc::linked_api {
   }
   static ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                              ncclConfig_t* config) {
-    if (size > 1) ++inits;
+    std::this_thread::sleep_for(size > 1 ? delay : delay_alone);
     if (size > 1) reach("init");
     return linked_api::ncclCommInitRankConfig(comm, size, id, rank, config);
   }

@@ -118,6 +118,7 @@ NCCLPP_RANK_PROGRAM(failing_joiner) {
   const int old_size = self.size() - 2;
   if (self.rank() == old_size) {
     plan_fault(self, self.argument());
+    if (std::getenv("SLOW_START") != nullptr) api::delay_alone = 1500ms;
     const nc::options chosen = telling_when_waiting(self, "waiting");
     if (self.argument().rfind("waiting", 0) == 0) {
       std::thread{[&self] {
@@ -180,6 +181,28 @@ TEST_CASE("grow: a joiner that dies, freezes or hangs at any step fails nothing"
   CAPTURE(version, fault);
   support::ranks launched{"failing_joiner", 5, launch(fault, version)};
   require_all_but(launched, 5, 3);
+}
+
+TEST_CASE("grow: a frozen joiner is dropped soon, however long an init may take") {
+  auto options = launch("init freeze", GENERATE(from_range(versions)));
+  options.env["SLOW_START"] = "1";
+  support::ranks launched{"failing_joiner", 4, options};
+  require_all_but(launched, 4, 2);
+}
+
+NCCLPP_RANK_PROGRAM(slow_joiner) {
+  if (self.rank() == 1) {
+    api::delay_alone = 100ms;
+    api::delay = 1200ms;
+  }
+  communicator comm = self.rank() == 0 ? connect(self, 1) : join(self);
+  if (self.rank() == 0) self.put("invitation", comm.invite());
+  grow_to(comm, 2);
+  check_sum(comm);
+}
+
+TEST_CASE("grow: a joiner that was too slow gets more time") {
+  support::require_ranks("slow_joiner", 2, launch({}, "22809"));
 }
 
 // Ranks 2 and 3 are in one attempt, which rank 2 spoils.
