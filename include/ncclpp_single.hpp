@@ -339,6 +339,11 @@ NCCLPP_END_NAMESPACE
   X(ncclAlltoAll, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t)       \
   X(ncclGather, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)    \
   X(ncclScatter, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t)
+
+// The same, but an `Api` may lack them too, since release 0.1 did not ask for them.
+#define NCCLPP_OPTIONAL_NCCL_FUNCTIONS(X)                                                          \
+  X(ncclCommGetUniqueId, ncclComm_t, ncclUniqueId*)                                                \
+  X(ncclCommGrow, ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*)
 // clang-format on
 
 NCCLPP_BEGIN_NAMESPACE
@@ -349,6 +354,7 @@ namespace detail {
 #define NCCLPP_X(name, ...) \
   NCCLPP_SHARED ncclResult_t weak_##name(__VA_ARGS__) __asm__(#name) __attribute__((weak));
 NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
 NCCLPP_SHARED cudaError_t weak_cudaStreamGetDevice(cudaStream_t,
                                                    int*) __asm__("cudaStreamGetDevice")
@@ -378,6 +384,7 @@ struct nccl_table {
 #define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   const char* (*ncclGetErrorString)(ncclResult_t);
   const char* (*ncclGetLastError)(ncclComm_t);
@@ -386,7 +393,22 @@ struct nccl_table {
 
 struct api_table : cuda_table, nccl_table {};
 
+// name_of<Api>(0) is that member of `Api`, or null if it has none.
+#define NCCLPP_X(name, ...)                                                         \
+  using name##_pointer = ncclResult_t (*)(__VA_ARGS__);                             \
+  template <class Api>                                                              \
+  constexpr auto name##_of(int)->decltype(static_cast<name##_pointer>(Api::name)) { \
+    return Api::name;                                                               \
+  }                                                                                 \
+  template <class Api>                                                              \
+  constexpr name##_pointer name##_of(long) {                                        \
+    return nullptr;                                                                 \
+  }
+NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+
 #define NCCLPP_X(name, ...) Api::name,
+#define NCCLPP_Y(name, ...) name##_of<Api>(0),
 /// Refers to no NCCL symbol, so streams and events cost a program no link to NCCL.
 template <class Api>
 inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
@@ -394,9 +416,11 @@ inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
 template <class Api>
 inline constexpr api_table api_of{
     cuda_of<Api>,
-    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
+    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+         NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y) Api::ncclGetErrorString,
      Api::ncclGetLastError, Api::load_error}};
 #undef NCCLPP_X
+#undef NCCLPP_Y
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -1186,6 +1210,7 @@ namespace since {
 inline constexpr int supported = 21900;
 inline constexpr int grouped_abort = 22200;
 inline constexpr int fp8 = 22400;
+inline constexpr int grow = 22902;
 }  // namespace since
 
 NCCLPP_COLD inline void require_nccl(int needed, int found, std::string_view feature,
@@ -1256,6 +1281,7 @@ struct linked_api : detail::linked_cuda {
     return detail::call_if_present(detail::weak_##name, args...); \
   }
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   static constexpr const char* (*ncclGetErrorString)(ncclResult_t) = ::ncclGetErrorString;
   static constexpr const char* (*ncclGetLastError)(ncclComm_t) = ::ncclGetLastError;
@@ -1282,6 +1308,7 @@ struct nccl_library : nccl_table {
 #undef NCCLPP_X
 #define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
     NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+    NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
     if (!error.empty()) ncclGroupStart = nullptr;  // So that a group reports the error too.
     Dl_info info{};
@@ -1332,6 +1359,7 @@ struct loaded_api : detail::linked_cuda {
   }
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
   NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   static const char* ncclGetErrorString(ncclResult_t code) {
     return load_error() != nullptr ? load_error() : detail::loaded_nccl().ncclGetErrorString(code);
@@ -2430,8 +2458,8 @@ struct runtime_hooks {
   void (*forget_memory)(byte_range) noexcept;
   void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
   void (*retire_finished)(int device) noexcept;
-  void (*begin_wait)();
-  void (*end_wait)() noexcept;
+  void (*begin_wait)(int device);
+  void (*end_wait)(int device) noexcept;
   /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
   bool (*defer_free)(int device, const std::function<void()>& free);
   /// Launches a graph under the deadlines of the communicators that it captured.
@@ -2474,17 +2502,19 @@ inline void clear_taint(byte_range memory) noexcept {
 /// and destroy its communicator, which clears the taint; this thread still finds it.
 class wait_scope {
  public:
-  wait_scope() : hooks_(hooks()) {
-    if (hooks_ != nullptr) hooks_->begin_wait();
+  /// `device` is negative if it is not known.
+  explicit wait_scope(int device) : hooks_(hooks()), device_(device) {
+    if (hooks_ != nullptr) hooks_->begin_wait(device);
   }
   wait_scope(const wait_scope&) = delete;
   wait_scope& operator=(const wait_scope&) = delete;
   ~wait_scope() {
-    if (hooks_ != nullptr) hooks_->end_wait();
+    if (hooks_ != nullptr) hooks_->end_wait(device_);
   }
 
  private:
   const runtime_hooks* hooks_;
+  int device_;
 };
 
 }  // namespace detail
@@ -2640,7 +2670,7 @@ inline void finish_wait(const stream_info& stream, cudaError_t code, const char*
 
 /// The stream's GPU must be current.
 inline void synchronize(const stream_info& stream, const error_context& context) {
-  const wait_scope waiting;
+  const wait_scope waiting{stream.device};
   if (any_tainted()) throw_if_tainted(stream.identify());
   const relaxed_capture relaxed{stream.cuda()};
   finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",
@@ -2801,7 +2831,7 @@ inline void copy_memory(const memory_view& in, const memory_view& out, const str
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
   const bool captured = is_capturing(cuda, stream.handle, context);
-  const wait_scope waiting;
+  const wait_scope waiting{device_for(stream, in.location, out.location)};
   // Pool memory needs the peer form, which cannot be captured.
   if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
     NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
@@ -2833,7 +2863,7 @@ inline void read_back(const memory_view& in, void* host, const stream_info& stre
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location), context};
   check_waitable(stream, context);
-  const wait_scope waiting;
+  const wait_scope waiting{device_for(stream, in.location)};
   // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
   synchronize(stream, context);
   if (in.size != 0) {
@@ -3745,12 +3775,14 @@ NCCLPP_END_NAMESPACE
 /// the runtime. Virtual functions would make g++ compile the runtime in every file that sees it.
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+class join_listener;
 class nccl_group;
 
 /// All that the public communicator classes hold.
@@ -3797,6 +3829,13 @@ struct registered_memory {
   bool window = false;
 };
 
+/// What the world of a job hands on to the one that `recover` or `grow` makes of it.
+struct invitations {
+  /// The body of `invite`. Null in any other communicator, which therefore cannot grow.
+  std::string (*issue)(comm_state&, const error_context&) = nullptr;
+  std::shared_ptr<join_listener> listener = {};  ///< Null until the first `invite`.
+};
+
 /// NCCL's communicator, and the few resources that calls on it need. The runtime's owned_comm
 /// derives from it. Unless a function says otherwise, the communicator's GPU must be current, and
 /// one thread at a time may call it.
@@ -3836,6 +3875,17 @@ struct alignas(64) comm_state {
   std::mutex peers_mutex;
   std::vector<peer> peers;  ///< Empty until it is asked for, and fixed from then on.
 
+  std::mutex invited_mutex;
+  invitations invited;
+  milliseconds init_time{};  ///< How long this rank took to connect.
+  /// It is a grown world that the old ranks may still give up, and so runs no failure handler.
+  std::atomic<bool> provisional{false};
+  /// Set while a joiner's mesh is being made. Returns once the old ranks have admitted the joiner.
+  std::function<void(const error_context&)> await_admission;
+  /// Set on rank 0. A failed ncclCommGrow may leave messages in the handle, which the next would
+  /// take.
+  bool nccl_grow_tried = false;
+
   std::mutex registered_mutex;
   std::vector<registered_memory> registered;
 
@@ -3858,6 +3908,18 @@ struct alignas(64) comm_state {
   /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
   NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (owner != nullptr) owner->throw_if_unusable(*this, context);
+  }
+
+  [[nodiscard]] invitations current_invitations() {
+    const std::lock_guard lock{invited_mutex};
+    return invited;
+  }
+
+  /// Once it is closed, ends its invitations, unless they have been handed on.
+  void withdraw_invitations() noexcept {
+    if (!closed() || in_forked_child()) return;
+    const std::lock_guard lock{invited_mutex};
+    invited.listener.reset();
   }
 
   /// NCCL's asynchronous error state. Any thread may ask a blocking communicator.
@@ -3959,6 +4021,17 @@ inline comm_state& owned(const shared_state& state, const char* operation, call_
     refuse(context, "this needs an owning communicator, and the handle is borrowed");
   }
   if (in_forked_child()) comm.throw_if_unusable(context);
+  return comm;
+}
+
+/// The same, for what only the world of a job can do.
+inline comm_state& job_world(const shared_state& state, const char* operation, call_site where) {
+  comm_state& comm = owned(state, operation, where);
+  if (comm.invited.issue == nullptr) {
+    refuse(comm.context(operation, where),
+           "only a communicator from connect() or join(), or what recover() or grow() has made of "
+           "one, can take in new ranks");
+  }
   return comm;
 }
 
@@ -6635,7 +6708,7 @@ inline bool query_event(const cuda_table& cuda, const event_state& event,
   if (event.captured) refuse(context, "the event was last recorded in a capture");
   const device_scope scope{cuda, event.device, context};
   const relaxed_capture relaxed{cuda};
-  const wait_scope waiting;
+  const wait_scope waiting{event.device};
   const cudaError_t code = query(event.handle);
   if (code != cudaErrorNotReady) succeeded(cuda, code);
   if (code == cudaSuccess) retire_finished(event.device);
@@ -7480,7 +7553,18 @@ class basic_communicator : public communicator_base {
     return basic_communicator{detail::shrink(state_, excluded, where)};
   }
 
-  /// After shrink() or `recover`, the rank that each rank had before. Otherwise empty.
+  /// One line of text with which another process can `join` this job. It is not a collective: any
+  /// rank may call it, and gets the same line each time. The line holds a key, so keep it private.
+  /// It is valid, across `recover` and `grow`, until this rank closes its communicator or exits.
+  ///
+  /// Throws usage_error unless this is the world of a job, and `error` if it cannot listen.
+  [[nodiscard]] std::string invite(call_site where = call_site::current()) const {
+    detail::comm_state& comm = detail::job_world(state_, "invite", where);
+    return comm.invited.issue(comm, comm.context("invite", where));
+  }
+
+  /// After shrink(), `recover`, `grow` or `join`, the rank that each rank had before, or -1 for a
+  /// newcomer. Otherwise empty.
   [[nodiscard]] const std::vector<int>& previous_ranks(
       call_site where = call_site::current()) const {
     return detail::checked(state_, "previous_ranks", where).previous_ranks;
@@ -7563,6 +7647,12 @@ shared_state join_job(const api_table& api, const job_plan& plan, std::optional<
 /// `destroy_old` empties the owner of `state`.
 shared_state recover_state(const api_table& api, const shared_state& state,
                            function_ref<void()> destroy_old, call_site where);
+
+shared_state join_running_job(const api_table& api, std::string_view line, device gpu,
+                              const options& settings, call_site where);
+
+/// Null if nobody was admitted.
+shared_state grow_state(const shared_state& state, call_site where);
 
 }  // namespace detail
 
@@ -7660,6 +7750,42 @@ template <class Api>
                                               call_site where = call_site::current()) {
   return detail::access::construct<basic_communicator<Api>>(detail::recover_state(
       detail::api_of<Api>, detail::access::state(comm), [&] { comm = {}; }, where));
+}
+
+/// Enters the running job whose `invite()` gave `invitation`, and returns this process's rank of
+/// the grown communicator. It blocks until the job calls `grow`, for `connect_timeout` at most,
+/// plus a few seconds if it is being admitted just then. Quotes, white space and a byte order mark
+/// around the invitation are ignored.
+///
+/// Throws usage_error if the text is no invitation. Throws rendezvous_error if it is damaged, the
+/// job refuses it or is gone, this process does not fit the job, or the time has passed. Otherwise
+/// it throws what the constructor of a communicator throws.
+template <class Api = linked_api>
+[[nodiscard]] basic_communicator<Api> join(std::string_view invitation, device gpu,
+                                           const options& settings = {},
+                                           call_site where = call_site::current()) {
+  return detail::access::construct<basic_communicator<Api>>(
+      detail::join_running_job(detail::api_of<Api>, invitation, gpu, settings, where));
+}
+
+/// A collective that admits the processes which are waiting in `join`. It closes `comm`, and
+/// returns a communicator in which the old ranks keep their numbers and the newcomers follow. Its
+/// `previous_ranks()` has -1 for each newcomer.
+///
+/// If nobody is waiting, it costs one small collective and returns `comm` itself, whose
+/// `previous_ranks()` is then the identity. It also returns `comm` if a joiner dies or freezes on
+/// the way in.
+///
+/// Throws usage_error unless `comm` is the world of a job, and throws the failure of `comm`. Either
+/// way `comm` is left as it is, for `recover`.
+template <class Api>
+[[nodiscard]] basic_communicator<Api> grow(basic_communicator<Api>&& comm,
+                                           call_site where = call_site::current()) {
+  auto grown = detail::access::construct<basic_communicator<Api>>(
+      detail::grow_state(detail::access::state(comm), where));
+  if (!grown) return std::move(comm);
+  comm = {};
+  return grown;
 }
 
 NCCLPP_END_NAMESPACE
@@ -7883,6 +8009,8 @@ team_states split_mesh(const shared_state& world, mesh_layout& layout,
 void require_whole_mesh(const team_states& mesh, const error_context& context);
 /// Lets spares wait for the other ranks without a deadline. Returns false if those have closed.
 bool meet_spares(const shared_state& world, const mesh_layout& layout, call_site where);
+/// Returns the grown world and then its axes, and updates `layout`. Empty if nobody was admitted.
+team_states grow_mesh(const shared_state& world, mesh_layout& layout, call_site where);
 
 }  // namespace detail
 
@@ -7899,6 +8027,16 @@ class basic_mesh;
 template <class Api>
 [[nodiscard]] basic_mesh<Api> recover(basic_mesh<Api>&& failed,
                                       call_site where = call_site::current());
+
+/// Admits the processes that are waiting in `join`, as the other `grow` does, and returns a mesh
+/// with them. They and the spares fill whole slices, and any that are left over are spares. If
+/// nobody is admitted it returns `running` itself, and if it throws it leaves that as it is.
+///
+/// All processes call it, and it first waits for the mesh's work. A spare waits here for the other
+/// ranks without a deadline; if those close the mesh instead, it gets back a closed mesh.
+template <class Api>
+[[nodiscard]] basic_mesh<Api> grow(basic_mesh<Api>&& running,
+                                   call_site where = call_site::current());
 
 /// Arranges the ranks of a job along named axes, and owns a communicator for each. Move-only.
 ///
@@ -7919,11 +8057,14 @@ class basic_mesh {
   ///
   /// Throws size_error if the sizes do not fit the job, and usage_error for a bad or repeated name
   /// or a `world` without a side channel; `world` is then left as it is. Throws call_mismatch_error
-  /// if the ranks pass different axes, and otherwise what `split` throws.
+  /// if the ranks pass different axes, rendezvous_error if a running mesh has gone on without this
+  /// process, and otherwise what `split` throws.
   basic_mesh(basic_communicator<Api>&& world, std::vector<axis> axes,
              call_site where = call_site::current())
       : layout_{std::move(axes)} {
-    take_axes(detail::split_mesh(detail::access::state(world), layout_, {"mesh", where}));
+    const detail::shared_state& state = detail::access::state(world);
+    take_axes(detail::split_mesh(state, layout_, {"mesh", where}));
+    if (state->await_admission) std::exchange(state->await_admission, {})({"mesh", where});
     world_ = std::move(world);
   }
 
@@ -7995,11 +8136,19 @@ class basic_mesh {
   void abort(call_site where = call_site::current()) const { detail::abort_team(states(), where); }
 
   /// Closes all its communicators, as basic_communicator::close does, and throws its failure.
-  void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
+  void close(call_site where = call_site::current()) {
+    const detail::shared_state& world = detail::access::state(world_);
+    const detail::at_scope_exit withdraw{[&] {
+      if (world) world->withdraw_invitations();
+    }};
+    detail::close_team(states(), where);
+  }
 
  private:
   template <class Other>
   friend basic_mesh<Other> recover(basic_mesh<Other>&& failed, call_site where);
+  template <class Other>
+  friend basic_mesh<Other> grow(basic_mesh<Other>&& running, call_site where);
 
   // How often in a row the axes may fail to connect after a recovery that lost no rank.
   static constexpr int attempts = 3;
@@ -8030,7 +8179,7 @@ class basic_mesh {
     }
   }
 
-  // The mesh of a world that has just been recovered or grown. It recovers from losses meanwhile.
+  // The mesh of a world that has just been recovered. It recovers from losses meanwhile.
   static basic_mesh rebuild(detail::shared_state world, detail::mesh_layout layout,
                             const error_context& context) {
     basic_mesh made;
@@ -8066,6 +8215,26 @@ basic_mesh<Api> recover(basic_mesh<Api>&& failed, call_site where) {
   detail::shared_state world = detail::recover_state(
       detail::api_of<Api>, detail::access::state(failed.world_), [&] { failed = {}; }, where);
   return basic_mesh<Api>::rebuild(std::move(world), std::move(layout), {"recover", where});
+}
+
+template <class Api>
+basic_mesh<Api> grow(basic_mesh<Api>&& running, call_site where) {
+  detail::team_states states = running.whole({"grow", where});
+  detail::job_world(states.front(), "grow", where);
+  running.wait(where);
+  if (!detail::meet_spares(states.front(), running.layout_, where)) {
+    running.close(where);
+    return std::move(running);
+  }
+  basic_mesh<Api> grown;
+  grown.layout_ = running.layout_;
+  states = detail::grow_mesh(states.front(), grown.layout_, where);
+  if (states.empty()) return std::move(running);
+  grown.world_ = detail::access::construct<basic_communicator<Api>>(std::move(states.front()));
+  states.erase(states.begin());
+  grown.take_axes(std::move(states));
+  running = {};
+  return grown;
 }
 
 NCCLPP_END_NAMESPACE
@@ -8273,8 +8442,9 @@ std::string_view as_bytes(const std::array<char, N>& bytes) noexcept {
 class writer {
  public:
   NCCLPP_COLD writer& integer(std::uint64_t value, std::size_t width) {
-    for (std::size_t i = 0; i < width; ++i) bytes_ += static_cast<char>(value >> (8 * i));
-    return *this;
+    char bytes[sizeof value];
+    for (std::size_t i = 0; i < width; ++i) bytes[i] = static_cast<char>(value >> (8 * i));
+    return raw({bytes, width});
   }
 
   writer& u8(std::uint8_t value) { return integer(value, 1); }
@@ -8357,6 +8527,9 @@ class reader {
 
   /// Makes the message count as malformed unless `condition` holds. Returns `ok()`.
   bool require(bool condition) noexcept { return ok_ = ok_ && condition; }
+
+  /// What has not been read yet.
+  std::string_view rest() const noexcept { return rest_; }
 
   bool ok() const noexcept { return ok_; }
 
@@ -8894,9 +9067,17 @@ class world_member {
 
   /// The failure that has interrupted the rank, or null if it has made a call since. Until it does,
   /// that failure is to blame when the rank keeps others waiting, or leaves.
-  [[nodiscard]] std::shared_ptr<const fault> interruption() const noexcept {
+  [[nodiscard]] std::shared_ptr<const fault> interruption(milliseconds& age) const noexcept {
     const std::lock_guard lock{mutex_};
+    age = elapsed_since(interrupted_at_);
     return last_call_.load() > interrupted_at_ ? nullptr : interruption_;
+  }
+
+  /// The rank gives its communicators up. A recent failure is still the reason, even if the handler
+  /// has made some calls, such as to save a checkpoint.
+  void note_giving_up() noexcept {
+    const std::lock_guard lock{mutex_};
+    if (elapsed_since(interrupted_at_) < milliseconds{30'000}) last_call_ = interrupted_at_;
   }
 
  private:
@@ -9090,55 +9271,239 @@ class ticket_file {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/bootstrap/job_plan.hpp ----
+// ---- ncclpp/detail/bootstrap/invitation.hpp ----
 
 /// \file
-/// The state of a `job`: which rank this process is, and how it finds rank 0.
+/// An *invitation* is what a process needs to find one rank of a running job, its *issuer*, and to
+/// authenticate. People pass it around as a line of text.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Every launcher, and every other way of starting a job, is reduced to one of these.
-struct job_plan {
-  std::string_view launcher;
-  placement place;
-  bool one_host = false;  ///< The job is known to be on one host before its ranks have met.
+struct invitation {
+  static constexpr std::string_view prefix = "ncclpp-invitation-";
+  /// The longest text that is read, with whatever surrounds the invitation.
+  static constexpr std::size_t max_text_bytes = 4096;
 
-  // Rank 0 is at `address`, or else where the ticket says. If `file` is set, it holds the ticket.
-  job_ticket ticket;
-  host_and_port address;
-  std::string file;
-  std::string address_source;  ///< The variable that `address` came from, for messages.
-  std::string secret;          ///< NCCLPP_SECRET. The key is made from this and the ticket's token.
+  digest token{};
+  /// The issuer's Unix socket, and then any TCP addresses. None is derived from the token, so that
+  /// a wrong token is refused by the issuer and does not look like a job that has ended.
+  std::vector<endpoint> addresses;
 
-  NCCLPP_COLD digest key_for(const job_ticket& held) const {
-    return hmac(sha256(secret), as_bytes(held.token));
+  [[nodiscard]] NCCLPP_COLD digest key() const {
+    return hmac(sha256(setting("NCCLPP_SECRET")), as_bytes(token));
   }
 
-  /// The ports that rank 0 may be listening on.
-  NCCLPP_COLD std::vector<int> ports_for(const job_ticket& held) const {
-    return address.port == 0 ? held.ports() : std::vector<int>{address.port};
+  /// The prefix, and then hexadecimal digits that end in a checksum.
+  [[nodiscard]] NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.u32(protocol_version).raw(as_bytes(token));
+    for (const endpoint& address : addresses) address.write(out);
+    const std::string bytes = out.take();
+    return text(prefix, to_hex(bytes), to_hex(checksum_of(bytes)));
   }
 
-  /// A plan whose token is a hash of NCCLPP_JOB_ID and `name`, which all ranks must compute alike.
-  NCCLPP_COLD static job_plan named(std::string_view launcher, const placement& place,
-                                    std::string_view name) {
-    job_plan plan;
-    plan.launcher = launcher;
-    plan.place = place;
-    plan.one_host = place.size == 1 || place.local_size == place.size;
-    plan.ticket.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
-    plan.secret = setting("NCCLPP_SECRET");
-    return plan;
+  /// Throws usage_error if `raw` is no invitation, and rendezvous_error if it is a damaged one or
+  /// another release's. No message repeats the text, which may hold the token.
+  NCCLPP_COLD static invitation decode(std::string_view raw, const error_context& context) {
+    const std::string bytes = bytes_of(digits_of(raw, context), context);
+    reader in{bytes};
+    if (const std::uint32_t version = in.u32(); version != protocol_version) {
+      refuse<rendezvous_error>(context, "the invitation is for version ", version,
+                               " of ncclpp's protocol, and this process speaks version ",
+                               protocol_version);
+    }
+    invitation result;
+    in.raw(result.token);
+    do {
+      result.addresses.push_back(endpoint::read(in));
+      in.require(result.addresses.size() == 1 ? result.addresses[0].family == endpoint::kind::local
+                                              : result.addresses.back().is_tcp());
+    } while (in.ok() && !in.complete());
+    if (!in.ok()) refuse<rendezvous_error>(context, "the invitation is damaged: a bad address");
+    return result;
   }
 
-  /// Sets rank 0's address. Loopback implies one host only if the local size is unknown, because
-  /// people often give it to the ranks on rank 0's host, and a real name to the rest.
-  NCCLPP_COLD void meet_at(host_and_port where, std::string source) {
-    one_host = one_host || (where.is_loopback() && place.local_size == 0);
-    address = std::move(where);
-    address_source = std::move(source);
+ private:
+  static constexpr std::size_t checksum_bytes = 4;
+
+  static std::string checksum_of(std::string_view bytes) {
+    return {sha256(bytes).data(), checksum_bytes};
   }
+
+  // Takes off what editors, shells and fixed-size buffers put around a line.
+  NCCLPP_COLD static std::string_view unwrapped(std::string_view raw) noexcept {
+    using namespace std::string_view_literals;
+    constexpr std::array wrappers{"\""sv,
+                                  "'"sv,
+                                  "`"sv,
+                                  "\0"sv,
+                                  "\xef\xbb\xbf"sv,  // A byte order mark.
+                                  "\xc2\xa0"sv,      // A no-break space.
+                                  "\xe2\x80\x98"sv,  // Curved quotes.
+                                  "\xe2\x80\x99"sv,
+                                  "\xe2\x80\x9c"sv,
+                                  "\xe2\x80\x9d"sv};
+    for (std::size_t before = 0; std::exchange(before, raw.size()) != raw.size();) {
+      raw = trimmed(raw);
+      for (const std::string_view each : wrappers) {
+        if (raw.substr(0, each.size()) == each) raw.remove_prefix(each.size());
+        if (raw.size() >= each.size() && raw.substr(raw.size() - each.size()) == each) {
+          raw.remove_suffix(each.size());
+        }
+      }
+    }
+    return raw;
+  }
+
+  NCCLPP_COLD static std::string_view digits_of(std::string_view raw,
+                                                const error_context& context) {
+    if (raw.size() > max_text_bytes) {
+      refuse(context, "the invitation is too long: it has ", raw.size(),
+             " bytes, and the limit is ", max_text_bytes);
+    }
+    const std::string_view line = unwrapped(raw);
+    if (line.empty()) refuse(context, "the invitation is empty");
+    if (line.substr(0, 2) == "\xff\xfe" || line.substr(0, 2) == "\xfe\xff" ||
+        line.substr(0, 2) == std::string_view{"n\0", 2}) {
+      refuse(context, "the invitation was saved as UTF-16. Save it as ASCII or UTF-8");
+    }
+    if (line.substr(0, prefix.size()) != prefix) {
+      refuse(context, "this is not an invitation, which starts with \"", prefix,
+             "\". Pass the line that invite() returned, and nothing else");
+    }
+    if (line.find(prefix, 1) != std::string_view::npos) {
+      refuse(context, "the text holds more than one invitation. Pass one of them");
+    }
+    return line.substr(prefix.size());
+  }
+
+  // Skips white space, because terminals and mail break long lines.
+  NCCLPP_COLD static std::string bytes_of(std::string_view digits, const error_context& context) {
+    std::string bytes;
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < digits.size(); ++i) {
+      if (trimmed(digits.substr(i, 1)).empty()) continue;
+      unsigned value = 0;
+      if (std::from_chars(&digits[i], &digits[i] + 1, value, 16).ec != std::errc{}) {
+        refuse<rendezvous_error>(context, "the invitation is damaged: its character ",
+                                 prefix.size() + i + 1, " is not a hexadecimal digit");
+      }
+      if (count++ % 2 == 0) bytes += '\0';
+      bytes.back() = static_cast<char>(static_cast<unsigned char>(bytes.back()) * 16U + value);
+    }
+    const std::size_t length = bytes.size() - (std::min)(bytes.size(), checksum_bytes);
+    if (count % 2 != 0 || bytes.substr(length) != checksum_of(bytes.substr(0, length))) {
+      refuse<rendezvous_error>(
+          context, "the invitation is damaged: it was cut short or changed, by its checksum");
+    }
+    bytes.resize(length);
+    return bytes;
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/handshake.hpp ----
+
+/// \file
+/// How two ends prove to each other that they hold a job's key, without sending it.
+///
+///     server: "ncclpp\r\n", version, nonce
+///     client: "ncclpp\r\n", version, nonce, HMAC(key, "client", both nonces)
+///     server: HMAC(key, "server", both nonces), or zeros to refuse
+///
+/// The server speaks first, so a client that has reached some other service sends it nothing. The
+/// client proves first, so a client without the key gets nothing to test guesses against. The first
+/// twelve bytes each way have the same layout in every version of the protocol.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One end of the handshake, as a state machine that does no I/O.
+class handshake {
+ public:
+  enum class role : std::uint8_t { client, server };
+  enum class status : std::uint8_t { pending, accepted, garbage, wrong_version, wrong_key };
+
+  static constexpr std::string_view magic = "ncclpp\r\n";
+
+  handshake(role side, const digest& key, const digest& nonce)
+      : side_{side}, key_{key}, nonce_{nonce} {
+    if (side == role::server) output_ = hello();
+  }
+
+  /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
+  NCCLPP_COLD void feed(std::string_view& bytes) {
+    while (status_ == status::pending && !bytes.empty()) {
+      const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
+      const std::size_t taken = (std::min)(wanted - field_.size(), bytes.size());
+      field_ += bytes.substr(0, taken);
+      bytes.remove_prefix(taken);
+      if (field_.size() == wanted) on_field(std::exchange(field_, {}));
+    }
+  }
+
+  /// What this end has to send next. There may be something even after it has refused the peer.
+  std::string take_output() noexcept { return std::exchange(output_, {}); }
+
+  status state() const noexcept { return status_; }
+  std::uint32_t peer_version() const noexcept { return peer_version_; }
+
+ private:
+  enum class step : std::uint8_t { version, nonce, proof };
+
+  void on_field(const std::string& field) {
+    reader in{field};
+    if (step_ == step::version) return on_version(in);
+    if (step_ == step::proof) return on_proof(in);
+    in.raw(peer_nonce_);
+    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+    step_ = step::proof;
+  }
+
+  void on_version(reader& in) {
+    if (in.raw(magic.size()) != magic) {
+      status_ = status::garbage;
+      return;
+    }
+    if (side_ == role::client) output_ += hello();
+    peer_version_ = in.u32();
+    if (peer_version_ != protocol_version) status_ = status::wrong_version;
+    step_ = step::nonce;
+  }
+
+  void on_proof(reader& in) {
+    digest proof{};
+    in.raw(proof);
+    const bool valid =
+        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
+    if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
+    status_ = valid ? status::accepted : status::wrong_key;
+  }
+
+  NCCLPP_COLD std::string hello() const {
+    return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
+  }
+
+  NCCLPP_COLD digest proof_of(role prover) const {
+    const bool mine = prover == side_;
+    writer message;
+    message.raw(prover == role::client ? "client" : "server");
+    message.raw(as_bytes(mine ? nonce_ : peer_nonce_)).raw(as_bytes(mine ? peer_nonce_ : nonce_));
+    return hmac(key_, message.take());
+  }
+
+  role side_;
+  step step_ = step::version;
+  status status_ = status::pending;
+  std::uint32_t peer_version_ = 0;
+  digest key_;
+  digest nonce_;
+  digest peer_nonce_{};
+  std::string field_;
+  std::string output_;
 };
 
 }  // namespace detail
@@ -9340,295 +9705,6 @@ class listener {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/net/job_roster.hpp ----
-
-/// \file
-/// The result of a rendezvous: who the ranks of a job are, and how to reach them.
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The bytes of an `ncclUniqueId`.
-using nccl_id_bytes = std::array<char, 128>;
-
-/// The longest host name or bus id. It keeps the roster of the largest job within one frame.
-inline constexpr std::size_t max_name_bytes = 64;
-
-/// One rank, as the other ranks know it.
-struct roster_entry {
-  std::string host;
-  int pid = 0;
-  std::string gpu;   ///< The PCI bus id.
-  endpoint address;  ///< The address of its `job_roster::own_listener`.
-
-  void write(writer& out) const { address.write(out.text(host).i32(pid).text(gpu)); }
-
-  NCCLPP_COLD static roster_entry read(reader& in) {
-    return {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
-  }
-};
-
-/// Every rank has the same roster, except for `rank` and `own_listener`.
-struct job_roster {
-  int rank = 0;
-  nccl_id_bytes nccl_id{};
-  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
-  std::shared_ptr<const std::vector<roster_entry>> entries;  ///< Indexed by rank.
-  /// This listens before any rank learns its address, so a refused connection means that this rank
-  /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
-  listener own_listener;
-
-  int size() const noexcept { return static_cast<int>(entries->size()); }
-  const roster_entry& operator[](int of) const { return (*entries)[static_cast<std::size_t>(of)]; }
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/detail/bootstrap/rendezvous_protocol.hpp ----
-
-/// \file
-/// What both sides of a rendezvous share: its messages and its deadline. Each rank sends rank 0 an
-/// `arrival`, and rank 0 answers all of them with the same `admission` or `rejection`.
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-enum class rendezvous_message : std::uint8_t {
-  arrive = 1,       ///< To rank 0: an `arrival`.
-  out_of_time = 2,  ///< To rank 0: the sender's deadline has passed, so say now who is missing.
-  admit = 3,        ///< From rank 0: an `admission`.
-  reject = 4,       ///< From rank 0: a `rejection`.
-};
-
-/// What a rank tells rank 0 about itself. Each `decode` here gives nothing for malformed bytes.
-struct arrival {
-  static constexpr std::size_t max_problem_bytes = 2048;
-
-  int rank = 0;
-  int size = 0;
-  roster_entry self;       ///< Its address is the rank's Unix socket.
-  std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
-  digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
-  digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
-  int nccl_version = 0;
-  bool may_share_gpu = false;
-  std::string problem;  ///< Why the rank cannot take part, or empty if it can.
-  endpoint seen_from;   ///< Not sent. Rank 0 notes here the address of a rank on another host.
-
-  NCCLPP_COLD std::string encode() const {
-    writer out;
-    self.write(out.i32(rank).i32(size));
-    out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
-    return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
-  }
-
-  NCCLPP_COLD static std::optional<arrival> decode(std::string_view bytes) {
-    reader in{bytes};
-    arrival result;
-    result.rank = in.index(max_ranks);
-    result.size = in.index(max_ranks + 1);
-    result.self = roster_entry::read(in);
-    result.port = in.u16();
-    in.raw(result.socket_domain);
-    in.raw(result.nccl_host);
-    result.nccl_version = in.i32();
-    result.may_share_gpu = in.u8() != 0;
-    result.problem = in.text(max_problem_bytes);
-    if (!in.complete() || result.rank >= result.size) return std::nullopt;
-    return result;
-  }
-};
-
-/// Says that all ranks have arrived, and that they can form a communicator.
-struct admission {
-  nccl_id_bytes nccl_id{};
-  digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
-  std::vector<roster_entry> entries;
-
-  NCCLPP_COLD std::string encode() const {
-    writer out;
-    out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).count(entries.size());
-    for (const roster_entry& each : entries) each.write(out);
-    return out.take();
-  }
-
-  NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
-    constexpr std::size_t smallest_entry = 31;
-    reader in{bytes};
-    admission result;
-    in.raw(result.nccl_id);
-    in.raw(result.salt);
-    result.entries = std::vector<roster_entry>(in.count(smallest_entry));
-    for (roster_entry& each : result.entries) each = roster_entry::read(in);
-    if (!in.complete()) return std::nullopt;
-    return result;
-  }
-};
-
-/// Says why the rendezvous failed. It is also thrown, until `rendezvous::run` makes it an error.
-struct rejection {
-  std::string reason;
-  std::vector<int> suspects = {};
-
-  NCCLPP_COLD std::string encode() const {
-    writer out;
-    out.text(reason).count(suspects.size());
-    for (const int rank : suspects) out.i32(rank);
-    return out.take();
-  }
-
-  NCCLPP_COLD static std::optional<rejection> decode(std::string_view bytes) {
-    reader in{bytes};
-    rejection result{in.text()};
-    for (auto n = in.count(4); n > 0; --n) result.suspects.push_back(in.index(max_ranks));
-    if (!in.complete()) return std::nullopt;
-    return result;
-  }
-};
-
-/// Throws a `rejection` that has one suspect.
-[[noreturn]] NCCLPP_COLD inline void throw_rejection(int suspect, const std::string& reason) {
-  throw rejection{reason, {suspect}};
-}
-
-/// The deadline of a rendezvous, and the time at which a long wait is logged, once.
-class wait_limit {
- public:
-  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
-      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
-
-  clock::time_point deadline() const noexcept { return deadline_; }
-  bool expired() const noexcept { return clock::now() >= deadline_; }
-  milliseconds waited() const noexcept { return elapsed_since(start_); }
-  bool warning_due() const noexcept { return clock::now() >= warning_; }
-  /// When a wait must end, to check for the warning or the deadline.
-  clock::time_point next_check() const noexcept { return (std::min)(deadline_, warning_); }
-
-  /// `limit`, or the time left if that is less.
-  milliseconds at_most(milliseconds limit) const noexcept {
-    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
-    return std::clamp(left, milliseconds{1}, limit);
-  }
-
-  NCCLPP_COLD void warn(int rank, std::string_view awaited) {
-    warning_ = (clock::time_point::max)();
-    log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited));
-  }
-
- private:
-  clock::time_point start_ = clock::now();
-  clock::time_point deadline_;
-  clock::time_point warning_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
-// ---- ncclpp/detail/net/handshake.hpp ----
-
-/// \file
-/// How two ends prove to each other that they hold a job's key, without sending it.
-///
-///     server: "ncclpp\r\n", version, nonce
-///     client: "ncclpp\r\n", version, nonce, HMAC(key, "client", both nonces)
-///     server: HMAC(key, "server", both nonces), or zeros to refuse
-///
-/// The server speaks first, so a client that has reached some other service sends it nothing. The
-/// client proves first, so a client without the key gets nothing to test guesses against. The first
-/// twelve bytes each way have the same layout in every version of the protocol.
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// One end of the handshake, as a state machine that does no I/O.
-class handshake {
- public:
-  enum class role : std::uint8_t { client, server };
-  enum class status : std::uint8_t { pending, accepted, garbage, wrong_version, wrong_key };
-
-  static constexpr std::string_view magic = "ncclpp\r\n";
-
-  handshake(role side, const digest& key, const digest& nonce)
-      : side_{side}, key_{key}, nonce_{nonce} {
-    if (side == role::server) output_ = hello();
-  }
-
-  /// Consumes the handshake's bytes from the front of `bytes` and leaves what follows them.
-  NCCLPP_COLD void feed(std::string_view& bytes) {
-    while (status_ == status::pending && !bytes.empty()) {
-      const std::size_t wanted = step_ == step::version ? magic.size() + 4 : sizeof(digest);
-      const std::size_t taken = (std::min)(wanted - field_.size(), bytes.size());
-      field_ += bytes.substr(0, taken);
-      bytes.remove_prefix(taken);
-      if (field_.size() == wanted) on_field(std::exchange(field_, {}));
-    }
-  }
-
-  /// What this end has to send next. There may be something even after it has refused the peer.
-  std::string take_output() noexcept { return std::exchange(output_, {}); }
-
-  status state() const noexcept { return status_; }
-  std::uint32_t peer_version() const noexcept { return peer_version_; }
-
- private:
-  enum class step : std::uint8_t { version, nonce, proof };
-
-  void on_field(const std::string& field) {
-    reader in{field};
-    if (step_ == step::version) return on_version(in);
-    if (step_ == step::proof) return on_proof(in);
-    in.raw(peer_nonce_);
-    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
-    step_ = step::proof;
-  }
-
-  void on_version(reader& in) {
-    if (in.raw(magic.size()) != magic) {
-      status_ = status::garbage;
-      return;
-    }
-    if (side_ == role::client) output_ += hello();
-    peer_version_ = in.u32();
-    if (peer_version_ != protocol_version) status_ = status::wrong_version;
-    step_ = step::nonce;
-  }
-
-  void on_proof(reader& in) {
-    digest proof{};
-    in.raw(proof);
-    const bool valid =
-        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
-    if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
-    status_ = valid ? status::accepted : status::wrong_key;
-  }
-
-  NCCLPP_COLD std::string hello() const {
-    return writer{}.raw(magic).u32(protocol_version).raw(as_bytes(nonce_)).take();
-  }
-
-  NCCLPP_COLD digest proof_of(role prover) const {
-    const bool mine = prover == side_;
-    writer message;
-    message.raw(prover == role::client ? "client" : "server");
-    message.raw(as_bytes(mine ? nonce_ : peer_nonce_)).raw(as_bytes(mine ? peer_nonce_ : nonce_));
-    return hmac(key_, message.take());
-  }
-
-  role side_;
-  step step_ = step::version;
-  status status_ = status::pending;
-  std::uint32_t peer_version_ = 0;
-  digest key_;
-  digest nonce_;
-  digest peer_nonce_{};
-  std::string field_;
-  std::string output_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
 // ---- ncclpp/detail/net/connection.hpp ----
 
 /// \file
@@ -9690,11 +9766,40 @@ class connection {
   /// Queues a frame and writes what the socket takes. Frames wait until the connection is
   /// authenticated, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
+    queue(std::move(bytes));
+    flush();
+  }
+
+  /// The first half of `send`. Frames that are flushed together cost one system call, and wake the
+  /// peer once.
+  NCCLPP_COLD void queue(packet bytes) {
     if (end_ != end_reason::none) return;
     backlog_ += bytes->size();
     outgoing_.push_back(std::move(bytes));
-    if (backlog_ > max_backlog_bytes) return finish(end_reason::backlog);
-    flush();
+    if (backlog_ > max_backlog_bytes) finish(end_reason::backlog);
+  }
+
+  /// The second half.
+  void flush() {
+    while (authenticated_ && !outgoing_.empty()) {
+      iovec pieces[64];
+      std::size_t used = 0;
+      std::size_t offered = 0;
+      for (auto next = outgoing_.begin(); next != outgoing_.end() && used < std::size(pieces);
+           ++next) {
+        const std::size_t skip = used == 0 ? front_written_ : 0;
+        pieces[used] = piece_of(std::string_view{**next}.substr(skip));
+        offered += pieces[used++].iov_len;
+      }
+      const std::size_t count = write_some(pieces, used);
+      backlog_ -= count;
+      front_written_ += count;
+      while (!outgoing_.empty() && front_written_ >= outgoing_.front()->size()) {
+        front_written_ -= outgoing_.front()->size();
+        outgoing_.pop_front();
+      }
+      if (count < offered) return;
+    }
   }
 
   template <class Type>
@@ -9796,25 +9901,21 @@ class connection {
   // The handshake is under 100 bytes, which a new socket always has room for.
   void send_handshake() {
     const std::string bytes = handshake_->take_output();
-    if (!bytes.empty()) write_some(bytes);
+    iovec piece = piece_of(bytes);
+    if (!bytes.empty()) write_some(&piece, 1);
   }
 
-  void flush() {
-    while (authenticated_ && !outgoing_.empty()) {
-      const std::string_view rest = std::string_view{*outgoing_.front()}.substr(front_written_);
-      const std::size_t count = write_some(rest);
-      backlog_ -= count;
-      front_written_ += count;
-      if (count < rest.size()) return;
-      outgoing_.pop_front();
-      front_written_ = 0;
-    }
+  static iovec piece_of(std::string_view bytes) noexcept {
+    return {const_cast<char*>(bytes.data()), bytes.size()};
   }
 
   // A failed write does not end the connection: the peer's last frames may still be unread, and
   // reading finds the end after them.
-  std::size_t write_some(std::string_view bytes) noexcept {
-    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  std::size_t write_some(iovec* pieces, std::size_t size) noexcept {
+    msghdr message{};
+    message.msg_iov = pieces;
+    message.msg_iovlen = size;
+    const ssize_t count = ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
     if (count < 0) {
       // The kernel reports a network failure only once. Later it looks like a close by the peer.
       if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
@@ -9940,177 +10041,252 @@ class poller {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/bootstrap/rendezvous_client.hpp ----
+// ---- ncclpp/detail/net/acceptor.hpp ----
 
 /// \file
-/// The side of the rendezvous that every rank but 0 takes: it finds rank 0 and asks to join.
+/// Accepts connections on a listener, and passes on only those that authenticate.
 
 #include <list>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class rendezvous_client {
+/// Connections that do not authenticate cost a bounded number of descriptors for a bounded time,
+/// and never delay the others. A default-constructed acceptor accepts nothing.
+class acceptor {
  public:
-  /// `plan` must outlive the client. With `local_only`, it tries only rank 0's Unix socket.
-  explicit rendezvous_client(const job_plan& plan, bool local_only = false)
-      : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
+  /// How long a connection may take to authenticate.
+  static constexpr milliseconds handshake_timeout{30'000};
+  /// How many unauthenticated connections are kept beyond `expected_peers`. The oldest goes first.
+  static constexpr std::size_t max_unexpected = 128;
 
-  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first
-  /// connection that authenticates, or nothing at the deadline. Throws a `rejection` if the
-  /// versions differ.
-  NCCLPP_COLD std::optional<connection> find(wait_limit& limit) {
-    milliseconds pause{2};
-    for (auto next_round = clock::now();;) {
-      if (clock::now() >= next_round) {
-        if (plan_.file.empty() || read_ticket()) dial_all(limit);
-        next_round = clock::now() + pause;
-        pause = (std::min)(pause + pause, milliseconds{250});
+  acceptor() = default;
+  acceptor(listener socket, const digest& key, std::size_t expected_peers)
+      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_unexpected} {}
+
+  const endpoint& address() const noexcept { return listener_.address(); }
+
+  /// Adds the listener and the unauthenticated connections to the next wait of `events`.
+  NCCLPP_COLD void watch(poller& events) {
+    if (clock::now() < resume_) {
+      events.wake_at(resume_);
+    } else {
+      events.watch(listener_.fd(), readable_);
+    }
+    for (connection& each : pending_) events.watch(each);
+    if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
+  }
+
+  /// The connections that authenticated in the last wait. They may already hold frames, or have
+  /// ended.
+  NCCLPP_COLD std::list<connection> take() {
+    const clock::time_point now = clock::now();
+    std::list<connection> ready;
+    for (auto next = pending_.begin(); next != pending_.end();) {
+      const end_reason end = next->end();
+      if (end == end_reason::wrong_key || end == end_reason::wrong_version)
+        last_refusal_ = next->why();
+      const bool done = next->authenticated() || end != end_reason::none ||
+                        now >= next->opened() + handshake_timeout;
+      if (next->authenticated()) ready.push_back(std::move(*next));
+      next = done ? pending_.erase(next) : std::next(next);
+    }
+    if (std::exchange(readable_, false)) accept_some(now);
+    return ready;
+  }
+
+  /// Why a connection from an ncclpp process was last refused, or empty. A hint for error messages.
+  const std::string& last_refusal() const noexcept { return last_refusal_; }
+
+ private:
+  // Accepts fewer than it keeps, so that a flood cannot evict a connection before it is served.
+  NCCLPP_COLD void accept_some(clock::time_point now) {
+    for (std::size_t i = 0; i < max_unexpected / 4; ++i) {
+      descriptor socket = listener_.accept();
+      if (!socket) {
+        if (errno != EAGAIN && errno != ECONNABORTED) back_off(now);
+        return;
       }
-      for (connection& each : attempts_) events_.watch(each);
-      events_.wake_at(next_round);
-      if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
-      events_.wait(limit.next_check());
-      for (connection& each : attempts_) {
-        if (each.authenticated()) return std::move(each);
-      }
-      attempts_.remove_if([&](const connection& each) { return has_failed(each); });
-      if (limit.expired()) return std::nullopt;
+      if (pending_.size() >= capacity_) pending_.pop_front();
+      pending_.push_back(connection::serve(std::move(socket), key_, address().is_tcp()));
     }
   }
 
-  /// Sends `self` over the connection that `find` gave, and waits for the answer. Throws a
-  /// `rejection`.
-  NCCLPP_COLD admission join(connection& root, const arrival& self, wait_limit& limit) {
-    root.send(rendezvous_message::arrive, self.encode());
-    for (std::optional<clock::time_point> final_deadline;;) {
-      if (const auto message = root.receive()) return decode_answer(*message, self.size);
-      if (root.ended()) {
-        throw_rejection(0, text("rank 0 arrived, and then left without an answer: ", root.why()));
-      }
-      if (!final_deadline && limit.expired()) {
-        // Only rank 0 knows who is missing, so it gets a little longer to say.
-        root.send(rendezvous_message::out_of_time, {});
-        final_deadline = clock::now() + milliseconds{2000};
-      } else if (final_deadline && clock::now() >= *final_deadline) {
-        throw_rejection(0, text("rank 0 arrived, and has given no answer in ", limit.waited(),
-                                ": it is frozen or cut off"));
-      }
-      if (limit.warning_due()) limit.warn(self.rank, "the ranks that rank 0's log names");
-      events_.watch(root);
-      events_.wait(final_deadline ? *final_deadline : limit.next_check());
-    }
+  // Descriptors or memory have run out. The listener stays readable, so polling it would spin.
+  void back_off(clock::time_point now) {
+    last_refusal_ = text("accepting it failed: ", std::generic_category().message(errno));
+    if (!pending_.empty()) pending_.pop_front();
+    resume_ = now + milliseconds{10};
   }
 
-  /// The key of the connection that was found.
-  digest key() const { return plan_.key_for(ticket_); }
+  listener listener_;
+  digest key_{};
+  std::size_t capacity_ = 0;
+  std::list<connection> pending_;  // Not yet authenticated, oldest first.
+  clock::time_point resume_;
+  bool readable_ = false;
+  std::string last_refusal_;
+};
 
-  /// Why rank 0 has not been found, for a message.
-  NCCLPP_COLD std::string last_error() const {
-    std::string out = error_;
-    if (!attempts_.empty() && error_priority_ <= priority_of(end_reason::refused)) {
-      out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/join_listener.hpp ----
+
+/// \file
+/// The listener behind an invitation, which keeps the joiners' connections until a `grow`.
+
+#include <list>
+#include <mutex>
+#include <thread>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Owns a thread that authenticates joiners, so that one without the token is refused whatever the
+/// program is doing. Destroying it closes every connection. Thread-safe.
+class join_listener {
+ public:
+  /// Throws `std::system_error`.
+  NCCLPP_COLD join_listener() {
+    listener local = listener::local();
+    invitation made{random_digest(), job_ticket::own_addresses()};
+    if (!made.addresses.empty()) {
+      shared_->tcp = acceptor{listener{endpoint::any()}, made.key(), expected_joiners};
     }
-    if (one_host_) return out += ". The job is taken to be on this host alone";
-    if (plan_.address_source.empty()) return out;
-    return text(out, ". The address, ", plan_.address.host, ", is from ", plan_.address_source);
+    for (endpoint& ip : made.addresses) ip.port = shared_->tcp.address().port;
+    made.addresses.insert(made.addresses.begin(), local.address());
+    shared_->local = acceptor{std::move(local), made.key(), expected_joiners};
+    line_ = made.encode();
+    if (!start_thread(thread_kind::channel, [shared = shared_] { shared->run(); })) {
+      throw std::system_error{EAGAIN, std::generic_category(), "cannot start a thread"};
+    }
+  }
+  join_listener(const join_listener&) = delete;
+  join_listener& operator=(const join_listener&) = delete;
+
+  ~join_listener() {
+    shared_->stopping = true;
+    shared_->wakeup.wake();
+  }
+
+  [[nodiscard]] const std::string& line() const noexcept { return line_; }
+
+  /// Hands over the connections that have authenticated, oldest first. Some may have ended.
+  [[nodiscard]] std::list<connection> take_waiting() {
+    const std::lock_guard lock{shared_->mutex};
+    return std::exchange(shared_->waiting, {});
   }
 
  private:
-  static admission decode_answer(const frame& message, int size) {
-    const auto type = static_cast<rendezvous_message>(message.type);
-    if (type == rendezvous_message::reject) {
-      if (auto why = rejection::decode(message.payload)) throw std::move(*why);
-    } else if (type == rendezvous_message::admit) {
-      auto result = admission::decode(message.payload);
-      if (result && static_cast<int>(result->entries.size()) == size) return std::move(*result);
+  static constexpr std::size_t expected_joiners = 1024;
+
+  // The thread is detached, so it shares the ownership of everything that it uses.
+  struct thread_state {
+    NCCLPP_COLD void run() noexcept {
+      while (!stopping) {
+        try {
+          serve();
+        } catch (const std::exception&) {
+          std::this_thread::sleep_for(milliseconds{50});  // Memory has run out.
+        }
+      }
     }
-    throw_rejection(0, "rank 0 sent an answer that makes no sense");
+
+    void serve() {
+      poller events;
+      events.watch(wakeup);
+      local.watch(events);
+      tcp.watch(events);
+      events.wait();
+      std::list<connection> arrived = local.take();
+      arrived.splice(arrived.end(), tcp.take());
+      if (arrived.empty()) return;
+      const std::lock_guard lock{mutex};
+      // Joiners that have given up must not pile up in a job that seldom grows.
+      for (auto next = waiting.begin(); next != waiting.end();) {
+        next->advance();
+        next = next->end() == end_reason::none ? std::next(next) : waiting.erase(next);
+      }
+      waiting.splice(waiting.end(), arrived);
+    }
+
+    acceptor local;
+    acceptor tcp;
+    waker wakeup;
+    std::atomic<bool> stopping{false};
+    std::mutex mutex;  // Guards `waiting`.
+    std::list<connection> waiting;
+  };
+
+  std::shared_ptr<thread_state> shared_{new thread_state};
+  std::string line_;
+};
+
+/// See invitations::issue. A communicator that has failed may still invite a replacement.
+NCCLPP_COLD inline std::string issue_invitation(comm_state& world, const error_context& context) {
+  const std::lock_guard lock{world.invited_mutex};
+  if (world.closed()) refuse(context, "the communicator has been closed");
+  try {
+    if (!world.invited.listener) world.invited.listener.reset(new join_listener);
+  } catch (const std::system_error& cause) {
+    refuse<error>(context, cause.what());
+  }
+  return world.invited.listener->line();
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/job_plan.hpp ----
+
+/// \file
+/// The state of a `job`: which rank this process is, and how it finds rank 0.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Every launcher, and every other way of starting a job, is reduced to one of these.
+struct job_plan {
+  std::string_view launcher;
+  placement place;
+  bool one_host = false;  ///< The job is known to be on one host before its ranks have met.
+
+  // Rank 0 is at `address`, or else where the ticket says. If `file` is set, it holds the ticket.
+  job_ticket ticket;
+  host_and_port address;
+  std::string file;
+  std::string address_source;  ///< The variable that `address` came from, for messages.
+  std::string secret;          ///< NCCLPP_SECRET. The key is made from this and the ticket's token.
+
+  NCCLPP_COLD digest key_for(const job_ticket& held) const {
+    return hmac(sha256(secret), as_bytes(held.token));
   }
 
-  // Each round reads the file again, because it may be a dead job's that rank 0 will replace.
-  bool read_ticket() {
-    const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
-    std::string why = bytes ? "" : std::generic_category().message(errno);
-    auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
-    if (!found) {
-      error_ = text("cannot use ", plan_.file, ": ", why);
-      return false;
-    }
-    if (found->token != ticket_.token) {
-      attempts_.clear();
-      error_priority_ = 0;
-    }
-    ticket_ = std::move(*found);
-    return true;
+  /// The ports that rank 0 may be listening on.
+  NCCLPP_COLD std::vector<int> ports_for(const job_ticket& held) const {
+    return address.port == 0 ? held.ports() : std::vector<int>{address.port};
   }
 
-  void dial_all(const wait_limit& limit) {
-    // If the address names another host, the Unix socket is not tried. It could belong to another
-    // job that has the same name from its launcher, and whose rank 0 is on this host.
-    const bool by_address = !plan_.address.host.empty();
-    const bool may_be_local = one_host_ || !by_address || plan_.address.is_loopback();
-    if (!one_host_ && by_address && clock::now() >= next_lookup_) {
-      // The lookup is repeated, because a container's name often appears after its peers start.
-      resolution found = resolve(plan_.address.host, limit.at_most(milliseconds{30'000}));
-      if (found.addresses.empty()) error_ = text("the name does not resolve: ", found.failure);
-      ticket_.addresses = std::move(found.addresses);
-      next_lookup_ = clock::now() + milliseconds{2000};
-    }
-    if (may_be_local) dial(ticket_.local_address());
-    if (one_host_) return;
-    for (const int port : plan_.ports_for(ticket_)) {
-      for (endpoint& ip : ticket_.addresses) dial(ip.with_port(static_cast<std::uint16_t>(port)));
-    }
+  /// A plan whose token is a hash of NCCLPP_JOB_ID and `name`, which all ranks must compute alike.
+  NCCLPP_COLD static job_plan named(std::string_view launcher, const placement& place,
+                                    std::string_view name) {
+    job_plan plan;
+    plan.launcher = launcher;
+    plan.place = place;
+    plan.one_host = place.size == 1 || place.local_size == place.size;
+    plan.ticket.token = sha256(writer{}.text(name).text(setting("NCCLPP_JOB_ID")).take());
+    plan.secret = setting("NCCLPP_SECRET");
+    return plan;
   }
 
-  NCCLPP_COLD void dial(const endpoint& where) {
-    for (connection& each : attempts_) {
-      if (each.dialed() == where) return;
-    }
-    attempts_.push_back(connection::dial(where, key()));
+  /// Sets rank 0's address. Loopback implies one host only if the local size is unknown, because
+  /// people often give it to the ranks on rank 0's host, and a real name to the rest.
+  NCCLPP_COLD void meet_at(host_and_port where, std::string source) {
+    one_host = one_host || (where.is_loopback() && place.local_size == 0);
+    address = std::move(where);
+    address_source = std::move(source);
   }
-
-  // Of the reasons why attempts have failed, the message gives the one that tells the user most.
-  static int priority_of(end_reason end) noexcept {
-    int priority = 0;
-    for (const end_reason each :
-         {end_reason::closed, end_reason::refused, end_reason::unreachable, end_reason::wrong_user,
-          end_reason::wrong_key, end_reason::wrong_version, end_reason::garbage,
-          end_reason::backlog}) {
-      ++priority;
-      if (each == end) return priority;
-    }
-    return 0;
-  }
-
-  bool has_failed(const connection& attempt) {
-    // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
-    constexpr milliseconds attempt_timeout{35'000};
-    const end_reason end = attempt.end();
-    if (end == end_reason::none) return clock::now() > attempt.opened() + attempt_timeout;
-
-    const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
-    // A port that was derived from the ticket may be another job's, so there the search goes on.
-    if (end == end_reason::wrong_version &&
-        (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
-      throw_rejection(0, text("cannot join rank 0: ", what));
-    }
-    if (priority_of(end) > error_priority_) {
-      error_priority_ = priority_of(end);
-      error_ = what;
-    }
-    return true;
-  }
-
-  const job_plan& plan_;
-  job_ticket ticket_;
-  bool one_host_;
-  std::list<connection> attempts_;
-  poller events_;
-  clock::time_point next_lookup_;
-  int error_priority_ = 0;
-  std::string error_ = "no answer";
 };
 
 }  // namespace detail
@@ -10144,8 +10320,9 @@ struct rank_status {
   bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
   call_progress progress = call_progress::unknown;  ///< Of `waiting`.
   stream_id stream = unknown_stream;                ///< Of `waiting`.
-  bool host_blocked = false;  ///< A thread of the process is in a wait of ncclpp's, or in NCCL.
+  bool host_blocked = false;  ///< A thread is in a wait of ncclpp's for its GPU, or in NCCL.
   std::shared_ptr<const fault> interruption = {};  ///< See world_member::interruption.
+  milliseconds interruption_age{};
 };
 
 /// What a new communicator is to the one that it is made from.
@@ -10310,6 +10487,14 @@ struct call_summary {
     return {to_string(call), call.number, call.count,    call.peer,
             call.kind,       call.type,   call.reduction};
   }
+
+  /// For a part of a collective, which goes by the name of the `whole`.
+  NCCLPP_COLD static call_summary of_part(const call_record& part, call_kind whole) {
+    call_summary out = of(part);
+    out.text = detail::text(name_of(whole), " #", part.number, " (", describe_arguments(part), ")");
+    if (part.where.line != 0) out.text += detail::text(" at ", part.where);
+    return out;
+  }
 };
 
 /// One position of a sequence, as one rank logged it. The newest position is that rank's *head*.
@@ -10341,6 +10526,74 @@ struct log_excerpt {
   std::vector<sample> samples = {};  ///< Ascending by position.
 };
 
+/// For each rank, the last position whose shares count in a check. Here and in the messages below,
+/// positions count the collectives that have shares: see share_check.hpp.
+struct share_limits {
+  index_map runs = {};  ///< From a rank to the limit of that rank and those that follow it.
+
+  [[nodiscard]] NCCLPP_COLD std::uint64_t of(int rank) const noexcept {
+    const auto next = runs.upper_bound(static_cast<std::uint64_t>(rank));
+    return next == runs.begin() ? 0 : std::prev(next)->second;
+  }
+  [[nodiscard]] std::uint64_t between(int a, int b) const noexcept {
+    return (std::min)(of(a), of(b));
+  }
+};
+
+/// Asks a rank for its balances with some groups of peers, or for its shares with one peer.
+struct share_request {
+  enum class kind : std::uint8_t { balances = 0, shares = 1 };
+  static constexpr int groups = 16;
+  /// How many of the shares in an answer have a `sample::call`.
+  static constexpr std::size_t shares_described = 8;
+
+  std::uint32_t serial = 0;
+  kind what = kind::balances;
+  int first_peer = 0;
+  int width = 1;            ///< Of a group, in ranks.
+  std::uint64_t after = 0;  ///< The position after which shares are wanted.
+  std::shared_ptr<const share_limits> limits = {};
+
+  [[nodiscard]] int end_peer(int size) const noexcept {
+    return (std::min)(size, first_peer + width * groups);
+  }
+  [[nodiscard]] int group_of(int peer) const noexcept { return (peer - first_peer) / width; }
+
+  /// Whether `peer` is asked about, but a share with it at `position` is too new to count.
+  [[nodiscard]] bool takes_off(int rank, int peer, std::uint64_t position) const noexcept {
+    if (peer < first_peer || group_of(peer) >= groups) return false;
+    const std::uint64_t limit = limits->between(rank, peer);
+    return limit != 0 && position > limit;
+  }
+};
+
+struct share_answer {
+  std::uint32_t serial = 0;
+  std::uint64_t oldest = 0;  ///< The rank has all shares after this position.
+  bool complete = false;     ///< It could give the balances within the limits.
+  std::uint32_t balances[share_request::groups] = {};
+  std::vector<sample> shares = {};  ///< Each has the hash of that share alone.
+};
+
+/// What a rank leaves behind if some peer has not been compared with all its shares.
+struct share_tail {
+  /// Older calls are left out once there are this many shares.
+  static constexpr std::size_t enough_shares = 256;
+
+  std::uint64_t oldest = 0;
+  share_limits compared = {};
+  std::vector<int> balances = {};   ///< By peer, without the zeros at the end.
+  std::vector<sample> shares = {};  ///< Those after both `oldest` and `compared`.
+};
+
+/// Part of every report, once a rank has made a call with shares or is asked about them.
+struct share_report {
+  std::uint64_t position = 0;
+  std::uint32_t balance = 0;
+  std::optional<share_answer> answer = {};
+  std::shared_ptr<const share_tail> tail = {};
+};
+
 /// A `rank_status` in a form that another process can use.
 struct rank_activity {
   std::optional<call_summary> last = {};
@@ -10358,6 +10611,7 @@ struct rank_activity {
   bool host_blocked = false;
   bool failed = false;  ///< The rank knows that the communicator has failed.
   std::shared_ptr<const fault> interruption = {};
+  milliseconds interruption_age{};
   /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
   /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
   std::vector<sample> group_ends = {};
@@ -10394,6 +10648,8 @@ struct reported_state {
   bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
   bool standing_by = false;     ///< The rank is in `peer_channel::await_next_collective`.
   bool provisional = false;     ///< A rank that falls silent should fail the communicator.
+  std::uint64_t prepared = 0;   ///< See `rank_channel::prepare_commit`.
+  std::uint64_t committed = 0;  ///< What an analyzer has decided on that. Another adopts it.
   std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
   std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
   std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
@@ -10413,6 +10669,7 @@ struct rank_report {
   std::vector<sample> heads = {};  ///< Only those that have moved since the previous report.
   std::vector<log_excerpt> answers = {};
   std::vector<log_excerpt> tails = {};  ///< The last calls of each sequence, sent once on leaving.
+  std::optional<share_report> shares = {};
   /// What another analyzer has already decided. The receiving analyzer adopts it.
   std::shared_ptr<const fault> verdict = {};
   std::shared_ptr<const recovery_plan> plan = {};
@@ -10423,6 +10680,34 @@ struct query_result {
   std::uint64_t query = 0;       ///< The `reported_state::query` that is answered, or 0 for none.
   std::string waiting_for = {};  ///< See `peer_channel::waiting_for`.
   bool peers_busy = false;       ///< See `peer_channel::peers_busy`.
+};
+
+/// A list of ranks as runs with a constant step. An axis of a mesh is one run, however long.
+struct rank_list {
+  std::vector<int> runs = {};  ///< For each run its first rank, its step and its length.
+
+  NCCLPP_COLD static rank_list of(const std::vector<int>& ranks) {
+    rank_list list;
+    for (std::size_t first = 0, end = 0; first < ranks.size(); first = end) {
+      end = first + 1;
+      const int step = end < ranks.size() ? ranks[end] - ranks[first] : 0;
+      while (end < ranks.size() && ranks[end] - ranks[end - 1] == step) ++end;
+      for (const int each : {ranks[first], step, static_cast<int>(end - first)}) {
+        list.runs.push_back(each);
+      }
+    }
+    return list;
+  }
+
+  [[nodiscard]] bool empty() const noexcept { return runs.empty(); }
+
+  [[nodiscard]] NCCLPP_COLD std::vector<int> expanded() const {
+    std::vector<int> ranks;
+    for (std::size_t at = 0; at < runs.size(); at += 3) {
+      for (int i = 0; i < runs[at + 2]; ++i) ranks.push_back(runs[at] + i * runs[at + 1]);
+    }
+    return ranks;
+  }
 };
 
 /// What an analyzer has decided for one rank. A field that has its default value says nothing.
@@ -10436,9 +10721,10 @@ struct analyzer_decisions {
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
   std::string nccl_id = {};
-  std::vector<int> members = {};  ///< The world rank of each rank. A world is not told.
-  std::uint64_t furthest = 0;     ///< For a rank `standing_by`: the newest collective of any rank.
-  bool deserted = false;          ///< For the same: all others have left, or stand by too.
+  rank_list members = {};       ///< The world rank of each rank. A world is not told.
+  std::uint64_t committed = 0;  ///< The newest `reported_state::prepared` that all ranks had.
+  std::uint64_t furthest = 0;   ///< For a rank `standing_by`: the newest collective of any rank.
+  bool deserted = false;        ///< For the same: all others have left, or stand by too.
 };
 
 /// The message from an analyzer to a rank. A survey or a request makes the rank report at once.
@@ -10446,6 +10732,510 @@ struct analyzer_reply : analyzer_decisions {
   /// If not 0, the number of a `job_survey`.
   std::uint32_t survey = 0;
   std::vector<log_request> requests = {};
+  std::optional<share_request> shares = {};
+  /// Asks a rank that has left for its `share_tail`, and says what has been compared.
+  std::shared_ptr<const share_limits> tail_after = {};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/roster_table.hpp ----
+
+/// \file
+/// The hosts, processes, GPUs and addresses of all the ranks of a job, in few bytes for each.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The longest host name or bus id. It keeps the roster of the largest job within one frame.
+inline constexpr std::size_t max_name_bytes = 64;
+
+/// One rank, as the other ranks know it.
+struct roster_entry {
+  std::string host;
+  int pid = 0;
+  std::string gpu;   ///< The PCI bus id.
+  endpoint address;  ///< The address of its `job_roster::own_listener`.
+
+  void write(writer& out) const { address.write(out.text(host).i32(pid).text(gpu)); }
+
+  NCCLPP_COLD static roster_entry read(reader& in) {
+    return {in.text(max_name_bytes), in.i32(), in.text(max_name_bytes), endpoint::read(in)};
+  }
+};
+
+/// An immutable list of `roster_entry`, by rank, which copies share. It is kept in the bytes in
+/// which it is sent: a dictionary each of host names, bus ids and addresses without their port, and
+/// then 12 bytes for each rank, which are its three places in those, its port and its process id.
+class roster_table {
+ public:
+  roster_table() : roster_table{std::vector<roster_entry>{}} {}
+
+  /// There may be `max_ranks` entries at most.
+  NCCLPP_COLD explicit roster_table(const std::vector<roster_entry>& entries) {
+    dictionary_builder dictionaries[3];
+    writer rows;
+    for (const roster_entry& each : entries) {
+      const char family = static_cast<char>(each.address.family);
+      std::string address = text(family, as_bytes(each.address.bytes));
+      address.erase(address.find_last_not_of('\0') + 1);
+      rows.u16(dictionaries[hosts].place_of(each.host.substr(0, max_name_bytes)));
+      rows.u16(dictionaries[gpus].place_of(each.gpu.substr(0, max_name_bytes)));
+      rows.u16(dictionaries[addresses].place_of(address)).u16(each.address.port).i32(each.pid);
+    }
+    writer out;
+    for (const dictionary_builder& each : dictionaries) each.write(out);
+    const std::string bytes = out.count(entries.size()).raw(rows.take()).take();
+    reader in{bytes};
+    load(in);
+  }
+
+  /// Takes the rest of the message. The result is empty unless `in.ok()`.
+  NCCLPP_COLD static roster_table read(reader& in) {
+    roster_table result;
+    result.load(in);
+    return in.ok() ? result : roster_table{};
+  }
+
+  void write(writer& out) const { out.raw(*bytes_); }
+
+  [[nodiscard]] int size() const noexcept { return size_; }
+
+  /// `rank` must be below `size()`.
+  NCCLPP_COLD roster_entry operator[](int rank) const {
+    reader row = reader_at(rows_ + row_bytes * static_cast<std::size_t>(rank));
+    roster_entry entry;
+    entry.host = word(hosts, row.u16());
+    entry.gpu = word(gpus, row.u16());
+    const std::string_view address = word(addresses, row.u16());
+    if (!address.empty()) {
+      entry.address.family = static_cast<endpoint::kind>(address[0]);
+      address.copy(entry.address.bytes.data(), entry.address.bytes.size(), 1);
+    }
+    entry.address.port = row.u16();
+    entry.pid = row.i32();
+    return entry;
+  }
+
+ private:
+  enum column : std::uint8_t { hosts, gpus, addresses };
+  static constexpr std::size_t row_bytes = 12;
+
+  // A dictionary is a count, the offset at which each word ends, and the words.
+  class dictionary_builder {
+   public:
+    NCCLPP_COLD std::uint16_t place_of(const std::string& word) {
+      std::uint64_t key = 0;
+      for (const char letter : word) key = mix(key, static_cast<unsigned char>(letter));
+      for (;; ++key) {
+        const auto [found, is_new] = places_.emplace(key, words_.size());
+        if (is_new) words_.push_back(word);
+        if (words_[found->second] == word) return static_cast<std::uint16_t>(found->second);
+      }
+    }
+
+    NCCLPP_COLD void write(writer& out) const {
+      out.count(words_.size());
+      std::size_t end = 0;
+      for (const std::string& word : words_) out.count(end += word.size());
+      for (const std::string& word : words_) out.raw(word);
+    }
+
+   private:
+    std::vector<std::string> words_;
+    index_map places_;  // From the hash of a word, or the next number that is free.
+  };
+
+  struct dictionary {
+    std::size_t count = 0;
+    std::size_t ends = 0;  // Where in `bytes_` the offsets begin. The words follow them.
+  };
+
+  // Checks every offset and place, so that nothing else has to.
+  NCCLPP_COLD void load(reader& in) {
+    bytes_.reset(new const std::string{in.rest()});
+    const auto offset = [&] { return bytes_->size() - in.rest().size(); };
+    for (dictionary& each : dictionaries_) {
+      each.count = in.count(4);
+      each.ends = offset();
+      std::size_t end = 0;
+      for (std::size_t i = 0; i < each.count; ++i) {
+        const std::size_t begin = std::exchange(end, in.u32());
+        in.require(end >= begin && end - begin <= max_name_bytes);
+      }
+      in.raw(end);
+    }
+    const std::size_t rows = in.count(row_bytes);
+    rows_ = offset();
+    size_ = in.require(rows <= max_ranks) ? static_cast<int>(rows) : 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      for (const dictionary& each : dictionaries_) in.require(in.u16() < each.count);
+      in.raw(6);
+    }
+    for (std::size_t i = 0; in.ok() && i < dictionaries_[addresses].count; ++i) {
+      const std::string_view address = word(addresses, i);
+      const auto family = static_cast<endpoint::kind>(reader{address}.u8());
+      in.require(family <= endpoint::kind::ipv6 && address.size() <= 1 + sizeof endpoint{}.bytes);
+    }
+  }
+
+  reader reader_at(std::size_t offset) const {
+    return reader{std::string_view{*bytes_}.substr(offset)};
+  }
+
+  NCCLPP_COLD std::string_view word(column which, std::size_t place) const {
+    const dictionary& in = dictionaries_[which];
+    const std::size_t begin = place == 0 ? 0 : reader_at(in.ends + 4 * (place - 1)).u32();
+    const std::size_t end = reader_at(in.ends + 4 * place).u32();
+    return reader_at(in.ends + 4 * in.count + begin).raw(end - begin);
+  }
+
+  std::shared_ptr<const std::string> bytes_;
+  dictionary dictionaries_[3];
+  std::size_t rows_ = 0;  // Where in `bytes_` they begin.
+  int size_ = 0;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/net/job_roster.hpp ----
+
+/// \file
+/// The result of a rendezvous: who the ranks of a job are, and how to reach them.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The bytes of an `ncclUniqueId`.
+using nccl_id_bytes = std::array<char, 128>;
+
+/// Every rank has the same roster, except for `rank` and `own_listener`.
+struct job_roster {
+  int rank = 0;
+  nccl_id_bytes nccl_id{};
+  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
+  roster_table entries;
+  /// This listens before any rank learns its address, so a refused connection means that this rank
+  /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
+  listener own_listener;
+
+  int size() const noexcept { return entries.size(); }
+  roster_entry operator[](int of) const { return entries[of]; }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous_protocol.hpp ----
+
+/// \file
+/// What both sides of a rendezvous share: its messages and its deadline. Each rank sends rank 0 an
+/// `arrival`, and rank 0 answers all of them with the same `admission` or `rejection`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+enum class rendezvous_message : std::uint8_t {
+  arrive = 1,       ///< To rank 0: an `arrival`.
+  out_of_time = 2,  ///< To rank 0: the sender's deadline has passed, so say now who is missing.
+  admit = 3,        ///< From rank 0: an `admission`.
+  reject = 4,       ///< From rank 0: a `rejection`.
+};
+
+/// What a rank tells rank 0 about itself. Each `decode` here gives nothing for malformed bytes.
+struct arrival {
+  static constexpr std::size_t max_problem_bytes = 2048;
+
+  int rank = 0;
+  int size = 0;
+  roster_entry self;       ///< Its address is the rank's Unix socket.
+  std::uint16_t port = 0;  ///< The rank's TCP port, if it has opened one.
+  digest socket_domain{};  ///< Equal among ranks that can use each other's Unix sockets.
+  digest nccl_host{};      ///< Equal among ranks that NCCL takes to be on one host.
+  int nccl_version = 0;
+  bool may_share_gpu = false;
+  std::string problem;  ///< Why the rank cannot take part, or empty if it can.
+  endpoint seen_from;   ///< Not sent. Rank 0 notes here the address of a rank on another host.
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    self.write(out.i32(rank).i32(size));
+    out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).i32(nccl_version);
+    return out.u8(may_share_gpu ? 1 : 0).text(problem.substr(0, max_problem_bytes)).take();
+  }
+
+  NCCLPP_COLD static std::optional<arrival> decode(std::string_view bytes) {
+    reader in{bytes};
+    arrival result;
+    result.rank = in.index(max_ranks);
+    result.size = in.index(max_ranks + 1);
+    result.self = roster_entry::read(in);
+    result.port = in.u16();
+    in.raw(result.socket_domain);
+    in.raw(result.nccl_host);
+    result.nccl_version = in.i32();
+    result.may_share_gpu = in.u8() != 0;
+    result.problem = in.text(max_problem_bytes);
+    if (!in.complete() || result.rank >= result.size) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says that all ranks have arrived, and that they can form a communicator.
+struct admission {
+  nccl_id_bytes nccl_id{};
+  digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
+  roster_table entries;
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)));
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<admission> decode(std::string_view bytes) {
+    reader in{bytes};
+    admission result;
+    in.raw(result.nccl_id);
+    in.raw(result.salt);
+    result.entries = roster_table::read(in);
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Says why the rendezvous failed. It is also thrown, until `rendezvous::run` makes it an error.
+struct rejection {
+  std::string reason;
+  std::vector<int> suspects = {};
+
+  NCCLPP_COLD std::string encode() const {
+    writer out;
+    out.text(reason).count(suspects.size());
+    for (const int rank : suspects) out.i32(rank);
+    return out.take();
+  }
+
+  NCCLPP_COLD static std::optional<rejection> decode(std::string_view bytes) {
+    reader in{bytes};
+    rejection result{in.text()};
+    for (auto n = in.count(4); n > 0; --n) result.suspects.push_back(in.index(max_ranks));
+    if (!in.complete()) return std::nullopt;
+    return result;
+  }
+};
+
+/// Throws a `rejection` that has one suspect.
+[[noreturn]] NCCLPP_COLD inline void throw_rejection(int suspect, const std::string& reason) {
+  throw rejection{reason, {suspect}};
+}
+
+/// The deadline of a rendezvous, and the time at which a long wait is logged, once.
+class wait_limit {
+ public:
+  explicit wait_limit(milliseconds timeout, milliseconds warn_after = no_timeout)
+      : deadline_{after(start_, timeout)}, warning_{after(start_, warn_after)} {}
+
+  clock::time_point deadline() const noexcept { return deadline_; }
+  bool expired() const noexcept { return clock::now() >= deadline_; }
+  milliseconds waited() const noexcept { return elapsed_since(start_); }
+  bool warning_due() const noexcept { return clock::now() >= warning_; }
+  /// When a wait must end, to check for the warning or the deadline.
+  clock::time_point next_check() const noexcept { return (std::min)(deadline_, warning_); }
+
+  /// `limit`, or the time left if that is less.
+  milliseconds at_most(milliseconds limit) const noexcept {
+    const auto left = std::chrono::ceil<milliseconds>(deadline_ - clock::now());
+    return std::clamp(left, milliseconds{1}, limit);
+  }
+
+  NCCLPP_COLD void warn(int rank, std::string_view awaited) {
+    warning_ = (clock::time_point::max)();
+    log(text("connect on rank ", rank, " has waited ", waited(), " for ", awaited));
+  }
+
+ private:
+  clock::time_point start_ = clock::now();
+  clock::time_point deadline_;
+  clock::time_point warning_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/rendezvous_client.hpp ----
+
+/// \file
+/// The side of the rendezvous that every rank but 0 takes: it finds rank 0 and asks to join.
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+class rendezvous_client {
+ public:
+  /// `plan` must outlive the client. With `local_only`, it tries only rank 0's Unix socket.
+  explicit rendezvous_client(const job_plan& plan, bool local_only = false)
+      : plan_{plan}, ticket_{plan.ticket}, one_host_{plan.one_host || local_only} {}
+
+  /// Dials every address that rank 0 could have, in parallel and repeatedly. Returns the first
+  /// connection that authenticates, or nothing at the deadline. Throws a `rejection` if the
+  /// versions differ.
+  NCCLPP_COLD std::optional<connection> find(wait_limit& limit) {
+    milliseconds pause{2};
+    for (auto next_round = clock::now();;) {
+      if (clock::now() >= next_round) {
+        if (plan_.file.empty() || read_ticket()) dial_all(limit);
+        next_round = clock::now() + pause;
+        pause = (std::min)(pause + pause, milliseconds{250});
+      }
+      for (connection& each : attempts_) events_.watch(each);
+      events_.wake_at(next_round);
+      if (limit.warning_due()) limit.warn(plan_.place.rank, text("rank 0: ", last_error()));
+      events_.wait(limit.next_check());
+      for (connection& each : attempts_) {
+        if (each.authenticated()) return std::move(each);
+      }
+      attempts_.remove_if([&](const connection& each) { return has_failed(each); });
+      if (limit.expired()) return std::nullopt;
+    }
+  }
+
+  /// Sends `self` over the connection that `find` gave, and waits for the answer. Throws a
+  /// `rejection`.
+  NCCLPP_COLD admission join(connection& root, const arrival& self, wait_limit& limit) {
+    root.send(rendezvous_message::arrive, self.encode());
+    for (std::optional<clock::time_point> final_deadline;;) {
+      if (const auto message = root.receive()) return decode_answer(*message, self.size);
+      if (root.ended()) {
+        throw_rejection(0, text("rank 0 arrived, and then left without an answer: ", root.why()));
+      }
+      if (!final_deadline && limit.expired()) {
+        // Only rank 0 knows who is missing, so it gets a little longer to say.
+        root.send(rendezvous_message::out_of_time, {});
+        final_deadline = clock::now() + milliseconds{2000};
+      } else if (final_deadline && clock::now() >= *final_deadline) {
+        throw_rejection(0, text("rank 0 arrived, and has given no answer in ", limit.waited(),
+                                ": it is frozen or cut off"));
+      }
+      if (limit.warning_due()) limit.warn(self.rank, "the ranks that rank 0's log names");
+      events_.watch(root);
+      events_.wait(final_deadline ? *final_deadline : limit.next_check());
+    }
+  }
+
+  /// The key of the connection that was found.
+  digest key() const { return plan_.key_for(ticket_); }
+
+  /// Why rank 0 has not been found, for a message.
+  NCCLPP_COLD std::string last_error() const {
+    std::string out = error_;
+    if (!attempts_.empty() && error_priority_ <= priority_of(end_reason::refused)) {
+      out = text("at ", attempts_.front().dialed().to_string(), ", no answer");
+    }
+    if (one_host_) return out += ". The job is taken to be on this host alone";
+    if (plan_.address_source.empty()) return out;
+    return text(out, ". The address, ", plan_.address.host, ", is from ", plan_.address_source);
+  }
+
+ private:
+  static admission decode_answer(const frame& message, int size) {
+    const auto type = static_cast<rendezvous_message>(message.type);
+    if (type == rendezvous_message::reject) {
+      if (auto why = rejection::decode(message.payload)) throw std::move(*why);
+    } else if (type == rendezvous_message::admit) {
+      auto result = admission::decode(message.payload);
+      if (result && result->entries.size() == size) return std::move(*result);
+    }
+    throw_rejection(0, "rank 0 sent an answer that makes no sense");
+  }
+
+  // Each round reads the file again, because it may be a dead job's that rank 0 will replace.
+  bool read_ticket() {
+    const auto bytes = file_contents(plan_.file, ticket_bytes + 1);
+    std::string why = bytes ? "" : std::generic_category().message(errno);
+    auto found = bytes ? job_ticket::decode(*bytes, why) : std::nullopt;
+    if (!found) {
+      error_ = text("cannot use ", plan_.file, ": ", why);
+      return false;
+    }
+    if (found->token != ticket_.token) {
+      attempts_.clear();
+      error_priority_ = 0;
+    }
+    ticket_ = std::move(*found);
+    return true;
+  }
+
+  void dial_all(const wait_limit& limit) {
+    // If the address names another host, the Unix socket is not tried. It could belong to another
+    // job that has the same name from its launcher, and whose rank 0 is on this host.
+    const bool by_address = !plan_.address.host.empty();
+    const bool may_be_local = one_host_ || !by_address || plan_.address.is_loopback();
+    if (!one_host_ && by_address && clock::now() >= next_lookup_) {
+      // The lookup is repeated, because a container's name often appears after its peers start.
+      resolution found = resolve(plan_.address.host, limit.at_most(milliseconds{30'000}));
+      if (found.addresses.empty()) error_ = text("the name does not resolve: ", found.failure);
+      ticket_.addresses = std::move(found.addresses);
+      next_lookup_ = clock::now() + milliseconds{2000};
+    }
+    if (may_be_local) dial(ticket_.local_address());
+    if (one_host_) return;
+    for (const int port : plan_.ports_for(ticket_)) {
+      for (endpoint& ip : ticket_.addresses) dial(ip.with_port(static_cast<std::uint16_t>(port)));
+    }
+  }
+
+  NCCLPP_COLD void dial(const endpoint& where) {
+    for (connection& each : attempts_) {
+      if (each.dialed() == where) return;
+    }
+    attempts_.push_back(connection::dial(where, key()));
+  }
+
+  // Of the reasons why attempts have failed, the message gives the one that tells the user most.
+  static int priority_of(end_reason end) noexcept {
+    int priority = 0;
+    for (const end_reason each :
+         {end_reason::closed, end_reason::refused, end_reason::unreachable, end_reason::wrong_user,
+          end_reason::wrong_key, end_reason::wrong_version, end_reason::garbage,
+          end_reason::backlog}) {
+      ++priority;
+      if (each == end) return priority;
+    }
+    return 0;
+  }
+
+  bool has_failed(const connection& attempt) {
+    // This is longer than `acceptor::handshake_timeout`, and shorter than TCP's slowest retries.
+    constexpr milliseconds attempt_timeout{35'000};
+    const end_reason end = attempt.end();
+    if (end == end_reason::none) return clock::now() > attempt.opened() + attempt_timeout;
+
+    const std::string what = text("at ", attempt.dialed().to_string(), ", ", attempt.why());
+    // A port that was derived from the ticket may be another job's, so there the search goes on.
+    if (end == end_reason::wrong_version &&
+        (!attempt.dialed().is_tcp() || plan_.address.port != 0)) {
+      throw_rejection(0, text("cannot join rank 0: ", what));
+    }
+    if (priority_of(end) > error_priority_) {
+      error_priority_ = priority_of(end);
+      error_ = what;
+    }
+    return true;
+  }
+
+  const job_plan& plan_;
+  job_ticket ticket_;
+  bool one_host_;
+  std::list<connection> attempts_;
+  poller events_;
+  clock::time_point next_lookup_;
+  int error_priority_ = 0;
+  std::string error_ = "no answer";
 };
 
 }  // namespace detail
@@ -10486,6 +11276,7 @@ struct rank_state {
     bool members = false;
     bool deserted = false;
     std::uint64_t furthest = 0;
+    std::uint64_t committed = 0;
     std::uint32_t survey = 0;
     std::uint64_t confirmed = 0;
     std::uint64_t query = 0;
@@ -10627,6 +11418,9 @@ struct divergence {
   /// later than the position of the sides.
   bool exact = true;
   log_point last_agreed = {};
+  /// It is in a share, and each side is one end. An end whose share is empty has position 0. If
+  /// not even the pair is known, the first side has the ranks that could not be asked.
+  bool of_shares = false;
 };
 
 /// Compares the ranks of one sequence, in up to three rounds of requests:
@@ -10715,6 +11509,8 @@ class sequence_check {
   [[nodiscard]] bool working() const noexcept {
     return phase_ != phase::found && (phase_ != phase::idle || stale_);
   }
+  /// Whether the ranks are known to differ, though perhaps not yet where.
+  [[nodiscard]] bool disputed() const noexcept { return phase_ >= phase::search; }
   /// Whether the last check must be repeated, because a silent rank kept it from being complete.
   [[nodiscard]] bool incomplete() const noexcept { return phase_ != phase::found && skipped_; }
   /// The position up to which all ranks are known to agree.
@@ -11140,8 +11936,41 @@ NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
   return out;
 }
 
+/// The two ends of a share of an uneven collective differ. Both are suspects.
+NCCLPP_COLD inline fault share_verdict(const rank_table& ranks, const divergence& found) {
+  const std::vector<int>& first = found.sides[0].ranks;
+  std::string out = "Ranks disagree on ";
+  if (found.sides[1].ranks.empty()) {
+    out += "a share of an all_to_all_v, gather_v or scatter_v.";
+    if (!first.empty()) out += text(" The shares of ", identify(ranks, first), " cannot be read.");
+    return make_verdict(fault_kind::mismatch, out, first.size() == 1 ? first : std::vector<int>{});
+  }
+  const std::vector<int> pair{first[0], found.sides[1].ranks[0]};
+  if (!found.exact) {
+    out += text("a share of an all_to_all_v, gather_v or scatter_v between ", identify(ranks, pair),
+                ". The calls themselves are no longer on record.");
+    return make_verdict(fault_kind::mismatch, out, pair);
+  }
+  const sample& a = found.sides[0].at;
+  const sample& b = found.sides[1].at;
+  const bool one_is_empty = a.position == 0 || b.position == 0;
+  const std::string difference = one_is_empty ? "the count of " : difference_in_words(found);
+  out += difference.empty() && a.call && b.call ? "the order of their sends and receives, and "
+                                                : difference;
+  out += text("the share from rank ", found.which.from, " to rank ", found.which.to,
+              " in collective #", (std::max)(a.number, b.number), ".");
+  for (const divergence::side& side : found.sides) {
+    out += text(" ", capitalized(identify(ranks, side.ranks)),
+                side.at.call            ? text(" called ", side.at.call->text, ".")
+                : side.at.position == 0 ? " gave it a count of 0."
+                                        : " made a call that is no longer on record.");
+  }
+  return make_verdict(fault_kind::mismatch, out, pair);
+}
+
 /// The ranks made different calls. The suspects are all but the largest side, or all in a tie.
 NCCLPP_COLD inline fault mismatch_verdict(const rank_table& ranks, const divergence& found) {
+  if (found.of_shares) return share_verdict(ranks, found);
   const std::vector<divergence::side>& sides = found.sides;
   const sample& at = sides[0].at;
   std::string out = "Ranks disagree on ";
@@ -11334,96 +12163,6 @@ class arrival_table {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/net/acceptor.hpp ----
-
-/// \file
-/// Accepts connections on a listener, and passes on only those that authenticate.
-
-#include <list>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// Connections that do not authenticate cost a bounded number of descriptors for a bounded time,
-/// and never delay the others. A default-constructed acceptor accepts nothing.
-class acceptor {
- public:
-  /// How long a connection may take to authenticate.
-  static constexpr milliseconds handshake_timeout{30'000};
-  /// How many unauthenticated connections are kept beyond `expected_peers`. The oldest goes first.
-  static constexpr std::size_t max_unexpected = 128;
-
-  acceptor() = default;
-  acceptor(listener socket, const digest& key, std::size_t expected_peers)
-      : listener_{std::move(socket)}, key_{key}, capacity_{expected_peers + max_unexpected} {}
-
-  const endpoint& address() const noexcept { return listener_.address(); }
-
-  /// Adds the listener and the unauthenticated connections to the next wait of `events`.
-  NCCLPP_COLD void watch(poller& events) {
-    if (clock::now() < resume_) {
-      events.wake_at(resume_);
-    } else {
-      events.watch(listener_.fd(), readable_);
-    }
-    for (connection& each : pending_) events.watch(each);
-    if (!pending_.empty()) events.wake_at(pending_.front().opened() + handshake_timeout);
-  }
-
-  /// The connections that authenticated in the last wait. They may already hold frames, or have
-  /// ended.
-  NCCLPP_COLD std::list<connection> take() {
-    const clock::time_point now = clock::now();
-    std::list<connection> ready;
-    for (auto next = pending_.begin(); next != pending_.end();) {
-      const end_reason end = next->end();
-      if (end == end_reason::wrong_key || end == end_reason::wrong_version)
-        last_refusal_ = next->why();
-      const bool done = next->authenticated() || end != end_reason::none ||
-                        now >= next->opened() + handshake_timeout;
-      if (next->authenticated()) ready.push_back(std::move(*next));
-      next = done ? pending_.erase(next) : std::next(next);
-    }
-    if (std::exchange(readable_, false)) accept_some(now);
-    return ready;
-  }
-
-  /// Why a connection from an ncclpp process was last refused, or empty. A hint for error messages.
-  const std::string& last_refusal() const noexcept { return last_refusal_; }
-
- private:
-  // Accepts fewer than it keeps, so that a flood cannot evict a connection before it is served.
-  NCCLPP_COLD void accept_some(clock::time_point now) {
-    for (std::size_t i = 0; i < max_unexpected / 4; ++i) {
-      descriptor socket = listener_.accept();
-      if (!socket) {
-        if (errno != EAGAIN && errno != ECONNABORTED) back_off(now);
-        return;
-      }
-      if (pending_.size() >= capacity_) pending_.pop_front();
-      pending_.push_back(connection::serve(std::move(socket), key_, address().is_tcp()));
-    }
-  }
-
-  // Descriptors or memory have run out. The listener stays readable, so polling it would spin.
-  void back_off(clock::time_point now) {
-    last_refusal_ = text("accepting it failed: ", std::generic_category().message(errno));
-    if (!pending_.empty()) pending_.pop_front();
-    resume_ = now + milliseconds{10};
-  }
-
-  listener listener_;
-  digest key_{};
-  std::size_t capacity_ = 0;
-  std::list<connection> pending_;  // Not yet authenticated, oldest first.
-  clock::time_point resume_;
-  bool readable_ = false;
-  std::string last_refusal_;
-};
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
 // ---- ncclpp/detail/bootstrap/rendezvous_server.hpp ----
 
 /// \file
@@ -11461,7 +12200,7 @@ class rendezvous_server {
     if (!arrivals_.must_fail() && !arrivals_.full()) reject(missing_ranks(limit));
     if (const auto problem = arrivals_.problem()) reject(*problem);
 
-    admission result{{}, random_digest(), make_entries()};
+    admission result{{}, random_digest(), roster_table{make_entries()}};
     try {
       result.nccl_id = make_id();
     } catch (const std::exception& failure) {
@@ -11621,7 +12360,8 @@ class rendezvous {
   NCCLPP_COLD job_roster run(const std::function<nccl_id_bytes()>& make_id,
                              const error_context& context) {
     try {
-      if (self_.size == 1) return make_roster({make_id(), random_digest(), {self_.self}});
+      if (self_.size == 1)
+        return make_roster({make_id(), random_digest(), roster_table{{self_.self}}});
       open_side_channel_listeners();
       return make_roster(self_.rank == 0 ? run_server(make_id) : run_client());
     } catch (rejection& failure) {
@@ -11716,7 +12456,7 @@ class rendezvous {
     result.rank = self_.rank;
     result.nccl_id = granted.nccl_id;
     result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
-    result.entries.reset(new const std::vector<roster_entry>(std::move(granted.entries)));
+    result.entries = std::move(granted.entries);
     const bool tcp = result[self_.rank].address.is_tcp();
     result.own_listener = std::move(tcp ? tcp_listener_ : local_listener_);
     return result;
@@ -11811,10 +12551,628 @@ inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/diagnosis/share_log.hpp ----
+
+/// \file
+/// One rank's record of what it sends and receives in `all_to_all_v`, `gather_v` and `scatter_v`.
+/// share_check.hpp explains how the ranks' records are compared.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether the parts of a collective are sends and receives whose counts differ from pair to pair.
+/// Those of the other uneven collectives are collectives themselves.
+constexpr bool has_shares(call_kind kind) noexcept {
+  return kind == call_kind::all_to_all_v || kind == call_kind::gather_v ||
+         kind == call_kind::scatter_v;
+}
+
+/// Keeps the balance with each peer since the first call, and the newest shares in full. Taking
+/// those off again gives the balance at an earlier position. An empty share counts for nothing.
+class share_log {
+ public:
+  /// The sizes of the rings. The shares of one call of the largest job fit.
+  static constexpr std::size_t calls_kept = 16384;
+  static constexpr std::size_t shares_kept = 131072;
+
+  share_log(int rank, int size) noexcept : rank_{rank}, size_{size} {}
+
+  /// Starts the next position, for a call that `has_shares`.
+  void begin(const call_record& call) {
+    if (length_ == 0) {
+      calls_.reset(new kept_call[calls_kept]);
+      shares_.reset(new share[shares_kept]);
+      balances_.assign(static_cast<std::size_t>(size_), 0);
+    }
+    if (length_ - oldest_ == calls_kept) ++oldest_;
+    call_at(++length_) = {added_, call.number, call.where.file, call.where.line, call.kind};
+  }
+
+  /// Adds a send or receive of the newest call. NCCL matches it in order with the program's own
+  /// sends and receives, so both ends must have made the same number of those `transfers` before.
+  void add(const call_record& part, std::uint64_t transfers) noexcept {
+    while (added_ - call_at(oldest_ + 1).first == shares_kept && oldest_ + 1 < length_) ++oldest_;
+    const share& kept = shares_[added_++ % shares_kept] = {
+        part.count, static_cast<std::uint32_t>(transfers), static_cast<std::uint16_t>(part.peer),
+        part.type, part.kind == call_kind::send};
+    const std::uint32_t change = change_by(kept, length_);
+    int& with_peer = balances_[kept.peer];
+    with_peer = static_cast<int>(static_cast<std::uint32_t>(with_peer) + change);
+    balance_ += change;
+  }
+
+  [[nodiscard]] std::uint64_t length() const noexcept { return length_; }
+  /// With all peers.
+  [[nodiscard]] std::uint32_t balance() const noexcept { return balance_; }
+
+  [[nodiscard]] NCCLPP_COLD share_answer answer(const share_request& request) const {
+    share_answer out{request.serial, oldest_};
+    if (request.what == share_request::kind::shares) {
+      read_shares(request, out.shares);
+    } else {
+      read_balances(request, out);
+    }
+    return out;
+  }
+
+  /// What an analyzer needs to answer for this rank, once the positions in `compared` have been.
+  [[nodiscard]] NCCLPP_COLD share_tail tail(const share_limits& compared) const {
+    share_tail out{oldest_, compared, balances_};
+    while (!out.balances.empty() && out.balances.back() == 0) out.balances.pop_back();
+    const auto is_open = [&](const share& each, std::uint64_t position) {
+      return position > compared.between(rank_, each.peer);
+    };
+    std::size_t count = 0;
+    for (std::uint64_t position = length_; position > out.oldest; --position) {
+      for_each_share(position, [&](const share& each) { count += is_open(each, position); });
+      if (count >= share_tail::enough_shares) out.oldest = position - 1;
+    }
+    for (std::uint64_t position = out.oldest + 1; position <= length_; ++position) {
+      for_each_share(position, [&](const share& each) {
+        if (is_open(each, position)) out.shares.push_back(sample_of(each, position, true));
+      });
+    }
+    return out;
+  }
+
+ private:
+  // These have no initialisers, so that the pages of a ring are not touched until they are used.
+  struct kept_call {
+    std::uint64_t first;  // How many shares came before it.
+    std::uint64_t number;
+    const char* file;
+    int line;
+    call_kind kind;
+  };
+  struct share {
+    std::size_t count;
+    std::uint32_t transfers;
+    std::uint16_t peer;
+    datatype type;
+    bool sends;
+  };
+
+  kept_call& call_at(std::uint64_t position) const noexcept {
+    return calls_[position % calls_kept];
+  }
+
+  void for_each_share(std::uint64_t position, function_ref<void(const share&)> visit) const {
+    const std::uint64_t end = position == length_ ? added_ : call_at(position + 1).first;
+    for (std::uint64_t i = call_at(position).first; i < end; ++i) visit(shares_[i % shares_kept]);
+  }
+
+  sequence pair_of(const share& one) const noexcept {
+    return one.sends ? sequence{rank_, one.peer} : sequence{one.peer, rank_};
+  }
+
+  // The same at both ends.
+  std::uint32_t hash_of(const share& one, std::uint64_t position) const noexcept {
+    const std::uint64_t rest =
+        std::uint64_t{one.transfers} << 8 | static_cast<std::uint8_t>(one.type);
+    return static_cast<std::uint32_t>(
+        mix(mix(mix(mix(0, pair_of(one).key()), position), one.count), rest));
+  }
+
+  std::uint32_t change_by(const share& one, std::uint64_t position) const noexcept {
+    return one.sends ? hash_of(one, position) : 0U - hash_of(one, position);
+  }
+
+  NCCLPP_COLD sample sample_of(const share& one, std::uint64_t position, bool with_call) const {
+    const kept_call& whole = call_at(position);
+    sample out{pair_of(one), position, whole.number, hash_of(one, position)};
+    if (!with_call) return out;
+    const call_kind kind = one.sends ? call_kind::send : call_kind::recv;
+    out.call = call_summary::of_part(
+        {whole.number, one.count, {whole.file, whole.line}, {}, one.peer, kind, one.type},
+        whole.kind);
+    return out;
+  }
+
+  void read_balances(const share_request& request, share_answer& out) const {
+    std::uint64_t lowest = length_;
+    for (int peer = request.first_peer; peer < request.end_peer(size_); ++peer) {
+      const std::uint64_t limit = request.limits->between(rank_, peer);
+      if (limit == 0 || peer == rank_) continue;
+      if (limit < oldest_ || limit > length_) return;
+      lowest = (std::min)(lowest, limit);
+      out.balances[request.group_of(peer)] +=
+          static_cast<std::uint32_t>(balances_[static_cast<std::size_t>(peer)]);
+    }
+    for (std::uint64_t position = lowest + 1; position <= length_; ++position) {
+      for_each_share(position, [&](const share& each) {
+        if (!request.takes_off(rank_, each.peer, position)) return;
+        out.balances[request.group_of(each.peer)] -= change_by(each, position);
+      });
+    }
+    out.complete = true;
+  }
+
+  void read_shares(const share_request& request, std::vector<sample>& out) const {
+    const std::uint64_t last =
+        (std::min)(length_, request.limits->between(rank_, request.first_peer));
+    for (std::uint64_t before = (std::max)(oldest_, request.after); before < last; ++before) {
+      for_each_share(before + 1, [&](const share& each) {
+        if (each.peer != request.first_peer) return;
+        out.push_back(sample_of(each, before + 1, out.size() < share_request::shares_described));
+      });
+    }
+  }
+
+  int rank_;
+  int size_;
+  std::unique_ptr<kept_call[]> calls_;  // Both are null until the first call.
+  std::unique_ptr<share[]> shares_;
+  std::vector<int> balances_;  // By peer.
+  std::uint32_t balance_ = 0;
+  std::uint64_t length_ = 0;
+  std::uint64_t oldest_ = 0;  // The calls after this position are kept in full.
+  std::uint64_t added_ = 0;   // How many shares there have been.
+};
+
+/// The answer that `rank` would have given, from the tail that it has left behind.
+NCCLPP_COLD inline share_answer answer_from(const share_tail& tail, int rank, int size,
+                                            const share_request& request) {
+  const auto oldest_for = [&](int peer) {
+    return (std::max)(tail.oldest, tail.compared.between(rank, peer));
+  };
+  const auto peer_of = [&](const sample& each) {
+    return each.which.from == rank ? each.which.to : each.which.from;
+  };
+  share_answer out{request.serial, oldest_for(request.first_peer)};
+  if (request.what == share_request::kind::shares) {
+    for (const sample& each : tail.shares) {
+      if (peer_of(each) == request.first_peer) out.shares.push_back(each);
+    }
+    return out;
+  }
+  for (int peer = request.first_peer; peer < request.end_peer(size); ++peer) {
+    const std::uint64_t limit = request.limits->between(rank, peer);
+    if (limit == 0 || peer == rank) continue;
+    if (limit < oldest_for(peer)) return out;
+    const auto index = static_cast<std::size_t>(peer);
+    if (index >= tail.balances.size()) continue;
+    out.balances[request.group_of(peer)] += static_cast<std::uint32_t>(tail.balances[index]);
+  }
+  for (const sample& each : tail.shares) {
+    if (!request.takes_off(rank, peer_of(each), each.position)) continue;
+    out.balances[request.group_of(peer_of(each))] -=
+        each.which.from == rank ? each.hash : 0U - each.hash;
+  }
+  out.complete = true;
+  return out;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/diagnosis/share_check.hpp ----
+
+/// \file
+/// Finds out whether the two ends of every share of an uneven collective agree on it, in memory
+/// that grows with the ranks and not with the pairs.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A rank's *balance* is the sum of the hashes of the shares that it sends, minus that of the
+/// shares that it receives. Over the same calls, the balances of correct ranks add up to zero.
+///
+/// Ranks whose heads are level need no request, because each report has the balance. Otherwise a
+/// *round* asks each rank for its balances with 16 groups of peers, counting only the calls that
+/// both ends have made, so that a late rank hides no difference between two others. If two groups
+/// do not cancel, the next round divides those, down to two ranks, which are asked for their
+/// shares.
+class share_check {
+ public:
+  explicit share_check(int size) noexcept
+      : size_{size}, pace_{100 + size / 10}, patience_{300 + size / 5} {
+    found_.of_shares = true;
+  }
+
+  /// Takes every report of the rank.
+  void receive(int rank, rank_report& whole) {
+    std::optional<share_report>& report = whole.shares;
+    if (report && participants_.empty()) {
+      participants_ = std::vector<participant>(static_cast<std::size_t>(size_));
+    }
+    if (participants_.empty()) return;
+    participant& from = of(rank);
+    from.late = false;
+    if (whole.identity) from.tail_requested = false;  // It may have been lost with a connection.
+    if (!report || report->position < from.head) return;
+    if (report->position > from.head) news_after_ = (std::min)(news_after_, from.head);
+    from.head = report->position;
+    from.balance = report->balance;
+    highest_ = (std::max)(highest_, from.head);
+    if (report->tail && from.head > settled_) from.tail = report->tail;
+    if (!report->answer || !from.pending || report->answer->serial != request_.serial) return;
+    oldest_ = (std::max)(oldest_, report->answer->oldest);
+    take_answer(rank, *report->answer);
+  }
+
+  /// Adds what another analyzer would need to know about a rank that has left.
+  NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
+    if (participants_.empty() || of(rank).head == 0) return;
+    report.shares = share_report{of(rank).head, of(rank).balance, {}, of(rank).tail};
+  }
+
+  /// Goes as far as the answers so far allow, and adds its requests to the replies in `ranks`.
+  /// All ranks have made the same collectives up to the position `agreed`.
+  void step(rank_table& ranks, clock::time_point now, bool urgent, std::uint64_t agreed) {
+    if (highest_ <= settled_) return;
+    // A round ends within the step if tails answer for all. One that fails would do so every time.
+    for (int begun = 0; phase_ != phase::found;) {
+      if (phase_ == phase::idle && (++begun > 2 || !begin_check(ranks, now, urgent, agreed)))
+        return;
+      if (phase_ == phase::found || !all_answered(ranks, now)) return;
+      if (failed_) {
+        end_in_failure(now);
+      } else if (phase_ == phase::balances) {
+        end_balances(ranks, now);
+      } else {
+        end_shares(ranks, now);
+      }
+    }
+  }
+
+  /// If the pair is known, does without its shares.
+  void conclude() noexcept {
+    if (phase_ == phase::shares) phase_ = phase::found;
+  }
+
+  /// Null until the ranks are known to differ.
+  [[nodiscard]] const divergence* found() const noexcept {
+    return phase_ == phase::found ? &found_ : nullptr;
+  }
+  [[nodiscard]] bool working() const noexcept {
+    return phase_ == phase::balances || phase_ == phase::shares;
+  }
+
+  /// Whether all of a rank's shares have been compared with what is known of the other ranks. A
+  /// rank that has `left` must also have handed over those that a peer has yet to match.
+  [[nodiscard]] bool compared(int rank, bool left) const noexcept {
+    if (participants_.empty() || phase_ == phase::found || of(rank).head <= settled_) return true;
+    if (left) return of(rank).tail != nullptr;
+    return of(rank).compared == of(rank).head && of(rank).head <= news_after_;
+  }
+
+ private:
+  enum class phase : std::uint8_t { idle, balances, shares, found };
+  static constexpr int groups = share_request::groups;
+
+  struct participant {
+    std::uint64_t head = 0;
+    std::uint64_t compared = 0;  // Its limit in the last check that no peer failed to answer.
+    std::shared_ptr<const share_tail> tail;
+    std::uint32_t balance = 0;  // At its head.
+    bool checked_since_leaving = false;
+    bool tail_requested = false;
+    bool pending = false;  // It has not answered this round.
+    bool late = false;     // It let a round run out of time, and has not reported since.
+  };
+
+  participant& of(int rank) noexcept { return participants_[static_cast<std::size_t>(rank)]; }
+  const participant& of(int rank) const { return participants_[static_cast<std::size_t>(rank)]; }
+
+  bool can_ask(const rank_table& ranks, int rank) const {
+    return !of(rank).tail && !of(rank).late && ranks[rank].responsive();
+  }
+
+  bool is_leaving(const rank_table& ranks, int rank) const {
+    return ranks[rank].reported.left && can_ask(ranks, rank) && of(rank).head > settled_;
+  }
+
+  void settle(std::uint64_t position) {
+    settled_ = (std::max)(settled_, position);
+    for (participant& each : participants_) {
+      if (each.head <= settled_) each.tail.reset();
+    }
+  }
+
+  // Returns whether it has begun one.
+  bool begin_check(rank_table& ranks, clock::time_point now, bool urgent, std::uint64_t agreed) {
+    // With a log that is incomplete, strict ranks do not wait for the others' collectives.
+    const bool unlogged = ranks.any(&rank_state::log_incomplete);
+    bool level = true;
+    bool leaving = false;
+    bool any_tail = false;
+    std::uint32_t sum = 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      const rank_state& state = ranks[rank];
+      const bool confirms = state.reported.confirm > state.sent.confirmed &&
+                            (unlogged || agreed >= state.reported.confirm_up_to);
+      urgent = urgent || (confirms && !compared(rank, false)) ||
+               (state.reported.observed && !state.sent.unexplained);
+      level = level && of(rank).head == highest_;
+      leaving = leaving || is_leaving(ranks, rank);
+      any_tail = any_tail || of(rank).tail;
+      sum += of(rank).balance;
+    }
+    if (level && sum == 0) {
+      settle(highest_);
+      return false;
+    }
+    unbalanced_ = unbalanced_ || level;
+    urgent = urgent || leaving || unbalanced_;
+    const bool due = now >= next_check_;
+    if (!due && (!urgent || failures_ > 1)) return false;
+
+    share_limits limits = choose_limits(ranks, urgent || any_tail);
+    // A check also brings fresh heads, which usually spare a rank that is leaving its tail.
+    if (passed_ && limits.runs == passed_->runs && !(leaving && due)) {
+      pass(ranks, /*heads_are_fresh=*/true);
+      return false;
+    }
+    is_any_leaving_ = leaving;
+    request_.limits.reset(new const share_limits{std::move(limits)});
+    int width = 1;
+    while (width * groups < size_) width *= groups;
+    ask_for_balances(ranks, now, 0, 0, width);
+    return true;
+  }
+
+  // Ranks that keep calling are all compared at one position, which keeps the request short. Calls
+  // beyond it count once they have been known since the previous check, or if `all` do.
+  NCCLPP_COLD share_limits choose_limits(const rank_table& ranks, bool all) {
+    const auto is_in_reach = [&](int rank) {
+      const participant& one = of(rank);
+      return one.head > 0 && one.head >= oldest_ && (one.tail || can_ask(ranks, rank));
+    };
+    std::uint64_t lowest = highest_;
+    for (int rank = 0; rank < size_; ++rank) {
+      if (is_in_reach(rank)) lowest = (std::min)(lowest, of(rank).head);
+    }
+    const std::uint64_t known_before = std::exchange(highest_before_, highest_);
+    const std::uint64_t cap = all ? highest_ : (std::max)(lowest, known_before);
+    share_limits limits;
+    std::uint64_t previous = 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      const participant& one = of(rank);
+      const bool counts = is_in_reach(rank) && (!one.tail || one.tail->oldest <= lowest);
+      const std::uint64_t limit = counts ? (std::min)(one.head, cap) : 0;
+      if (std::exchange(previous, limit) != limit) {
+        limits.runs[static_cast<std::uint64_t>(rank)] = limit;
+      }
+    }
+    return limits;
+  }
+
+  void begin_round(phase next, clock::time_point now) {
+    phase_ = next;
+    failed_ = false;
+    deadline_ = now + patience_;
+    ++request_.serial;
+    for (participant& each : participants_) each.pending = false;
+  }
+
+  // Compares the 16 groups of `width` ranks from `low` on with those from `high` on.
+  NCCLPP_COLD void ask_for_balances(rank_table& ranks, clock::time_point now, int low, int high,
+                                    int width) {
+    begin_round(phase::balances, now);
+    ends_[0] = low;
+    ends_[1] = high;
+    request_.what = share_request::kind::balances;
+    request_.width = width;
+    cells_.assign(std::size_t{groups} * groups, 0);
+    for (int end = 0; end < (low == high ? 1 : 2); ++end) {
+      const int last = (std::min)(size_, ends_[end] + width * groups);
+      for (int rank = ends_[end]; rank < last; ++rank) ask(ranks, rank);
+    }
+  }
+
+  NCCLPP_COLD void ask_for_shares(rank_table& ranks, clock::time_point now, std::uint64_t after) {
+    begin_round(phase::shares, now);
+    request_.what = share_request::kind::shares;
+    request_.after = covered_after_ = after;
+    for (const int rank : ends_) ask(ranks, rank);
+  }
+
+  share_request request_for(int rank) const {
+    share_request request = request_;
+    request.first_peer = ends_[rank < ends_[1] ? 1 : 0];
+    return request;
+  }
+
+  // A rank that does not count is asked too, because its answer brings its head up to date.
+  void ask(rank_table& ranks, int rank) {
+    of(rank).pending = true;
+    if (can_ask(ranks, rank)) ranks[rank].next_reply().shares = request_for(rank);
+  }
+
+  void take_answer(int rank, share_answer& answer) {
+    of(rank).pending = false;
+    const int end = rank < ends_[1] ? 0 : 1;
+    if (phase_ == phase::shares) {
+      covered_after_ = (std::max)(covered_after_, answer.oldest);
+      shares_[end].swap(answer.shares);
+    } else if (phase_ == phase::balances) {
+      failed_ = failed_ || !answer.complete;
+      const int own = (rank - ends_[end]) / request_.width;
+      for (int other = 0; other < groups; ++other) {
+        const bool own_is_low = ends_[0] == ends_[1] ? own < other : end == 0;
+        const int index = own_is_low ? own * groups + other : other * groups + own;
+        int& cell = cells_[static_cast<std::size_t>(index)];
+        cell = static_cast<int>(static_cast<std::uint32_t>(cell) + answer.balances[other]);
+      }
+    }
+  }
+
+  // Whether no more answers can be expected. A rank that has left a tail is answered for by that.
+  bool all_answered(const rank_table& ranks, clock::time_point now) {
+    bool all = true;
+    for (int rank = 0; rank < size_; ++rank) {
+      participant& each = of(rank);
+      if (!each.pending) continue;
+      each.late = each.late || (now >= deadline_ && !each.tail);
+      if (each.tail) {
+        share_answer answer = answer_from(*each.tail, rank, size_, request_for(rank));
+        take_answer(rank, answer);
+      } else if (!can_ask(ranks, rank)) {
+        each.pending = false;
+        failed_ = failed_ || request_.limits->of(rank) != 0;
+      } else if (request_.limits->of(rank) != 0 || is_any_leaving_) {
+        all = false;
+      }
+    }
+    return all;
+  }
+
+  // The limits were too old for some rank's ring, or a rank has not answered.
+  void end_in_failure(clock::time_point now) {
+    phase_ = phase_ == phase::shares ? phase::found : phase::idle;
+    next_check_ = ++failures_ == 1 ? now : now + pace_;
+  }
+
+  NCCLPP_COLD void end_balances(rank_table& ranks, clock::time_point now) {
+    const int width = request_.width;
+    for (int index = 0; index < groups * groups; ++index) {
+      const int low = ends_[0] + index / groups * width;
+      const int high = ends_[1] + index % groups * width;
+      if (cells_[static_cast<std::size_t>(index)] == 0 || high >= size_) continue;
+      if (width > 1) return ask_for_balances(ranks, now, low, high, width / groups);
+      if (low == high) continue;
+      found_.exact = false;
+      found_.sides = {{{low}}, {{high}}};
+      ends_[0] = low;
+      ends_[1] = high;
+      return ask_for_shares(ranks, now, settled_);
+    }
+    if (width * groups < size_) return end_in_failure(now);  // The rounds contradict each other.
+    phase_ = phase::idle;
+    failures_ = 0;
+    next_check_ = now + pace_;
+    passed_ = request_.limits;
+    pass(ranks, /*heads_are_fresh=*/false);
+  }
+
+  // The ranks agree within the limits that have `passed_`.
+  NCCLPP_COLD void pass(rank_table& ranks, bool heads_are_fresh) {
+    std::uint64_t lowest = highest_;
+    bool any_late = false;
+    std::vector<int> unasked;
+    news_after_ = highest_;
+    for (int rank = 0; rank < size_; ++rank) {
+      const std::uint64_t limit = passed_->of(rank);
+      lowest = (std::min)(lowest, limit);
+      if (limit < of(rank).head && of(rank).head >= oldest_ && can_ask(ranks, rank)) {
+        news_after_ = (std::min)(news_after_, limit);
+      }
+      if (limit != 0 || of(rank).head <= settled_) continue;
+      unasked.push_back(rank);
+      any_late = any_late || (of(rank).late && ranks[rank].responsive());
+    }
+    if (unbalanced_) {
+      // The difference lies with the ranks that could not be asked.
+      if (any_late) return;
+      found_.exact = false;
+      found_.sides = {{unasked}, {}};
+      phase_ = phase::found;
+      return;
+    }
+    settle(lowest);
+    bool all_heard = true;
+    for (const int rank : unasked) {
+      all_heard = all_heard && (can_ask(ranks, rank) || !ranks[rank].active());
+    }
+    for (int rank = 0; rank < size_; ++rank) {
+      participant& each = of(rank);
+      const std::uint64_t limit = passed_->of(rank);
+      if (limit != 0 && limit != each.head) continue;
+      if (all_heard && (limit != 0 || each.head < oldest_)) each.compared = each.head;
+      if (!is_leaving(ranks, rank)) continue;
+      if (!std::exchange(each.checked_since_leaving, true) && !heads_are_fresh) continue;
+      if (!std::exchange(each.tail_requested, true)) ranks[rank].next_reply().tail_after = passed_;
+    }
+  }
+
+  // An end has no entry for a share that is empty.
+  NCCLPP_COLD void end_shares(rank_table& ranks, clock::time_point now) {
+    const std::uint64_t last = request_.limits->between(ends_[0], ends_[1]);
+    const auto key_of = [](const sample& one) {
+      return 2 * one.position + (one.which.from < one.which.to ? 0 : 1);
+    };
+    index_map differences;
+    for (const std::vector<sample>& shares : shares_) {
+      for (const sample& each : shares) {
+        if (each.position > covered_after_ && each.position <= last) {
+          differences[key_of(each)] ^= each.hash;
+        }
+      }
+    }
+    phase_ = phase::found;
+    for (const auto& [key, difference] : differences) {
+      if (difference == 0) continue;
+      bool described = true;
+      for (std::size_t end = 0; end < 2; ++end) {
+        found_.sides[end].at = {};
+        for (const sample& each : shares_[end]) {
+          if (key_of(each) != key) continue;
+          found_.sides[end].at = each;
+          found_.which = each.which;
+          described = described && each.call;
+        }
+      }
+      found_.exact = true;
+      if (!described && request_.after + 1 < key / 2) ask_for_shares(ranks, now, key / 2 - 1);
+      return;
+    }
+  }
+
+  int size_;
+  milliseconds pace_;      // Between two checks that no rank is waiting for.
+  milliseconds patience_;  // How long a round waits for a rank that is not yet silent.
+  std::vector<participant> participants_;  // Empty until some rank has made a call with shares.
+  std::uint64_t highest_ = 0;              // Of the heads.
+  std::uint64_t highest_before_ = 0;       // The same, when limits were last chosen.
+  std::uint64_t settled_ = 0;              // Every pair agrees up to this position.
+  std::uint64_t oldest_ = 0;               // Some rank's ring reaches no further back.
+  std::uint64_t news_after_ = 0;  // Some rank has calls after this that no check has counted.
+  bool unbalanced_ = false;       // Level heads have shown that there is a difference.
+  bool is_any_leaving_ = false;   // When the check began.
+  int failures_ = 0;              // Since the last check that passed.
+  clock::time_point next_check_;
+  std::shared_ptr<const share_limits> passed_;  // Of that check.
+
+  // The round under way.
+  phase phase_ = phase::idle;
+  share_request request_;
+  clock::time_point deadline_;
+  bool failed_ = false;
+  int ends_[2] = {};        // The first rank of each of the two ranges that it compares.
+  std::vector<int> cells_;  // For each two groups, the sum of their balances with each other.
+  std::vector<sample> shares_[2];
+  std::uint64_t covered_after_ = 0;  // Both lists of shares are complete after this position.
+  divergence found_;                 // Complete only in phase::found.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/diagnosis/sequence_checks.hpp ----
 
 /// \file
-/// Holds the `sequence_check` of every sequence of a communicator, and runs those that have work.
+/// Holds the `sequence_check` of every sequence of a communicator and its `share_check`, and runs
+/// those that have work.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -11822,7 +13180,8 @@ namespace detail {
 /// The collectives always have a check. A pair gets one when either end first reports it.
 class sequence_checks {
  public:
-  explicit sequence_checks(int size) : size_{size}, by_rank_(static_cast<std::size_t>(size)) {
+  explicit sequence_checks(int size)
+      : size_{size}, by_rank_(static_cast<std::size_t>(size)), shares_{size} {
     checks_.push_back({sequence{}, size});
     for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;
   }
@@ -11842,6 +13201,9 @@ class sequence_checks {
     return checks_[index];
   }
 
+  /// Takes what a report says about shares, which may be nothing.
+  void receive_shares(int rank, rank_report& report) { shares_.receive(rank, report); }
+
   /// Calls `action` on the check of each sequence that `rank` takes part in, and schedules them.
   void for_each_of(int rank, void (sequence_check::*action)()) {
     for (const auto& [key, index] : of(rank)) (open(checks_[index].which()).*action)();
@@ -11849,38 +13211,43 @@ class sequence_checks {
 
   NCCLPP_COLD void add_to_final_report(int rank, rank_report& report) const {
     for (const auto& [key, index] : of(rank)) checks_[index].add_to_final_report(rank, report);
+    shares_.add_to_final_report(rank, report);
   }
 
   /// Steps every scheduled check, and returns the indices of those that have found a divergence.
   std::vector<int> step(rank_table& ranks, clock::time_point now, bool urgent) {
     for (const auto& [key, index] : scheduled_) checks_[index].step(ranks, now, urgent);
+    if (compares_shares()) shares_.step(ranks, now, urgent, collectives().agreed());
     return collect();
   }
 
   /// Like `step`, but waits for no more answers.
   std::vector<int> conclude(const rank_table& ranks) {
     for (const auto& [key, index] : scheduled_) checks_[index].conclude(ranks);
+    shares_.conclude();
     return collect();
   }
 
   /// `index` comes from `step` or `conclude`.
   [[nodiscard]] const divergence& found(int index) const noexcept {
-    return *checks_[static_cast<std::size_t>(index)].found();
+    return index == index_of_shares ? *shares_.found()
+                                    : *checks_[static_cast<std::size_t>(index)].found();
   }
 
   [[nodiscard]] bool working() const {
     for (const auto& [key, index] : scheduled_) {
       if (checks_[index].working()) return true;
     }
-    return false;
+    return compares_shares() && shares_.working();
   }
 
-  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in.
+  /// Whether `sequence_check::compared` holds in every sequence that `rank` takes part in, and for
+  /// its shares.
   [[nodiscard]] bool compared(int rank, bool left) const {
     for (const auto& [key, index] : of(rank)) {
       if (!checks_[index].compared(rank, left)) return false;
     }
-    return true;
+    return !compares_shares() || shares_.compared(rank, left);
   }
 
   /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
@@ -11920,6 +13287,11 @@ class sequence_checks {
   }
 
  private:
+  static constexpr int index_of_shares = -1;
+
+  // If ranks differ in the collectives themselves, their shares differ too, and that says less.
+  bool compares_shares() const noexcept { return !collectives().disputed(); }
+
   index_map& of(int rank) noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
   const index_map& of(int rank) const noexcept { return by_rank_[static_cast<std::size_t>(rank)]; }
 
@@ -11931,6 +13303,7 @@ class sequence_checks {
       if (check.found() != nullptr) diverged.push_back(static_cast<int>(next->second));
       next = check.working() || check.incomplete() ? std::next(next) : scheduled_.erase(next);
     }
+    if (compares_shares() && shares_.found() != nullptr) diverged.push_back(index_of_shares);
     return diverged;
   }
 
@@ -11945,6 +13318,7 @@ class sequence_checks {
   // These map the key of a sequence to its place in checks_.
   std::vector<index_map> by_rank_;
   index_map scheduled_;
+  share_check shares_;
 };
 
 }  // namespace detail
@@ -12055,8 +13429,20 @@ class process_index {
     }
   }
 
-  /// What the process last said of its `world_member::interruption`.
-  [[nodiscard]] NCCLPP_COLD const fault* interruption(comm_rank one) const {
+  [[nodiscard]] std::size_t count() const noexcept { return newest_.size(); }
+
+  /// Whether the process with that world rank is alive, and has made a call after `time`.
+  [[nodiscard]] NCCLPP_COLD bool has_called_since(int world_rank, clock::time_point time) const {
+    for (const entry& each : entries_) {
+      const rank_state& state = each.rank.state();
+      if (state.world_rank != world_rank || !state.responsive() || !state.activity.last) continue;
+      if (state.activity_time - state.activity.last_age > time) return true;
+    }
+    return false;
+  }
+
+  /// The rank through which the process last said whether it has a `world_member::interruption`.
+  [[nodiscard]] NCCLPP_COLD const rank_state& newest_report(comm_rank one) const {
     const rank_state* newest = &one.state();
     for_each(one, [&](comm_rank each) {
       const rank_state& state = each.state();
@@ -12066,7 +13452,7 @@ class process_index {
         newest = &state;
       }
     });
-    return newest->activity.interruption.get();
+    return *newest;
   }
 
   static std::uint64_t key_of(comm_rank one) noexcept {
@@ -12104,7 +13490,7 @@ class root_cause {
 
   /// Blames the rank, or else the failure that excuses it.
   NCCLPP_COLD void blame(comm_rank one) {
-    const fault* excuse = processes_.interruption(one);
+    const fault* excuse = interruption_of(one);
     const incident& latest = job_.latest;
     if (excuse == nullptr && one.state().exited() && now_ < latest.until &&
         latest.world == one.comm->ranks.world) {
@@ -12112,11 +13498,12 @@ class root_cause {
     }
     if (excuse == nullptr) return blame_in_any_case(one);
     for (const int rank : excuse->world_suspects) add(rank);
-    // A rank that is the cause of its own interruption needs no second account.
-    const std::vector<int>& theirs = excuse->world_suspects;
-    if (!std::binary_search(theirs.begin(), theirs.end(), one.state().world_rank))
-      earlier_ = excuse;
+    earlier_ = excuse;
     is_first_ = false;
+  }
+
+  [[nodiscard]] bool blames(comm_rank one) const {
+    return blamed_.count(static_cast<std::uint64_t>(one.state().world_rank)) != 0;
   }
 
   void blame_in_any_case(comm_rank one) { add(one.state().world_rank); }
@@ -12149,6 +13536,19 @@ class root_cause {
   }
 
  private:
+  // It is over once the rank that caused it is back at work.
+  NCCLPP_COLD const fault* interruption_of(comm_rank one) const {
+    const rank_state& said = processes_.newest_report(one);
+    const fault* const cause = said.activity.interruption.get();
+    const reported_state& reported = one.state().reported;
+    if (cause == nullptr || cause->world_suspects.empty() || reported.failure || reported.left)
+      return cause;
+    const clock::time_point began = said.activity_time - said.activity.interruption_age;
+    const bool is_over = now_ > began + incident::aftermath &&
+                         processes_.has_called_since(cause->world_suspects[0], began);
+    return is_over ? nullptr : cause;
+  }
+
   void add(int world_rank) {
     if (world_rank >= 0) ++blamed_[static_cast<std::uint64_t>(world_rank)];
   }
@@ -12221,22 +13621,27 @@ class wait_graph {
     [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
   };
 
-  /// `job` and `processes` must outlive the graph. The origin's call is node 0.
+  /// `job` and `processes` must outlive the graph. The origin's call is node 0. With `whole_mesh`,
+  /// the search also starts from the other calls of its mesh that are about to time out.
   NCCLPP_COLD wait_graph(const job_table& job, const process_index& processes, comm_rank origin,
-                         clock::time_point now)
+                         clock::time_point now, bool whole_mesh = false)
       : job_{job}, processes_{processes}, now_{now} {
     find_or_add(node_kind::call, origin, 0, 0);
     expand_from(0);
+    bool is_mesh = false;
+    for (const comm_table* comm : job.comms)
+      is_mesh = is_mesh || (comm != origin.comm && comm->ranks.mesh == origin.comm->ranks.mesh);
+    if (whole_mesh && is_mesh) {
+      search_from([&](comm_rank one) {
+        const rank_activity& activity = one.state().activity;
+        return one.comm->ranks.mesh == origin.comm->ranks.mesh &&
+               activity.waited >= activity.limit - activity.limit / 10;
+      });
+    }
     searched_ = nodes_.size();
     // A rank in a `wait` for its own kernels is at fault only if others need it meanwhile.
     if (!nodes_[0].edges.empty() || kind_of(origin) != call_kind::wait) return;
-    for (const comm_table* comm : job.comms) {
-      for (int rank = 0; comm->ranks.world == origin.comm->ranks.world && rank < comm->ranks.size();
-           ++rank) {
-        if (waiting({comm, rank}) != nullptr) find_or_add(node_kind::call, {comm, rank}, 0, 0);
-      }
-    }
-    expand_from(searched_);
+    search_from([&](comm_rank one) { return one.comm->ranks.world == origin.comm->ranks.world; });
   }
 
   /// The nodes that the origin waits for, directly or not, and itself.
@@ -12295,6 +13700,16 @@ class wait_graph {
     nodes_[from].edges.push_back({to, how});
     nodes_[to].awaited = true;
     return true;
+  }
+
+  NCCLPP_COLD void search_from(function_ref<bool(comm_rank)> is_wanted) {
+    const std::size_t first = nodes_.size();
+    for (const comm_table* comm : job_.comms) {
+      for (comm_rank one{comm, 0}; one.rank < comm->ranks.size(); ++one.rank) {
+        if (waiting(one) != nullptr && is_wanted(one)) find_or_add(node_kind::call, one, 0, 0);
+      }
+    }
+    expand_from(first);
   }
 
   void expand_from(std::size_t first) {
@@ -12420,7 +13835,9 @@ class wait_graph {
       in_own_work += progress == call_progress::not_reached && !behind_call ? 1 : 0;
     }
     // That is also how calls look that are behind a stuck ncclGroupStart of the program's own.
-    nodes_[index].none_reached = in_own_work == size && size > 1;
+    // But in a collective of only some processes, these are the ones that hold the others up.
+    const bool of_all = nodes_[index].kind == node_kind::call || size >= processes_.count();
+    nodes_[index].none_reached = in_own_work == size && size > 1 && of_all;
     for (const int rank : running) {
       if (nodes_[index].none_reached) break;
       if (comm->ranks[rank].activity.progress != call_progress::not_reached) continue;
@@ -12442,7 +13859,9 @@ class wait_graph {
       blocked = blocked || (waiting(each) != nullptr && each.state().activity.host_blocked);
     });
     processes_.for_each(own, [&](comm_rank each) {
-      if (waiting(each) == nullptr) return;
+      // A call that has no deadline may be meant to stay open, such as a receive for commands.
+      const bool standing = !blocked && each.state().activity.limit > std::chrono::hours{24 * 365};
+      if (waiting(each) == nullptr || standing) return;
       link(index, node_kind::call, each, 0, blocked ? certainty::certain : certainty::likely);
     });
   }
@@ -12509,6 +13928,7 @@ class suspect_search {
     if (blamed.empty()) others = find_cycle();
     is_cycle = !others.empty();
     if (is_cycle) blamed = blame_in_cycle(others);
+    if (!is_cycle && blamed.empty()) blamed = find_busy();
     for (std::size_t i = 0; !is_cycle && i < size_; ++i) {
       if (graph[i].is_delay()) others.push_back(static_cast<int>(i));
     }
@@ -12550,6 +13970,21 @@ class suspect_search {
       }
     }
     return sinks;
+  }
+
+  // The delays whose process is not stuck, but keeps making and finishing other calls.
+  NCCLPP_COLD node_list find_busy() const {
+    node_list busy;
+    const milliseconds recent = graph_[0].at.state().activity.waited / 4;
+    for (std::size_t i = 0; i < size_; ++i) {
+      const wait_graph::node& each = graph_[i];
+      bool is_busy = each.kind == kind::no_collective || each.kind == kind::no_transfer ||
+                     each.kind == kind::no_launch;
+      for (const wait_graph::edge& next : each.edges)
+        is_busy = is_busy && graph_[next.to].at.state().activity.waited < recent;
+      if (is_busy) busy.push_back(static_cast<int>(i));
+    }
+    return busy;
   }
 
   // Marks the nodes that `from` leads to, and returns them in the order of a breadth-first search.
@@ -12768,6 +14203,11 @@ class timeout_text {
     for (const int each : in_doubt ? found_.intermediates : found_.suspects) {
       if (!in_doubt || !same_process(found_[each].at, origin_)) nodes.push_back(each);
     }
+    return names(nodes);
+  }
+
+  /// Identifies the ranks of the first few nodes, and gives only the numbers of the rest.
+  [[nodiscard]] NCCLPP_COLD std::string names(const std::vector<int>& nodes) const {
     std::string out;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
       if (i == ranks_described) return text(out, " and ", rest_in_words(nodes));
@@ -12955,7 +14395,8 @@ class timeout_text {
     if (call == nullptr || !is_collective(call->kind) || made >= call->number) {
       return text(" never called collective #", made + 1, where, ".");
     }
-    const bool timed_out = where.empty() && graph_.waiting(origin_)->number == call->number;
+    const bool timed_out = where.empty() && is_collective(graph_.kind_of(origin_)) &&
+                           graph_.waiting(origin_)->number == call->number;
     return timed_out ? " never called it." : text(" never called ", call->text, where, ".");
   }
 
@@ -13014,6 +14455,7 @@ class failure_analyzer {
   [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
   [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
+  [[nodiscard]] bool recovering() const noexcept { return recovering_; }
   [[nodiscard]] bool busy() const noexcept { return busy_; }
 
   /// `process` must outlive the analyzer.
@@ -13055,6 +14497,7 @@ class failure_analyzer {
     report.state.checks = state.reported.checks;
     report.state.log_incomplete = state.reported.log_incomplete;
     report.state.recovery = state.reported.recovery;
+    report.state.committed = committed_;
     report.activity.last = state.activity.last;
     report.activity.last_age = state.activity.last_age;
     report.activity.interruption = state.activity.interruption;
@@ -13070,6 +14513,7 @@ class failure_analyzer {
 
   /// The first half of `job_analyzer::step`, which looks for a verdict.
   void analyze(clock::time_point now, bool catching_up) {
+    if (!verdict_) consider_commit();
     if (!verdict_ && (!catching_up || survey_.is_open())) {
       const bool survey_is_ending =
           requester_ >= 0 && now + job_survey::extension >= survey_.deadline();
@@ -13106,8 +14550,10 @@ class failure_analyzer {
     rank_state& from = ranks_[rank];
     if (!verdict_) verdict_ = report.verdict;
     if (!plan_) plan_ = report.plan;
+    committed_ = (std::max)(committed_, report.state.committed);
     // A rank that has timed out stops reporting the call that it waited for, so keep that call.
-    if (!from.reported.observed || report.activity.waiting) {
+    // A detached one has no communicator left to describe.
+    if (!report.state.detached && (!from.reported.observed || report.activity.waiting)) {
       from.activity = std::move(report.activity);
       from.activity_time = now;
     }
@@ -13116,6 +14562,7 @@ class failure_analyzer {
       if (!head.which.is_pair()) from.collectives = head.number;
     }
     for (log_excerpt& tail : report.tails) checks_.open(tail.which).keep_tail(rank, tail);
+    checks_.receive_shares(rank, report);
     const bool has_just_left = report.state.left && !from.reported.left;
     if (has_just_left) checks_.for_each_of(rank, &sequence_check::recheck);
     // Leaving and failing are permanent, but a final report can overtake the rank's own reports.
@@ -13226,15 +14673,35 @@ class failure_analyzer {
     for (const int each : found.suspects) {
       const comm_rank suspect = found[each].at;
       // On a busy host it may be about to answer that it waits for another.
-      const bool may_answer = graph.unresponsive(suspect) && !suspect.state().silent();
+      const bool may_answer = graph.unresponsive(suspect) && suspect.state().responsive();
       if (may_answer && now < survey_.began() + suspect_timeout) return;
       cause.blame(suspect);
     }
     if (mismatch_ && found.suspects.empty() && !ranks_.any(&rank_state::log_incomplete)) {
       for (const int other : mismatch_->suspects) cause.blame_in_any_case({&table_, other});
     }
-    publish({fault_kind::timeout, timeout_text{graph, found}.verdict(seen, mismatch_.get())}, cause,
-            now);
+    std::string message = timeout_text{graph, found}.verdict(seen, mismatch_.get());
+    message += blame_other_overdue_calls(processes, {&table_, rank}, cause, now);
+    publish({fault_kind::timeout, std::move(message)}, cause, now);
+  }
+
+  // A mesh gets only one verdict, so that must also cover the calls that are about to time out.
+  NCCLPP_COLD std::string blame_other_overdue_calls(const process_index& processes,
+                                                    comm_rank origin, root_cause& cause,
+                                                    clock::time_point now) {
+    const wait_graph graph{job_, processes, origin, now, /*whole_mesh=*/true};
+    const suspect_search found{graph};
+    std::vector<int> more;
+    for (const int each : found.suspects) {
+      const comm_rank suspect = found[each].at;
+      const bool may_answer = graph.unresponsive(suspect) && suspect.state().responsive();
+      if (found.is_cycle || may_answer || cause.blames(suspect)) continue;
+      cause.blame(suspect);
+      if (cause.blames(suspect)) more.push_back(each);
+    }
+    return more.empty() ? ""
+                        : text(" Other calls of the mesh wait for ",
+                               timeout_text{graph, found}.names(more), ".");
   }
 
   // Tells the ranks that have asked whom they are waiting for.
@@ -13293,6 +14760,15 @@ class failure_analyzer {
     }
   }
 
+  void consider_commit() noexcept {
+    const std::uint64_t prepared = ranks_[0].reported.prepared;
+    int rank = 0;
+    while (prepared > committed_ && rank < ranks_.size() &&
+           ranks_[rank].reported.prepared == prepared)
+      ++rank;
+    if (rank == ranks_.size()) committed_ = prepared;
+  }
+
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
   void send_decisions(clock::time_point now, bool catching_up) {
@@ -13306,6 +14782,7 @@ class failure_analyzer {
     const bool comparable = !ranks_.any(&rank_state::log_incomplete) && !collectives.found();
     const std::string& nccl_id = ranks_[0].reported.nccl_id;
     const bool members_known = !ranks_.is_world && !ranks_.any(&rank_state::unknown);
+    rank_list members;
     std::uint64_t awaited = 0;  // The furthest collective that a strict rank is waiting for.
     for (int rank = 0; rank < ranks_.size(); ++rank) {
       rank_state& state = ranks_[rank];
@@ -13315,8 +14792,11 @@ class failure_analyzer {
       if (survey_.is_open() && sent.survey < survey_.number()) {
         state.next_reply().survey = sent.survey = survey_.number();
       }
-      if (members_known && first_time(sent.members))
-        state.next_reply().members = ranks_.world_ranks();
+      if (members_known && first_time(sent.members)) {
+        if (members.empty()) members = rank_list::of(ranks_.world_ranks());
+        state.next_reply().members = members;
+      }
+      if (committed_ > sent.committed) state.next_reply().committed = sent.committed = committed_;
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
       if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
@@ -13378,6 +14858,7 @@ class failure_analyzer {
   std::shared_ptr<const fault>& verdict_ = table_.verdict;
   int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
   int first_failure_ = -1;  // The first rank that reported a failure, or -1.
+  std::uint64_t committed_ = 0;
   bool busy_ = false;
   bool recovering_ = false;
   clock::time_point recovery_began_;
@@ -13440,6 +14921,10 @@ class job_analyzer {
       analyzers_[i]->analyze(now, catching_up(analyzers_[i]->ranks()));
       note_or_adopt(i);
     }
+    for (const failure_analyzer* each : analyzers_) {
+      if (each->recovering() && !each->plan() && each->ranks().is_world)
+        fail_children_of_suspects(*each);
+    }
     job_.survey.end_step();
     busy_ = job_.survey.is_open();
     for (std::size_t i = 0; i < analyzers_.size(); ++i) {
@@ -13450,6 +14935,18 @@ class job_analyzer {
   }
 
  private:
+  // A suspect may never call `recover`, which would free the ranks that wait for it in a child.
+  NCCLPP_COLD void fail_children_of_suspects(const failure_analyzer& world) {
+    const std::vector<int>& suspects = world.verdict()->world_suspects;
+    for (failure_analyzer* child : analyzers_) {
+      if (child->verdict() || child->ranks().world != world.ranks().world) continue;
+      for (const int rank : child->ranks().world_ranks()) {
+        if (std::binary_search(suspects.begin(), suspects.end(), rank))
+          child->adopt(*world.verdict());
+      }
+    }
+  }
+
   bool all_answered() const noexcept {
     for (const comm_table* comm : job_.comms) {
       for (int rank = 0; rank < comm->ranks.size(); ++rank) {
@@ -13623,12 +15120,8 @@ class sequence_log {
     const entry& kept = entry_at(position);
     const call_record call{kept.number, kept.count, {kept.file, kept.line}, {}, kept.peer,
                            kept.kind,   kept.type,  kept.reduction};
-    call_summary out = call_summary::of(call);
-    if (kept.whole != kept.kind) {
-      out.text = text(name_of(kept.whole), " #", call.number, " (", describe_arguments(call), ")");
-      if (call.where.line != 0) out.text += text(" at ", call.where);
-    }
-    return out;
+    return kept.whole == kept.kind ? call_summary::of(call)
+                                   : call_summary::of_part(call, kept.whole);
   }
 
   sequence which_;
@@ -13639,13 +15132,13 @@ class sequence_log {
   std::uint64_t hash_ = 0;
 };
 
-/// The logs of all the sequences that one rank takes part in. Thread-safe.
+/// The logs of all the sequences that one rank takes part in, and of its shares. Thread-safe.
 class call_log {
  public:
   /// How many collectives are kept in full.
   static constexpr std::size_t ring_size = 16384;
 
-  call_log(int rank, int size) : rank_{rank} {
+  call_log(int rank, int size) : rank_{rank}, shares_{rank, size} {
     // Pairs get smaller rings in larger jobs, so that together they take a few megabytes at most.
     while (pair_ring_ > 64 && pair_ring_ * static_cast<std::size_t>(size) > 65536) pair_ring_ /= 2;
     log_of({});
@@ -13697,6 +15190,18 @@ class call_log {
     return out;
   }
 
+  /// The rank's balance, with the answers to whichever of the two requests are set. Nothing if
+  /// there is neither a share nor a request.
+  [[nodiscard]] std::optional<share_report> shares(const std::optional<share_request>& request,
+                                                   const share_limits* tail_after) const {
+    const std::lock_guard lock{mutex_};
+    if (shares_.length() == 0 && !request) return std::nullopt;
+    share_report out{shares_.length(), shares_.balance()};
+    if (request) out.answer = shares_.answer(*request);
+    if (tail_after != nullptr) out.tail.reset(new const share_tail{shares_.tail(*tail_after)});
+    return out;
+  }
+
   /// The last calls of each sequence. The analyzer reads these once it can no longer ask the rank.
   [[nodiscard]] NCCLPP_COLD std::vector<log_excerpt> tails() const {
     std::vector<log_excerpt> out;
@@ -13733,6 +15238,9 @@ class call_log {
   void add(const noted_call& call) {
     if (!call.part) {
       whole_ = call.kind;
+      if (has_shares(whole_)) shares_.begin(call);
+    } else if (has_shares(whole_)) {
+      return add_share(call);
     } else if (!is_uneven(whole_)) {
       return;  // The record of the whole collective already has all that must be compared.
     }
@@ -13753,6 +15261,14 @@ class call_log {
     log->version = version_;
   }
 
+  void add_share(const noted_call& part) {
+    if (part.count == 0 || part.peer == rank_) return;
+    const bool sends = part.kind == call_kind::send;
+    const auto found =
+        index_.find((sends ? sequence{rank_, part.peer} : sequence{part.peer, rank_}).key());
+    shares_.add(part, found != index_.end() ? logs_[found->second].length() : 0);
+  }
+
   sequence_log& log_of(sequence which) {
     const std::uint64_t key = which.key();
     if (const auto found = index_.find(key); found != index_.end()) return logs_[found->second];
@@ -13766,7 +15282,8 @@ class call_log {
   mutable spin_lock mutex_;
   std::vector<sequence_log> logs_;  // The collectives come first.
   index_map index_;                 // From the key of a sequence to its place in logs_.
-  std::uint64_t version_ = 0;       // Incremented by each `note`.
+  share_log shares_;
+  std::uint64_t version_ = 0;  // Incremented by each `note`.
   std::uint64_t position_to_confirm_ = 0;
   std::uint64_t launches_ = 0;
   call_kind whole_ = call_kind::init;
@@ -13800,7 +15317,10 @@ class rank_reporter {
     bool has_tails = false;
     bool has_verdict = false;
     bool has_plan = false;
-    std::vector<log_request> requests;  ///< Not answered yet.
+    // These have not been answered yet.
+    std::vector<log_request> requests;
+    std::optional<share_request> shares;
+    std::shared_ptr<const share_limits> tail_after;
   };
 
   /// A test of the decisions so far. Its second argument is the rank's own state.
@@ -13910,6 +15430,9 @@ class rank_reporter {
     for (log_request& request : at.requests) report.answers.push_back(calls_.answer(request));
     at.requests.clear();
     report.heads = calls_.heads_since(at.log_version);
+    // After the heads, or a call made between the two would have to wait for a later one.
+    report.shares =
+        calls_.shares(std::exchange(at.shares, {}), std::exchange(at.tail_after, {}).get());
     if (report.state.left && !std::exchange(at.has_tails, true)) report.tails = calls_.tails();
     lock.lock();
     report.state.log_incomplete = state_.log_incomplete;
@@ -13918,7 +15441,10 @@ class rank_reporter {
 
   /// Takes a reply from the analyzer behind `at`. The first verdict fails the member.
   void receive(analyzer_reply&& reply, cursor& at) {
-    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty();
+    at.report_requested = at.report_requested || reply.survey != 0 || !reply.requests.empty() ||
+                          reply.shares || reply.tail_after;
+    if (reply.shares) at.shares = std::move(reply.shares);
+    if (reply.tail_after) at.tail_after = std::move(reply.tail_after);
     if (reply.survey != 0) last_survey_ = clock::now();
     at.survey = (std::max)(at.survey, reply.survey);
     for (log_request& request : reply.requests) at.requests.push_back(std::move(request));
@@ -13948,6 +15474,10 @@ class rank_reporter {
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
     if (!reply.members.empty()) known.members = std::move(reply.members);
+    if (reply.committed > known.committed) {
+      known.committed = state_.committed = reply.committed;
+      ++version_;
+    }
     known.furthest = (std::max)(known.furthest, reply.furthest);
     known.deserted = known.deserted || reply.deserted;
     known.unexplained = known.unexplained || reply.unexplained;
@@ -13986,6 +15516,7 @@ class rank_reporter {
     out.unsure = status.unsure;
     out.host_blocked = status.host_blocked;
     out.interruption = status.interruption;
+    out.interruption_age = status.interruption_age;
   }
 
   int rank_;
@@ -14194,7 +15725,7 @@ class rank_channel final : public peer_channel {
       reporter_->wait_for(
           limit, [](auto& known, auto&) { return !known.members.empty() || known.verdict; });
     }
-    return reporter_->decisions().members;
+    return reporter_->decisions().members.expanded();
   }
 
   [[nodiscard]] NCCLPP_COLD peer process_of(int world_rank) const override {
@@ -14225,6 +15756,25 @@ class rank_channel final : public peer_channel {
     if (!transport_) return;
     if (const std::shared_ptr<channel_member> member = reporter_->member()) member->flush_calls();
     update_and_send([](reported_state&) {});
+  }
+
+  /// Begins a two-phase commit, which all ranks begin after the same number of collectives. The
+  /// analyzer grants it once all have, unless it has a verdict by then.
+  NCCLPP_COLD void prepare_commit() {
+    if (!transport_) return;
+    reporter_->member()->flush_calls();
+    const std::uint64_t position = reporter_->calls().collectives();
+    update_and_send([&](reported_state& state) { state.prepared = position; });
+  }
+
+  /// Whether that was granted, which is the same on all ranks. Nothing if no analyzer answers.
+  NCCLPP_COLD std::optional<bool> await_commit() {
+    if (!transport_) return std::nullopt;
+    const auto decided = [](const analyzer_decisions& known, const reported_state& state) {
+      return known.committed >= state.prepared || known.verdict;
+    };
+    if (!reporter_->wait_for(milliseconds{2000}, decided)) return std::nullopt;
+    return reporter_->decisions().committed >= reporter_->state().prepared;
   }
 
   /// For a new world: `previous` has, for each of its ranks, the rank in the world before it.
@@ -14497,6 +16047,46 @@ class message_codec {
     }
   }
 
+  NCCLPP_COLD void io(share_limits& limits) {
+    auto next = limits.runs.begin();
+    int previous = -1;
+    for (std::size_t left = length(limits.runs.size()); left > 0 && in_.ok(); --left) {
+      int rank = reading_ ? 0 : static_cast<int>(next->first);
+      std::uint64_t limit = reading_ ? 0 : next++->second;
+      fields(rank, limit);
+      require(std::exchange(previous, rank) < rank && rank < address_.size);
+      if (reading_) limits.runs[static_cast<std::uint64_t>(rank)] = limit;
+    }
+  }
+
+  void io(share_request& request) {
+    enumerator(request.what);
+    fields(request.serial, request.first_peer, request.width, request.after, request.limits);
+    require(request.what <= share_request::kind::shares && request.limits != nullptr);
+    require(request.first_peer >= 0 && request.first_peer < address_.size);
+    require(request.width >= 1 && request.width <= address_.size);
+  }
+
+  NCCLPP_COLD void shares(std::vector<sample>& list) {
+    io(list);
+    for (const sample& each : list) require(each.which.is_pair() && each.position != 0);
+  }
+
+  void io(share_answer& answer) {
+    fields(answer.serial, answer.oldest, answer.complete);
+    for (std::uint32_t& balance : answer.balances) io(balance);
+    shares(answer.shares);
+  }
+
+  void io(share_tail& tail) {
+    fields(tail.oldest, tail.compared, tail.balances);
+    shares(tail.shares);
+  }
+
+  void io(share_report& report) {
+    fields(report.position, report.balance, report.answer, report.tail);
+  }
+
   void io(fault& cause) {
     enumerator(cause.kind);
     require(is_valid(cause.kind));
@@ -14520,8 +16110,9 @@ class message_codec {
 
   void io(reported_state& state) {
     fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
-           state.detached, state.standing_by, state.provisional, state.confirm, state.confirm_up_to,
-           state.query, state.observed, state.failure, state.recovery);
+           state.detached, state.standing_by, state.provisional, state.prepared, state.committed,
+           state.confirm, state.confirm_up_to, state.query, state.observed, state.failure,
+           state.recovery);
     bytes(state.nccl_id, 128);
   }
 
@@ -14530,6 +16121,7 @@ class message_codec {
            activity.launches);
     fields(activity.last_at, activity.unsure, activity.host_blocked, activity.failed,
            activity.interruption, activity.group_ends);
+    if (activity.interruption) io(activity.interruption_age);
     if (!activity.waiting) return;
     fields(activity.made_at, activity.stream);
     enumerator(activity.progress);
@@ -14551,11 +16143,11 @@ class message_codec {
 
   NCCLPP_COLD void io(rank_report& report) {
     fields(report.identity, report.survey, report.state, report.activity, report.heads,
-           report.answers, report.tails, report.verdict, report.plan);
+           report.answers, report.tails, report.shares, report.verdict, report.plan);
   }
 
   NCCLPP_COLD void io(analyzer_reply& reply) {
-    fields(reply.survey, reply.requests, reply.confirmed);
+    fields(reply.survey, reply.requests, reply.shares, reply.tail_after, reply.confirmed);
     if (is_present(reply.result.query != 0)) {
       io(reply.result.query);
       words(reply.result.waiting_for, 2048);
@@ -14564,10 +16156,24 @@ class message_codec {
     fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
-    if (!is_present(!reply.members.empty() || reply.furthest != 0 || reply.deserted)) return;
-    fields(reply.members, reply.furthest, reply.deserted);
-    require(reply.members.empty() || static_cast<int>(reply.members.size()) == address_.size);
-    for (const int rank : reply.members) require(rank >= 0 && rank < nodes_);
+    if (!is_present(!reply.members.empty() || reply.committed != 0 || reply.furthest != 0 ||
+                    reply.deserted))
+      return;
+    fields(reply.members, reply.committed, reply.furthest, reply.deserted);
+  }
+
+  // Accepts only an empty list, or a rank of the job for each rank of the communicator.
+  NCCLPP_COLD void io(rank_list& list) {
+    io(list.runs);
+    std::int64_t size = 0;
+    for (std::size_t at = 0; at + 2 < list.runs.size(); at += 3) {
+      const std::int64_t first = list.runs[at];
+      const std::int64_t count = list.runs[at + 2];
+      const std::int64_t last = first + list.runs[at + 1] * (count - 1);
+      require(count > 0 && (std::min)(first, last) >= 0 && (std::max)(first, last) < nodes_);
+      size += count;
+    }
+    require(list.runs.size() % 3 == 0 && (list.empty() || size == address_.size));
   }
 
   void io(rank_record& record) {
@@ -14637,7 +16243,7 @@ class coordinator {
         heartbeat_{make_packet(side_frame::heartbeat, writer{}.i32(job.rank).take())},
         catch_up_deadline_{now + intervals_.catch_up} {
     for (int node = 0; node < job.size(); ++node) {
-      const roster_entry& entry = job[node];
+      const roster_entry entry = job[node];
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
@@ -14698,8 +16304,12 @@ class coordinator {
       next = is_over(next->second) ? forget(next) : std::next(next);
     }
     // A rank may exit as soon as its leaving is acknowledged, so the standbys are told first.
-    if (std::exchange(standbys_stale_, false) || heartbeat_due) update_standbys();
-    for (auto& [id, each] : sessions_) send_replies(id, each);
+    // While catching up, no leaving is, and each node that reports could displace a standby.
+    if (heartbeat_due || (standbys_stale_ && !catching_up_)) update_standbys();
+    for (auto& [id, each] : sessions_) queue_replies(id, each);
+    for (node_state& each : nodes_) {
+      if (std::exchange(each.has_queued, false)) each.conn.flush();
+    }
     return true;
   }
 
@@ -14713,12 +16323,19 @@ class coordinator {
 
  private:
   struct node_state {
+    // It goes out at the end of the step, with all others for the node.
+    void queue(packet bytes) {
+      conn.queue(std::move(bytes));
+      has_queued = true;
+    }
+
     connection conn;
     rank_process process;
     clock::time_point next_dial;
     int dials = 0;
     bool awaiting_ack = false;
     bool has_reported = false;
+    bool has_queued = false;
     int standby_place = -1;
     index_map records_sent;  // From the id of a communicator to how many of its records it has.
   };
@@ -14846,7 +16463,7 @@ class coordinator {
     const packet news =
         make_packet(side_frame::incident,
                     latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
-    for (node_state& each : nodes_) each.conn.send(news);
+    for (node_state& each : nodes_) each.queue(news);
   }
 
   void record_progress(std::uint64_t id, session& in) {
@@ -14873,13 +16490,13 @@ class coordinator {
     }
   }
 
-  void send_replies(std::uint64_t id, session& in) {
+  void queue_replies(std::uint64_t id, session& in) {
     const rank_table& ranks = in.analyzer.ranks();
     for (int rank = 0; rank < ranks.size(); ++rank) {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).conn.send(side_frame::reply, payload);
+      state_of(in.node_of(rank)).queue(make_packet(side_frame::reply, payload));
     }
   }
 
@@ -14900,6 +16517,7 @@ class coordinator {
   // likely to be on another host. Silent nodes fill any places left, since they may resume. This
   // node keeps the records too, in case it is superseded.
   NCCLPP_COLD void update_standbys() {
+    standbys_stale_ = false;
     std::vector<int> in_use(nodes_.size(), 0);
     for (auto& [id, each] : sessions_) {
       const rank_table& ranks = each.analyzer.ranks();
@@ -14929,8 +16547,9 @@ class coordinator {
     }
     for (auto& [id, each] : sessions_) {
       std::size_t& sent = standby.records_sent[id];
-      for (; sent < each.records.size(); ++sent) standby.conn.send(each.records[sent]);
+      for (; sent < each.records.size(); ++sent) standby.conn.queue(each.records[sent]);
     }
+    standby.conn.flush();
   }
 
   const job_roster& job_;
@@ -14974,7 +16593,8 @@ class side_node {
   NCCLPP_COLD explicit side_node(job_roster job)
       : job_{std::move(job)},
         intervals_{job_.size()},
-        acceptor_{std::move(job_.own_listener), job_.key, static_cast<std::size_t>(job_.size())},
+        acceptor_{std::move(job_.own_listener), job_.key,
+                  (std::min)(static_cast<std::size_t>(job_.size()), coordinators_expected)},
         last_step_{clock::now()},
         uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
         standby_place_{job_.rank == 0 ? 0 : -1} {}
@@ -15036,6 +16656,9 @@ class side_node {
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
 
  private:
+  // Only coordinators dial a node. If more do at once, one that is turned away dials again.
+  static constexpr std::size_t coordinators_expected = 128;
+
   // This node's end of the connection from one coordinator.
   struct coordinator_peer {
     connection conn;
@@ -15125,28 +16748,33 @@ class side_node {
     connection& conn = to.conn;
     if (to.records_sent != last_serial_) {
       for (auto& [key, stored] : records_) {
-        if (stored.serial > to.records_sent) conn.send(side_frame::record, stored.payload);
+        if (stored.serial > to.records_sent)
+          conn.queue(make_packet(side_frame::record, stored.payload));
       }
       to.records_sent = last_serial_;
+      conn.flush();
     }
 
     // A silent coordinator may resume, so it still gets changes of state. Once its socket is full,
     // it gets only urgent reports.
     const bool silent = now - to.last_heard > intervals_.silence;
+    const bool full = silent && !conn.flushed();
     for (auto& [id, reporter] : reporters_) {
       rank_reporter::cursor& cursor = to.cursors[id];
-      if (silent && !conn.flushed() && !reporter->urgent()) continue;
+      if (full && !reporter->urgent()) continue;
       if (!reporter->has_news(cursor, periodic && !silent)) continue;
       rank_report report = reporter->make_report(cursor);
       const bool urgent = reporter->urgent();
       if (urgent && !to.ack_deadline) to.ack_deadline = now + intervals_.acknowledge;
       const rank_address address{id, reporter->size(), reporter->rank()};
-      conn.send(urgent ? side_frame::urgent_report : side_frame::report,
-                message_codec::encode(address, std::move(report)));
+      conn.queue(make_packet(urgent ? side_frame::urgent_report : side_frame::report,
+                             message_codec::encode(address, std::move(report))));
     }
     if (std::exchange(to.heartbeat_unanswered, false)) {
-      conn.send(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take());
+      conn.queue(
+          make_packet(side_frame::heartbeat_ack, writer{}.u8(own_coordinator_ ? 1 : 0).take()));
     }
+    conn.flush();
     const std::uint64_t bytes = conn.bytes_sent() + conn.bytes_received();
     traffic_ += bytes - std::exchange(to.bytes_counted, bytes);
   }
@@ -15269,7 +16897,8 @@ class socket_transport final : public transport {
   void notify() override { notify_later(); }
   void notify_later() noexcept override { shared_->wakeup.wake(); }
   [[nodiscard]] peer process_of(int root_rank) const override {
-    const roster_entry& entry = roster_->at(static_cast<std::size_t>(root_rank));
+    if (root_rank < 0 || root_rank >= roster_.size()) return {};
+    const roster_entry entry = roster_[root_rank];
     return {-1, entry.host, entry.pid};
   }
   [[nodiscard]] bool is_team() const noexcept override { return false; }
@@ -15317,7 +16946,7 @@ class socket_transport final : public transport {
     latch stopped;
   };
 
-  std::shared_ptr<const std::vector<roster_entry>> roster_;
+  roster_table roster_;
   std::shared_ptr<thread_state> shared_{new thread_state};
 };
 
@@ -15350,10 +16979,18 @@ namespace detail {
 class call_clock {
  public:
   [[nodiscard]] clock::time_point now() noexcept {
-    const std::uint64_t elapsed = cycles() - read_cycles_;
+    began_ = cycles();
+    const std::uint64_t elapsed = began_ - read_cycles_;
     if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
     return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
   }
+
+  /// A call has ended.
+  void note_end() noexcept { ended_ = cycles(); }
+
+  /// Whether the last now() came so soon after note_end() that no kernel can have been launched in
+  /// between. That takes two microseconds or more, and this allows 0.8. False if it is not known.
+  [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < window_ / 128; }
 
  private:
   static constexpr int fraction_bits = 32;  // Of ns_per_cycle_.
@@ -15390,6 +17027,8 @@ class call_clock {
     return read_time_;
   }
 
+  std::uint64_t began_ = 0;
+  std::uint64_t ended_ = 0;
   std::uint64_t read_cycles_ = 0;
   std::uint64_t window_ = 0;  // For how many cycles the last reading may be used.
   std::uint64_t ns_per_cycle_ = 0;
@@ -15533,17 +17172,9 @@ class flight_recorder {
     if (!ring_) ring_.reset(new entry[capacity_]);
     entry& slot = ring_[end_ % capacity_];
     if (end_ >= finished_ + capacity_) evicted_outputs_.add(slot.output);
-    if (call.state == call_state::captured) add_captured_output(output);
+    if (call.state == call_state::captured) captured_outputs_.add(output);
     slot = {call, output};
     ++end_;
-  }
-
-  void add_captured_output(byte_range output) { captured_outputs_.add(output); }
-
-  void mark_captured_from(std::uint64_t index) noexcept {
-    for (index = (std::max)(index, begin()); index != end_; ++index) {
-      ring_[index % capacity_].call.state = call_state::captured;
-    }
   }
 
   void set_gpu_time(std::uint64_t first, std::uint64_t end,
@@ -15621,8 +17252,10 @@ struct failure {
   bool indirect = false;
   /// run_abort opens this once options::on_failure has returned or run out of time.
   latch handled;
-  std::atomic<bool> thrown{false};     ///< The program has been told.
-  std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
+  std::atomic<bool> thrown{false};             ///< The program has been told.
+  std::atomic<bool> comm_gone{false};          ///< The communicator has been closed or destroyed.
+  std::atomic<bool> superseded{false};         ///< The program has recovered it, or an ancestor.
+  std::atomic<bool> ended_by_recovery{false};  ///< It had not failed before that.
 
   [[nodiscard]] bool descends_from(std::uint64_t id) const noexcept {
     for (const std::uint64_t each : lineage) {
@@ -15765,21 +17398,29 @@ class taint_registry {
   /// whichever of them has thrown.
   void expire_descendants(std::uint64_t ancestor) noexcept {
     oldest([&](entry& e) {
-      if (e.what->descends_from(ancestor)) e.what->thrown = e.what->comm_gone = true;
+      if (!e.what->descends_from(ancestor)) return false;
+      e.what->thrown = e.what->superseded = true;
+      e.streams.clear();
+      // A program that keeps a child which worked until now may not know that it has lost calls.
+      if (!e.what->ended_by_recovery) e.what->comm_gone = true;
       return false;
     });
   }
 
-  /// Whether any thread is between the next two functions.
-  [[nodiscard]] bool any_waiting() const noexcept { return waiters_ != 0; }
+  /// Whether any thread is between the next two functions, for that GPU or for an unknown one.
+  [[nodiscard]] bool any_waiting(int device) noexcept {
+    return waiters_on(device) != 0 || waiters_on(-1) != 0;
+  }
 
   /// Between these two, the calling thread still finds the failures that expire. See wait_scope.
-  void begin_wait() {
+  void begin_wait(int device) {
     if (any_tainted()) oldest([](entry&) { return false; });
     ++waiters_;
+    ++waiters_on(device);
     if (wait_depth_++ == 0) expired_before_wait_ = expired_;
   }
-  void end_wait() noexcept {
+  void end_wait(int device) noexcept {
+    --waiters_on(device);
     --wait_depth_;
     --waiters_;
   }
@@ -15822,6 +17463,10 @@ class taint_registry {
     return found;
   }
 
+  std::atomic<int>& waiters_on(int device) noexcept {
+    return waiters_by_gpu_[device < 0 ? 0 : 1 + device % 63];
+  }
+
   static bool lists(const entry& e, stream_id stream, clock::time_point as_of) noexcept {
     for (const stream_since each : e.streams) {
       if (each.stream == stream && each.since <= as_of) return true;
@@ -15855,6 +17500,7 @@ class taint_registry {
 
   std::mutex mutex_;
   std::atomic<int> waiters_{0};
+  std::atomic<int> waiters_by_gpu_[64] = {};
   std::atomic<std::uint64_t> expired_{0};
   std::forward_list<entry> entries_;      // The newest first.
   std::vector<dependency> dependencies_;  // Sorted by source, and then by waiter.
@@ -15926,24 +17572,6 @@ class call_tracker {
   void end() noexcept { queue_.end(); }
 
   void prefetch() const noexcept { queue_.prefetch(); }
-
-  /// The calls in progress, which are on one stream, turn out to have been captured.
-  void mark_captured() noexcept {
-    const update_lock lock{*this};
-    if (failed() || out_of_memory_) return;
-    const call_queue::batch calls = queue_.front();
-    try {
-      progress_of(calls.first->stream).issuing = false;
-      spare_events_.push_back(std::exchange(calls.first->event, nullptr));
-      if (calls.first->start != nullptr) spare_events_.push_back(calls.first->start);
-      for (const queued_call& call : calls) {
-        if (!call.part) recorder_.add_captured_output(call.output);
-      }
-      recorder_.mark_captured_from(latest_.first);
-    } catch (const std::bad_alloc&) {
-      out_of_memory_ = true;
-    }
-  }
 
   /// Empties the queue, and makes sure that it can take `count` calls.
   NCCLPP_COLD void make_room(std::size_t count) {
@@ -16755,8 +18383,8 @@ class owned_comm final : public channel_member,
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
-        needs_call_state(strict || traced || chosen.time_calls),
-        events(api, calls, chosen.time_calls),
+        timed(chosen.time_calls),
+        events(api, calls, timed),
         calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
@@ -16768,10 +18396,8 @@ class owned_comm final : public channel_member,
   spin_lock call_mutex;
   const bool strict;
   const bool traced;
-  /// Whether a call must know before its launch if it is captured. Guarded by the call lock.
-  bool needs_call_state;
+  const bool timed;
   call_clock time;
-  clock::time_point last_call_ended;  ///< On the host. Guarded by the call lock.
   event_pool events;
   mutable call_tracker calls;
 
@@ -16991,8 +18617,8 @@ class owned_comm final : public channel_member,
   [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
     const call_tracker::snapshot seen = calls.look();
     rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
-    now.host_blocked = seen.on_host || taints().any_waiting();
-    now.interruption = member->interruption();
+    now.host_blocked = seen.on_host || taints().any_waiting(device);
+    now.interruption = member->interruption(now.interruption_age);
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);
@@ -17011,7 +18637,6 @@ class owned_comm final : public channel_member,
     graph_state* const graph = graph_state::being_captured();
     if (graph == nullptr) {
       captured_by_program = true;
-      needs_call_state = true;  // It is likely to happen again.
       return;
     }
     // A launch locks the communicators in this order, which must be that of their addresses.
@@ -17023,13 +18648,6 @@ class owned_comm final : public channel_member,
     const std::lock_guard lock{graphs_mutex_};
     graphs_.remove_if([](const std::weak_ptr<graph_state>& other) { return other.expired(); });
     graphs_.push_front(graph->self);
-  }
-
-  /// The same for the call in progress, which was expected to run and has been launched already.
-  NCCLPP_COLD void note_unexpected_capture() noexcept {
-    captured_by_program = true;
-    needs_call_state = true;
-    calls.mark_captured();
   }
 
   /// NCCL cannot free a communicator while a graph that captured it exists.
@@ -17101,9 +18719,11 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Returns `found`, unless that failure is no reason to stop other communicators: the program gave
-/// its communicator up and destroyed it, so it has dealt with the failure and is trying again.
+/// its communicator up and destroyed or recovered it, so it has dealt with the failure and is
+/// trying again.
 inline std::shared_ptr<failure> unless_dealt_with(std::shared_ptr<failure> found) noexcept {
-  return found && found->cancelled && found->comm_gone ? nullptr : std::move(found);
+  const bool dealt_with = found && (found->superseded || (found->cancelled && found->comm_gone));
+  return dealt_with ? nullptr : std::move(found);
 }
 
 /// For an error that shows before a call has begun: only a sticky one fails the communicator.
@@ -17173,10 +18793,6 @@ class tracked_call {
   [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
 
  private:
-  // No kernel can be launched in this time, so a call that comes sooner after the one before it
-  // has nothing of the program's in front of it, and needs no start marker.
-  static constexpr std::chrono::nanoseconds back_to_back{700};
-
   template <class Action>
   void for_each(const Action& action) {
     action(*this);
@@ -17202,18 +18818,19 @@ class tracked_call {
     if (NCCLPP_UNLIKELY(!routine_) && !check_streams(comm_, calls_, *cuda_)) marked_ = nullptr;
   }
 
-  /// Whether no check could refuse the calls. If so, cudaStreamIsCapturing is called after the
-  /// launch, because calling it first delays the launch by a microsecond after an idle gap.
-  [[nodiscard]] bool is_routine() const noexcept {
+  /// Whether no check could refuse the calls, and they are on the same stream as the last.
+  [[nodiscard]] bool is_routine() const {
     const pending_call& first = *calls_.first;
-    return NCCLPP_LIKELY(first.launch != nullptr && first.next_stream == nullptr &&
-                         comm_.calls.is_latest_stream(first.stream) &&
-                         comm_.events.available() >= 2 && !comm_.needs_call_state &&
-                         current_thread.capture == nullptr && !any_tainted());
+    if (NCCLPP_UNLIKELY(first.launch == nullptr || first.next_stream != nullptr ||
+                        !comm_.calls.is_latest_stream(first.stream) ||
+                        comm_.events.available() < 2 || any_tainted())) {
+      return false;
+    }
+    return !is_captured(comm_, first, *cuda_);
   }
 
   void begin(clock::time_point now) {
-    const bool may_follow_work = !routine_ || now - comm_.last_call_ended > back_to_back;
+    const bool may_follow_work = !routine_ || comm_.timed || !comm_.time.is_back_to_back();
     starts_ = NCCLPP_UNLIKELY(may_follow_work) && calls_.first->kind != call_kind::wait;
     for (pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       call->event = comm_.events.take();
@@ -17227,7 +18844,6 @@ class tracked_call {
     if (comm_.strict || comm_.nonblocking) wait_for_nccl_and_peers(comm_, calls_);
   }
 
-  /// If the stream turns out to be captured, the event goes into the capture, which does no harm.
   void record_starts() noexcept {
     for (const pending_call* call = marked_; starts_ && call != nullptr; call = call->next_stream) {
       if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
@@ -17239,19 +18855,11 @@ class tracked_call {
   void end() noexcept {
     for (const pending_call* call = marked_; call != nullptr; call = call->next_stream) {
       if (!gpu_.is_on(comm_.device) && !try_enter_gpu(comm_, calls_, gpu_)) break;
-      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      cudaError_t code =
-          NCCLPP_LIKELY(routine_) ? cuda_->is_capturing(call->stream_handle, &status) : cudaSuccess;
-      if (code != cudaSuccess) {
-        fail(comm_, calls_, code, "cudaStreamIsCapturing");
-      } else if (status != cudaStreamCaptureStatusNone) {
-        comm_.note_unexpected_capture();
-      } else if ((code = cuda_->record_event(call->event, call->stream_handle)) != cudaSuccess) {
-        fail(comm_, calls_, code, "cudaEventRecord");
-      }
+      const cudaError_t code = cuda_->record_event(call->event, call->stream_handle);
+      if (code != cudaSuccess) fail(comm_, calls_, code, "cudaEventRecord");
     }
     comm_.calls.end();
-    comm_.last_call_ended = routine_ || starts_ ? comm_.time.now() : clock::time_point{};
+    if (routine_ || starts_) comm_.time.note_end();
     if (any_tainted()) inherit_taint(comm_, marked_);
   }
 
@@ -17263,17 +18871,22 @@ class tracked_call {
     return comm.context(graph ? "graph::launch" : name_of(call.kind), call.where);
   }
 
+  static bool is_captured(const owned_comm& comm, const pending_call& call,
+                          const stream_calls& cuda) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t code = cuda.is_capturing(call.stream_handle, &status);
+    if (NCCLPP_UNLIKELY(code != cudaSuccess))
+      throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, call));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   /// The checks for calls that are not routine. Returns false if they are being captured.
   [[gnu::noinline]] static bool check_streams(owned_comm& comm, call_range calls,
                                               const stream_calls& cuda) {
     std::size_t streams = 0;
     std::size_t captured = 0;
     for (pending_call* call = calls.first; call != nullptr; call = call->next_stream, ++streams) {
-      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-      const cudaError_t code = cuda.is_capturing(call->stream_handle, &status);
-      if (code != cudaSuccess)
-        throw_error(comm.api, code, "cudaStreamIsCapturing", context(comm, *call));
-      if (status != cudaStreamCaptureStatusNone) {
+      if (is_captured(comm, *call, cuda)) {
         ++captured;
         continue;
       }
@@ -17760,7 +19373,7 @@ inline void retire_finished_on(int device, const owned_comm* except = nullptr) n
 /// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
 /// deadline of its own: the watchdog fails the communicator.
 inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
-  const wait_scope waiting;
+  const wait_scope waiting{comm.device};
   const relaxed_capture relaxed{comm.api};
   poll_until([&] {
     poll_markers(comm, /*thorough=*/false, newest);
@@ -17942,7 +19555,7 @@ class probe {
         code = comm.events.poll_starts();
         // If a kernel of the program's has faulted, the other ranks should hear of it at once.
         if (code == cudaSuccess) code = comm.events.sticky_error();
-        if (!comm.settings.time_calls) sample_waiting(comm, start);
+        if (!comm.timed) sample_waiting(comm, start);
       }
       if (code != cudaSuccess) {
         comm.fail(cuda_fault(comm.api, code, "a kernel", comm.current_context()));
@@ -18128,6 +19741,7 @@ NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view 
   const std::lock_guard no_abort_starts{registry().mutex};
   for (const auto& comm : comms) {
     if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
+    if (cancelled) comm->member->note_giving_up();
     fault made{fault_kind::aborted, {}, comm->context("abort", where)};
     made.message = text(comm->prefix(), "rank ", comm->rank, "'s communicator ", why);
     if (const auto waiting = comm->status().waiting) {
@@ -18508,6 +20122,32 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+/// Makes NCCL's handle by a call of `start`, and returns once NCCL has connected it.
+inline ncclResult_t init_in_group(owned_comm& comm, const ncclConfig_t& config,
+                                  function_ref<ncclResult_t()> start,
+                                  const error_context& context) {
+  const api_table& api = comm.api;
+  // In a group, NCCL gives out the handle first and blocks later, so that an abort can reach it.
+  check(api, api.ncclGroupStart(), "ncclGroupStart", context);
+  const ncclResult_t begun = start();
+  // This is a guess until ncclGroupEnd returns. An abort needs one by then, because it must not
+  // interrupt a non-blocking init.
+  comm.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(config.blocking != 0);
+  if (!is_error(begun)) comm.handle_known.open();
+  const ncclResult_t ended = api.ncclGroupEnd();
+  if (is_error(begun)) return begun;
+  comm.nonblocking = ended == ncclInProgress;
+  return ended;
+}
+
+/// A way to make NCCL's handle other than ncclCommInitRankConfig. It runs as a task, which may
+/// outlive whoever made it.
+class handle_maker {
+ public:
+  virtual ~handle_maker() = default;
+  virtual ncclResult_t make(owned_comm& comm, ncclConfig_t& config, const error_context&) = 0;
+};
+
 /// Takes new communicators from their first state to their owner. Unless finish() succeeds, the
 /// destructor aborts them.
 class comm_builder {
@@ -18533,25 +20173,28 @@ class comm_builder {
 
   /// Puts `comm` under the watchdog. Its rank, size, device and member must be set. Unless this
   /// throws, it takes over the handle if `comm` has one. The result is usable once finish() has
-  /// returned.
-  shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel) {
+  /// returned. With a `maker`, it is left to that to attach the channel.
+  shared_state add(const std::shared_ptr<owned_comm>& comm, std::shared_ptr<peer_channel> channel,
+                   const std::shared_ptr<handle_maker>& maker = nullptr) {
     comm->channel = std::move(channel);
     comm->calls.channel = comm->channel.get();
     if (comm->handle != nullptr) comm->handle_known.open();
     const auto share = std::make_shared<program_share>();
     share->comm = comm;
+    share->maker = maker;
     shares_.push_front(share);
     comms_.reserve(comms_.size() + 1);
     watch_for_fork();
     if (!the_watchdog().watch(comm)) refuse<error>(context_, "the system has no thread to give");
     comms_.push_back(comm);
-    if (comm->channel) comm->channel->attach(comm);
+    if (comm->channel && !maker) comm->channel->attach(comm);
     return {share, comm.get()};
   }
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
   void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
+    const clock::time_point began = clock::now();
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.
     for (const auto& share : shares_) {
@@ -18573,7 +20216,8 @@ class comm_builder {
     register_close_at_exit();
     for (const auto& comm : comms_) {
       comm->connected = true;
-      comm->family.handler->enabled = true;
+      comm->init_time = elapsed_since(began);
+      if (!(parent != nullptr ? *parent : *comm).provisional) comm->family.handler->enabled = true;
       comm->member->note_call(clock::now());
     }
     throw_if_any_failed(parent);
@@ -18586,6 +20230,7 @@ class comm_builder {
   struct program_share {
     std::shared_ptr<owned_comm> comm;
     std::shared_ptr<owned_stream> stream;
+    std::shared_ptr<handle_maker> maker;
     ncclConfig_t config = {};
   };
 
@@ -18601,18 +20246,12 @@ class comm_builder {
     comm.driver.enable(api, comm.device);
     if (comm.handle != nullptr) return ncclSuccess;
 
-    // In a group, NCCL gives out the handle first and blocks later, so that an abort can reach it.
-    check(api, api.ncclGroupStart(), "ncclGroupStart", context);
-    const ncclResult_t begun =
-        api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank, &share.config);
-    // This is a guess until ncclGroupEnd returns. An abort needs one by then, because it must not
-    // interrupt a non-blocking init.
-    comm.nonblocking = !nccl_switch("NCCL_COMM_BLOCKING").value_or(share.config.blocking != 0);
-    if (!is_error(begun)) comm.handle_known.open();
-    const ncclResult_t ended = api.ncclGroupEnd();
-    if (is_error(begun)) return begun;
-    comm.nonblocking = ended == ncclInProgress;
-    return ended;
+    if (share.maker) return share.maker->make(comm, share.config, context);
+    const auto start = [&] {
+      return api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank,
+                                        &share.config);
+    };
+    return init_in_group(comm, share.config, start, context);
   }
 
   NCCLPP_COLD void throw_if_any_failed(const owned_comm* parent) const {
@@ -19115,13 +20754,17 @@ inline void deregister(comm_state& state, const setup_call& call, bool unwinding
   async_setup_call{comm, call}.await();
 }
 
-inline void close(comm_state& comm, call_site where) { close_together(just(comm), where); }
+inline void close(comm_state& comm, call_site where) {
+  const at_scope_exit withdraw{[&] { comm.withdraw_invitations(); }};
+  close_together(just(comm), where);
+}
 
 inline void release(comm_state& state, call_site where) {
   const comm_list only = just(state);
   const error_context context = state.context("release", where);
   refuse_inside_group(context);
   if (!begin_teardown(only.front(), where, /*keep_handle=*/true)) throw_if_unusable(state, context);
+  state.withdraw_invitations();
   await_teardown(only);
   // That may have stopped waiting while the teardown still uses the handle.
   const bool done = only.front()->handle_gone.wait_for(milliseconds{1000});
@@ -19131,6 +20774,7 @@ inline void release(comm_state& state, call_site where) {
 
 inline void destroy(comm_state& comm, bool unwinding) noexcept {
   if (!in_forked_child() && !comm.closed()) destroy_together(just(comm), unwinding);
+  comm.withdraw_invitations();
 }
 
 }  // namespace operation
@@ -19172,8 +20816,8 @@ inline constexpr runtime_hooks hooks_into_runtime{
     [](int device) noexcept {
       if (!in_forked_child()) retire_finished_on(device);
     },
-    [] { taints().begin_wait(); },
-    []() noexcept { taints().end_wait(); },
+    [](int device) { taints().begin_wait(device); },
+    [](int device) noexcept { taints().end_wait(device); },
     [](int device, const std::function<void()>& free) {
       return registry().defer_free(device, free);
     },
@@ -19224,6 +20868,7 @@ struct rank_spec {
   std::shared_ptr<peer_channel> channel = {};
   std::shared_ptr<handler_run> handler = {};  ///< If it shares one with other ranks.
   const comm_origin* replaced = nullptr;      ///< Null unless it takes the place of another.
+  std::shared_ptr<handle_maker> maker = {};
 };
 
 /// Adds a rank, which joins its communicator in `builder.finish(spec.id)`.
@@ -19253,7 +20898,7 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   }
   comm->set_member(comm->is_world() ? std::make_shared<world_member>(comm->family.id, spec.rank)
                                     : spec.replaced->member);
-  return builder.add(comm, spec.channel);
+  return builder.add(comm, spec.channel, spec.maker);
 }
 
 /// Joins a communicator. Throws what went wrong, with nothing left behind.
@@ -19343,7 +20988,509 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                                 {agreed, plan.place.rank, plan.place.size, device{context.device},
                                  settings, make_side_channel(std::move(met), settings)});
   builder.finish(agreed);
+  state->invited.issue = issue_invitation;
   return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/grow_protocol.hpp ----
+
+/// \file
+/// What a joiner and the issuer of its invitation say to each other, in this order:
+///
+///     issuer: roll_call      the job is in `grow`
+///     joiner: present        a `joiner_report`
+///     issuer: offer          a `grow_offer`; all ranks, old and new, then connect
+///     joiner: ready          its part of the new world works
+///     issuer: admitted       the old ranks have agreed to give up the old one
+///
+/// The issuer closes the connection to call it off. The joiner may then connect again.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+enum class grow_message : std::uint8_t { roll_call = 1, present, offer, ready, admitted };
+
+/// Equal in processes that can reach each other's Unix sockets.
+inline std::uint64_t socket_domain_hash() { return reader{as_bytes(unix_socket_domain())}.u64(); }
+
+/// Each `decode` here gives nothing for malformed bytes.
+struct joiner_report {
+  std::uint64_t socket_domain = 0;
+  std::uint32_t init_ms = 0;  ///< How long a communicator of one rank took it.
+  int timeouts = 0;           ///< How often it has been too slow.
+  bool can_use_nccl_grow = false;
+
+  static constexpr int max_timeouts = 2;
+
+  [[nodiscard]] std::string encode() const {
+    return writer{}.u64(socket_domain).u32(init_ms).i32(timeouts).u8(can_use_nccl_grow).take();
+  }
+
+  static std::optional<joiner_report> decode(std::string_view bytes) {
+    reader in{bytes};
+    const joiner_report result{in.u64(), in.u32(), in.index(max_timeouts + 1), in.u8() != 0};
+    return in.complete() ? std::optional{result} : std::nullopt;
+  }
+};
+
+/// One rank's place in a grown world, and how to meet the others.
+struct grow_offer {
+  int rank = 0;
+  int size = 0;
+  int old_size = 0;
+  bool one_host = false;
+  bool uses_nccl_grow = false;
+  bool is_mesh = false;  ///< A joiner is ready only once it has made its mesh.
+  job_ticket ticket = {};
+
+  /// How long the ranks have to meet. All are known to be waiting, and the time goes into sockets.
+  [[nodiscard]] milliseconds meeting_limit() const noexcept { return milliseconds{600 + 2 * size}; }
+
+  [[nodiscard]] std::string encode() const {
+    writer out;
+    out.i32(rank).i32(size).i32(old_size).u8(one_host).u8(uses_nccl_grow).u8(is_mesh);
+    return out.raw(ticket.encode()).take();
+  }
+
+  static std::optional<grow_offer> decode(std::string_view bytes) {
+    reader in{bytes};
+    grow_offer result{in.index(max_ranks), in.index(max_ranks + 1),
+                      in.index(max_ranks), in.u8() != 0,
+                      in.u8() != 0,        in.u8() != 0};
+    std::string why;
+    std::optional<job_ticket> ticket = job_ticket::decode(in.raw(ticket_bytes), why);
+    in.require(result.old_size <= result.rank && result.rank < result.size);
+    if (!in.complete() || !ticket) return std::nullopt;
+    result.ticket = std::move(*ticket);
+    return result;
+  }
+};
+
+/// The payload of the next message. Nothing if that is of another type, or the connection ends or
+/// the deadline passes first.
+NCCLPP_COLD inline std::optional<std::string> await_message(connection& from, grow_message type,
+                                                            clock::time_point deadline) {
+  for (poller events;;) {
+    from.advance();
+    if (std::optional<frame> next = from.receive()) {
+      if (static_cast<grow_message>(next->type) != type) return std::nullopt;
+      return std::move(next->payload);
+    }
+    if (from.ended() || clock::now() >= deadline) return std::nullopt;
+    events.watch(from);
+    events.wait(deadline);
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/nccl_grow.hpp ----
+
+/// \file
+/// Makes the handle of a grown world with ncclCommGrow, and leaves the old handle usable if that
+/// fails.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Whether a rank with these settings can use ncclCommGrow. All ranks must, or none.
+///
+/// NCCL refuses it under NCCL_COMM_ID. A non-blocking call would go on using the old handle on a
+/// thread of NCCL's, for a time that nobody can see.
+NCCLPP_COLD inline bool can_use_nccl_grow(const api_table& api, int version,
+                                          const options& settings, const error_context& context) {
+  return version >= since::grow && api.ncclCommGrow != nullptr &&
+         api.ncclCommGetUniqueId != nullptr && std::getenv("NCCL_COMM_ID") == nullptr &&
+         nccl_switch("NCCL_COMM_BLOCKING")
+             .value_or(make_config(settings, version, context).blocking != 0);
+}
+
+/// The same for an old rank. A handle that shares its resources would share them with the new one.
+/// And NCCL derives the id from a count of children, which after a shrink differs between ranks.
+NCCLPP_COLD inline bool can_use_nccl_grow(const owned_comm& old, const error_context& context) {
+  return !old.nccl_grow_tried && old.shrinks.empty() &&
+         !shares_abort_flags(old.settings, call_kind::split) &&
+         can_use_nccl_grow(old.api, old.version, old.settings, context);
+}
+
+/// At the start of ncclCommGrow, each old rank exchanges a message with its neighbours through the
+/// old handle. Only an abort of the old handle ends the wait for one. So an old rank must make the
+/// call even if a joiner is already dead, and must not be aborted before it has sent its message.
+/// This keeps verdicts from the new communicator until then.
+class nccl_grow final : public handle_maker {
+ public:
+  /// `old` is null on a joiner.
+  nccl_grow(std::shared_ptr<owned_comm> old, const unique_id& id) noexcept
+      : old_{std::move(old)}, id_{id} {}
+
+  ncclResult_t make(owned_comm& comm, ncclConfig_t& config, const error_context& context) override {
+    const std::shared_ptr<owned_comm> old = std::move(old_);
+    const auto start = [&] {
+      // Of the old ranks, only the one that made the id passes it.
+      return comm.api.ncclCommGrow(old ? old->handle : nullptr, comm.size,
+                                   !old || comm.rank == 0 ? &id_.native() : nullptr,
+                                   old ? -1 : comm.rank, &comm.handle, &config);
+    };
+    const auto attach = [weak = comm.weak_from_this()] {
+      if (const auto made = weak.lock()) made->channel->attach(made);
+    };
+    if (!old) {
+      attach();
+      return init_in_group(comm, config, start, context);
+    }
+
+    const gate::guard keep_old{old->handle_gate};
+    const at_scope_exit finish{[&] {
+      attach();
+      returned_->open();
+    }};
+    if (!keep_old) refuse<error>(context, "the old communicator has failed");
+    const bool started = start_task([attach, returned = returned_] {
+      if (!returned->wait_for(exchange_time)) attach();
+    });
+    if (!started) attach();
+    return init_in_group(comm, config, start, context);
+  }
+
+ private:
+  // NCCL does not say when it has sent the message. Before it, there are only local allocations.
+  static constexpr milliseconds exchange_time{300};
+
+  std::shared_ptr<owned_comm> old_;
+  unique_id id_;
+  std::shared_ptr<latch> returned_ = std::make_shared<latch>();
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/provisional_world.hpp ----
+
+/// \file
+/// The steps by which old ranks and joiners alike make a grown world.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One rank of a grown world, until the old ranks have agreed that it works. Its failure runs no
+/// handler and touches no other communicator. Unless it is released, the destructor aborts it.
+class provisional_world {
+ public:
+  /// `old` is null on a joiner.
+  provisional_world(const api_table& api, std::shared_ptr<owned_comm> old, grow_offer offer,
+                    const error_context& context)
+      : api_{api}, old_{std::move(old)}, offer_{std::move(offer)}, context_{context} {
+    context_.rank = offer_.rank;
+  }
+  provisional_world(const provisional_world&) = delete;
+  provisional_world& operator=(const provisional_world&) = delete;
+  ~provisional_world() { abort(); }
+
+  /// Holds an ordinary rendezvous, and opens the side channel. Throws `error`.
+  NCCLPP_COLD void meet(const options& settings) {
+    job_plan plan = job_plan::named("grow", {offer_.rank, offer_.size}, {});
+    plan.ticket = offer_.ticket;
+    plan.one_host = offer_.one_host;
+    arrival self = describe_rank(plan.place, bus_id_of(api_, context_.device, context_),
+                                 open_nccl(api_, context_));
+    job_roster met = rendezvous{plan, std::move(self), wait_limit{offer_.meeting_limit()}}.run(
+        [&] { return make_id(); }, context_);
+    ncclUniqueId id{};
+    std::memcpy(&id, met.nccl_id.data(), sizeof id);
+    id_ = unique_id{id};
+    channel_ = std::static_pointer_cast<rank_channel>(make_side_channel(std::move(met), settings));
+    if (old_) channel_->update_and_send([](reported_state& state) { state.provisional = true; });
+  }
+
+  /// Connects NCCL, and makes one collective. From now on every call has `limit`. Throws `error`.
+  NCCLPP_COLD void connect(options settings, milliseconds limit) {
+    settings.timeout = settings.connect_timeout = limit;
+    comm_builder builder{context_};
+    rank_spec spec{id_,      offer_.rank,        offer_.size, device{context_.device},
+                   settings, std::move(channel_)};
+    if (offer_.uses_nccl_grow) spec.maker.reset(new nccl_grow{old_, id_});
+    const shared_state world = states_.emplace_back(add_rank(builder, api_, spec));
+    world->provisional = true;
+    builder.finish(id_);
+    for (int rank = 0; rank < offer_.size; ++rank) {
+      world->previous_ranks.push_back(rank < offer_.old_size ? rank : -1);
+    }
+    calls_on(world).barrier({}, context_.where);
+    calls_on(world).wait(context_.where);
+  }
+
+  /// The world, and then any that were added to share its fate. Empty before `connect`.
+  [[nodiscard]] std::vector<shared_state>& states() noexcept { return states_; }
+
+  /// Gives its communicators to the caller, with the deadlines of `settings`.
+  [[nodiscard]] std::vector<shared_state> release(const options& settings) noexcept {
+    for (const shared_state& each : states_) {
+      each->timeout = settings.timeout;
+      each->connect_timeout = settings.connect_timeout;
+    }
+    return std::exchange(states_, {});
+  }
+
+  /// Ends its communicators. Returns whether NCCL's calls on them have returned within a second.
+  NCCLPP_COLD bool abort() noexcept {
+    channel_.reset();
+    if (states_.empty()) return true;
+    comm_list comms;
+    for (const shared_state& each : states_) comms.push_back(as_owned(*each).shared_from_this());
+    abort_together(comms, "was given up, and the job stays as it was", /*cancelled=*/true,
+                   context_.where);
+    end_together(comms, stop_waiting::also_after_failure, context_.where);
+    states_.clear();
+    return poll_until([&] { return comms.front()->callers_gone(); }, milliseconds{1000});
+  }
+
+  /// Makes `world` an ordinary one.
+  static void confirm(comm_state& world) {
+    owned_comm& comm = as_owned(world);
+    comm.provisional = false;
+    comm.family.handler->enabled = true;
+    static_cast<rank_channel&>(*comm.channel).update_and_send([](reported_state& state) {
+      state.provisional = false;
+    });
+  }
+
+ private:
+  nccl_id_bytes make_id() const {
+    ncclUniqueId id{};
+    if (offer_.uses_nccl_grow) {
+      const call_lock lock = old_->lock(context_.operation, context_.where);
+      old_->nccl_grow_tried = true;
+      NCCLPP_CALL(api_, context_, ncclCommGetUniqueId, old_->handle, &id);
+    } else {
+      NCCLPP_CALL(api_, context_, ncclGetUniqueId, &id);
+    }
+    nccl_id_bytes bytes{};
+    std::memcpy(bytes.data(), &id, sizeof id);
+    return bytes;
+  }
+
+  const api_table& api_;
+  std::shared_ptr<owned_comm> old_;
+  grow_offer offer_;
+  error_context context_;
+  unique_id id_;
+  std::shared_ptr<rank_channel> channel_;  // Until the world has it.
+  std::vector<shared_state> states_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/grow_attempt.hpp ----
+
+/// \file
+/// An old rank's side of `grow`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One call of `grow`. The old ranks vote over the old world after each step that a joiner can make
+/// fail, so they all go on or all stop. Only a failure of the old world is thrown.
+class grow_attempt {
+ public:
+  /// Makes more communicators from the grown world, which the joiners make too.
+  using extension = function_ref<std::vector<shared_state>(const shared_state&)>;
+
+  grow_attempt(const shared_state& old, call_site where)
+      : state_{old},
+        old_{as_owned(job_world(old, "grow", where))},
+        context_{old_.context("grow", where)} {}
+
+  /// Returns the grown world and then what `extend` has made, or nothing if nobody was admitted.
+  NCCLPP_COLD std::vector<shared_state> run(std::optional<extension> extend) {
+    old_.throw_if_unusable(context_);
+    refuse_inside_group(context_);
+    call_roll();
+    const std::vector<int> counts =
+        gather_values(state_, static_cast<int>(joiners_.size()), context_);
+    grow_offer offer{old_.rank, old_.size, old_.size};
+    offer.is_mesh = extend.has_value();
+    for (int rank = 0; rank < old_.size; ++rank) {
+      if (rank == old_.rank) first_joiner_ = offer.size;
+      offer.size += counts[static_cast<std::size_t>(rank)];
+    }
+    std::vector<shared_state> grown;
+    if (offer.size > old_.size) grown = admit(std::move(offer), extend);
+    if (grown.empty()) old_.previous_ranks = old_.channel->members({});
+    return grown;
+  }
+
+ private:
+  static constexpr milliseconds roll_call_limit{250};
+  static constexpr milliseconds least_step_limit{600};
+
+  // What an old rank tells the others about itself and its joiners.
+  struct proposal {
+    std::array<char, ticket_bytes> ticket{};  // Rank 0's counts.
+    std::uint64_t socket_domain = 0;
+    std::uint32_t own_init_ms = 0;
+    std::uint32_t joiner_init_ms = 0;
+    int timeouts = 0;
+    std::uint16_t one_host = 1;
+    std::uint16_t can_use_nccl_grow = 1;
+  };
+
+  // Keeps the joiners that answer. One that is frozen loses its connection, and so costs the time
+  // only once. It connects again if it resumes.
+  NCCLPP_COLD void call_roll() {
+    const std::shared_ptr<join_listener> listener = old_.current_invitations().listener;
+    if (listener) joiners_ = listener->take_waiting();
+    if (joiners_.empty()) return;
+    for (connection& each : joiners_) each.send(grow_message::roll_call, {});
+    const clock::time_point deadline = clock::now() + roll_call_limit;
+    const std::uint64_t own_domain = socket_domain_hash();
+    joiners_.remove_if([&](connection& each) {
+      const auto answer = await_message(each, grow_message::present, deadline);
+      const auto report = answer ? joiner_report::decode(*answer) : std::nullopt;
+      if (!report) return true;
+      own_.joiner_init_ms = (std::max)(own_.joiner_init_ms, report->init_ms);
+      own_.timeouts = (std::max)(own_.timeouts, report->timeouts);
+      if (report->socket_domain != own_domain) own_.one_host = 0;
+      if (!report->can_use_nccl_grow) own_.can_use_nccl_grow = 0;
+      return false;
+    });
+  }
+
+  // Completes the offer, and returns how long each call on the grown world may take. A joiner that
+  // is stuck inside NCCL looks like one that is slow, so that is a multiple of what init is known
+  // to take here. The multiple rises for a joiner that has been too slow before.
+  NCCLPP_COLD milliseconds agree_on(grow_offer& offer) {
+    own_.socket_domain = socket_domain_hash();
+    own_.own_init_ms = static_cast<std::uint32_t>(old_.init_time.count());
+    if (!can_use_nccl_grow(old_, context_)) own_.can_use_nccl_grow = 0;
+    if (old_.rank == 0) job_ticket::create(false).encode().copy(own_.ticket.data(), ticket_bytes);
+    const std::vector<proposal> all = gather_values(state_, own_, context_);
+
+    proposal sum = all.front();
+    offer.one_host = offer.uses_nccl_grow = true;
+    for (const proposal& each : all) {
+      // The rank that came last waited for no other.
+      sum.own_init_ms = (std::min)(sum.own_init_ms, each.own_init_ms);
+      sum.joiner_init_ms = (std::max)(sum.joiner_init_ms, each.joiner_init_ms);
+      sum.timeouts = (std::max)(sum.timeouts, each.timeouts);
+      if (each.one_host == 0 || each.socket_domain != sum.socket_domain) offer.one_host = false;
+      if (each.can_use_nccl_grow == 0) offer.uses_nccl_grow = false;
+    }
+    std::string why;
+    offer.ticket = job_ticket::decode(as_bytes(sum.ticket), why).value();
+    milliseconds allowance{(std::max)(sum.own_init_ms, sum.joiner_init_ms)};
+    for (int i = 0; i <= sum.timeouts; ++i) allowance *= 3;
+    return least_step_limit + allowance;
+  }
+
+  NCCLPP_COLD std::vector<shared_state> admit(grow_offer offer, std::optional<extension> extend) {
+    calls_on(state_).wait(context_.where);  // NCCL wants the old handle idle.
+    const options settings = old_.current_settings();
+    const milliseconds limit = (std::min)(agree_on(offer), settings.connect_timeout);
+    provisional_world world{old_.api, old_.shared_from_this(), offer, context_};
+    offer.rank = first_joiner_;
+    for (connection& each : joiners_) {
+      each.send(grow_message::offer, offer.encode());
+      ++offer.rank;
+    }
+
+    if (!all_succeed(world, [&] { world.meet(settings); })) return {};
+    const auto connect = [&] {
+      world.connect(settings, limit);
+      const shared_state grown = world.states().front();
+      if (extend) {
+        for (shared_state& each : (*extend)(grown)) world.states().push_back(std::move(each));
+      }
+      await_joiners(limit);
+      for (const shared_state& each : world.states()) each->throw_if_unusable(context_);
+    };
+    if (!all_succeed(world, connect, /*is_last=*/true)) return {};
+
+    comm_state& grown = *world.states().front();
+    grown.invited = old_.current_invitations();
+    provisional_world::confirm(grown);
+    for (connection& each : joiners_) each.send(grow_message::admitted, {});
+    return world.release(settings);
+  }
+
+  NCCLPP_COLD void await_joiners(milliseconds limit) {
+    const clock::time_point deadline = after(clock::now(), limit);
+    int rank = first_joiner_;
+    for (connection& each : joiners_) {
+      if (!await_message(each, grow_message::ready, deadline)) {
+        refuse<rendezvous_error>(context_, "rank ", rank, " did not get ready: ", each.why());
+      }
+      ++rank;
+    }
+  }
+
+  // Takes a step, and votes on it. A rank whose step fails aborts first, which ends the others'.
+  NCCLPP_COLD bool all_succeed(provisional_world& world, function_ref<void()> step,
+                               bool is_last = false) {
+    std::string problem;
+    try {
+      step();
+    } catch (const error& failure) {
+      problem = failure.what();
+    }
+    if (!problem.empty()) give_up(world);
+    const std::string votes = is_last && problem.empty()
+                                  ? vote_to_commit()
+                                  : gather_bytes(state_, problem.empty() ? "y" : "n", context_);
+    const std::size_t first_against = votes.find('n');
+    if (first_against == std::string::npos) return true;
+    give_up(world);
+    if (first_against == static_cast<std::size_t>(old_.rank)) {
+      log(text("grow admitted nobody, and the job goes on as it was. The cause: ", problem));
+    }
+    return false;
+  }
+
+  // If an old rank dies meanwhile, the gather may finish on some ranks and fail on others. The job
+  // would then split in two, so the old world's analyzer has the last word.
+  NCCLPP_COLD std::string vote_to_commit() {
+    auto& channel = static_cast<rank_channel&>(*old_.channel);
+    channel.prepare_commit();
+    std::string votes;
+    try {
+      votes = gather_bytes(state_, "y", context_);
+    } catch (const comm_error&) {
+      if (channel.await_commit().value_or(false)) return "y";
+      throw;
+    }
+    if (votes.find('n') == std::string::npos && !channel.await_commit().value_or(true))
+      old_.throw_if_failed();
+    return votes;
+  }
+
+  void give_up(provisional_world& world) {
+    if (world.abort()) return;
+    log(text("grow on rank ", old_.rank, " has abandoned a call that NCCL has not returned from"));
+  }
+
+  const shared_state& state_;
+  owned_comm& old_;
+  error_context context_;
+  std::list<connection> joiners_;  // Those that hold this rank's invitation.
+  int first_joiner_ = 0;           // The rank that the first of them gets.
+  proposal own_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/grow.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_INLINE shared_state grow_state(const shared_state& state, call_site where) {
+  const std::vector<shared_state> grown = grow_attempt{state, where}.run(std::nullopt);
+  return grown.empty() ? nullptr : grown.front();
 }
 
 }  // namespace detail
@@ -19650,6 +21797,227 @@ NCCLPP_INLINE detail::job_plan job::checked(std::string_view launcher, const pla
 
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/bootstrap/join_client.hpp ----
+
+/// \file
+/// A joiner's connection to the issuer of its invitation.
+
+#include <list>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Its functions throw rendezvous_error if the issuer refuses or is gone, or the limit passes.
+class join_client {
+ public:
+  join_client(invitation held, const wait_limit& limit, milliseconds warn_after,
+              const error_context& context)
+      : held_{std::move(held)},
+        limit_{limit},
+        warning_{after(clock::now(), warn_after)},
+        context_{context} {}
+
+  /// The issuer listened before it wrote the invitation, so nothing is tried twice. TCP is tried
+  /// only if its Unix socket is not on this host.
+  [[nodiscard]] NCCLPP_COLD connection connect() const {
+    std::list<connection> attempts;
+    attempts.push_back(connection::dial(held_.addresses.front(), held_.key()));
+    if (attempts.front().end() != end_reason::none) {
+      for (const endpoint& each : held_.addresses) {
+        if (each.is_tcp()) attempts.push_back(connection::dial(each, held_.key()));
+      }
+    }
+    clock::time_point deadline = limit_.deadline();
+    for (poller events;; events.wait(deadline)) {
+      bool pending = false;
+      for (connection& each : attempts) {
+        if (each.authenticated()) return with_keepalive(std::move(each));
+        pending = pending || each.end() == end_reason::none;
+        // The issuer's host may have other addresses, from which nothing ever comes back.
+        if (each.dialed().is_tcp() && has_answered(each)) {
+          deadline = (std::min)(deadline, each.opened() + other_addresses_limit);
+        }
+      }
+      if (!pending || clock::now() >= deadline) explain(attempts);
+      for (connection& each : attempts) events.watch(each);
+    }
+  }
+
+  /// Blocks until the job is in `grow` and has made an offer, over the connection `issuer`.
+  NCCLPP_COLD grow_offer await_offer(connection& issuer, const joiner_report& self) {
+    for (;;) {
+      issuer = connect();
+      if (await_roll_call(issuer)) {
+        issuer.send(grow_message::present, self.encode());
+        const auto bytes = await_message(issuer, grow_message::offer, limit_.deadline());
+        if (auto offer = bytes ? grow_offer::decode(*bytes) : std::nullopt) return *offer;
+      }
+      if (limit_.expired()) {
+        refuse<rendezvous_error>(context_, "timed out after ", limit_.waited(),
+                                 ": the job is running, and has not admitted this process. All its "
+                                 "ranks must call ncclpp::grow");
+      }
+    }
+  }
+
+ private:
+  static constexpr milliseconds other_addresses_limit{5000};
+
+  bool await_roll_call(connection& issuer) {
+    if (warning_ < limit_.deadline()) {
+      if (await_message(issuer, grow_message::roll_call, warning_)) return true;
+      if (issuer.ended()) return false;
+      warning_ = (clock::time_point::max)();
+      log(text("join has waited ", limit_.waited(), " for the job to call ncclpp::grow"));
+    }
+    return await_message(issuer, grow_message::roll_call, limit_.deadline()).has_value();
+  }
+
+  static bool has_answered(const connection& attempt) noexcept {
+    return attempt.end() != end_reason::none && attempt.end() != end_reason::unreachable;
+  }
+
+  // A host that loses its power closes nothing. This notices within about ten seconds.
+  static connection with_keepalive(connection made) noexcept {
+    if (!made.dialed().is_tcp()) return made;
+    set_socket_option(made.socket(), SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_socket_option(made.socket(), IPPROTO_TCP, TCP_KEEPIDLE, 5);
+    set_socket_option(made.socket(), IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set_socket_option(made.socket(), IPPROTO_TCP, TCP_KEEPCNT, 5);
+    return made;
+  }
+
+  [[noreturn]] NCCLPP_COLD void explain(const std::list<connection>& attempts) const {
+    std::string tried;
+    for (const connection& each : attempts) {
+      const std::string what = text("at ", each.dialed().to_string(), ", ", each.why());
+      if (each.end() == end_reason::wrong_key || each.end() == end_reason::wrong_user) {
+        refuse<rendezvous_error>(context_, "the invitation was refused: ", what);
+      }
+      tried += text(tried.empty() ? "" : "; ", what);
+    }
+    if (limit_.expired()) {
+      refuse<rendezvous_error>(context_, "timed out after ", limit_.waited(),
+                               ": the rank that gave the invitation is frozen or cut off (", tried,
+                               ')');
+    }
+    refuse<rendezvous_error>(
+        context_, "the rank that gave the invitation is gone, or cannot be reached (", tried, ')');
+  }
+
+  invitation held_;
+  wait_limit limit_;
+  clock::time_point warning_;
+  error_context context_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/join.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// How many offers a joiner takes up. Each that fails costs the job time, whoever is at fault.
+inline constexpr int join_attempts = 5;
+
+/// Makes and closes a communicator of one rank. That makes CUDA's context, loads NCCL's kernels and
+/// finds what is wrong with this process, all before the job has to wait for it.
+NCCLPP_COLD inline joiner_report warm_up(const api_table& api, options settings,
+                                         const wait_limit& limit, const error_context& context) {
+  joiner_report self{socket_domain_hash()};
+  self.can_use_nccl_grow = can_use_nccl_grow(api, open_nccl(api, context), settings, context);
+  // With this variable, an id names the address of the job's rank 0. So only the context is made.
+  if (std::getenv("NCCL_COMM_ID") != nullptr) {
+    (void)make_stream(api, context.device, 0, context);
+    return self;
+  }
+
+  ncclUniqueId id{};
+  NCCLPP_CALL(api, context, ncclGetUniqueId, &id);
+  settings.connect_timeout = limit.at_most(settings.connect_timeout);
+  settings.on_failure = nullptr;
+  const shared_state alone =
+      join(api, {unique_id{id}, 0, 1, device{context.device}, settings}, context);
+  self.init_ms = static_cast<std::uint32_t>(alone->init_time.count());
+  alone->owner->close(*alone, context.where);
+  return self;
+}
+
+/// Says that this process is ready, and returns once the old ranks have agreed to admit it.
+NCCLPP_COLD inline void await_admission(comm_state& world, connection& issuer, milliseconds limit,
+                                        const error_context& context) {
+  issuer.send(grow_message::ready, {});
+  // They may be counting on it by now, and to give up then would fail the job.
+  const clock::time_point deadline = after(clock::now(), (std::max)(limit, milliseconds{3000}));
+  if (!await_message(issuer, grow_message::admitted, deadline)) {
+    world.throw_if_unusable(context);
+    refuse<rendezvous_error>(context, "the job has not admitted this process: ", issuer.why());
+  }
+  provisional_world::confirm(world);
+}
+
+/// Whether another offer may go better than the one that ended in `failure`.
+NCCLPP_COLD inline bool may_try_again(const error& failure, int rank, int attempt,
+                                      joiner_report& self) {
+  const auto blames_this = [&](const std::vector<int>& suspects) {
+    return std::binary_search(suspects.begin(), suspects.end(), rank);
+  };
+  if (attempt == join_attempts) return false;
+  if (dynamic_cast<const timeout_error*>(&failure) != nullptr) {
+    return ++self.timeouts <= joiner_report::max_timeouts;
+  }
+  if (const auto* const unmet = dynamic_cast<const rendezvous_error*>(&failure)) {
+    return !blames_this(unmet->suspects());
+  }
+  // NCCL's own error may be this process's fault, but is also how it reports a peer's death.
+  if (dynamic_cast<const nccl_error*>(&failure) != nullptr) return attempt < 3;
+  return dynamic_cast<const comm_error*>(&failure) != nullptr;
+}
+
+NCCLPP_INLINE shared_state join_running_job(const api_table& api, std::string_view line, device gpu,
+                                            const options& settings, call_site where) {
+  error_context context{"join", where};
+  context.device = gpu.index();
+  if (in_forked_child()) refuse(context, "CUDA cannot be used in a forked child");
+  refuse_inside_group(context);
+  check_options(settings, context);
+  const wait_limit limit{settings.connect_timeout};
+  join_client client{invitation::decode(line, context), limit, settings.warn_after, context};
+  (void)open_nccl(api, context);
+  check_device(api, gpu.index(), context);
+  (void)client.connect();  // A refusal need not wait for the warm-up.
+  joiner_report self = warm_up(api, settings, limit, context);
+
+  const std::shared_ptr<connection> issuer{new connection};
+  for (int attempt = 1;; ++attempt) {
+    const grow_offer offer = client.await_offer(*issuer, self);
+    provisional_world world{api, nullptr, offer, context};
+    try {
+      world.meet(settings);
+      world.connect(settings, limit.at_most(settings.connect_timeout));
+      comm_state& made = *world.states().front();
+      made.invited.issue = issue_invitation;
+      if (offer.is_mesh) {
+        made.await_admission = [&made, issuer](const error_context& in_mesh) {
+          await_admission(made, *issuer, made.connect_timeout, in_mesh);
+        };
+      } else {
+        await_admission(made, *issuer, limit.at_most(settings.connect_timeout), context);
+      }
+      return world.release(settings).front();
+    } catch (const error& failure) {
+      *issuer = {};
+      const bool stuck = !world.abort();
+      if (stuck || limit.expired() || !may_try_again(failure, offer.rank, attempt, self)) throw;
+    }
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/bootstrap/recovery_agreement.hpp ----
 
 /// \file
@@ -19789,6 +22157,11 @@ inline std::shared_ptr<rank_channel> channel_to_recover(const owned_comm& comm,
   if (comm.closed()) {
     refuse(context, "the communicator has been closed, so the other ranks count this one as gone");
   }
+  if (comm.provisional) {
+    refuse<rendezvous_error>(context,
+                             "the job has not admitted this process, and goes on without it. Call "
+                             "ncclpp::join again");
+  }
   return channel;
 }
 
@@ -19845,7 +22218,10 @@ inline void fail_descendants(const owned_comm& failed) {
   for (const auto& other : registry().snapshot()) {
     if (other->member != failed.member || !other->failure_state().descends_from(failed.family.id))
       continue;
-    if (!other->failed()) other->family.handler->enabled = false;
+    if (!other->failed()) {
+      other->family.handler->enabled = false;
+      other->failure_state().ended_by_recovery = true;
+    }
     other->inherit(failed.failure_state().cause, /*cancelled=*/true);
     if (other->failed()) descendants.push_back(other);
   }
@@ -19864,9 +22240,12 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   fail_descendants(old);
   const comm_origin origin{old.name, old.family.ancestors, old.member};
   const std::uint64_t id = old.family.id;
+  const invitations invited = old.current_invitations();
   destroy_old();
   taints().expire_descendants(id);
-  return rejoin(api, way, settings, origin, context);
+  shared_state made = rejoin(api, way, settings, origin, context);
+  made->invited = invited;
+  return made;
 }
 
 }  // namespace detail
@@ -19902,6 +22281,23 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
   shared_state state = builder.add(comm, nullptr);
   builder.finish();
   return state;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/bootstrap/grow_mesh.ipp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+// The axes are made before the old ranks vote, so a joiner that spoils them fails nothing.
+NCCLPP_INLINE team_states grow_mesh(const shared_state& world, mesh_layout& layout,
+                                    call_site where) {
+  const auto split_axes = [&](const shared_state& grown) {
+    return split_mesh(grown, layout, {"grow", where});
+  };
+  return grow_attempt{world, where}.run(grow_attempt::extension{split_axes});
 }
 
 }  // namespace detail

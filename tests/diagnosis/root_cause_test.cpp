@@ -214,6 +214,123 @@ TEST_CASE("the error of a split has the parent's numbers") {
   support::require_ranks("fails_in_split", 3, job_of(3));
 }
 
+// A 2 x 2 grid of plain splits, in which ranks 2 and 3 misbehave in the way that the argument
+// names.
+NCCLPP_RANK_PROGRAM(grid) {
+  const std::string& how = self.argument();
+  const int rank = self.rank();
+  nc::communicator world = join(self);
+  nc::communicator row = split_named(world, rank / 2, "row");
+  nc::communicator column = split_named(world, rank % 2, "column");
+  const nc::detail::at_scope_exit release{[] { nc::sim::release(); }};
+  self.barrier();
+  if (how == "busy" && rank >= 2) {
+    while (row.all_reduce_value(self.has("told0") ? 1 : 0, nc::max) == 0) {
+    }
+  } else if (how == "both GPUs") {
+    if (rank >= 2) nc::sim::hold(row.stream().native()), row.barrier();
+    if (rank == 0) column.set_timeout(1s);
+    if (rank == 0)
+      CHECK(thrown_by(self, 0, [&] { sum_of_ranks(column); }).world_suspects == "[2, 3]");
+  } else if (how == "leaves") {
+    if (rank == 2) row.set_timeout(500ms);
+    if (rank == 2) CHECK(thrown_by(self, 2, [&] { sum_of_ranks(row); }).world_suspects == "[3]");
+    if (rank == 2) return column = {}, row = {}, world = {}, self.put("left");
+    if (rank == 0) self.get("left"), std::this_thread::sleep_for(1200ms);
+    if (rank == 0) CHECK(thrown_by(self, 0, [&] { sum_of_ranks(column); }).world_suspects == "[3]");
+  } else if (how == "handled") {  // Rank 3's abort is over when rank 2 hangs.
+    if (rank == 3) row.abort();
+    if (rank >= 2) CHECK_THROWS(await_failure(row));
+    self.barrier();
+    std::this_thread::sleep_for(100ms);
+    world.set_timeout(1500ms);
+    if (rank != 2)
+      CHECK(thrown_by(self, rank, [&] { sum_of_ranks(world); }).world_suspects == "[2]");
+  } else if (rank == 0) {
+    column.set_timeout(1s);
+    CHECK_THAT(thrown_by(self, 0, [&] { sum_of_ranks(column); }).world_suspects,
+               Catch::Matchers::Matches(R"(\[(2|3)\])"));
+  }
+  self.get("told0");
+}
+
+TEST_CASE("a grid blames a pair that is busy or stuck, and no rank for another's failure") {
+  support::require_ranks("grid", 4, job_of(4, GENERATE("busy", "both GPUs", "leaves", "handled")));
+}
+
+// Rank 1 hangs. Rank 0 waits for it in a row, and only rank 3's column has a short deadline.
+NCCLPP_RANK_PROGRAM(waits_for_the_suspect) {
+  const int rank = self.rank();
+  nc::communicator world = join(self);
+  nc::communicator row = split_named(world, rank / 2, "row");
+  nc::communicator column = split_named(world, rank % 2, "column");
+  nc::communicator alone = split_named(world, rank, "alone");
+  self.barrier();
+  if (rank == 1) self.get("told0"), std::raise(SIGKILL);
+  column.set_timeout(500ms);
+  const caught_error caught = thrown_by(self, rank, [&] {
+    rank == 2 ? await_failure(world) : void(sum_of_ranks(rank == 0 ? row : column));
+  });
+  CHECK(caught.world_suspects == "[1]");
+  if (rank == 3) sum_of_ranks(alone);  // A call in the handler does not make this rank the cause.
+  CHECK(nc::recover(std::move(world)).size() == 3);
+}
+
+TEST_CASE("recovering a world frees a rank that waits for the suspect in a child") {
+  const support::outcomes ended = support::run_ranks("waits_for_the_suspect", 4, job_of(4));
+  INFO(ended.report());
+  for (const int rank : {0, 2, 3}) CHECK(ended[rank].ok());
+}
+
+NCCLPP_RANK_PROGRAM(cut_short) {
+  nc::communicator world = join(self);
+  nc::communicator pair = split_named(world, 0, "pair");
+  const nc::stream own{world.device()};
+  nc::device_buffer<int> x(world.device(), {1});
+  self.barrier();
+  if (self.rank() == 0) pair.all_reduce(x, nc::sum, own);
+  if (self.rank() == 1) REQUIRE(support::eventually([&] { return pair.failed(); }));
+  world = nc::recover(std::move(world));
+  if (self.rank() == 0) CHECK_THROWS_AS(x.to_host(own), nc::comm_error);
+  pair = {};
+  CHECK_NOTHROW(x.to_host(own));
+}
+
+TEST_CASE("a call that a recovery cuts short in a healthy child does not pass for finished") {
+  support::require_ranks("cut_short", 2, job_of(2));
+}
+
+NCCLPP_RANK_PROGRAM(two_hang) {
+  nc::mesh mesh{join(self), {{"dp", 2}, {"tp", 2}}};
+  sum_of_ranks(mesh["tp"]);
+  mesh["tp"].set_timeout(3s);
+  self.barrier();
+  if (self.rank() % 2 == 1) return void(self.get("told0"));
+  CHECK(thrown_by(self, self.rank(), [&] { sum_of_ranks(mesh["tp"]); }).world_suspects == "[1, 3]");
+}
+
+TEST_CASE("a mesh's one verdict names every rank that hangs") {
+  support::require_ranks("two_hang", 4, job_of(4));
+}
+
+TEST_CASE("a team's member that hangs with a call enqueued is the only suspect") {
+  nc::team team{{0, 1}, patient()};
+  std::vector<nc::team> other = team.split([](int) { return 0; });
+  for (nc::team* each : {&team, &other[0]}) {
+    nc::group([&] { (*each)[0].barrier(), (*each)[1].barrier(); });
+    each->wait();
+  }
+  team[1].barrier();
+  other[0][0].barrier();
+  try {
+    other[0][0].wait(500ms);
+    FAIL("nothing was thrown");
+  } catch (const nc::timeout_error& late) {
+    CHECK(late.world_suspects() == ranks{1});
+  }
+  team.abort();
+}
+
 TEST_CASE("a team's children follow a wait through each other") {
   const bool gpu = GENERATE(false, true);
   nc::team team{{0, 1, 2, 3}, patient()};

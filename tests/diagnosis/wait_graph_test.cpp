@@ -289,6 +289,31 @@ TEST_CASE("a rank that left behind a partition is not lost once its final report
   CHECK(job.verdict_text().empty());
 }
 
+TEST_CASE("a commit is granted to all ranks or to none, whenever one of them dies") {
+  analyzer_fixture job{3};
+  const bool all_prepared = GENERATE(false, true);
+  for (int rank = 0; rank < (all_prepared ? 3 : 2); ++rank) {
+    job[rank].reporter.update([](detail::reported_state& s) { s.prepared = 7; });
+  }
+  job[1].frozen = true;
+  job.analyzer().receive(1, job[1].reporter.make_report(job[1].cursor), {});
+  job.pass();
+  job[2].process.exited = true;
+  job[1].frozen = false;
+  job.pass(200ms);
+  job.verdict(peer_lost, {2});
+  for (const int rank : {0, 1})
+    CHECK(job[rank].reporter.decisions().committed == (all_prepared ? 7 : 0));
+}
+
+TEST_CASE("a timeout whose call has finished meanwhile still gets a verdict") {
+  analyzer_fixture job{3};
+  job[0].calls(send_to(1)).observes();
+  job[1].hangs_in(all_reduce());
+  job.pass();
+  CHECK_FALSE(job.verdict_text().empty());
+}
+
 TEST_CASE("a new analyzer adopts the verdict that any rank holds") {
   analyzer_fixture job{4};
   job.all_hang_in(all_reduce(), {3});

@@ -26,7 +26,7 @@ inline void copy_memory(const memory_view& in, const memory_view& out, const str
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location, out.location), context};
   const bool captured = is_capturing(cuda, stream.handle, context);
-  const wait_scope waiting;
+  const wait_scope waiting{device_for(stream, in.location, out.location)};
   // Pool memory needs the peer form, which cannot be captured.
   if (in.location >= 0 && out.location >= 0 && in.location != out.location && !captured) {
     NCCLPP_CALL(cuda, context, cudaMemcpyPeerAsync, out.data, out.location, in.data, in.location,
@@ -58,7 +58,7 @@ inline void read_back(const memory_view& in, void* host, const stream_info& stre
   const cuda_table& cuda = stream.cuda();
   const device_scope scope{cuda, device_for(stream, in.location), context};
   check_waitable(stream, context);
-  const wait_scope waiting;
+  const wait_scope waiting{device_for(stream, in.location)};
   // A copy to pageable memory would block inside CUDA, where it can hold up other threads.
   synchronize(stream, context);
   if (in.size != 0) {

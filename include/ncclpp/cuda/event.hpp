@@ -27,7 +27,7 @@ inline bool query_event(const cuda_table& cuda, const event_state& event,
   if (event.captured) refuse(context, "the event was last recorded in a capture");
   const device_scope scope{cuda, event.device, context};
   const relaxed_capture relaxed{cuda};
-  const wait_scope waiting;
+  const wait_scope waiting{event.device};
   const cudaError_t code = query(event.handle);
   if (code != cudaErrorNotReady) succeeded(cuda, code);
   if (code == cudaSuccess) retire_finished(event.device);

@@ -124,7 +124,7 @@ class grow_attempt {
       await_joiners(limit);
       for (const shared_state& each : world.states()) each->throw_if_unusable(context_);
     };
-    if (!all_succeed(world, connect)) return {};
+    if (!all_succeed(world, connect, /*is_last=*/true)) return {};
 
     comm_state& grown = *world.states().front();
     grown.invited = old_.current_invitations();
@@ -145,7 +145,8 @@ class grow_attempt {
   }
 
   // Takes a step, and votes on it. A rank whose step fails aborts first, which ends the others'.
-  NCCLPP_COLD bool all_succeed(provisional_world& world, function_ref<void()> step) {
+  NCCLPP_COLD bool all_succeed(provisional_world& world, function_ref<void()> step,
+                               bool is_last = false) {
     std::string problem;
     try {
       step();
@@ -153,7 +154,9 @@ class grow_attempt {
       problem = failure.what();
     }
     if (!problem.empty()) give_up(world);
-    const std::string votes = gather_bytes(state_, problem.empty() ? "y" : "n", context_);
+    const std::string votes = is_last && problem.empty()
+                                  ? vote_to_commit()
+                                  : gather_bytes(state_, problem.empty() ? "y" : "n", context_);
     const std::size_t first_against = votes.find('n');
     if (first_against == std::string::npos) return true;
     give_up(world);
@@ -161,6 +164,23 @@ class grow_attempt {
       log(text("grow admitted nobody, and the job goes on as it was. The cause: ", problem));
     }
     return false;
+  }
+
+  // If an old rank dies meanwhile, the gather may finish on some ranks and fail on others. The job
+  // would then split in two, so the old world's analyzer has the last word.
+  NCCLPP_COLD std::string vote_to_commit() {
+    auto& channel = static_cast<rank_channel&>(*old_.channel);
+    channel.prepare_commit();
+    std::string votes;
+    try {
+      votes = gather_bytes(state_, "y", context_);
+    } catch (const comm_error&) {
+      if (channel.await_commit().value_or(false)) return "y";
+      throw;
+    }
+    if (votes.find('n') == std::string::npos && !channel.await_commit().value_or(true))
+      old_.throw_if_failed();
+    return votes;
   }
 
   void give_up(provisional_world& world) {

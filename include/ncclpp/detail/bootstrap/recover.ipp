@@ -86,7 +86,10 @@ inline void fail_descendants(const owned_comm& failed) {
   for (const auto& other : registry().snapshot()) {
     if (other->member != failed.member || !other->failure_state().descends_from(failed.family.id))
       continue;
-    if (!other->failed()) other->family.handler->enabled = false;
+    if (!other->failed()) {
+      other->family.handler->enabled = false;
+      other->failure_state().ended_by_recovery = true;
+    }
     other->inherit(failed.failure_state().cause, /*cancelled=*/true);
     if (other->failed()) descendants.push_back(other);
   }

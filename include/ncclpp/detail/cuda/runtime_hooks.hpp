@@ -33,8 +33,8 @@ struct runtime_hooks {
   void (*forget_memory)(byte_range) noexcept;
   void (*note_dependency)(stream_id waiter, stream_id source, clock::time_point as_of);
   void (*retire_finished)(int device) noexcept;
-  void (*begin_wait)();
-  void (*end_wait)() noexcept;
+  void (*begin_wait)(int device);
+  void (*end_wait)(int device) noexcept;
   /// Takes over `free`, and returns true, if a communicator has unfinished work on that GPU.
   bool (*defer_free)(int device, const std::function<void()>& free);
   /// Launches a graph under the deadlines of the communicators that it captured.
@@ -77,17 +77,19 @@ inline void clear_taint(byte_range memory) noexcept {
 /// and destroy its communicator, which clears the taint; this thread still finds it.
 class wait_scope {
  public:
-  wait_scope() : hooks_(hooks()) {
-    if (hooks_ != nullptr) hooks_->begin_wait();
+  /// `device` is negative if it is not known.
+  explicit wait_scope(int device) : hooks_(hooks()), device_(device) {
+    if (hooks_ != nullptr) hooks_->begin_wait(device);
   }
   wait_scope(const wait_scope&) = delete;
   wait_scope& operator=(const wait_scope&) = delete;
   ~wait_scope() {
-    if (hooks_ != nullptr) hooks_->end_wait();
+    if (hooks_ != nullptr) hooks_->end_wait(device_);
   }
 
  private:
   const runtime_hooks* hooks_;
+  int device_;
 };
 
 }  // namespace detail

@@ -151,7 +151,7 @@ inline void finish_wait(const stream_info& stream, cudaError_t code, const char*
 
 /// The stream's GPU must be current.
 inline void synchronize(const stream_info& stream, const error_context& context) {
-  const wait_scope waiting;
+  const wait_scope waiting{stream.device};
   if (any_tainted()) throw_if_tainted(stream.identify());
   const relaxed_capture relaxed{stream.cuda()};
   finish_wait(stream, stream.cuda().cudaStreamSynchronize(stream.handle), "cudaStreamSynchronize",

@@ -25,6 +25,7 @@ class failure_analyzer {
   [[nodiscard]] const rank_table& ranks() const noexcept { return ranks_; }
   [[nodiscard]] const std::shared_ptr<const fault>& verdict() const noexcept { return verdict_; }
   [[nodiscard]] const std::shared_ptr<const recovery_plan>& plan() const noexcept { return plan_; }
+  [[nodiscard]] bool recovering() const noexcept { return recovering_; }
   [[nodiscard]] bool busy() const noexcept { return busy_; }
 
   /// `process` must outlive the analyzer.
@@ -66,6 +67,7 @@ class failure_analyzer {
     report.state.checks = state.reported.checks;
     report.state.log_incomplete = state.reported.log_incomplete;
     report.state.recovery = state.reported.recovery;
+    report.state.committed = committed_;
     report.activity.last = state.activity.last;
     report.activity.last_age = state.activity.last_age;
     report.activity.interruption = state.activity.interruption;
@@ -81,6 +83,7 @@ class failure_analyzer {
 
   /// The first half of `job_analyzer::step`, which looks for a verdict.
   void analyze(clock::time_point now, bool catching_up) {
+    if (!verdict_) consider_commit();
     if (!verdict_ && (!catching_up || survey_.is_open())) {
       const bool survey_is_ending =
           requester_ >= 0 && now + job_survey::extension >= survey_.deadline();
@@ -117,8 +120,10 @@ class failure_analyzer {
     rank_state& from = ranks_[rank];
     if (!verdict_) verdict_ = report.verdict;
     if (!plan_) plan_ = report.plan;
+    committed_ = (std::max)(committed_, report.state.committed);
     // A rank that has timed out stops reporting the call that it waited for, so keep that call.
-    if (!from.reported.observed || report.activity.waiting) {
+    // A detached one has no communicator left to describe.
+    if (!report.state.detached && (!from.reported.observed || report.activity.waiting)) {
       from.activity = std::move(report.activity);
       from.activity_time = now;
     }
@@ -245,8 +250,28 @@ class failure_analyzer {
     if (mismatch_ && found.suspects.empty() && !ranks_.any(&rank_state::log_incomplete)) {
       for (const int other : mismatch_->suspects) cause.blame_in_any_case({&table_, other});
     }
-    publish({fault_kind::timeout, timeout_text{graph, found}.verdict(seen, mismatch_.get())}, cause,
-            now);
+    std::string message = timeout_text{graph, found}.verdict(seen, mismatch_.get());
+    message += blame_other_overdue_calls(processes, {&table_, rank}, cause, now);
+    publish({fault_kind::timeout, std::move(message)}, cause, now);
+  }
+
+  // A mesh gets only one verdict, so that must also cover the calls that are about to time out.
+  NCCLPP_COLD std::string blame_other_overdue_calls(const process_index& processes,
+                                                    comm_rank origin, root_cause& cause,
+                                                    clock::time_point now) {
+    const wait_graph graph{job_, processes, origin, now, /*whole_mesh=*/true};
+    const suspect_search found{graph};
+    std::vector<int> more;
+    for (const int each : found.suspects) {
+      const comm_rank suspect = found[each].at;
+      const bool may_answer = graph.unresponsive(suspect) && suspect.state().responsive();
+      if (found.is_cycle || may_answer || cause.blames(suspect)) continue;
+      cause.blame(suspect);
+      if (cause.blames(suspect)) more.push_back(each);
+    }
+    return more.empty() ? ""
+                        : text(" Other calls of the mesh wait for ",
+                               timeout_text{graph, found}.names(more), ".");
   }
 
   // Tells the ranks that have asked whom they are waiting for.
@@ -305,6 +330,15 @@ class failure_analyzer {
     }
   }
 
+  void consider_commit() noexcept {
+    const std::uint64_t prepared = ranks_[0].reported.prepared;
+    int rank = 0;
+    while (prepared > committed_ && rank < ranks_.size() &&
+           ranks_[rank].reported.prepared == prepared)
+      ++rank;
+    if (rank == ranks_.size()) committed_ = prepared;
+  }
+
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
   void send_decisions(clock::time_point now, bool catching_up) {
@@ -332,6 +366,7 @@ class failure_analyzer {
         if (members.empty()) members = rank_list::of(ranks_.world_ranks());
         state.next_reply().members = members;
       }
+      if (committed_ > sent.committed) state.next_reply().committed = sent.committed = committed_;
       if (verdict_ && first_time(sent.verdict)) state.next_reply().verdict = verdict_;
       if (may_abort && first_time(sent.may_abort)) state.next_reply().may_abort = true;
       if (plan_ && first_time(sent.plan)) state.next_reply().plan = plan_;
@@ -393,6 +428,7 @@ class failure_analyzer {
   std::shared_ptr<const fault>& verdict_ = table_.verdict;
   int requester_ = -1;      // The rank whose fault the survey under way is to explain, or -1.
   int first_failure_ = -1;  // The first rank that reported a failure, or -1.
+  std::uint64_t committed_ = 0;
   bool busy_ = false;
   bool recovering_ = false;
   clock::time_point recovery_began_;

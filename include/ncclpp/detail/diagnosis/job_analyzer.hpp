@@ -51,6 +51,10 @@ class job_analyzer {
       analyzers_[i]->analyze(now, catching_up(analyzers_[i]->ranks()));
       note_or_adopt(i);
     }
+    for (const failure_analyzer* each : analyzers_) {
+      if (each->recovering() && !each->plan() && each->ranks().is_world)
+        fail_children_of_suspects(*each);
+    }
     job_.survey.end_step();
     busy_ = job_.survey.is_open();
     for (std::size_t i = 0; i < analyzers_.size(); ++i) {
@@ -61,6 +65,18 @@ class job_analyzer {
   }
 
  private:
+  // A suspect may never call `recover`, which would free the ranks that wait for it in a child.
+  NCCLPP_COLD void fail_children_of_suspects(const failure_analyzer& world) {
+    const std::vector<int>& suspects = world.verdict()->world_suspects;
+    for (failure_analyzer* child : analyzers_) {
+      if (child->verdict() || child->ranks().world != world.ranks().world) continue;
+      for (const int rank : child->ranks().world_ranks()) {
+        if (std::binary_search(suspects.begin(), suspects.end(), rank))
+          child->adopt(*world.verdict());
+      }
+    }
+  }
+
   bool all_answered() const noexcept {
     for (const comm_table* comm : job_.comms) {
       for (int rank = 0; rank < comm->ranks.size(); ++rank) {

@@ -105,8 +105,20 @@ class process_index {
     }
   }
 
-  /// What the process last said of its `world_member::interruption`.
-  [[nodiscard]] NCCLPP_COLD const fault* interruption(comm_rank one) const {
+  [[nodiscard]] std::size_t count() const noexcept { return newest_.size(); }
+
+  /// Whether the process with that world rank is alive, and has made a call after `time`.
+  [[nodiscard]] NCCLPP_COLD bool has_called_since(int world_rank, clock::time_point time) const {
+    for (const entry& each : entries_) {
+      const rank_state& state = each.rank.state();
+      if (state.world_rank != world_rank || !state.responsive() || !state.activity.last) continue;
+      if (state.activity_time - state.activity.last_age > time) return true;
+    }
+    return false;
+  }
+
+  /// The rank through which the process last said whether it has a `world_member::interruption`.
+  [[nodiscard]] NCCLPP_COLD const rank_state& newest_report(comm_rank one) const {
     const rank_state* newest = &one.state();
     for_each(one, [&](comm_rank each) {
       const rank_state& state = each.state();
@@ -116,7 +128,7 @@ class process_index {
         newest = &state;
       }
     });
-    return newest->activity.interruption.get();
+    return *newest;
   }
 
   static std::uint64_t key_of(comm_rank one) noexcept {

@@ -184,6 +184,7 @@ struct rank_activity {
   bool host_blocked = false;
   bool failed = false;  ///< The rank knows that the communicator has failed.
   std::shared_ptr<const fault> interruption = {};
+  milliseconds interruption_age{};
   /// The end of the group that `waiting` belongs to, in each sequence that has later calls, sorted
   /// by sequence. Those later calls are enqueued behind `waiting`, so they cannot be delaying it.
   std::vector<sample> group_ends = {};
@@ -220,6 +221,8 @@ struct reported_state {
   bool detached = false;        ///< The rank's channel is destroyed, so this is its last report.
   bool standing_by = false;     ///< The rank is in `peer_channel::await_next_collective`.
   bool provisional = false;     ///< A rank that falls silent should fail the communicator.
+  std::uint64_t prepared = 0;   ///< See `rank_channel::prepare_commit`.
+  std::uint64_t committed = 0;  ///< What an analyzer has decided on that. Another adopts it.
   std::uint64_t confirm = 0;    ///< Incremented to ask that the calls so far be compared.
   std::uint64_t confirm_up_to = 0;  ///< All ranks must reach this collective before that is done.
   std::uint64_t query = 0;          ///< Incremented to ask for a `query_result`.
@@ -291,9 +294,10 @@ struct analyzer_decisions {
   std::shared_ptr<const recovery_plan> plan = {};
   std::shared_ptr<const fault> refusal = {};  ///< Why the rank may not recover.
   std::string nccl_id = {};
-  rank_list members = {};      ///< The world rank of each rank. A world is not told.
-  std::uint64_t furthest = 0;  ///< For a rank `standing_by`: the newest collective of any rank.
-  bool deserted = false;       ///< For the same: all others have left, or stand by too.
+  rank_list members = {};       ///< The world rank of each rank. A world is not told.
+  std::uint64_t committed = 0;  ///< The newest `reported_state::prepared` that all ranks had.
+  std::uint64_t furthest = 0;   ///< For a rank `standing_by`: the newest collective of any rank.
+  bool deserted = false;        ///< For the same: all others have left, or stand by too.
 };
 
 /// The message from an analyzer to a rank. A survey or a request makes the rank report at once.

@@ -221,6 +221,25 @@ class rank_channel final : public peer_channel {
     update_and_send([](reported_state&) {});
   }
 
+  /// Begins a two-phase commit, which all ranks begin after the same number of collectives. The
+  /// analyzer grants it once all have, unless it has a verdict by then.
+  NCCLPP_COLD void prepare_commit() {
+    if (!transport_) return;
+    reporter_->member()->flush_calls();
+    const std::uint64_t position = reporter_->calls().collectives();
+    update_and_send([&](reported_state& state) { state.prepared = position; });
+  }
+
+  /// Whether that was granted, which is the same on all ranks. Nothing if no analyzer answers.
+  NCCLPP_COLD std::optional<bool> await_commit() {
+    if (!transport_) return std::nullopt;
+    const auto decided = [](const analyzer_decisions& known, const reported_state& state) {
+      return known.committed >= state.prepared || known.verdict;
+    };
+    if (!reporter_->wait_for(milliseconds{2000}, decided)) return std::nullopt;
+    return reporter_->decisions().committed >= reporter_->state().prepared;
+  }
+
   /// For a new world: `previous` has, for each of its ranks, the rank in the world before it.
   NCCLPP_COLD void renumber_world(std::vector<int> previous) {
     for (int& rank : previous) rank = root_rank_of(rank);

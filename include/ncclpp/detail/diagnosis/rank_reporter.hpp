@@ -183,6 +183,10 @@ class rank_reporter {
     if (reply.refusal) known.refusal = reply.refusal;
     if (!reply.nccl_id.empty()) known.nccl_id = reply.nccl_id;
     if (!reply.members.empty()) known.members = std::move(reply.members);
+    if (reply.committed > known.committed) {
+      known.committed = state_.committed = reply.committed;
+      ++version_;
+    }
     known.furthest = (std::max)(known.furthest, reply.furthest);
     known.deserted = known.deserted || reply.deserted;
     known.unexplained = known.unexplained || reply.unexplained;
@@ -221,6 +225,7 @@ class rank_reporter {
     out.unsure = status.unsure;
     out.host_blocked = status.host_blocked;
     out.interruption = status.interruption;
+    out.interruption_age = status.interruption_age;
   }
 
   int rank_;

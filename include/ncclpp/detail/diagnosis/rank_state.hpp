@@ -35,6 +35,7 @@ struct rank_state {
     bool members = false;
     bool deserted = false;
     std::uint64_t furthest = 0;
+    std::uint64_t committed = 0;
     std::uint32_t survey = 0;
     std::uint64_t confirmed = 0;
     std::uint64_t query = 0;

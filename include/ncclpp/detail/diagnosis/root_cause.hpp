@@ -19,7 +19,7 @@ class root_cause {
 
   /// Blames the rank, or else the failure that excuses it.
   NCCLPP_COLD void blame(comm_rank one) {
-    const fault* excuse = processes_.interruption(one);
+    const fault* excuse = interruption_of(one);
     const incident& latest = job_.latest;
     if (excuse == nullptr && one.state().exited() && now_ < latest.until &&
         latest.world == one.comm->ranks.world) {
@@ -29,6 +29,10 @@ class root_cause {
     for (const int rank : excuse->world_suspects) add(rank);
     earlier_ = excuse;
     is_first_ = false;
+  }
+
+  [[nodiscard]] bool blames(comm_rank one) const {
+    return blamed_.count(static_cast<std::uint64_t>(one.state().world_rank)) != 0;
   }
 
   void blame_in_any_case(comm_rank one) { add(one.state().world_rank); }
@@ -61,6 +65,19 @@ class root_cause {
   }
 
  private:
+  // It is over once the rank that caused it is back at work.
+  NCCLPP_COLD const fault* interruption_of(comm_rank one) const {
+    const rank_state& said = processes_.newest_report(one);
+    const fault* const cause = said.activity.interruption.get();
+    const reported_state& reported = one.state().reported;
+    if (cause == nullptr || cause->world_suspects.empty() || reported.failure || reported.left)
+      return cause;
+    const clock::time_point began = said.activity_time - said.activity.interruption_age;
+    const bool is_over = now_ > began + incident::aftermath &&
+                         processes_.has_called_since(cause->world_suspects[0], began);
+    return is_over ? nullptr : cause;
+  }
+
   void add(int world_rank) {
     if (world_rank >= 0) ++blamed_[static_cast<std::uint64_t>(world_rank)];
   }

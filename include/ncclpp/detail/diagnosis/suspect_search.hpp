@@ -22,6 +22,7 @@ class suspect_search {
     if (blamed.empty()) others = find_cycle();
     is_cycle = !others.empty();
     if (is_cycle) blamed = blame_in_cycle(others);
+    if (!is_cycle && blamed.empty()) blamed = find_busy();
     for (std::size_t i = 0; !is_cycle && i < size_; ++i) {
       if (graph[i].is_delay()) others.push_back(static_cast<int>(i));
     }
@@ -63,6 +64,21 @@ class suspect_search {
       }
     }
     return sinks;
+  }
+
+  // The delays whose process is not stuck, but keeps making and finishing other calls.
+  NCCLPP_COLD node_list find_busy() const {
+    node_list busy;
+    const milliseconds recent = graph_[0].at.state().activity.waited / 4;
+    for (std::size_t i = 0; i < size_; ++i) {
+      const wait_graph::node& each = graph_[i];
+      bool is_busy = each.kind == kind::no_collective || each.kind == kind::no_transfer ||
+                     each.kind == kind::no_launch;
+      for (const wait_graph::edge& next : each.edges)
+        is_busy = is_busy && graph_[next.to].at.state().activity.waited < recent;
+      if (is_busy) busy.push_back(static_cast<int>(i));
+    }
+    return busy;
   }
 
   // Marks the nodes that `from` leads to, and returns them in the order of a breadth-first search.

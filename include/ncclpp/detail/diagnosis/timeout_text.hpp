@@ -57,6 +57,11 @@ class timeout_text {
     for (const int each : in_doubt ? found_.intermediates : found_.suspects) {
       if (!in_doubt || !same_process(found_[each].at, origin_)) nodes.push_back(each);
     }
+    return names(nodes);
+  }
+
+  /// Identifies the ranks of the first few nodes, and gives only the numbers of the rest.
+  [[nodiscard]] NCCLPP_COLD std::string names(const std::vector<int>& nodes) const {
     std::string out;
     for (std::size_t i = 0; i < nodes.size(); ++i) {
       if (i == ranks_described) return text(out, " and ", rest_in_words(nodes));
@@ -244,7 +249,8 @@ class timeout_text {
     if (call == nullptr || !is_collective(call->kind) || made >= call->number) {
       return text(" never called collective #", made + 1, where, ".");
     }
-    const bool timed_out = where.empty() && graph_.waiting(origin_)->number == call->number;
+    const bool timed_out = where.empty() && is_collective(graph_.kind_of(origin_)) &&
+                           graph_.waiting(origin_)->number == call->number;
     return timed_out ? " never called it." : text(" never called ", call->text, where, ".");
   }
 

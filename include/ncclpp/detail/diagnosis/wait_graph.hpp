@@ -57,22 +57,27 @@ class wait_graph {
     [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
   };
 
-  /// `job` and `processes` must outlive the graph. The origin's call is node 0.
+  /// `job` and `processes` must outlive the graph. The origin's call is node 0. With `whole_mesh`,
+  /// the search also starts from the other calls of its mesh that are about to time out.
   NCCLPP_COLD wait_graph(const job_table& job, const process_index& processes, comm_rank origin,
-                         clock::time_point now)
+                         clock::time_point now, bool whole_mesh = false)
       : job_{job}, processes_{processes}, now_{now} {
     find_or_add(node_kind::call, origin, 0, 0);
     expand_from(0);
+    bool is_mesh = false;
+    for (const comm_table* comm : job.comms)
+      is_mesh = is_mesh || (comm != origin.comm && comm->ranks.mesh == origin.comm->ranks.mesh);
+    if (whole_mesh && is_mesh) {
+      search_from([&](comm_rank one) {
+        const rank_activity& activity = one.state().activity;
+        return one.comm->ranks.mesh == origin.comm->ranks.mesh &&
+               activity.waited >= activity.limit - activity.limit / 10;
+      });
+    }
     searched_ = nodes_.size();
     // A rank in a `wait` for its own kernels is at fault only if others need it meanwhile.
     if (!nodes_[0].edges.empty() || kind_of(origin) != call_kind::wait) return;
-    for (const comm_table* comm : job.comms) {
-      for (int rank = 0; comm->ranks.world == origin.comm->ranks.world && rank < comm->ranks.size();
-           ++rank) {
-        if (waiting({comm, rank}) != nullptr) find_or_add(node_kind::call, {comm, rank}, 0, 0);
-      }
-    }
-    expand_from(searched_);
+    search_from([&](comm_rank one) { return one.comm->ranks.world == origin.comm->ranks.world; });
   }
 
   /// The nodes that the origin waits for, directly or not, and itself.
@@ -131,6 +136,16 @@ class wait_graph {
     nodes_[from].edges.push_back({to, how});
     nodes_[to].awaited = true;
     return true;
+  }
+
+  NCCLPP_COLD void search_from(function_ref<bool(comm_rank)> is_wanted) {
+    const std::size_t first = nodes_.size();
+    for (const comm_table* comm : job_.comms) {
+      for (comm_rank one{comm, 0}; one.rank < comm->ranks.size(); ++one.rank) {
+        if (waiting(one) != nullptr && is_wanted(one)) find_or_add(node_kind::call, one, 0, 0);
+      }
+    }
+    expand_from(first);
   }
 
   void expand_from(std::size_t first) {
@@ -256,7 +271,9 @@ class wait_graph {
       in_own_work += progress == call_progress::not_reached && !behind_call ? 1 : 0;
     }
     // That is also how calls look that are behind a stuck ncclGroupStart of the program's own.
-    nodes_[index].none_reached = in_own_work == size && size > 1;
+    // But in a collective of only some processes, these are the ones that hold the others up.
+    const bool of_all = nodes_[index].kind == node_kind::call || size >= processes_.count();
+    nodes_[index].none_reached = in_own_work == size && size > 1 && of_all;
     for (const int rank : running) {
       if (nodes_[index].none_reached) break;
       if (comm->ranks[rank].activity.progress != call_progress::not_reached) continue;
@@ -278,7 +295,9 @@ class wait_graph {
       blocked = blocked || (waiting(each) != nullptr && each.state().activity.host_blocked);
     });
     processes_.for_each(own, [&](comm_rank each) {
-      if (waiting(each) == nullptr) return;
+      // A call that has no deadline may be meant to stay open, such as a receive for commands.
+      const bool standing = !blocked && each.state().activity.limit > std::chrono::hours{24 * 365};
+      if (waiting(each) == nullptr || standing) return;
       link(index, node_kind::call, each, 0, blocked ? certainty::certain : certainty::likely);
     });
   }

@@ -261,8 +261,9 @@ class message_codec {
 
   void io(reported_state& state) {
     fields(state.checks, state.strict, state.log_incomplete, state.ready_to_abort, state.left,
-           state.detached, state.standing_by, state.provisional, state.confirm, state.confirm_up_to,
-           state.query, state.observed, state.failure, state.recovery);
+           state.detached, state.standing_by, state.provisional, state.prepared, state.committed,
+           state.confirm, state.confirm_up_to, state.query, state.observed, state.failure,
+           state.recovery);
     bytes(state.nccl_id, 128);
   }
 
@@ -271,6 +272,7 @@ class message_codec {
            activity.launches);
     fields(activity.last_at, activity.unsure, activity.host_blocked, activity.failed,
            activity.interruption, activity.group_ends);
+    if (activity.interruption) io(activity.interruption_age);
     if (!activity.waiting) return;
     fields(activity.made_at, activity.stream);
     enumerator(activity.progress);
@@ -305,8 +307,10 @@ class message_codec {
     fields(reply.verdict, reply.unexplained, reply.may_abort, reply.leave_acknowledged, reply.plan,
            reply.refusal);
     bytes(reply.nccl_id, 128);
-    if (!is_present(!reply.members.empty() || reply.furthest != 0 || reply.deserted)) return;
-    fields(reply.members, reply.furthest, reply.deserted);
+    if (!is_present(!reply.members.empty() || reply.committed != 0 || reply.furthest != 0 ||
+                    reply.deserted))
+      return;
+    fields(reply.members, reply.committed, reply.furthest, reply.deserted);
   }
 
   // Accepts only an empty list, or a rank of the job for each rank of the communicator.

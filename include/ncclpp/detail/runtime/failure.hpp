@@ -34,8 +34,10 @@ struct failure {
   bool indirect = false;
   /// run_abort opens this once options::on_failure has returned or run out of time.
   latch handled;
-  std::atomic<bool> thrown{false};     ///< The program has been told.
-  std::atomic<bool> comm_gone{false};  ///< The communicator has been closed or destroyed.
+  std::atomic<bool> thrown{false};             ///< The program has been told.
+  std::atomic<bool> comm_gone{false};          ///< The communicator has been closed or destroyed.
+  std::atomic<bool> superseded{false};         ///< The program has recovered it, or an ancestor.
+  std::atomic<bool> ended_by_recovery{false};  ///< It had not failed before that.
 
   [[nodiscard]] bool descends_from(std::uint64_t id) const noexcept {
     for (const std::uint64_t each : lineage) {

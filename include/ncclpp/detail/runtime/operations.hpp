@@ -141,8 +141,8 @@ inline constexpr runtime_hooks hooks_into_runtime{
     [](int device) noexcept {
       if (!in_forked_child()) retire_finished_on(device);
     },
-    [] { taints().begin_wait(); },
-    []() noexcept { taints().end_wait(); },
+    [](int device) { taints().begin_wait(device); },
+    [](int device) noexcept { taints().end_wait(device); },
     [](int device, const std::function<void()>& free) {
       return registry().defer_free(device, free);
     },

@@ -318,8 +318,8 @@ class owned_comm final : public channel_member,
   [[nodiscard]] NCCLPP_COLD rank_status status() const noexcept override {
     const call_tracker::snapshot seen = calls.look();
     rank_status now{seen.last, std::nullopt, milliseconds{}, timeout, native_taken};
-    now.host_blocked = seen.on_host || taints().any_waiting();
-    now.interruption = member->interruption();
+    now.host_blocked = seen.on_host || taints().any_waiting(device);
+    now.interruption = member->interruption(now.interruption_age);
     if (const std::optional<timed_call> stuck = limits.most_urgent(seen)) {
       now.waiting = stuck->call;
       now.waited = elapsed_since(stuck->since);

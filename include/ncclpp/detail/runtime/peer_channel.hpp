@@ -30,8 +30,9 @@ struct rank_status {
   bool unsure = false;  ///< CUDA has not answered of late, so `waiting` may have finished.
   call_progress progress = call_progress::unknown;  ///< Of `waiting`.
   stream_id stream = unknown_stream;                ///< Of `waiting`.
-  bool host_blocked = false;  ///< A thread of the process is in a wait of ncclpp's, or in NCCL.
+  bool host_blocked = false;  ///< A thread is in a wait of ncclpp's for its GPU, or in NCCL.
   std::shared_ptr<const fault> interruption = {};  ///< See world_member::interruption.
+  milliseconds interruption_age{};
 };
 
 /// What a new communicator is to the one that it is made from.

@@ -109,21 +109,29 @@ class taint_registry {
   /// whichever of them has thrown.
   void expire_descendants(std::uint64_t ancestor) noexcept {
     oldest([&](entry& e) {
-      if (e.what->descends_from(ancestor)) e.what->thrown = e.what->comm_gone = true;
+      if (!e.what->descends_from(ancestor)) return false;
+      e.what->thrown = e.what->superseded = true;
+      e.streams.clear();
+      // A program that keeps a child which worked until now may not know that it has lost calls.
+      if (!e.what->ended_by_recovery) e.what->comm_gone = true;
       return false;
     });
   }
 
-  /// Whether any thread is between the next two functions.
-  [[nodiscard]] bool any_waiting() const noexcept { return waiters_ != 0; }
+  /// Whether any thread is between the next two functions, for that GPU or for an unknown one.
+  [[nodiscard]] bool any_waiting(int device) noexcept {
+    return waiters_on(device) != 0 || waiters_on(-1) != 0;
+  }
 
   /// Between these two, the calling thread still finds the failures that expire. See wait_scope.
-  void begin_wait() {
+  void begin_wait(int device) {
     if (any_tainted()) oldest([](entry&) { return false; });
     ++waiters_;
+    ++waiters_on(device);
     if (wait_depth_++ == 0) expired_before_wait_ = expired_;
   }
-  void end_wait() noexcept {
+  void end_wait(int device) noexcept {
+    --waiters_on(device);
     --wait_depth_;
     --waiters_;
   }
@@ -166,6 +174,10 @@ class taint_registry {
     return found;
   }
 
+  std::atomic<int>& waiters_on(int device) noexcept {
+    return waiters_by_gpu_[device < 0 ? 0 : 1 + device % 63];
+  }
+
   static bool lists(const entry& e, stream_id stream, clock::time_point as_of) noexcept {
     for (const stream_since each : e.streams) {
       if (each.stream == stream && each.since <= as_of) return true;
@@ -199,6 +211,7 @@ class taint_registry {
 
   std::mutex mutex_;
   std::atomic<int> waiters_{0};
+  std::atomic<int> waiters_by_gpu_[64] = {};
   std::atomic<std::uint64_t> expired_{0};
   std::forward_list<entry> entries_;      // The newest first.
   std::vector<dependency> dependencies_;  // Sorted by source, and then by waiter.

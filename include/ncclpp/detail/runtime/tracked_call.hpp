@@ -16,9 +16,11 @@ NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
 /// Returns `found`, unless that failure is no reason to stop other communicators: the program gave
-/// its communicator up and destroyed it, so it has dealt with the failure and is trying again.
+/// its communicator up and destroyed or recovered it, so it has dealt with the failure and is
+/// trying again.
 inline std::shared_ptr<failure> unless_dealt_with(std::shared_ptr<failure> found) noexcept {
-  return found && found->cancelled && found->comm_gone ? nullptr : std::move(found);
+  const bool dealt_with = found && (found->superseded || (found->cancelled && found->comm_gone));
+  return dealt_with ? nullptr : std::move(found);
 }
 
 /// For an error that shows before a call has begun: only a sticky one fails the communicator.

@@ -46,7 +46,7 @@ inline void retire_finished_on(int device, const owned_comm* except = nullptr) n
 /// Returns when the markers up to `newest` are reached, or the communicator has failed. It has no
 /// deadline of its own: the watchdog fails the communicator.
 inline void await_markers(owned_comm& comm, marker_id newest, stream_id only = unknown_stream) {
-  const wait_scope waiting;
+  const wait_scope waiting{comm.device};
   const relaxed_capture relaxed{comm.api};
   poll_until([&] {
     poll_markers(comm, /*thorough=*/false, newest);

@@ -161,6 +161,7 @@ NCCLPP_COLD inline void abort_together(const comm_list& comms, std::string_view 
   const std::lock_guard no_abort_starts{registry().mutex};
   for (const auto& comm : comms) {
     if (cancelled && !comm->failed()) comm->family.handler->enabled = false;
+    if (cancelled) comm->member->note_giving_up();
     fault made{fault_kind::aborted, {}, comm->context("abort", where)};
     made.message = text(comm->prefix(), "rank ", comm->rank, "'s communicator ", why);
     if (const auto waiting = comm->status().waiting) {

@@ -61,9 +61,17 @@ class world_member {
 
   /// The failure that has interrupted the rank, or null if it has made a call since. Until it does,
   /// that failure is to blame when the rank keeps others waiting, or leaves.
-  [[nodiscard]] std::shared_ptr<const fault> interruption() const noexcept {
+  [[nodiscard]] std::shared_ptr<const fault> interruption(milliseconds& age) const noexcept {
     const std::lock_guard lock{mutex_};
+    age = elapsed_since(interrupted_at_);
     return last_call_.load() > interrupted_at_ ? nullptr : interruption_;
+  }
+
+  /// The rank gives its communicators up. A recent failure is still the reason, even if the handler
+  /// has made some calls, such as to save a checkpoint.
+  void note_giving_up() noexcept {
+    const std::lock_guard lock{mutex_};
+    if (elapsed_since(interrupted_at_) < milliseconds{30'000}) last_call_ = interrupted_at_;
   }
 
  private:
