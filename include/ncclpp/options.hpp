@@ -5,6 +5,7 @@
 
 #include <ncclpp/collectives/call_record.hpp>
 #include <ncclpp/detail/base/clock.hpp>
+#include <ncclpp/detail/base/dump_count.hpp>
 #include <ncclpp/log.hpp>
 
 #include <cstdio>
@@ -25,8 +26,10 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// A failure handler that writes the report and ends the process at once, with status 70. Use it
 /// where the program waits with raw CUDA calls, which report an aborted collective as success.
+/// With options::dump_directory, it first gives the dump up to 1.5 s.
 [[noreturn]] inline void exit_on_failure(const error& failure) noexcept {
   log_failure(failure);
+  detail::await_dumps(detail::handler_dump_limit);
   (void)std::fflush(stderr);
   // Another thread may hold the lock of stdout for ever.
   if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
@@ -43,6 +46,15 @@ struct call_tracer {
   /// Passed to both.
   void* context = nullptr;
 };
+
+namespace detail {
+
+inline std::string default_dump_directory() {
+  const char* const value = std::getenv("NCCLPP_DUMP_DIR");
+  return std::string{trimmed(value != nullptr ? value : "")};
+}
+
+}  // namespace detail
 
 /// The settings of a communicator.
 struct options {
@@ -93,6 +105,9 @@ struct options {
   std::size_t history_size = 1024;
   /// Whether to measure each call on the GPU, for call_record::gpu_time and exact stragglers.
   bool time_calls = false;
+  /// Where a failure leaves a file with the calls of every communicator in the process, for
+  /// `ncclpp-doctor --dumps`. It is created if it is missing. Empty for none, or NCCLPP_DUMP_DIR.
+  std::string dump_directory = detail::default_dump_directory();
 };
 
 NCCLPP_END_NAMESPACE

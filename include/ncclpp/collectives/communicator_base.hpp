@@ -175,10 +175,7 @@ class communicator_base {
 
   [[nodiscard]] call_history history(call_site where = call_site::current()) const {
     detail::comm_state& comm = detail::owned(state_, "history", where);
-    std::string failure;
-    std::vector<call_record> calls = comm.owner->history(comm, failure);
-    return detail::access::construct<call_history>(std::move(calls), comm.rank, comm.size,
-                                                   comm.device, std::move(failure));
+    return comm.owner->history(comm);
   }
 
   /// \name Collectives that reduce

@@ -22,20 +22,30 @@ inline std::size_t multibyte_length(std::string_view raw) noexcept {
   return length;
 }
 
-/// A JSON string, whatever the bytes.
+/// A JSON string, whatever the bytes. It has no control character, so it is also safe to log.
 inline std::string json_string(std::string_view raw) {
   std::string out = "\"";
+  const auto escape = [&](unsigned char code) {
+    constexpr const char* digits = "0123456789abcdef";
+    out += {'\\', 'u', '0', '0', digits[code / 16], digits[code % 16]};
+  };
   for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
     const auto byte = static_cast<unsigned char>(raw.front());
     step = 1;
     if (byte == '"' || byte == '\\') {
       out += {'\\', raw.front()};
     } else if (byte < 0x20 || byte == 0x7F) {
-      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
+      escape(byte);
     } else if (byte < 0x80) {
       out += raw.front();
     } else if (const std::size_t length = multibyte_length(raw)) {
-      out += raw.substr(0, step = length);
+      step = length;
+      const auto second = static_cast<unsigned char>(raw[1]);
+      if (byte == 0xC2 && second < 0xA0) {
+        escape(second);  // U+0080 to U+009F control a terminal too.
+      } else {
+        out += raw.substr(0, length);
+      }
     } else {
       out += "\\ufffd";
     }

@@ -8,6 +8,7 @@
 /// raises the *abort flags*, which make every stuck call and kernel return. ncclGroupEnd then frees
 /// the communicator, and can wait until no thread is inside NCCL any more.
 
+#include <ncclpp/detail/runtime/dump.hpp>
 #include <ncclpp/detail/runtime/owned_comm.hpp>
 
 #include <memory>
@@ -85,6 +86,7 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const c
     if (is_behind && other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
+  start_dump(*comm, others);  // Before the handler, which may end the process.
   run_failure_handler(comm);
   comm->failure_state().handled.open();
 

@@ -144,8 +144,9 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
 
 /// Closes what is still open when the process exits, while CUDA still works.
 inline void close_at_exit() noexcept {
+  if (in_forked_child()) return;
   // A failure handler that calls exit() must not release the stuck kernels.
-  if (in_forked_child() || current_thread.in_failure_handler) return;
+  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
   exiting_thread = pthread_self();
   comm_list open;
   for (const auto& comm : registry().snapshot()) {
@@ -154,6 +155,7 @@ inline void close_at_exit() noexcept {
     if (!comm->abandoned) open.push_back(comm);
   }
   await_teardown(open, stop_waiting::never, milliseconds{2500});
+  await_dumps(exit_dump_limit);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.

@@ -19,6 +19,9 @@ inline void check_options(const options& chosen, const error_context& context) {
     refuse(context, "options.history_size is ", chosen.history_size,
            ", and must be from 1 to 1048576");
   }
+  if (chosen.dump_directory.find('\0') != std::string::npos) {
+    refuse(context, "options.dump_directory has a null character, which no path can have");
+  }
 }
 
 /// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
