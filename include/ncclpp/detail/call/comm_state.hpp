@@ -17,6 +17,9 @@
 #include <mutex>
 
 NCCLPP_BEGIN_NAMESPACE
+
+class call_history;
+
 namespace detail {
 
 class nccl_group;
@@ -45,7 +48,7 @@ struct owner_ops {
   void (*check)(comm_state&, const error_context&);
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);
-  std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  call_history (*history)(comm_state&);
   /// Fills in what the other ranks have said of themselves.
   void (*find_peers)(comm_state&, std::vector<peer>&);
   int (*first_rank_on_host)(const shared_state&, const error_context&);

@@ -5,6 +5,7 @@
 /// and cuda/runtime_hooks.hpp.
 
 #include <ncclpp/detail/runtime/child.hpp>
+#include <ncclpp/detail/runtime/comm_history.hpp>
 #include <ncclpp/detail/runtime/exchange.hpp>
 #include <ncclpp/detail/runtime/graph_launch.hpp>
 #include <ncclpp/detail/runtime/submit.hpp>
@@ -52,11 +53,10 @@ inline void abort(comm_state& comm, call_site where) {
   abort_together(just(comm), text("was aborted at ", where), /*cancelled=*/false, where);
 }
 
-inline std::vector<call_record> history(comm_state& state, std::string& failure) {
+inline call_history history(comm_state& state) {
   owned_comm& comm = as_owned(state);
   the_watchdog().refresh(comm);
-  if (comm.failed()) failure = comm.failure_state().cause.message;
-  return comm.calls.history();
+  return history_of(comm);
 }
 
 inline void find_peers(comm_state& state, std::vector<peer>& peers) {
