@@ -3,7 +3,7 @@
 # Installs what .ci/run needs on Debian 12. Each function does nothing the second time.
 
 system_packages=(
-  g++ clang libclang-rt-dev lld cmake ninja-build ccache git libfmt-dev python3-venv
+  g++ clang libclang-rt-dev lld cmake ninja-build ccache git libfmt-dev nlohmann-json3-dev python3-venv
   clang-format clang-tidy shellcheck doxygen pkg-config dpkg-dev file
   openmpi-bin libopenmpi-dev mpich slurmctld slurmd slurm-client iproute2 nftables
 )

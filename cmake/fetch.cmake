@@ -50,32 +50,57 @@ function(ncclpp_fetch_vendors)
   endif()
 endfunction()
 
-# ncclpp_require(<package> <version> <git repository> <git tag>)
-#
-# Finds a CMake package. With NCCLPP_FETCH, falls back on conda-forge's build and then on its source.
-function(ncclpp_require package version repository tag)
+# Finds a CMake package. With NCCLPP_FETCH, falls back on conda-forge's build of <conda version>.
+# It is a macro, so that the caller sees <package>_FOUND.
+macro(ncclpp_find_or_download package version conda_version)
   find_package(${package} ${version} CONFIG QUIET)
+  string(TOLOWER ${package} name)
   if(NOT ${package}_FOUND AND NCCLPP_FETCH)
-    string(TOLOWER ${package} name)
     find_program(conda NAMES micromamba mamba conda NO_CACHE)
     if(conda)
       # Without its dependencies, so that conda's libstdc++ does not displace the compiler's.
       set(folder "${NCCLPP_FETCH_DIR}/${name}")
       ncclpp_fetch_into("${folder}" "${conda}" create --yes --prefix "${folder}" --no-deps
-        --override-channels --channel conda-forge ${name}=${version})
+        --override-channels --channel conda-forge ${name}=${conda_version})
       find_package(${package} ${version} CONFIG QUIET PATHS "${folder}" NO_DEFAULT_PATH)
     endif()
-    if(NOT ${package}_FOUND)
-      include(FetchContent)
-      set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-      set(FMT_INSTALL OFF)
-      FetchContent_Declare(${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
-      FetchContent_MakeAvailable(${name})
-      # Our warnings are not for its headers.
-      get_target_property(includes ${package} INTERFACE_INCLUDE_DIRECTORIES)
-      set_target_properties(${package} PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${includes}")
-      return()
-    endif()
+  endif()
+endmacro()
+
+# Defines nlohmann_json::nlohmann_json in this folder if it can. Only `ncclpp-doctor --dumps` needs
+# it, so a download that fails must not stop the build, as FetchContent's would.
+function(ncclpp_find_json)
+  if(TARGET nlohmann_json::nlohmann_json OR CMAKE_DISABLE_FIND_PACKAGE_nlohmann_json)
+    return()
+  endif()
+  ncclpp_find_or_download(nlohmann_json 3.9 3.11.2)
+  if(nlohmann_json_FOUND OR NOT NCCLPP_FETCH)
+    return()
+  endif()
+  set(folder "${NCCLPP_FETCH_DIR}/nlohmann_json_source")
+  ncclpp_fetch_into("${folder}"
+    git clone --quiet --depth 1 --branch v3.11.2 https://github.com/nlohmann/json.git "${folder}")
+  if(fetched)
+    add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+    target_include_directories(nlohmann_json::nlohmann_json INTERFACE "${folder}/single_include")
+  endif()
+endfunction()
+
+# ncclpp_require(<package> <version> <git repository> <git tag>)
+#
+# Finds a CMake package. With NCCLPP_FETCH, falls back on conda-forge's build and then on its source.
+function(ncclpp_require package version repository tag)
+  ncclpp_find_or_download(${package} ${version} ${version})
+  if(NOT ${package}_FOUND AND NCCLPP_FETCH)
+    include(FetchContent)
+    set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+    set(FMT_INSTALL OFF)
+    FetchContent_Declare(${name} GIT_REPOSITORY ${repository} GIT_TAG ${tag} GIT_SHALLOW ON)
+    FetchContent_MakeAvailable(${name})
+    # Our warnings are not for its headers.
+    get_target_property(includes ${package} INTERFACE_INCLUDE_DIRECTORIES)
+    set_target_properties(${package} PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${includes}")
+    return()
   endif()
   if(NOT ${package}_FOUND)
     message(FATAL_ERROR "ncclpp's tests and examples need ${package} ${version} or later. Install it, "

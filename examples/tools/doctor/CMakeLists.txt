@@ -1,6 +1,20 @@
 # Not ncclpp_add_example: the doctor must start without libnccl, so it does not link it.
 ncclpp_add_objects(ncclpp-doctor_objects main.cpp command_line.cpp worker.cpp)
 
+ncclpp_find_json()
+if(TARGET nlohmann_json::nlohmann_json)
+  set(sources command diagnosis differences folder parse report_json report_text report_trace
+    waiting worlds)
+  list(TRANSFORM sources REPLACE ".+" "dumps/\\0.cpp")
+  ncclpp_add_objects(ncclpp-doctor_dumps HEADER_ONLY ${sources})
+  target_link_libraries(ncclpp-doctor_dumps PRIVATE nlohmann_json::nlohmann_json)
+  target_link_libraries(ncclpp-doctor_objects INTERFACE $<TARGET_OBJECTS:ncclpp-doctor_dumps>)
+  target_compile_definitions(ncclpp-doctor_objects PRIVATE DOCTOR_READS_DUMPS)
+else()
+  message(STATUS "ncclpp-doctor is built without --dumps, which needs nlohmann/json 3.9 or later. "
+    "Install it, or download it with -DNCCLPP_FETCH=ON.")
+endif()
+
 if(CUDARuntime_LIBRARY)
   add_executable(ncclpp-doctor)
   target_link_libraries(ncclpp-doctor PRIVATE ncclpp-doctor_objects ncclpp::loaded)

@@ -32,6 +32,7 @@ std::string existing_folder(std::string_view flag, const std::string& path) {
 
 request parse_command_line(int argc, char** argv) {
   request asked;
+  std::string_view node_flag;
   for (int i = 1; i < argc; ++i) {
     const std::string_view argument = argv[i];
     const std::string_view flag = argument.substr(0, argument.find('='));
@@ -63,9 +64,23 @@ request parse_command_line(int argc, char** argv) {
       asked.check.nvml_library = value();
     } else if (flag == "--root") {
       asked.check.root = existing_folder(flag, value());
+    } else if (flag == "--dumps") {
+      asked.dumps.folder = existing_folder(flag, value());
+    } else if (flag == "--trace") {
+      asked.dumps.trace = value();
     } else {
       throw std::invalid_argument{fmt::format("unknown argument {:?}", argument)};
     }
+    for (const char* own : {"--passive", "--gpus", "--timeout", "--nccl", "--nvml", "--root"}) {
+      if (flag == own) node_flag = flag;
+    }
+  }
+  if (asked.dumps.folder.empty() && !asked.dumps.trace.empty()) {
+    throw std::invalid_argument{"--trace needs --dumps"};
+  }
+  if (!asked.dumps.folder.empty() && !node_flag.empty()) {
+    throw std::invalid_argument{
+        fmt::format("--dumps checks no node, so it takes no {}", node_flag)};
   }
   return asked;
 }
@@ -73,6 +88,7 @@ request parse_command_line(int argc, char** argv) {
 std::string usage() {
   const ncclpp::health::check_options defaults;
   return fmt::format(R"(Usage: ncclpp-doctor [options]
+       ncclpp-doctor --dumps FOLDER [--json] [--trace FILE]
 
 Says whether this node is fit for an NCCL job, and how fast its GPUs can be.
 It changes no setting and ends nobody's process.
@@ -90,6 +106,14 @@ It changes no setting and ends nobody's process.
 
 Exit status: 0 healthy, 1 warnings, 2 unfit, 64 bad arguments, 74 could not write.
 There is colour only on a terminal, and none if NO_COLOR is set.
+
+With --dumps it needs no GPU, and says instead what went wrong in a job.
+
+  --dumps FOLDER     join the dumps and histories in this folder (NCCLPP_DUMP_DIR)
+  --trace FILE       also write one trace of all ranks, which Perfetto opens
+
+Exit status: 0 all files read, 1 some skipped, 2 none read, 64 and 74 as above,
+69 built without the JSON library that it needs.
 )",
                      std::chrono::duration_cast<std::chrono::seconds>(defaults.timeout).count(),
                      defaults.nvml_library);

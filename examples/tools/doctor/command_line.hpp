@@ -5,12 +5,15 @@
 #include <stdexcept>
 #include <string>
 
+#include "dumps/command.hpp"
+
 namespace doctor {
 
 /// What the command line asks for.
 struct request {
   ncclpp::health::check_options check;
   std::string nccl_library;
+  dumps::request dumps;
   bool json = false;
   bool verbose = false;
   bool help = false;

@@ -1,4 +1,5 @@
 // ncclpp-doctor: is this node fit for a job, and how fast can it be? See docs/doctor.md.
+// With --dumps: what went wrong in a job? See docs/dumps.md.
 
 #include <ncclpp/health.hpp>
 
@@ -94,7 +95,15 @@ answer respond(const request& asked) {
     return {EX_OK, fmt::format("ncclpp-doctor {}.{}.{}\n", NCCLPP_VERSION_MAJOR,
                                NCCLPP_VERSION_MINOR, NCCLPP_VERSION_PATCH)};
   }
-  return examine(asked);
+  if (asked.dumps.folder.empty()) return examine(asked);
+#ifdef DOCTOR_READS_DUMPS
+  return dumps::examine(asked.dumps, asked.json);
+#else
+  fmt::print(stderr,
+             "ncclpp-doctor: this build has no --dumps, because nlohmann/json was missing. Install "
+             "it, or configure with -DNCCLPP_FETCH=ON, and build again.\n");
+  return {EX_UNAVAILABLE, {}};
+#endif
 }
 
 }  // namespace
