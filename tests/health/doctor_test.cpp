@@ -225,13 +225,13 @@ TEST_CASE("doctor: its command line") {
   const support::outcome help = support::run({DOCTOR_SIM, "--help"});
   CHECK(help.ok());
   for (const char* flag : {"--json", "--passive", "--gpus", "--timeout", "--nccl", "--nvml",
-                           "--root", "--verbose", "--version"}) {
+                           "--root", "--verbose", "--version", "--dumps", "--trace"}) {
     CHECK(help.printed(flag));
   }
   CHECK(support::run({DOCTOR_SIM, "--version"}).printed("ncclpp-doctor "));
-  for (const char* wrong :
-       {"--jsno", "--json=1", "stray", "--timeout", "--timeout=0", "--timeout=5s", "--gpus=-1",
-        "--gpus=99999999999", "--root=/nowhere", "--nccl=", "\x1b[2J"}) {
+  for (const char* wrong : {"--jsno", "--json=1", "stray", "--dumps", "--trace=alone", "--timeout",
+                            "--timeout=0", "--timeout=5s", "--gpus=-1", "--gpus=99999999999",
+                            "--root=/nowhere", "--nccl=", "\x1b[2J"}) {
     const support::outcome result = support::run({DOCTOR_SIM, wrong});
     INFO(result.report());
     CHECK(result.exit_code == 64);

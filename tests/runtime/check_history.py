@@ -4,6 +4,8 @@ That file is a promise to readers: never edit it. A later version may only add f
 """
 
 import json
+import os
+import socket
 import sys
 import time
 from pathlib import Path
@@ -44,9 +46,14 @@ def main(folder: Path) -> None:
         check_fields(new, old, {"time_us"})
         assert 0 <= time.time() - new["time_us"] / 1e6 < 600
     check_trace(load(folder / "failed.trace"), failed)
+    assert (failed["name"], failed["world_rank"], failed["members"]) == ("world", 0, [0, 1])
+    assert failed["id"] == failed["world"] and len(failed["id"]) == 16
+    assert (failed["host"], failed["pid"]) == (socket.gethostname(), os.getppid())
+    assert all(call["gpu_time_ns"] is None for call in failed["calls"])
 
     empty = load(folder / "empty.json")
     assert (empty["size"], empty["device"], empty["failure"], empty["calls"]) == (1, 2, None, [])
+    assert empty["id"] != failed["id"]
     check_trace(load(folder / "empty.trace"), empty)
 
 

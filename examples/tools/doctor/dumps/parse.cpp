@@ -112,6 +112,7 @@ class document_builder final : public nlohmann::json_sax<nlohmann::json> {
       throw unreadable{is_dump ? "it has no \"communicators\"" : "it has no \"calls\""};
     document read;
     if (is_dump) {
+      if (top_.world_rank < 0) throw unreadable{"it has no \"world_rank\""};
       read.first_failure = static_cast<const account&>(top_);
       read.histories = std::move(listed_);
     } else {
@@ -182,7 +183,7 @@ class document_builder final : public nlohmann::json_sax<nlohmann::json> {
 
   void add_call() {
     if (call_.operation != nullptr && call_.state != nullptr) {
-      classify(call_);
+      if (call_.number != 0) classify(call_);
       current_->calls.push_back(call_);
     } else if (open_.back() == section::calls) {  // A trace has other events too.
       note_problem("a call has no \"operation\" or no \"state\"");

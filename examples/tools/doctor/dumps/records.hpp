@@ -48,7 +48,9 @@ struct call {
   }
   [[nodiscard]] bool is_transfer() const { return scope == ncclpp::detail::call_scope::transfer; }
   [[nodiscard]] bool completed() const { return *state == "completed"; }
-  [[nodiscard]] bool unfinished() const { return !completed() && *state != "captured"; }
+  [[nodiscard]] bool unfinished() const {
+    return *state == "issuing" || *state == "enqueued" || *state == "failed";
+  }
 };
 
 /// One rank's account of a failure.
