@@ -10,7 +10,7 @@ option(NCCLPP_BUILD_TESTS "Build the tests (needs Catch2 3 and fmt)" ${PROJECT_I
 option(NCCLPP_BUILD_EXAMPLES "Build the examples and tools (needs fmt)" ${PROJECT_IS_TOP_LEVEL})
 option(NCCLPP_BUILD_SIM "Build ncclpp::sim, which runs programs without a GPU" ${PROJECT_IS_TOP_LEVEL})
 option(NCCLPP_INSTALL "Add ncclpp's install rules" ${PROJECT_IS_TOP_LEVEL})
-option(NCCLPP_FETCH "Download what is missing of CUDA, NCCL, fmt and Catch2" OFF)
+option(NCCLPP_FETCH "Download what is missing of CUDA, NCCL, fmt, Catch2 and nlohmann/json" OFF)
 option(NCCLPP_WERROR "Treat warnings in ncclpp's own targets as errors" OFF)
 set(NCCLPP_GPU AUTO CACHE STRING "Run tests on a real GPU: AUTO, ON or OFF")
 set(NCCLPP_ONLY "" CACHE STRING "Build only these folders, such as tests/cuda;examples/tools/bench")
