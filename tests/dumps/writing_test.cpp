@@ -234,6 +234,32 @@ TEST_CASE("nothing is written without a failure, and a blank variable is no dire
   unsetenv("NCCLPP_DUMP_DIR");
 }
 
+NCCLPP_RANK_PROGRAM(refuses_a_joiner) {
+  if (self.rank() == 1) {
+    const auto with_other_axes = [&] {
+      return nc::mesh{nc::join(self.get("invitation"), nc::device{1}, patient()), {{"tp", 2}}};
+    };
+    CHECK_THROWS_AS(with_other_axes(), nc::error);
+    self.put("refused");
+    return;
+  }
+  nc::mesh mesh{join(self), {{"dp", nc::rest}}};
+  self.put("invitation", mesh.world().invite());
+  REQUIRE(support::eventually([&] {
+    mesh = nc::grow(std::move(mesh));
+    return self.has("refused");
+  }));
+  mesh.close();
+}
+
+TEST_CASE("a joiner that is not admitted is no failure of the job, which writes nothing") {
+  const support::scratch_folder folder;
+  support::launch_options launch = job_of(1);
+  launch.rank_env[0]["NCCLPP_DUMP_DIR"] = folder.path();
+  support::require_ranks("refuses_a_joiner", 2, launch);
+  CHECK(names_in(folder.path()).empty());
+}
+
 TEST_CASE("timed calls are slices that follow each other, and a group's begin together") {
   nc::options settings = patient();
   settings.time_calls = true;

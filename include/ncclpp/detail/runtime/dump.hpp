@@ -221,8 +221,9 @@ NCCLPP_SHARED inline dump_writer& the_dump_writer() {
 NCCLPP_COLD inline void start_dump(const owned_comm& failed, const comm_list& all) noexcept {
   const std::string* directory = &failed.settings.dump_directory;
   for (const auto& other : all) {
-    const bool related = other->member == failed.member;
-    if (related && directory->empty()) directory = &other->settings.dump_directory;
+    if (other->member != failed.member) continue;
+    if (other->provisional) return;  // An attempt to grow has come to nothing, and the job goes on.
+    if (directory->empty()) directory = &other->settings.dump_directory;
   }
   if (directory->empty()) return;
   try {
