@@ -3300,20 +3300,30 @@ inline std::size_t multibyte_length(std::string_view raw) noexcept {
   return length;
 }
 
-/// A JSON string, whatever the bytes.
+/// A JSON string, whatever the bytes. It has no control character, so it is also safe to log.
 inline std::string json_string(std::string_view raw) {
   std::string out = "\"";
+  const auto escape = [&](unsigned char code) {
+    constexpr const char* digits = "0123456789abcdef";
+    out += {'\\', 'u', '0', '0', digits[code / 16], digits[code % 16]};
+  };
   for (std::size_t step = 1; !raw.empty(); raw.remove_prefix(step)) {
     const auto byte = static_cast<unsigned char>(raw.front());
     step = 1;
     if (byte == '"' || byte == '\\') {
       out += {'\\', raw.front()};
     } else if (byte < 0x20 || byte == 0x7F) {
-      out += text("\\u00", byte / 16, "0123456789abcdef"[byte % 16]);
+      escape(byte);
     } else if (byte < 0x80) {
       out += raw.front();
     } else if (const std::size_t length = multibyte_length(raw)) {
-      out += raw.substr(0, step = length);
+      step = length;
+      const auto second = static_cast<unsigned char>(raw[1]);
+      if (byte == 0xC2 && second < 0xA0) {
+        escape(second);  // U+0080 to U+009F control a terminal too.
+      } else {
+        out += raw.substr(0, length);
+      }
     } else {
       out += "\\ufffd";
     }
@@ -3327,8 +3337,73 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/collectives/history.hpp ----
 
 NCCLPP_BEGIN_NAMESPACE
+namespace detail {
 
-/// A copy of a communicator's flight recorder: its latest 1,024 calls, oldest first.
+/// Which rank of which communicator a history is of, and how that was doing.
+struct history_source {
+  int rank = 0;
+  int size = 0;
+  int device = 0;
+  std::string failure;  ///< Its report, or empty.
+  std::vector<int> world_suspects;
+  std::string name;
+  std::uint64_t id = 0;     ///< Equal on its ranks, or 0 if they have none in common.
+  std::uint64_t world = 0;  ///< The `id` of its world.
+  int world_rank = 0;
+  std::vector<int> members;  ///< The world rank of each rank. Empty if unknown.
+  std::string host;
+  int pid = 0;
+  std::chrono::nanoseconds waited{};  ///< See world_member::waited.
+};
+
+/// Sixteen hexadecimal digits.
+inline std::string hexadecimal(std::uint64_t value) {
+  std::string digits;
+  for (int shift = 60; shift >= 0; shift -= 4) digits += "0123456789abcdef"[(value >> shift) & 15U];
+  return digits;
+}
+
+/// An id is a string, because many readers of JSON would round a number of 64 bits.
+inline std::string json_id(std::uint64_t id) {
+  return id == 0 ? "null" : json_string(hexadecimal(id));
+}
+
+inline std::string json_ranks(const std::vector<int>& ranks) {
+  std::string out = "[";
+  for (const int rank : ranks) out += text(out.size() > 1 ? "," : "", rank);
+  return out + ']';
+}
+
+/// Places the calls of one rank and communicator on a track of a trace, oldest first.
+///
+/// Only the duration of a call is measured on the GPU, and slices on a track must not overlap. So a
+/// slice begins when the host made the call or when the slice before it ends, whichever is later.
+class trace_track {
+ public:
+  /// The fields of the call's event that say when it was. Zero `gpu_ns` makes it an instant.
+  std::string place(std::int64_t made_us, std::int64_t gpu_ns) {
+    if (gpu_ns <= 0) return text(R"("ph":"i","s":"t","ts":)", made_us);
+    const bool same_group = made_us == made_us_ && gpu_ns == gpu_ns_;
+    if (!same_group) start_us_ = made_us > end_us_ ? made_us : end_us_;
+    made_us_ = made_us;
+    gpu_ns_ = gpu_ns;
+    end_us_ = start_us_ + (gpu_ns + 999) / 1000;
+    return text(R"("ph":"X","ts":)", start_us_, R"(,"dur":)", gpu_ns / 1000, '.',
+                std::to_string(1000 + gpu_ns % 1000).substr(1));
+  }
+
+ private:
+  // Of the last slice.
+  std::int64_t made_us_ = 0;
+  std::int64_t gpu_ns_ = 0;
+  std::int64_t start_us_ = 0;
+  std::int64_t end_us_ = 0;
+};
+
+}  // namespace detail
+
+/// A copy of a communicator's flight recorder: its latest calls, oldest first. There are at most
+/// options::history_size.
 class call_history {
  public:
   /// The version of both JSON forms. A later one only adds fields.
@@ -3345,23 +3420,18 @@ class call_history {
   [[nodiscard]] auto end() const noexcept { return calls_.end(); }
   /// @}
 
-  /// The calls as a JSON document.
+  /// The calls as a JSON document, which also says whose they are.
   [[nodiscard]] std::string to_json() const;
 
-  /// The calls in Chrome's trace format, which Perfetto opens. Each is an instant, at the time that
-  /// the host made it, on a track for the rank.
+  /// The same in Chrome's trace format, which Perfetto opens. A call with a call_record::gpu_time
+  /// is a slice of that length. Any other is an instant, at the time that the host made it.
   [[nodiscard]] std::string to_trace() const;
 
  private:
   friend detail::access;
 
-  /// `failure` is the communicator's report, or empty.
-  call_history(std::vector<call_record> calls, int rank, int ranks, int device, std::string failure)
-      : calls_(std::move(calls)),
-        failure_(std::move(failure)),
-        rank_(rank),
-        ranks_(ranks),
-        device_(device) {}
+  call_history(std::vector<call_record> calls, detail::history_source source)
+      : calls_(std::move(calls)), source_(std::move(source)) {}
 
   [[nodiscard]] std::int64_t unix_microseconds(const call_record& call) const noexcept;
 
@@ -3370,10 +3440,7 @@ class call_history {
   [[nodiscard]] std::string fields(const call_record& call) const;
 
   std::vector<call_record> calls_;
-  std::string failure_;
-  int rank_;
-  int ranks_;
-  int device_;
+  detail::history_source source_;
   std::chrono::steady_clock::time_point steady_now_ = std::chrono::steady_clock::now();
   std::chrono::system_clock::time_point wall_now_ = std::chrono::system_clock::now();
 };
@@ -3383,20 +3450,23 @@ inline std::string call_history::to_json() const {
   for (const call_record& call : calls_) {
     out += detail::text(&call == calls_.data() ? "\n{" : ",\n{", fields(call), '}');
   }
-  return out + "\n]}\n";
+  out += "\n]}\n";
+  return out;
 }
 
 inline std::string call_history::to_trace() const {
-  const std::string track = detail::text(R"("pid":)", rank_, R"(,"tid":0)");
+  const std::string where = detail::text(R"("pid":)", source_.rank, R"(,"tid":0)");
   std::string out = detail::text(R"({"otherData":{)", header(), "},\n\"traceEvents\":[\n",
-                                 R"({"name":"process_name","ph":"M",)", track,
-                                 R"(,"args":{"name":"rank )", rank_, "\"}}");
+                                 R"({"name":"process_name","ph":"M",)", where,
+                                 R"(,"args":{"name":"rank )", source_.rank, "\"}}");
+  detail::trace_track track;
   for (const call_record& call : calls_) {
-    out += detail::text(",\n", R"({"name":")", name_of(call.kind),
-                        R"(","cat":"ncclpp","ph":"i","s":"t",)", track, R"(,"ts":)",
-                        unix_microseconds(call), R"(,"args":{)", fields(call), "}}");
+    out += detail::text(",\n", R"({"name":")", name_of(call.kind), R"(","cat":"ncclpp",)",
+                        track.place(unix_microseconds(call), call.gpu_time.count()), ',', where,
+                        R"(,"args":{)", fields(call), "}}");
   }
-  return out + "\n]}\n";
+  out += "\n]}\n";
+  return out;
 }
 
 inline std::int64_t call_history::unix_microseconds(const call_record& call) const noexcept {
@@ -3405,9 +3475,25 @@ inline std::int64_t call_history::unix_microseconds(const call_record& call) con
 }
 
 inline std::string call_history::header() const {
-  return detail::text(R"("format":"ncclpp-history","version":)", format_version, R"(,"rank":)",
-                      rank_, R"(,"size":)", ranks_, R"(,"device":)", device_, R"(,"failure":)",
-                      failure_.empty() ? "null" : detail::json_string(failure_));
+  using detail::json_id, detail::json_ranks, detail::json_string;
+  const detail::history_source& of = source_;
+  // clang-format off
+  return detail::text(
+      R"("format":"ncclpp-history","version":)", format_version,
+      R"(,"rank":)", of.rank,
+      R"(,"size":)", of.size,
+      R"(,"device":)", of.device,
+      R"(,"failure":)", of.failure.empty() ? "null" : json_string(of.failure),
+      R"(,"world_suspects":)", json_ranks(of.world_suspects),
+      R"(,"name":)", json_string(of.name),
+      R"(,"id":)", json_id(of.id),
+      R"(,"world":)", json_id(of.world),
+      R"(,"world_rank":)", of.world_rank,
+      R"(,"members":)", of.members.empty() ? "null" : json_ranks(of.members),
+      R"(,"host":)", json_string(of.host),
+      R"(,"pid":)", of.pid,
+      R"(,"waited_us":)", of.waited.count() / 1000);
+  // clang-format on
 }
 
 inline std::string call_history::fields(const call_record& call) const {
@@ -3420,7 +3506,8 @@ inline std::string call_history::fields(const call_record& call) const {
       R"(,"reduction":)", reduces ? json_string(name_of(call.reduction)) : "null", R"(,"peer":)",
       call.peer < 0 ? "null" : std::to_string(call.peer), R"(,"file":)",
       json_string(call.where.file), R"(,"line":)", call.where.line, R"(,"time_us":)",
-      unix_microseconds(call), R"(,"state":")", name_of(call.state), '"');
+      unix_microseconds(call), R"(,"state":")", name_of(call.state), R"(","gpu_time_ns":)",
+      call.gpu_time.count() == 0 ? "null" : std::to_string(call.gpu_time.count()));
 }
 
 NCCLPP_END_NAMESPACE
@@ -3614,6 +3701,31 @@ struct child_call {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/base/dump_count.hpp ----
+
+/// \file
+/// Lets a process that is about to end wait for its dumps. It is apart from the code that writes
+/// them (runtime/dump.hpp), because exit_on_failure is in a light header.
+
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The dumps that are being written, less those whose directory has stopped answering.
+NCCLPP_SHARED inline std::atomic<int> dumps_in_progress{0};
+
+/// How long an exit waits for them. A failure handler must be done before its own time is up.
+inline constexpr milliseconds exit_dump_limit{10000};
+inline constexpr milliseconds handler_dump_limit{1500};
+
+inline void await_dumps(milliseconds limit) noexcept {
+  poll_until([] { return dumps_in_progress == 0; }, limit);
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/log.hpp ----
 
 /// \file
@@ -3693,8 +3805,10 @@ inline void log_failure(const error& failure) noexcept { detail::log(failure.wha
 
 /// A failure handler that writes the report and ends the process at once, with status 70. Use it
 /// where the program waits with raw CUDA calls, which report an aborted collective as success.
+/// With options::dump_directory, it first gives the dump up to 1.5 s.
 [[noreturn]] inline void exit_on_failure(const error& failure) noexcept {
   log_failure(failure);
+  detail::await_dumps(detail::handler_dump_limit);
   (void)std::fflush(stderr);
   // Another thread may hold the lock of stdout for ever.
   if (ftrylockfile(stdout) == 0) (void)std::fflush(stdout);
@@ -3711,6 +3825,15 @@ struct call_tracer {
   /// Passed to both.
   void* context = nullptr;
 };
+
+namespace detail {
+
+inline std::string default_dump_directory() {
+  const char* const value = std::getenv("NCCLPP_DUMP_DIR");
+  return std::string{trimmed(value != nullptr ? value : "")};
+}
+
+}  // namespace detail
 
 /// The settings of a communicator.
 struct options {
@@ -3761,6 +3884,9 @@ struct options {
   std::size_t history_size = 1024;
   /// Whether to measure each call on the GPU, for call_record::gpu_time and exact stragglers.
   bool time_calls = false;
+  /// Where a failure leaves a file with the calls of every communicator in the process, for
+  /// `ncclpp-doctor --dumps`. It is created if it is missing. Empty for none, or NCCLPP_DUMP_DIR.
+  std::string dump_directory = detail::default_dump_directory();
 };
 
 NCCLPP_END_NAMESPACE
@@ -3780,6 +3906,9 @@ NCCLPP_END_NAMESPACE
 #include <mutex>
 
 NCCLPP_BEGIN_NAMESPACE
+
+class call_history;
+
 namespace detail {
 
 class join_listener;
@@ -3809,7 +3938,7 @@ struct owner_ops {
   void (*check)(comm_state&, const error_context&);
   void (*take_native)(comm_state&, const error_context&);
   void (*abort)(comm_state&, call_site);
-  std::vector<call_record> (*history)(comm_state&, std::string& failure);
+  call_history (*history)(comm_state&);
   /// Fills in what the other ranks have said of themselves.
   void (*find_peers)(comm_state&, std::vector<peer>&);
   int (*first_rank_on_host)(const shared_state&, const error_context&);
@@ -4954,10 +5083,7 @@ class communicator_base {
 
   [[nodiscard]] call_history history(call_site where = call_site::current()) const {
     detail::comm_state& comm = detail::owned(state_, "history", where);
-    std::string failure;
-    std::vector<call_record> calls = comm.owner->history(comm, failure);
-    return detail::access::construct<call_history>(std::move(calls), comm.rank, comm.size,
-                                                   comm.device, std::move(failure));
+    return comm.owner->history(comm);
   }
 
   /// \name Collectives that reduce
@@ -13751,8 +13877,7 @@ class wait_graph {
       return link(index, node_kind::no_transfer, {own.comm, peer});
     }
     // A group finishes as a whole, so a later call of the group can stall its first one.
-    if (!peers.empty() &&
-        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
+    if (!peers.empty() && (!is_collective(kind) || call->number == state.collectives_due())) {
       for (const int peer : peers) link(index, node_kind::no_transfer, {own.comm, peer});
       return true;
     }
@@ -19071,6 +19196,389 @@ class async_setup_call {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/base/atomic_file.hpp ----
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A file that readers see whole or not at all, and that never takes the place of another's.
+class atomic_file {
+ public:
+  /// Its name is `stem` and `extension`, with a number between them if that is taken.
+  atomic_file(std::string directory, std::string stem, const char* extension)
+      : directory_(std::move(directory)), stem_(std::move(stem)), extension_(extension) {}
+
+  [[nodiscard]] const std::string& directory() const noexcept { return directory_; }
+
+  /// Grows while `write` makes progress. Any thread may ask.
+  [[nodiscard]] std::uint64_t progress() const noexcept { return progress_; }
+
+  /// Creates the file and its directory, or replaces what an earlier call wrote. Returns 0, or an
+  /// errno and leaves the file as it was. It blocks for as long as the file system does.
+  NCCLPP_COLD int write(std::string_view contents) {
+    if (const int code = make_directory()) return code;
+    std::string temporary;
+    int file = -1;
+    for (int attempt = 1; file < 0; ++attempt) {
+      temporary = text(directory_, "/.", stem_, '-', attempt, ".tmp");
+      file = ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+      if (file < 0 && (errno != EEXIST || attempt == most_attempts)) return errno;
+    }
+    int code = fill(file, contents);
+    // A network file system may report only now that it is full.
+    if (::close(file) != 0 && code == 0) code = errno;
+    if (code == 0) code = path_.empty() ? publish(temporary) : move(temporary, path_);
+    if (code != 0) ::unlink(temporary.c_str());
+    return code;
+  }
+
+ private:
+  static constexpr int most_attempts = 10000;
+  static constexpr std::size_t chunk = 1 << 18;
+
+  /// Returns why a level is missing, if the last one is.
+  [[nodiscard]] int make_directory() const {
+    int code = 0;
+    for (std::size_t end = 0; end != std::string::npos;) {
+      end = directory_.find('/', end + 1);
+      if (::mkdir(directory_.substr(0, end).c_str(), 0777) == 0 || errno == EEXIST) {
+        code = 0;
+      } else if (code == 0) {
+        code = errno;
+      }
+    }
+    return code;
+  }
+
+  int fill(int file, std::string_view rest) noexcept {
+    while (!rest.empty()) {
+      ++progress_;
+      const ssize_t written = ::write(file, rest.data(), rest.substr(0, chunk).size());
+      if (written < 0 && errno == EINTR) continue;
+      if (written <= 0) return written < 0 ? errno : EIO;
+      rest.remove_prefix(static_cast<std::size_t>(written));
+    }
+    return 0;
+  }
+
+  static int move(const std::string& from, const std::string& to) noexcept {
+    return std::rename(from.c_str(), to.c_str()) == 0 ? 0 : errno;
+  }
+
+  /// Gives the file the first name that is free. Unlike rename, link refuses one that is taken.
+  int publish(const std::string& temporary) {
+    for (int attempt = 1; attempt <= most_attempts; ++attempt) {
+      std::string path =
+          text(directory_, '/', stem_, attempt == 1 ? "" : text('-', attempt), extension_);
+      if (::link(temporary.c_str(), path.c_str()) == 0) {
+        ::unlink(temporary.c_str());
+      } else if (errno == EEXIST || ::access(path.c_str(), F_OK) == 0) {
+        continue;
+      } else if (const int code = move(temporary, path)) {  // Some file systems have no links.
+        return code;
+      }
+      path_ = std::move(path);
+      return 0;
+    }
+    return EEXIST;
+  }
+
+  const std::string directory_;
+  const std::string stem_;
+  const char* extension_;
+  std::string path_;  // Empty until it has been written.
+  std::atomic<std::uint64_t> progress_{0};
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/comm_history.hpp ----
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The id of its world, or 0 if that was adopted: then each process has made up an even one.
+inline std::uint64_t shared_world_id(const owned_comm& comm) noexcept {
+  return (comm.member->world & 1U) != 0 ? comm.member->world : 0;
+}
+
+/// The world rank of each rank, or nothing if that is not known. It does not wait.
+inline std::vector<int> known_members(const owned_comm& comm) {
+  // The channel is attached only after the communicator has entered the registry.
+  if (!comm.is_world() && comm.connected && comm.channel) return comm.channel->members({});
+  std::vector<int> members;
+  for (int rank = 0; comm.is_world() && rank < comm.size; ++rank) members.push_back(rank);
+  return members;
+}
+
+/// Any thread may call it, at any stage of the communicator's life. It makes no CUDA call.
+NCCLPP_COLD inline call_history history_of(const owned_comm& comm) {
+  history_source source;
+  source.rank = comm.rank;
+  source.size = comm.size;
+  source.device = comm.device;
+  if (comm.failed()) {
+    source.failure = comm.failure_state().cause.message;
+    source.world_suspects = comm.failure_state().cause.world_suspects;
+  }
+  source.name = comm.name;
+  source.world = shared_world_id(comm);
+  source.id = source.world != 0 ? comm.family.id : 0;
+  source.world_rank = comm.world_rank;
+  source.members = known_members(comm);
+  source.host = this_host_name();
+  source.pid = ::getpid();
+  source.waited = std::chrono::nanoseconds{comm.member->waited.load()};
+  return access::construct<call_history>(comm.calls.history(), std::move(source));
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/dump.hpp ----
+
+/// \file
+/// The *dump* that a failure leaves in options::dump_directory. docs/dumps.md has its format.
+///
+/// A process has one for each world in which something has failed. So the failure after a recovery
+/// gets a new file, and a further failure in the same world adds to the old one.
+
+#include <forward_list>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <system_error>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// What a dump says. Not thread-safe.
+class dump_contents {
+ public:
+  static constexpr int format_version = 1;
+
+  /// `first` is the communicator whose failure is the first in its world.
+  explicit dump_contents(const owned_comm& first) : world_(first.member->world) {
+    const fault& cause = first.failure_state().cause;
+    // clang-format off
+    header_ = text(
+        R"({"format":"ncclpp-dump","version":)", format_version,
+        R"(,"world":)", json_id(shared_world_id(first)),
+        R"(,"world_rank":)", first.world_rank,
+        R"(,"host":)", json_string(this_host_name()),
+        R"(,"pid":)", ::getpid(),
+        R"(,"failure":)", json_string(cause.message),
+        R"(,"world_suspects":)", json_ranks(cause.world_suspects));
+    // clang-format on
+  }
+
+  /// Whether one of them is of this world and has a failure that is not recorded yet.
+  [[nodiscard]] bool lacks_failure_of(const comm_list& comms) {
+    for (const auto& comm : comms) {
+      const entry* const known = find(*comm);
+      const bool recorded = known != nullptr && known->failed;
+      if (comm->member->world == world_ && comm->failed() && !recorded) return true;
+    }
+    return false;
+  }
+
+  /// Records these communicators as they are now. A failed one is recorded only once. Those of
+  /// earlier updates stay, except that only the oldest few do once they have been closed.
+  void update(const comm_list& comms) {
+    for (entry& each : entries_) each.open = false;
+    for (const auto& comm : comms) {
+      entry& own = find_or_add(*comm);
+      own.open = true;
+      if (own.failed) continue;
+      const bool failed = comm->failed();  // Read first, so that the history is no older.
+      own.json = history_of(*comm).to_json();
+      own.failed = failed;
+    }
+    std::size_t closed = 0;
+    entries_.remove_if([&](const entry& each) { return !each.open && ++closed > closed_kept; });
+  }
+
+  [[nodiscard]] std::string to_json() const {
+    std::string out = header_ + ",\n\"communicators\":[\n";
+    const char* separator = "";
+    for (const entry& each : entries_) {
+      if (!each.json.empty()) out.append(std::exchange(separator, ",")).append(each.json);
+    }
+    out += "]}\n";
+    return out;
+  }
+
+ private:
+  static constexpr std::size_t closed_kept = 64;
+
+  struct entry {
+    std::uint64_t id = 0;
+    int rank = 0;
+    bool failed = false;
+    bool open = false;
+    std::string json = {};
+  };
+
+  entry* find(const owned_comm& comm) noexcept {
+    for (entry& each : entries_) {
+      if (each.id == comm.family.id && each.rank == comm.rank) return &each;
+    }
+    return nullptr;
+  }
+
+  entry& find_or_add(const owned_comm& comm) {
+    if (entry* const known = find(comm)) return *known;
+    auto last = entries_.before_begin();
+    for (auto next = entries_.begin(); next != entries_.end(); ++next) last = next;
+    return *entries_.insert_after(last, {comm.family.id, comm.rank});
+  }
+
+  std::uint64_t world_;
+  std::string header_;
+  std::forward_list<entry> entries_;  // Oldest first.
+};
+
+/// Writes the dumps of the process, each on a task, so that no caller waits for a file system.
+class dump_writer {
+ public:
+  /// Has the dump of `failed`'s world written. `all` are the communicators in the process.
+  NCCLPP_COLD void request(const owned_comm& failed, const std::string& directory,
+                           const comm_list& all) {
+    std::unique_lock lock{mutex_};
+    dump& own = dump_of(failed, directory);
+    for (const auto& comm : all) {
+      bool listed = false;
+      for (const auto& other : own.pending) listed = listed || other == comm;
+      if (!listed) own.pending.push_back(comm);
+    }
+    if (std::exchange(own.writing, true)) return;
+    ++dumps_in_progress;
+    if (start_task([this, &own] { run(own); })) return;
+    --dumps_in_progress;
+    own.writing = false;
+    own.pending.clear();  // The caller holds them too, so none is destroyed under the lock.
+    lock.unlock();
+    log_problem(directory, "the system has no thread to give");
+  }
+
+  NCCLPP_COLD static void log_problem(const std::string& directory, std::string_view why) noexcept {
+    try {
+      log(text("cannot write a dump to ", json_string(directory), ": ", why));
+    } catch (const std::bad_alloc&) {
+      log("cannot write a dump: out of memory");
+    }
+  }
+
+ private:
+  /// How long a directory may not answer before that is logged, and an exit stops waiting for it.
+  static constexpr milliseconds stall_limit{1000};
+
+  struct dump {
+    dump(const owned_comm& first, const std::string& directory)
+        : world(first.member->world),
+          member(first.member),
+          contents(first),
+          file(directory, text("ncclpp-", hexadecimal(world), "-rank", first.world_rank), ".json") {
+    }
+
+    const std::uint64_t world;
+    const std::weak_ptr<world_member> member;  // Once it has expired, nothing more can fail.
+    // The mutex guards these two, and the task that is writing owns the rest.
+    comm_list pending;
+    bool writing = false;
+    dump_contents contents;
+    atomic_file file;
+  };
+
+  dump& dump_of(const owned_comm& failed, const std::string& directory) {
+    dumps_.remove_if([](const dump& each) { return !each.writing && each.member.expired(); });
+    for (dump& each : dumps_) {
+      if (each.world == failed.member->world) return each;
+    }
+    return dumps_.emplace_front(failed, directory);
+  }
+
+  /// If there are none, the task must not touch `own` again.
+  comm_list take_pending(dump& own) noexcept {
+    const std::lock_guard lock{mutex_};
+    own.writing = !own.pending.empty();
+    return std::exchange(own.pending, {});
+  }
+
+  void run(dump& own) noexcept {
+    for (comm_list comms = take_pending(own); !comms.empty(); comms = take_pending(own)) {
+      try {
+        if (!own.contents.lacks_failure_of(comms)) continue;
+        own.contents.update(comms);
+        comms.clear();
+        write(own.file, own.contents.to_json());
+      } catch (const std::bad_alloc&) {
+        log_problem(own.file.directory(), "out of memory");
+      }
+    }
+    --dumps_in_progress;
+  }
+
+  /// A second task does the writing, so that this one can notice if it hangs.
+  static void write(atomic_file& file, const std::string& json) {
+    int code = EAGAIN;
+    const std::string stalled = text("it has not answered for ", stall_limit, "; still trying");
+    const std::shared_ptr<latch> done = start_awaitable_task([&] {
+      try {
+        code = file.write(json);
+      } catch (const std::bad_alloc&) {
+        code = ENOMEM;
+      }
+    });
+    for (std::uint64_t seen = file.progress(); done && !done->wait_for(stall_limit);) {
+      if (const std::uint64_t now = file.progress(); std::exchange(seen, now) != now) continue;
+      log_problem(file.directory(), stalled);
+      --dumps_in_progress;
+      done->wait();
+      ++dumps_in_progress;
+    }
+    if (code != 0) log_problem(file.directory(), std::generic_category().message(code));
+  }
+
+  std::mutex mutex_;  // Never held while the file system is used.
+  std::forward_list<dump> dumps_;
+};
+
+NCCLPP_SHARED inline dump_writer& the_dump_writer() {
+  // Never destroyed, because its tasks may outlive the statics.
+  static auto* const instance = new dump_writer;
+  return *instance;
+}
+
+/// Starts on the dump for a communicator that has failed, and returns at once. If it has no dump
+/// directory, that of another in its world is used. `all` are the communicators in the process.
+NCCLPP_COLD inline void start_dump(const owned_comm& failed, const comm_list& all) noexcept {
+  const std::string* directory = &failed.settings.dump_directory;
+  for (const auto& other : all) {
+    if (other->member != failed.member) continue;
+    if (other->provisional) return;  // An attempt to grow has come to nothing, and the job goes on.
+    if (directory->empty()) directory = &other->settings.dump_directory;
+  }
+  if (directory->empty()) return;
+  try {
+    the_dump_writer().request(failed, *directory, all);
+  } catch (const std::bad_alloc&) {
+    dump_writer::log_problem(*directory, "out of memory");
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/runtime/abort.hpp ----
 
 /// \file
@@ -19156,7 +19664,9 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const c
     if (is_behind && other->failed()) downstream.push_back(other);
   }
   announce_failure(*comm, others);
+  start_dump(*comm, others);  // Before the handler, which may end the process.
   run_failure_handler(comm);
+  await_dumps(milliseconds{50});  // An exception that nothing catches ends the process too.
   comm->failure_state().handled.open();
 
   // Once this rank says that it is ready, its peers may abort, which also ends this rank's kernel.
@@ -20016,8 +20526,9 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
 
 /// Closes what is still open when the process exits, while CUDA still works.
 inline void close_at_exit() noexcept {
+  if (in_forked_child()) return;
   // A failure handler that calls exit() must not release the stuck kernels.
-  if (in_forked_child() || current_thread.in_failure_handler) return;
+  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
   exiting_thread = pthread_self();
   comm_list open;
   for (const auto& comm : registry().snapshot()) {
@@ -20026,6 +20537,7 @@ inline void close_at_exit() noexcept {
     if (!comm->abandoned) open.push_back(comm);
   }
   await_teardown(open, stop_waiting::never, milliseconds{2500});
+  await_dumps(exit_dump_limit);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.
@@ -20058,6 +20570,9 @@ inline void check_options(const options& chosen, const error_context& context) {
   if (chosen.history_size == 0 || chosen.history_size > 1U << 20) {
     refuse(context, "options.history_size is ", chosen.history_size,
            ", and must be from 1 to 1048576");
+  }
+  if (chosen.dump_directory.find('\0') != std::string::npos) {
+    refuse(context, "options.dump_directory has a null character, which no path can have");
   }
 }
 
@@ -20525,7 +21040,7 @@ class graph_launch {
 
   /// Tracks the graph's communicators from `index` on, and then launches.
   void run(std::size_t index = 0, tracked_call* previous = nullptr) {
-    if (index == graph_.comms.size()) {
+    if (previous != nullptr && index == graph_.comms.size()) {
       previous->run([this] { launch(); });
       return throw_first_cause(graph_.comms);
     }
@@ -20727,11 +21242,10 @@ inline void abort(comm_state& comm, call_site where) {
   abort_together(just(comm), text("was aborted at ", where), /*cancelled=*/false, where);
 }
 
-inline std::vector<call_record> history(comm_state& state, std::string& failure) {
+inline call_history history(comm_state& state) {
   owned_comm& comm = as_owned(state);
   the_watchdog().refresh(comm);
-  if (comm.failed()) failure = comm.failure_state().cause.message;
-  return comm.calls.history();
+  return history_of(comm);
 }
 
 inline void find_peers(comm_state& state, std::vector<peer>& peers) {

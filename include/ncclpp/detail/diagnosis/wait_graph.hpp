@@ -187,8 +187,7 @@ class wait_graph {
       return link(index, node_kind::no_transfer, {own.comm, peer});
     }
     // A group finishes as a whole, so a later call of the group can stall its first one.
-    if (!peers.empty() &&
-        (!is_collective(kind) || is_uneven(kind) || call->number == state.collectives_due())) {
+    if (!peers.empty() && (!is_collective(kind) || call->number == state.collectives_due())) {
       for (const int peer : peers) link(index, node_kind::no_transfer, {own.comm, peer});
       return true;
     }

@@ -88,6 +88,7 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm, const c
   announce_failure(*comm, others);
   start_dump(*comm, others);  // Before the handler, which may end the process.
   run_failure_handler(comm);
+  await_dumps(milliseconds{50});  // An exception that nothing catches ends the process too.
   comm->failure_state().handled.open();
 
   // Once this rank says that it is ready, its peers may abort, which also ends this rank's kernel.

@@ -20,7 +20,7 @@ class graph_launch {
 
   /// Tracks the graph's communicators from `index` on, and then launches.
   void run(std::size_t index = 0, tracked_call* previous = nullptr) {
-    if (index == graph_.comms.size()) {
+    if (previous != nullptr && index == graph_.comms.size()) {
       previous->run([this] { launch(); });
       return throw_first_cause(graph_.comms);
     }
