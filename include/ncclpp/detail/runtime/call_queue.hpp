@@ -16,12 +16,12 @@ class call_queue {
   /// The queue's copy of a batch. The calls are the reader's until it pops them.
   using batch = array_view<queued_call>;
 
-  /// For the writer: starts to fetch the slots that begin() will fill.
+  /// For the writer: starts to fetch the slots that begin() will fill with a call or two.
   void prefetch() const noexcept {
     const auto next = reinterpret_cast<std::uintptr_t>(begun_.load(std::memory_order_relaxed));
-    __builtin_prefetch(reinterpret_cast<const void*>(next), /*write=*/1);
-    __builtin_prefetch(reinterpret_cast<const void*>(next + 64), /*write=*/1);
-    __builtin_prefetch(reinterpret_cast<const void*>(next + 128), /*write=*/1);
+    for (std::size_t at = 0; at < 2 * sizeof(queued_call) + 64; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + at), /*write=*/1);
+    }
   }
 
   /// For the writer: publishes calls that the host is about to make. Returns false, and publishes
