@@ -129,6 +129,7 @@ TEST_CASE("a split communicator recovers again and again, down to one rank") {
 
 NCCLPP_RANK_PROGRAM(sleeper) {
   nc::communicator comm = join(self);
+  comm.split(0).close();  // By then rank 0's side channel has connected to every rank.
   self.barrier();
   if (self.rank() == 0) {
     std::raise(SIGSTOP);

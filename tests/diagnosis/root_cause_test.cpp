@@ -246,10 +246,10 @@ NCCLPP_RANK_PROGRAM(grid) {
     world.set_timeout(1500ms);
     if (rank != 2)
       CHECK(thrown_by(self, rank, [&] { sum_of_ranks(world); }).world_suspects == "[2]");
-  } else if (rank == 0) {
+  } else if (rank == 0) {  // Which of the busy pair is between two calls is a matter of chance.
     column.set_timeout(1s);
     CHECK_THAT(thrown_by(self, 0, [&] { sum_of_ranks(column); }).world_suspects,
-               Catch::Matchers::Matches(R"(\[(2|3)\])"));
+               Catch::Matchers::Matches(R"(\[(2|3|2, 3)\])"));
   }
   self.get("told0");
 }
@@ -273,7 +273,8 @@ NCCLPP_RANK_PROGRAM(waits_for_the_suspect) {
   });
   CHECK(caught.world_suspects == "[1]");
   if (rank == 3) sum_of_ranks(alone);  // A call in the handler does not make this rank the cause.
-  CHECK(nc::recover(std::move(world)).size() == 3);
+  world = nc::recover(std::move(world));
+  CHECK(world.size() == 3);
 }
 
 TEST_CASE("recovering a world frees a rank that waits for the suspect in a child") {
