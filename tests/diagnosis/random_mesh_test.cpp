@@ -250,7 +250,10 @@ void run_schedule(unsigned seed) {
     if (plan.is_mesh && !support::under_sanitizer())
       CHECK(took < (caught.type == "timeout_error" ? 2.3 : plan.fault == fault_type::exit ? 3 : 1));
   }
-  if (!plan.survives(plan.faulty)) job[plan.faulty].signal(SIGKILL);
+  if (!plan.survives(plan.faulty)) {
+    job[plan.faulty].signal(SIGKILL);
+    job[plan.faulty].wait();  // While it may be alive, one rank of two has no majority.
+  }
   job.mail().put("all told");
   const support::outcomes ended = job.wait();
   INFO(ended.report());

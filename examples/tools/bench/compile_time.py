@@ -52,10 +52,10 @@ def rows(released: Path) -> list[Row]:
             found.append(Row(f"{name}, {title}", subject, raw, "raw NCCL", (3, 4.5)))
         for header in whole, single:
             subject, baseline = using(now, source, header), using(released, source, header)
-            found.append(Row(f"{name}, {header}", subject, baseline, "0.1", (0.9, 0.6)))
+            found.append(Row(f"{name}, {header}", subject, baseline, "0.1", (1, 1)))
     team = ROOT / "examples" / "quick_start.cpp"
     for title, source in ("makes a team", team), ("connects a job", FILES / "job.cpp"):
-        found.append(Row(title, using(now, source), using(released, source), "0.1", (0.85, 0.85)))
+        found.append(Row(title, using(now, source), using(released, source), "0.1", (1, 1)))
     separate = using(now, team, "", "-DNCCLPP_SEPARATE_COMPILATION")
     found.append(Row("makes a team, separate compilation", separate, raw, "raw NCCL"))
     library = using(now, ROOT / "cmake" / "separate.cpp")

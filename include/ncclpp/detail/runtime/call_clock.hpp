@@ -22,7 +22,7 @@ class call_clock {
 
   /// Whether the last now() came so soon after note_end() that no kernel can have been launched in
   /// between. That takes two microseconds or more, and this allows 0.8. False if it is not known.
-  [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < window_ / 128; }
+  [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < shortest_launch_; }
 
  private:
   static constexpr int fraction_bits = 32;  // Of ns_per_cycle_.
@@ -56,11 +56,14 @@ class call_clock {
       rate_cycles_ = read_cycles_;
     }
     if (ns_per_cycle_ != 0) window_ = (window_ns << fraction_bits) / ns_per_cycle_;
+    shortest_launch_ = window_ / 128;
     return read_time_;
   }
 
   std::uint64_t began_ = 0;
   std::uint64_t ended_ = 0;
+  std::uint64_t shortest_launch_ =
+      0;  // In cycles. Unlike window_, it outlasts a reading that was held up.
   std::uint64_t read_cycles_ = 0;
   std::uint64_t window_ = 0;  // For how many cycles the last reading may be used.
   std::uint64_t ns_per_cycle_ = 0;
