@@ -9543,6 +9543,10 @@ NCCLPP_END_NAMESPACE
 /// The server speaks first, so a client that has reached some other service sends it nothing. The
 /// client proves first, so a client without the key gets nothing to test guesses against. The first
 /// twelve bytes each way have the same layout in every version of the protocol.
+///
+/// A paused server cannot speak. To leave frames for one, a client sends an *early proof*, which is
+/// HMAC(key, "early", its own nonce). That can be replayed, so it is only for a key that cannot be
+/// guessed and that no other listener has.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -9571,6 +9575,13 @@ class handshake {
     }
   }
 
+  /// Makes a client finish its part now, with an early proof unless it has sent the usual one.
+  NCCLPP_COLD void prove_early() {
+    if (step_ == step::proof || std::exchange(proved_early_, true)) return;
+    if (step_ == step::version) output_ += hello();
+    output_ += as_bytes(early_proof(nonce_));
+  }
+
   /// What this end has to send next. There may be something even after it has refused the peer.
   std::string take_output() noexcept { return std::exchange(output_, {}); }
 
@@ -9585,7 +9596,7 @@ class handshake {
     if (step_ == step::version) return on_version(in);
     if (step_ == step::proof) return on_proof(in);
     in.raw(peer_nonce_);
-    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+    if (side_ == role::client && !proved_early_) output_ += as_bytes(proof_of(role::client));
     step_ = step::proof;
   }
 
@@ -9594,7 +9605,7 @@ class handshake {
       status_ = status::garbage;
       return;
     }
-    if (side_ == role::client) output_ += hello();
+    if (side_ == role::client && !proved_early_) output_ += hello();
     peer_version_ = in.u32();
     if (peer_version_ != protocol_version) status_ = status::wrong_version;
     step_ = step::nonce;
@@ -9603,8 +9614,9 @@ class handshake {
   void on_proof(reader& in) {
     digest proof{};
     in.raw(proof);
-    const bool valid =
-        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
+    const bool valid = side_ == role::client ? same_digest(proof, proof_of(role::server))
+                                             : same_digest(proof, proof_of(role::client)) ||
+                                                   same_digest(proof, early_proof(peer_nonce_));
     if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
     status_ = valid ? status::accepted : status::wrong_key;
   }
@@ -9621,7 +9633,12 @@ class handshake {
     return hmac(key_, message.take());
   }
 
+  NCCLPP_COLD digest early_proof(const digest& client_nonce) const {
+    return hmac(key_, writer{}.raw("early").raw(as_bytes(client_nonce)).take());
+  }
+
   role side_;
+  bool proved_early_ = false;
   step step_ = step::version;
   status status_ = status::pending;
   std::uint32_t peer_version_ = 0;
@@ -9890,7 +9907,7 @@ class connection {
   }
 
   /// Queues a frame and writes what the socket takes. Frames wait until the connection is
-  /// authenticated, and are dropped once it has ended.
+  /// authenticated or `send_early` is called, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
     queue(std::move(bytes));
     flush();
@@ -9907,7 +9924,7 @@ class connection {
 
   /// The second half.
   void flush() {
-    while (authenticated_ && !outgoing_.empty()) {
+    while (has_output()) {
       iovec pieces[64];
       std::size_t used = 0;
       std::size_t offered = 0;
@@ -9931,6 +9948,17 @@ class connection {
   template <class Type>
   NCCLPP_COLD void send(Type type, std::string_view payload) {
     send(make_packet(type, payload));
+  }
+
+  /// Lets a client's frames go out before the server has answered, so that a paused server finds
+  /// them even if the client has exited by then. See `handshake` for which keys allow this.
+  NCCLPP_COLD void send_early() {
+    if (authenticated_ || end_ != end_reason::none || std::exchange(sends_early_, true)) return;
+    handshake_->prove_early();
+    // It is queued, because TCP may still be connecting.
+    outgoing_.emplace_front(new const std::string{handshake_->take_output()});
+    backlog_ += outgoing_.front()->size();
+    flush();
   }
 
   /// The next frame that has arrived. Call it until it gives nothing.
@@ -9974,8 +10002,7 @@ class connection {
 
   /// What to poll for. An ended connection gives a negative descriptor, which `poll` skips.
   pollfd interest() const noexcept {
-    const bool writing = authenticated_ && !outgoing_.empty();
-    return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
+    return {socket_.get(), static_cast<short>(has_output() ? POLLIN | POLLOUT : POLLIN), 0};
   }
 
   /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
@@ -9997,6 +10024,10 @@ class connection {
         opened_{clock::now()},
         end_{end_reason::none},
         tcp_{tcp} {}
+
+  bool has_output() const noexcept {
+    return (authenticated_ || sends_early_) && !outgoing_.empty();
+  }
 
   void start() {
     if (tcp_) {
@@ -10080,6 +10111,7 @@ class connection {
   end_reason end_ = end_reason::closed;
   bool tcp_ = false;
   bool authenticated_ = false;
+  bool sends_early_ = false;
 };
 
 }  // namespace detail
@@ -11041,7 +11073,7 @@ using nccl_id_bytes = std::array<char, 128>;
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
+  digest key{};  ///< It is new for each `connect`, and made from random bytes.
   roster_table entries;
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
@@ -11049,6 +11081,11 @@ struct job_roster {
 
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }
+
+  /// Authenticates the connections to one rank. What is sent there is of no use with another.
+  NCCLPP_COLD digest key_of(int listening_rank) const {
+    return hmac(key, writer{}.raw("rank").i32(listening_rank).take());
+  }
 };
 
 }  // namespace detail
@@ -16372,7 +16409,7 @@ class coordinator {
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
-      if (node != job.rank) connect(node, connection::dial(entry.address, job.key), now);
+      if (node != job.rank) connect(node, connection::dial(entry.address, job.key_of(node)), now);
     }
     connect(job.rank, std::move(to_self), now);
   }
@@ -16380,8 +16417,9 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
-  /// Takes over the incident that the previous coordinator announced.
+  /// Takes over the incident that the previous coordinator announced, unless it is too late.
   void recall(const incident& latest, clock::time_point now) {
+    if (!catching_up_ || announced_ || now >= latest.until) return;
     analyzers_.table().latest = {latest.verdict, latest.world,
                                  now + intervals_.catch_up + incident::aftermath};
     announced_ = latest.verdict;
@@ -16416,7 +16454,10 @@ class coordinator {
     if (any_silent && now < late_records_until_ && now < late_records_limit_) {
       late_records_until_ = now + intervals_.catch_up;  // A silent node may be holding them.
     }
-    catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
+    if (catching_up_ && (all_heard || now >= catch_up_deadline_)) {
+      catching_up_ = false;
+      standbys_stale_ = true;
+    }
 
     analyzers_.step(now, [&](const rank_table& ranks) {
       // A record may be on its way.
@@ -16510,6 +16551,9 @@ class coordinator {
       from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
+    // A paused node cannot answer the handshake, and this one may have exited when it resumes.
+    if (node != job_.rank && now - from.conn.opened() > intervals_.acknowledge)
+      from.conn.send_early();
     if (!from.conn.ended()) return;
 
     // A running node never closes its listener or an authenticated connection. Any other kind of
@@ -16525,7 +16569,7 @@ class coordinator {
         late_records_limit_ = now + milliseconds{5000};
       }
     } else if (now >= from.next_dial) {
-      connect(node, connection::dial(job_[node].address, job_.key), now);
+      connect(node, connection::dial(job_[node].address, job_.key_of(node)), now);
       redialing_ = redialing_ || from.conn.ended();
     }
   }
@@ -16639,8 +16683,8 @@ class coordinator {
   }
 
   // The standbys are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. Silent nodes fill any places left, since they may resume. This
-  // node keeps the records too, in case it is superseded.
+  // likely to be on another host. Nodes that do not answer fill any places left, since they may
+  // resume. This node keeps the records too, in case it is superseded.
   NCCLPP_COLD void update_standbys() {
     standbys_stale_ = false;
     std::vector<int> in_use(nodes_.size(), 0);
@@ -16658,8 +16702,11 @@ class coordinator {
       standbys.push_back(node);
     }
     for (int node = 0; node < job_.size() && standbys.size() < 3; ++node) {
-      const rank_process& process = state_of(node).process;
-      if (node != job_.rank && process.silent && !process.exited) standbys.push_back(node);
+      const node_state& state = state_of(node);
+      const bool unheard = state.process.silent || (!state.has_reported && !catching_up_);
+      if (node == job_.rank || state.process.exited || in_use[static_cast<std::size_t>(node)] != 0)
+        continue;
+      if (unheard) standbys.push_back(node);
     }
     standbys.push_back(job_.rank);
     int place = 0;
@@ -16718,7 +16765,7 @@ class side_node {
   NCCLPP_COLD explicit side_node(job_roster job)
       : job_{std::move(job)},
         intervals_{job_.size()},
-        acceptor_{std::move(job_.own_listener), job_.key,
+        acceptor_{std::move(job_.own_listener), job_.key_of(job_.rank),
                   (std::min)(static_cast<std::size_t>(job_.size()), coordinators_expected)},
         last_step_{clock::now()},
         uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
@@ -16827,7 +16874,7 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
-        if (from.node < job_.rank) own_coordinator_.reset();
+        if (from.node < job_.rank && from.conn.end() == end_reason::none) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
@@ -16862,6 +16909,8 @@ class side_node {
     rank_address address;
     incident told{{}, 0, now + incident::aftermath};
     incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
+    // After a pause, this node can take over before it has read what its predecessors left.
+    if (own_coordinator_) own_coordinator_->recall(incident_, now);
   }
 
   NCCLPP_COLD void forget_records(std::uint64_t id) {
@@ -16942,7 +16991,7 @@ class side_node {
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     own_coordinator_.emplace(job_, std::move(to_self), now);
     // The previous coordinator may have ended because of it.
-    if (now < incident_.until) own_coordinator_->recall(incident_, now);
+    own_coordinator_->recall(incident_, now);
     for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       own_coordinator_->set_last_heard(each.node, each.last_heard);

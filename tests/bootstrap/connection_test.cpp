@@ -58,6 +58,25 @@ bool peer_has_closed(const nd::descriptor& socket) {
 
 }  // namespace
 
+TEST_CASE("frames that are sent early reach a server that runs only after the client has gone") {
+  connection_fixture net{GENERATE(false, true)};
+  nd::connection& client = net.dial();
+  client.send(1, "before");
+  client.send_early();
+  client.send(2, "after");
+  REQUIRE(support::eventually([&] {
+    client.flush();
+    return client.flushed();
+  }));
+  CHECK_FALSE(client.authenticated());
+  net.clients.clear();
+  REQUIRE(net.run_until([&] { return !net.served.empty(); }));
+  for (const char* const expected : {"before", "after"}) {
+    const std::optional<nd::frame> next = net.served.front().receive();
+    CHECK((next ? next->payload : "") == expected);
+  }
+}
+
 TEST_CASE("a connection delivers its frames in order, and its end after them") {
   connection_fixture net{GENERATE(false, true)};
   const std::string large(3 << 20, 'x');

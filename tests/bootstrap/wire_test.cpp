@@ -1,9 +1,11 @@
 #include <ncclpp/detail/bootstrap/job_ticket.hpp>
 #include <ncclpp/detail/bootstrap/rendezvous_protocol.hpp>
 #include <ncclpp/detail/net/handshake.hpp>
+#include <ncclpp/detail/net/job_roster.hpp>
 #include <ncclpp/detail/net/wire.hpp>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 
 namespace nd = ncclpp::detail;
 
@@ -122,6 +124,30 @@ TEST_CASE("the handshake admits the holder of the key and nobody else") {
     std::string_view replay = recorded;
     later.feed(replay);
     CHECK(later.state() == status::wrong_key);
+  }
+  SECTION("an early proof, after any part of the server's hello") {
+    const std::string hello = server.take_output();
+    const std::size_t heard = GENERATE(0U, 5U, 12U, 20U, 44U);
+    nd::handshake client{role::client, key, nd::random_digest()};
+    std::string_view first = std::string_view{hello}.substr(0, heard);
+    std::string_view rest = std::string_view{hello}.substr(heard);
+    client.feed(first);
+    client.prove_early();
+    relay(client, server);
+    CHECK(server.state() == status::accepted);
+    client.feed(rest);
+    CHECK(client.state() == status::pending);
+    relay(server, client);
+    CHECK(client.state() == status::accepted);
+    CHECK(client.take_output().empty());
+  }
+  SECTION("an early proof that was made for another rank") {
+    nd::job_roster job;
+    nd::handshake client{role::client, job.key_of(1), nd::random_digest()};
+    nd::handshake other{role::server, job.key_of(2), nd::random_digest()};
+    client.prove_early();
+    relay(client, other);
+    CHECK(other.state() == status::wrong_key);
   }
   SECTION("another key learns nothing") {
     nd::handshake client{role::client, nd::sha256("other"), nd::random_digest()};

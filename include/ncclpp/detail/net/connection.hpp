@@ -61,7 +61,7 @@ class connection {
   }
 
   /// Queues a frame and writes what the socket takes. Frames wait until the connection is
-  /// authenticated, and are dropped once it has ended.
+  /// authenticated or `send_early` is called, and are dropped once it has ended.
   NCCLPP_COLD void send(packet bytes) {
     queue(std::move(bytes));
     flush();
@@ -78,7 +78,7 @@ class connection {
 
   /// The second half.
   void flush() {
-    while (authenticated_ && !outgoing_.empty()) {
+    while (has_output()) {
       iovec pieces[64];
       std::size_t used = 0;
       std::size_t offered = 0;
@@ -102,6 +102,17 @@ class connection {
   template <class Type>
   NCCLPP_COLD void send(Type type, std::string_view payload) {
     send(make_packet(type, payload));
+  }
+
+  /// Lets a client's frames go out before the server has answered, so that a paused server finds
+  /// them even if the client has exited by then. See `handshake` for which keys allow this.
+  NCCLPP_COLD void send_early() {
+    if (authenticated_ || end_ != end_reason::none || std::exchange(sends_early_, true)) return;
+    handshake_->prove_early();
+    // It is queued, because TCP may still be connecting.
+    outgoing_.emplace_front(new const std::string{handshake_->take_output()});
+    backlog_ += outgoing_.front()->size();
+    flush();
   }
 
   /// The next frame that has arrived. Call it until it gives nothing.
@@ -145,8 +156,7 @@ class connection {
 
   /// What to poll for. An ended connection gives a negative descriptor, which `poll` skips.
   pollfd interest() const noexcept {
-    const bool writing = authenticated_ && !outgoing_.empty();
-    return {socket_.get(), static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN), 0};
+    return {socket_.get(), static_cast<short>(has_output() ? POLLIN | POLLOUT : POLLIN), 0};
   }
 
   /// Reads and writes what it can. It reads a bounded amount, so one peer cannot starve the rest.
@@ -168,6 +178,10 @@ class connection {
         opened_{clock::now()},
         end_{end_reason::none},
         tcp_{tcp} {}
+
+  bool has_output() const noexcept {
+    return (authenticated_ || sends_early_) && !outgoing_.empty();
+  }
 
   void start() {
     if (tcp_) {
@@ -251,6 +265,7 @@ class connection {
   end_reason end_ = end_reason::closed;
   bool tcp_ = false;
   bool authenticated_ = false;
+  bool sends_early_ = false;
 };
 
 }  // namespace detail

@@ -53,7 +53,7 @@ class coordinator {
       state_of(node).process =
           rank_process::of(printable(entry.host, 128), entry.pid, printable(entry.gpu, 32));
       set_last_heard(node, now);
-      if (node != job.rank) connect(node, connection::dial(entry.address, job.key), now);
+      if (node != job.rank) connect(node, connection::dial(entry.address, job.key_of(node)), now);
     }
     connect(job.rank, std::move(to_self), now);
   }
@@ -61,8 +61,9 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
-  /// Takes over the incident that the previous coordinator announced.
+  /// Takes over the incident that the previous coordinator announced, unless it is too late.
   void recall(const incident& latest, clock::time_point now) {
+    if (!catching_up_ || announced_ || now >= latest.until) return;
     analyzers_.table().latest = {latest.verdict, latest.world,
                                  now + intervals_.catch_up + incident::aftermath};
     announced_ = latest.verdict;
@@ -97,7 +98,10 @@ class coordinator {
     if (any_silent && now < late_records_until_ && now < late_records_limit_) {
       late_records_until_ = now + intervals_.catch_up;  // A silent node may be holding them.
     }
-    catching_up_ = catching_up_ && !all_heard && now < catch_up_deadline_;
+    if (catching_up_ && (all_heard || now >= catch_up_deadline_)) {
+      catching_up_ = false;
+      standbys_stale_ = true;
+    }
 
     analyzers_.step(now, [&](const rank_table& ranks) {
       // A record may be on its way.
@@ -191,6 +195,9 @@ class coordinator {
       from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
+    // A paused node cannot answer the handshake, and this one may have exited when it resumes.
+    if (node != job_.rank && now - from.conn.opened() > intervals_.acknowledge)
+      from.conn.send_early();
     if (!from.conn.ended()) return;
 
     // A running node never closes its listener or an authenticated connection. Any other kind of
@@ -206,7 +213,7 @@ class coordinator {
         late_records_limit_ = now + milliseconds{5000};
       }
     } else if (now >= from.next_dial) {
-      connect(node, connection::dial(job_[node].address, job_.key), now);
+      connect(node, connection::dial(job_[node].address, job_.key_of(node)), now);
       redialing_ = redialing_ || from.conn.ended();
     }
   }
@@ -320,8 +327,8 @@ class coordinator {
   }
 
   // The standbys are the two lowest nodes that still have a communicator, and the highest, which is
-  // likely to be on another host. Silent nodes fill any places left, since they may resume. This
-  // node keeps the records too, in case it is superseded.
+  // likely to be on another host. Nodes that do not answer fill any places left, since they may
+  // resume. This node keeps the records too, in case it is superseded.
   NCCLPP_COLD void update_standbys() {
     standbys_stale_ = false;
     std::vector<int> in_use(nodes_.size(), 0);
@@ -339,8 +346,11 @@ class coordinator {
       standbys.push_back(node);
     }
     for (int node = 0; node < job_.size() && standbys.size() < 3; ++node) {
-      const rank_process& process = state_of(node).process;
-      if (node != job_.rank && process.silent && !process.exited) standbys.push_back(node);
+      const node_state& state = state_of(node);
+      const bool unheard = state.process.silent || (!state.has_reported && !catching_up_);
+      if (node == job_.rank || state.process.exited || in_use[static_cast<std::size_t>(node)] != 0)
+        continue;
+      if (unheard) standbys.push_back(node);
     }
     standbys.push_back(job_.rank);
     int place = 0;

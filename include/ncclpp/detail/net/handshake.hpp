@@ -10,6 +10,10 @@
 /// The server speaks first, so a client that has reached some other service sends it nothing. The
 /// client proves first, so a client without the key gets nothing to test guesses against. The first
 /// twelve bytes each way have the same layout in every version of the protocol.
+///
+/// A paused server cannot speak. To leave frames for one, a client sends an *early proof*, which is
+/// HMAC(key, "early", its own nonce). That can be replayed, so it is only for a key that cannot be
+/// guessed and that no other listener has.
 
 #include <ncclpp/detail/net/digest.hpp>
 
@@ -40,6 +44,13 @@ class handshake {
     }
   }
 
+  /// Makes a client finish its part now, with an early proof unless it has sent the usual one.
+  NCCLPP_COLD void prove_early() {
+    if (step_ == step::proof || std::exchange(proved_early_, true)) return;
+    if (step_ == step::version) output_ += hello();
+    output_ += as_bytes(early_proof(nonce_));
+  }
+
   /// What this end has to send next. There may be something even after it has refused the peer.
   std::string take_output() noexcept { return std::exchange(output_, {}); }
 
@@ -54,7 +65,7 @@ class handshake {
     if (step_ == step::version) return on_version(in);
     if (step_ == step::proof) return on_proof(in);
     in.raw(peer_nonce_);
-    if (side_ == role::client) output_ += as_bytes(proof_of(role::client));
+    if (side_ == role::client && !proved_early_) output_ += as_bytes(proof_of(role::client));
     step_ = step::proof;
   }
 
@@ -63,7 +74,7 @@ class handshake {
       status_ = status::garbage;
       return;
     }
-    if (side_ == role::client) output_ += hello();
+    if (side_ == role::client && !proved_early_) output_ += hello();
     peer_version_ = in.u32();
     if (peer_version_ != protocol_version) status_ = status::wrong_version;
     step_ = step::nonce;
@@ -72,8 +83,9 @@ class handshake {
   void on_proof(reader& in) {
     digest proof{};
     in.raw(proof);
-    const bool valid =
-        same_digest(proof, proof_of(side_ == role::client ? role::server : role::client));
+    const bool valid = side_ == role::client ? same_digest(proof, proof_of(role::server))
+                                             : same_digest(proof, proof_of(role::client)) ||
+                                                   same_digest(proof, early_proof(peer_nonce_));
     if (side_ == role::server) output_ += as_bytes(valid ? proof_of(role::server) : digest{});
     status_ = valid ? status::accepted : status::wrong_key;
   }
@@ -90,7 +102,12 @@ class handshake {
     return hmac(key_, message.take());
   }
 
+  NCCLPP_COLD digest early_proof(const digest& client_nonce) const {
+    return hmac(key_, writer{}.raw("early").raw(as_bytes(client_nonce)).take());
+  }
+
   role side_;
+  bool proved_early_ = false;
   step step_ = step::version;
   status status_ = status::pending;
   std::uint32_t peer_version_ = 0;

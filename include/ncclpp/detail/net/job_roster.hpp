@@ -3,6 +3,7 @@
 /// \file
 /// The result of a rendezvous: who the ranks of a job are, and how to reach them.
 
+#include <ncclpp/detail/net/digest.hpp>
 #include <ncclpp/detail/net/listener.hpp>
 #include <ncclpp/detail/net/roster_table.hpp>
 
@@ -16,7 +17,7 @@ using nccl_id_bytes = std::array<char, 128>;
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< Authenticates the connections between the ranks. It is new for each `connect`.
+  digest key{};  ///< It is new for each `connect`, and made from random bytes.
   roster_table entries;
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
@@ -24,6 +25,11 @@ struct job_roster {
 
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }
+
+  /// Authenticates the connections to one rank. What is sent there is of no use with another.
+  NCCLPP_COLD digest key_of(int listening_rank) const {
+    return hmac(key, writer{}.raw("rank").i32(listening_rank).take());
+  }
 };
 
 }  // namespace detail

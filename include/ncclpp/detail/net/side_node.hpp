@@ -22,7 +22,7 @@ class side_node {
   NCCLPP_COLD explicit side_node(job_roster job)
       : job_{std::move(job)},
         intervals_{job_.size()},
-        acceptor_{std::move(job_.own_listener), job_.key,
+        acceptor_{std::move(job_.own_listener), job_.key_of(job_.rank),
                   (std::min)(static_cast<std::size_t>(job_.size()), coordinators_expected)},
         last_step_{clock::now()},
         uncoordinated_since_{job_.rank == 0 ? last_step_ : last_step_ + intervals_.silence},
@@ -131,7 +131,7 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
-        if (from.node < job_.rank) own_coordinator_.reset();
+        if (from.node < job_.rank && from.conn.end() == end_reason::none) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
@@ -166,6 +166,8 @@ class side_node {
     rank_address address;
     incident told{{}, 0, now + incident::aftermath};
     incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
+    // After a pause, this node can take over before it has read what its predecessors left.
+    if (own_coordinator_) own_coordinator_->recall(incident_, now);
   }
 
   NCCLPP_COLD void forget_records(std::uint64_t id) {
@@ -246,7 +248,7 @@ class side_node {
     if (!accepted) throw std::system_error{errno, std::generic_category(), "accept"};
     own_coordinator_.emplace(job_, std::move(to_self), now);
     // The previous coordinator may have ended because of it.
-    if (now < incident_.until) own_coordinator_->recall(incident_, now);
+    own_coordinator_->recall(incident_, now);
     for (coordinator_peer& each : coordinator_peers_) {
       if (each.node < 0 || each.node == job_.rank) continue;
       own_coordinator_->set_last_heard(each.node, each.last_heard);
