@@ -9544,9 +9544,9 @@ NCCLPP_END_NAMESPACE
 /// client proves first, so a client without the key gets nothing to test guesses against. The first
 /// twelve bytes each way have the same layout in every version of the protocol.
 ///
-/// A paused server cannot speak. To leave frames for one, a client sends an *early proof*, which is
-/// HMAC(key, "early", its own nonce). That can be replayed, so it is only for a key that cannot be
-/// guessed and that no other listener has.
+/// There is one exception, because a paused server cannot speak. To leave frames for one, a client
+/// sends an *early proof*, which is HMAC(key, "early", its own nonce). That can be replayed, so a
+/// client makes one only with a key that cannot be guessed and that no other listener has.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -9955,7 +9955,7 @@ class connection {
   NCCLPP_COLD void send_early() {
     if (authenticated_ || end_ != end_reason::none || std::exchange(sends_early_, true)) return;
     handshake_->prove_early();
-    // It is queued, because TCP may still be connecting.
+    // The proof is queued, because TCP may still be connecting.
     outgoing_.emplace_front(new const std::string{handshake_->take_output()});
     backlog_ += outgoing_.front()->size();
     flush();
@@ -10078,6 +10078,7 @@ class connection {
       if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
         error_number_ = errno;
       }
+      refused_ = refused_ || errno == ECONNREFUSED;
       return 0;
     }
     bytes_sent_ += static_cast<std::size_t>(count);
@@ -10092,7 +10093,7 @@ class connection {
   }
 
   NCCLPP_COLD void finish(end_reason reason) noexcept {
-    end_ = error_number_ != 0 ? end_reason::unreachable : reason;
+    end_ = error_number_ != 0 ? end_reason::unreachable : refused_ ? end_reason::refused : reason;
     socket_ = {};
     outgoing_.clear();
   }
@@ -10112,6 +10113,7 @@ class connection {
   bool tcp_ = false;
   bool authenticated_ = false;
   bool sends_early_ = false;
+  bool refused_ = false;  // A write found that nothing listens.
 };
 
 }  // namespace detail
@@ -11073,7 +11075,7 @@ using nccl_id_bytes = std::array<char, 128>;
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< It is new for each `connect`, and made from random bytes.
+  digest key{};  ///< The source of `key_of`. It is random, and new for each `connect`.
   roster_table entries;
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
@@ -11082,7 +11084,7 @@ struct job_roster {
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }
 
-  /// Authenticates the connections to one rank. What is sent there is of no use with another.
+  /// Authenticates the connections to one rank. Every other rank refuses a proof of it.
   NCCLPP_COLD digest key_of(int listening_rank) const {
     return hmac(key, writer{}.raw("rank").i32(listening_rank).take());
   }
@@ -16417,12 +16419,13 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
-  /// Takes over the incident that the previous coordinator announced, unless it is too late.
+  /// Takes over what an earlier coordinator announced last: an incident, or that there is none. It
+  /// has no effect once this coordinator has caught up, or has an incident of its own.
   void recall(const incident& latest, clock::time_point now) {
-    if (!catching_up_ || announced_ || now >= latest.until) return;
-    analyzers_.table().latest = {latest.verdict, latest.world,
-                                 now + intervals_.catch_up + incident::aftermath};
-    announced_ = latest.verdict;
+    if (!catching_up_ || announced_ != recalled_) return;
+    announced_ = recalled_ = now < latest.until ? latest.verdict : nullptr;
+    const clock::time_point until = now + intervals_.catch_up + incident::aftermath;
+    analyzers_.table().latest = recalled_ ? incident{recalled_, latest.world, until} : incident{};
   }
 
   /// Called after this process was paused, when the silence of the others says nothing about them.
@@ -16551,9 +16554,8 @@ class coordinator {
       from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
-    // A paused node cannot answer the handshake, and this one may have exited when it resumes.
-    if (node != job_.rank && now - from.conn.opened() > intervals_.acknowledge)
-      from.conn.send_early();
+    // A paused node cannot answer the handshake, and the coordinator may exit before it resumes.
+    if (now - from.conn.opened() > intervals_.acknowledge) from.conn.send_early();
     if (!from.conn.ended()) return;
 
     // A running node never closes its listener or an authenticated connection. Any other kind of
@@ -16632,7 +16634,10 @@ class coordinator {
     const packet news =
         make_packet(side_frame::incident,
                     latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
-    for (node_state& each : nodes_) each.queue(news);
+    for (node_state& each : nodes_) {
+      each.queue(news);
+      each.conn.send_early();  // The verdict may end this process at once.
+    }
   }
 
   void record_progress(std::uint64_t id, session& in) {
@@ -16665,7 +16670,9 @@ class coordinator {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).queue(make_packet(side_frame::reply, payload));
+      // A reply can hold an NCCL id, so none goes out early. After a redial, all are made again.
+      node_state& to = state_of(in.node_of(rank));
+      if (to.conn.authenticated()) to.queue(make_packet(side_frame::reply, payload));
     }
   }
 
@@ -16730,6 +16737,7 @@ class coordinator {
   job_analyzer analyzers_;
   session_map sessions_;
   std::shared_ptr<const fault> announced_;  // The verdict of the incident that the nodes know of.
+  std::shared_ptr<const fault> recalled_;   // The last one that came from `recall`.
   packet heartbeat_;
   clock::time_point next_heartbeat_;
   clock::time_point catch_up_deadline_;
@@ -16874,12 +16882,13 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
+        // The heartbeat of a coordinator that has since exited must not stop this node's.
         if (from.node < job_.rank && from.conn.end() == end_reason::none) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
       if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
-      if (type == side_frame::incident) store_incident(next->payload, now);
+      if (type == side_frame::incident) store_incident(from, next->payload, now);
       if (type == side_frame::forget) forget_records(in.u64());
     }
   }
@@ -16905,12 +16914,13 @@ class side_node {
     stored = {payload, record.has_left, ++last_serial_};
   }
 
-  NCCLPP_COLD void store_incident(const std::string& payload, clock::time_point now) {
+  NCCLPP_COLD void store_incident(const coordinator_peer& from, const std::string& payload,
+                                  clock::time_point now) {
     rank_address address;
     incident told{{}, 0, now + incident::aftermath};
     incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
     // After a pause, this node can take over before it has read what its predecessors left.
-    if (own_coordinator_) own_coordinator_->recall(incident_, now);
+    if (own_coordinator_ && from.node != job_.rank) own_coordinator_->recall(incident_, now);
   }
 
   NCCLPP_COLD void forget_records(std::uint64_t id) {

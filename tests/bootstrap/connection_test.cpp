@@ -77,6 +77,16 @@ TEST_CASE("frames that are sent early reach a server that runs only after the cl
   }
 }
 
+TEST_CASE("sending early to a port where nothing listens still ends as refused") {
+  connection_fixture net{true};
+  const nd::endpoint where = net.acceptor.address();
+  net.acceptor = {};
+  nd::connection& client = net.clients.emplace_back(nd::connection::dial(where, net.key));
+  client.send_early();
+  REQUIRE(net.run_until([&] { return client.ended(); }));
+  CHECK(client.end() == nd::end_reason::refused);
+}
+
 TEST_CASE("a connection delivers its frames in order, and its end after them") {
   connection_fixture net{GENERATE(false, true)};
   const std::string large(3 << 20, 'x');

@@ -109,7 +109,7 @@ class connection {
   NCCLPP_COLD void send_early() {
     if (authenticated_ || end_ != end_reason::none || std::exchange(sends_early_, true)) return;
     handshake_->prove_early();
-    // It is queued, because TCP may still be connecting.
+    // The proof is queued, because TCP may still be connecting.
     outgoing_.emplace_front(new const std::string{handshake_->take_output()});
     backlog_ += outgoing_.front()->size();
     flush();
@@ -232,6 +232,7 @@ class connection {
       if (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH) {
         error_number_ = errno;
       }
+      refused_ = refused_ || errno == ECONNREFUSED;
       return 0;
     }
     bytes_sent_ += static_cast<std::size_t>(count);
@@ -246,7 +247,7 @@ class connection {
   }
 
   NCCLPP_COLD void finish(end_reason reason) noexcept {
-    end_ = error_number_ != 0 ? end_reason::unreachable : reason;
+    end_ = error_number_ != 0 ? end_reason::unreachable : refused_ ? end_reason::refused : reason;
     socket_ = {};
     outgoing_.clear();
   }
@@ -266,6 +267,7 @@ class connection {
   bool tcp_ = false;
   bool authenticated_ = false;
   bool sends_early_ = false;
+  bool refused_ = false;  // A write found that nothing listens.
 };
 
 }  // namespace detail

@@ -61,12 +61,13 @@ class coordinator {
   /// Lets the silence of a node count from before this coordinator began.
   void set_last_heard(int node, clock::time_point at) { state_of(node).process.last_heard = at; }
 
-  /// Takes over the incident that the previous coordinator announced, unless it is too late.
+  /// Takes over what an earlier coordinator announced last: an incident, or that there is none. It
+  /// has no effect once this coordinator has caught up, or has an incident of its own.
   void recall(const incident& latest, clock::time_point now) {
-    if (!catching_up_ || announced_ || now >= latest.until) return;
-    analyzers_.table().latest = {latest.verdict, latest.world,
-                                 now + intervals_.catch_up + incident::aftermath};
-    announced_ = latest.verdict;
+    if (!catching_up_ || announced_ != recalled_) return;
+    announced_ = recalled_ = now < latest.until ? latest.verdict : nullptr;
+    const clock::time_point until = now + intervals_.catch_up + incident::aftermath;
+    analyzers_.table().latest = recalled_ ? incident{recalled_, latest.world, until} : incident{};
   }
 
   /// Called after this process was paused, when the silence of the others says nothing about them.
@@ -195,9 +196,8 @@ class coordinator {
       from.conn.send(heartbeat_);
       from.awaiting_ack = true;
     }
-    // A paused node cannot answer the handshake, and this one may have exited when it resumes.
-    if (node != job_.rank && now - from.conn.opened() > intervals_.acknowledge)
-      from.conn.send_early();
+    // A paused node cannot answer the handshake, and the coordinator may exit before it resumes.
+    if (now - from.conn.opened() > intervals_.acknowledge) from.conn.send_early();
     if (!from.conn.ended()) return;
 
     // A running node never closes its listener or an authenticated connection. Any other kind of
@@ -276,7 +276,10 @@ class coordinator {
     const packet news =
         make_packet(side_frame::incident,
                     latest.verdict ? message_codec::encode({0, job_.size(), 0}, latest) : "");
-    for (node_state& each : nodes_) each.queue(news);
+    for (node_state& each : nodes_) {
+      each.queue(news);
+      each.conn.send_early();  // The verdict may end this process at once.
+    }
   }
 
   void record_progress(std::uint64_t id, session& in) {
@@ -309,7 +312,9 @@ class coordinator {
       if (!ranks[rank].has_reply) continue;
       const std::string payload =
           message_codec::encode({id, ranks.size(), rank}, in.analyzer.take_reply(rank));
-      state_of(in.node_of(rank)).queue(make_packet(side_frame::reply, payload));
+      // A reply can hold an NCCL id, so none goes out early. After a redial, all are made again.
+      node_state& to = state_of(in.node_of(rank));
+      if (to.conn.authenticated()) to.queue(make_packet(side_frame::reply, payload));
     }
   }
 
@@ -374,6 +379,7 @@ class coordinator {
   job_analyzer analyzers_;
   session_map sessions_;
   std::shared_ptr<const fault> announced_;  // The verdict of the incident that the nodes know of.
+  std::shared_ptr<const fault> recalled_;   // The last one that came from `recall`.
   packet heartbeat_;
   clock::time_point next_heartbeat_;
   clock::time_point catch_up_deadline_;

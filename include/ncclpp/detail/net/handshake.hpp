@@ -11,9 +11,9 @@
 /// client proves first, so a client without the key gets nothing to test guesses against. The first
 /// twelve bytes each way have the same layout in every version of the protocol.
 ///
-/// A paused server cannot speak. To leave frames for one, a client sends an *early proof*, which is
-/// HMAC(key, "early", its own nonce). That can be replayed, so it is only for a key that cannot be
-/// guessed and that no other listener has.
+/// There is one exception, because a paused server cannot speak. To leave frames for one, a client
+/// sends an *early proof*, which is HMAC(key, "early", its own nonce). That can be replayed, so a
+/// client makes one only with a key that cannot be guessed and that no other listener has.
 
 #include <ncclpp/detail/net/digest.hpp>
 

@@ -17,7 +17,7 @@ using nccl_id_bytes = std::array<char, 128>;
 struct job_roster {
   int rank = 0;
   nccl_id_bytes nccl_id{};
-  digest key{};  ///< It is new for each `connect`, and made from random bytes.
+  digest key{};  ///< The source of `key_of`. It is random, and new for each `connect`.
   roster_table entries;
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
@@ -26,7 +26,7 @@ struct job_roster {
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }
 
-  /// Authenticates the connections to one rank. What is sent there is of no use with another.
+  /// Authenticates the connections to one rank. Every other rank refuses a proof of it.
   NCCLPP_COLD digest key_of(int listening_rank) const {
     return hmac(key, writer{}.raw("rank").i32(listening_rank).take());
   }

@@ -131,12 +131,13 @@ class side_node {
       if (type == side_frame::heartbeat) {
         from.node = in.index(job_.size());
         from.heartbeat_unanswered = true;
+        // The heartbeat of a coordinator that has since exited must not stop this node's.
         if (from.node < job_.rank && from.conn.end() == end_reason::none) own_coordinator_.reset();
       }
       if (type == side_frame::reply) deliver_reply(from, next->payload);
       if (type == side_frame::record) store_record(from, next->payload);
       if (type == side_frame::make_standby) standby_place_ = in.index(job_.size());
-      if (type == side_frame::incident) store_incident(next->payload, now);
+      if (type == side_frame::incident) store_incident(from, next->payload, now);
       if (type == side_frame::forget) forget_records(in.u64());
     }
   }
@@ -162,12 +163,13 @@ class side_node {
     stored = {payload, record.has_left, ++last_serial_};
   }
 
-  NCCLPP_COLD void store_incident(const std::string& payload, clock::time_point now) {
+  NCCLPP_COLD void store_incident(const coordinator_peer& from, const std::string& payload,
+                                  clock::time_point now) {
     rank_address address;
     incident told{{}, 0, now + incident::aftermath};
     incident_ = message_codec::decode(payload, job_.size(), address, told) ? told : incident{};
     // After a pause, this node can take over before it has read what its predecessors left.
-    if (own_coordinator_) own_coordinator_->recall(incident_, now);
+    if (own_coordinator_ && from.node != job_.rank) own_coordinator_->recall(incident_, now);
   }
 
   NCCLPP_COLD void forget_records(std::uint64_t id) {
