@@ -44,7 +44,11 @@ TEST_CASE("ranks that resume after all others have ended know how they did", "[s
   for (const int rank : paused) job[rank].signal(SIGSTOP);
   for (int rank = 0; rank < 7; ++rank) {
     if (is_paused(rank)) continue;
-    crash&& rank == 5 ? job[rank].signal(SIGKILL) : end(rank, !crash || rank < 5);
+    if (crash && rank == 5) {
+      job[rank].signal(SIGKILL);
+    } else {
+      end(rank, !crash || rank < 5);
+    }
   }
   for (const int rank : paused) job[rank].signal(SIGCONT);
   std::this_thread::sleep_for(1s);  // Time for a false verdict.
