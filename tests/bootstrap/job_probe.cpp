@@ -19,6 +19,8 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdlib>
 #include <map>
 #include <thread>
 
@@ -83,6 +85,9 @@ void probe(const arguments& given) {
 
 int main(int argc, char** argv) try {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  // A launcher ends the other ranks when one fails, and they may be exiting already. In a coverage
+  // build they would then leave half-written the counts that all tests share.
+  std::atexit([] { std::signal(SIGTERM, SIG_IGN); });
   arguments given;
   for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
     given[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
