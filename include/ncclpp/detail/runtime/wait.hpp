@@ -33,11 +33,19 @@ inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any
   comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
 }
 
+/// Whether a wait for `awaited` may have seen calls of `other` finish. Ranks that share a GPU wait
+/// for themselves, and each question about an event takes CUDA two or three microseconds.
+inline bool may_cover(const owned_comm& awaited, const owned_comm& other) noexcept {
+  const world_member& own = *awaited.member;
+  return &other != &awaited && (other.member->world != own.world || other.member->rank == own.rank);
+}
+
 /// See `retire_finished`. An error is left for the probe to find again.
-inline void retire_finished_on(int device, const owned_comm* except = nullptr) noexcept {
+inline void retire_finished_on(int device, const owned_comm* awaited = nullptr) noexcept {
   for (std::size_t next = 0; const auto comm = registry().next(next);) {
-    const bool wanted = comm.get() != except && (device < 0 || device == comm->device);
-    if (!wanted || !comm->usable() || !comm->calls.busy()) continue;
+    if (device >= 0 && device != comm->device) continue;
+    if (awaited != nullptr && !may_cover(*awaited, *comm)) continue;
+    if (!comm->usable() || !comm->calls.busy()) continue;
     device_scope gpu{comm->api};
     if (NCCLPP_TRY(comm->api, gpu.try_enter(comm->device)) != cudaSuccess) continue;
     const relaxed_capture relaxed{comm->api};
