@@ -158,7 +158,7 @@ void run_rank(const nc::communicator& comm) {
     };
     compute();
     check_result();
-    const double time = microseconds_each(comm, 10, compute);
+    const double time = microseconds_each(10, {{comm, compute}}).front();
     check_result();
     if (comm.rank() == 0) std::printf("%-28s right, %6.1f us\n", name, time);
   };

@@ -64,31 +64,29 @@ void run_rank(const nc::communicator& comm, const nc::communicator& baseline) {
 
   const nc::device_span<const float> from = in.subspan(0, count);
   const nc::device_span<float> to = out.subspan(0, count);
-  const double tracked = microseconds_each(comm, timed_calls, [&] { all_reduce(from, to); });
+  const auto by_launch = [&] { all_reduce(from, to); };
 
   const nc::communicator_view comm_view = kernels.view();
   const nc::window_view<float> inbox_view = inbox.view();
   cudaStream_t stream = comm.stream().native();
-  const double plain = microseconds_each(comm, timed_calls, [&] {
+  const auto by_chevrons = [&] {
     sum_over_ranks<<<1, count, 0, stream>>>(comm_view, inbox_view, half ^= 1, from.data(),
                                             to.data());
-  });
-  if (cudaGetLastError() != cudaSuccess) throw std::runtime_error("a launch failed");
+  };
 
-  ncclComm_t handle = baseline.native();
-  stream = baseline.stream().native();
-  const double raw = microseconds_each(baseline, timed_calls, [&] {
+  const auto by_nccl = [&, handle = baseline.native(), on = baseline.stream().native()] {
     const ncclResult_t result =
-        ncclAllReduce(from.data(), to.data(), count, ncclFloat, ncclSum, handle, stream);
+        ncclAllReduce(from.data(), to.data(), count, ncclFloat, ncclSum, handle, on);
     if (result != ncclSuccess) throw std::runtime_error(ncclGetErrorString(result));
-  });
+  };
 
+  const std::vector<double> us =
+      microseconds_each(timed_calls, {{baseline, by_nccl}, {comm, by_launch}, {comm, by_chevrons}});
+  if (cudaGetLastError() != cudaSuccess) throw std::runtime_error("a launch failed");
   if (comm.rank() != 0) return;
-  std::printf("ncclAllReduce on cudaMalloc memory  %6.1f us\n", raw);
-  std::printf("one kernel, by launch()             %6.1f us, %.2f times as fast\n", tracked,
-              raw / tracked);
-  std::printf("one kernel, by <<< >>>              %6.1f us, %.2f times as fast\n", plain,
-              raw / plain);
+  std::printf("ncclAllReduce on cudaMalloc memory  %6.1f us\n", us[0]);
+  std::printf("one kernel, by launch()  %17.1f us, %.2f times as fast\n", us[1], us[0] / us[1]);
+  std::printf("one kernel, by <<< >>>   %17.1f us, %.2f times as fast\n", us[2], us[0] / us[2]);
 }
 
 }  // namespace

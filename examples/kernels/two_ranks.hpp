@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <vector>
 
 namespace nc = ncclpp;
@@ -65,18 +66,32 @@ int run_on_two_ranks(Program program) {
   }
 }
 
-/// Every rank calls this. It gives the time from the first of `calls` calls until all have
-/// finished, in microseconds for each call. That is the median of 21 runs.
-template <class Call>
-double microseconds_each(const nc::communicator& comm, int calls, Call call) {
-  std::vector<double> runs;
-  for (int run = 0; run <= 21; ++run) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < calls; ++i) call();
-    comm.wait(comm.stream());
-    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
-    if (run != 0) runs.push_back(took.count() / calls);  // The first connects, and loads kernels.
+/// One way to do the work that is timed, on a communicator's own stream.
+struct timed_call {
+  const nc::communicator& comm;
+  std::function<void()> call;
+};
+
+/// Every rank calls this. For each way it gives the time from the first of `calls` calls until all
+/// have finished, in microseconds for each call. That is the median of 41 runs, taken in turn.
+inline std::vector<double> microseconds_each(int calls, const std::vector<timed_call>& ways) {
+  std::vector<std::vector<double>> runs(ways.size());
+  for (int run = 0; run < 41; ++run) {
+    for (std::size_t way = 0; way < ways.size(); ++way) {
+      const auto& [comm, call] = ways[way];
+      call();  // This brings the ranks into step. The very first also connects, and loads kernels.
+      comm.wait(comm.stream());
+      const auto start = std::chrono::steady_clock::now();
+      for (int i = 0; i < calls; ++i) call();
+      comm.wait(comm.stream());
+      const auto took = std::chrono::steady_clock::now() - start;
+      runs[way].push_back(std::chrono::duration<double, std::micro>{took}.count() / calls);
+    }
   }
-  std::sort(runs.begin(), runs.end());
-  return runs[runs.size() / 2];
+  std::vector<double> medians;
+  for (std::vector<double>& times : runs) {
+    std::sort(times.begin(), times.end());
+    medians.push_back(times[times.size() / 2]);
+  }
+  return medians;
 }
