@@ -138,7 +138,7 @@ class open_group : public group_state {
   void close() noexcept {
     current_thread.group = nullptr;
     first_.comm.reset();
-    if (NCCLPP_UNLIKELY(has_several())) forget_others();
+    if (NCCLPP_UNLIKELY(!simple_)) make_simple();
     size_ = 0;
     order = nullptr;
     has_repeats = false;
@@ -164,11 +164,9 @@ class open_group : public group_state {
 
   [[nodiscard]] group_calls& first() noexcept { return first_; }
 
-  /// Follows the storing of a call that needs them. Only submit_several runs steps, which keeps
-  /// them off the path of other groups, so this lists the first communicator a second time.
-  void add_steps(const group_steps& steps) {
-    if (!first_.following) first_.following = std::make_unique<group_calls>();
-    if (!first_.following->comm) first_.following->start(first_.comm, nullptr);
+  /// Follows the storing of a call that needs them.
+  void add_steps(const group_steps& steps) noexcept {
+    simple_ = false;
     steps_ = &steps;
   }
 
@@ -203,8 +201,7 @@ class open_group : public group_state {
 
   /// Submits the stored calls, and ends `group`.
   void submit(nccl_group& group, call_site where) {
-    if (NCCLPP_UNLIKELY(has_several()) || NCCLPP_UNLIKELY(size_ == 0))
-      return submit_several(group, where);
+    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(group, where);
     first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
   }
 
@@ -221,11 +218,9 @@ class open_group : public group_state {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[nodiscard]] bool has_several() const noexcept {
-    return NCCLPP_UNLIKELY(first_.following != nullptr) && first_.following->comm != nullptr;
-  }
-
-  [[gnu::noinline]] void forget_others() noexcept {
+  [[gnu::noinline]] void make_simple() noexcept {
+    simple_ = true;
+    steps_ = nullptr;
     for (group_calls* each = first_.following.get(); each != nullptr;
          each = each->following.get()) {
       each->comm.reset();
@@ -233,6 +228,7 @@ class open_group : public group_state {
   }
 
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
+    simple_ = false;
     group_calls* found = &first_;
     while (found->comm && found->comm != comm) {
       if (!found->following) found->following = std::make_unique<group_calls>();
@@ -242,7 +238,7 @@ class open_group : public group_state {
     return *found;
   }
 
-  /// For the calls of several communicators, or of none.
+  /// For a group that is empty or not simple.
   [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
     const error_context context{"group", where};
     batches_.clear();
@@ -265,9 +261,10 @@ class open_group : public group_state {
   }
 
   std::uint32_t size_ = 0;
-  group_calls first_;  // Those in use come first in the list.
+  bool simple_ = true;  // It has one communicator at most, and no steps.
+  group_calls first_;   // Those in use come first in the list.
   lean_vector<batch> batches_;
-  const group_steps* steps_ = nullptr;  // After an error, a later group runs them to no effect.
+  const group_steps* steps_ = nullptr;
 
   static inline thread_local open_group* idle_ = nullptr;
   static inline thread_local bool thread_ended_ = false;
