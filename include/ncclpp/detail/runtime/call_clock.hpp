@@ -11,7 +11,15 @@ namespace detail {
 class call_clock {
  public:
   [[nodiscard]] clock::time_point now() noexcept {
-    began_ = cycles();
+    note_begin();
+    return began();
+  }
+
+  /// A call begins.
+  void note_begin() noexcept { began_ = cycles(); }
+
+  /// The time of the last note_begin(), or a moment later.
+  [[nodiscard]] clock::time_point began() noexcept {
     const std::uint64_t elapsed = began_ - read_cycles_;
     if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
     return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
@@ -20,7 +28,7 @@ class call_clock {
   /// A call has ended.
   void note_end() noexcept { ended_ = cycles(); }
 
-  /// Whether the last now() came so soon after note_end() that no kernel can have been launched in
+  /// Whether note_begin() came so soon after note_end() that no kernel can have been launched in
   /// between. That takes two microseconds or more, and this allows 0.8. False if it is not known.
   [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < shortest_launch_; }
 

@@ -11,9 +11,10 @@ namespace detail {
 /// If a function that only prefetches is not inlined early, g++ drops the call.
 template <std::size_t Bytes>
 [[gnu::always_inline]] inline void prefetch_for_writing(const void* start) noexcept {
-  const auto first = reinterpret_cast<std::uintptr_t>(start);
-  for (std::size_t at = 0; at < Bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + at), /*write=*/1);
+  __builtin_prefetch(start, /*write=*/1);
+  if constexpr (Bytes > 64) {
+    const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(start) + 64;
+    prefetch_for_writing<Bytes - 64>(reinterpret_cast<const void*>(next));
   }
 }
 

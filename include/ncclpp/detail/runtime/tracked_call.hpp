@@ -73,7 +73,9 @@ class tracked_call {
 
   /// Whether the calls are routine, their GPU is current, and no option adds a step to them.
   [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) {
-    // A long computation evicts these from the caches. They load while CUDA answers below.
+    // The time that CUDA takes to answer below must not count as a gap between two calls.
+    comm.time.note_begin();
+    // A long computation evicts these from the caches. They load meanwhile.
     comm.calls.prefetch();
     comm.events.prefetch();
     __builtin_prefetch(&comm.api.ncclAllReduce);
@@ -103,7 +105,7 @@ class tracked_call {
   template <class Launch>
   void run(const Launch& launch) {
     try {
-      const clock::time_point now = comm_.time.now();
+      const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
       for_each([](tracked_call& each) { each.record_starts(); });
