@@ -3,7 +3,8 @@
 # Installs what .ci/run needs on Debian 12. Each function does nothing the second time.
 
 system_packages=(
-  g++ clang libclang-rt-dev lld cmake ninja-build ccache git libfmt-dev nlohmann-json3-dev python3-venv
+  g++ clang libclang-rt-dev lld cmake ninja-build ccache git python3-venv
+  libfmt-dev libcli11-dev nlohmann-json3-dev
   clang-format clang-tidy shellcheck doxygen pkg-config dpkg-dev file
   openmpi-bin libopenmpi-dev mpich slurmctld slurmd slurm-client iproute2 nftables
 )
@@ -66,6 +67,12 @@ use_torchrun() {
 install_rmm() {
   once "$downloads/rmm" python3 -m pip install --quiet --root-user-action ignore --no-deps \
     --target "$downloads/rmm" "${rmm_wheels[@]}"
+}
+
+# tests/bench looks for it here. Among the Python tools, mypy would spend long on its types.
+install_matplotlib() {
+  once "$downloads/matplotlib" python3 -m pip install --quiet --root-user-action ignore \
+    --no-warn-conflicts --target "$downloads/matplotlib" matplotlib==3.11.2
 }
 
 # use_vendors oldest|newest: sets vendor_roots (for CMake) and vendor_flags (for a compiler).

@@ -67,29 +67,30 @@ macro(ncclpp_find_or_download package version conda_version)
   endif()
 endmacro()
 
-# Defines nlohmann_json::nlohmann_json in this folder if it can. Only `ncclpp-doctor --dumps` needs
-# it, so a download that fails must not stop the build, as FetchContent's would.
-function(ncclpp_find_json)
-  if(TARGET nlohmann_json::nlohmann_json OR CMAKE_DISABLE_FIND_PACKAGE_nlohmann_json)
+# ncclpp_find_headers(<package> <least version> <version to download> <git repository>)
+#
+# Defines <package>::<package> for a header-only library, if it can. Only tools need these, so a
+# download that fails must not stop the build, as FetchContent's would.
+function(ncclpp_find_headers package least version repository)
+  if(CMAKE_DISABLE_FIND_PACKAGE_${package})
     return()
   endif()
-  ncclpp_find_or_download(nlohmann_json 3.9 3.11.2)
-  if(nlohmann_json_FOUND OR NOT NCCLPP_FETCH)
+  ncclpp_find_or_download(${package} ${least} ${version})
+  if(${package}_FOUND OR NOT NCCLPP_FETCH)
     return()
   endif()
-  set(folder "${NCCLPP_FETCH_DIR}/nlohmann_json_source")
-  ncclpp_fetch_into("${folder}"
-    git clone --quiet --depth 1 --branch v3.11.2 https://github.com/nlohmann/json.git "${folder}")
+  set(folder "${NCCLPP_FETCH_DIR}/${name}_source")
+  ncclpp_fetch_into("${folder}" git clone --quiet --depth 1 --branch v${version} ${repository} "${folder}")
   if(fetched)
-    add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
-    target_include_directories(nlohmann_json::nlohmann_json INTERFACE "${folder}/single_include")
+    add_library(${package}::${package} INTERFACE IMPORTED)
+    target_include_directories(${package}::${package} INTERFACE "${folder}/include")
   endif()
 endfunction()
 
-# ncclpp_require(<package> <version> <git repository> <git tag>)
+# ncclpp_find_compiled(<package> <version> <git repository> <git tag>)
 #
 # Finds a CMake package. With NCCLPP_FETCH, falls back on conda-forge's build and then on its source.
-function(ncclpp_require package version repository tag)
+function(ncclpp_find_compiled package version repository tag)
   ncclpp_find_or_download(${package} ${version} ${version})
   if(NOT ${package}_FOUND AND NCCLPP_FETCH)
     include(FetchContent)
@@ -100,13 +101,33 @@ function(ncclpp_require package version repository tag)
     # Our warnings are not for its headers.
     get_target_property(includes ${package} INTERFACE_INCLUDE_DIRECTORIES)
     set_target_properties(${package} PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${includes}")
-    return()
   endif()
-  if(NOT ${package}_FOUND)
-    message(FATAL_ERROR "ncclpp's tests and examples need ${package} ${version} or later. Install it, "
-      "download it with -DNCCLPP_FETCH=ON, or build the library alone with "
-      "-DNCCLPP_BUILD_TESTS=OFF -DNCCLPP_BUILD_EXAMPLES=OFF.")
-  endif()
+endfunction()
+
+# ncclpp_find_libraries(<variable> <package>...)
+#
+# Defines <package>::<package> in this folder for each of the packages below, and names in
+# <variable> those that cannot be had.
+function(ncclpp_find_libraries variable)
+  set(fmt compiled 9.1 https://github.com/fmtlib/fmt.git 9.1.0)
+  set(Catch2 compiled 3.4 https://github.com/catchorg/Catch2.git v3.4.0)
+  set(CLI11 headers 2.1 2.3.2 https://github.com/CLIUtils/CLI11.git)
+  set(nlohmann_json headers 3.9 3.11.2 https://github.com/nlohmann/json.git)
+
+  set(missing "")
+  foreach(package IN LISTS ARGN)
+    list(POP_FRONT ${package} kind least)
+    get_property(tried DIRECTORY PROPERTY ncclpp_looked_for_${package})
+    set_property(DIRECTORY PROPERTY ncclpp_looked_for_${package} ON)
+    if(NOT TARGET ${package}::${package} AND NOT tried)
+      cmake_language(CALL ncclpp_find_${kind} ${package} ${least} ${${package}})
+    endif()
+    if(NOT TARGET ${package}::${package})
+      list(APPEND missing "${package} ${least} or later")
+    endif()
+  endforeach()
+  list(JOIN missing " and " missing)
+  set(${variable} "${missing}" PARENT_SCOPE)
 endfunction()
 
 if(NCCLPP_FETCH)

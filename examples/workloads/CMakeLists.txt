@@ -1,5 +1,10 @@
+if(ncclpp_workloads_lack)
+  ncclpp_add_test(workloads COMMAND sh -c "echo 'SKIPPED: needs ${ncclpp_workloads_lack}'; exit 77")
+  return()
+endif()
+
 # These two compute on the host, and so also run on the simulator.
-ncclpp_add_example(experts SOURCES experts.cpp LIBRARIES ncclpp::fmt)
+ncclpp_add_example(experts SOURCES experts.cpp LIBRARIES ncclpp_flags)
 set(run_ranks "${PROJECT_SOURCE_DIR}/tests/support/run_ranks.sh")
 ncclpp_add_test(workload.experts GPU DEPENDS experts TIMEOUT 60
   COMMAND "${run_ranks}" 3 0 $<TARGET_FILE:experts>)
@@ -8,7 +13,7 @@ if(TARGET experts_sim)
   ncclpp_add_test(workload.experts_sim.5 COMMAND "${run_ranks}" 5 0 $<TARGET_FILE:experts_sim>)
 endif()
 
-ncclpp_add_example(elastic_training SOURCES elastic_training.cpp LIBRARIES ncclpp::fmt)
+ncclpp_add_example(elastic_training SOURCES elastic_training.cpp LIBRARIES ncclpp_flags)
 set(compare "${CMAKE_CURRENT_SOURCE_DIR}/elastic_training_test.sh")
 ncclpp_add_test(workload.elastic_training GPU DEPENDS elastic_training TIMEOUT 240
   COMMAND "${compare}" $<TARGET_FILE:elastic_training> 5)
@@ -41,7 +46,8 @@ target_link_libraries(workload_kernels INTERFACE ncclpp::cudart)
 
 foreach(name IN ITEMS tensor_parallel jacobi training)
   add_executable(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE workload_kernels ncclpp::separate ncclpp::ncclpp ncclpp::fmt)
+  target_link_libraries(${name}
+    PRIVATE workload_kernels ncclpp_flags ncclpp::separate ncclpp::ncclpp ncclpp::fmt)
 endforeach()
 target_link_libraries(tensor_parallel PRIVATE "${NCCLPP_CUBLAS}")
 

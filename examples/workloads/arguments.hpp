@@ -1,51 +1,51 @@
 #pragma once
 
-#include <charconv>
 #include <cstddef>
 #include <stdexcept>
 #include <string>
-#include <string_view>
-#include <vector>
 
-/// A command line of whole numbers, each with a default.
+#include "../tools/flags.hpp"
+
+/// A rank that kills itself at a step, if there is one.
+struct planned_death {
+  int rank = -1;
+  int step = -1;
+};
+
+/// A workload's command line. Each variable holds its default until parse() sets it.
 class arguments {
  public:
-  arguments(int argc, char** argv, const char* usage)
-      : words_(argv + 1, argv + argc), usage_(usage) {}
+  explicit arguments(const char* usage) : usage_(std::string{"usage: "} + usage) {}
 
-  /// Takes the next word, if it is `flag`.
-  bool flag(std::string_view flag) {
-    if (next_ == words_.size() || words_[next_] != flag) return false;
-    ++next_;
-    return true;
+  void add_number(const char* name, int& value, int least = 1) {
+    flags_.add(name, number_into(value, least));
   }
 
-  /// Takes the next word, unless there is none or it is a flag.
-  int number(int otherwise, int least = 1) {
-    if (next_ == words_.size() || words_[next_].substr(0, 2) == "--") return otherwise;
-    const std::string_view word = words_[next_++];
-    int value = 0;
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
-    require(error == std::errc{} && end == word.data() + word.size() && value >= least);
-    return value;
+  void add_file(const char* flag, std::string& path) {
+    flags_.add(flag, [&path](const std::string& text) { path = text; });
   }
 
-  /// Takes the next word, which must be there.
-  std::string word() {
-    require(next_ < words_.size());
-    return std::string{words_[next_++]};
+  void add_kill(planned_death& death) {
+    flags_.add_with_two_values("--kill", number_into(death.rank, 0), number_into(death.step, 0));
   }
 
-  void finish() const { require(next_ == words_.size()); }
+  void parse(int argc, char** argv) try {
+    require(flags_.parse({argv + 1, argv + argc}).empty());
+  } catch (const tools::bad_usage& mistake) {
+    throw std::invalid_argument(usage_ + '\n' + mistake.what());
+  }
 
   void require(bool holds) const {
-    if (!holds) throw std::invalid_argument(std::string{"usage: "} + usage_);
+    if (!holds) throw std::invalid_argument(usage_);
   }
 
  private:
-  std::vector<std::string_view> words_;
-  const char* usage_;
-  std::size_t next_ = 0;
+  static tools::flags::reader number_into(int& value, int least) {
+    return [&value, least](const std::string& text) { value = tools::whole_number(text, least); };
+  }
+
+  tools::flags flags_;
+  std::string usage_;
 };
 
 /// The number of elements in a matrix.

@@ -208,21 +208,22 @@ nc::communicator join_through(const std::string& path) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  arguments given{argc, argv,
-                  "elastic_training [STEPS] [--kill RANK STEP] [--invite FILE] [--join FILE]"};
-  const int steps = given.number(40, 8);
-  const bool kills = given.flag("--kill");
-  const int victim = kills ? given.number(-1, 0) : -1;
-  int fatal_step = kills ? given.number(-1, 0) : -1;
-  const std::string invite_file = given.flag("--invite") ? given.word() : "";
-  const std::string join_file = given.flag("--join") ? given.word() : "";
-  given.finish();
+  int steps = 40;
+  planned_death death;
+  std::string invite_file;
+  std::string join_file;
+  arguments given{"elastic_training [STEPS] [--kill RANK STEP] [--invite FILE] [--join FILE]"};
+  given.add_number("STEPS", steps, 8);
+  given.add_kill(death);
+  given.add_file("--invite", invite_file);
+  given.add_file("--join", join_file);
+  given.parse(argc, argv);
 
   const bool joins = !join_file.empty();
   nc::communicator world =
       joins ? join_through(join_file) : nc::connect(nc::job::from_environment());
-  given.require(!kills || (victim < world.size() && fatal_step >= 0 && fatal_step < steps));
-  if (world.rank() != victim) fatal_step = -1;
+  given.require(death.rank < world.size() && death.step < steps);
+  const int fatal_step = world.rank() == death.rank ? death.step : -1;
   const int split = world.size() == 1 ? 1 : 2;
   int wanted = invite_file.empty() || joins ? 0 : world.size();
   nc::mesh mesh{std::move(world), {{"dp", nc::rest}, {"pp", split}, {"tp", split}}};

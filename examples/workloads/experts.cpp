@@ -126,10 +126,12 @@ struct tally {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  arguments given{argc, argv, "experts [TOKENS STEPS]"};
-  const int most_tokens = given.number(64);
-  const int steps = given.number(6);
-  given.finish();
+  int most_tokens = 64;
+  int steps = 6;
+  arguments given{"experts [TOKENS STEPS]"};
+  given.add_number("TOKENS", most_tokens);
+  given.add_number("STEPS", steps);
+  given.parse(argc, argv);
   given.require(most_tokens <= 65536);
 
   const nc::communicator comm = nc::connect(nc::job::from_environment());

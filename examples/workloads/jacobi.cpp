@@ -85,12 +85,14 @@ std::vector<float> solve(const nc::communicator& comm, int height, int width, in
 }  // namespace
 
 int main(int argc, char** argv) try {
-  arguments given{argc, argv,
-                  "jacobi [HEIGHT WIDTH STEPS], with even STEPS and a row for each rank"};
-  const int height = given.number(1024);
-  const int width = given.number(1024, 3);
-  const int steps = given.number(200);
-  given.finish();
+  int height = 1024;
+  int width = 1024;
+  int steps = 200;
+  arguments given{"jacobi [HEIGHT WIDTH STEPS], with even STEPS and a row for each rank"};
+  given.add_number("HEIGHT", height);
+  given.add_number("WIDTH", width, 3);
+  given.add_number("STEPS", steps);
+  given.parse(argc, argv);
 
   const nc::communicator comm = nc::connect(nc::job::from_environment());
   given.require(steps % 2 == 0 && height >= comm.size());

@@ -106,11 +106,14 @@ int count_wrong(const std::vector<__half>& c, int first_row, int n, int k) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  arguments given{argc, argv, "tensor_parallel [M N K], where M divides by 4 x ranks, K by ranks"};
-  const int m = given.number(4096);
-  const int n = given.number(12288);
-  const int k = given.number(49152);
-  given.finish();
+  int m = 4096;
+  int n = 12288;
+  int k = 49152;
+  arguments given{"tensor_parallel [M N K], where M divides by 4 x ranks, K by ranks"};
+  given.add_number("M", m);
+  given.add_number("N", n);
+  given.add_number("K", k);
+  given.parse(argc, argv);
 
   const nc::communicator comm = nc::connect(nc::job::from_environment());
   given.require(m % (overlapped_chunks * comm.size()) == 0 && k % comm.size() == 0);

@@ -217,17 +217,17 @@ std::vector<float> train(nc::communicator& comm, int steps, int fatal_step) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  arguments given{argc, argv, "training [STEPS] [--kill RANK STEP]"};
-  const int steps = given.number(50, 2);
-  const bool kills = given.flag("--kill");
-  const int victim = kills ? given.number(-1, 0) : -1;
-  const int fatal_step = kills ? given.number(-1, 0) : -1;
-  given.finish();
+  int steps = 50;
+  planned_death death;
+  arguments given{"training [STEPS] [--kill RANK STEP]"};
+  given.add_number("STEPS", steps, 2);
+  given.add_kill(death);
+  given.parse(argc, argv);
 
   nc::communicator comm = nc::connect(nc::job::from_environment());
-  given.require(!kills || (victim < comm.size() && fatal_step >= 0 && fatal_step < steps));
+  given.require(death.rank < comm.size() && death.step < steps);
   const nc::device_guard guard{comm.device()};
-  const std::vector<float> losses = train(comm, steps, comm.rank() == victim ? fatal_step : -1);
+  const std::vector<float> losses = train(comm, steps, comm.rank() == death.rank ? death.step : -1);
   if (comm.rank() != 0) return 0;
 
   // Only the order of the sums differs from a run on one rank.

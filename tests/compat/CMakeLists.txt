@@ -118,6 +118,7 @@ foreach(case IN ITEMS package subproject later_versions options fetch)
   ncclpp_add_test(compat.cmake.${case} SLOW TIMEOUT 600 COMMAND bash "${here}/cmake.sh" ${case}
     ENVIRONMENT "SOURCE=${ncclpp_SOURCE_DIR}" "CMAKE=${CMAKE_COMMAND}" "CXX=${CMAKE_CXX_COMPILER}"
                 "CMAKE_GENERATOR=${CMAKE_GENERATOR}" "FMT_DIR=${fmt_DIR}"
+                "CLI11_DIR=${CLI11_DIR}" "JSON_DIR=${nlohmann_json_DIR}"
                 "CUDA_INCLUDE=${CUDARuntime_INCLUDE_DIR}" "NCCL_INCLUDE=${NCCL_INCLUDE_DIR}")
 endforeach()
 

@@ -3,7 +3,8 @@
 # shellcheck source=tests/packaging/common.sh
 source "$(dirname "$0")/../packaging/common.sh"
 
-found=(-DCUDAToolkit_ROOT="$CUDA_INCLUDE/.." -DNCCL_ROOT="$NCCL_INCLUDE/.." -Dfmt_DIR="$FMT_DIR")
+found=(-DCUDAToolkit_ROOT="$CUDA_INCLUDE/.." -DNCCL_ROOT="$NCCL_INCLUDE/.." -Dfmt_DIR="$FMT_DIR"
+  -DCLI11_DIR="${CLI11_DIR:-}" -Dnlohmann_json_DIR="${JSON_DIR:-}")
 library_alone=(-DNCCLPP_BUILD_{TESTS,EXAMPLES,SIM}"=OFF")
 
 consumer() { "$CMAKE" -S "$SOURCE/tests/compat/v0.1/consumer" -B consumer "${found[@]}" "$@"; }

@@ -1,5 +1,5 @@
-ncclpp_find_json()
-if(NOT TARGET nlohmann_json::nlohmann_json)
+ncclpp_find_libraries(missing nlohmann_json)
+if(missing)
   ncclpp_add_test(dumps
     COMMAND sh -c "echo 'SKIPPED: needs nlohmann/json' && exit ${ncclpp_skip_status}")
   return()
@@ -7,8 +7,7 @@ endif()
 
 set(sources writing_test.cpp)
 # The doctor's targets are made after the tests, so only generator expressions can ask for them.
-ncclpp_is_selected(with_doctor "${PROJECT_SOURCE_DIR}/examples/tools/doctor")
-if(NCCLPP_BUILD_EXAMPLES AND with_doctor)
+if(NCCLPP_BUILD_DOCTOR)
   list(APPEND sources joining_test.cpp)
   set(doctor DEFINITIONS DOCTOR_SIM="$<TARGET_FILE:ncclpp-doctor_sim>" DEPENDS ncclpp-doctor_sim)
 
@@ -23,6 +22,7 @@ if(NCCLPP_BUILD_EXAMPLES AND with_doctor)
   ncclpp_add_test(dumps.without_json SLOW COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/without_json.sh"
     ENVIRONMENT "SOURCE=${ncclpp_SOURCE_DIR}" "CMAKE=${CMAKE_COMMAND}" "CXX=${CMAKE_CXX_COMPILER}"
                 "CMAKE_GENERATOR=${CMAKE_GENERATOR}" "FMT_DIR=${fmt_DIR}" "JSON_DIR=${nlohmann_json_DIR}"
+                "CLI11_DIR=${CLI11_DIR}"
                 "CUDA_INCLUDE=${CUDARuntime_INCLUDE_DIR}" "NCCL_INCLUDE=${NCCL_INCLUDE_DIR}")
 endif()
 

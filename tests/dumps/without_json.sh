@@ -13,7 +13,8 @@ export PATH=$work/bin:$PATH
 configure() {
   "$CMAKE" -S "$SOURCE" -B build -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DNCCLPP_BUILD_TESTS=OFF \
     -DNCCLPP_ONLY=examples/tools/doctor -DNCCLPP_GPU=OFF -DCUDAToolkit_ROOT="$CUDA_INCLUDE/.." \
-    -DNCCL_ROOT="$NCCL_INCLUDE/.." -Dfmt_DIR="$FMT_DIR" -DCMAKE_IGNORE_PATH="$JSON_DIR" "$@"
+    -DNCCL_ROOT="$NCCL_INCLUDE/.." -Dfmt_DIR="$FMT_DIR" -DCLI11_DIR="$CLI11_DIR" \
+    -DCMAKE_IGNORE_PATH="$JSON_DIR" "$@"
 }
 
 prints "built without --dumps, which needs nlohmann/json" configure

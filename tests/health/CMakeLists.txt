@@ -13,8 +13,7 @@ set(sources made_up_node.cpp limits_test.cpp readers_test.cpp check_test.cpp out
 set(programs health_fake_nvml health_fake_nccl)
 
 # The doctor's targets are made after the tests, so only generator expressions can ask for them.
-ncclpp_is_selected(with_doctor "${PROJECT_SOURCE_DIR}/examples/tools/doctor")
-if(NCCLPP_BUILD_EXAMPLES AND with_doctor)
+if(NCCLPP_BUILD_DOCTOR)
   set(doctors ncclpp-doctor_sim)
   set(paths DOCTOR_SIM="$<TARGET_FILE:ncclpp-doctor_sim>")
   if(CUDARuntime_LIBRARY)

@@ -12,7 +12,9 @@ set(settings
   "CUDA_INCLUDE=${CUDARuntime_INCLUDE_DIR}"
   "NCCL_INCLUDE=${NCCL_INCLUDE_DIR}"
   "VENDOR_INCLUDES=${vendor_includes}"
-  "FMT_DIR=${fmt_DIR}")
+  "FMT_DIR=${fmt_DIR}"
+  "CLI11_DIR=${CLI11_DIR}"
+  "JSON_DIR=${nlohmann_json_DIR}")
 
 function(ncclpp_add_packaging_test script case)
   ncclpp_add_test(packaging.${case} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/${script}" ${case}

@@ -13,7 +13,8 @@ ninja -C "$2" -t query "$6" >/dev/null && mkdir -p "$2/bin" && ln -sf /bin/true 
 END
 chmod +x "$work/bin/cmake"
 export PATH=$work/bin:$PATH NCCLPP_BUILD_DIR=$work/build
-export NCCLPP_CMAKE_ARGS="-DNCCLPP_GPU=OFF -Dfmt_DIR=$FMT_DIR"
+export NCCLPP_CMAKE_ARGS="-DNCCLPP_GPU=OFF -Dfmt_DIR=$FMT_DIR -DCLI11_DIR=$CLI11_DIR"
+NCCLPP_CMAKE_ARGS+=" -Dnlohmann_json_DIR=$JSON_DIR"
 
 for name in quick_start quick_start_job stuck_rank peer_access porting single_header doctor bench \
   side_channel_bench; do

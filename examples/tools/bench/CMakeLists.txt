@@ -1,15 +1,18 @@
-ncclpp_add_example(ncclpp-bench INSTALL LIBRARIES ${CMAKE_DL_LIBS}
-  SOURCES HEADER_ONLY main.cpp arguments.cpp buckets.cpp call.cpp measurement.cpp overhead.cpp
-    profile.cpp reference.cpp scorecard.cpp sweep.cpp world.cpp)
+if(NOT ncclpp_bench_lacks)
+  ncclpp_add_example(ncclpp-bench INSTALL
+    LIBRARIES ncclpp_flags nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
+    SOURCES HEADER_ONLY main.cpp arguments.cpp buckets.cpp call.cpp measurement.cpp overhead.cpp
+      profile.cpp reference.cpp scorecard.cpp sweep.cpp world.cpp)
 
-# Times of unoptimised code would mislead, whatever the build type.
-if(ncclpp_has_gpu)
-  target_compile_options(ncclpp-bench_objects PRIVATE -O2)
-endif()
+  # Times of unoptimised code would mislead, whatever the build type.
+  if(ncclpp_has_gpu)
+    target_compile_options(ncclpp-bench_objects PRIVATE -O2)
+  endif()
 
-option(NCCLPP_BENCH_TORCH "Build ncclpp-bench-torch, which also times the active Python's PyTorch" OFF)
-if(NCCLPP_BENCH_TORCH)
-  include(pytorch.cmake)
+  option(NCCLPP_BENCH_TORCH "Build ncclpp-bench-torch, which also times the active Python's PyTorch" OFF)
+  if(NCCLPP_BENCH_TORCH)
+    include(pytorch.cmake)
+  endif()
 endif()
 
 # The baseline of compile_time.py is a working program.

@@ -4,10 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <cstdlib>
-#include <set>
 #include <string_view>
 
 namespace bench {
@@ -61,15 +59,9 @@ The exit status is 0 for success, 1 for a failure or a wrong result, and 2 for a
 
 namespace {
 
+using tools::expected;
+using tools::whole_number;
 using word = const std::string&;
-
-int parse_count(word text, int least) {
-  int value = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, problem] = std::from_chars(text.data(), end, value);
-  if (problem == std::errc{} && rest == end && value >= least) return value;
-  throw bad_usage{fmt::format("expected a whole number, {} or more", least)};
-}
 
 std::size_t parse_size(word text) {
   char* rest = nullptr;
@@ -82,14 +74,14 @@ std::size_t parse_size(word text) {
   }
   if (has_number && *rest == '\0' && value >= 0 && value < 1e18)
     return static_cast<std::size_t>(value);
-  throw bad_usage{"expected a size such as 8, 1K or 128M"};
+  throw expected{"a size such as 8, 1K or 128M"};
 }
 
 double parse_factor(word text) {
   char* rest = nullptr;
   const double value = std::strtod(text.c_str(), &rest);
   if (*rest == '\0' && value > 0 && std::isfinite(value)) return value;
-  throw bad_usage{"expected a number above 0"};
+  throw expected{"a number above 0"};
 }
 
 /// The enumerator at the place of `text` among `names`, or all of them.
@@ -99,7 +91,7 @@ std::vector<Enum> parse_choice(word text, const std::array<std::string_view, Siz
   for (std::size_t i = 0; i < Size; ++i) {
     if (text == "all" || text == names[i]) chosen.push_back(static_cast<Enum>(i));
   }
-  if (chosen.empty()) throw bad_usage{fmt::format("expected {} or all", fmt::join(names, ", "))};
+  if (chosen.empty()) throw expected{fmt::format("{} or all", fmt::join(names, ", "))};
   return chosen;
 }
 
@@ -121,100 +113,57 @@ std::string parse_experiment(word text) {
   constexpr std::array<std::string_view, 8> names{"buckets",    "host",   "profile", "group",
                                                   "completion", "rivals", "graph",   "lifetime"};
   if (std::find(names.begin(), names.end(), text) != names.end()) return text;
-  throw bad_usage{fmt::format("expected one of {}", fmt::join(names, ", "))};
+  throw expected{fmt::format("one of {}", fmt::join(names, ", "))};
 }
 
 constexpr std::array<std::string_view, 5> op_names{"sum", "prod", "max", "min", "avg"};
 
-enum class value_is : std::uint8_t { absent, needed, optional };
-enum class used_by : std::uint8_t { sweep, overhead, both };
-
-struct flag {
-  std::string_view letter;
-  std::string_view name;
-  void (*set)(arguments&, word);
-  used_by mode = used_by::sweep;
-  value_is value = value_is::needed;
-};
-
-const flag flags[] = {
-    {"-b", "--minbytes", [](arguments& a, word v) { a.min_bytes = parse_size(v); }},
-    {"-e", "--maxbytes", [](arguments& a, word v) { a.max_bytes = parse_size(v); }, used_by::both},
-    {"-i", "--stepbytes", [](arguments& a, word v) { a.step_bytes = parse_size(v); }},
-    {"-f", "--stepfactor", [](arguments& a, word v) { a.step_factor = parse_count(v, 1); }},
-    {"-g", "--ngpus", [](arguments& a, word v) { a.gpus = parse_count(v, 1); }},
-    {"-t", "--nthreads", [](arguments& a, word v) { a.threads = parse_count(v, 1); },
-     used_by::both},
-    {"-n", "--iters", [](arguments& a, word v) { a.iterations = parse_count(v, 1); }},
-    {"-w", "--warmup_iters", [](arguments& a, word v) { a.warmups = parse_count(v, 0); }},
-    {"-d", "--datatype",
-     [](arguments& a, word v) { a.types = parse_choice<ncclpp::datatype>(v, type_names); }},
-    {"-o", "--op",
-     [](arguments& a, word v) { a.ops = parse_choice<ncclpp::reduction_kind>(v, op_names); }},
-    {"-r", "--root",
-     [](arguments& a, word v) {
-       a.root = v == "all" ? std::nullopt : std::optional{parse_count(v, 0)};
-     }},
-    {"-c", "--check", [](arguments& a, word v) { a.checks = parse_count(v, 0); }},
-    {"-G", "--cudagraph", [](arguments& a, word v) { a.graph_launches = parse_count(v, 0); }},
-    {"", "--compare", [](arguments& a, word) { a.compare = true; }, used_by::sweep,
-     value_is::absent},
-    {"", "--rounds", [](arguments& a, word v) { a.rounds = parse_count(v, 1); }},
-    {"-J", "--json", [](arguments& a, word v) { a.json_path = v.empty() ? "-" : v; }, used_by::both,
-     value_is::optional},
-    {"-h", "--help", [](arguments& a, word) { a.help = true; }, used_by::both, value_is::absent},
-    {"", "--overhead", [](arguments& a, word) { a.overhead = true; }, used_by::both,
-     value_is::absent},
-    {"", "--effort", [](arguments& a, word v) { a.effort = parse_factor(v); }, used_by::overhead},
-    {"", "--only", [](arguments& a, word v) { a.only = parse_experiment(v); }, used_by::overhead},
-};
-
 bool looks_like_flag(word text) { return text.size() > 1 && text.front() == '-'; }
 
-/// Applies the flag at `words[at]`, as -b 8, -b8, --minbytes 8 or --minbytes=8, and moves `at` on
-/// if it takes the next word.
-const flag& apply_flag(const std::vector<std::string>& words, std::size_t& at, arguments& into) {
-  word text = words[at];
-  const bool is_long = text[1] == '-';
-  const std::string name = text.substr(0, is_long ? text.find('=') : 2);
-  const flag* const found = std::find_if(std::begin(flags), std::end(flags), [&](const flag& each) {
-    return name == each.letter || name == each.name;
+void declare_flags(tools::flags& flags, arguments& a) {
+  flags.add("-b,--minbytes", [&](word v) { a.min_bytes = parse_size(v); });
+  flags.add("-e,--maxbytes", [&](word v) { a.max_bytes = parse_size(v); });
+  flags.add("-i,--stepbytes", [&](word v) { a.step_bytes = parse_size(v); });
+  flags.add("-f,--stepfactor", [&](word v) { a.step_factor = whole_number(v, 1); });
+  flags.add("-g,--ngpus", [&](word v) { a.gpus = whole_number(v, 1); });
+  flags.add("-t,--nthreads", [&](word v) { a.threads = whole_number(v, 1); });
+  flags.add("-n,--iters", [&](word v) { a.iterations = whole_number(v, 1); });
+  flags.add("-w,--warmup_iters", [&](word v) { a.warmups = whole_number(v, 0); });
+  flags.add("-d,--datatype",
+            [&](word v) { a.types = parse_choice<ncclpp::datatype>(v, type_names); });
+  flags.add("-o,--op", [&](word v) { a.ops = parse_choice<ncclpp::reduction_kind>(v, op_names); });
+  flags.add("-r,--root", [&](word v) {
+    a.root = v == "all" ? std::nullopt : std::optional{whole_number(v, 0)};
   });
-  if (found == std::end(flags)) throw bad_usage{"there is no option " + name};
+  flags.add("-c,--check", [&](word v) { a.checks = whole_number(v, 0); });
+  flags.add("-G,--cudagraph", [&](word v) { a.graph_launches = whole_number(v, 0); });
+  flags.add_switch("--compare", a.compare);
+  flags.add("--rounds", [&](word v) { a.rounds = whole_number(v, 1); });
+  flags.add_with_optional_value("-J,--json", [&](word v) { a.json_path = v.empty() ? "-" : v; });
+  flags.add_final_switch("-h,--help", a.help);
+  flags.add_switch("--overhead", a.overhead);
+  flags.add("--effort", [&](word v) { a.effort = parse_factor(v); });
+  flags.add("--only", [&](word v) { a.only = parse_experiment(v); });
+}
 
-  std::string value;
-  const bool has_next = at + 1 < words.size();
-  if (text.size() > name.size()) {
-    if (found->value == value_is::absent) throw bad_usage{name + " takes no value"};
-    value = text.substr(name.size() + (is_long ? 1 : 0));
-  } else if (found->value == value_is::needed) {
-    if (!has_next) throw bad_usage{name + " needs a value"};
-    value = words[++at];
-  } else if (found->value == value_is::optional && has_next && !looks_like_flag(words[at + 1]) &&
-             collectives_named(words[at + 1]).empty()) {
-    value = words[++at];
+void refuse_flags_of_the_other_mode(bool overhead, const tools::flags& given) {
+  for (const std::string name : {"--effort", "--only"}) {
+    if (!overhead && given.has(name)) throw bad_usage{name + " needs --overhead"};
   }
-  try {
-    found->set(into, value);
-  } catch (const bad_usage& problem) {
-    throw bad_usage{fmt::format("{} {}: {}", name, value, problem.what())};
+  for (const std::string name :
+       {"--minbytes", "--stepbytes", "--stepfactor", "--ngpus", "--iters", "--warmup_iters",
+        "--datatype", "--op", "--root", "--check", "--cudagraph", "--compare", "--rounds"}) {
+    if (overhead && given.has(name)) throw bad_usage{name + " does not go with --overhead"};
   }
-  return *found;
 }
 
 /// Fills in the defaults that depend on other flags, and refuses what does not fit together.
-void reconcile(arguments& chosen, const std::vector<const flag*>& given) {
+void reconcile(arguments& chosen, const tools::flags& given) {
   constexpr int most_threads = 64;
-  std::set<std::string_view> names;
-  for (const flag* each : given) {
-    names.insert(each->name);
-    if (each->mode != (chosen.overhead ? used_by::sweep : used_by::overhead)) continue;
-    throw bad_usage{fmt::format("{} {} --overhead", each->name,
-                                chosen.overhead ? "does not go with" : "needs")};
-  }
+  refuse_flags_of_the_other_mode(chosen.overhead, given);
   if (chosen.overhead) {
     if (!chosen.collectives.empty()) throw bad_usage{"--overhead chooses its own collectives"};
-    if (names.count("--maxbytes") == 0) chosen.max_bytes = std::size_t{1} << 30;
+    if (!given.has("--maxbytes")) chosen.max_bytes = std::size_t{1} << 30;
     if (chosen.threads > most_threads) {
       throw bad_usage{fmt::format("-t {}: at most {} threads", chosen.threads, most_threads)};
     }
@@ -223,16 +172,14 @@ void reconcile(arguments& chosen, const std::vector<const flag*>& given) {
   }
   if (chosen.threads != 1) throw bad_usage{"one thread drives all GPUs of a process; use -g"};
   if (chosen.collectives.empty()) chosen.collectives = {all_collectives.front()};
-  if (names.count("--minbytes") == 0)
-    chosen.min_bytes = std::min(chosen.min_bytes, chosen.max_bytes);
-  if (names.count("--maxbytes") == 0)
-    chosen.max_bytes = std::max(chosen.min_bytes, chosen.max_bytes);
+  if (!given.has("--minbytes")) chosen.min_bytes = std::min(chosen.min_bytes, chosen.max_bytes);
+  if (!given.has("--maxbytes")) chosen.max_bytes = std::max(chosen.min_bytes, chosen.max_bytes);
   if (chosen.min_bytes > chosen.max_bytes) {
     throw bad_usage{fmt::format("-b is {} bytes, which is more than -e, {}", chosen.min_bytes,
                                 chosen.max_bytes)};
   }
   if (chosen.step_bytes == 0 && chosen.step_factor == 1) throw bad_usage{"-i must be above 0"};
-  if (names.count("--rounds") != 0 && !chosen.compare) throw bad_usage{"--rounds needs --compare"};
+  if (given.has("--rounds") && !chosen.compare) throw bad_usage{"--rounds needs --compare"};
 }
 
 }  // namespace
@@ -244,19 +191,24 @@ std::optional<std::size_t> arguments::size_after(std::size_t size) const {
   return next <= max_bytes ? std::optional{next} : std::nullopt;
 }
 
-arguments parse_arguments(const std::vector<std::string>& words) {
+arguments parse_arguments(std::vector<std::string> words) {
+  // In "--json all_gather" the second word is a collective, and no file.
+  for (std::size_t at = 0; at + 1 < words.size(); ++at) {
+    if (words[at] != "--json" && words[at] != "-J") continue;
+    word next = words[at + 1];
+    if (looks_like_flag(next) || !collectives_named(next).empty()) words[at] = "--json=-";
+  }
+
   arguments chosen;
-  std::vector<const flag*> given;
-  for (std::size_t at = 0; at < words.size() && !chosen.help; ++at) {
-    if (looks_like_flag(words[at])) {
-      given.push_back(&apply_flag(words, at, chosen));
-      continue;
-    }
-    const std::vector<collective> named = collectives_named(words[at]);
-    if (named.empty()) throw bad_usage{fmt::format("there is no collective \"{}\"", words[at])};
+  tools::flags flags;
+  declare_flags(flags, chosen);
+  for (word each : flags.parse(words)) {
+    if (looks_like_flag(each)) throw bad_usage{"there is no option " + each};
+    const std::vector<collective> named = collectives_named(each);
+    if (named.empty()) throw bad_usage{fmt::format("there is no collective \"{}\"", each)};
     chosen.collectives.insert(chosen.collectives.end(), named.begin(), named.end());
   }
-  if (!chosen.help) reconcile(chosen, given);
+  if (!chosen.help) reconcile(chosen, flags);
   return chosen;
 }
 

@@ -1,19 +1,16 @@
 #pragma once
 
+#include "../flags.hpp"
 #include "collectives.hpp"
 
 #include <cstddef>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 namespace bench {
 
-/// A mistake on the command line.
-struct bad_usage : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+using tools::bad_usage;
 
 /// The command line. The defaults are those of nccl-tests, but for the number of GPUs.
 struct arguments {
@@ -46,7 +43,7 @@ struct arguments {
 };
 
 /// Throws bad_usage.
-arguments parse_arguments(const std::vector<std::string>& words);
+arguments parse_arguments(std::vector<std::string> words);
 
 extern const char* const help_text;
 

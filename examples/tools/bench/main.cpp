@@ -8,6 +8,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <thread>
 
 namespace bench {
@@ -15,6 +16,16 @@ namespace {
 
 /// Raised whenever a field changes its meaning or goes away.
 constexpr int json_version = 1;
+
+/// Breaks lines only between the elements of an array, so that grep finds a whole row.
+std::string one_row_to_a_line(const json& document) {
+  std::istringstream lines{document.dump(0, ' ', true, json::error_handler_t::replace)};
+  std::string text;
+  for (std::string line; std::getline(lines, line); text += line) {
+    if (!text.empty() && text.back() == ',') text += line.front() == '"' ? ' ' : '\n';
+  }
+  return text;
+}
 
 /// Where the JSON goes. It is opened first, so that a bad path does not cost a whole run.
 class json_file {
@@ -31,7 +42,7 @@ class json_file {
 
   /// Also closes the file, which is when a network file system reports that it is full.
   void write(const json& document) {
-    (void)std::fprintf(file_, "%s\n", document.text().c_str());
+    (void)std::fprintf(file_, "%s\n", one_row_to_a_line(document).c_str());
     if (file_ == stdout) return tools::flush();
     tools::flush(file_, path_);
     if (std::fclose(std::exchange(file_, nullptr)) != 0) tools::cannot_write(path_);

@@ -4,6 +4,9 @@
 #include "rank_threads.hpp"
 #include "raw.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <array>
 #include <cstdio>
 #include <functional>

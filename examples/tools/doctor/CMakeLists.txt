@@ -1,8 +1,9 @@
 # Not ncclpp_add_example: the doctor must start without libnccl, so it does not link it.
 ncclpp_add_objects(ncclpp-doctor_objects main.cpp command_line.cpp worker.cpp)
+target_link_libraries(ncclpp-doctor_objects PUBLIC ncclpp_flags)
 
-ncclpp_find_json()
-if(TARGET nlohmann_json::nlohmann_json)
+ncclpp_find_libraries(missing nlohmann_json)
+if(NOT missing)
   set(sources command diagnosis differences folder parse report_json report_text report_trace
     waiting worlds)
   list(TRANSFORM sources REPLACE ".+" "dumps/\\0.cpp")

@@ -6,94 +6,57 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <charconv>
-#include <optional>
-#include <string_view>
 
 namespace doctor {
 namespace {
 
-int whole_number(std::string_view flag, std::string_view text, int most) {
-  int value = 0;
-  const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, value).ptr != end || value < 1 || value > most) {
-    throw std::invalid_argument{
-        fmt::format("{} takes a whole number from 1 to {}, not {:?}", flag, most, text)};
-  }
-  return value;
-}
+using word = const std::string&;
 
-std::chrono::milliseconds duration(std::string_view flag, std::string_view text) {
+std::chrono::milliseconds duration(word text) {
   // The deadline goes to poll() as an int of milliseconds.
   constexpr std::chrono::milliseconds longest = std::chrono::hours{24 * 20};
   if (const auto parsed = ncclpp::detail::parse_duration(text)) return std::min(*parsed, longest);
-  throw std::invalid_argument{
-      fmt::format("{} takes a duration such as 90, 30s, 10m or off, not {:?}", flag, text)};
+  throw tools::expected{"a duration such as 90, 30s, 10m or off"};
 }
 
-std::string existing_folder(std::string_view flag, const std::string& path) {
+std::string existing_folder(word path) {
   struct stat status {};
-  if (stat(path.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) {
-    throw std::invalid_argument{fmt::format("{} takes a folder, and {:?} is none", flag, path)};
-  }
-  return path;
+  if (stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode)) return path;
+  throw tools::expected{"a folder"};
 }
 
 }  // namespace
 
-request parse_command_line(int argc, char** argv) {
+request parse_command_line(int argc, char** argv) try {
   request asked;
-  std::string_view node_flag;
-  for (int i = 1; i < argc; ++i) {
-    const std::string_view argument = argv[i];
-    const std::string_view flag = argument.substr(0, argument.find('='));
-    // Either "--flag value" or "--flag=value".
-    const auto value = [&] {
-      std::string text{flag != argument ? argument.substr(flag.size() + 1)
-                       : ++i < argc     ? argv[i]
-                                        : ""};
-      if (text.empty()) throw std::invalid_argument{fmt::format("{} needs a value", flag)};
-      return text;
-    };
-    if (argument == "--json") {
-      asked.json = true;
-    } else if (argument == "--passive") {
-      asked.check.depth = ncclpp::health::check_depth::queries;
-    } else if (argument == "--verbose") {
-      asked.verbose = true;
-    } else if (argument == "--help" || argument == "-h") {
-      asked.help = true;
-    } else if (argument == "--version") {
-      asked.version = true;
-    } else if (flag == "--gpus") {
-      asked.check.expected_gpus = whole_number(flag, value(), 1024);
-    } else if (flag == "--timeout") {
-      asked.check.timeout = duration(flag, value());
-    } else if (flag == "--nccl") {
-      asked.nccl_library = value();
-    } else if (flag == "--nvml") {
-      asked.check.nvml_library = value();
-    } else if (flag == "--root") {
-      asked.check.root = existing_folder(flag, value());
-    } else if (flag == "--dumps") {
-      asked.dumps.folder = existing_folder(flag, value());
-    } else if (flag == "--trace") {
-      asked.dumps.trace = value();
-    } else {
-      throw std::invalid_argument{fmt::format("unknown argument {:?}", argument)};
+  bool passive = false;
+  tools::flags flags;
+  flags.add_switch("--json", asked.json);
+  flags.add_switch("--passive", passive);
+  flags.add_switch("--verbose", asked.verbose);
+  flags.add_switch("-h,--help", asked.help);
+  flags.add_switch("--version", asked.version);
+  flags.add("--gpus", [&](word v) { asked.check.expected_gpus = tools::whole_number(v, 1, 1024); });
+  flags.add("--timeout", [&](word v) { asked.check.timeout = duration(v); });
+  flags.add("--nccl", [&](word v) { asked.nccl_library = v; });
+  flags.add("--nvml", [&](word v) { asked.check.nvml_library = v; });
+  flags.add("--root", [&](word v) { asked.check.root = existing_folder(v); });
+  flags.add("--dumps", [&](word v) { asked.dumps.folder = existing_folder(v); });
+  flags.add("--trace", [&](word v) { asked.dumps.trace = v; });
+
+  const std::vector<std::string> rest = flags.parse({argv + 1, argv + argc});
+  if (!rest.empty()) throw tools::bad_usage{fmt::format("unknown argument {:?}", rest.front())};
+  if (passive) asked.check.depth = ncclpp::health::check_depth::queries;
+  if (flags.has("--trace") && !flags.has("--dumps"))
+    throw tools::bad_usage{"--trace needs --dumps"};
+  for (const char* of_a_node : {"--passive", "--gpus", "--timeout", "--nccl", "--nvml", "--root"}) {
+    if (flags.has("--dumps") && flags.has(of_a_node)) {
+      throw tools::bad_usage{fmt::format("--dumps checks no node, so it takes no {}", of_a_node)};
     }
-    for (const char* own : {"--passive", "--gpus", "--timeout", "--nccl", "--nvml", "--root"}) {
-      if (flag == own) node_flag = flag;
-    }
-  }
-  if (asked.dumps.folder.empty() && !asked.dumps.trace.empty()) {
-    throw std::invalid_argument{"--trace needs --dumps"};
-  }
-  if (!asked.dumps.folder.empty() && !node_flag.empty()) {
-    throw std::invalid_argument{
-        fmt::format("--dumps checks no node, so it takes no {}", node_flag)};
   }
   return asked;
+} catch (const tools::bad_value& bad) {
+  throw tools::bad_usage{fmt::format("{} takes {}, not {:?}", bad.flag, bad.wanted, bad.value)};
 }
 
 std::string usage() {

@@ -2,9 +2,9 @@
 
 #include <ncclpp/health/check.hpp>
 
-#include <stdexcept>
 #include <string>
 
+#include "../flags.hpp"
 #include "dumps/command.hpp"
 
 namespace doctor {
@@ -20,7 +20,7 @@ struct request {
   bool version = false;
 };
 
-/// Throws std::invalid_argument, with a message for the user.
+/// Throws tools::bad_usage, with a message for the user.
 request parse_command_line(int argc, char** argv);
 
 /// The text of --help.

@@ -114,7 +114,7 @@ int main(int argc, char** argv) {
   doctor::request asked;
   try {
     asked = doctor::parse_command_line(argc, argv);
-  } catch (const std::invalid_argument& mistake) {
+  } catch (const tools::bad_usage& mistake) {
     fmt::print(stderr, "ncclpp-doctor: {}. See --help.\n", mistake.what());
     return EX_USAGE;
   }

@@ -47,7 +47,7 @@ void classify(call& made) {
   }
 }
 
-class document_builder final : public nlohmann::json_sax<nlohmann::json> {
+class document_builder final : public nlohmann::json_sax<nlohmann::ordered_json> {
  public:
   explicit document_builder(word_pool& words) : words_(words) {}
 
@@ -92,7 +92,7 @@ class document_builder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool parse_error(std::size_t position, const std::string&,
-                   const nlohmann::json::exception&) override {
+                   const nlohmann::ordered_json::exception&) override {
     error_position_ = position;
     return false;
   }
@@ -298,7 +298,7 @@ class document_builder final : public nlohmann::json_sax<nlohmann::json> {
 
 std::optional<document> parse_document(std::FILE* input, word_pool& words) {
   document_builder builder{words};
-  if (nlohmann::json::sax_parse(input, &builder)) return builder.finish();
+  if (nlohmann::ordered_json::sax_parse(input, &builder)) return builder.finish();
   if (std::ferror(input) != 0) throw unreadable{"reading it failed"};
   if (std::feof(input) != 0) throw unreadable{"it is cut short"};
   throw unreadable{

@@ -14,8 +14,8 @@ std::string to_text(const evidence& found, const std::vector<diagnosis>& worlds)
 /// One line, of the format ncclpp-dump-report.
 std::string to_json(const evidence& found, const std::vector<diagnosis>& worlds);
 
-/// The fields of a call as a history has them, without the braces.
-std::string json_fields(const call& made);
+/// A call as a history has it.
+std::string to_json(const call& made);
 
 /// Writes one trace in Chrome's format, with a row for each rank and in it a track for each
 /// communicator. An error is left in `to`.

@@ -1,116 +1,124 @@
-#include <ncclpp/detail/base/json_string.hpp>
-
-#include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "report.hpp"
 
 namespace doctor::dumps {
 namespace {
 
-using ncclpp::detail::json_string;
+using json = nlohmann::ordered_json;
 
-std::string or_null(const std::string& text) { return text.empty() ? "null" : json_string(text); }
-std::string or_null(word text) { return text == nullptr ? "null" : json_string(*text); }
-std::string or_null(std::int64_t number, std::int64_t unknown) {
-  return number == unknown ? "null" : std::to_string(number);
+/// Only ASCII comes out, so no control character from a file reaches a terminal.
+std::string one_line(const json& value) {
+  return value.dump(-1, ' ', true, json::error_handler_t::replace);
+}
+
+json or_null(const std::string& text) { return text.empty() ? json() : json(text); }
+json or_null(word text) { return text == nullptr ? json() : json(*text); }
+json or_null(std::int64_t number, std::int64_t unknown) {
+  return number == unknown ? json() : json(number);
 }
 
 template <class Range, class Convert>
-std::string array_of(const Range& range, const Convert& convert) {
-  std::string out = "[";
-  for (const auto& each : range) out.append(out.size() > 1 ? "," : "").append(convert(each));
-  return out + ']';
+json array_of(const Range& range, const Convert& convert) {
+  json all = json::array();
+  for (const auto& each : range) all.push_back(convert(each));
+  return all;
 }
 
-std::string array_of(const rank_list& ranks) {
+json array_of(const rank_list& ranks) {
   return array_of(ranks, [](int rank) { return or_null(rank, -1); });
 }
 
-std::string json_of(const difference& found) {
-  const auto side_json = [](const side& each) {
-    return fmt::format(R"({{"world_ranks":{},"call":{}}})", array_of(each.world_ranks),
-                       each.made != nullptr ? '{' + json_fields(*each.made) + '}' : "null");
-  };
-  return fmt::format(R"({{"communicator":{},"id":{},"sides":{}}})", or_null(found.comm->name),
-                     or_null(found.comm->id), array_of(found.sides, side_json));
+json json_of(const call& made) {
+  return {{"number", made.number},
+          {"operation", or_null(made.operation)},
+          {"count", made.count},
+          {"type", or_null(made.type)},
+          {"reduction", or_null(made.reduction)},
+          {"peer", or_null(made.peer, -1)},
+          {"file", made.file != nullptr ? *made.file : ""},
+          {"line", made.line},
+          {"time_us", made.time_us},
+          {"state", or_null(made.state)},
+          {"gpu_time_ns", or_null(made.gpu_ns, 0)}};
 }
 
-std::string json_of(const communicator& comm) {
+json json_of(const difference& found) {
+  const auto side_json = [](const side& each) -> json {
+    return {{"world_ranks", array_of(each.world_ranks)},
+            {"call", each.made != nullptr ? json_of(*each.made) : json()}};
+  };
+  return {{"communicator", or_null(found.comm->name)},
+          {"id", or_null(found.comm->id)},
+          {"sides", array_of(found.sides, side_json)}};
+}
+
+json json_of(const communicator& comm) {
   std::size_t calls = 0;
   rank_list failed;
   for (const auto& [rank, read] : comm.ranks) {
     calls += read->calls.size();
     if (!read->failure.empty()) failed.push_back(comm.world_rank(rank));
   }
-  return fmt::format(R"({{"name":{},"id":{},"members":{},"failed_on":{},"calls":{}}})",
-                     or_null(comm.name), or_null(comm.id), array_of(comm.members), array_of(failed),
-                     calls);
+  return {{"name", or_null(comm.name)},
+          {"id", or_null(comm.id)},
+          {"members", array_of(comm.members)},
+          {"failed_on", array_of(failed)},
+          {"calls", calls}};
 }
 
-std::string json_of(const verdict& held) {
-  return fmt::format(R"({{"failure":{},"world_suspects":{},"held_by":{}}})",
-                     json_string(held.first->failure), array_of(held.first->world_suspects),
-                     array_of(held.held_by));
+json json_of(const verdict& held) {
+  return {{"failure", held.first->failure},
+          {"world_suspects", array_of(held.first->world_suspects)},
+          {"held_by", array_of(held.held_by)}};
 }
 
-std::string json_of(const waiting_rank& rank) {
-  return fmt::format(R"({{"world_rank":{},"waited_us":{},"late_us":{}}})", rank.world_rank,
-                     rank.waited_us, rank.late_us);
+json json_of(const waiting_rank& rank) {
+  return {
+      {"world_rank", rank.world_rank}, {"waited_us", rank.waited_us}, {"late_us", rank.late_us}};
 }
 
-std::string json_of(const skipped_file& file) {
-  return fmt::format(R"({{"file":{},"reason":{}}})", json_string(file.name),
-                     json_string(file.reason));
-}
+json json_of(const skipped_file& file) { return {{"file", file.name}, {"reason", file.reason}}; }
 
-std::string json_of(const diagnosis& found) {
+json json_of(const diagnosis& found) {
   const auto convert = [](const auto& each) { return json_of(each); };
-  const auto process = [](const auto& rank) {
+  const auto process = [](const auto& rank) -> json {
     const history& read = *rank.second.front();
-    return fmt::format(R"({{"world_rank":{},"host":{},"pid":{}}})", rank.first, or_null(read.host),
-                       or_null(read.pid, 0));
+    return {
+        {"world_rank", rank.first}, {"host", or_null(read.host)}, {"pid", or_null(read.pid, 0)}};
   };
   const world& of = *found.of;
   const waiting_times& waiting = found.waiting;
-  std::string out = '{' + fmt::format(R"("id":{},"size":{})", or_null(of.id), of.size);
-  const auto add = [&](const char* key, const std::string& value) {
-    out += fmt::format(R"(,"{}":{})", key, value);
-  };
-  const auto basis = [](bool known, const char* name) {
-    return known ? json_string(name) : "null";
-  };
-  add("culprits", array_of(found.culprits));
-  add("culprits_by", basis(!found.culprits.empty(), found.by_verdict ? "verdict" : "calls"));
-  add("verdicts", array_of(found.verdicts, convert));
-  add("differences", array_of(found.differences, convert));
-  add("missing_ranks", array_of(of.missing_ranks()));
-  add("slowest_rank", or_null(waiting.slowest_stands_out ? waiting.ranks[0].world_rank : -1, -1));
-  add("waiting", array_of(waiting.ranks, convert));
-  add("waiting_by",
-      basis(!waiting.ranks.empty(), waiting.by_collective ? "collectives" : "totals"));
-  add("ranks", array_of(of.ranks, process));
-  add("communicators", array_of(of.communicators, convert));
-  add("files", array_of(of.files, json_string));
-  add("note", or_null(of.note));
-  return out + '}';
+  const json culprits_by = found.by_verdict ? "verdict" : "calls";
+  const json waiting_by = waiting.by_collective ? "collectives" : "totals";
+  return {
+      {"id", or_null(of.id)},
+      {"size", of.size},
+      {"culprits", array_of(found.culprits)},
+      {"culprits_by", found.culprits.empty() ? json() : culprits_by},
+      {"verdicts", array_of(found.verdicts, convert)},
+      {"differences", array_of(found.differences, convert)},
+      {"missing_ranks", array_of(of.missing_ranks())},
+      {"slowest_rank", or_null(waiting.slowest_stands_out ? waiting.ranks[0].world_rank : -1, -1)},
+      {"waiting", array_of(waiting.ranks, convert)},
+      {"waiting_by", waiting.ranks.empty() ? json() : waiting_by},
+      {"ranks", array_of(of.ranks, process)},
+      {"communicators", array_of(of.communicators, convert)},
+      {"files", of.files},
+      {"note", or_null(of.note)}};
 }
 
 }  // namespace
 
-std::string json_fields(const call& made) {
-  return fmt::format(
-      R"("number":{},"operation":{},"count":{},"type":{},"reduction":{},"peer":{},"file":{},)"
-      R"("line":{},"time_us":{},"state":{},"gpu_time_ns":{})",
-      made.number, or_null(made.operation), made.count, or_null(made.type), or_null(made.reduction),
-      or_null(made.peer, -1), json_string(made.file != nullptr ? *made.file : ""), made.line,
-      made.time_us, or_null(made.state), or_null(made.gpu_ns, 0));
-}
+std::string to_json(const call& made) { return one_line(json_of(made)); }
 
 std::string to_json(const evidence& found, const std::vector<diagnosis>& worlds) {
   const auto convert = [](const auto& each) { return json_of(each); };
-  return fmt::format(R"({{"format":"ncclpp-dump-report","version":1,"worlds":{},"skipped":{}}})"
-                     "\n",
-                     array_of(worlds, convert), array_of(found.skipped, convert));
+  const json report = {{"format", "ncclpp-dump-report"},
+                       {"version", 1},
+                       {"worlds", array_of(worlds, convert)},
+                       {"skipped", array_of(found.skipped, convert)}};
+  return one_line(report) + '\n';
 }
 
 }  // namespace doctor::dumps

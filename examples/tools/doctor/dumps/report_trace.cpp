@@ -29,10 +29,9 @@ class trace_writer {
              "\"name\":" + ncclpp::detail::json_string(read.name.empty() ? "calls" : read.name));
     ncclpp::detail::trace_track places;
     for (const call& each : read.calls) {
-      add_event(fmt::format(R"("name":{},"cat":"ncclpp",{},"pid":{},"tid":{},"args":{{{}}})",
+      add_event(fmt::format(R"("name":{},"cat":"ncclpp",{},"pid":{},"tid":{},"args":{})",
                             ncclpp::detail::json_string(*each.operation),
-                            places.place(each.time_us, each.gpu_ns), row_, track_,
-                            json_fields(each)));
+                            places.place(each.time_us, each.gpu_ns), row_, track_, to_json(each)));
     }
   }
 
