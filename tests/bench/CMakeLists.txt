@@ -3,6 +3,10 @@ ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/tools/bench/
 ncclpp_is_selected(selected "${ncclpp_SOURCE_DIR}/examples/tools/bench")
 if(NOT NCCLPP_BUILD_EXAMPLES OR NOT selected)
   return()
+elseif(ncclpp_bench_lacks)
+  ncclpp_add_test(bench.program
+    COMMAND sh -c "echo 'SKIPPED: needs ${ncclpp_bench_lacks}' && exit ${ncclpp_skip_status}")
+  return()
 endif()
 
 find_package(Python3 3.9 COMPONENTS Interpreter)
@@ -11,11 +15,12 @@ function(ncclpp_add_bench_test name case program)
   if(NOT Python3_FOUND)
     set(command sh -c "echo 'SKIPPED: needs Python 3.9' && exit ${ncclpp_skip_status}")
   endif()
+  # .ci/setup.sh puts matplotlib there.
   ncclpp_add_test(bench.${name} COMMAND ${command} ENVIRONMENT "BENCH=$<TARGET_FILE:${program}>"
-    ${ARGN})
+    "PYTHONPATH=${NCCLPP_FETCH_DIR}/matplotlib:$ENV{PYTHONPATH}" ${ARGN})
 endfunction()
 
-foreach(case Results Format CommandLine Launched Overhead OneGpu)
+foreach(case Results Format CommandLine Launched Overhead Report Charts OneGpu)
   ncclpp_add_bench_test(${case}_sim ${case} ncclpp-bench_sim)
 endforeach()
 ncclpp_add_bench_test(OneGpu OneGpu ncclpp-bench GPU DEPENDS ncclpp-bench)

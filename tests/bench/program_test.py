@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 BENCH = Path(os.environ["BENCH"])
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+REPORT = EXAMPLES / "tools/bench/report.py"
+STORED = Path(__file__).with_name("overhead_v1.json")
 COLLECTIVES = (
     "all_reduce all_gather reduce_scatter broadcast reduce alltoall gather scatter sendrecv"
 )
@@ -42,7 +46,7 @@ def launch(size: int, flags: str, *prefix: Path) -> list[Outcome]:
 
 
 def report(*words: str | Path) -> Outcome:
-    return run(sys.executable, EXAMPLES / "tools/bench/report.py", *words)
+    return run(sys.executable, REPORT, *words)
 
 
 def cells(table: str) -> list[list[str]]:
@@ -105,12 +109,9 @@ class Results(Case):
                 outcome = run("sh", "-c", f'exec "$0" {line}', BENCH)
                 self.assertEqual(outcome.returncode, 1, outcome.stderr)
                 self.assertIn("cannot write", outcome.stderr)
-        rows = json.loads(bench("-g 2 -b 1K -e 4K -f 2 -n 1 --json").stdout)
-        measured = self.as_if_measured(rows, "rows.json")
-        script = EXAMPLES / "tools/bench/report.py"
         for target in ("/dev/full", "&-"):
-            line = f'exec "$0" "$1" chart "$2" >{target}'
-            outcome = run("sh", "-c", line, sys.executable, script, measured)
+            line = f'exec "$0" "$1" table "$2" >{target}'
+            outcome = run("sh", "-c", line, sys.executable, REPORT, STORED)
             self.assertEqual(outcome.returncode, 1, outcome.stderr)
             self.assertIn("cannot write", outcome.stderr)
 
@@ -181,14 +182,10 @@ class Format(Case):
         self.assertEqual(cells(table)[0][8], "N/A")
         self.assertNotIn("OK", table)
 
-    def test_bandwidth_chart(self) -> None:
-        document = json.loads(self.succeeded(bench("-g 2 -b 0 -e 64 -f 4 -d int8 -n 1 --json")))
-        svg = self.succeeded(report("chart", self.as_if_measured(document, "a.json")))
-        self.assertEqual(len(ElementTree.fromstring(svg).findall("{*}circle")), 4)
-        document["machine"]["shared_gpu"] = True
-        self.refused(report("chart", self.as_if_measured(document, "a.json")), 1, "GPU of its own")
-        document["version"] = 2
-        self.refused(report("chart", self.as_if_measured(document, "a.json")), 1, "version 2")
+    def test_each_row_of_the_json_has_a_line(self) -> None:
+        lines = self.succeeded(bench("-g 1 -b 4 -e 16 -f 2 -n 1 --json")).splitlines()
+        self.assertEqual([line.count('{"collective": "all_reduce", ') for line in lines], [1, 1, 1])
+        self.assertRegex(lines[0], '^{"format": "ncclpp-bench", "version": 1, ')
 
 
 class CommandLine(Case):
@@ -198,6 +195,14 @@ class CommandLine(Case):
     def test_spellings(self) -> None:
         table = self.succeeded(bench("all_to_all -g1 -t 1 --minbytes=1k --maxbytes 2K -i .5K -n1"))
         self.assertEqual([row[0] for row in cells(table)], ["1024", "1536", "2048"])
+
+    def test_the_last_of_a_repeated_flag_counts_and_numbers_are_decimal(self) -> None:
+        self.assertIn(" iters: 10 ", self.succeeded(bench("-g 1 -e 8 -n 2 --iters 010")))
+
+    def test_a_collective_after_json_is_no_file(self) -> None:
+        document = json.loads(self.succeeded(bench("-g 1 -e 16 -n 1 gather -J reduce scatter")))
+        named = [row["collective"] for row in document["rows"]]
+        self.assertEqual(named, ["gather", "reduce", "scatter"])
 
     def test_mistakes(self) -> None:
         for flags, message in {
@@ -217,6 +222,10 @@ class CommandLine(Case):
             "-g 5": "-g 5: only 4 visible",
             "-g 2 -r 2": "the ranks are 0 to 1",
             "--compare=1": "takes no value",
+            "--compare=true": "takes no value",
+            "--minbytes= 8": "--minbytes needs a value",
+            "-n x -n 1": "-n x: expected a whole number",
+            "--fast --help": "there is no option --fast",
             "--effort 2": "--effort needs --overhead",
             "--overhead -n 5": "--iters does not go with --overhead",
             "--overhead --only lifetime": "has no rows",
@@ -242,7 +251,7 @@ class Launched(Case):
 
 
 class Overhead(Case):
-    def test_script_table_and_chart(self) -> None:
+    def test_script_and_table(self) -> None:
         script = [EXAMPLES / "tools/bench/overhead", BENCH.parent, self.folder]
         flags = "-e 1K --effort 0.001".split()
         printed = self.succeeded(
@@ -271,10 +280,8 @@ class Overhead(Case):
             pair["rows"][1]["result"]["median"] = reference
             runs.append(self.as_if_measured(pair, f"made-up-{index}"))
         table = self.succeeded(report("table", *runs))
-        self.assertRegex(table, r"2 ranks \|.* 1\.040 \(1\.010 to 1\.300\) .*\| 3 \| met \|")
-        self.assertRegex(table, r"reference \|.* 1\.050 .*\*\*missed\*\*")
-        svg = ElementTree.fromstring(self.succeeded(report("chart", *runs)))
-        self.assertEqual(len(svg.findall("{*}circle")), 3 * 3 * 2)
+        self.assertRegex(table, r"(?m)2 ranks \|.* 1\.040 \(1\.010 to 1\.300\) .*\| 3 \|$")
+        self.assertRegex(table, r"reference \|.* 1\.050 ")
 
     def test_ranks_as_threads(self) -> None:
         outcome = bench("--overhead -t 2 --effort 0.001 --json")
@@ -295,11 +302,90 @@ class Overhead(Case):
             + ["arena.1K", "arena.16x1K"],
         )
 
+
+class Report(Case):
+    def table_of(self, content: str, encoding: str = "utf-8") -> Outcome:
+        (self.folder / "run.json").write_text(content, encoding=encoding)
+        return report("table", self.folder / "run.json")
+
     def test_a_stored_run_of_version_1_still_opens(self) -> None:
-        stored = Path(__file__).with_name("overhead_v1.json")
-        table = self.succeeded(report("table", stored))
-        self.assertEqual(table.count("\n| "), 2 + len(json.loads(stored.read_text())["rows"]))
-        self.assertRegex(table, r"all-reduce, 2 ranks \|.* 1\.059 .*\| met \|")
+        table = self.succeeded(report("table", STORED))
+        self.assertEqual(table.count("\n| "), 2 + len(json.loads(STORED.read_text())["rows"]))
+        self.assertIn("2 ranks | 8.5 µs | 8.88 µs | 1.059 (1.059 to 1.059) | 1.007 (", table)
+
+    def test_files_that_were_saved_again_say_the_same(self) -> None:
+        text = STORED.read_text()
+        expected = self.succeeded(report("table", STORED))
+        for name, (content, encoding) in {
+            "byte order mark": (text, "utf-8-sig"),
+            "UTF-16": (text, "utf-16"),
+            "pasted": (f"```json\n// Monday\n{text.replace('}]', '},]')}```\n", "utf-8"),
+            "numbers as text": (re.sub(r": ([\d.]+)", r': "\1"', text), "utf-8"),
+            "keywords": (text.replace('"ratio"', '" RATIO. "'), "utf-8"),
+            "white space": (text.replace("Host time", "Host\u00a0\\ntime"), "utf-8"),
+        }.items():
+            with self.subTest(name):
+                self.assertEqual(self.succeeded(self.table_of(content, encoding)), expected)
+
+    def test_a_bad_file_gets_one_line_that_names_the_place(self) -> None:
+        text = STORED.read_text()
+        for content, message in {
+            "": "is empty",
+            text[:200]: "is not JSON",
+            "[" * 100_000: "is not JSON",
+            "[]": "is not from ncclpp-bench",
+            '{"format": "ncclpp-bench"}': "version is missing",
+            text.replace('"version": 1', '"version": 2'): "has version 2",
+            text.replace("1.05882", "NaN"): "rows[0].result.median should be a number, but is NaN",
+            text.replace('"ratio"', '"ms"'): "rows[0].unit should be ratio or ns or us",
+            text.replace('"rows": [', '"rows": [3, '): "rows[0] should be an object, but is 3",
+            text.replace('"ranks": [', '"ranks": [], "": ['): "machine.ranks should be a list",
+            text.replace('"simulator": false', '"simulator": 0'): "should be true or false",
+        }.items():
+            with self.subTest(message):
+                outcome = self.table_of(content)
+                self.refused(outcome, 1, message)
+                self.assertRegex(outcome.stderr, r"\Aerror: .*run\.json.*\n\Z")
+        self.refused(report("table", self.folder), 1, "Is a directory")
+
+    def test_only_a_chart_needs_matplotlib(self) -> None:
+        bare = (sys.executable, "-I", "-S", REPORT)
+        self.succeeded(run(*bare, "table", STORED))
+        self.refused(run(*bare, "chart", STORED), 1, "a chart needs matplotlib")
+
+
+class Charts(Case):
+    @classmethod
+    def setUpClass(cls) -> None:
+        if find_spec("matplotlib") is None:
+            print("SKIPPED: needs matplotlib")
+            sys.exit(77)
+
+    def dots(self, svg: str, series: str) -> list[float]:
+        """How far across each dot is."""
+        found = ElementTree.fromstring(svg).findall(f".//*[@id='{series}']//{{*}}use")
+        return [float(dot.attrib["x"]) for dot in found]
+
+    def test_overhead(self) -> None:
+        document = json.loads(STORED.read_text())
+        del document["rows"][1:]
+        runs = []
+        for index, ratio in enumerate([1.0, 1.1, 1.3]):
+            document["rows"][0]["result"]["median"] = ratio
+            runs.append(self.as_if_measured(document, f"made-up-{index}"))
+        svg = self.succeeded(report("chart", *runs))
+        first, second, third = self.dots(svg, "result")
+        self.assertAlmostEqual((third - first) / (second - first), 3, places=3)
+        self.assertEqual(len(self.dots(svg, "control")), 3)
+        self.assertIn("Host time, 1 KiB all-reduce, 2 ranks", svg)
+
+    def test_bandwidth(self) -> None:
+        document = json.loads(self.succeeded(bench("-g 2 -b 0 -e 64 -f 4 -d int8 -n 1 --json")))
+        svg = self.succeeded(report("chart", self.as_if_measured(document, "a.json")))
+        self.assertEqual(len(self.dots(svg, "curve0")), 4)
+        self.assertIn("all_reduce int8 sum, 2 ranks", svg)
+        document["machine"]["shared_gpu"] = True
+        self.refused(report("chart", self.as_if_measured(document, "a.json")), 1, "GPU of its own")
 
 
 class OneGpu(Case):

@@ -3,51 +3,119 @@
 
 report.py table runs/*.json              the runs of --overhead
 report.py chart runs/*.json > chart.svg  the same, or the bus bandwidth of a sweep over sizes
+
+A chart needs matplotlib.
 """
 
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import math
+import re
 import sys
+import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
-from xml.etree import ElementTree
 
 VERSION = 1
-Document = dict[str, Any]
+UNITS = {"ratio": "{:.3f}", "ns": "{:+.0f} ns", "us": "{:+.2f} µs"}
+# What editing by hand or pasting leaves outside the strings: code fences, comments, last commas.
+NOT_JSON = re.compile(r'("(?:\\.|[^"\\])*")|```\w*|//[^\r\n]*|,(?=\s*[]}])')
+UNPRINTABLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Unusable(Exception):
     """The input holds no figure that may be shown."""
 
 
-def load(path: Path) -> Document:
+@dataclass
+class Value:
+    """A part of a file. It knows where it is, to say so if it is not of the kind that is read."""
+
+    content: object
+    file: Path
+    place: str = ""
+
+    def is_not(self, wanted: str) -> Unusable:
+        found = json.dumps(self.content)[:40]
+        return Unusable(f"{self.file}: {self.place} should be {wanted}, but is {found}")
+
+    def __getitem__(self, key: str) -> Value:
+        place = f"{self.place}.{key}".lstrip(".")
+        if not isinstance(self.content, dict):
+            raise self.is_not("an object")
+        if key not in self.content:
+            raise Unusable(f"{self.file}: {place} is missing")
+        return Value(self.content[key], self.file, place)
+
+    def items(self) -> list[Value]:
+        if not isinstance(self.content, list) or not self.content:
+            raise self.is_not("a list with something in it")
+        return [Value(each, self.file, f"{self.place}[{i}]") for i, each in enumerate(self.content)]
+
+    def number(self) -> float:
+        if isinstance(self.content, (int, float, str)) and not isinstance(self.content, bool):
+            with suppress(ValueError, OverflowError):
+                if abs(number := float(self.content)) < 1e30:
+                    return number
+        raise self.is_not("a number")
+
+    def text(self) -> str:
+        if not isinstance(self.content, str):
+            raise self.is_not("text")
+        return " ".join(UNPRINTABLE.sub(" ", unicodedata.normalize("NFC", self.content)).split())
+
+    def keyword(self) -> str:
+        return unicodedata.normalize("NFKC", self.text()).lower().rstrip(".")
+
+    def one_of(self, *choices: str) -> str:
+        if self.keyword() not in choices:
+            raise self.is_not(" or ".join(choices))
+        return self.keyword()
+
+    def is_true(self) -> bool:
+        if not isinstance(self.content, bool):
+            raise self.is_not("true or false")
+        return self.content
+
+
+def load(path: Path) -> Value:
     try:
-        document = json.loads(path.read_text())
-    except (OSError, ValueError) as problem:
-        raise Unusable(f"{path}: {problem}") from problem
-    if not isinstance(document, dict) or document.get("format") != "ncclpp-bench":
+        data = path.read_bytes()
+        content = json.loads(NOT_JSON.sub(r"\1", data.decode(json.detect_encoding(data))))
+    except OSError as problem:
+        raise Unusable(f"{path}: {problem.strerror}") from problem
+    except (ValueError, RecursionError) as problem:
+        raise Unusable(f"{path} is {f'not JSON: {problem}' if data else 'empty'}") from problem
+    if not isinstance(content, dict) or content.get("format") != "ncclpp-bench":
         raise Unusable(f"{path} is not from ncclpp-bench --json")
-    if document["version"] != VERSION:
-        raise Unusable(f"{path} has version {document['version']}, and this reads {VERSION}")
-    if document["machine"]["simulator"]:
+    document = Value(content, path)
+    if (version := document["version"].number()) != VERSION:
+        raise Unusable(f"{path} has version {version:g}, and this reads {VERSION}")
+    if document["machine"]["simulator"].is_true():
         raise Unusable(f"{path} is from the simulator, whose times mean nothing")
-    if not document["machine"]["optimized"]:
+    if not document["machine"]["optimized"].is_true():
         raise Unusable(f"{path} is from a build without optimisation")
     return document
 
 
-def hardware(documents: list[Document]) -> str:
-    found = {
-        "{gpu}, {processor}, NCCL {nccl}, CUDA {cuda}, {compiler}".format(
-            gpu=each["machine"]["ranks"][0]["gpu"], **each["machine"]
+def mode(document: Value) -> str:
+    return document["mode"].one_of("overhead", "collectives")
+
+
+def hardware(documents: list[Value]) -> str:
+    found = set()
+    for machine in (document["machine"] for document in documents):
+        gpu = machine["ranks"].items()[0]["gpu"].text()
+        processor, nccl, cuda, compiler = (
+            machine[key].text() for key in ("processor", "nccl", "cuda", "compiler")
         )
-        for each in documents
-    }
+        found.add(f"{gpu}, {processor}, NCCL {nccl}, CUDA {cuda}, {compiler}")
     if len(found) > 1:
         raise Unusable("the runs are from different machines: " + "; ".join(sorted(found)))
     return found.pop()
@@ -57,41 +125,34 @@ def hardware(documents: list[Document]) -> str:
 class Row:
     """One measure of --overhead, in each run."""
 
-    runs: list[Document]
-
-    def __getitem__(self, field: str) -> Any:
-        return self.runs[0][field]
+    title: str
+    unit: str
+    runs: list[Value]
 
     def each(self, field: str) -> list[float]:
-        return [run[field]["median"] for run in self.runs]
-
-    def text(self, value: float | None) -> str:
-        if value is None:
-            return ""
-        return {"ratio": "{:.3f}", "ns": "{:+.0f} ns", "us": "{:+.2f} µs"}[self["unit"]].format(
-            value
-        )
+        return [run[field]["median"].number() for run in self.runs]
 
     def with_range(self, field: str) -> str:
         values = self.each(field)
-        return f"{self.text(median(values))} ({self.text(min(values))} to {self.text(max(values))})"
+        middle, low, high = (UNITS[self.unit].format(pick(values)) for pick in (median, min, max))
+        return f"{middle} ({low} to {high})"
 
-    def verdict(self) -> str:
-        result = median(self.each("result"))
-        if self["must"] is None:
-            return ""
-        if result > self["must"]:
-            return "**missed**"
-        return "aim met" if self["aim"] is not None and result <= self["aim"] else "met"
+    def is_against_raw(self) -> bool:
+        """Other ratios have no limit, or one below 1 because their baseline is a slower rival."""
+        limit = self.runs[0]["must"]
+        return self.unit == "ratio" and limit.content is not None and limit.number() >= 1
 
 
-def overhead_rows(documents: list[Document]) -> list[Row]:
-    rows: dict[str, Row] = {}
+def overhead_rows(documents: list[Value]) -> list[Row]:
+    rows: dict[tuple[str, str], Row] = {}
     for document in documents:
-        if document["mode"] != "overhead":
-            raise Unusable("this needs runs of --overhead only")
-        for row in document["rows"]:
-            rows.setdefault(row["title"], Row([])).runs.append(row)
+        if mode(document) != "overhead":
+            raise Unusable(f"{document.file} is a sweep, and this needs runs of --overhead only")
+        for row in document["rows"].items():
+            title, unit = row["title"].text(), row["unit"].one_of(*UNITS)
+            if not title:
+                raise row["title"].is_not("the name of a measure")
+            rows.setdefault((title, unit), Row(title, unit, [])).runs.append(row)
     return list(rows.values())
 
 
@@ -101,132 +162,89 @@ def duration(microseconds: float) -> str:
     return f"{microseconds / 1000:.4g} ms"
 
 
-def table(documents: list[Document]) -> str:
-    heading = ["Measure", "Baseline", "ncclpp", "Result (range)", "Raw against raw", "Must", "Aim"]
-    lines = [[*heading, "Runs", "Verdict"], ["---"] * 9]
+def table(documents: list[Value]) -> str:
+    heading = ["Measure", "Baseline", "ncclpp", "Result (range)", "Raw against raw", "Runs"]
+    lines = [heading, ["---"] * len(heading)]
     for row in overhead_rows(documents):
         times = [duration(median(row.each(field))) for field in ("baseline_us", "ncclpp_us")]
         results = [row.with_range(field) for field in ("result", "control")]
-        limits = [row.text(row[field]) for field in ("must", "aim")]
-        lines.append([row["title"], *times, *results, *limits, str(len(row.runs)), row.verdict()])
+        lines.append([row.title.replace("|", r"\|"), *times, *results, str(len(row.runs))])
     return f"{hardware(documents)}.\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-# Told apart by those who are colour-blind too.
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
-GREY, GRID = "#777777", "#e4e4e4"
+def new_chart(title: str, subtitle: str, inches_high: float) -> Any:
+    """Returns matplotlib's axes. It is imported here, so that a table needs none."""
+    try:
+        from matplotlib import pyplot  # type: ignore[import-not-found, unused-ignore]
+    except ImportError as problem:
+        raise Unusable("a chart needs matplotlib: python3 -m pip install matplotlib") from problem
+    pyplot.switch_backend("svg")
+    # Text stays text, and the same runs give the same file.
+    settings = {"svg.fonttype": "none", "svg.hashsalt": "ncclpp", "text.parse_math": False}
+    pyplot.style.use(["default", "tableau-colorblind10", settings])
+    figure, axes = pyplot.subplots(figsize=(11, inches_high), layout="constrained")
+    figure.suptitle(f"{title}\n{subtitle}", x=0.01, horizontalalignment="left")
+    axes.grid(color="0.9")
+    return axes
 
 
-class Canvas:
-    def __init__(self, height: int, title: str, subtitle: str) -> None:
-        self.root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg")
-        self.root.attrib |= {"viewBox": f"0 0 960 {height}", "font-family": "sans-serif"}
-        self.add("rect", width=960, height=height, fill="white")
-        self.text(16, 26, title, font_size=16, font_weight="bold")
-        self.text(16, 46, subtitle, fill=GREY)
-
-    def add(self, tag: str, **attributes: str | float) -> ElementTree.Element:
-        element = ElementTree.SubElement(self.root, tag)
-        for name, value in attributes.items():
-            element.set(name.replace("_", "-"), value if isinstance(value, str) else f"{value:.1f}")
-        return element
-
-    def text(self, x: float, y: float, words: str, **style: str | float) -> None:
-        self.add("text", x=x, y=y, **{"font_size": 12, **style}).text = words
-
-    def line(self, points: list[tuple[float, float]], colour: str, width: float = 1) -> None:
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-        self.add("polyline", points=path, stroke=colour, stroke_width=width, fill="none")
-
-    def svg(self) -> str:
-        ElementTree.indent(self.root)
-        return ElementTree.tostring(self.root, encoding="unicode")
+def svg(axes: Any) -> str:
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    text = io.StringIO()
+    axes.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue().rstrip()
 
 
-@dataclass
-class Axis:
-    low: float
-    high: float
-    start: float
-    end: float
-
-    def __call__(self, value: float) -> float:
-        return self.start + (self.end - self.start) * (value - self.low) / (self.high - self.low)
-
-    def ticks(self) -> list[float]:
-        power = 10.0 ** math.floor(math.log10((self.high - self.low) / 8))
-        step = next(n * power for n in (1, 2, 5, 10) if (self.high - self.low) / (n * power) <= 8)
-        first, last = math.ceil(self.low / step), math.floor(self.high / step)
-        return [i * step for i in range(first, last + 1)]
-
-
-def overhead_chart(documents: list[Document]) -> str:
-    rows = overhead_rows(documents)
-    rows = [row for row in rows if row["unit"] == "ratio" and (row["must"] or 0) >= 1]
+def overhead_chart(documents: list[Value]) -> str:
+    rows = [row for row in overhead_rows(documents) if row.is_against_raw()]
     if not rows:
         raise Unusable("no row is a ratio to raw NCCL")
-    shown = [v for row in rows for v in (row["must"], *row.each("result"), *row.each("control"))]
-    x = Axis(min(1, *shown) - 0.01, max(shown) + 0.01, 460, 940)
-    top, bottom = 90, 90 + 28 * len(rows)
-    canvas = Canvas(bottom + 34, "Time with ncclpp, where raw NCCL takes 1", hardware(documents))
-    canvas.text(460, 76, "● ncclpp, one dot a run", fill=COLOURS[0])
-    canvas.text(640, 76, "● raw against raw", fill=GREY)
-    canvas.text(790, 76, "| limit", fill=COLOURS[1])
-    for tick in x.ticks():
-        canvas.line([(x(tick), top), (x(tick), bottom)], GRID)
-        canvas.text(x(tick), bottom + 18, f"{tick:.2f}", text_anchor="middle")
-    canvas.line([(x(1), top), (x(1), bottom)], "black")
-    for index, row in enumerate(rows):
-        y = top + 28 * index + 14
-        canvas.text(448, y + 4, row["title"], text_anchor="end")
-        canvas.line([(x.start, y), (x.end, y)], GRID)
-        canvas.line([(x(row["must"]), y - 10), (x(row["must"]), y + 10)], COLOURS[1], 2)
-        for value in row.each("control"):
-            canvas.add("circle", cx=x(value), cy=y + 6, r=2.5, fill=GREY)
-        for value in row.each("result"):
-            canvas.add("circle", cx=x(value), cy=y - 2, r=4.5, fill=COLOURS[0], fill_opacity=0.7)
-    return canvas.svg()
+    title = "Time with ncclpp, where raw NCCL takes 1"
+    axes = new_chart(title, hardware(documents), 1.3 + 0.33 * len(rows))
+    for field, offset, style in (
+        ("control", 0.2, {"label": "raw against raw", "color": "grey", "markersize": 4}),
+        ("result", -0.1, {"label": "ncclpp, one dot a run", "color": "C0", "alpha": 0.7}),
+    ):
+        dots = [(value, i + offset) for i, row in enumerate(rows) for value in row.each(field)]
+        axes.plot(*zip(*dots), "o", gid=field, **style)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(rows)), [row.title for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    return svg(axes)
 
 
-def size_text(power: int) -> str:
-    return f"{2 ** (power % 10)}{['', 'K', 'M', 'G', 'T'][power // 10]}"
+def size_text(size: float, _place: int) -> str:
+    power = min(max(int(math.log2(size)) // 10, 0), 4)
+    return f"{size / 1024**power:g}{['', 'K', 'M', 'G', 'T'][power]}"
 
 
-def bandwidth_chart(documents: list[Document]) -> str:
+def bandwidth_chart(documents: list[Value]) -> str:
     curves: dict[str, list[tuple[float, float]]] = {}
     for document in documents:
-        ranks = len(document["machine"]["ranks"])
-        if document["machine"]["shared_gpu"] or ranks == 1:
+        ranks = len(document["machine"]["ranks"].items())
+        if document["machine"]["shared_gpu"].is_true() or ranks == 1:
             raise Unusable("a chart of bandwidth needs several ranks, each with a GPU of its own")
-        for row in (row for row in document["rows"] if row["bytes"] > 0):
-            words = [row["collective"], row["type"], row["op"], f"root {row['root']}"]
+        for row in (row for row in document["rows"].items() if row["bytes"].number() >= 1):
+            words = [row[key].keyword() for key in ("collective", "type", "op")]
+            words.append(f"root {row['root'].number():g}")
             name = " ".join(word for word in words if word not in ("none", "root -1"))
-            point = (math.log2(row["bytes"]), row["out_of_place"]["busbw"])
+            point = (row["bytes"].number(), row["out_of_place"]["busbw"].number())
             curves.setdefault(f"{name}, {ranks} ranks", []).append(point)
     if not curves:
         raise Unusable("no size is above 0")
-    sizes, rates = zip(*(point for curve in curves.values() for point in curve))
-    x = Axis(min(sizes) - 0.5, max(sizes) + 0.5, 60, 700)
-    y = Axis(0, max(rates) * 1.05, 420, 70)
-    title = "Bus bandwidth in GB/s by size in bytes, out of place"
-    canvas = Canvas(max(456, 90 + 18 * len(curves)), title, hardware(documents))
-    for tick in y.ticks():
-        canvas.line([(x.start, y(tick)), (x.end, y(tick))], GRID)
-        canvas.text(x.start - 8, y(tick) + 4, f"{tick:g}", text_anchor="end")
-    for power in range(math.ceil(x.low), math.floor(x.high) + 1, 2):
-        canvas.text(x(power), y.start + 18, size_text(power), text_anchor="middle")
+    title = "Bus bandwidth, out of place"
+    axes = new_chart(title, hardware(documents), max(5, 1.5 + 0.22 * len(curves)))
     for index, (name, curve) in enumerate(curves.items()):
-        colour = COLOURS[index % len(COLOURS)]
-        points = [(x(size), y(rate)) for size, rate in sorted(curve)]
-        canvas.line(points, colour, 2)
-        for across, down in points:
-            canvas.add("circle", cx=across, cy=down, r=3, fill=colour)
-        canvas.text(716, 80 + 18 * index, name, fill=colour)
-    return canvas.svg()
+        marker = "os^D"[index // 10 % 4]  # There are ten colours.
+        axes.plot(*zip(*sorted(curve)), marker=marker, label=name, gid=f"curve{index}")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(size_text)
+    axes.set(xlabel="Size in bytes", ylabel="GB/s", ylim=(0, None))
+    return svg(axes)
 
 
-def chart(documents: list[Document]) -> str:
-    if all(document["mode"] == "collectives" for document in documents):
+def chart(documents: list[Value]) -> str:
+    if all(mode(document) == "collectives" for document in documents):
         return bandwidth_chart(documents)
     return overhead_chart(documents)
 
