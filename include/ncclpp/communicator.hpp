@@ -14,6 +14,7 @@
 #include <ncclpp/collectives/bucket.hpp>
 #include <ncclpp/collectives/gather.hpp>
 #include <ncclpp/collectives/group.hpp>
+#include <ncclpp/collectives/one_sided.hpp>
 #include <ncclpp/collectives/reduce.hpp>
 #include <ncclpp/collectives/reduce_scatter.hpp>
 #include <ncclpp/collectives/registration.hpp>

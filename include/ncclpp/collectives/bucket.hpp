@@ -134,11 +134,7 @@ class basic_bucket {
   /// Refuses a call that this bucket cannot make.
   void check(const detail::call_builder& call) const {
     if (!state_) detail::refuse(call.context(), no_communicator);
-    const detail::comm_state& own = *state_->resources->comm;
-    const detail::comm_state& given = call.comm();
-    // Each reference that borrows a handle has a state of its own.
-    const bool borrowed = own.owner == nullptr && given.owner == nullptr;
-    if (&own != &given && !(borrowed && own.handle == given.handle)) {
+    if (!detail::is_same_communicator(*state_->resources->comm, call.comm())) {
       detail::refuse(call.context(), "the bucket was made for another communicator");
     }
     if (detail::in_raw_group()) {

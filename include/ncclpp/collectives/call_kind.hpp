@@ -44,6 +44,9 @@ enum class call_kind : std::uint8_t {
   all_to_all_value = 30,
   device_communicator = 31,
   kernel = 32,
+  put = 40,
+  signal = 41,
+  wait_signal = 42,
 };
 
 namespace detail {
@@ -95,6 +98,9 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
     case call_kind::all_to_all_value: return {"all_to_all_value", scope::collective,   data::none};
     case call_kind::send:             return {"send",             scope::transfer,     data::even};
     case call_kind::recv:             return {"recv",             scope::transfer,     data::even};
+    case call_kind::put:              return {"put",              scope::transfer,     data::even};
+    case call_kind::signal:           return {"signal",           scope::transfer,     data::none};
+    case call_kind::wait_signal:      return {"wait_signal",      scope::transfer,     data::none};
     case call_kind::graph_launch:     return {"graph_launch",     scope::graph_launch, data::none};
     case call_kind::register_buffer:  return {"register_buffer",  scope::local,        data::none};
     case call_kind::deregister:       return {"deregister",       scope::local,        data::none};
@@ -122,6 +128,16 @@ constexpr bool is_collective(call_kind kind) noexcept {
 
 constexpr bool is_transfer(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::transfer;
+}
+
+/// Whether it is a transfer that sends a signal or waits for one.
+constexpr bool is_one_sided(call_kind kind) noexcept {
+  return kind == call_kind::put || kind == call_kind::signal || kind == call_kind::wait_signal;
+}
+
+/// Whether a transfer is made by its sender.
+constexpr bool is_outgoing(call_kind kind) noexcept {
+  return kind != call_kind::recv && kind != call_kind::wait_signal;
 }
 
 constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }

@@ -30,8 +30,9 @@ constexpr const char* name_of(call_state state) noexcept {
 
 /// One entry of the flight recorder.
 struct call_record {
-  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
-  /// on their own, so a collective has the same number on every rank. Other calls have 0.
+  /// Counts from 1. Collectives, transfers (send, recv and the one-sided calls) and graph launches
+  /// are each numbered on their own, so a collective has the same number on every rank. Other calls
+  /// have 0.
   std::uint64_t number = 0;
   /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
   std::size_t count = 0;
@@ -52,14 +53,14 @@ struct call_record {
 
 namespace detail {
 
-/// "1024 x float32, sum, root 0", or nothing for a call without data.
+/// "1024 x float32, sum, root 0", or nothing for a call that has neither data nor a peer.
 NCCLPP_COLD inline std::string describe_arguments(const call_record& call) {
-  if (!has_data(call.kind)) return {};
+  const char* const direction = is_outgoing(call.kind) ? "to rank " : "from rank ";
+  if (!has_data(call.kind)) return is_transfer(call.kind) ? text(direction, call.peer) : "";
   std::string out = text(call.count, " x ", name_of(call.type));
   if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
   if (call.peer < 0) return out;
-  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
-  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
+  return text(out, ", ", is_transfer(call.kind) ? direction : "root ", call.peer);
 }
 
 }  // namespace detail

@@ -9,6 +9,8 @@ NCCLPP_BEGIN_NAMESPACE
 class registration;
 template <class Api>
 class basic_bucket;
+template <class T, class Api = linked_api>
+class window;
 class work;
 
 /// What a window is for.
@@ -376,6 +378,36 @@ class communicator_base {
   template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
   void send_recv(In&& in, int to, Out&& out, int from, const detail::optional_stream& stream = {},
                  call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name One-sided calls
+  /// A rank writes into another's window, which takes no part in that. Each put or signal sends one
+  /// signal, and each wait_signal takes one. Those of graphs are counted apart from the others.
+  ///
+  /// They need NCCL 2.29.7 and ranks that can map each other's memory, or else throw
+  /// unsupported_error. Before the communicator's first window, and in a capture before NCCL
+  /// 2.30.3, they throw usage_error. They are defined in one_sided.hpp.
+  ///@{
+
+  /// Copies `in` to `peer`'s part of `target`, from element `offset` on, and then signals `peer`.
+  /// Throws size_error if it does not fit, and pointer_error unless `in` lies in a symmetric
+  /// window: that is a `window`, an arena, or memory given to register_window().
+  template <class In, class T, class Api, detail::if_buffer<In> = 0>
+  void put(In&& in, int peer, const window<T, Api>& target, std::size_t offset,
+           const detail::optional_stream& stream = {},
+           call_site where = call_site::current()) const;
+
+  /// Signals `peer` once the stream has come this far.
+  void signal(int peer, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Holds back the stream, and the communicator's later calls, until the next signal from `peer`
+  /// has come, and with it the data of its put. The host goes on: it waits with wait().
+  ///
+  /// If the signal does not come, the communicator times out with `peer` as the suspect. NCCL's
+  /// abort cannot end this wait, so the stream then stays busy until the process ends.
+  void wait_signal(int peer, const detail::optional_stream& stream = {},
+                   call_site where = call_site::current()) const;
 
   ///@}
   /// \name Registration

@@ -53,7 +53,12 @@ inline registered_memory register_memory(call_builder& call, const memory_view& 
   comm.ops.run_setup(comm, {kind, function, context.where, run});
   check(comm.api, result->local_error, function, context);
 
-  const registered_memory made{result->handle, window.has_value()};
+  const registered_memory made{result->handle, window.has_value(), window == window_kind::symmetric,
+                               memory.range()};
+  if (window && made.handle == nullptr) comm.signals = signal_support::unavailable;
+  if (made.symmetric && comm.signals != signal_support::unavailable) {
+    comm.signals = signal_support::ready;
+  }
   const std::lock_guard lock{comm.registered_mutex};
   if (made.handle != nullptr) comm.registered.push_back(made);
   return made;

@@ -10,13 +10,13 @@ NCCLPP_BEGIN_NAMESPACE
 template <class T>
 class window_view;
 
-/// An array that every rank has, and that the other ranks' kernels can read and write. It is a
-/// buffer, so it can be passed to any call or copy. Move-only; a moved-from window is refused with
-/// usage_error.
+/// An array that every rank has. The other ranks write to it with communicator_base::put, and their
+/// kernels can read and write it. It is a buffer, so it can be passed to any call or copy.
+/// Move-only; a moved-from window is refused with usage_error.
 ///
 /// The destructor waits for the communicator's work under the deadline, and then for the GPU, as
 /// cudaFree does. It may outlive an owning communicator.
-template <class T, class Api = linked_api>
+template <class T, class Api>
 class window {
   static_assert(detail::is_element<T> && !std::is_const_v<T>,
                 "ncclpp: the element type must be trivially copyable and not const");

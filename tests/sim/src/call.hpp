@@ -76,6 +76,9 @@ class body_ref {
 /// Runs the body, and turns what it throws into NCCL's result.
 ncclResult_t guarded(body_ref body);
 
+/// Runs the body of a collective or transfer. An error may fail a non-blocking communicator.
+void run_data_call(comm_state& comm, body_ref body);
+
 inline constexpr int current_device = -1;
 
 /// Runs the body of a CUDA runtime function. `device` is the one that the call names.

@@ -70,6 +70,8 @@ void deliver(message item) {
       break;
     case message_kind::data: peer.data[header.sequence] = std::move(item); break;
     case message_kind::received: peer.receipts.insert(header.sequence); break;
+    case message_kind::put: receive_put(comm, item); break;
+    case message_kind::ack: peer.awaits_ack = false; break;
     default: peer.heard.insert(header.kind);
   }
 }

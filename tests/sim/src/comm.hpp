@@ -21,11 +21,13 @@ inline constexpr int since_threaded_launch = 22300;
 inline constexpr int since_fp8 = 22400;
 inline constexpr int since_shrink = 22703;
 inline constexpr int since_grow = 22902;
+inline constexpr int since_one_sided = 22902;
 inline constexpr int since_multi_rank_gpu = 23003;
 inline constexpr int since_gpu_partitions = 23007;
 inline constexpr int since_min_ctas_alone = 23102;
 inline constexpr int since_grouped_init_rank = 23102;
 inline constexpr int since_finalize_barrier = 23200;
+inline constexpr int since_signals_with_windows = 23200;
 inline constexpr int since_harmless_bad_argument = 23206;
 
 /// What ranks tell each other when they form a communicator. It travels as bytes.
@@ -52,6 +54,16 @@ struct peer_state {
   std::set<std::uint64_t> receipts;         ///< of this rank's sends
   std::uint64_t sends = 0;
   std::uint64_t receives = 0;
+  std::uint64_t signals = 0;  ///< that have come from it, and were not yet waited for
+  bool graph_signal = false;  ///< the same for graphs, which have room for one
+  bool awaits_ack = false;    ///< it has not yet taken this rank's last graph signal
+};
+
+struct window_state {
+  std::uint64_t number = 0;  ///< equal on all ranks
+  location memory;
+  std::size_t bytes = 0;
+  bool symmetric = false;
 };
 
 struct premultiplier {
@@ -106,7 +118,9 @@ struct comm_state {
 
   std::map<int, std::shared_ptr<const premultiplier>> ops;
   std::set<std::uintptr_t> registrations;
-  std::set<std::uintptr_t> windows;
+  std::map<std::uintptr_t, window_state> windows;
+  std::uint64_t windows_made = 0;
+  bool signals_set_up = false;
 
   [[nodiscard]] bool aborted() const { return *abort_flag; }
   [[nodiscard]] const member& at(int other) const {
@@ -147,6 +161,11 @@ class exchange {
   std::vector<member> shares_;
   bool sent_ = false;
 };
+
+/// Whether the ranks can map each other's memory. Only then does NCCL look at a window's.
+bool supports_windows(const comm_state& comm);
+/// Takes in a message of kind `put`.
+void receive_put(comm_state& comm, const message& item);
 
 std::shared_ptr<block> pack(const std::vector<member>& members);
 std::vector<member> unpack(const block& bytes);

@@ -54,16 +54,21 @@ void enqueue(launch& kernel) {
   const stream_ptr first = streams.front();
   streams.erase(streams.begin());
   for (const stream_ptr& other : streams) follow(first, mark(other));
-  if (!first->capture) {
-    submit_factory(first, [&] { return make_kernel(kernel.comm, kernel.calls); });
-  } else {
-    if (std::exchange(comm.last_capture, first->capture->id) == first->capture->id) {
-      first->frontier.insert(comm.last_captured_nodes.begin(), comm.last_captured_nodes.end());
-    }
+  const bool in_graph = first->capture != nullptr;
+  if (in_graph && std::exchange(comm.last_capture, first->capture->id) == first->capture->id) {
+    first->frontier.insert(comm.last_captured_nodes.begin(), comm.last_captured_nodes.end());
+  }
+  // Only a graph keeps a factory, and with it the token.
+  if (!kernel.one_sided.empty()) {
+    submit_factory(first,
+                   [owner = kernel.comm, calls = std::move(kernel.one_sided), in_graph,
+                    token = comm.graph_token] { return make_one_sided(owner, calls, in_graph); });
+  }
+  if (!kernel.calls.empty()) {
     submit_factory(first, [owner = kernel.comm, calls = std::move(kernel.calls),
                            token = comm.graph_token] { return make_kernel(owner, calls); });
-    comm.last_captured_nodes = first->frontier;
   }
+  if (in_graph) comm.last_captured_nodes = first->frontier;
   for (const stream_ptr& other : streams) follow(other, mark(first));
 }
 
@@ -172,7 +177,8 @@ void add_job(job work) {
 // As in NCCL, a thread-local pointer names a communicator of the open group.
 thread_local volatile ncclComm_t first_in_group = nullptr;
 
-void add_call(const comm_ptr& comm, data_call call, cudaStream_t stream) {
+/// The open group's launch for the communicator, which is to include that stream.
+static launch& launch_on(const comm_ptr& comm, cudaStream_t stream) {
   std::vector<launch>& launches = this_thread().group.launches;
   auto kernel = std::find_if(launches.begin(), launches.end(),
                              [&](const launch& known) { return known.comm == comm; });
@@ -185,8 +191,16 @@ void add_call(const comm_ptr& comm, data_call call, cudaStream_t stream) {
   if (std::count(kernel->streams.begin(), kernel->streams.end(), stream) == 0) {
     kernel->streams.push_back(stream);
   }
-  kernel->calls.push_back(std::move(call));
   first_in_group = to_handle<ncclComm_t>(launches.front().comm->id);
+  return *kernel;
+}
+
+void add_call(const comm_ptr& comm, data_call call, cudaStream_t stream) {
+  launch_on(comm, stream).calls.push_back(std::move(call));
+}
+
+void add_call(const comm_ptr& comm, one_sided_call call, cudaStream_t stream) {
+  launch_on(comm, stream).one_sided.push_back(std::move(call));
 }
 
 int& open_groups() noexcept {

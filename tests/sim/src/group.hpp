@@ -24,11 +24,22 @@ struct data_call {
   [[nodiscard]] bool is_collective() const { return what < operation::send; }
 };
 
-/// All that a group holds for one communicator. It becomes one kernel.
+/// A put, a signal, which is a put of no bytes, or a wait for one signal.
+struct one_sided_call {
+  int peer = 0;
+  bool waits = false;
+  location in{};
+  std::size_t bytes = 0;
+  std::uint64_t window = 0;  ///< its window_state::number
+  std::size_t offset = 0;
+};
+
+/// All that a group holds for one communicator. Its `calls` become one kernel.
 struct launch {
   comm_ptr comm;
   std::vector<data_call> calls{};
   std::vector<cudaStream_t> streams{};
+  std::vector<one_sided_call> one_sided{};  ///< these run first, in order
 };
 
 enum class job_kind {
@@ -56,6 +67,7 @@ struct open_group {
 /// Adds to the calling thread's group.
 void add_job(job work);
 void add_call(const comm_ptr& comm, data_call call, cudaStream_t stream);
+void add_call(const comm_ptr& comm, one_sided_call call, cudaStream_t stream);
 /// Leaves one level of the group, and runs it if that was the outermost.
 ncclResult_t end_group();
 /// Runs jobs to their end, on the calling thread.
@@ -63,5 +75,8 @@ ncclResult_t run_jobs(std::vector<job> jobs);
 
 /// The work that runs the calls on the device, after the communicator's earlier kernels.
 poll_function make_kernel(const comm_ptr& comm, const std::vector<data_call>& calls);
+/// The same for one-sided calls. They are no kernel, so an abort does not stop them.
+poll_function make_one_sided(const comm_ptr& comm, std::vector<one_sided_call> calls,
+                             bool in_graph);
 
 }  // namespace ncclpp::sim::detail

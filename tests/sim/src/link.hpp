@@ -27,6 +27,8 @@ enum class message_kind : std::int32_t {
   collective,  ///< a kernel's share of a collective
   data,        ///< a send
   received,    ///< the answer to a send
+  put,         ///< a signal, with the data of its put if it has any
+  ack,         ///< a graph has taken a graph's signal
   finalizing,  ///< the rank has come to the barrier of ncclCommFinalize
   closed,      ///< the rank was finalized or freed
   grow_id,     ///< from ncclCommGetUniqueId, to the first and the last rank

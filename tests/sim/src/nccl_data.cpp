@@ -94,18 +94,13 @@ ncclResult_t data_function(const char* name, operation what, const request& r, i
                            const Add& add) {
   const auto body = [&] {
     const comm_ptr comm = ready_comm(r.comm);
-    const ncclResult_t result = guarded([&] {
+    run_data_call(*comm, [&] {
       data_call call = checked(*comm, what, r);
       if (call.is_collective() && call.bytes == 0) return;
       if (call.is_collective() && comm->size == 1) return copy_alone(*comm, call, r);
       require_driver();
       add(comm, std::move(call));
     });
-    if (result == ncclSuccess) return;
-    const bool harmless =
-        result == ncclInvalidArgument && machine().nccl_version >= since_harmless_bad_argument;
-    if (!comm->blocking && !harmless) comm->async_error = result;
-    throw nccl_failure{result};
   };
   return grouped_call(name, body, since);
 }
@@ -143,6 +138,15 @@ ncclResult_t pairwise(const char* name, pattern shape, const request& r) {
 }
 
 }  // namespace
+
+void run_data_call(comm_state& comm, body_ref body) {
+  const ncclResult_t result = guarded(body);
+  if (result == ncclSuccess) return;
+  const bool harmless =
+      result == ncclInvalidArgument && machine().nccl_version >= since_harmless_bad_argument;
+  if (!comm.blocking && !harmless) comm.async_error = result;
+  throw nccl_failure{result};
+}
 
 NCCLPP_SIM_API ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
                                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,

@@ -18,14 +18,6 @@ constexpr int since_null_windows = 22902;
 
 bool uses_virtual_memory() { return environment("NCCL_CUMEM_ENABLE") != "0"; }
 
-/// Whether the ranks can map each other's memory. Only then does NCCL look at a window's.
-bool supports_windows(const comm_state& comm) {
-  for (int other = 0; other < comm.size; ++other) {
-    if (!comm.same_host(other)) return false;
-  }
-  return uses_virtual_memory();
-}
-
 void check_window_memory(const void* start) {
   const location where = locate(start);
   if (!where.owner || !where.owner->virtual_memory) {
@@ -44,13 +36,21 @@ ncclResult_t query_comm(const char* name, ncclComm_t comm, int* out, int comm_st
   });
 }
 
-void deregister(std::set<std::uintptr_t>& handles, const void* handle) {
+template <class Handles>
+void deregister(Handles& handles, const void* handle) {
   if (handle == nullptr || handles.erase(to_id(handle)) != 0) return;
   misuse("the registration is released, or is another communicator's");
   refuse(ncclInvalidUsage, "Deregister: Could not find handle");
 }
 
 }  // namespace
+
+bool supports_windows(const comm_state& comm) {
+  for (int other = 0; other < comm.size; ++other) {
+    if (!comm.same_host(other)) return false;
+  }
+  return uses_virtual_memory();
+}
 
 NCCLPP_SIM_API ncclResult_t ncclGetVersion(int* version) {
   return nccl_call(__func__, [&] {
@@ -112,7 +112,7 @@ NCCLPP_SIM_API ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
 }
 
 NCCLPP_SIM_API ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size,
-                                                   window_handle* win, int /*winFlags*/) {
+                                                   window_handle* win, int winFlags) {
   const auto body = [&] {
     const bool recent = machine().nccl_version >= since_null_windows;
     if (buff == nullptr || size == 0) {
@@ -125,10 +125,16 @@ NCCLPP_SIM_API ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, 
     const bool supported = supports_windows(*state) &&
                            (state->size > 1 || machine().nccl_version >= since_lone_windows);
     if (!supported && recent) return;
-    auto poll = [state, buff, win, supported, barrier = exchange{state}]() mutable {
+    const window_state made{++state->windows_made, locate(buff), size, (winFlags & 1) != 0};
+    auto poll = [state, buff, win, supported, made, id = next_id(),
+                 barrier = exchange{state}]() mutable {
       if (supported) check_window_memory(buff);  // The other ranks then wait for this one.
+      state->windows[id] = made;  // A rank that passes the barrier first may put at once.
       if (supported && !barrier.poll()) return false;
-      *win = to_handle<window_handle>(*state->windows.insert(next_id()).first);
+      *win = to_handle<window_handle>(id);
+      if (made.symmetric && machine().nccl_version >= since_signals_with_windows) {
+        state->signals_set_up = true;
+      }
       return true;
     };
     add_job({state, std::move(poll), job_kind::unreported});

@@ -1,6 +1,7 @@
 #include "differences.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 namespace doctor::dumps {
 namespace {
@@ -87,8 +88,8 @@ std::vector<side> compare_transfers(const transfer_pair& pair, int sender, int r
     if (send == nullptr) {
       if (!receive->completed()) return {receiving, sending};
     } else if (receive == nullptr) {
-      if (!send->completed()) return {sending, receiving};
-    } else if (send->count != receive->count || send->type != receive->type) {
+      if (!send->completed() && !send->one_sided) return {sending, receiving};
+    } else if (!send->one_sided && (send->count != receive->count || send->type != receive->type)) {
       return {sending, receiving};
     }
   }
@@ -99,19 +100,25 @@ std::vector<side> compare_transfers(const transfer_pair& pair, int sender, int r
 /// from the first. That takes the whole history of both ranks.
 void add_among_transfers(const communicator& comm, std::vector<difference>& found) {
   std::set<int> whole;
-  std::map<std::pair<int, int>, transfer_pair> pairs;
+  // By sender and receiver. Signals are paired apart from sends.
+  std::map<std::tuple<int, int, bool>, transfer_pair> pairs;
   for (const auto& [rank, read] : comm.ranks) {
     if (!is_whole(*read)) continue;
     whole.insert(rank);
     for (const call& each : read->calls) {
-      if (*each.operation == "send") pairs[{rank, each.peer}].sends.push_back(&each);
-      if (*each.operation == "recv") pairs[{each.peer, rank}].receives.push_back(&each);
+      if (!each.is_transfer() || (each.one_sided && *each.state == "captured")) continue;
+      if (each.outgoing) {
+        pairs[{rank, each.peer, each.one_sided}].sends.push_back(&each);
+      } else {
+        pairs[{each.peer, rank, each.one_sided}].receives.push_back(&each);
+      }
     }
   }
   for (const auto& [ends, pair] : pairs) {
-    if (whole.count(ends.first) == 0 || whole.count(ends.second) == 0) continue;
+    const auto [sender, receiver, one_sided] = ends;
+    if (whole.count(sender) == 0 || whole.count(receiver) == 0) continue;
     std::vector<side> sides =
-        compare_transfers(pair, comm.world_rank(ends.first), comm.world_rank(ends.second));
+        compare_transfers(pair, comm.world_rank(sender), comm.world_rank(receiver));
     if (!sides.empty()) found.push_back({&comm, std::move(sides)});
   }
 }

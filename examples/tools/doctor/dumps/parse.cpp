@@ -39,10 +39,13 @@ constexpr std::int64_t longest_time = std::int64_t{1} << 53;
 
 void classify(call& made) {
   for (int kind = 0; kind <= UINT8_MAX; ++kind) {
-    const auto traits = ncclpp::detail::traits_of(static_cast<ncclpp::call_kind>(kind));
+    const auto known = static_cast<ncclpp::call_kind>(kind);
+    const auto traits = ncclpp::detail::traits_of(known);
     if (traits.name == nullptr || *made.operation != traits.name) continue;
     made.scope = traits.scope;
     made.uneven = traits.data == ncclpp::detail::call_data::uneven;
+    made.one_sided = ncclpp::detail::is_one_sided(known);
+    made.outgoing = ncclpp::detail::is_outgoing(known);
     return;
   }
 }

@@ -42,6 +42,8 @@ struct call {
   /// An operation of a later release counts as local, so that it is not compared.
   ncclpp::detail::call_scope scope = ncclpp::detail::call_scope::local;
   bool uneven = false;
+  bool one_sided = false;
+  bool outgoing = false;  ///< Of a transfer: this is its sender.
 
   [[nodiscard]] bool is_collective() const {
     return scope == ncclpp::detail::call_scope::collective;

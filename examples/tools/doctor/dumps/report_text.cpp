@@ -50,13 +50,13 @@ std::string processes_in_words(const world& of, const rank_list& ranks) {
 /// As ncclpp::to_string puts a call_record.
 std::string call_in_words(const call& made) {
   std::string out = fmt::format("{} #{}", *made.operation, made.number);
+  const char* const role = !made.is_transfer() ? "root" : made.outgoing ? "to rank" : "from rank";
   if (made.type != nullptr) {
     out += fmt::format(" ({} x {}", made.count, *made.type);
     if (made.reduction != nullptr) out += ", " + *made.reduction;
-    const char* const role = !made.is_transfer()         ? "root"
-                             : *made.operation == "send" ? "to rank"
-                                                         : "from rank";
     out += made.peer < 0 ? ")" : fmt::format(", {} {})", role, made.peer);
+  } else if (made.is_transfer() && made.peer >= 0) {
+    out += fmt::format(" ({} {})", role, made.peer);
   }
   if (made.file != nullptr && made.line != 0) {
     out += fmt::format(" at {}:{}", made.file->substr(made.file->rfind('/') + 1), made.line);

@@ -106,6 +106,10 @@
 
 // The same, but an `Api` may lack them too, since release 0.1 did not ask for them.
 #define NCCLPP_OPTIONAL_NCCL_FUNCTIONS(X)                                                          \
+  X(ncclPutSignal, const void*, std::size_t, ncclDataType_t, int, void*, std::size_t, int, int,    \
+    unsigned, ncclComm_t, cudaStream_t)                                                            \
+  X(ncclSignal, int, int, int, unsigned, ncclComm_t, cudaStream_t)                                 \
+  X(ncclWaitSignal, int, void*, ncclComm_t, cudaStream_t)                                          \
   X(ncclCommGetUniqueId, ncclComm_t, ncclUniqueId*)                                                \
   X(ncclCommGrow, ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*)
 // clang-format on

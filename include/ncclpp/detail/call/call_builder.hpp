@@ -69,20 +69,26 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
                             comm.device, " has ", major);
 }
 
-/// A factor in GPU memory is read too. It is stored as a part that launches nothing.
+/// Says that the newest call of the open group also uses `memory`, in a part that launches nothing.
+inline void store_memory_use(const shared_state& comm, const memory_access& memory,
+                             const stream_info& stream, call_site where) {
+  pending_call use = call_without_data(call_kind::wait, where);
+  use.part = true;
+  use.launch = launch_nothing;
+  use.memory = memory;
+  use.set_stream(stream);
+  open_group& group = *open_group::current();
+  use.order = group.size();
+  group.calls_for(comm, stream.handle).append(stream.handle) = use;
+}
+
+/// A factor in GPU memory is read too.
 NCCLPP_COLD inline void store_factor(const shared_state& comm, const factor& scale,
                                      const stream_info& stream, call_site where) {
   if (!scale.on_device) return;
   const void* address = nullptr;
   std::memcpy(&address, scale.bytes, sizeof address);
-  pending_call read = call_without_data(call_kind::wait, where);
-  read.part = true;
-  read.launch = launch_nothing;
-  read.memory.read = {address, 1};
-  read.set_stream(stream);
-  open_group& group = *open_group::current();
-  read.order = group.size();
-  group.calls_for(comm, stream.handle).append(stream.handle) = read;
+  store_memory_use(comm, {{address, 1}, {}}, stream, where);
 }
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
@@ -297,7 +303,7 @@ class call_builder {
     pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
     call.order = group.next_order();
-    if (is_transfer(kind) && peer == comm_.rank) {
+    if (is_transfer(kind) && !is_one_sided(kind) && peer == comm_.rank) {
       calls.note_self_transfer(kind == call_kind::send, count * lanes_ * size_of(type_));
     }
     return call;

@@ -93,7 +93,12 @@ struct owner_ops {
 struct registered_memory {
   void* handle = nullptr;
   bool window = false;
+  bool symmetric = false;
+  byte_range range = {};
 };
+
+/// Whether a communicator can make one-sided calls: see signals.hpp.
+enum class signal_support : std::uint8_t { no_window_yet, ready, unavailable };
 
 /// What the world of a job hands on to the one that `recover` or `grow` makes of it.
 struct invitations {
@@ -155,6 +160,8 @@ struct alignas(64) comm_state {
   std::mutex registered_mutex;
   lean_vector<registered_memory> registered;
   region_list regions;
+  std::atomic<signal_support> signals{signal_support::no_window_yet};
+  std::atomic<bool> signals_set_up{false};
   /// What the program's kernels poll while they wait, and an abort sets. It is pinned host memory,
   /// and null until the first device_communicator.
   std::atomic<std::uint32_t*> kernel_abort_flag{nullptr};
@@ -311,6 +318,11 @@ struct alignas(64) comm_state {
   bool memory_freed_ = false;
   std::shared_ptr<owned_stream> proxy_stream_;
 };
+
+/// Each reference that borrows a handle has a state of its own.
+inline bool is_same_communicator(const comm_state& a, const comm_state& b) noexcept {
+  return &a == &b || (a.owner == nullptr && b.owner == nullptr && a.handle == b.handle);
+}
 
 inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
   if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");

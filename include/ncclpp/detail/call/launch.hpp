@@ -102,7 +102,8 @@ inline bool any_failed(batch_range batches) noexcept {
                                                  device_scope& gpu) {
   gpu.resync();
   const pending_call& call = *culprit.calls.first;
-  const bool to_itself = is_transfer(call.kind) && call.peer == culprit.comm->rank;
+  const bool to_itself =
+      is_transfer(call.kind) && !is_one_sided(call.kind) && call.peer == culprit.comm->rank;
   if (result == ncclInvalidUsage && to_itself && !in_group && !culprit.comm->nonblocking) {
     refuse(context_of(culprit),
            "a rank's send to itself and the matching recv must be in one group; use send_recv");

@@ -17,6 +17,7 @@ struct memory_region {
   byte_range range;
   std::uint32_t number = 0;            ///< From 1, in the order of making, so equal on all ranks.
   array_view<const std::size_t> ends;  ///< The offset at which each allocation ends, ascending.
+  bool takes_puts = false;             ///< It is a `window`, to which other ranks may write.
   memory_region* next = nullptr;
 
   /// A noted_call::place for an address in it.

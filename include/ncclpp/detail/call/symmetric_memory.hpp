@@ -6,6 +6,7 @@
 
 #include <ncclpp/collectives/registration.hpp>
 #include <ncclpp/cuda/device_buffer.hpp>
+#include <ncclpp/detail/call/signals.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -83,8 +84,10 @@ class symmetric_memory {
     }
     // NCCL makes no window where the ranks cannot map each other's memory.
     if (window_ == nullptr) (void)registration_.emplace(comm.register_buffer(memory_, where));
+    if (is_window && window_ != nullptr) set_up_signals(*comm_, context);
 
     region_.range = {memory_.data(), memory_.size()};
+    region_.takes_puts = is_window;
     const std::unique_lock lock = lock_regions();
     region_.number = ++comm_->regions.made;
     region_.next = comm_->regions.first.exchange(&region_);
@@ -103,6 +106,7 @@ class symmetric_memory {
   }
 
   [[nodiscard]] comm_state& comm() const noexcept { return *comm_; }
+  [[nodiscard]] const shared_state& shared_comm() const noexcept { return comm_; }
   [[nodiscard]] std::byte* data() noexcept { return memory_.data(); }
   [[nodiscard]] const memory_region& region() const noexcept { return region_; }
   /// The ncclWindow_t, or null if NCCL has made none.

@@ -28,7 +28,8 @@ class sequence_log {
       entries_.reset(new entry[capacity_]);
       checkpoints_.reset(new checkpoint[capacity_ / 2]);
     }
-    const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
+    const bool counts_must_match =
+        has_data(call.kind) && !is_uneven(call.kind) && !is_one_sided(call.kind);
     hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15 + call.place;
     hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
     hash_ ^= hash_ >> 32;
@@ -116,7 +117,7 @@ class sequence_log {
   static std::uint64_t signature_of(const call_record& call) noexcept {
     const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
     const auto type = static_cast<std::uint64_t>(call.type) + 1;
-    if (is_transfer(call.kind)) return type << 8;
+    if (is_transfer(call.kind)) return is_one_sided(call.kind) ? 1 : type << 8;
     if (!has_data(call.kind)) return kind;
     return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
            static_cast<std::uint64_t>(call.peer) << 32;
@@ -284,8 +285,13 @@ class call_log {
         position_to_confirm_ = log->length() + 1;
       }
     } else if (is_transfer(call.kind) && call.peer != rank_) {
-      const bool sends = call.kind == call_kind::send;
-      log = &log_of(sends ? sequence{rank_, call.peer} : sequence{call.peer, rank_});
+      sequence pair =
+          is_outgoing(call.kind) ? sequence{rank_, call.peer} : sequence{call.peer, rank_};
+      if (is_one_sided(call.kind)) {
+        if (call.state == call_state::captured) return;  // Only a launch signals.
+        pair.carries = call.replayed ? traffic::signals_of_graphs : traffic::signals;
+      }
+      log = &log_of(pair);
     } else {
       if (call.kind == call_kind::graph_launch) ++launches_;
       return;

@@ -32,17 +32,27 @@ NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
   return std::shared_ptr<const fault>{new const fault{std::move(value)}};
 }
 
+/// What goes from one rank to another. NCCL matches each kind in an order of its own.
+enum class traffic : std::uint8_t { data = 0, signals = 1, signals_of_graphs = 2 };
+
 /// Names a series of calls on which some ranks must agree: either the collectives of all ranks, or
-/// a *pair*, which is the sends of one rank and the matching receives of another.
+/// a *pair*, which is the sends or signals of one rank and the matching calls of another.
 struct sequence {
   int from = -1;  ///< The sender, or -1 for the collectives.
   int to = -1;    ///< The receiver, or -1 for the collectives.
+  traffic carries = traffic::data;
 
   [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
 
-  /// A number that identifies the sequence, and sorts by sender and then by receiver.
+  /// Whether the calls of `rank` must be matched. Nobody has to wait for a signal.
+  [[nodiscard]] bool needs_match(int rank) const noexcept {
+    return carries == traffic::data || rank == to;
+  }
+
+  /// A number that identifies the sequence, and sorts by traffic, sender and receiver.
   [[nodiscard]] std::uint64_t key() const noexcept {
-    return static_cast<std::uint64_t>(from + 1) << 32 | static_cast<std::uint64_t>(to + 1);
+    return static_cast<std::uint64_t>(carries) << 62 | static_cast<std::uint64_t>(from + 1) << 32 |
+           static_cast<std::uint64_t>(to + 1);
   }
 };
 

@@ -141,7 +141,7 @@ class sequence_check {
 
   /// Whether every rank has been compared as far as this one has come.
   [[nodiscard]] bool matched(int rank) const noexcept {
-    return phase_ == phase::found || compared_by_all_ >= head_of(rank);
+    return phase_ == phase::found || compared_by_all_ >= head_of(rank) || !which_.needs_match(rank);
   }
 
  private:
@@ -267,7 +267,7 @@ class sequence_check {
     std::uint64_t furthest = 0;
     for (participant& each : participants_) {
       if (has_closed(ranks[each.rank])) end = (std::min)(end, each.head.position);
-      furthest = (std::max)(furthest, each.checked.position);
+      if (which_.needs_match(each.rank)) furthest = (std::max)(furthest, each.checked.position);
     }
     if (furthest <= end) return;
     for (participant& each : participants_) each.vote.reset();

@@ -101,18 +101,19 @@ class sequence_checks {
   /// they are `matched`, if the log of a rank that is far ahead no longer has them.
   [[nodiscard]] bool agreed_with(int rank) const {
     for (const auto& [key, index] : of(rank)) {
-      if (checks_[index].agreed() < checks_[index].head_of(rank)) return false;
+      const sequence_check& check = checks_[index];
+      if (check.which().needs_match(rank) && check.agreed() < check.head_of(rank)) return false;
     }
     return true;
   }
 
-  /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
-  /// of the group that it waits for. A peer appears once for each direction.
+  /// The peers that have not matched the transfers of `rank`, counting those up to the end of the
+  /// group that it waits for. A peer appears once for each sequence.
   [[nodiscard]] NCCLPP_COLD std::vector<int> unmatched(const rank_table& ranks, int rank) const {
     std::vector<int> peers;
     for (const auto& [key, index] : of(rank)) {
       const sequence_check& check = checks_[index];
-      if (!check.which().is_pair()) continue;
+      if (!check.which().is_pair() || !check.which().needs_match(rank)) continue;
       const int peer = check.which().from == rank ? check.which().to : check.which().from;
       const std::uint64_t matched = check.head_of(peer);
       if (check.head_of(rank) > matched && due(ranks, check, rank) > matched) peers.push_back(peer);
@@ -120,19 +121,30 @@ class sequence_checks {
     return peers;
   }
 
-  /// The peers that `rank` has ever had a transfer with, once for each direction.
+  /// Whether `rank` has waited for more signals from `peer` than that has sent.
+  [[nodiscard]] NCCLPP_COLD bool lacks_signal(int rank, int peer) const {
+    for (const auto& [key, index] : of(rank)) {
+      const sequence_check& check = checks_[index];
+      if (check.which().carries == traffic::data || check.which().from != peer) continue;
+      if (check.head_of(rank) > check.head_of(peer)) return true;
+    }
+    return false;
+  }
+
+  /// The peers whose transfers `rank` has ever needed, once for each sequence.
   [[nodiscard]] NCCLPP_COLD std::vector<int> partners(int rank) const {
     std::vector<int> peers;
     for (const auto& [key, index] : of(rank)) {
       const sequence which = checks_[index].which();
-      if (which.is_pair()) peers.push_back(which.from == rank ? which.to : which.from);
+      if (!which.is_pair() || !which.needs_match(rank)) continue;
+      peers.push_back(which.from == rank ? which.to : which.from);
     }
     return peers;
   }
 
-  /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
+  /// Whether `peer` has enqueued a transfer that `rank` needs behind an unfinished call.
   [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
-    const sequence directions[] = {{rank, peer}, {peer, rank}};
+    const sequence directions[] = {{rank, peer}, {peer, rank}, {peer, rank, traffic::signals}};
     for (const sequence which : directions) {
       const auto found = of(rank).find(which.key());
       const sample* const theirs = ranks[peer].group_end(which);

@@ -237,7 +237,13 @@ class timeout_text {
     if (delay.kind == kind::no_launch)
       return text(" never launched ", where.empty() ? "it" : "the graph", where, ".");
     if (delay.kind == kind::no_transfer) {
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != own.rank) {
+      const bool is_partner = call != nullptr && is_transfer(call->kind) &&
+                              !is_one_sided(call->kind) && call->peer == own.rank;
+      if (!is_partner &&
+          (graph_.awaits_own_signal(own) || own.comm->checks.lacks_signal(waiter.rank, own.rank))) {
+        return text(" never sent the signal that rank ", waiter.rank, " waits for", where, ".");
+      }
+      if (!is_partner) {
         return text(" never matched a send or recv of rank ", waiter.rank, where, ".");
       }
       const bool for_origin = waiter.comm == origin_.comm && waiter.rank == origin_.rank;

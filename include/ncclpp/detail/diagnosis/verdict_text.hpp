@@ -137,7 +137,8 @@ NCCLPP_COLD inline fault transport_verdict(const rank_table& ranks, int rank, co
 /// Gives "collective #12" or "transfer 3 from rank 0 to rank 1".
 NCCLPP_COLD inline std::string position_in_words(sequence which, const sample& at) {
   if (which.is_pair()) {
-    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
+    return text(which.carries == traffic::data ? "transfer " : "signal ", at.position,
+                " from rank ", which.from, " to rank ", which.to);
   }
   if (at.call && at.call->number == 0 && at.number != 0) {
     return text("a graph's collective, after collective #", at.number);

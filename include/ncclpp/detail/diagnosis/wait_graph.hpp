@@ -25,7 +25,7 @@ class wait_graph {
     ranks_in_call,
     // Delays.
     no_collective,  ///< The rank has not made a collective.
-    no_transfer,    ///< It has not made the matching send or receive.
+    no_transfer,    ///< It has not made the matching send, receive or signal.
     no_launch,      ///< It has not launched a graph.
     absent,         ///< It is unresponsive, has exited, or never joined.
     queued,         ///< It has made the call, behind another on the same communicator.
@@ -104,6 +104,12 @@ class wait_graph {
     return call != nullptr ? call->kind : call_kind::close;
   }
 
+  /// A rank's calls run in order, so a signal to itself comes before the wait for it or never.
+  [[nodiscard]] bool awaits_own_signal(comm_rank one) const noexcept {
+    return kind_of(one) == call_kind::wait_signal && waiting(one)->peer == one.rank &&
+           one.state().activity.progress != call_progress::not_reached;
+  }
+
   [[nodiscard]] milliseconds since(clock::time_point then) const noexcept {
     return std::chrono::duration_cast<milliseconds>(now_ - then);
   }
@@ -166,7 +172,8 @@ class wait_graph {
     }
     if (link_missing_calls(index, own, call) || call == nullptr) return;
     if (is_transfer(kind)) {
-      link_transfer(index, own, call->peer);
+      // A put or a signal waits for nobody.
+      link_transfer(index, own, is_one_sided(kind) && is_outgoing(kind) ? own.rank : call->peer);
     } else if (is_collective(kind) || kind == call_kind::graph_launch) {
       link(index, node_kind::ranks_in_call, own, 2 * call->number + (is_collective(kind) ? 1 : 0));
     } else {
@@ -181,6 +188,7 @@ class wait_graph {
     const call_kind kind = kind_of(own);
     if (is_collective(kind) && link(index, node_kind::ranks_behind, own, call->number)) return true;
 
+    if (awaits_own_signal(own)) return link(index, node_kind::no_transfer, own);
     const std::vector<int> peers = own.comm->checks.unmatched(own.comm->ranks, own.rank);
     for (const int peer : peers) {
       if (!is_transfer(kind) || peer != call->peer) continue;
@@ -283,7 +291,7 @@ class wait_graph {
   NCCLPP_COLD void expand_delay(std::size_t index) {
     const comm_rank own = nodes_[index].at;
     const node_kind kind = nodes_[index].kind;
-    if (kind == node_kind::absent || unresponsive(own)) return;
+    if (kind == node_kind::absent || unresponsive(own) || awaits_own_signal(own)) return;
     if (kind == node_kind::not_reached) return link_earlier_calls(index, own, certainty::likely);
     if (kind == node_kind::queued) {
       link(index, node_kind::call, own);

@@ -159,6 +159,8 @@ class message_codec {
   // Accepts only a sequence that the addressed rank takes part in.
   void io(sequence& which) {
     fields(which.from, which.to);
+    if (which.is_pair()) enumerator(which.carries);
+    require(which.carries <= traffic::signals_of_graphs);
     const int own = address_.rank;
     const int peer = which.from == own ? which.to : which.from;
     const bool is_own_pair = (which.from == own || which.to == own) && peer != own;

@@ -150,7 +150,11 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
     made.message += text(" The last call was ", to_string(*last), '.');
   }
 
-  if (is_transfer(call.kind) && !call.grouped) {
+  if (call.kind == call_kind::wait_signal) {
+    made.detail =
+        "A wait_signal holds back the communicator's later calls, in a group too, and takes no "
+        "signal that a graph sends. ";
+  } else if (is_transfer(call.kind) && !is_one_sided(call.kind) && !call.grouped) {
     made.detail =
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
