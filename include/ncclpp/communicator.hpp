@@ -25,6 +25,7 @@
 #include <ncclpp/collectives/unique_id.hpp>
 #include <ncclpp/collectives/values.hpp>
 #include <ncclpp/collectives/window.hpp>
+#include <ncclpp/collectives/with_config.hpp>
 #include <ncclpp/collectives/work.hpp>
 #include <ncclpp/cuda.hpp>
 #include <ncclpp/detail/call/borrowed.hpp>

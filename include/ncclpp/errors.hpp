@@ -222,7 +222,7 @@ class NCCLPP_SHARED peer_lost_error : public comm_error {
   using comm_error::comm_error;
 };
 
-/// The ranks disagree on a call's operation, count, type, reduction, root or order.
+/// The ranks disagree on a call's operation, count, type, reduction, root, configuration or order.
 class NCCLPP_SHARED call_mismatch_error : public comm_error {
  public:
   using comm_error::comm_error;

@@ -1,16 +1,8 @@
 // ncclCommGrow, between processes that are each a host of their own.
-#include <dlfcn.h>
-
 #include "raw.hpp"
 
 namespace raw {
 namespace {
-
-// Headers before NCCL 2.29 declare neither function.
-template <class... Args>
-ncclResult_t call_by_name(const char* name, Args... args) {
-  return reinterpret_cast<ncclResult_t (*)(Args...)>(dlsym(RTLD_DEFAULT, name))(args...);
-}
 
 ncclResult_t grow(ncclComm_t old, int size, const ncclUniqueId* id, int rank, ncclComm_t* made) {
   return call_by_name("ncclCommGrow", old, size, id, rank, made,

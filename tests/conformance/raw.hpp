@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <nccl.h>
 
 #include <chrono>
@@ -131,6 +132,12 @@ inline int nccl_version() {
   int version = 0;
   ok(ncclGetVersion(&version));
   return version;
+}
+
+/// Calls a function that older headers do not declare.
+template <class... Args>
+ncclResult_t call_by_name(const char* name, Args... args) {
+  return reinterpret_cast<ncclResult_t (*)(Args...)>(dlsym(RTLD_DEFAULT, name))(args...);
 }
 
 inline ncclResult_t sum_in_place(const buffer<>& x, ncclComm_t comm, cudaStream_t on) {

@@ -1,6 +1,8 @@
-// Two processes, each its own host to NCCL, so that they can share one GPU.
+// Two ranks on one GPU. They are processes, each its own host to NCCL, unless they must map each
+// other's memory.
 #include <catch2/generators/catch_generators.hpp>
 #include <csignal>
+#include <cstdint>
 
 #include "raw.hpp"
 
@@ -199,6 +201,150 @@ TEST_CASE("NCCL: a shared GPU, on each side of every change of behaviour") {
   options.env["NCCLPP_SIM_NCCL_VERSION"] = GENERATE("22907", "23007", "23102");
   CAPTURE(*options.env["NCCLPP_SIM_NCCL_VERSION"]);
   support::require_ranks("one_gpu", 2, options);
+}
+
+namespace {
+
+/// ncclCollConfig_t, as NCCL 2.32's initializer leaves it.
+struct collective_config {
+  std::size_t size = sizeof(collective_config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 23200;
+  void* extensions = nullptr;
+  int min_ctas = NCCL_CONFIG_UNDEF_INT;
+  int max_ctas = NCCL_CONFIG_UNDEF_INT;
+  int nvls_ctas = NCCL_CONFIG_UNDEF_INT;
+  int cluster_size = NCCL_CONFIG_UNDEF_INT;
+  const char* algorithms = nullptr;
+  int force_algorithms = 1;
+  int cta_policy = NCCL_CONFIG_UNDEF_INT;
+  std::uint64_t profiler_tag = 0;
+  cudaEvent_t launch_event = nullptr;
+};
+
+}  // namespace
+
+NCCLPP_RANK_PROGRAM(configured) {
+  if (nccl_version() < 23200) SKIP("ncclAllReduceConfig needs NCCL 2.32");
+  ncclComm_t comm = join(self);
+  const stream s;
+  const buffer<> x{floats{1}};
+  const auto sum = [&](const collective_config* config) {
+    return call_by_name("ncclAllReduceConfig", x.data, x.data, x.size, ncclFloat, ncclSum, comm,
+                        s.handle, config);
+  };
+  ok(sum(nullptr));
+  collective_config config;
+  config.max_ctas = 1;
+  config.algorithms = "ring";
+  ok(sum(&config));
+  config.algorithms = "nonsense";
+  CHECK(sum(&config) == ncclInvalidArgument);
+  config.force_algorithms = 0;
+  ok(sum(&config));
+  config.cta_policy = 4;
+  CHECK(sum(&config) == ncclInvalidArgument);
+  config = {};
+  config.magic = 0;
+  CHECK(sum(&config) == ncclInvalidArgument);
+  CHECK(x.read(s) == floats{8});
+  ok(ncclCommDestroy(comm));
+}
+
+TEST_CASE("NCCL: a collective's configuration is checked, and changes no result", "[gpu]") {
+  support::launch_options options = on_two_hosts();
+  options.env["NCCLPP_SIM_NCCL_VERSION"] = "23207";
+  support::require_ranks("configured", 2, options);
+}
+
+namespace {
+
+/// One of two ranks in this process, with a window of four floats.
+struct window_rank {
+  int gpu = 0;
+  ncclComm_t comm = nullptr;
+  cudaStream_t on = nullptr;
+  float* data = nullptr;
+  void* window = nullptr;
+
+  ncclResult_t put(const float* from, std::size_t count, int to, std::size_t offset) const {
+    return call_by_name("ncclPutSignal", from, count, ncclFloat, to, window, offset, 0, 0, 0U, comm,
+                        on);
+  }
+  ncclResult_t signal(int to) const { return call_by_name("ncclSignal", to, 0, 0, 0U, comm, on); }
+  ncclResult_t wait(int from, int count) const {
+    int wanted[] = {count, from, 0, 0};
+    return call_by_name("ncclWaitSignal", 1, +wanted, comm, on);
+  }
+};
+
+void add_window(window_rank& rank) {
+  const floats values{1, 2, 3, 4};
+  ok(cudaStreamCreateWithFlags(&rank.on, cudaStreamNonBlocking));
+  ok(ncclMemAlloc(reinterpret_cast<void**>(&rank.data), 4096));
+  ok(cudaMemcpyAsync(rank.data, values.data(), 16, cudaMemcpyHostToDevice, rank.on));
+  ok(cudaStreamSynchronize(rank.on));
+  ok(call_by_name("ncclCommWindowRegister", rank.comm, rank.data, std::size_t{4096}, &rank.window,
+                  /*NCCL_WIN_COLL_SYMMETRIC*/ 1));
+}
+
+}  // namespace
+
+NCCLPP_RANK_PROGRAM(one_sided) {
+  if (nccl_version() < 23200) SKIP("before NCCL 2.32, the first one-sided call is a collective");
+  const int gpus[] = {0, support::on_simulator() ? 1 : 0};
+  ncclComm_t comms[2] = {};
+  ok(ncclCommInitAll(comms, 2, gpus));
+  window_rank sender{gpus[0], comms[0]};
+  window_rank receiver{gpus[1], comms[1]};
+  ok(cudaSetDevice(sender.gpu));
+  CHECK(sender.signal(1) == ncclInvalidUsage);  // There is no window yet.
+  auto other = in_background([&] { add_window(receiver); }, receiver.gpu);
+  add_window(sender);
+  other.get();
+
+  const buffer<> outside{floats{9}};
+  CHECK(sender.put(outside, 1, 1, 0) == ncclInvalidArgument);
+  CHECK(sender.signal(2) == ncclInvalidArgument);
+  CHECK(receiver.wait(0, 0) == ncclInvalidArgument);
+
+  // The offset is in bytes, and a put counts as one signal.
+  ok(sender.put(sender.data, 2, 1, 8));
+  ok(cudaStreamSynchronize(sender.on));
+  ok(receiver.wait(0, 2));
+  CHECK(stays_busy(receiver.on));
+
+  // An abort that has raised its flags does not end the wait. The signal still does.
+  std::promise<void> raised;
+  std::promise<void> may_free;
+  auto aborting = in_background([&] {
+    ncclGroupStart();
+    ncclCommAbort(receiver.comm);
+    raised.set_value();
+    may_free.get_future().wait();
+    return ncclGroupEnd();
+  });
+  raised.get_future().wait();
+  CHECK(stays_busy(receiver.on, 300ms));
+  CHECK(sender.signal(1) == ncclSuccess);
+  floats seen(4);
+  CHECK(cudaStreamSynchronize(receiver.on) == cudaSuccess);
+  CHECK(cudaMemcpy(seen.data(), receiver.data, 16, cudaMemcpyDeviceToHost) == cudaSuccess);
+  CHECK(seen == floats{1, 2, 1, 2});
+  may_free.set_value();
+  ok(ncclCommAbort(sender.comm));
+  ok(aborting.get());
+}
+
+TEST_CASE("NCCL: a put signals its peer, and an abort does not end a wait for that", "[gpu]") {
+  support::launch_options options;
+  options.time_limit = 30s;
+  options.env = {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"},
+                 {"NCCL_NVLS_ENABLE", "0"},
+                 {"NCCL_MAX_CTAS", "16"},
+                 {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
+                 {"NCCLPP_SIM_NCCL_VERSION", "23207"}};
+  support::require_ranks("one_sided", 1, options);
 }
 
 }  // namespace raw

@@ -261,6 +261,18 @@ class Compared(WithFolder):
         self.store(old_history(0, 3, sends[:2]), old_history(1, 3, receives))
         self.assertEqual(self.sides(), [([1], 5), ([0], None)])
 
+    def test_signals_are_paired_apart_from_sends(self) -> None:
+        bare = {"count": 0, "type": None, "reduction": None}
+        sent = [call(1, "put", peer=1, count=3), call(2, "send", peer=1), call(3, "signal", peer=1)]
+        sent[2].update(bare, state="failed")
+        taken = [call(1, "recv", peer=0), call(2, "wait_signal", peer=0, **bare)]
+        self.store(old_history(0, 2, sent), old_history(1, 2, taken))
+        self.assertEqual(self.world()["differences"], [])
+        taken.append(call(3, "wait_signal", peer=0, state="failed", **bare))
+        self.store(old_history(0, 2, sent[:2]), old_history(1, 2, taken))
+        self.assertEqual(self.sides(), [([1], 0), ([0], None)])
+        self.assertIn("wait_signal #3 (from rank 0)", self.doctor())
+
     def test_old_histories_of_several_communicators_are_not_joined(self) -> None:
         self.store(*(old_history(n % 2, 2, [call(1, count=n)]) for n in range(4)))
         worlds = self.report()["worlds"]

@@ -9,7 +9,7 @@
 #include <ncclpp/detail/call/kernel_call.hpp>
 #include <optional>
 
-#include "outcome.hpp"
+#include "thread_ranks.hpp"
 
 namespace runtime_test {
 namespace arena_test {
@@ -23,24 +23,6 @@ nc::options patient(std::optional<nc::call_check> check = {}) {
   options.timeout = options.connect_timeout = 20s;
   options.check_calls = check;
   return options;
-}
-
-/// Runs a rank program whose two ranks are threads, on that version of the simulated NCCL.
-void require_threads(const std::string& program, int simulated_version,
-                     const std::string& argument = {}) {
-  if (!support::on_simulator() && nc::nccl_version() < 23003) {
-    SKIP("ranks can share a GPU from NCCL 2.30.3; this is " << nc::nccl_version());
-  }
-  support::launch_options options;
-  options.time_limit = 30s;
-  options.argument = argument;
-  options.env = {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"},
-                 {"NCCL_NVLS_ENABLE", "0"},
-                 {"NCCL_MAX_CTAS", "16"},
-                 {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
-                 {"NCCLPP_SIM_NCCL_VERSION", std::to_string(simulated_version)}};
-  const support::outcomes ended = support::require_ranks(program, 1, options);
-  CHECK_THAT(ended[0].output, !ContainsSubstring("ncclpp: ") && !ContainsSubstring("misuse"));
 }
 
 /// A team with an arena for each member.

@@ -47,6 +47,7 @@ enum class call_kind : std::uint8_t {
   put = 40,
   signal = 41,
   wait_signal = 42,
+  setting = 43,  ///< One field of a call_config. The flight recorder has none.
 };
 
 namespace detail {
@@ -101,6 +102,7 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
     case call_kind::put:              return {"put",              scope::transfer,     data::even};
     case call_kind::signal:           return {"signal",           scope::transfer,     data::none};
     case call_kind::wait_signal:      return {"wait_signal",      scope::transfer,     data::none};
+    case call_kind::setting:          return {"setting",          scope::collective,   data::even};
     case call_kind::graph_launch:     return {"graph_launch",     scope::graph_launch, data::none};
     case call_kind::register_buffer:  return {"register_buffer",  scope::local,        data::none};
     case call_kind::deregister:       return {"deregister",       scope::local,        data::none};

@@ -2,6 +2,7 @@
 
 #include <ncclpp/collectives/call_kind.hpp>
 #include <ncclpp/collectives/reduction.hpp>
+#include <ncclpp/detail/call/call_setting.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -55,6 +56,7 @@ namespace detail {
 
 /// "1024 x float32, sum, root 0", or nothing for a call that has neither data nor a peer.
 NCCLPP_COLD inline std::string describe_arguments(const call_record& call) {
+  if (call.kind == call_kind::setting) return call_setting::unpack(call.count).in_words();
   const char* const direction = is_outgoing(call.kind) ? "to rank " : "from rank ";
   if (!has_data(call.kind)) return is_transfer(call.kind) ? text(direction, call.peer) : "";
   std::string out = text(call.count, " x ", name_of(call.type));

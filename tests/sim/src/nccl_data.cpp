@@ -3,6 +3,7 @@
 
 #include "call.hpp"
 #include "machine.hpp"
+#include "nccl_call_config.hpp"
 #include "stream.hpp"
 
 namespace ncclpp::sim::detail {
@@ -20,6 +21,7 @@ struct request {
   cudaStream_t stream;
   int peer = 0;
   std::optional<ncclRedOp_t> op{};
+  std::optional<const call_config*> config{};  ///< set by the functions that take one
 
   [[nodiscard]] std::size_t bytes() const { return count * size_of(type); }
 };
@@ -96,13 +98,16 @@ ncclResult_t data_function(const char* name, operation what, const request& r, i
     const comm_ptr comm = ready_comm(r.comm);
     run_data_call(*comm, [&] {
       data_call call = checked(*comm, what, r);
+      if (const call_config* const config = r.config.value_or(nullptr)) {
+        check_call_config(*config, since == since_all_to_all ? std::nullopt : std::optional{what});
+      }
       if (call.is_collective() && call.bytes == 0) return;
       if (call.is_collective() && comm->size == 1) return copy_alone(*comm, call, r);
       require_driver();
       add(comm, std::move(call));
     });
   };
-  return grouped_call(name, body, since);
+  return grouped_call(name, body, r.config ? since_call_config : since);
 }
 
 ncclResult_t simple(const char* name, operation what, const request& r) {
@@ -220,6 +225,66 @@ NCCLPP_SIM_API ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, si
                                         cudaStream_t stream) {
   return pairwise(__func__, pattern::scatter,
                   {sendbuff, recvbuff, count, datatype, comm, stream, root});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclAllReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                                ncclDataType_t datatype, ncclRedOp_t op,
+                                                ncclComm_t comm, cudaStream_t stream,
+                                                const call_config* config) {
+  return simple(__func__, operation::all_reduce,
+                {sendbuff, recvbuff, count, datatype, comm, stream, 0, op, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclReduceConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                             ncclDataType_t datatype, ncclRedOp_t op, int root,
+                                             ncclComm_t comm, cudaStream_t stream,
+                                             const call_config* config) {
+  return simple(__func__, operation::reduce,
+                {sendbuff, recvbuff, count, datatype, comm, stream, root, op, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclReduceScatterConfig(const void* sendbuff, void* recvbuff,
+                                                    size_t count, ncclDataType_t datatype,
+                                                    ncclRedOp_t op, ncclComm_t comm,
+                                                    cudaStream_t stream,
+                                                    const call_config* config) {
+  return simple(__func__, operation::reduce_scatter,
+                {sendbuff, recvbuff, count, datatype, comm, stream, 0, op, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclBroadcastConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                                ncclDataType_t datatype, int root, ncclComm_t comm,
+                                                cudaStream_t stream, const call_config* config) {
+  return simple(__func__, operation::broadcast,
+                {sendbuff, recvbuff, count, datatype, comm, stream, root, {}, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclAllGatherConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                                ncclDataType_t datatype, ncclComm_t comm,
+                                                cudaStream_t stream, const call_config* config) {
+  return simple(__func__, operation::all_gather,
+                {sendbuff, recvbuff, count, datatype, comm, stream, 0, {}, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclAlltoAllConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                               ncclDataType_t datatype, ncclComm_t comm,
+                                               cudaStream_t stream, const call_config* config) {
+  return pairwise(__func__, pattern::all_to_all,
+                  {sendbuff, recvbuff, count, datatype, comm, stream, 0, {}, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclGatherConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                             ncclDataType_t datatype, int root, ncclComm_t comm,
+                                             cudaStream_t stream, const call_config* config) {
+  return pairwise(__func__, pattern::gather,
+                  {sendbuff, recvbuff, count, datatype, comm, stream, root, {}, config});
+}
+
+NCCLPP_SIM_API ncclResult_t ncclScatterConfig(const void* sendbuff, void* recvbuff, size_t count,
+                                              ncclDataType_t datatype, int root, ncclComm_t comm,
+                                              cudaStream_t stream, const call_config* config) {
+  return pairwise(__func__, pattern::scatter,
+                  {sendbuff, recvbuff, count, datatype, comm, stream, root, {}, config});
 }
 
 NCCLPP_SIM_API ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar,

@@ -106,6 +106,22 @@
 
 // The same, but an `Api` may lack them too, since release 0.1 did not ask for them.
 #define NCCLPP_OPTIONAL_NCCL_FUNCTIONS(X)                                                          \
+  X(ncclAllReduceConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclReduceConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, int,           \
+    ncclComm_t, cudaStream_t, const void*)                                                         \
+  X(ncclBroadcastConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,         \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclAllGatherConfig, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t,              \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclReduceScatterConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t,         \
+    ncclComm_t, cudaStream_t, const void*)                                                         \
+  X(ncclAlltoAllConfig, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t, \
+    const void*)                                                                                   \
+  X(ncclGatherConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,            \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclScatterConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,           \
+    cudaStream_t, const void*)                                                                     \
   X(ncclPutSignal, const void*, std::size_t, ncclDataType_t, int, void*, std::size_t, int, int,    \
     unsigned, ncclComm_t, cudaStream_t)                                                            \
   X(ncclSignal, int, int, int, unsigned, ncclComm_t, cudaStream_t)                                 \

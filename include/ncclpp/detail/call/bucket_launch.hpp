@@ -4,7 +4,8 @@
 /// How a bucket's call reaches the GPU. It is one pending_call, always in a group. Its launch
 /// function packs and makes NCCL's calls, and it is unpacked once NCCL's group has ended.
 
-#include <ncclpp/detail/call/open_group.hpp>
+#include <ncclpp/collectives/all_reduce.hpp>
+#include <ncclpp/collectives/broadcast.hpp>
 #include <ncclpp/detail/call/tensor_list.hpp>
 #include <ncclpp/detail/cuda/copy_kernel.hpp>
 
@@ -43,35 +44,37 @@ struct bucket_launch {
   }
 };
 
-inline ncclResult_t launch_bucket_all_reduce(comm_state& comm, const pending_call& c) {
+/// Packs, and passes each of NCCL's calls to `launch`, as a call on one buffer.
+inline ncclResult_t launch_bucket(comm_state& comm, const pending_call& c, launch_function launch) {
   const bucket_launch& bucket = bucket_launch::of(c);
   bucket.copy(comm, c, /*packs=*/true);
-  for (const auto& segments : {bucket.packed, bucket.in_place}) {
-    for (const bucket_launch::segment& each : segments) {
-      const ncclResult_t result = comm.api.ncclAllReduce(
-          each.data, each.data, each.bytes / size_of(each.type),
-          static_cast<ncclDataType_t>(each.type), c.nccl_op, comm.handle, c.stream_handle);
-      if (is_error(result)) return result;
-    }
-  }
-  return ncclSuccess;
-}
-
-/// Types do not matter to a broadcast, so all that is packed goes in one.
-inline ncclResult_t launch_bucket_broadcast(comm_state& comm, const pending_call& c) {
-  const bucket_launch& bucket = bucket_launch::of(c);
-  bucket.copy(comm, c, /*packs=*/true);
-  const auto broadcast = [&](char* data, std::size_t bytes) {
-    return comm.api.ncclBroadcast(data, data, bytes, ncclUint8, c.peer, comm.handle,
-                                  c.stream_handle);
+  // Types do not matter to a broadcast, so all that is packed goes in one.
+  const bool typed = c.kind == call_kind::all_reduce;
+  pending_call one = c;
+  ncclResult_t result = ncclSuccess;
+  const auto launch_segment = [&](const bucket_launch::segment& each) {
+    const datatype type = typed ? each.type : datatype::uint8;
+    one.in = one.out = each.data;
+    one.count = each.bytes / size_of(type);
+    one.nccl_type = static_cast<ncclDataType_t>(type);
+    if (!is_error(result)) result = launch(comm, one);
   };
   std::size_t packed = 0;
-  for (const bucket_launch::segment& each : bucket.packed) packed += each.bytes;
-  ncclResult_t result = packed != 0 ? broadcast(bucket.packed.first->data, packed) : ncclSuccess;
-  for (const bucket_launch::segment& each : bucket.in_place) {
-    if (!is_error(result)) result = broadcast(each.data, each.bytes);
+  for (const bucket_launch::segment& each : bucket.packed) {
+    if (typed) launch_segment(each);
+    packed += each.bytes;
   }
+  if (!typed && packed != 0) launch_segment({bucket.packed.first->data, packed, datatype::uint8});
+  for (const bucket_launch::segment& each : bucket.in_place) launch_segment(each);
   return result;
+}
+
+inline ncclResult_t launch_bucket_all_reduce(comm_state& comm, const pending_call& c) {
+  return launch_bucket(comm, c, launch_all_reduce);
+}
+
+inline ncclResult_t launch_bucket_broadcast(comm_state& comm, const pending_call& c) {
+  return launch_bucket(comm, c, launch_broadcast);
 }
 
 /// All buckets of a group are packed before any of its calls runs, and unpacked after all have. So

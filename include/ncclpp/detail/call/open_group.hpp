@@ -34,6 +34,7 @@ NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range 
 }
 
 struct group_repeats;
+class group_configs;
 
 /// What some calls need done around the submission of their whole group.
 struct group_steps {
@@ -124,6 +125,7 @@ class open_group : public group_state {
   // See group_order.hpp.
   bool has_repeats = false;
   std::shared_ptr<group_repeats> repeats;
+  std::shared_ptr<group_configs> configs;  ///< See configured_calls.hpp.
 
   /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }

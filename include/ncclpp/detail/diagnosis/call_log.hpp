@@ -174,8 +174,15 @@ class call_log {
     const std::lock_guard lock{mutex_};
     ++version_;
     const auto* bytes = reinterpret_cast<const char*>(first);
-    for (std::size_t i = 0; i < count; ++i) {
-      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
+    const auto at = [&](std::size_t i) -> const noted_call& {
+      return *reinterpret_cast<const noted_call*>(bytes + i * stride);
+    };
+    for (std::size_t i = 0; i < count;) {
+      const noted_call& call = at(i++);
+      // Its settings go in front of it. A rank that lacks one then differs as soon as it has made
+      // the call, and not only at its next.
+      for (; i < count && at(i).kind == call_kind::setting; ++i) add_collective(at(i), call.kind);
+      add(call);
     }
   }
 
@@ -277,13 +284,8 @@ class call_log {
     } else if (!is_uneven(whole_)) {
       return;  // The record of the whole collective already has all that must be compared.
     }
-    sequence_log* log = nullptr;
     if (is_collective(call.kind)) {
-      log = &logs_[0];
-      buckets_.add(log->length() + 1, call.place);
-      if (log->version != version_ && call.state != call_state::captured) {
-        position_to_confirm_ = log->length() + 1;
-      }
+      add_collective(call, whole_);
     } else if (is_transfer(call.kind) && call.peer != rank_) {
       sequence pair =
           is_outgoing(call.kind) ? sequence{rank_, call.peer} : sequence{call.peer, rank_};
@@ -291,13 +293,24 @@ class call_log {
         if (call.state == call_state::captured) return;  // Only a launch signals.
         pair.carries = call.replayed ? traffic::signals_of_graphs : traffic::signals;
       }
-      log = &log_of(pair);
-    } else {
-      if (call.kind == call_kind::graph_launch) ++launches_;
-      return;
+      append(log_of(pair), call, whole_);
+    } else if (call.kind == call_kind::graph_launch) {
+      ++launches_;
     }
-    log->add(call, call.replayed ? call_kind::graph_launch : whole_);
-    log->version = version_;
+  }
+
+  void add_collective(const noted_call& call, call_kind whole) {
+    sequence_log& log = logs_[0];
+    buckets_.add(log.length() + 1, call.place);
+    if (log.version != version_ && call.state != call_state::captured) {
+      position_to_confirm_ = log.length() + 1;
+    }
+    append(log, call, whole);
+  }
+
+  void append(sequence_log& log, const noted_call& call, call_kind whole) const {
+    log.add(call, call.replayed ? call_kind::graph_launch : whole);
+    log.version = version_;
   }
 
   void add_share(const noted_call& part) {

@@ -152,6 +152,12 @@ NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
   const call_summary& a = *found.sides[0].at.call;
   const call_summary& b = *found.sides[1].at.call;
   const bool pair = found.which.is_pair();
+  if (a.kind == call_kind::setting || b.kind == call_kind::setting) {
+    // Settings come in the order of their fields, so the other side lacks the earlier one.
+    const bool first = a.kind == b.kind ? a.count < b.count : a.kind == call_kind::setting;
+    return text(call_setting::unpack(first ? a.count : b.count).name(),
+                " in the configuration of ");
+  }
   if (!pair && a.kind != b.kind) return "the operation, or the order of calls, at ";
   if (a.tensors.empty() != b.tensors.empty()) return "the bucket of ";
   std::string out;
