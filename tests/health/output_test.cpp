@@ -58,3 +58,37 @@ TEST_CASE("each figure in the table says where it came from") {
   gpu.limits.memory_bandwidth.origin = health::source::derived;
   CHECK(diagnose(node).at(0).code == "gpu_slow");
 }
+
+TEST_CASE("a fit node's report points to NCCL's RAS, where that is there and on") {
+  health::report node;
+  const auto text_with = [&](int nccl) {
+    node.software.nccl_library = nccl;
+    return to_text(node, {200, false});
+  };
+  CHECK_THAT(text_with(22304), !ContainsSubstring("ncclras"));
+  CHECK_THAT(text_with(22403), ContainsSubstring("ncclras") && !ContainsSubstring("ncclras -D"));
+  CHECK_THAT(text_with(23007), !ContainsSubstring("ncclras -D"));
+  CHECK_THAT(text_with(23102), ContainsSubstring("ncclras -D"));
+  node.host.variables["NCCL_RAS_ENABLE"] = "0";
+  CHECK_THAT(text_with(23102), !ContainsSubstring("ncclras"));
+}
+
+TEST_CASE("a failed transfer points to NCCL's diagnostics, from the release that has them") {
+  health::report node;
+  node.gpus.resize(2);
+  SECTION("an all-reduce") {
+    node.all_reduce.result = health::outcome::corrupt;
+    node.all_reduce_gpus = {0, 1};
+  }
+  SECTION("a peer copy") {
+    health::link_info& link = node.links.emplace_back();
+    link.from = 0;
+    link.to = 1;
+    link.peer_access = true;
+    link.copy.result = health::outcome::corrupt;
+  }
+  node.software.nccl_library = 23007;
+  CHECK_THAT(diagnose(node).at(0).advice, !ContainsSubstring("NCCL_RUN_DIAGNOSTICS"));
+  node.software.nccl_library = 23102;
+  CHECK_THAT(diagnose(node).at(0).advice, ContainsSubstring("NCCL_RUN_DIAGNOSTICS=1"));
+}

@@ -3,6 +3,7 @@
 /// \file
 /// A report as one screen of text.
 
+#include <ncclpp/detail/health/nccl_tools.hpp>
 #include <ncclpp/detail/health/page.hpp>
 #include <ncclpp/health/diagnose.hpp>
 #include <ncclpp/health/report.hpp>
@@ -197,6 +198,13 @@ inline void write_findings(page& out, const report& node) {
   }
 }
 
+// Whoever finds no failure on the node has to look at the job next.
+inline void write_other_tools(page& out, const report& node) {
+  const std::string advice = ras_advice(node);
+  if (advice.empty() || node.status() == fitness::unfit) return;
+  out.paragraph({"See also", ansi::bold}, {advice});
+}
+
 inline void write_status(page& out, const report& node) {
   cell label{"HEALTHY", ansi::green};
   if (node.status() == fitness::warnings) label = {"WARNINGS", ansi::yellow};
@@ -235,6 +243,7 @@ inline void write_status(page& out, const report& node) {
   }
   out.blank_line();
   detail::write_findings(out, node);
+  detail::write_other_tools(out, node);
   out.blank_line();
   detail::write_status(out, node);
   return out.take();

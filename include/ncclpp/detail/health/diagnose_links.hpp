@@ -5,6 +5,7 @@
 
 #include <ncclpp/detail/health/file_tree.hpp>
 #include <ncclpp/detail/health/inventory.hpp>
+#include <ncclpp/detail/health/nccl_tools.hpp>
 #include <ncclpp/detail/health/wording.hpp>
 
 #include <fmt/format.h>
@@ -85,7 +86,10 @@ inline void diagnose_copies(const report& node, outcome result, const char* code
     advice = "Read nvidia-smi nvlink -e and the fabric manager's log, then reset the GPUs.";
   }
   const bool direct = first.peer_access == true;
-  if (direct) advice += " Until then, NCCL_P2P_DISABLE=1 avoids the direct path.";
+  if (direct) {
+    advice += " Until then, NCCL_P2P_DISABLE=1 avoids the direct path.";
+    advice += path_test_advice(node);
+  }
   add(all, severity::failure, code,
       fmt::format("Peer copies {} ({}){}", what, links_text(links),
                   direct ? ", though CUDA reports peer access" : ""),
@@ -105,6 +109,7 @@ inline void diagnose_all_reduce(const report& node, findings& all) {
     evidence.insert(evidence.end(), redirections.begin(), redirections.end());
     advice = "Run again with --verbose and NCCL_DEBUG=INFO for NCCL's log.";
     if (!redirections.empty()) advice = fmt::format("{} {}", advice, bus_advice);
+    advice += path_test_advice(node);
   }
   const auto fail = [&](const char* code, const char* what) {
     add(all, severity::failure, code,
