@@ -2,7 +2,7 @@
 // form stages. Once a stage has its gradients, a bucket sums the many small ones, and a
 // reduce-scatter gives each rank a shard of the matrices to update, which an all-gather then
 // shares. With --kill a rank dies, and the others go on from their last checkpoint. Most launchers
-// end the survivors unless told not to: see docs/verdicts.md.
+// end the survivors unless told not to: see docs/failures.md.
 
 #include <ncclpp/ncclpp.hpp>
 

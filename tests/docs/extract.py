@@ -1,45 +1,48 @@
-"""Prints the C++ blocks of the given Markdown files as one translation unit.
-
-A ```cpp block is a run of statements, which may use the names in preamble.hpp. One that defines
-main, or is fenced as ```cpp file-scope, goes into a namespace of its own. One fenced as
-```cpp global goes into the global namespace.
-"""
+"""extract.py FILE: writes the manual's C++ as one translation unit, for runner.cpp to run."""
 
 import re
 import sys
 from pathlib import Path
-from textwrap import dedent
 
-BLOCK = re.compile(r"^ *```(?:cpp|c\+\+)\b *(\S*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+import manual
+
 INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
+START_OF_BODY = "// In a function:\n"
 
 
-def wrap(code: str, kind: str, name: str) -> str:
-    if kind == "global":
-        return code.replace("int main(", f"int {name}(")
-    if kind == "file-scope" or "int main(" in code:
-        return f"namespace manual::{name} {{\n{code}}}\n"
-    if kind:
-        sys.exit(f"unknown kind of C++ block: {kind}")
-    return f"namespace manual {{ auto {name}() {{\n{code}}} }}\n"
+def located(code: str, block: manual.Block, lines_before: int = 0) -> str:
+    return f'#line {block.line + lines_before} "{block.page}"\n{INCLUDE.sub("", code)}'
 
 
-def main(pages: list[str]) -> None:
-    includes = ['#include "preamble.hpp"']
-    blocks: list[str] = []
-    for page in pages:
-        text = Path(page).read_text(encoding="utf-8")
-        for match in BLOCK.finditer(text):
-            line = text.count("\n", 0, match.start(2)) + 1
-            code = dedent(match[2])
-            includes += INCLUDE.findall(code)
-            located = f'#line {line} "{page}"\n{INCLUDE.sub("", code)}'
-            blocks.append(wrap(located, match[1], f"block_{len(blocks)}"))
-    if not blocks:
-        sys.exit("found no C++ block")
-    print(*dict.fromkeys(includes), *blocks, sep="\n")
-    print(f"{len(blocks)} blocks from {len(pages)} pages", file=sys.stderr)
+def translate(block: manual.Block, name: str) -> str:
+    if "program" in block.settings:
+        # Only the real main may end without a return, and only it is found by name.
+        code = block.text.replace("int main(", "int program(")
+        code = re.sub(r"\}\s*$", "return 0; }\n", code)
+        code = code.replace("\n} catch", "\nreturn 0; } catch")
+        return (
+            f"namespace {name} {{\n{located(code, block)}"
+            f'const manual::example entry{{"{block.place}", program}};\n}}\n'
+        )
+    definitions, marker, body = block.text.rpartition(START_OF_BODY)
+    return (
+        f"{located(definitions, block)}"
+        f"struct {name} : manual::fragment {{ void run() {{\n"
+        f"{located(body, block, (definitions + marker).count(chr(10)))}}} }};\n"
+        f'const manual::example {name}_entry{{"{block.place}", manual::run_fragment<{name}>}};\n'
+    )
+
+
+def main(output: Path) -> None:
+    blocks = [b for page in manual.pages() for b in manual.blocks(page) if b.is_compiled]
+    includes = [line for block in blocks for line in INCLUDE.findall(block.text)]
+    parts = [
+        '#include "preamble.hpp"',
+        *dict.fromkeys(includes),
+        *(translate(block, f"block_{n}") for n, block in enumerate(blocks)),
+    ]
+    output.write_text("\n".join(parts), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(Path(sys.argv[1]))

@@ -1,13 +1,13 @@
 #pragma once
 
-// What the manual's fragments may use without declaring it. Nothing here is ever linked.
+// What the manual's fragments may use without declaring it. docs/concepts.md tells the reader.
 
-#include <algorithm>
-#include <chrono>
-#include <cstdint>
-#include <cstdio>
-#include <iostream>
 #include <ncclpp/ncclpp.hpp>
+
+#include <chrono>
+#include <functional>
+#include <iostream>
+#include <map>
 #include <string>
 #include <thread>
 #include <utility>
@@ -18,17 +18,37 @@ using namespace std::chrono_literals;
 
 namespace manual {
 
-extern nc::communicator comm;
-extern nc::team team;
-extern nc::options options;
-extern nc::stream stream;
-extern nc::device device;
-extern nc::unique_id id;
-extern nc::device_buffer<float> x, y, in, out, gradients;
-extern ncclComm_t raw_comm;
-extern cudaStream_t raw_stream;
-extern float* pointer;
-extern std::size_t count;
-extern int rank, size, root, peer;
+struct fragment {
+  nc::communicator comm = nc::connect(nc::job::from_environment());
+  const int rank = comm.rank();
+  const int size = comm.size();
+  nc::stream stream{comm.device()};
+  nc::device_buffer<float> x{comm.device(), std::vector<float>(1024, static_cast<float>(rank + 1))};
+  nc::device_buffer<float> y{comm.device(), std::vector<float>(1024)};
+};
+
+template <class Fragment>
+int run_fragment() {
+  Fragment code;
+  code.run();
+  // A failure has been logged, and so is noticed. A mismatch may show only in close().
+  if (!code.comm.failed()) code.comm.close();
+  return 0;
+}
+
+/// Registers a `main` under its place in the manual, such as "README.md:12".
+struct example {
+  using entry_point = std::function<int(int, char**)>;
+
+  example(const char* place, int (*run)(int, char**)) { all()[place] = run; }
+  example(const char* place, int (*run)()) {
+    all()[place] = [run](int, char**) { return run(); };
+  }
+
+  static std::map<std::string, entry_point>& all() {
+    static std::map<std::string, entry_point> examples;
+    return examples;
+  }
+};
 
 }  // namespace manual

@@ -60,9 +60,10 @@ def main(report_path: str, project: str) -> None:
     )
     codes = set(re.findall(r'(?:severity::\w+,\s+|fail\(|outcome::\w+, )"([a-z_]+)",', rules))
     assert {"gpu_lost", "peer_copy_hung", "swap_full"} <= codes
-    documented = set(re.findall(r"`(\w+)`", Path(project, "docs/doctor.md").read_text()))
+    pages = ("docs/reference.md", "docs/internals/doctor.md")
+    documented = set(re.findall(r"`(\w+)`", "".join(Path(project, p).read_text() for p in pages)))
     missing = (set(keys_of(report)) | codes) - documented
-    assert not missing, f"not in docs/doctor.md: {sorted(missing)}"
+    assert not missing, f"not in {pages}: {sorted(missing)}"
 
 
 if __name__ == "__main__":

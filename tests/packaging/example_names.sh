@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# examples/run finds a target for every name in docs/examples.md. The builds are dry runs.
+# examples/run finds a target for every name in docs/tools.md. The builds are dry runs.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -1,5 +1,5 @@
-// ncclpp-doctor: is this node fit for a job, and how fast can it be? See docs/doctor.md.
-// With --dumps: what went wrong in a job? See docs/dumps.md.
+// ncclpp-doctor: is this node fit for a job, and how fast can it be? See docs/tools.md.
+// With --dumps: what went wrong in a job?
 
 #include <ncclpp/health.hpp>
 

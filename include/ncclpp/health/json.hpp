@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// Writes a report as JSON. docs/doctor.md has the schema.
+/// Writes a report as JSON. docs/reference.md has the schema.
 
 #include <ncclpp/detail/health/wording.hpp>
 #include <ncclpp/health/report.hpp>

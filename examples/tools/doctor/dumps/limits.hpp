@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// How much the doctor reads. docs/dumps.md states each of these.
+/// How much the doctor reads. docs/internals/dumps.md states each of these.
 
 #include <cstddef>
 #include <cstdint>

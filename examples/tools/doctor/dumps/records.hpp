@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// What the files say. docs/dumps.md and docs/errors.md describe the fields.
+/// What the files say. docs/reference.md describes the fields.
 
 #include <ncclpp/collectives/call_kind.hpp>
 

@@ -2,7 +2,7 @@
 
 /// \file
 /// The transport of a job. Its *side channel* is a set of sockets beside NCCL's, served by one
-/// thread in each process for all the job's communicators. docs/verdicts.md describes the protocol.
+/// thread in each process for all the job's communicators. See docs/internals/verdicts.md.
 
 #include <ncclpp/detail/net/side_node.hpp>
 

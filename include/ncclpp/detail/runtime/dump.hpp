@@ -1,7 +1,7 @@
 #pragma once
 
 /// \file
-/// The *dump* that a failure leaves in options::dump_directory. docs/dumps.md has its format.
+/// The *dump* that a failure leaves in options::dump_directory. docs/reference.md has its format.
 ///
 /// A process has one for each world in which something has failed. So the failure after a recovery
 /// gets a new file, and a further failure in the same world adds to the old one.

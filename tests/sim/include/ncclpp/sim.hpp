@@ -39,7 +39,7 @@ void set_driver(driver state);
 /// Sets the CUDA version that the driver reports (12040). cudaStreamGetDevice needs 12080.
 void set_driver_version(int version);
 /// Sets the version that NCCL reports (22105). Newer functions and types then refuse, and behaviour
-/// that changed between releases follows the version, as docs/simulator.md lists.
+/// that changed between releases follows the version, as in docs/internals/simulator.md.
 void set_nccl_version(int code);
 
 /// Sets the name in the device's properties.
