@@ -23,6 +23,7 @@ target_compile_options(manual_examples PRIVATE -Wno-sign-conversion -Wno-unused-
 cmake_path(GET CMAKE_COMMAND PARENT_PATH cmake_folder)
 set(settings
   "PATH=${cmake_folder}:$ENV{PATH}"
+  "CMAKE_GENERATOR=${CMAKE_GENERATOR}"
   "CXX=${CMAKE_CXX_COMPILER}"
   "LDFLAGS=${CMAKE_CXX_FLAGS} ${CMAKE_EXE_LINKER_FLAGS}"
   "CUDA_HOME=${CUDARuntime_INCLUDE_DIR}/.."
