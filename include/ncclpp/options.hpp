@@ -99,6 +99,16 @@ struct options {
   std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
   std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
   std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
+  /// NCCL 2.29.2. 0 if its calls are in no graph, 1 for one graph at a time, and 2 for any mix.
+  std::optional<int> graph_usage_mode = {};
+  std::optional<int> num_rma_ctx = {};             ///< NCCL 2.29.2
+  std::optional<int> max_p2p_peers = {};           ///< NCCL 2.30.3
+  std::optional<bool> graph_stream_ordering = {};  ///< NCCL 2.30.7
+  std::optional<bool> launch_order_implicit = {};  ///< NCCL 2.31
+  std::optional<int> num_rma_sig = {};             ///< NCCL 2.31
+  std::optional<bool> rma_eager_init = {};         ///< NCCL 2.31
+  std::optional<int> host_cft_mode = {};           ///< NCCL 2.31; a value of ncclHostCftMode_t
+  std::optional<int> nvls_host_mode = {};          ///< NCCL 2.32; flags of ncclNvlsHostMode_t
   /// Runs last and may change any field, such as one that is newer than these.
   std::function<void(ncclConfig_t&)> configure = {};
   ///@}

@@ -43,19 +43,53 @@ NCCLPP_COLD inline const char* lasting_name(const char* name) {
   return added->name.c_str();
 }
 
-/// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
-/// setting one is refused here.
-inline ncclConfig_t make_config(const options& chosen, int version, const error_context& context) {
+/// Whether the options let a call run beside a graph that has captured the communicator.
+inline bool allows_graph_mixing(const options& chosen) noexcept {
+  return chosen.graph_usage_mode.value_or(2) == 2;
+}
+
+/// NCCL silently ignores a field that it does not know, so setting one is refused here.
+NCCLPP_COLD inline void check_config_fields(const options& chosen, int version,
+                                            const error_context& context) {
+  const struct {
+    int since;
+    bool is_set;
+    const char* name;
+  } fields[] = {
+      {22600, chosen.traffic_class.has_value(), "traffic_class"},
+      {22700, chosen.comm_name.has_value(), "comm_name"},
+      {22700, chosen.collnet_enable.has_value(), "collnet_enable"},
+      {22700, chosen.cta_policy.has_value(), "cta_policy"},
+      {22700, chosen.shrink_share.has_value(), "shrink_share"},
+      {22700, chosen.nvls_ctas.has_value(), "nvls_ctas"},
+      {22800, chosen.channels_per_net_peer.has_value(), "channels_per_net_peer"},
+      {22800, chosen.nvlink_centric_sched.has_value(), "nvlink_centric_sched"},
+      {22902, chosen.graph_usage_mode.has_value(), "graph_usage_mode"},
+      {22902, chosen.num_rma_ctx.has_value(), "num_rma_ctx"},
+      {23003, chosen.max_p2p_peers.has_value(), "max_p2p_peers"},
+      {23007, chosen.graph_stream_ordering.has_value(), "graph_stream_ordering"},
+      {23100, chosen.launch_order_implicit.has_value(), "launch_order_implicit"},
+      {23100, chosen.num_rma_sig.has_value(), "num_rma_sig"},
+      {23100, chosen.rma_eager_init.has_value(), "rma_eager_init"},
+      {23100, chosen.host_cft_mode.has_value(), "host_cft_mode"},
+      {23200, chosen.nvls_host_mode.has_value(), "nvls_host_mode"},
+  };
+  for (const auto& [since, is_set, name] : fields) {
+    if (!is_set) continue;
+    require_nccl(since, version, text("options::", name), context);
+    require_nccl(since, NCCL_VERSION_CODE, text("building with options::", name), context);
+  }
+}
+
+/// The configuration points into `chosen`.
+NCCLPP_COLD inline ncclConfig_t make_config(const options& chosen, int version,
+                                            const error_context& context) {
+  check_config_fields(chosen, version, context);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = chosen.blocking.value_or(version >= since::grouped_abort);
 
   const auto set = [](auto& field, const auto& value) {
     if (value) field = *value;
-  };
-  const auto needs = [&](int first_version, const auto& value, const char* name) {
-    if (!value) return;
-    require_nccl(first_version, version, text("options::", name), context);
-    require_nccl(first_version, NCCL_VERSION_CODE, text("building with options::", name), context);
   };
   set(config.cgaClusterSize, chosen.cga_cluster_size);
   set(config.minCTAs, chosen.min_ctas);
@@ -65,16 +99,9 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
   set(config.splitShare, chosen.split_share);
   if (chosen.net_name) config.netName = chosen.net_name->c_str();
 
-  needs(22600, chosen.traffic_class, "traffic_class");
 #if NCCL_VERSION_CODE >= 22600
   set(config.trafficClass, chosen.traffic_class);
 #endif
-
-  needs(22700, chosen.comm_name, "comm_name");
-  needs(22700, chosen.collnet_enable, "collnet_enable");
-  needs(22700, chosen.cta_policy, "cta_policy");
-  needs(22700, chosen.shrink_share, "shrink_share");
-  needs(22700, chosen.nvls_ctas, "nvls_ctas");
 #if NCCL_VERSION_CODE >= 22700
   if (chosen.comm_name) config.commName = chosen.comm_name->c_str();
   set(config.collnetEnable, chosen.collnet_enable);
@@ -82,12 +109,28 @@ inline ncclConfig_t make_config(const options& chosen, int version, const error_
   set(config.shrinkShare, chosen.shrink_share);
   set(config.nvlsCTAs, chosen.nvls_ctas);
 #endif
-
-  needs(22800, chosen.channels_per_net_peer, "channels_per_net_peer");
-  needs(22800, chosen.nvlink_centric_sched, "nvlink_centric_sched");
 #if NCCL_VERSION_CODE >= 22800
   set(config.nChannelsPerNetPeer, chosen.channels_per_net_peer);
   set(config.nvlinkCentricSched, chosen.nvlink_centric_sched);
+#endif
+#if NCCL_VERSION_CODE >= 22902
+  set(config.graphUsageMode, chosen.graph_usage_mode);
+  set(config.numRmaCtx, chosen.num_rma_ctx);
+#endif
+#if NCCL_VERSION_CODE >= 23003
+  set(config.maxP2pPeers, chosen.max_p2p_peers);
+#endif
+#if NCCL_VERSION_CODE >= 23007
+  set(config.graphStreamOrdering, chosen.graph_stream_ordering);
+#endif
+#if NCCL_VERSION_CODE >= 23100
+  set(config.launchOrderImplicit, chosen.launch_order_implicit);
+  set(config.numRmaSig, chosen.num_rma_sig);
+  set(config.rmaEagerInit, chosen.rma_eager_init);
+  set(config.hostCftMode, chosen.host_cft_mode);
+#endif
+#if NCCL_VERSION_CODE >= 23200
+  set(config.nvlsHostMode, chosen.nvls_host_mode);
 #endif
 
   if (chosen.configure) chosen.configure(config);

@@ -249,6 +249,8 @@ class tracked_call {
     const error_context first = context(comm, *calls.first);
     if (calls.first->kind == call_kind::wait) refuse_wait_in_capture(first);
     if (calls.first->kind == call_kind::graph_launch) refuse_launch_in_capture(first);
+    if (comm.settings.graph_usage_mode == 0)
+      refuse(first, "options::graph_usage_mode is 0, which promises NCCL that nothing is captured");
     if (!all_streams)
       refuse(first, "some of the group's streams are being captured, and some are not");
     graph_state* const graph = graph_state::being_captured();
