@@ -22,6 +22,7 @@
 #include <ncclpp/collectives/send_recv.hpp>
 #include <ncclpp/collectives/shares.hpp>
 #include <ncclpp/collectives/split.hpp>
+#include <ncclpp/collectives/suspend.hpp>
 #include <ncclpp/collectives/unique_id.hpp>
 #include <ncclpp/collectives/values.hpp>
 #include <ncclpp/collectives/window.hpp>

@@ -43,6 +43,9 @@ team_states split_mesh(const shared_state& world, mesh_layout& layout,
 [[noreturn]] void refuse_axis(const mesh_layout& layout, std::string_view name);
 /// Refuses a mesh unless its world and axes are all there, and open.
 void require_whole_mesh(const team_states& mesh, const error_context& context);
+/// `kind` is call_kind::suspend or resume.
+void change_mesh_suspension(const team_states& mesh, const mesh_layout& layout, call_kind kind,
+                            call_site where);
 /// Lets spares wait for the other ranks without a deadline. Returns false if those have closed.
 bool meet_spares(const shared_state& world, const mesh_layout& layout, call_site where);
 /// Returns the grown world and then its axes, and updates `layout`. Empty if nobody was admitted.
@@ -187,6 +190,35 @@ class basic_mesh {
     detail::abort_team(states(), reason, where);
   }
 
+  /// communicator::suspend, for each of its communicators that is not suspended yet. All processes
+  /// that have a place call it. If the mesh has spares, they need not, and the world is left alone.
+  void suspend(call_site where = call_site::current()) const {
+    detail::change_mesh_suspension(whole({"suspend", where}), layout_, call_kind::suspend, where);
+  }
+
+  /// communicator::resume, in the same way.
+  void resume(call_site where = call_site::current()) const {
+    detail::change_mesh_suspension(whole({"resume", where}), layout_, call_kind::resume, where);
+  }
+
+  /// Whether any of its communicators is suspended. Never throws.
+  [[nodiscard]] bool suspended() const noexcept {
+    bool any = world_.suspended();
+    for (const basic_communicator<Api>& each : axes_) any = any || each.suspended();
+    return any;
+  }
+
+  /// The sum of communicator::memory_use over this process's communicators.
+  [[nodiscard]] memory_usage memory_use(call_site where = call_site::current()) const {
+    memory_usage sum = world_.memory_use(where);
+    for (const basic_communicator<Api>& each : axes_) {
+      const memory_usage part = each.memory_use(where);
+      sum = {sum.total + part.total, sum.persistent + part.persistent,
+             sum.suspendable + part.suspendable, sum.released + part.released};
+    }
+    return sum;
+  }
+
   /// Closes all its communicators, as basic_communicator::close does, and throws its failure.
   void close(call_site where = call_site::current()) {
     const detail::shared_state& world = detail::access::state(world_);
@@ -274,6 +306,8 @@ basic_mesh<Api> grow(basic_mesh<Api>&& running, call_site where) {
   detail::team_states states = running.whole({"grow", where});
   detail::job_world(states.front(), "grow", where);
   running.wait(where);
+  if (running.suspended())
+    detail::refuse({"grow", where}, "the mesh is suspended: call resume() first");
   if (!detail::meet_spares(states.front(), running.layout_, where)) {
     running.close(where);
     return std::move(running);

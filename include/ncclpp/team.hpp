@@ -19,6 +19,8 @@ void wait_team(const team_states& team, std::optional<milliseconds> limit, call_
 void verify_team(const team_states& team, call_site where);
 void check_team(const team_states& team, call_site where);
 void abort_team(const team_states& team, std::string_view reason, call_site where);
+/// `kind` is call_kind::suspend or resume.
+void change_team_suspension(const team_states& team, call_kind kind, call_site where);
 void close_team(const team_states& team, call_site where);
 /// It takes the members one by one, so that a destructor has no list to allocate.
 void destroy_team(std::size_t size, function_ref<const shared_state&(std::size_t)> member,
@@ -133,6 +135,15 @@ class basic_team {
   template <class = void>
   void abort(std::string_view reason, call_site where = call_site::current()) const {
     detail::abort_team(states(), reason, where);
+  }
+  void suspend(call_site where = call_site::current()) const {
+    detail::change_team_suspension(states(), call_kind::suspend, where);
+  }
+  void resume(call_site where = call_site::current()) const {
+    detail::change_team_suspension(states(), call_kind::resume, where);
+  }
+  [[nodiscard]] bool suspended() const noexcept {
+    return !members_.empty() && members_.front().suspended();
   }
   void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
   /// @}

@@ -44,6 +44,8 @@ enum class call_kind : std::uint8_t {
   all_to_all_value = 30,
   device_communicator = 31,
   kernel = 32,
+  suspend = 33,
+  resume = 34,
   put = 40,
   signal = 41,
   wait_signal = 42,
@@ -114,6 +116,8 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
     case call_kind::allocate:         return {"allocate",         scope::collective,   data::even};
     case call_kind::window:           return {"window",           scope::collective,   data::even};
     case call_kind::kernel:           return {"kernel",           scope::collective,   data::none};
+    case call_kind::suspend:          return {"suspend",          scope::collective,   data::none};
+    case call_kind::resume:           return {"resume",           scope::collective,   data::none};
     case call_kind::device_communicator:
       return {"device_communicator", scope::collective, data::even};
   }

@@ -12,6 +12,7 @@ class basic_bucket;
 template <class T, class Api = linked_api>
 class window;
 class work;
+struct memory_usage;
 
 /// What a window is for.
 enum class window_kind : int {
@@ -198,6 +199,29 @@ class communicator_base {
     return comm.owner->history(comm);
   }
 
+  /// \name Suspending
+  /// These need NCCL 2.29.7, and throw unsupported_error before it.
+  ///@{
+
+  /// A collective that waits for all work on this rank's GPU, and then has NCCL give back most of
+  /// its memory there. Until resume(), a call, a graph launch or a split is a usage_error that
+  /// fails nothing. It blocks under the timeout, and no thread may be capturing on that GPU.
+  ///
+  /// Throws the communicator's failure. Throws usage_error, with nothing changed, if it is
+  /// suspended, borrowed, in a group or capture, or shares its resources with a parent or child.
+  void suspend(call_site where = call_site::current()) const;
+
+  /// A collective that undoes suspend(), and blocks and throws in the same way. Graphs, buckets
+  /// and registrations work again. If a rank's GPU lacks the memory, the communicator fails.
+  void resume(call_site where = call_site::current()) const;
+
+  /// Whether it is between suspend() and resume(). Never throws.
+  [[nodiscard]] bool suspended() const noexcept { return state_ && state_->suspended(); }
+
+  /// How much GPU memory NCCL holds for this rank. This is no collective. Throws its failure.
+  [[nodiscard]] memory_usage memory_use(call_site where = call_site::current()) const;
+
+  ///@}
   /// \name Collectives that reduce
   ///@{
 

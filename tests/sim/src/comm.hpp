@@ -104,6 +104,7 @@ struct comm_state {
   std::shared_ptr<bool> abort_flag = std::make_shared<bool>(false);
   std::weak_ptr<bool> child_abort_flag;  ///< of a child being split off
   bool revoked = false;
+  bool suspended = false;
   bool finalized = false;
   bool releasing = false;  ///< Abort or Destroy has been called
   bool released = false;   ///< the handle is dead

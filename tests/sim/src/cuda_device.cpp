@@ -246,15 +246,19 @@ NCCLPP_SIM_API cudaError_t cudaGetDeviceFlags(unsigned* flags) {
   });
 }
 
+poll_function synchronize_device(int device) {
+  for (const auto& capture : machine().captures) {
+    for (const stream_ptr& stream : capture->streams) {
+      if (stream->device == device) break_capture(*capture, cudaErrorStreamCaptureUnsupported);
+    }
+  }
+  return drained(device);
+}
+
 NCCLPP_SIM_API cudaError_t cudaDeviceSynchronize() {
   return cuda_call(__func__, [&] {
     const int device = current_context();
-    for (const auto& capture : machine().captures) {
-      for (const stream_ptr& stream : capture->streams) {
-        if (stream->device == device) break_capture(*capture, cudaErrorStreamCaptureUnsupported);
-      }
-    }
-    wait(drained(device));
+    wait(synchronize_device(device));
     context_of(device);
   });
 }

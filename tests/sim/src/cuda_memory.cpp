@@ -18,11 +18,6 @@ bool uses_device_memory(memory_kind kind) {
   return kind == memory_kind::device || kind == memory_kind::pool || kind == memory_kind::nccl;
 }
 
-std::size_t free_bytes(const device_state& device) {
-  return device.total_memory -
-         std::min(device.total_memory, device.held_by_others + device.used_memory);
-}
-
 /// Takes an allocation out of the program's reach.
 std::shared_ptr<allocation> retire(void* pointer, std::initializer_list<memory_kind> kinds) {
   const auto found = machine().allocations.find(to_id(pointer));
@@ -119,6 +114,11 @@ location locate(const void* pointer) {
 void reserve_device_memory(int device, std::size_t bytes) {
   require(bytes <= free_bytes(device_at(device)), cudaErrorMemoryAllocation);
   device_at(device).used_memory += bytes;
+}
+
+std::size_t free_bytes(const device_state& device) {
+  const std::size_t used = device.used_memory + held_by_communicators(device);
+  return device.total_memory - std::min(device.total_memory, device.held_by_others + used);
 }
 
 void* allocate(memory_kind kind, int device, std::size_t bytes) {

@@ -242,6 +242,11 @@ class kernel_run {
 
  private:
   bool begin() {
+    if (comm_->suspended) {
+      misuse("a kernel ran on a suspended communicator, whose memory is not mapped");
+      fault_device(comm_->device, cudaErrorIllegalAddress);
+      return false;
+    }
     for (transfer& one : transfers_) {
       if (!one.addressable() && !comm_->aborted()) {
         fault_device(comm_->device, cudaErrorIllegalAddress);

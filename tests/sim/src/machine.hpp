@@ -134,6 +134,10 @@ int current_context();
 /// Gives the device a sticky fault. Its streams drop their work.
 void fault_device(int index, cudaError_t code);
 
+std::size_t free_bytes(const device_state& device);
+/// Zero on an NCCL that keeps no count of it.
+std::size_t held_by_communicators(const device_state& device);
+
 bool can_access(int from, int to);
 cudaError_t enable_peer(int from, int to);
 std::string bus_id(const device_state& device);

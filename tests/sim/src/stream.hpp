@@ -82,6 +82,8 @@ void synchronize(const stream_ptr& stream);
 bool idle(const stream_ptr& stream);
 /// A poll that finishes once all work now on the device has.
 poll_function drained(int device);
+/// The same, but as cudaDeviceSynchronize it breaks a capture on the device, and then throws.
+poll_function synchronize_device(int device);
 
 /// Advances every stream as far as it can go. Returns whether any moved.
 bool run_streams();

@@ -9,6 +9,7 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
 
 // Each list calls X(name, parameter types...).
 // clang-format off
@@ -126,6 +127,10 @@
     unsigned, ncclComm_t, cudaStream_t)                                                            \
   X(ncclSignal, int, int, int, unsigned, ncclComm_t, cudaStream_t)                                 \
   X(ncclWaitSignal, int, void*, ncclComm_t, cudaStream_t)                                          \
+  X(ncclCommInitRankScalable, ncclComm_t*, int, int, int, ncclUniqueId*, ncclConfig_t*)            \
+  X(ncclCommSuspend, ncclComm_t, int)                                                              \
+  X(ncclCommResume, ncclComm_t)                                                                    \
+  X(ncclCommMemStats, ncclComm_t, int, std::uint64_t*)                                             \
   X(ncclCommGetUniqueId, ncclComm_t, ncclUniqueId*)                                                \
   X(ncclCommGrow, ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*)
 // clang-format on

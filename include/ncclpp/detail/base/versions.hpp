@@ -21,8 +21,10 @@ namespace detail {
 namespace since {
 inline constexpr int supported = 21900;
 inline constexpr int grouped_abort = 22200;
+inline constexpr int scalable_init = 22304;
 inline constexpr int fp8 = 22400;
 inline constexpr int grow = 22902;
+inline constexpr int suspend = 22907;
 inline constexpr int gpu_partitions = 23007;
 inline constexpr int finalize_barrier = 23200;
 }  // namespace since

@@ -213,6 +213,23 @@ NCCLPP_INLINE void require_whole_mesh(const team_states& mesh, const error_conte
   }
 }
 
+NCCLPP_INLINE void change_mesh_suspension(const team_states& mesh, const mesh_layout& layout,
+                                          call_kind kind, call_site where) {
+  const suspension_change of_world{mesh.front(), kind, where};
+  // All work ends first, so that a stuck call is reported as itself, and not as the suspend.
+  wait_team(mesh, std::nullopt, where);
+  // Spares may be waiting in `grow`, where they cannot join a collective of the world.
+  const bool has_spares = layout.places != mesh.front()->size;
+  bool changed = false;
+  for (std::size_t i = has_spares ? 1 : 0; i < mesh.size(); ++i) {
+    const suspension_change each{mesh[i], kind, where};
+    if (!each.is_needed()) continue;
+    each.run();
+    changed = true;
+  }
+  if (!changed && layout.position != mesh_layout::spare) of_world.refuse_repeat("mesh");
+}
+
 NCCLPP_INLINE bool meet_spares(const shared_state& state, const mesh_layout& layout,
                                call_site where) {
   const owned_comm& world = as_owned(*state);

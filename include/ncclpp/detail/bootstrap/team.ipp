@@ -103,6 +103,24 @@ NCCLPP_INLINE void abort_team(const team_states& team, std::string_view reason, 
   abort_together(members_of(team), aborted_in_words(reason, where), /*cancelled=*/false, where);
 }
 
+NCCLPP_INLINE void change_team_suspension(const team_states& team, call_kind kind,
+                                          call_site where) {
+  require_whole(team, {name_of(kind), where});
+  const comm_list members = members_of(team);
+  throw_first_cause(members);
+  const suspension_change first{team.front(), kind, where};
+  if (!first.is_needed()) first.refuse_repeat("team");
+  wait_team(team, std::nullopt, where);
+  // Each call blocks until every member has made its own.
+  std::forward_list<async_setup_call> calls;
+  for (const shared_state& member : team) {
+    calls.emplace_front(as_owned(*member), suspension_change{member, kind, where}.call());
+  }
+  for (const async_setup_call& each : calls) each.await();
+  throw_first_cause(members);
+  first.throw_if_refused();
+}
+
 NCCLPP_INLINE void close_team(const team_states& team, call_site where) {
   close_together(members_of(team), where);
 }

@@ -87,6 +87,8 @@ struct owner_ops {
   bool (*await_work)(comm_state&, marker_range, milliseconds limit, const error_context&);
   void (*order_behind_work)(comm_state&, marker_range, const stream_info&, const error_context&);
   void (*keep)(comm_state&, marker_range, std::shared_ptr<void>);
+  /// Calls `ask` while no other thread uses NCCL's handle, which may be suspended.
+  void (*query)(comm_state&, function_ref<void()> ask, const error_context&);
 };
 
 /// A buffer or window that is registered with NCCL.
@@ -117,10 +119,11 @@ struct alignas(64) comm_state {
   comm_state& operator=(const comm_state&) = delete;
   ~comm_state() { free_helpers(); }
 
-  // The bits of `flags`. None is ever cleared, and a borrowed handle has none.
-  static constexpr unsigned closed_flag = 1;   ///< Its teardown has begun.
-  static constexpr unsigned failing_flag = 2;  ///< A failure is being recorded.
-  static constexpr unsigned failed_flag = 4;   ///< It has been recorded, and can be thrown.
+  // The bits of `flags`. Only the last is ever cleared, and a borrowed handle has none.
+  static constexpr unsigned closed_flag = 1;     ///< Its teardown has begun.
+  static constexpr unsigned failing_flag = 2;    ///< A failure is being recorded.
+  static constexpr unsigned failed_flag = 4;     ///< It has been recorded, and can be thrown.
+  static constexpr unsigned suspended_flag = 8;  ///< It changes only under the call lock.
 
   // Every call reads these, so they are kept together.
   const api_table& api;
@@ -186,13 +189,15 @@ struct alignas(64) comm_state {
 
   [[nodiscard]] bool closed() const noexcept { return (flags & closed_flag) != 0; }
   [[nodiscard]] bool has_failed() const noexcept { return (flags & failed_flag) != 0; }
+  [[nodiscard]] bool suspended() const noexcept { return (flags & suspended_flag) != 0; }
   [[nodiscard]] bool usable() const noexcept { return flags == 0 && !in_forked_child(); }
 
   [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
     return {operation, where, rank, device};
   }
 
-  /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
+  /// Throws if an owned communicator has failed, is closed or suspended, or belongs to the parent
+  /// of a fork.
   NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (owner != nullptr) owner->throw_if_unusable(*this, context);
   }

@@ -7,14 +7,14 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Makes a setup_call (init, split, shrink or a registration) under the deadline. It runs as a
+/// Makes a setup_call (such as an init, a split or a registration) under the deadline. It runs as a
 /// task, so that the caller can give up on it, and so that it is outside any ncclGroupStart that
 /// the program has open.
 class async_setup_call {
  public:
   /// Starts the call.
   async_setup_call(owned_comm& comm, const setup_call& call)
-      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)) {
+      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)), kind_(call.kind) {
     done_ = start_awaitable_task(
         [kept = comm.shared_from_this(), call, context = context_] { run(*kept, call, context); });
     if (!done_) refuse<error>(context_, "the system has no thread to give");
@@ -29,13 +29,20 @@ class async_setup_call {
   /// The same, but throws unless the call succeeded.
   void complete() const {
     await();
-    comm_.throw_if_unusable(context_);
+    comm_.require_usable(context_, ignored_flags(kind_));
   }
 
  private:
+  static unsigned ignored_flags(call_kind kind) noexcept {
+    // That of an init is for a handle which is adopted while it is suspended.
+    const bool allowed =
+        changes_suspension(kind) || kind == call_kind::deregister || kind == call_kind::init;
+    return allowed ? comm_state::suspended_flag : 0;
+  }
+
   static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
-    call_lock lock = comm.try_lock();
-    if (!lock) return;  // The caller finds it closed or failed.
+    call_lock lock = comm.try_lock(ignored_flags(call.kind));
+    if (!lock) return;  // The caller finds it unusable.
     try {
       device_scope gpu{comm.api};
       pending_call record = call_without_data(call.kind, call.where);
@@ -55,6 +62,7 @@ class async_setup_call {
 
   owned_comm& comm_;
   error_context context_;
+  call_kind kind_;
   std::shared_ptr<latch> done_;
 };
 

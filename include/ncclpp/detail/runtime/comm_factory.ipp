@@ -24,6 +24,7 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
   comm->attach(handle, settings.connect_timeout, context);
   comm->note_config(declared_config(settings), /*adopted=*/true);
+  if (is_suspended_in_nccl(*comm)) comm->flags |= comm_state::suspended_flag;
   if (settings.blocking == false) comm->nonblocking = true;
   if (settings.comm_name) comm->name = *settings.comm_name;
   comm->family.id =

@@ -25,6 +25,10 @@ constexpr bool connects(call_kind kind) noexcept {
   return kind == call_kind::init || kind == call_kind::split || kind == call_kind::shrink;
 }
 
+constexpr bool changes_suspension(call_kind kind) noexcept {
+  return kind == call_kind::suspend || kind == call_kind::resume;
+}
+
 /// Chooses the time limit of each unfinished call. Thread-safe.
 class deadlines {
  public:
@@ -139,6 +143,8 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
   if (call.kind == call_kind::init) {
     made.message += ". Some rank did not join, cannot be reached, or gave another id or size.";
     made.detail = "To create several ranks from one thread, use ncclpp::team.";
+  } else if (changes_suspension(call.kind)) {
+    made.message += ". Another rank has not made the same call, or a GPU has unfinished work.";
   } else if (on_host) {
     made.message += ", inside NCCL. It connects on first use, and waits there for the other ranks.";
   } else {
@@ -159,7 +165,8 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
   }
-  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
+  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window ||
+                            changes_suspension(call.kind);
   if (has_other_local_ranks && cannot_group && call.kind != call_kind::init) {
     made.detail +=
         "Each rank of a team needs a thread for this call: see team::run and team::split.";

@@ -22,12 +22,7 @@ namespace operation {
 inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
 
 inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
-  if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
-  if (comm.closed()) {
-    yield_to_exit();
-    refuse(context, "the communicator has been closed");
-  }
-  static_cast<const owned_comm&>(comm).throw_if_failed();
+  static_cast<const owned_comm&>(comm).require_usable(context);
 }
 
 inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
@@ -35,7 +30,7 @@ inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
 }
 
 inline void check(comm_state& comm, const error_context& context) {
-  throw_if_unusable(comm, context);
+  as_owned(comm).require_usable(context, comm_state::suspended_flag);
   if (!as_owned(comm).fail_if_reset()) poll_async_error(as_owned(comm));
   as_owned(comm).throw_if_failed();
 }
@@ -48,7 +43,7 @@ inline void take_native(comm_state& state, const error_context& context) {
   // throws, or the abort leaves the handle alive.
   comm.family.relatives->exposed = true;
   const bool first = !comm.native_taken.exchange(true);
-  throw_if_unusable(comm, context);
+  comm.require_usable(context, comm_state::suspended_flag);
   if (first && comm.channel) comm.channel->note_native();
 }
 
@@ -75,7 +70,8 @@ inline void find_peers(comm_state& state, std::vector<peer>& peers) {
 
 inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
   owned_comm& comm = as_owned(state);
-  if (!comm.usable()) return;
+  // It goes on if suspended, because the program is about to free the memory.
+  if (in_forked_child() || comm.closed() || comm.failing()) return;
   if (unwinding) the_watchdog().refresh(comm);
   if (unwinding && comm.calls.busy()) return;
   pending_wait{comm, nullptr, std::nullopt, comm.context("deregister", {})}.await();
@@ -115,6 +111,12 @@ inline void note(comm_state& state, pending_call& call) {
 
 inline void flush(comm_state& comm) noexcept { as_owned(comm).calls.update(); }
 
+inline void query(comm_state& state, function_ref<void()> ask, const error_context& context) {
+  const call_lock lock =
+      as_owned(state).lock(context.operation, context.where, comm_state::suspended_flag);
+  ask();
+}
+
 }  // namespace operation
 
 inline void run_setup_owned(comm_state& comm, const setup_call& call) {
@@ -151,7 +153,8 @@ inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           find_last_work,
                                           await_work,
                                           order_behind_work,
-                                          keep_until_finished};
+                                          keep_until_finished,
+                                          operation::query};
 
 inline constexpr runtime_hooks hooks_into_runtime{
     [](stream_id stream, clock::time_point as_of) {

@@ -279,10 +279,9 @@ class owned_comm final : public channel_member,
 
   // Who may use NCCL's handle
 
-  /// Takes the call lock. The result is empty if the communicator has failed or, unless this is
-  /// `for_teardown`, is closed.
-  [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
-    const unsigned ignored = for_teardown ? closed_flag : 0;
+  /// Takes the call lock. The result is empty if the communicator has any of its `flags` set, apart
+  /// from the `ignored`.
+  [[nodiscard]] call_lock try_lock(unsigned ignored = 0) noexcept {
     if (NCCLPP_UNLIKELY(in_forked_child())) return {};
     if (NCCLPP_LIKELY((flags & ~ignored) == 0)) {
       call_lock lock{call_mutex};
@@ -293,10 +292,25 @@ class owned_comm final : public channel_member,
   }
 
   /// Takes the call lock, or throws why it cannot.
-  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
-    call_lock held = try_lock();
-    if (!held) throw_if_unusable(context(operation, where));
-    return held;
+  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where,
+                                                 unsigned ignored = 0) {
+    // This repeats only if another thread has just resumed it.
+    for (;;) {
+      if (call_lock held = try_lock(ignored)) return held;
+      require_usable(context(operation, where), ignored);
+    }
+  }
+
+  /// The body of throw_if_unusable. `ignored` may be suspended_flag.
+  NCCLPP_COLD void require_usable(const error_context& context, unsigned ignored = 0) const {
+    if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
+    if (closed()) {
+      yield_to_exit();
+      refuse(context, "the communicator has been closed");
+    }
+    throw_if_failed();
+    if ((flags & suspended_flag & ~ignored) == 0) return;
+    refuse(context, "the communicator is suspended: call resume() first");
   }
 
   /// Once handle_gate is closed, the handle may be freed as soon as this is true.

@@ -13,10 +13,13 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+inline constexpr unsigned ignored_in_teardown =
+    comm_state::closed_flag | comm_state::suspended_flag;
+
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
 inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
   marker_id newest = 0;
-  if (call_lock lock = comm.try_lock(/*for_teardown=*/true)) {
+  if (call_lock lock = comm.try_lock(ignored_in_teardown)) {
     if (comm.unseen_kernels) {
       pending_call wait = call_without_data(call_kind::wait, context.where);
       tracked_call{comm, lock, {&wait, 1}, gpu}.run([&] { await_unseen_kernels(comm); });
@@ -29,9 +32,12 @@ inline void drain(owned_comm& comm, device_scope& gpu, const error_context& cont
     // ncclCommFinalize waits for the raw calls on an adopted handle, but its abort would end them.
     const bool adopted =
         comm.sharing.adopted() && comm.may_abort_finalize() && !comm.teardown.keep_handle;
-    const bool raw_calls = comm.native_taken || comm.captured_by_program || adopted;
+    const bool raw_calls =
+        (comm.native_taken || comm.captured_by_program || adopted) && !comm.suspended();
     // An adopted handle may be in a graph that ncclpp does not know of.
-    const bool refused = adopted && nccl_switch("NCCL_GRAPH_MIXING_SUPPORT") == false;
+    const bool refused =
+        adopted &&
+        !nccl_switch("NCCL_GRAPH_MIXING_SUPPORT").value_or(allows_graph_mixing(comm.settings));
     const bool fenced = comm.calls.has_unmarked() || (unwaited && may_have_unseen_calls(comm)) ||
                         (raw_calls && may_fence(comm) && !refused);
     comm.may_have_raw_work = raw_calls && !fenced;
@@ -60,7 +66,7 @@ inline void finalize(owned_comm& comm, const error_context& context) {
 
 inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
                                     const error_context& context) {
-  const call_lock lock = comm.try_lock(/*for_teardown=*/true);
+  const call_lock lock = comm.try_lock(ignored_in_teardown);
   if (!lock) return;
   std::unique_lock listing{comm.registered_mutex};
   const lean_vector<registered_memory> all = std::move(comm.registered);
@@ -91,7 +97,7 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   comm.destroy_graphs();
   deregister_and_finalize(comm, keep_handle, context);
   comm.wait_for_abort();
-  if (comm.flags != comm_state::closed_flag || !comm.claim_handle()) return;
+  if (comm.failing() || !comm.claim_handle()) return;
   comm.handle_gate.close();
   poll_until([&] { return comm.callers_gone(); });
   const at_scope_exit announce{[&] { comm.handle_gone.open(); }};
@@ -128,7 +134,7 @@ NCCLPP_COLD inline void run_teardown(owned_comm& comm) noexcept {
     comm.fail(fault_of(caught, context));
   }
   comm.drained.open();
-  if (comm.flags != comm_state::closed_flag) {
+  if (comm.failing()) {
     comm.peers_notified.wait();
     if_memory_allows([&] { leave_channel(comm); });
   }

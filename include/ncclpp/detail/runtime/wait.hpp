@@ -7,6 +7,7 @@
 /// their streams, and the markers of deferred calls went onto the stream before the kernels did.
 
 #include <ncclpp/detail/runtime/comm_registry.hpp>
+#include <ncclpp/detail/runtime/nccl_config.hpp>
 #include <ncclpp/detail/runtime/tracked_call.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -85,7 +86,8 @@ inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context
 /// too, it forbids a call beside a running graph.
 inline bool may_fence(const owned_comm& comm) noexcept {
   if (!comm.captured) return true;
-  return nccl_switch("NCCL_GRAPH_MIXING_SUPPORT").value_or(!comm.settings.configure);
+  return nccl_switch("NCCL_GRAPH_MIXING_SUPPORT")
+      .value_or(!comm.settings.configure && allows_graph_mixing(comm.settings));
 }
 
 /// Whether to look, with a fence, for calls that have no marker behind them and are not known of.
@@ -102,6 +104,8 @@ inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site
 /// `for_program`, it first throws the failure that taints any of them. Returns the newest marker.
 inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_scope& gpu,
                                      bool fenced, bool for_program, const error_context& context) {
+  // NCCL has waited for the whole GPU in suspending, and could not run a fence now.
+  fenced = fenced && !comm.suspended();
   if (fenced) add_wait_call(comm, comm.helper_stream(comm.fence_stream, context), context.where);
   if (comm.wait_calls.empty()) add_wait_call(comm, {nullptr}, context.where);
   // The next calls then use the slots and events that are still in the caches.
@@ -169,7 +173,7 @@ class pending_wait {
   pending_wait(owned_comm& comm, const stream_info* stream, std::optional<milliseconds> limit,
                const error_context& context)
       : comm_(comm), context_(context), override_(comm.limits, limit) {
-    if (!comm.usable()) comm.throw_if_unusable(context);
+    if (!comm.usable()) comm.require_usable(context, comm_state::suspended_flag);
     refuse_inside_group(context);
     // Without a stream, it waits for whatever the raw group holds.
     if (is_deferred(stream != nullptr ? stream->handle : nullptr, {}) ||
@@ -199,7 +203,7 @@ class pending_wait {
  private:
   void record_markers(const stream_info* stream) {
     device_scope gpu{comm_.api, comm_.device, context_};
-    call_lock lock = comm_.lock(context_.operation, context_.where);
+    call_lock lock = comm_.lock(context_.operation, context_.where, comm_state::suspended_flag);
     if (comm_.calls.has_unmarked() && !in_raw_group()) {
       if (!mark_deferred(comm_, lock, gpu, stream, /*waits=*/true, context_) && stream == nullptr) {
         refuse_unmarked(context_);
@@ -248,7 +252,7 @@ NCCLPP_COLD inline void verify_owned(comm_state& state, const error_context& con
   bool compared = false;
   if (comm.channel) {
     device_scope gpu{comm.api};
-    call_lock lock = comm.lock(context.operation, context.where);
+    call_lock lock = comm.lock(context.operation, context.where, comm_state::suspended_flag);
     pending_call call = call_without_data(call_kind::wait, context.where);
     tracked_call{comm, lock, {&call, 1}, gpu}.run([&] {
       comm.flush_calls();
