@@ -103,6 +103,17 @@ class basic_communicator : public communicator_base {
         [&] { return basic_communicator{id, rank, size, on, settings, where}; });
   }
 
+  /// Joins through a vector or array of 1 to `size` ids, which is quicker in a large job if
+  /// processes all over it have made them. Every rank passes the same ids in the same order. Throws
+  /// as above, and unsupported_error before NCCL 2.23.4.
+  template <class Ids = std::vector<unique_id>,
+            class = decltype(static_cast<const unique_id*>(std::data(std::declval<const Ids&>())))>
+  basic_communicator(const Ids& ids, int rank, int size, ncclpp::device on,
+                     const options& settings = {}, call_site where = call_site::current())
+      : communicator_base(detail::comm_factory<Api>::join(
+            detail::array_view<const unique_id>{std::data(ids), std::size(ids)}, rank, size, on,
+            settings, where)) {}
+
   /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` cannot
   /// change it, but describe it: set `blocking` to false if it is non-blocking, and `split_share`
   /// and `shrink_share` to false unless it may share its abort flags. One that a communicator

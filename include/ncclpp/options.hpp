@@ -125,6 +125,11 @@ struct options {
   /// `recover`, and the other ranks hear that this one left on purpose. A signal handler may set
   /// it. It must outlive the communicator and its children.
   const std::atomic<bool>* stop = nullptr;
+
+  /// In `connect`, one of each so many ranks makes an id and serves a share of NCCL's init, which
+  /// speeds up a large job. Unset, it is 128 from NCCL 2.23.4 on. Setting it on an older one gives
+  /// unsupported_error.
+  std::optional<int> ranks_per_id = {};
 };
 
 NCCLPP_END_NAMESPACE

@@ -19,8 +19,9 @@ void admit_rank(message item) {
   if (found == machine().open_ids.end()) return answer(joiner, pack({}));
   std::vector<message>& joined = found->second;
   for (const message& earlier : joined) {
-    if (earlier.header.from == item.header.from ||
-        unpack(*earlier.payload)[0].size != joiner.size) {
+    const member other = unpack(*earlier.payload)[0];
+    if (earlier.header.from == item.header.from || other.size != joiner.size ||
+        other.key != joiner.key) {
       warn("Bootstrap Root : ranks repeat or disagree on their number");
       machine().open_ids.erase(found);  // those who joined are left waiting, as in NCCL
       return;

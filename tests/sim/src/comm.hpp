@@ -18,6 +18,7 @@ namespace ncclpp::sim::detail {
 inline constexpr int since_lazy_connect = 22200;
 inline constexpr int since_grouped_teardown = 22200;
 inline constexpr int since_threaded_launch = 22300;
+inline constexpr int since_scalable_init = 22304;
 inline constexpr int since_fp8 = 22400;
 inline constexpr int since_shrink = 22703;
 inline constexpr int since_grow = 22902;
@@ -40,7 +41,7 @@ struct member {
   std::int32_t version = 0;
   std::int32_t size = 0;
   std::int32_t color = 0;
-  std::int32_t key = 0;
+  std::int32_t key = 0;   ///< in an init, a digest of the ids after the first
   std::uint64_t bus = 0;  ///< a hash of its GPU's bus id
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstring>
 
 #include "call.hpp"
@@ -33,6 +34,33 @@ id_contents read_id(const ncclUniqueId& id) {
   return contents;
 }
 
+/// NCCL does not look at a field that is newer than itself.
+void check_newer_fields([[maybe_unused]] const ncclConfig_t& config) {
+  [[maybe_unused]] const auto check = [](int since, int value, int least, int most,
+                                         const char* name) {
+    if (machine().nccl_version < since || value == NCCL_CONFIG_UNDEF_INT) return;
+    if (value < least || value > most)
+      refuse(ncclInvalidArgument, std::string{"Invalid config "} + name);
+  };
+#if NCCL_VERSION_CODE >= 22902
+  check(22902, config.graphUsageMode, 0, 2, "graphUsageMode");
+  check(22902, config.numRmaCtx, 0, INT_MAX, "numRmaCtx");
+#endif
+#if NCCL_VERSION_CODE >= 23007
+  check(23003, config.maxP2pPeers, 1, INT_MAX, "maxP2pPeers");
+  check(23007, config.graphStreamOrdering, 0, 1, "graphStreamOrdering");
+#endif
+#if NCCL_VERSION_CODE >= 23100
+  check(23100, config.launchOrderImplicit, 0, 1, "launchOrderImplicit");
+  check(23100, config.numRmaSig, 0, INT_MAX, "numRmaSig");
+  check(23100, config.rmaEagerInit, 0, 1, "rmaEagerInit");
+  check(23100, config.hostCftMode, 1, 3, "hostCftMode");
+#endif
+#if NCCL_VERSION_CODE >= 23200
+  check(23200, config.nvlsHostMode, 0, INT_MAX, "nvlsHostMode");
+#endif
+}
+
 void apply_config(comm_state& comm, const ncclConfig_t* config) {
   if (config != nullptr) {
     const auto given = [](int field) { return field != NCCL_CONFIG_UNDEF_INT; };
@@ -50,6 +78,7 @@ void apply_config(comm_state& comm, const ncclConfig_t* config) {
           "min/max channels");
     check(!given(config->splitShare) || config->splitShare == 0 || config->splitShare == 1,
           "splitShare");
+    check_newer_fields(*config);
     comm.blocking = config->blocking != 0;
     comm.shares_on_split = config->splitShare == 1;
 #if NCCL_VERSION_CODE >= 22700
@@ -153,8 +182,10 @@ comm_ptr new_rank(int size, int rank, int device) {
 }
 
 /// Meets the other ranks at the maker of the id, and connects.
-poll_function meet_at(const id_contents& id, const comm_ptr& comm) {
-  return [comm, id, own = describe_rank(*comm), rest = setup{comm}, joined = false]() mutable {
+poll_function meet_at(const id_contents& id, const comm_ptr& comm, std::int32_t other_ids = 0) {
+  member own = describe_rank(*comm);
+  own.key = other_ids;
+  return [comm, id, own, rest = setup{comm}, joined = false]() mutable {
     stop_if_aborted(*comm);
     if (!std::exchange(joined, true)) {
       post(id.root, {{id.number, message_kind::join, comm->rank}, pack({own})});
@@ -170,6 +201,20 @@ poll_function meet_at(const id_contents& id, const comm_ptr& comm) {
   };
 }
 
+/// The ranks meet at the first id, and only if they agree on the others. The maker of each must be
+/// alive for its share of the ranks.
+poll_function meet_at_several(const ncclUniqueId* ids, int count, const comm_ptr& comm) {
+  std::uint32_t digest = 0;
+  for (int i = 1; i < count; ++i)
+    digest = digest * 31 + static_cast<std::uint32_t>(read_id(ids[i]).number);
+  const id_contents own = read_id(ids[std::int64_t{comm->rank} * count / comm->size]);
+  return [own, comm, meet = meet_at(read_id(ids[0]), comm, static_cast<std::int32_t>(digest))] {
+    if (!comm->roster && has_ended(own.root))
+      refuse(ncclRemoteError, "The maker of a unique id has gone");
+    return meet();
+  };
+}
+
 comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
                     const ncclConfig_t* config, job_kind kind = job_kind::reported) {
   comm_ptr comm = new_rank(size, rank, device);
@@ -180,7 +225,7 @@ comm_ptr begin_init(const id_contents& id, int size, int rank, int device,
 }
 
 ncclResult_t init_rank(const char* name, ncclComm_t* handle, int size, const ncclUniqueId* id,
-                       int rank, const ncclConfig_t* config, int since = 0) {
+                       int rank, const ncclConfig_t* config) {
   const auto body = [&] {
     check_pointer(handle);
     *handle = nullptr;
@@ -189,7 +234,7 @@ ncclResult_t init_rank(const char* name, ncclComm_t* handle, int size, const ncc
     *handle =
         to_handle<ncclComm_t>(begin_init(read_id(*id), size, rank, current_context(), config)->id);
   };
-  return grouped_call(name, body, since);
+  return grouped_call(name, body);
 }
 
 /// Frees what a failed init made, and clears its handles.
@@ -337,7 +382,19 @@ NCCLPP_SIM_API ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks,
 NCCLPP_SIM_API ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank,
                                                      int nId, ncclUniqueId* commIds,
                                                      ncclConfig_t* config) {
-  return init_rank(__func__, newcomm, nranks, nId > 0 ? commIds : nullptr, myrank, config, 22304);
+  const auto body = [&] {
+    check_pointer(newcomm);
+    *newcomm = nullptr;
+    if (nId < 1 || nId > nranks) refuse(ncclInvalidArgument, "There must be 1 to nranks ids");
+    check_pointer(commIds);
+    require_driver();
+    const comm_ptr comm = new_rank(nranks, myrank, current_context());
+    apply_config(*comm, config);
+    add_job({comm, meet_at_several(commIds, nId, comm)});
+    machine().comms[comm->id] = comm;
+    *newcomm = to_handle<ncclComm_t>(comm->id);
+  };
+  return grouped_call(__func__, body, since_scalable_init);
 }
 
 NCCLPP_SIM_API ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {

@@ -68,6 +68,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                 context.device);
     self = describe_rank(plan.place, bus_id.data(), version);
     self.uuid = uuid_of(context.device);
+    self.extra_id = extra_id_of(api, version, self.rank, self.size, settings, context);
   } catch (const error& problem) {
     if (plan.place.size > 1) report_own_problem(plan, problem, limit, context);
     throw;
@@ -85,6 +86,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
   const unique_id agreed{id};
+  builder.add_ids(std::move(met.extra_ids));
   shared_state state = add_rank(builder, api,
                                 {agreed, plan.place.rank, plan.place.size, device{context.device},
                                  settings, make_side_channel(std::move(met), settings)});

@@ -139,6 +139,7 @@ class rendezvous {
     job_roster result;
     result.rank = self_.rank;
     result.nccl_id = granted.nccl_id;
+    result.extra_ids = std::move(granted.extra_ids);
     result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
     result.entries = std::move(granted.entries);
     const bool tcp = result[self_.rank].address.is_tcp();

@@ -34,6 +34,7 @@ struct arrival {
   int nccl_version = 0;
   bool may_share_gpu = false;
   std::string nccl_settings;  ///< From `own_nccl_settings`.
+  std::string extra_id;       ///< From `extra_id_of`.
   std::string problem;        ///< Why the rank cannot take part, or empty if it can.
   endpoint seen_from;  ///< Not sent. Rank 0 notes here the address of a rank on another host.
 
@@ -41,7 +42,7 @@ struct arrival {
     writer out;
     self.write(out.i32(rank).i32(size));
     out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).raw(as_bytes(uuid));
-    out.i32(nccl_version).u8(may_share_gpu ? 1 : 0).text(nccl_settings);
+    out.i32(nccl_version).u8(may_share_gpu ? 1 : 0).text(nccl_settings).text(extra_id);
     return out.text(problem.substr(0, max_problem_bytes)).take();
   }
 
@@ -58,6 +59,8 @@ struct arrival {
     result.nccl_version = in.i32();
     result.may_share_gpu = in.u8() != 0;
     result.nccl_settings = in.text(max_settings_bytes);
+    result.extra_id = in.text(sizeof(nccl_id_bytes));
+    in.require(result.extra_id.size() % sizeof(nccl_id_bytes) == 0);
     result.problem = in.text(max_problem_bytes);
     if (!in.complete() || result.rank >= result.size) return std::nullopt;
     return result;
@@ -69,10 +72,11 @@ struct admission {
   nccl_id_bytes nccl_id{};
   digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
   roster_table entries;
+  std::string extra_ids = {};  ///< Those of the arrivals, in rank order.
 
   NCCLPP_COLD std::string encode() const {
     writer out;
-    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)));
+    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).text(extra_ids));
     return out.take();
   }
 
@@ -81,6 +85,8 @@ struct admission {
     admission result;
     in.raw(result.nccl_id);
     in.raw(result.salt);
+    result.extra_ids = in.text();
+    in.require(result.extra_ids.size() % sizeof(nccl_id_bytes) == 0);
     result.entries = roster_table::read(in);
     if (!in.complete()) return std::nullopt;
     return result;

@@ -49,6 +49,7 @@ class rendezvous_server {
     }
 
     admission result{{}, random_digest(), roster_table{make_entries()}};
+    for (const auto& [rank, who] : arrivals_.by_rank()) result.extra_ids += who.extra_id;
     try {
       result.nccl_id = make_id();
     } catch (const std::exception& failure) {

@@ -22,6 +22,7 @@ struct job_roster {
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
   listener own_listener;
+  std::string extra_ids = {};  ///< What follows `nccl_id`: see runtime/scalable_init.hpp.
 
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }

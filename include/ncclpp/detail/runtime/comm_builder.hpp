@@ -4,6 +4,7 @@
 #include <ncclpp/detail/runtime/async_setup_call.hpp>
 #include <ncclpp/detail/runtime/close.hpp>
 #include <ncclpp/detail/runtime/nccl_config.hpp>
+#include <ncclpp/detail/runtime/scalable_init.hpp>
 #include <ncclpp/detail/runtime/shared_memory.hpp>
 
 #include <memory>
@@ -81,6 +82,9 @@ class comm_builder {
     return {share, comm.get()};
   }
 
+  /// Makes finish() use these ids after its own: see scalable_init.hpp.
+  void add_ids(std::string extra_ids) noexcept { extra_ids_ = std::move(extra_ids); }
+
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
   void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
@@ -90,6 +94,7 @@ class comm_builder {
     for (const auto& share : shares_) {
       owned_comm& comm = *share->comm;
       fail_if_stopped(comm);
+      share->extra_ids = extra_ids_;
       if (comm.handle == nullptr)
         share->config = make_config(comm.settings, comm.version, context_);
     }
@@ -133,6 +138,7 @@ class comm_builder {
     std::shared_ptr<owned_comm> comm;
     std::shared_ptr<owned_stream> stream;
     std::shared_ptr<handle_maker> maker;
+    std::string extra_ids;
     std::optional<ncclConfig_t> config;  ///< Empty if the handle came ready.
   };
 
@@ -150,10 +156,7 @@ class comm_builder {
     if (!share.config) return ncclSuccess;
 
     if (share.maker) return share.maker->make(comm, *share.config, context);
-    const auto start = [&] {
-      return api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank,
-                                        &*share.config);
-    };
+    const auto start = [&] { return start_init(comm, id, share.extra_ids, *share.config); };
     return init_in_group(comm, *share.config, start, context);
   }
 
@@ -185,6 +188,7 @@ class comm_builder {
   }
 
   error_context context_;
+  std::string extra_ids_;
   comm_list comms_;
   std::forward_list<std::shared_ptr<program_share>> shares_;
 };

@@ -13,6 +13,16 @@ NCCLPP_INLINE shared_state join_by_id(const api_table& api, const unique_id& id,
   return join(api, {id, rank, size, on, settings}, {"communicator", where});
 }
 
+NCCLPP_INLINE shared_state join_by_ids(const api_table& api, array_view<const unique_id> ids,
+                                       int rank, int size, device on, const options& settings,
+                                       call_site where) {
+  comm_builder builder{{"communicator", where}};
+  builder.add_ids(extra_ids_in(ids, size, api, builder.context()));
+  shared_state state = add_rank(builder, api, {*ids.first, rank, size, on, settings});
+  builder.finish(*ids.first);
+  return state;
+}
+
 NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
                                         const options& settings, call_site where) {
   const error_context context{"communicator::adopt", where};

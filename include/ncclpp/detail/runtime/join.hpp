@@ -40,6 +40,8 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   }
   const int version = open_nccl(api, context);
   check_device(api, spec.device.index(), context);
+  if (spec.options.ranks_per_id)
+    require_scalable_init(api, version, "options::ranks_per_id", context);
   if (spec.id == unique_id{}) refuse(context, "the unique_id is blank");
 
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, spec.options);
@@ -47,8 +49,7 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   comm->rank = spec.rank;
   comm->size = spec.size;
   comm->device = spec.device.index();
-  comm->family.id =
-      1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
+  comm->family.id = 1 | std::hash<std::string_view>{}(bytes_of(spec.id));
   if (spec.handler) comm->family.handler = spec.handler;
   if (spec.options.comm_name) comm->name = *spec.options.comm_name;
   if (spec.replaced != nullptr) {

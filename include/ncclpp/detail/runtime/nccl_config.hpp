@@ -20,6 +20,9 @@ inline void check_options(const options& chosen, const error_context& context) {
     refuse(context, "options.history_size is ", chosen.history_size,
            ", and must be from 1 to 1048576");
   }
+  if (chosen.ranks_per_id.value_or(1) < 1) {
+    refuse(context, "options.ranks_per_id is ", *chosen.ranks_per_id, ", and must be positive");
+  }
   if (chosen.dump_directory.find('\0') != std::string::npos) {
     refuse(context, "options.dump_directory has a null character, which no path can have");
   }
