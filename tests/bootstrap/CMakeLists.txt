@@ -4,7 +4,7 @@ ncclpp_add_suite(bootstrap_tests SOURCES
 
 # Processes that join a running job.
 ncclpp_add_suite(elastic_tests GPU TIMEOUT 300
-  SOURCES elastic_test.cpp elastic_mesh_test.cpp invitation_test.cpp)
+  SOURCES elastic_test.cpp elastic_mesh_test.cpp invitation_test.cpp stop_test.cpp)
 
 # Whole jobs: the real launchers start `job_probe` and the quick start.
 ncclpp_add_example(job_probe SOURCES job_probe.cpp)

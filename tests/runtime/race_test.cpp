@@ -23,7 +23,7 @@ struct full_channel final : nd::peer_channel {
   nd::fault explain(const nd::fault& seen) override { return seen; }
   std::string waiting_for() override { return {}; }
   void announce(const nd::fault&) override {}
-  void await_abort_permission() override {}
+  void await_abort_permission(milliseconds /*limit*/) override {}
   void leave() override {}
   bool peers_busy() override { return false; }
   std::shared_ptr<peer_channel> child(std::uint64_t, int, int, std::optional<nc::call_check>,

@@ -73,7 +73,8 @@ class provisional_world {
     return std::exchange(states_, {});
   }
 
-  /// Ends its communicators. Returns whether NCCL's calls on them have returned within a second.
+  /// Ends its communicators. Returns false if a second passes in which NCCL's calls on them do not
+  /// return, and options::stop is not set.
   NCCLPP_COLD bool abort() noexcept {
     channel_.reset();
     if (states_.empty()) return true;
@@ -83,7 +84,9 @@ class provisional_world {
                    context_.where);
     end_together(comms, stop_waiting::also_after_failure, context_.where);
     states_.clear();
-    return poll_until([&] { return comms.front()->callers_gone(); }, milliseconds{1000});
+    const owned_comm& world = *comms.front();
+    return poll_until([&] { return world.callers_gone() || is_set(world.settings.stop); },
+                      milliseconds{1000});
   }
 
   /// Makes `world` an ordinary one.

@@ -93,8 +93,10 @@ inline void fail_descendants(const owned_comm& failed) {
     other->inherit(failed.failure_state().cause, /*cancelled=*/true);
     if (other->failed()) descendants.push_back(other);
   }
-  for (const auto& each : descendants)
-    each->flags_raised.wait_for(handler_limit + milliseconds{1000});
+  for (const auto& each : descendants) {
+    poll_until([&] { return each->flags_raised.is_open() || is_set(failed.stop); },
+               handler_limit + milliseconds{1000});
+  }
 }
 
 NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,

@@ -31,6 +31,7 @@ class rendezvous_server {
   /// Throws a `rejection`, or what `make_id` throws. NCCL's id is made only once nothing else can
   /// go wrong, because an unused one leaks a thread and a socket.
   NCCLPP_COLD admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
+    stop_ = limit.stop();
     while (!arrivals_.full() && !arrivals_.must_fail() && !client_expired_ && !limit.expired()) {
       if (limit.warning_due()) limit.warn(0, ranks_in_words(arrivals_.missing()) + note_);
       serve(limit.next_check());
@@ -154,7 +155,7 @@ class rendezvous_server {
     for (client& each : clients_) {
       if (each.rank >= 0) each.conn.send(answer);
     }
-    const countdown deadline{(std::max)(limit, late_arrival_wait)};
+    const countdown deadline{(std::max)(limit, late_arrival_wait), stop_};
     for (;;) {
       clients_.remove_if([](const client& each) { return each.conn.flushed(); });
       if (clients_.empty() || deadline.expired()) return;
@@ -170,6 +171,7 @@ class rendezvous_server {
   poller events_;
   arrival_table arrivals_;
   endpoint own_address_ = *endpoint::numeric("127.0.0.1");
+  const stop_flag* stop_ = nullptr;
   bool client_expired_ = false;  // Some client's deadline has passed.
 };
 

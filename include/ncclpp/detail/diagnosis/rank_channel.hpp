@@ -148,10 +148,10 @@ class rank_channel final : public peer_channel {
     reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
   }
 
-  NCCLPP_COLD void await_abort_permission() override {
+  NCCLPP_COLD void await_abort_permission(milliseconds limit = peer_ack_limit) override {
     if (is_finished()) return;
     update_and_send([](reported_state& state) { state.ready_to_abort = true; });
-    reporter_->wait_for(peer_ack_limit, [](auto& known, auto&) { return known.may_abort; });
+    reporter_->wait_for(limit, [](auto& known, auto&) { return known.may_abort; });
   }
 
   NCCLPP_COLD void leave() override {

@@ -95,6 +95,15 @@ inline std::uint64_t upstream_bit(const owned_comm& comm) noexcept {
   return std::uint64_t{1} << (comm.family.abort_flags % 64);
 }
 
+/// How long the other ranks get to acknowledge its failure. A thread that is blocked in NCCL waits
+/// that long for options::stop, so it is less if the abort has no kernel to end.
+inline milliseconds ack_limit_of(const owned_comm& comm) noexcept {
+  const fault& cause = comm.failure_state().cause;
+  const bool stopped = cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
+  return stopped && !may_have_unmarked_work(comm) && !comm.calls.look().on_gpu ? peer_ack_limit / 5
+                                                                               : peer_ack_limit;
+}
+
 /// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
 /// wrong data.
 inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
@@ -129,7 +138,8 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
     }
   };
   await_downstream(peer_ack_limit);
-  if (comm->channel) if_memory_allows([&] { comm->channel->await_abort_permission(); });
+  if (comm->channel)
+    if_memory_allows([&] { comm->channel->await_abort_permission(ack_limit_of(*comm)); });
   comm->peers_notified.open();
   await_downstream(handler_limit);
 }

@@ -23,13 +23,17 @@ inline bool abort_must_wait(const owned_comm& comm) noexcept {
   return false;
 }
 
+/// Whether it may have work on the GPU that has no marker behind it.
+inline bool may_have_unmarked_work(const owned_comm& comm) noexcept {
+  return comm.native_taken || comm.captured_by_program || comm.unseen_kernels ||
+         comm.calls.has_unmarked();
+}
+
 /// Whether a failed communicator may have work that only its abort flags can end. One that failed
 /// by a guess is probably healthy, and an abort would give its peers garbage. So this first waits
 /// until its work has finished or passed its deadline.
 inline bool needs_abort_flags(owned_comm& comm) noexcept {
-  const bool unseen = comm.native_taken || comm.captured_by_program || comm.unseen_kernels ||
-                      comm.calls.has_unmarked();
-  if (!comm.failure_state().guessed) return unseen || comm.calls.busy();
+  if (!comm.failure_state().guessed) return may_have_unmarked_work(comm) || comm.calls.busy();
   if (!comm.calls.busy()) return false;
   comm.awaits_own_work = true;
   comm.abort_held = true;

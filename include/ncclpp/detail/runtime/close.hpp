@@ -23,7 +23,7 @@ inline constexpr milliseconds teardown_grace{3000};
 /// Whether all that is left is to free its resources.
 inline bool is_freeing(const owned_comm& comm) noexcept {
   if (comm.failed()) return comm.flags_raised.is_open();
-  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
+  return has_ended_in_order(comm);
 }
 
 /// Whether the freeing waits for the work of another communicator. The last rank in a process frees
@@ -72,6 +72,13 @@ NCCLPP_COLD inline bool ends_with_neighbours(owned_comm& comm, milliseconds extr
   return comm.finalizing && comm.finished.wait_for(milliseconds{500});
 }
 
+/// Whether options::stop is set, and the other ranks have been told all that they need. The rest of
+/// the teardown may wait for a frozen rank, or for an init that is stuck inside NCCL.
+inline bool may_leave_on_stop(const owned_comm& comm) noexcept {
+  if (!is_set(comm.stop)) return false;
+  return comm.failed() ? comm.failure_state().handled.is_open() : has_ended_in_order(comm);
+}
+
 /// When to leave a teardown to the background before its grace has passed.
 enum class stop_waiting : std::uint8_t {
   never,  ///< For exit(), after which there is no background.
@@ -101,9 +108,9 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
       const milliseconds waited = idle_time();
       const bool may_stop =
           when != stop_waiting::never && waited >= milliseconds{100} && all_freeing;
-      const bool must_throw =
-          comm->failed() && (when == stop_waiting::also_after_failure || is_set(comm->stop));
-      if (may_stop && (must_throw || is_behind_other_work(*comm))) {
+      const bool must_throw = comm->failed() && when == stop_waiting::also_after_failure;
+      const bool stopped = when != stop_waiting::never && may_leave_on_stop(*comm);
+      if (stopped || (may_stop && (must_throw || is_behind_other_work(*comm)))) {
         leave_to_background(comm);
         break;
       }

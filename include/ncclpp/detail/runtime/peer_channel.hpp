@@ -113,8 +113,8 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
-  virtual void await_abort_permission() = 0;
+  /// called this too, or after `limit`. Only then may ncclCommAbort be called.
+  virtual void await_abort_permission(milliseconds limit = peer_ack_limit) = 0;
 
   /// The communicator makes no more calls, and its work has finished or failed. This sends its
   /// final counts, and hands over any coordinating role. It waits until the others have reported

@@ -20,9 +20,13 @@ NCCLPP_COLD inline void throw_if_stopped(const stop_flag* stop, const error_cont
   if (is_set(stop)) throw_fault(stop_fault(context));
 }
 
-/// Once its work has ended in a teardown, nothing is left to stop.
+/// Whether a teardown has seen its work end, and has compared its calls with the other ranks'.
+inline bool has_ended_in_order(const owned_comm& comm) noexcept {
+  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
+}
+
 NCCLPP_COLD inline void fail_if_stopped(owned_comm& comm) noexcept {
-  if (!is_set(comm.stop) || comm.drained.is_open()) return;
+  if (!is_set(comm.stop) || has_ended_in_order(comm)) return;
   fault made = stop_fault(comm.current_context());
   if_memory_allows([&] { made.world_suspects.push_back(comm.world_rank); });
   comm.fail(std::move(made));

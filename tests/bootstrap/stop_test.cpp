@@ -1,0 +1,132 @@
+// options.stop, where what it has to end is stuck inside NCCL or waits for a frozen process.
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <functional>
+
+#include "elastic.hpp"
+
+namespace elastic {
+namespace stop_test {
+
+using Catch::Matchers::ContainsSubstring;
+using std::chrono::milliseconds;
+
+/// Of three processes, this one is told to stop. It is the joiner where there is one.
+constexpr int stopped = 2;
+
+struct scenario {
+  std::string call;
+  int faulty;         ///< The process that is stuck.
+  std::string fault;  ///< As for plan_fault. "now" is the step just before the call.
+};
+
+std::atomic<bool> flag{false};
+
+/// The call of the scenario, once all that comes before it is done.
+std::function<void()> prepare(rank_context& self, const std::string& call, communicator& comm,
+                              const nc::options& chosen) {
+  if (call == "connect") return [&] { comm = connect(self, 3, chosen); };
+  if (call == "join" && self.rank() == stopped) {
+    return [&] { comm = join(self, "invitation", chosen); };
+  }
+  comm = connect(self, call == "join" ? 2 : 3, chosen);
+  if (call == "join") {
+    if (self.rank() == 0) self.put("invitation", comm.invite());
+    return [&] { grow_to(comm, 3); };
+  }
+  if (call != "first call") check_sum(comm);
+  if (call == "recover") return [&] { comm = nc::recover(std::move(comm)); };
+  if (call == "split") return [&] { (void)comm.split(0); };
+  if (call == "close") return [&] { comm.close(); };
+  return [&] {
+    nc::device_buffer<float> freed_in_unwinding{comm.device(), 4};
+    comm.all_reduce(freed_in_unwinding, nc::sum);
+    comm.wait();
+  };
+}
+
+NCCLPP_RANK_PROGRAM(told_to_stop) {
+  nc::options chosen = settings();
+  if (self.rank() == stopped) chosen.stop = &flag;
+  communicator comm;
+  const std::function<void()> call = prepare(self, self.argument(), comm, chosen);
+  self.barrier();
+  const bool is_faulty = self.rank() == self.get_value<int>("faulty");
+  if (is_faulty) plan_fault(self, self.get("planned"));
+  reach("now");
+  if (self.get("planned") == "now freeze") {
+    (void)self.get("fault");
+    std::this_thread::sleep_for(20ms);  // The signal follows the message.
+  }
+
+  std::thread scheduler{[&] {
+    (void)self.get("fault");
+    std::this_thread::sleep_for(support::on_simulator() ? 100ms : 1000ms);
+    if (self.rank() == stopped) self.put_value("began", support::clock::now());
+    flag = true;
+  }};
+  std::string ending = "nothing was thrown";
+  try {
+    call();
+  } catch (const nc::aborted_error& failure) {
+    ending = std::string{"aborted_error: "} + failure.what();
+  } catch (const nc::error& failure) {
+    ending = failure.what();
+  }
+  if (self.rank() == stopped) self.put_value("ended", support::clock::now());
+  self.put("ending" + std::to_string(self.rank()), ending);
+  scheduler.join();
+  for (;;) ::pause();
+}
+
+milliseconds time_to_stop(const scenario& chosen) {
+  support::ranks job{"told_to_stop", 3, launch(chosen.call)};
+  const support::mailbox& mail = job.mail();
+  mail.put("planned", chosen.fault);
+  mail.put_value("faulty", chosen.faulty);
+  const std::string ending = mail.get("ending2");
+  INFO(job[0].output() << job[1].output() << job[2].output());
+  CHECK_THAT(ending, ContainsSubstring("aborted_error") && ContainsSubstring("options.stop"));
+  if (chosen.call != "join" && chosen.call != "recover" && chosen.call != "close") {
+    CHECK_THAT(mail.get(chosen.faulty == 0 ? "ending1" : "ending0"),
+               ContainsSubstring("left on purpose"));
+  }
+  using time_point = support::clock::time_point;
+  return std::chrono::duration_cast<milliseconds>(mail.get_value<time_point>("ended") -
+                                                  mail.get_value<time_point>("began"));
+}
+
+/// The promise is 0.2 s. A busy machine gets several tries, and a sanitizer more time.
+void check_stops(const scenario& chosen) {
+  CAPTURE(chosen.call, chosen.faulty, chosen.fault);
+  const milliseconds limit = support::under_sanitizer() ? 1500ms : 200ms;
+  milliseconds took = time_to_stop(chosen);
+  for (int tries = 1; tries < 5 && took > limit; ++tries) took = time_to_stop(chosen);
+  std::printf("options.stop ended %s (%s on rank %d) in %d ms\n", chosen.call.c_str(),
+              chosen.fault.c_str(), chosen.faulty, static_cast<int>(took.count()));
+  CHECK(took.count() <= limit.count());
+}
+
+// Rank 0 is the coordinator of the side channel, so without it another has to take over first.
+TEST_CASE("options.stop ends an init that waits inside NCCL for a frozen rank", "[gpu]") {
+  check_stops({"connect", GENERATE(0, 1), "init freeze"});
+}
+
+TEST_CASE("options.stop ends an init from which NCCL never returns") {
+  check_stops({GENERATE("connect", "recover", "join"), stopped, "init hang"});
+}
+
+TEST_CASE("options.stop ends a wait beside a frozen coordinator", "[gpu]") {
+  check_stops({"wait", 0, "now freeze"});
+}
+
+TEST_CASE("options.stop ends every other call beside a frozen rank") {
+  check_stops({GENERATE("first call", "split", "close", "recover", "join"), 0, "now freeze"});
+}
+
+TEST_CASE("options.stop ends a recovery or a join in whose init another rank freezes") {
+  check_stops({GENERATE("recover", "join"), 1, "init freeze"});
+}
+
+}  // namespace stop_test
+}  // namespace elastic
