@@ -11,3 +11,12 @@ ncclpp_add_suite(comm_tests
           versions_test.cpp steady_state_test.cpp fmt_test.cpp views_test.cpp
           window_test.cpp bucket_test.cpp values_test.cpp
   LIBRARIES $<TARGET_NAME_IF_EXISTS:dlpack::dlpack>)
+
+# CI's ThreadSanitizer build runs this with the newest header.
+find_package(Python3 3.9 COMPONENTS Interpreter)
+set(command "${Python3_EXECUTABLE}" -B "${CMAKE_CURRENT_SOURCE_DIR}/nccl_functions.py"
+  "${NCCL_INCLUDE_DIR}/nccl.h" "${ncclpp_SOURCE_DIR}/docs/nccl-functions.md")
+if(NOT Python3_FOUND)
+  set(command sh -c "echo 'SKIPPED: needs Python 3.9' && exit ${ncclpp_skip_status}")
+endif()
+ncclpp_add_test(collectives.nccl_functions COMMAND ${command})
