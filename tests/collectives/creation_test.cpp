@@ -1,5 +1,6 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <future>
+#include <ncclpp/detail/runtime/scalable_init.hpp>
 
 #include "rig.hpp"
 
@@ -35,6 +36,57 @@ TEST_CASE_METHOD(machine, "try_create gives a working team or communicator") {
   check_usable(nc::team::try_create({3, 1}).value());
   const auto alone = nc::communicator::try_create(nc::unique_id::generate(), 0, 1, nc::device{2});
   CHECK(alone->all_reduce_value(4, nc::prod) == 4);
+}
+
+TEST_CASE_METHOD(machine, "ranks join through a list of ids") {
+  sim::set_nccl_version(22304);
+  const nc::unique_id a = nc::unique_id::generate();
+  const nc::unique_id b = nc::unique_id::generate();
+  const nc::device gpu{0};
+  using ids = std::vector<nc::unique_id>;
+  CHECK_ERROR(nc::size_error, "there are 0 ids", nc::communicator(ids{}, 0, 2, gpu));
+  CHECK_ERROR(nc::size_error, "there are 2 ids", nc::communicator({a, b}, 0, 1, gpu));
+  CHECK_ERROR(nc::usage_error, "id 1 is blank", nc::communicator(ids{a, {}}, 0, 2, gpu));
+  CHECK_ERROR(nc::usage_error, "id 2 repeats", nc::communicator({a, b, a}, 0, 3, gpu));
+  CHECK_ERROR(nc::usage_error, "the unique_id is blank", nc::communicator({}, 0, 1, gpu));
+  nc::options settings = quiet();
+  settings.ranks_per_id = 0;
+  CHECK_ERROR(nc::usage_error, "ranks_per_id is 0", nc::team({0}, settings));
+
+  const nc::unique_id both[] = {a, b};
+  const auto run = [&](int rank) {
+    return nc::communicator{both, rank, 3, nc::device{rank}, quiet()}.all_reduce_value(1, nc::sum);
+  };
+  std::future<int> others[] = {std::async(std::launch::async, run, 1),
+                               std::async(std::launch::async, run, 2)};
+  CHECK(run(0) + others[0].get() + others[1].get() == 9);
+  CHECK(sim::calls("ncclCommInitRankScalable") == 3);
+
+  sim::set_nccl_version(22303);
+  settings.ranks_per_id = 8;
+  CHECK_ERROR(nc::unsupported_error, "needs NCCL 2.23.4", nc::communicator(both, 0, 2, gpu));
+  CHECK_ERROR(nc::unsupported_error, "needs NCCL 2.23.4", nc::team({0}, settings));
+}
+
+TEST_CASE_METHOD(machine,
+                 "a large job brings one id for each 128 ranks, where NCCL takes several") {
+  const auto makers = [](int version, int size, std::optional<int> ranks_per_id = {}) {
+    nc::options settings;
+    settings.ranks_per_id = ranks_per_id;
+    int count = 1;
+    for (int rank = 0; rank < size; ++rank) {
+      const auto& api = nc::detail::api_of<nc::linked_api>;
+      count +=
+          nc::detail::extra_id_of(api, version, rank, size, settings, {"connect"}).empty() ? 0 : 1;
+    }
+    return count;
+  };
+  CHECK(makers(22304, 128) == 1);
+  CHECK(makers(22304, 1025) == 9);
+  CHECK(makers(22303, 1025) == 1);
+  CHECK(makers(22304, 4096, 1) == 1024);
+  const expect::variable fixed_address{"NCCL_COMM_ID", "127.0.0.1:1"};
+  CHECK(makers(22304, 1025) == 1);
 }
 
 TEST_CASE_METHOD(machine, "wrong arguments to a constructor are refused before NCCL sees them") {

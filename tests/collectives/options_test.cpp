@@ -74,6 +74,57 @@ TEST_CASE_METHOD(machine, "each option reaches its field of NCCL's configuration
   check_usable(team);
 }
 
+TEST_CASE_METHOD(machine, "each newer option reaches its field, or needs a newer NCCL") {
+  const auto check = [](auto option, auto value, const std::string& name, int since) {
+    CAPTURE(name);
+    nc::options settings = quiet();
+    settings.*option = value;
+    sim::set_nccl_version(since - 1);
+    CHECK_ERROR(nc::unsupported_error, "options::" + name + " needs", nc::team({0}, settings));
+    sim::set_nccl_version(since);
+    if (since <= NCCL_VERSION_CODE) return check_usable(configured_team{{0}, settings});
+    CHECK_ERROR(nc::unsupported_error, "building with options::" + name, nc::team({0}, settings));
+  };
+#if NCCL_VERSION_CODE >= 23200
+#define CHECK_OPTION(option, field, value, since)     \
+  check(&nc::options::option, value, #option, since); \
+  CHECK(given.field == (value))
+#else
+#define CHECK_OPTION(option, field, value, since) check(&nc::options::option, value, #option, since)
+#endif
+  CHECK_OPTION(graph_usage_mode, graphUsageMode, 1, 22902);
+  CHECK_OPTION(num_rma_ctx, numRmaCtx, 3, 22902);
+  CHECK_OPTION(max_p2p_peers, maxP2pPeers, 4, 23003);
+  CHECK_OPTION(graph_stream_ordering, graphStreamOrdering, false, 23007);
+  CHECK_OPTION(launch_order_implicit, launchOrderImplicit, true, 23100);
+  CHECK_OPTION(num_rma_sig, numRmaSig, 5, 23100);
+  CHECK_OPTION(rma_eager_init, rmaEagerInit, true, 23100);
+  CHECK_OPTION(host_cft_mode, hostCftMode, 2, 23100);
+  CHECK_OPTION(nvls_host_mode, nvlsHostMode, 3, 23200);
+#undef CHECK_OPTION
+}
+
+TEST_CASE_METHOD(machine, "graph_usage_mode limits what ncclpp does with graphs") {
+  if (NCCL_VERSION_CODE < 22902) SKIP("the field needs the header of NCCL 2.29.2");
+  nc::options settings = quiet();
+  floats x(nc::device{0}, 4);
+  const auto capture = [&](const nc::communicator& comm) {
+    return nc::capture(comm.stream(), [&] { comm.all_reduce(x, nc::sum); });
+  };
+  settings.graph_usage_mode = 0;
+  CHECK_THROWS_AS(capture(nc::team{{0}, settings}[0]), nc::usage_error);
+
+  // After native(), a teardown sends to itself to find raw calls, which may be beside a graph.
+  for (const int mode : {1, 2}) {
+    settings.graph_usage_mode = mode;
+    nc::team team{{0}, settings};
+    const nc::graph graph = capture(team[0]);
+    (void)team[0].native();
+    team.close();
+    CHECK((sim::calls("ncclSend") != 0) == (mode == 2));
+  }
+}
+
 TEST_CASE_METHOD(machine, "a child has its parent's options unless it is given others") {
   nc::options settings;
   settings.timeout = std::chrono::seconds{41};

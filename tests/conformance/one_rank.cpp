@@ -213,4 +213,31 @@ TEST_CASE("NCCL: one rank, on each side of every change of behaviour") {
   support::require_ranks("alone", 1, options);
 }
 
+TEST_CASE("NCCL: an init checks the newer fields of its configuration", "[gpu]") {
+#if NCCL_VERSION_CODE >= 23200
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  const std::pair<int ncclConfig_t::*, int> fields[] = {
+      {&ncclConfig_t::graphUsageMode, 1},
+      {&ncclConfig_t::numRmaCtx, 1},
+      {&ncclConfig_t::maxP2pPeers, 1},
+      {&ncclConfig_t::graphStreamOrdering, 0},
+      {&ncclConfig_t::launchOrderImplicit, 1},
+      {&ncclConfig_t::numRmaSig, 2},
+      {&ncclConfig_t::rmaEagerInit, 0},
+      {&ncclConfig_t::hostCftMode, ncclHostCftDisable},
+      {&ncclConfig_t::nvlsHostMode, ncclNvlsHostModeDisable}};
+  ncclComm_t comm = nullptr;
+  const ncclUniqueId id = new_id();
+  for (const auto& [field, valid] : fields) {
+    config.*field = -1;
+    REQUIRE(ncclCommInitRankConfig(&comm, 1, id, 0, &config) == ncclInvalidArgument);
+    config.*field = valid;
+  }
+  ok(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
+  ok(ncclCommDestroy(comm));
+#else
+  SKIP("the fields need the header of NCCL 2.32");
+#endif
+}
+
 }  // namespace raw

@@ -173,6 +173,85 @@ TEST_CASE("NCCL: a killed peer is a remote error, and pageable memory a sticky o
   CHECK(result[1].signal == SIGKILL);
 }
 
+NCCLPP_RANK_PROGRAM(suspends) {
+  if (nccl_version() < 22907) SKIP("ncclCommSuspend needs NCCL 2.29.7");
+  ncclComm_t comm = join(self);
+  const auto stat = [&](int which) {
+    std::uint64_t value = 0;
+    ok(call_by_name("ncclCommMemStats", comm, which, &value));
+    return value;
+  };
+  enum : int { suspendable, is_suspended, persistent, total };
+  const stream s;
+  const buffer<> x{floats{1}};
+  ok(sum_in_place(x, comm, s));
+  CHECK(x.read(s) == floats{2});
+  const std::uint64_t before = stat(suspendable);
+  CHECK(before > 0);
+  CHECK(stat(total) == before + stat(persistent));
+  ok(call_by_name("ncclCommSuspend", comm, 0));
+  CHECK(stat(is_suspended) == 0);
+
+  check_connects(self, [&] { return call_by_name("ncclCommSuspend", comm, 1); });
+  CHECK(stat(is_suspended) == 1);
+  CHECK(stat(suspendable) == before);
+  check_connects(self, [&] { return call_by_name("ncclCommResume", comm); });
+  CHECK(stat(is_suspended) == 0);
+  ok(sum_in_place(x, comm, s));
+  CHECK(x.read(s) == floats{4});
+
+  // An abort ends the wait for a rank that does not come.
+  if (self.rank() == 0) {
+    auto alone =
+        in_background([&] { return call_by_name("ncclCommSuspend", comm, 1); }, self.device());
+    CHECK(still_blocked(alone, 300ms));
+    ok(ncclGroupStart());
+    ok(ncclCommAbort(comm));
+    (void)alone.get();
+    ok(ncclGroupEnd());
+  }
+  self.barrier();
+  if (self.rank() == 1) ok(ncclCommAbort(comm));
+}
+
+TEST_CASE("NCCL: suspend and resume wait for all ranks, and leave the counts alone", "[gpu]") {
+  auto options = on_two_hosts();
+  options.env["NCCLPP_SIM_NCCL_VERSION"] = "22907";
+  support::require_ranks("suspends", 2, options);
+}
+
+NCCLPP_RANK_PROGRAM(two_ids) {
+  if (nccl_version() < 22304) SKIP("ncclCommInitRankScalable needs NCCL 2.23.4");
+  ok(cudaSetDevice(self.device()));
+  self.put_value("id" + std::to_string(self.rank()), new_id());
+  ncclUniqueId ids[3] = {self.get_value<ncclUniqueId>("id0"), self.get_value<ncclUniqueId>("id1")};
+  ncclComm_t comm = nullptr;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  const auto init = [&](int count) {
+    return call_by_name("ncclCommInitRankScalable", &comm, 2, self.rank(), count, &ids[0], &config);
+  };
+  CHECK(init(0) == ncclInvalidArgument);
+  CHECK(init(3) == ncclInvalidArgument);
+
+  // In a group the handle comes first, and the ids are not needed once the call has returned.
+  ok(ncclGroupStart());
+  ok(init(2));
+  CHECK(comm != nullptr);
+  ids[0] = ids[1] = {};
+  ok(ncclGroupEnd());
+  const stream s;
+  const buffer<> x{floats{1}};
+  ok(sum_in_place(x, comm, s));
+  CHECK(x.read(s) == floats{2});
+  ok(ncclCommDestroy(comm));
+}
+
+TEST_CASE("NCCL: an init takes up to one id for each rank", "[gpu]") {
+  auto options = on_two_hosts();
+  options.env["NCCLPP_SIM_NCCL_VERSION"] = "22304";
+  support::require_ranks("two_ids", 2, options);
+}
+
 NCCLPP_RANK_PROGRAM(one_gpu) {
   const int version = nccl_version();
   if (version > 22907 && version < 23007) {

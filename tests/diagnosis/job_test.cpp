@@ -168,6 +168,47 @@ TEST_CASE("a long wait logs whom it is waiting for, and goes on") {
   CHECK(ended.ok());
 }
 
+struct id_counting_api : nc::linked_api {
+  static inline std::atomic<int> ids{0};
+
+  static ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int count,
+                                               ncclUniqueId* all, ncclConfig_t* config) {
+    ids = count;
+    return linked_api::ncclCommInitRankScalable(comm, size, rank, count, all, config);
+  }
+};
+
+NCCLPP_RANK_PROGRAM(several_ids) {
+  nc::options settings = patient();
+  // The ranks need not agree. Ranks 0, 2 and 3 bring an id.
+  settings.ranks_per_id = self.rank() == 3 ? 3 : 2;
+  const auto connect = [&] {
+    return nc::connect<id_counting_api>(nc::job::from_environment(), nc::device{self.device()},
+                                        settings);
+  };
+  if (nc::nccl_version() < 22304) {
+    CHECK_THROWS_AS(connect(), nc::unsupported_error);
+    return;
+  }
+  auto comm = connect();
+  CHECK(id_counting_api::ids == 3);
+  CHECK(comm.all_reduce_value(comm.rank(), nc::sum) == 6);
+  comm = nc::recover(std::move(comm));
+  CHECK(comm.all_reduce_value(comm.rank(), nc::sum) == 6);
+}
+
+void connect_with_several_ids(const char* simulated_version) {
+  support::launch_options launch = job_of(4);
+  launch.env["NCCLPP_SIM_NCCL_VERSION"] = simulated_version;
+  support::require_ranks("several_ids", 4, launch);
+}
+
+TEST_CASE("connect gives NCCL the id of each rank that has brought one", "[gpu]") {
+  connect_with_several_ids("22304");
+}
+
+TEST_CASE("connect refuses ranks_per_id on an older NCCL") { connect_with_several_ids("22203"); }
+
 std::atomic<bool> told_to_stop{false};
 
 // Rank 2 never does what the others wait for. The argument says what that is, and who is stopped.

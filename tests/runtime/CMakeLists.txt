@@ -2,7 +2,7 @@
 ncclpp_add_suite(runtime_fault_tests GPU
   SOURCES arena_test.cpp call_config_test.cpp drill.cpp fault_test.cpp freeing_test.cpp
     one_sided_test.cpp order_test.cpp own_capture_test.cpp
-    random_order_test.cpp reset_test.cpp unstoppable_test.cpp work_test.cpp)
+    random_order_test.cpp reset_test.cpp suspend_test.cpp unstoppable_test.cpp work_test.cpp)
 
 ncclpp_add_suite(runtime_tests
   SOURCES abort_test.cpp blame_test.cpp deadline_test.cpp failure_test.cpp graph_test.cpp
