@@ -125,6 +125,17 @@ TEST_CASE_METHOD(machine, "graph_usage_mode limits what ncclpp does with graphs"
   }
 }
 
+TEST_CASE_METHOD(machine, "rma_eager_init allows a signal before the first window") {
+  if (NCCL_VERSION_CODE < 23200) SKIP("the field needs the header of NCCL 2.32");
+  CHECK_ERROR(nc::usage_error, "rma_eager_init", nc::team({0, 1}, quiet())[0].signal(1));
+  nc::options settings = quiet();
+  settings.rma_eager_init = true;
+  const nc::team team{{0, 1}, settings};
+  team[0].signal(1);
+  team[1].wait_signal(0);
+  CHECK_NOTHROW(team.wait());
+}
+
 TEST_CASE_METHOD(machine, "a child has its parent's options unless it is given others") {
   nc::options settings;
   settings.timeout = std::chrono::seconds{41};

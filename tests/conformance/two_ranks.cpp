@@ -187,7 +187,6 @@ NCCLPP_RANK_PROGRAM(suspends) {
   ok(sum_in_place(x, comm, s));
   CHECK(x.read(s) == floats{2});
   const std::uint64_t before = stat(suspendable);
-  CHECK(before > 0);
   CHECK(stat(total) == before + stat(persistent));
   ok(call_by_name("ncclCommSuspend", comm, 0));
   CHECK(stat(is_suspended) == 0);

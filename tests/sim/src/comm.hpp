@@ -90,6 +90,7 @@ struct comm_state {
   bool blocking = true;
   bool shares_on_split = false;
   bool shares_on_shrink = false;
+  bool eager_signals = false;
   const char* name = nullptr;  ///< NCCL keeps the pointer, and no copy
   std::string name_as_given;
   std::vector<member> members;  ///< empty until the ranks have met

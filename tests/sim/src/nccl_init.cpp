@@ -57,7 +57,9 @@ void check_newer_fields([[maybe_unused]] const ncclConfig_t& config) {
   check(23100, config.hostCftMode, 1, 3, "hostCftMode");
 #endif
 #if NCCL_VERSION_CODE >= 23200
-  check(23200, config.nvlsHostMode, 0, INT_MAX, "nvlsHostMode");
+  if (config.nvlsHostMode != ncclNvlsHostModeDisable) {
+    check(23200, config.nvlsHostMode, 0, 3, "nvlsHostMode");
+  }
 #endif
 }
 
@@ -88,12 +90,16 @@ void apply_config(comm_state& comm, const ncclConfig_t* config) {
       comm.name_as_given = comm.name != nullptr ? comm.name : "";
     }
 #endif
+#if NCCL_VERSION_CODE >= 23100
+    comm.eager_signals = config->rmaEagerInit == 1;
+#endif
   }
   const auto override_with = [](const char* variable, bool& field) {
     if (!environment(variable).empty()) field = environment(variable) == "1";
   };
   override_with("NCCL_COMM_SPLIT_SHARE_RESOURCES", comm.shares_on_split);
   override_with("NCCL_COMM_SHRINK_SHARE_RESOURCES", comm.shares_on_shrink);
+  override_with("NCCL_RMA_EAGER_INIT", comm.eager_signals);
   const std::string forced = environment("NCCL_COMM_BLOCKING");
   if (forced == "0" || forced == "1") comm.blocking = forced == "1";
 }
@@ -257,6 +263,7 @@ void begin_split(const comm_ptr& parent, int color, int key, std::vector<int> ra
   child->blocking = parent->blocking;
   child->shares_on_split = parent->shares_on_split;
   child->shares_on_shrink = parent->shares_on_shrink;
+  child->eager_signals = parent->eager_signals;
   child->name = parent->name;
   child->name_as_given = parent->name_as_given;
   apply_config(*child, config);

@@ -96,7 +96,7 @@ void set_up_signals(const comm_ptr& comm) {
     comm->signals_set_up = true;
     return add_job({comm, [barrier = exchange{comm}]() mutable { return barrier.poll(); }});
   }
-  if (environment_flag("NCCL_RMA_EAGER_INIT")) return;
+  if (comm->eager_signals) return;
   refuse(ncclInvalidUsage, "ncclSignal/ncclWaitSignal called before RMA is initialized");
 }
 

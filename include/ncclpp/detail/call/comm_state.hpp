@@ -165,6 +165,7 @@ struct alignas(64) comm_state {
   region_list regions;
   std::atomic<signal_support> signals{signal_support::no_window_yet};
   std::atomic<bool> signals_set_up{false};
+  bool eager_signals = false;  ///< Its configuration has rmaEagerInit.
   /// What the program's kernels poll while they wait, and an abort sets. It is pinned host memory,
   /// and null until the first device_communicator.
   std::atomic<std::uint32_t*> kernel_abort_flag{nullptr};

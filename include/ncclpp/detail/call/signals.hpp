@@ -70,10 +70,10 @@ inline void require_signals(const comm_state& comm, const stream_info& stream,
   }
   // The windows of a borrowed handle are not known.
   if (comm.signals == signal_support::no_window_yet && comm.owner != nullptr &&
-      nccl_switch("NCCL_RMA_EAGER_INIT") != true) {
+      !nccl_switch("NCCL_RMA_EAGER_INIT").value_or(comm.eager_signals)) {
     refuse(context,
            "NCCL sets up signals with a communicator's first symmetric window, and this one has "
-           "had none");
+           "had none. Make one, or set options::rma_eager_init");
   }
   if (comm.version < since::captured_signals && is_capturing(comm.api, stream.handle, context)) {
     refuse(context, "a one-sided call cannot be captured before NCCL 2.30.3");

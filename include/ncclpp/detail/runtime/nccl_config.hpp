@@ -151,6 +151,9 @@ inline ncclConfig_t declared_config(const options& chosen) {
   if (chosen.shrink_share) config.shrinkShare = *chosen.shrink_share;
   if (chosen.cta_policy) config.CTAPolicy = *chosen.cta_policy;
 #endif
+#if NCCL_VERSION_CODE >= 23100
+  if (chosen.rma_eager_init) config.rmaEagerInit = *chosen.rma_eager_init;
+#endif
   if (chosen.configure) chosen.configure(config);
   return config;
 }

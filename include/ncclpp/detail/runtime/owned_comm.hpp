@@ -225,6 +225,9 @@ class owned_comm final : public channel_member,
 #if NCCL_VERSION_CODE >= 22800
     zero_cta_policy = config.CTAPolicy > 0 && (config.CTAPolicy & NCCL_CTA_POLICY_ZERO) != 0;
 #endif
+#if NCCL_VERSION_CODE >= 23100
+    eager_signals = config.rmaEagerInit == 1;
+#endif
 #if NCCL_VERSION_CODE >= 23200
     if (config.rmaEagerInit == 1) signals = signal_support::ready;
 #endif
