@@ -264,7 +264,7 @@ class device_communicator {
     view_ = taken.view_;
     return *this;
   }
-  ~device_communicator() { detail::drop_when_unused(std::move(state_)); }
+  ~device_communicator() { detail::drop_behind_calls(std::move(state_)); }
   /// \endcond
 
   /// Launches `kernel` as a collective of the communicator: it has a deadline, is in the history,
@@ -322,7 +322,7 @@ class device_communicator {
 
   [[nodiscard]] const detail::shared_state& checked(const error_context& context) const {
     if (!state_) detail::refuse(context, "the device communicator is empty or was moved from");
-    return state_->comm();
+    return state_->shared_comm();
   }
 
   std::shared_ptr<detail::device_resources> state_;

@@ -293,7 +293,7 @@ struct two_kernels {
 
   /// As device_communicator::view and a launch of the program's own do.
   void launch_unseen(nc::stream_ref stream) {
-    resources[0]->comm()->expect_unseen_kernels({});
+    resources[0]->shared_comm()->expect_unseen_kernels({});
     REQUIRE(enqueue_stand_in(stream.native()) == cudaSuccess);
   }
 
@@ -337,6 +337,42 @@ TEST_CASE_METHOD(two_kernels, "a call on another stream comes after a kernel") {
   peer_arrived = true;
   team[0].last_work().wait();
   CHECK(ended == 1);
+}
+
+TEST_CASE_METHOD(two_kernels, "two kernels of one graph run in turn, on whatever streams") {
+  const nc::stream_ref origin = team[0].stream();
+  std::atomic<bool> second_ran{false};
+  const nc::graph replay = nc::capture(origin, [&] {
+    other.wait_for(origin);
+    launch();
+    const nc::detail::optional_stream named{other};
+    nc::detail::kernel_call<0> next{nc::detail::access::state(team[0]), named, {}};
+    const cudaHostFn_t note = [](void* flag) { *static_cast<std::atomic<bool>*>(flag) = true; };
+    next.submit([&](cudaStream_t on) { return cudaLaunchHostFunc(on, note, &second_ran); });
+    origin.wait_for(other);
+  });
+  replay.launch(origin);
+  CHECK_FALSE(support::eventually([&] { return second_ran.load(); }, 100ms));
+  peer_arrived = true;
+  team[0].wait();
+  CHECK(second_ran);
+}
+
+TEST_CASE_METHOD(two_kernels, "a work does not wait for later calls to free what it has kept") {
+  const bool is_arena = GENERATE(false, true);
+  nc::arena arenas[2];
+  team.run([&](nc::communicator& comm) { arenas[comm.rank()] = nc::arena{comm, arena_bytes}; });
+  const nc::communicator& comm = team[0];
+  const nc::work finished = comm.last_work();
+  nc::window<float> spare = std::exchange(inbox[0], {});
+  launch();
+  is_arena ? finished.keep(std::move(arenas[0])) : finished.keep(std::move(spare));
+  CHECK(finished.done());
+  CHECK(ended == 0);
+  CHECK(comm.history().back().kind == nc::call_kind::kernel);
+  peer_arrived = true;
+  comm.wait();
+  CHECK(comm.history().back().kind == nc::call_kind::deregister);
 }
 
 TEST_CASE_METHOD(two_kernels, "a copy cannot overtake any output of a captured kernel") {

@@ -38,7 +38,7 @@ class basic_arena {
     std::swap(capacity_, taken.capacity_);
     return *this;
   }
-  ~basic_arena() { detail::drop_when_unused(std::move(state_)); }
+  ~basic_arena() { detail::drop_behind_calls(std::move(state_)); }
   /// \endcond
 
   /// The next `count` elements, whose bytes are zero. It does not block, but counts as a

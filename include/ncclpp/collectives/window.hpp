@@ -50,7 +50,7 @@ class window {
     std::swap(location_, taken.location_);
     return *this;
   }
-  ~window() { detail::drop_when_unused(std::move(state_)); }
+  ~window() { detail::drop_behind_calls(std::move(state_)); }
   /// \endcond
 
   /// @{

@@ -36,7 +36,9 @@ class work {
 
   /// Holds `object` until the call has finished, even if this `work` is dropped. It is destroyed by
   /// the first keep(), done() or wait on the communicator that finds the call finished, or else by
-  /// the communicator's teardown, on a thread of ncclpp's.
+  /// the communicator's teardown, on a thread of ncclpp's. The memory of a buffer, arena or window
+  /// is freed once later calls have finished too, and nothing waits for that. The destructor of a
+  /// `registration` does wait for them.
   template <class Object>
   void keep(Object object, call_site where = call_site::current()) const {
     if (!state_) return;

@@ -55,6 +55,9 @@ struct marker_range {
   std::uint64_t last = 0;
 };
 
+/// For owner_ops::keep: until the communicator has no unfinished call at all.
+inline constexpr marker_range until_idle{0, 0};
+
 /// What only an owned communicator can do. Most are the bodies of public members of that name.
 struct owner_ops {
   void (*throw_if_unusable)(const comm_state&, const error_context&);

@@ -69,7 +69,7 @@ class device_resources {
     }
   }
 
-  [[nodiscard]] const shared_state& comm() const noexcept { return comm_; }
+  [[nodiscard]] const shared_state& shared_comm() const noexcept { return comm_; }
   [[nodiscard]] std::uint32_t* abort_flag() const noexcept { return abort_flag_; }
 
  private:

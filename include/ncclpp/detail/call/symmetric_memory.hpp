@@ -52,6 +52,23 @@ inline void compare_with_peers(comm_state& comm, call_kind kind, const memory_vi
   comm.owner->note(comm, call);
 }
 
+/// Drops an owner's share of `state`, whose destructor waits for all calls of its communicator. An
+/// owner that work::keep has held must not wait for later ones, and leaves its state until they
+/// end.
+template <class State>
+void drop_behind_calls(std::shared_ptr<State> state) noexcept {
+  const bool postponed = current_thread.group != nullptr || current_thread.capture != nullptr;
+  if (state && current_thread.defers_frees && !postponed) {
+    comm_state& comm = *state->shared_comm();
+    try {
+      if (comm.owner != nullptr && comm.usable()) comm.owner->keep(comm, until_idle, state);
+    } catch (const std::bad_alloc&) {
+      // Then it waits.
+    }
+  }
+  drop_when_unused(std::move(state));
+}
+
 /// The constructor is a collective. The destructor waits for the communicator's work.
 template <class Api>
 class symmetric_memory {

@@ -25,12 +25,14 @@ class captured_work {
     return *graph.work;
   }
 
-  /// The calls have just been captured. Their GPU is current.
-  NCCLPP_COLD void add_calls(call_range calls, const error_context& context) {
+  /// The calls of `comm` have just been captured. Its GPU is current.
+  NCCLPP_COLD void add_calls(const comm_state& comm, call_range calls,
+                             const error_context& context) {
     for (const pending_call& call : calls) {
       if (call.part && call.memory.read == byte_range{} && call.memory.written == byte_range{})
         continue;
-      calls_.push_back({call.memory, call.stream_handle, nullptr, call.where, group_depth() != 0});
+      calls_.push_back(
+          {&comm, call.memory, call.stream_handle, nullptr, call.where, group_depth() != 0});
       cudaEvent_t& event = calls_.back().behind;
       NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
       NCCLPP_CALL(cuda_, context, cudaEventRecord, event, call.stream_handle);
@@ -48,9 +50,16 @@ class captured_work {
         refuse(context, "this would run at once, because its stream is not being captured, and so ",
                "before the captured call at ", call.where, ", which uses the same memory");
       }
-      if (call.deferred) NCCLPP_CALL(cuda_, context, cudaEventRecord, call.behind, call.stream);
-      NCCLPP_CALL(cuda_, context, cudaStreamWaitEvent, stream.handle, call.behind, 0U);
+      order_behind(call, stream.handle, context);
     }
+  }
+
+  /// What call_order.hpp does outside a graph. Two kernels that ran at once would share barriers.
+  NCCLPP_COLD void order_behind_last_call(const comm_state& comm, cudaStream_t stream,
+                                          const error_context& context) const {
+    const entry* last = nullptr;
+    for (const entry& call : calls_) last = call.comm == &comm ? &call : last;
+    if (last != nullptr && last->stream != stream) order_behind(*last, stream, context);
   }
 
   void end_capture() noexcept {
@@ -64,12 +73,18 @@ class captured_work {
 
  private:
   struct entry {
+    const comm_state* comm = nullptr;
     memory_access memory;
     cudaStream_t stream = nullptr;
     cudaEvent_t behind = nullptr;  // The program may destroy a stream before the capture ends.
     call_site where = {};
     bool deferred = false;  // It is in a raw group, so the event went in front of it.
   };
+
+  void order_behind(const entry& call, cudaStream_t stream, const error_context& context) const {
+    if (call.deferred) NCCLPP_CALL(cuda_, context, cudaEventRecord, call.behind, call.stream);
+    NCCLPP_CALL(cuda_, context, cudaStreamWaitEvent, stream, call.behind, 0U);
+  }
 
   const cuda_table& cuda_;
   lean_vector<entry> calls_;

@@ -42,7 +42,8 @@ class kept_objects {
     {
       const std::lock_guard lock{mutex_};
       for (entry** place = &entries_; entry* const each = *place;) {
-        if (closed_ || calls.has_finished(each->call)) {
+        const bool awaits_idle = each->call.first == until_idle.first;
+        if (closed_ || (awaits_idle ? !calls.busy() : calls.has_finished(each->call))) {
           *place = std::exchange(each->next, due);
           due = each;
         } else {

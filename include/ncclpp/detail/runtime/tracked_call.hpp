@@ -257,8 +257,11 @@ class tracked_call {
     for (pending_call& call : calls) {
       call.state = call_state::captured;
       if (graph == nullptr || !comm.orders_streams) continue;
-      captured_work::of(*graph).order_behind_calls({call.stream_handle}, /*captured=*/true,
-                                                   call.memory, first);
+      const captured_work& work = captured_work::of(*graph);
+      work.order_behind_calls({call.stream_handle}, /*captured=*/true, call.memory, first);
+      if (comm.has_kernels() && !call.part) {
+        work.order_behind_last_call(comm, call.stream_handle, first);
+      }
     }
     calls.first->graph = graph;
     comm.note_capture();
@@ -271,7 +274,7 @@ class tracked_call {
     const error_context first = context(comm, *calls.first);
     try {
       gpu.enter(comm.device, first);
-      captured_work::of(*graph).add_calls(calls, first);
+      captured_work::of(*graph).add_calls(comm, calls, first);
     } catch (const std::exception& caught) {
       comm.fail(fault_of(caught, first));
     }
