@@ -53,8 +53,6 @@ void resolve_op(const comm_state& comm, ncclRedOp_t op, data_call& call) {
 }
 
 data_call checked(const comm_state& comm, operation what, const request& r) {
-  if (comm.revoked) refuse(ncclInvalidUsage, "communicator was revoked");
-  if (comm.finalized) misuse("the communicator is finalized");
   if (r.peer < 0 || r.peer >= comm.size) {
     refuse(ncclInvalidArgument, "invalid root " + std::to_string(r.peer) +
                                     " (root should be in the 0.." + std::to_string(comm.size) +
@@ -145,7 +143,11 @@ ncclResult_t pairwise(const char* name, pattern shape, const request& r) {
 }  // namespace
 
 void run_data_call(comm_state& comm, body_ref body) {
-  const ncclResult_t result = guarded(body);
+  const ncclResult_t result = guarded([&] {
+    if (comm.revoked) refuse(ncclInvalidUsage, "communicator was revoked");
+    if (comm.finalized) misuse("the communicator is finalized");
+    body();
+  });
   if (result == ncclSuccess) return;
   const bool harmless =
       result == ncclInvalidArgument && machine().nccl_version >= since_harmless_bad_argument;
