@@ -10,7 +10,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
-add_compile_options(-Wall -Wextra -Wpedantic -Wconversion $<$<BOOL:${NCCLPP_WERROR}>:-Werror>)
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wconversion;$<$<BOOL:${NCCLPP_WERROR}>:-Werror>>")
 
 # Sets ncclpp_has_gpu. Asks the CUDA runtime, because a device file proves nothing about the driver.
 function(ncclpp_detect_gpu)

@@ -11,6 +11,8 @@ set(settings
   "CXX=${CMAKE_CXX_COMPILER}"
   "CUDA_INCLUDE=${CUDARuntime_INCLUDE_DIR}"
   "NCCL_INCLUDE=${NCCL_INCLUDE_DIR}"
+  "CUDART_LIBRARY=${CUDARuntime_LIBRARY}"
+  "NCCL_LIBRARY=${NCCL_LIBRARY}"
   "VENDOR_INCLUDES=${vendor_includes}"
   "FMT_DIR=${fmt_DIR}"
   "CLI11_DIR=${CLI11_DIR}"
@@ -24,7 +26,7 @@ endfunction()
 
 ncclpp_add_packaging_test(routes.sh build_packages FIXTURES_SETUP packages)
 foreach(case moved_prefix add_subdirectory fetch_content single_header separate
-             separate_single_header nvcc pkg_config tarball deb)
+             separate_single_header nvcc unchanged_build pkg_config tarball deb)
   ncclpp_add_packaging_test(routes.sh ${case} FIXTURES_REQUIRED packages)
 endforeach()
 foreach(case system_layout cuda_layout conda_layout wheel_layouts nccl_root parent_target

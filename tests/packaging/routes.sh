@@ -15,6 +15,18 @@ consume() {
   "$CMAKE" --build build
 }
 
+# Where there is nvcc, two of the routes also build consumer/kernels.
+kernels=$(type -P nvcc >/dev/null && echo ON || echo OFF)
+kernels_run() {
+  [[ $kernels == ON ]] || return 0
+  local program
+  for program in default named_runtime; do
+    prints "cannot launch the kernel fill(float*, float)" "build/kernels/$program"
+    prints "the kernels' values sum to 10" "build/kernels/$program"
+  done
+  refuses cudaIpcCloseMemHandle "$CMAKE" --build build --target missing_function
+}
+
 add_single_header() { (cd consumer && "$CMAKE" -DOUTPUT=ncclpp.hpp -P "$SOURCE/cmake/amalgamate.cmake"); }
 
 # The fixture: an installation and the packages, made without fmt or Catch2.
@@ -34,8 +46,9 @@ moved_prefix() {
   if grep -rF -e "$SOURCE/include" -e "$CUDA_INCLUDE" "another place"/lib*/cmake; then
     fail "the CMake package holds a path of this machine"
   fi
-  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$work/another place"
+  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$work/another place" -DKERNELS="$kernels"
   prints "$sum" build/simulated
+  kernels_run
 }
 
 add_subdirectory() {
@@ -56,8 +69,9 @@ fetch_content() {
   git -C origin add .
   git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message Release
   git -C origin tag release
-  consume -DROUTE=FetchContent -DFROM="file://$work/origin" -DNCCLPP_BUILD_SIM=ON
+  consume -DROUTE=FetchContent -DFROM="file://$work/origin" -DNCCLPP_BUILD_SIM=ON -DKERNELS="$kernels"
   prints "$sum" build/simulated
+  kernels_run
 }
 
 single_header() {
@@ -95,6 +109,32 @@ nvcc() {
   } >consumer/kernel.cu
   command nvcc -std=c++17 -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror \
     -I"$NCCL_INCLUDE" -c consumer/kernel.cu
+}
+
+# A build that knows nothing of the simulator, and names only the vendors' libraries.
+unchanged_build() {
+  type -P nvcc >/dev/null || skip "nvcc is not installed"
+  local folder=${simulator[0]%/*} libraries=("$NCCL_LIBRARY" "$CUDART_LIBRARY")
+  cat >devices.cpp <<<'#include <ncclpp/cuda/stream.hpp>
+    #include <cstdio>
+    int main() try {
+      const ncclpp::stream on_gpu_3{ncclpp::device{3}};
+      int version = 0;
+      if (ncclGetVersion(&version) == ncclSuccess) std::puts("there is a GPU 3");
+    } catch (const ncclpp::error& e) {
+      std::puts(e.what());
+    }'
+  "$CXX" -std=c++17 -I"$SOURCE/include" "${vendor_flags[@]}" -c devices.cpp
+  command nvcc devices.o -L"$folder/ncclpp-sim" -lnccl -o relinked
+  LD_LIBRARY_PATH=$folder prints "there is a GPU 3" ./relinked
+
+  [[ -f $NCCL_LIBRARY && -f $CUDART_LIBRARY ]] || skip "this machine has no libnccl and libcudart"
+  "$CXX" devices.o "${libraries[@]}" -o shared_runtime
+  command nvcc devices.o -Xlinker "$NCCL_LIBRARY" -o static_runtime
+  local preloaded=(env LD_PRELOAD="${simulator[0]}" LD_LIBRARY_PATH="${NCCL_LIBRARY%/*}:${CUDART_LIBRARY%/*}")
+  prints "there is a GPU 3" "${preloaded[@]}" ./shared_runtime
+  # With a real driver, the static runtime would find that.
+  [[ -e /dev/nvidiactl ]] || prints "calls a static copy of the CUDA runtime" "${preloaded[@]}" ./static_runtime
 }
 
 pkg_config() {

@@ -19,3 +19,23 @@ target_compile_options(ncclpp_sim PRIVATE -O1 -ffp-contract=off)
 target_compile_options(ncclpp_sim PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
 # Its threads run until the process ends, so dlclose must not unmap it.
 target_link_options(ncclpp_sim PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+
+# A folder in which the linker finds the simulator under the vendors' names. CMake and nvcc add
+# -lcudart_static to a program with .cu files, and one function missing from the simulator would
+# otherwise bring in all of the real runtime, in the simulator's place.
+set(vendor_names "$<TARGET_FILE_DIR:ncclpp_sim>/ncclpp-sim")
+add_custom_command(TARGET ncclpp_sim POST_BUILD VERBATIM
+  COMMAND "${CMAKE_COMMAND}" -E make_directory "${vendor_names}")
+foreach(name libcudart.so libcudart_static.a libnccl.so)
+  add_custom_command(TARGET ncclpp_sim POST_BUILD VERBATIM COMMAND "${CMAKE_COMMAND}" -E
+    create_symlink "../$<TARGET_FILE_NAME:ncclpp_sim>" "${vendor_names}/${name}")
+endforeach()
+
+# The simulator goes first on the command line, so that it also wins where a program, or a library
+# of the program's, names the real CUDA or NCCL.
+set(simulator "$<TARGET_NAME:ncclpp_sim>")
+target_link_options(ncclpp_sim INTERFACE
+  "$<HOST_LINK:LINKER:--push-state$<COMMA>--no-as-needed>"
+  "$<HOST_LINK:$<TARGET_FILE:${simulator}>>"
+  "$<HOST_LINK:LINKER:--pop-state>"
+  "$<HOST_LINK:-L$<TARGET_FILE_DIR:${simulator}>/ncclpp-sim>")

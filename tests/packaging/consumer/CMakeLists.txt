@@ -27,6 +27,10 @@ endif()
 add_executable(simulated)
 target_link_libraries(simulated PRIVATE program ${SIMULATOR})
 
+if(KERNELS)
+  add_subdirectory(kernels)
+endif()
+
 # The cache says whether this machine has the libraries. It may well have no GPU to run them on.
 if(NCCL_LIBRARY AND CUDARuntime_LIBRARY)
   add_executable(real)

@@ -119,12 +119,14 @@ void scale(ncclDataType_t type, std::byte* data, std::size_t bytes, const any_el
 
 void reduce(ncclDataType_t type, ncclRedOp_t op, const std::vector<const std::byte*>& inputs,
             std::byte* out, std::size_t bytes) {
-  for (std::size_t at = 0; at < bytes; at += chunk_bytes) {
-    const std::size_t n = std::min(chunk_bytes, bytes - at);
-    const auto blank = [&](const std::byte* data) { return all_zero(data + at, n); };
-    if (std::all_of(inputs.begin(), inputs.end(), blank) && blank(out)) continue;
+  for (const std::byte* input : inputs) prepare_to_read(input, bytes);
+  const auto blank = [&](std::size_t at, std::size_t n) {
+    return std::all_of(inputs.begin(), inputs.end(),
+                       [&](const std::byte* input) { return all_zero(input + at, n); });
+  };
+  write_sparse(out, bytes, blank, [&](std::size_t at, std::size_t n) {
     with_type(type, [&](auto zero) { reduce_range<decltype(zero)>(op, inputs, out, at, at + n); });
-  }
+  });
 }
 
 }  // namespace ncclpp::sim::detail

@@ -3,13 +3,36 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <new>
 
 namespace ncclpp::sim::detail {
 namespace {
 
-constexpr std::size_t lazy_from = std::size_t{16} << 20U;
+constexpr std::size_t page_bytes = 4096;
+constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+constexpr int populate_read = 22;  // MADV_POPULATE_READ, which older headers lack
+
+/// Gives advice on the whole units within a range. If the system ignores it, only time is lost.
+void advise(const std::byte* data, std::size_t size, std::size_t unit, int advice) {
+  if (size < lazy_from) return;
+  const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(data) % unit;
+  madvise(const_cast<std::byte*>(data + skipped), (size - skipped) / unit * unit, advice);
+}
+
+/// For a range that will all be written, where huge pages save faults and waste nothing.
+void prepare_to_write(std::byte* data, std::size_t size) {
+  advise(data, size, huge_page_bytes, MADV_HUGEPAGE);
+}
+
+void clear(std::byte* data, std::size_t size) {
+  prepare_to_read(data, size);
+  for (std::size_t at = 0; at < size; at += page_bytes) {
+    const std::size_t n = std::min(page_bytes, size - at);
+    if (!all_zero(data + at, n)) std::memset(data + at, 0, n);
+  }
+}
 
 }  // namespace
 
@@ -28,28 +51,51 @@ std::byte* map_pages(std::size_t size, bool accessible) {
   void* pages = mmap(nullptr, size, accessible ? PROT_READ | PROT_WRITE : PROT_NONE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) throw std::bad_alloc{};
-  // Reading untouched memory then maps one huge zero page instead of 512 small ones.
-  if (accessible && size >= lazy_from) madvise(pages, size, MADV_HUGEPAGE);
+  // With huge pages, writing one byte would commit 2 MiB.
+  if (accessible) madvise(pages, size, MADV_NOHUGEPAGE);
   return static_cast<std::byte*>(pages);
+}
+
+void prepare_to_read(const std::byte* data, std::size_t size) {
+  advise(data, size, page_bytes, populate_read);
+}
+
+void write_sparse(std::byte* to, std::size_t size, const range_test& is_zero,
+                  const range_action& write) {
+  const auto page_is_zero = [&](std::size_t at) {
+    return is_zero(at, std::min(page_bytes, size - at));
+  };
+  for (std::size_t begin = 0, end = 0; begin < size; begin = end) {
+    const bool zero = page_is_zero(begin);
+    do {
+      end = std::min(end + page_bytes, size);
+    } while (end < size && page_is_zero(end) == zero);
+    if (zero) {
+      clear(to + begin, end - begin);
+    } else {
+      prepare_to_write(to + begin, end - begin);
+      write(begin, end - begin);
+    }
+  }
+}
+
+void copy_sparse(std::byte* to, const std::byte* from, std::size_t size) {
+  prepare_to_read(from, size);
+  write_sparse(
+      to, size, [&](std::size_t at, std::size_t n) { return all_zero(from + at, n); },
+      [&](std::size_t at, std::size_t n) { std::memmove(to + at, from + at, n); });
 }
 
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) {
   if (to == from || size == 0) return;
-  if (size < lazy_from) {
-    std::memmove(to, from, size);
-    return;
-  }
-  for (std::size_t at = 0; at < size; at += chunk_bytes) {
-    const std::size_t n = std::min(chunk_bytes, size - at);
-    if (std::memcmp(to + at, from + at, n) != 0) std::memmove(to + at, from + at, n);
-  }
+  if (size >= lazy_from) return copy_sparse(to, from, size);
+  std::memmove(to, from, size);
 }
 
 void fill_bytes(std::byte* to, int value, std::size_t size) {
-  for (std::size_t at = 0; at < size; at += chunk_bytes) {
-    const std::size_t n = std::min(chunk_bytes, size - at);
-    if (size < lazy_from || value != 0 || !all_zero(to + at, n)) std::memset(to + at, value, n);
-  }
+  if (size >= lazy_from && value == 0) return clear(to, size);
+  prepare_to_write(to, size);
+  if (size != 0) std::memset(to, value, size);
 }
 
 bool all_zero(const std::byte* data, std::size_t size) {

@@ -37,7 +37,7 @@ void after_fork_in_child() {
   process().forked = process().cuda_started;
   forget_threads();
   forget_link();
-  big_lock().unlock();
+  unlock_and_restore_signals();
 }
 
 process_state& process() {
@@ -48,7 +48,7 @@ process_state& process() {
       delete static_cast<thread_state*>(thread);
       this_thread_state = nullptr;
     });
-    pthread_atfork([] { big_lock().lock(); }, [] { big_lock().unlock(); }, after_fork_in_child);
+    pthread_atfork(lock_without_signals, unlock_and_restore_signals, after_fork_in_child);
     return state;
   }();
   return *instance;

@@ -33,6 +33,7 @@ struct thread_state {
   cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
   std::map<int, std::shared_ptr<stream_state>> own_streams;
   open_group group;
+  std::vector<cudaLaunchConfig_t> configurations;  ///< of launches by <<<>>> that have begun
   std::vector<std::uint64_t> calls;
   const function_record* function = nullptr;  ///< the call in progress
   int injected = 0;                           ///< the code that it must return

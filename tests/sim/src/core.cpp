@@ -1,6 +1,7 @@
 #include "core.hpp"
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -21,10 +22,39 @@ namespace {
 constexpr std::chrono::microseconds launch_latency{200};
 constexpr clock::time_point never = clock::time_point::max();
 
+/// Wakes a thread of the program, which takes signals while it sleeps. A condition variable would
+/// take the lock again before the signals could be blocked.
+class wakeup {
+ public:
+  wakeup() { sem_init(&semaphore_, 0, 0); }
+  ~wakeup() { sem_destroy(&semaphore_); }
+  wakeup(const wakeup&) = delete;
+  wakeup& operator=(const wakeup&) = delete;
+
+  void notify_one() { sem_post(&semaphore_); }
+
+  /// Releases the lock meanwhile. It may return early.
+  void sleep_until(clock::time_point deadline) {
+    unlock_and_restore_signals();
+    if (deadline == never) {
+      sem_wait(&semaphore_);
+    } else {
+      const std::chrono::nanoseconds end =
+          std::chrono::system_clock::now().time_since_epoch() + (deadline - clock::now());
+      const timespec limit{end.count() / std::nano::den, end.count() % std::nano::den};
+      sem_timedwait(&semaphore_, &limit);
+    }
+    lock_without_signals();
+  }
+
+ private:
+  sem_t semaphore_{};
+};
+
 struct waiter {
   const poll_function* done = nullptr;
   const function_record* function = nullptr;
-  std::condition_variable wake;
+  wakeup wake;
   bool finished = false;
   bool cancelled = false;
 };
@@ -49,6 +79,8 @@ scheduler& the_scheduler() {
   static auto* const instance = new scheduler;
   return *instance;
 }
+
+thread_local sigset_t signals_before_lock;
 
 void sleep_on(std::condition_variable& condition, clock::time_point deadline = never) {
   std::unique_lock<std::mutex> held{big_lock(), std::adopt_lock};
@@ -109,13 +141,26 @@ bool& inside_flag() noexcept {
   return flag;
 }
 
-entry::entry() {
-  inside_flag() = true;
+void lock_without_signals() {
+  sigset_t asynchronous;
+  sigfillset(&asynchronous);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
+  pthread_sigmask(SIG_BLOCK, &asynchronous, &signals_before_lock);
   big_lock().lock();
 }
 
-entry::~entry() {
+void unlock_and_restore_signals() {
   big_lock().unlock();
+  pthread_sigmask(SIG_SETMASK, &signals_before_lock, nullptr);
+}
+
+entry::entry() {
+  inside_flag() = true;
+  lock_without_signals();
+}
+
+entry::~entry() {
+  unlock_and_restore_signals();
   inside_flag() = false;
 }
 
@@ -154,7 +199,7 @@ bool wait_until(const poll_function& done, clock::time_point deadline) {
     self.function = this_thread().function;
     kick();  // for whoever waits to see this call blocked
   }
-  while (!self.finished && clock::now() < deadline) sleep_on(self.wake, deadline);
+  while (!self.finished && clock::now() < deadline) self.wake.sleep_until(deadline);
   s.waiters.erase(std::find(s.waiters.begin(), s.waiters.end(), &self));
   require(!self.cancelled, cudaErrorContextIsDestroyed);
   return self.finished;
@@ -185,16 +230,11 @@ void forget_threads() {
 }
 
 void spawn(std::function<void()> body) {
-  sigset_t asynchronous;
-  sigset_t previous;
-  sigfillset(&asynchronous);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
-  pthread_sigmask(SIG_BLOCK, &asynchronous, &previous);
+  // It inherits the signal mask of this thread, which has the lock.
   std::thread{[run = std::move(body)] {
     pthread_setname_np(pthread_self(), "simulator");  // Or it would have its starter's name.
     run();
   }}.detach();
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 
 void task::offload(std::function<void()> body) {

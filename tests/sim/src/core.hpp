@@ -41,7 +41,12 @@ void store(Out* out, const Value& value) {
   *out = value;
 }
 
+/// For the simulator's own threads, which take no signals.
 std::mutex& big_lock();
+/// For any other thread. Its signals are blocked for as long as it has the lock, because a handler
+/// may call exit(), whose handlers and destructors call the simulator again.
+void lock_without_signals();
+void unlock_and_restore_signals();
 
 /// Holds the lock, and marks the thread as inside the simulator.
 class entry {

@@ -111,7 +111,7 @@ CUresult get_uuid(CUuuid* id, CUdevice device) {
 /// The handle of an allocation from ncclMemAlloc is its address.
 CUresult retain_allocation(CUmemGenericAllocationHandle* handle, void* address) {
   return driver_function("cuMemRetainAllocationHandle", [&] {
-    const location where = locate(address);
+    const location where = look_up(address);
     require(where.owner && where.owner->virtual_memory);
     if (where.owner->range) {
       store(handle, CUmemGenericAllocationHandle{where.owner->handle});
@@ -126,7 +126,7 @@ CUresult retain_allocation(CUmemGenericAllocationHandle* handle, void* address) 
 CUresult release_allocation(CUmemGenericAllocationHandle handle) {
   return driver_function("cuMemRelease", [&] {
     if (release_physical(handle)) return;
-    const location where = locate(to_handle<void*>(handle));
+    const location where = look_up(to_handle<void*>(handle));
     if (!where.owner || where.owner->retains == 0) {
       misuse("the allocation's handle was not retained");
       throw cuda_failure{cudaErrorInvalidValue};

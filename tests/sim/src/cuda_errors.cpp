@@ -12,6 +12,7 @@ error_description describe(cudaError_t code) {
   NCCLPP_SIM_ERROR(cudaErrorMemoryAllocation, "out of memory");
   NCCLPP_SIM_ERROR(cudaErrorInitializationError, "initialization error");
   NCCLPP_SIM_ERROR(cudaErrorCudartUnloading, "driver shutting down");
+  NCCLPP_SIM_ERROR(cudaErrorInvalidConfiguration, "invalid configuration argument");
   NCCLPP_SIM_ERROR(cudaErrorInvalidPitchValue, "invalid pitch argument");
   NCCLPP_SIM_ERROR(cudaErrorInvalidMemcpyDirection, "invalid copy direction for memcpy");
   NCCLPP_SIM_ERROR(cudaErrorStubLibrary, "CUDA driver is a stub library");
@@ -19,6 +20,8 @@ error_description describe(cudaError_t code) {
                    "CUDA driver version is insufficient for CUDA runtime version");
   NCCLPP_SIM_ERROR(cudaErrorCallRequiresNewerDriver, "the call needs a newer driver");
   NCCLPP_SIM_ERROR(cudaErrorDevicesUnavailable, "the device is busy or unavailable");
+  NCCLPP_SIM_ERROR(cudaErrorMissingConfiguration, "a kernel was called without a configuration");
+  NCCLPP_SIM_ERROR(cudaErrorInvalidDeviceFunction, "invalid device function");
   NCCLPP_SIM_ERROR(cudaErrorNoDevice, "no CUDA-capable device is detected");
   NCCLPP_SIM_ERROR(cudaErrorInvalidDevice, "invalid device ordinal");
   NCCLPP_SIM_ERROR(cudaErrorDeviceUninitialized, "invalid device context");

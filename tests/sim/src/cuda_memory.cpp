@@ -50,7 +50,7 @@ location locate_mapped(const std::shared_ptr<allocation>& first, std::size_t off
        next = all.find(to_id(first->address) + size)) {
     size += next->second->size;
   }
-  std::byte* const base = first->range->backing->data() + (first->address - first->range->address);
+  std::byte* const base = first->range->data() + (first->address - first->range->address);
   return {first, base + offset, size - offset};
 }
 
@@ -77,7 +77,7 @@ void allocate_async(void** pointer, std::size_t bytes, int device, const stream_
 allocation::allocation(memory_kind of_kind, int on_device, std::size_t bytes, void* existing)
     : kind{of_kind}, device{on_device}, size{bytes}, address{static_cast<std::byte*>(existing)} {
   if (kind == memory_kind::registered || kind == memory_kind::mapped) return;
-  if (!host_can_read()) scribble(backing.emplace(size).data(), std::min(size, chunk_bytes));
+  if (!host_can_read()) backing.emplace(size);
   address = map_pages(mapped_size(size), host_can_read());
 }
 
@@ -98,17 +98,25 @@ bool location::reachable_from(int device, std::size_t bytes) const {
   return device_at(device).peers.count(owner->device) != 0;
 }
 
-location locate(const void* pointer) {
+location look_up(const void* pointer) {
   const auto& all = machine().allocations;
   if (auto above = all.upper_bound(to_id(pointer)); above != all.begin()) {
     const auto& [start, memory] = *--above;
     if (const std::size_t offset = to_id(pointer) - start; offset < memory->size) {
       if (memory->range) return locate_mapped(memory, offset);
-      std::byte* const base = memory->backing ? memory->backing->data() : memory->address;
-      return {memory, base + offset, memory->size - offset};
+      return {memory, memory->data() + offset, memory->size - offset};
     }
   }
   return {nullptr, to_handle<std::byte*>(to_id(pointer)), pointer != nullptr ? SIZE_MAX : 0};
+}
+
+location locate(const void* pointer) {
+  location where = look_up(pointer);
+  if (!where.on_device()) return where;
+  allocation& memory = where.owner->range ? *where.owner->range : *where.owner;
+  if (!std::exchange(memory.used, true))
+    scribble(memory.data(), std::min(memory.size, chunk_bytes));
+  return where;
 }
 
 void reserve_device_memory(int device, std::size_t bytes) {
@@ -135,7 +143,7 @@ void* allocate(memory_kind kind, int device, std::size_t bytes) {
 
 void free_memory(void* pointer, std::initializer_list<memory_kind> kinds) {
   if (pointer == nullptr) return;
-  if (const auto owner = locate(pointer).owner; owner && owner->kind != memory_kind::pool) {
+  if (const auto owner = look_up(pointer).owner; owner && owner->kind != memory_kind::pool) {
     wait(drained(owner->device));
   }
   const std::shared_ptr<allocation> memory = retire(pointer, kinds);
@@ -225,7 +233,7 @@ NCCLPP_SIM_API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attri
   return cuda_call(__func__, [&] {
     require(attributes != nullptr);
     const int device = current_context();
-    const location where = locate(ptr);
+    const location where = look_up(ptr);
     void* const address = to_handle<void*>(to_id(ptr));
     *attributes = {};
     attributes->device = where.owner ? where.owner->device : cudaInvalidDeviceId;

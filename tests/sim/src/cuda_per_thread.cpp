@@ -10,6 +10,8 @@ extern "C" cudaError_t cudaStreamGetDevice(cudaStream_t, int*);
 extern "C" cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned,
                                                         unsigned long long,
                                                         cudaDriverEntryPointQueryResult*);
+// Only nvcc sees the declaration of this one.
+extern "C" cudaError_t __cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t);
 
 namespace {
 
@@ -70,6 +72,10 @@ NCCLPP_SIM_VARIANT(cudaStreamGetFlags, _ptsz, 2)
 NCCLPP_SIM_VARIANT(cudaStreamWaitEvent, _ptsz, 3)
 NCCLPP_SIM_VARIANT(cudaStreamAddCallback, _ptsz, 4)
 NCCLPP_SIM_VARIANT(cudaLaunchHostFunc, _ptsz, 3)
+NCCLPP_SIM_VARIANT(cudaLaunchKernel, _ptsz, 6)
+NCCLPP_SIM_VARIANT(__cudaLaunchKernel, _ptsz, 6)
+NCCLPP_SIM_VARIANT(cudaLaunchKernelExC, _ptsz, 3)
+NCCLPP_SIM_VARIANT(cudaLaunchCooperativeKernel, _ptsz, 6)
 NCCLPP_SIM_VARIANT(cudaEventRecord, _ptsz, 2)
 NCCLPP_SIM_VARIANT(cudaEventRecordWithFlags, _ptsz, 3)
 NCCLPP_SIM_VARIANT(cudaStreamBeginCapture, _ptsz, 2)

@@ -36,7 +36,7 @@ std::vector<std::shared_ptr<allocation>> mappings_of(CUdeviceptr start, std::siz
 
 bool any_mapped(CUdeviceptr start, std::size_t size) {
   const auto above = machine().allocations.lower_bound(start);
-  return locate(to_handle<void*>(start)).owner ||
+  return look_up(to_handle<void*>(start)).owner ||
          (above != machine().allocations.end() && above->first < start + size);
 }
 

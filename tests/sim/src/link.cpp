@@ -8,6 +8,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <deque>
@@ -115,6 +117,14 @@ void write_some(outbound& peer) {
   if (peer.broken) peer.queue.clear();
 }
 
+/// Like recv, but commits no memory for zeros.
+ssize_t receive_sparse(int socket, std::byte* to, std::size_t size) {
+  static std::array<std::byte, 4 * chunk_bytes> buffer;
+  const ssize_t n = recv(socket, buffer.data(), std::min(size, buffer.size()), 0);
+  if (n > 0) copy_sparse(to, buffer.data(), static_cast<std::size_t>(n));
+  return n;
+}
+
 /// Delivers all that has arrived. Returns false once the other end has closed.
 bool read_some(inbound& caller) {
   constexpr std::size_t head_bytes = sizeof(frame);
@@ -123,7 +133,9 @@ bool read_some(inbound& caller) {
     std::byte* const next = in_head ? reinterpret_cast<std::byte*>(&caller.head) + caller.received
                                     : caller.payload->data() + (caller.received - head_bytes);
     const std::size_t wanted = head_bytes + (in_head ? 0 : caller.head.payload_bytes);
-    const ssize_t n = recv(caller.socket.get(), next, wanted - caller.received, 0);
+    const ssize_t n = !in_head && caller.head.payload_bytes >= lazy_from
+                          ? receive_sparse(caller.socket.get(), next, wanted - caller.received)
+                          : recv(caller.socket.get(), next, wanted - caller.received, 0);
     if (n <= 0) return n < 0 && would_block();
     caller.received += static_cast<std::size_t>(n);
     if (caller.received < head_bytes) continue;

@@ -23,12 +23,15 @@ struct allocation {
     return kind == memory_kind::pinned || kind == memory_kind::registered;
   }
   [[nodiscard]] bool host_can_read() const { return on_host() || kind == memory_kind::managed; }
+  /// Where the host finds its first byte.
+  [[nodiscard]] std::byte* data() const { return backing ? backing->data() : address; }
 
   memory_kind kind;
   int device;
   std::size_t size;
   std::byte* address = nullptr;  ///< what the program holds
   std::optional<block> backing;  ///< where the bytes are, if not at the address
+  bool used = false;
   bool freed = false;
   bool virtual_memory = false;  ///< mapped, or from ncclMemAlloc unless NCCL_CUMEM_ENABLE is 0
   int retains = 0;              ///< of its handle, if it is from ncclMemAlloc
@@ -52,7 +55,11 @@ struct location {
   [[nodiscard]] bool reachable_from(int device, std::size_t bytes) const;
 };
 
+/// Resolves a pointer whose bytes will be read or written. The first use of device memory puts junk
+/// at its start, so that a program which reads what it never wrote goes wrong.
 location locate(const void* pointer);
+/// Resolves a pointer only to ask about it, which commits no memory.
+location look_up(const void* pointer);
 
 /// Counts that many bytes as used. Throws if the device has too few left.
 void reserve_device_memory(int device, std::size_t bytes);

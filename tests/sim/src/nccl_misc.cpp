@@ -19,7 +19,7 @@ constexpr int since_null_windows = 22902;
 bool uses_virtual_memory() { return environment("NCCL_CUMEM_ENABLE") != "0"; }
 
 void check_window_memory(const void* start) {
-  const location where = locate(start);
+  const location where = look_up(start);
   if (!where.owner || !where.owner->virtual_memory) {
     refuse(ncclUnhandledCudaError, "Cuda failure 1 'invalid argument'");
   }
@@ -152,14 +152,14 @@ NCCLPP_SIM_API ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
     check_pointer(ptr);
     require_driver();
     *ptr = allocate(memory_kind::nccl, current_context(), size);
-    if (*ptr != nullptr) locate(*ptr).owner->virtual_memory = uses_virtual_memory();
+    if (*ptr != nullptr) look_up(*ptr).owner->virtual_memory = uses_virtual_memory();
   });
 }
 
 NCCLPP_SIM_API ncclResult_t ncclMemFree(void* ptr) {
   return nccl_call(__func__, [&] {
     require_driver();
-    if (const auto owner = locate(ptr).owner; owner && owner->retains != 0) {
+    if (const auto owner = look_up(ptr).owner; owner && owner->retains != 0) {
       misuse("the allocation's handle is still retained, so its memory leaks");
     }
     free_memory(ptr, {memory_kind::nccl});

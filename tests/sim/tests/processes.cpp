@@ -91,6 +91,58 @@ TEST_CASE("sim: teardown can be made to wait for peers") {
   support::require_ranks("waiting_teardown", 2, options);
 }
 
+NCCLPP_RANK_PROGRAM(exits_on_sigterm) {
+  static const stream s;
+  static const buffer<> x{floats(60'000)};
+  std::atexit([] {
+    std::printf("a stream at exit: %s\n", cudaGetErrorName(cudaStreamQuery(s)));
+    sim::release();  // Freeing x waits for the stream.
+  });
+  // As schedulers' wrappers do, although exit is not safe in a handler.
+  std::signal(SIGTERM, [](int) { std::exit(42); });
+  const bool blocked = self.argument() == "blocked";
+  if (blocked) sim::hold(s);
+  const pthread_t main_thread = pthread_self();
+  std::thread{[=] {
+    while (sim::calls("cudaStreamSynchronize") < (blocked ? 2 : 20)) std::this_thread::yield();
+    // Let the other thread take the lock again. It fills memory under it nearly all the time.
+    std::this_thread::sleep_for(2ms);
+    pthread_kill(main_thread, SIGTERM);
+  }}.detach();
+  for (;;) {
+    cudaMemsetAsync(x, 1, x.bytes(), s);
+    cudaStreamSynchronize(s);
+  }
+}
+
+TEST_CASE("sim: a signal handler can exit, whatever call it interrupts") {
+  for (const char* state : {"busy", "blocked"}) {
+    support::launch_options options;
+    options.argument = state;
+    options.time_limit = 20s;
+    for (const auto& rank : support::run_ranks("exits_on_sigterm", 4, options).ranks) {
+      INFO(state << ": " << rank.report());
+      CHECK(rank.exit_code == 42);
+      CHECK(rank.printed(options.argument == "blocked" ? "at exit: cudaErrorNotReady" : "at exit"));
+    }
+  }
+}
+
+TEST_CASE("sim: a call leaves the thread's signal mask as it was") {
+  sim::reset(1);
+  sigset_t mask;
+  sigemptyset(&mask);
+  sigaddset(&mask, SIGUSR1);
+  pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+  const stream s;
+  ok(cudaLaunchHostFunc(
+      s, [](void*) { std::this_thread::sleep_for(5ms); }, nullptr));
+  ok(cudaStreamSynchronize(s));
+  pthread_sigmask(SIG_SETMASK, nullptr, &mask);
+  CHECK(sigismember(&mask, SIGUSR1) == 1);
+  CHECK(sigismember(&mask, SIGTERM) == 0);
+}
+
 NCCLPP_RANK_PROGRAM(list_devices) {
   int count = 0;
   const cudaError_t counted = cudaGetDeviceCount(&count);

@@ -5,13 +5,85 @@
 namespace raw {
 namespace {
 
+// ThreadSanitizer commits memory of its own for every byte that is read.
+#if defined(__SANITIZE_THREAD__)
+constexpr bool shadows_memory = true;
+#elif defined(__has_feature)
+constexpr bool shadows_memory = __has_feature(thread_sanitizer);
+#else
+constexpr bool shadows_memory = false;
+#endif
+
 long peak_mib() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss / 1024;
 }
 
+char* device_bytes(std::size_t size) {
+  void* memory = nullptr;
+  ok(cudaMalloc(&memory, size));
+  return static_cast<char*>(memory);
+}
+
+char byte_at(const char* address) {
+  char value = 0;
+  ok(cudaMemcpy(&value, address, 1, cudaMemcpyDeviceToHost));
+  return value;
+}
+
+constexpr std::size_t mib = std::size_t{1} << 20U;
+
 }  // namespace
+
+TEST_CASE("sim: memory that is only allocated and asked about is not committed") {
+  sim::reset(1);
+  const long before = peak_mib();
+  std::vector<char*> all;
+  for (int i = 0; i < 2000; ++i) {
+    cudaPointerAttributes attributes{};
+    ok(cudaPointerGetAttributes(&attributes, all.emplace_back(device_bytes(16 * mib))));
+  }
+  CHECK(peak_mib() - before < 64);  // The junk alone would be 125.
+  CHECK(byte_at(all[7]) == '\xDB');
+  ok(cudaMemset(all[8] + 1, 5, 1));
+  CHECK(byte_at(all[8]) == '\xDB');
+  CHECK(byte_at(all[8] + 1) == 5);
+  CHECK(sim::live().allocations == all.size());
+}
+
+TEST_CASE("sim: scattered writes commit pages, and a copy keeps them scattered") {
+  sim::reset(1);
+  constexpr std::size_t size = 128 * mib;
+  const long before = peak_mib();
+  char* const from = device_bytes(size);
+  char* const to = device_bytes(size);
+  for (std::size_t at = mib; at < size; at += mib) ok(cudaMemset(from + at, 1, 1));
+  CHECK(byte_at(from + mib) == 1);
+  CHECK(peak_mib() - before < 32);
+  ok(cudaMemset(to + mib / 2, 2, 1));
+  ok(cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice));
+  CHECK(byte_at(to + size - mib) == 1);
+  CHECK(byte_at(to + mib / 2) == 0);
+  if (!shadows_memory) CHECK(peak_mib() - before < 32);
+}
+
+NCCLPP_RANK_PROGRAM(sparse_sum) {
+  constexpr std::size_t size = 64 * mib;
+  ncclComm_t comm = nullptr;
+  ok(cudaSetDevice(self.device()));
+  ok(ncclCommInitRank(&comm, self.size(), self.from_root(new_id), self.rank()));
+  const long before = peak_mib();
+  char* const x = device_bytes(size);
+  ok(cudaMemset(x + size - 3, self.rank() + 1, 1));
+  ok(ncclAllReduce(x, x, size, ncclInt8, ncclSum, comm, nullptr));
+  CHECK(byte_at(x + size - 3) == 3);
+  if (!shadows_memory) CHECK(peak_mib() - before < 32);
+}
+
+TEST_CASE("sim: untouched memory stays uncommitted between processes") {
+  support::require_ranks("sparse_sum", 2);
+}
 
 TEST_CASE("sim: eight threads run a thousand collectives") {
   rig team{8};
@@ -34,7 +106,7 @@ TEST_CASE("sim: memory stays flat over many calls and communicators", "[slow]") 
   const buffer<> y{floats(4)};
   const event progress;
   const long before = peak_mib();
-  for (int i = 0; i < 10'000'000; ++i) {
+  for (int i = 0; i < 2'000'000; ++i) {  // 8 bytes for each would be 15 MiB.
     ok(ncclAllReduce(team[0].x, y, 4, ncclFloat, ncclSum, team[0].comm, team[0].s));
     ok(cudaEventRecord(progress, team[0].s));
   }

@@ -7,6 +7,8 @@
 #include <ncclpp/detail/base/fault.hpp>
 #include <ncclpp/detail/base/text.hpp>
 
+#include <dlfcn.h>
+
 #include <cstring>
 #include <initializer_list>
 
@@ -41,6 +43,15 @@ inline std::string nccl_version_text(int code) {
   return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
 }
 
+/// Whether the process has a simulator with a driver, although the caller's runtime has found none.
+NCCLPP_COLD inline bool bypasses_simulator() noexcept {
+  void* const query = dlsym(RTLD_DEFAULT, "cudaDriverGetVersion");
+  if (query == nullptr || dlsym(RTLD_DEFAULT, "ncclpp_simulator") == nullptr) return false;
+  int driver = 0;
+  (void)reinterpret_cast<cudaError_t (*)(int*)>(query)(&driver);
+  return driver != 0;
+}
+
 /// What to do about the errors that a wrong installation gives.
 NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
   if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
@@ -52,6 +63,10 @@ NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t c
     int driver = 0;
     int runtime = CUDART_VERSION;
     (void)cuda.cudaDriverGetVersion(&driver);
+    if (driver == 0 && bypasses_simulator()) {
+      return ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: "
+             "link it to ncclpp::sim, or with nvcc -cudart shared";
+    }
     if (driver == 0) {
       return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
     }

@@ -11,8 +11,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 #pragma GCC visibility push(default)
 /// Returns 1. A program that may or may not be on the simulator can look it up with dlsym.
@@ -111,6 +115,73 @@ void inject_device_fault(int device, cudaError_t code = cudaErrorIllegalAddress)
 void lose_device(int device);
 /// Flips bits in copies and NCCL traffic from one device to another.
 void corrupt_peer_copies(int from, int to);
+
+// ---- Kernels ----
+
+namespace detail {
+
+void set_replacement(const void* kernel, std::initializer_list<std::size_t> parameter_sizes,
+                     std::function<void(void**)> function);
+void* translate_pointer(const void* pointer);
+
+}  // namespace detail
+
+/// How a kernel was launched.
+struct kernel_launch {
+  dim3 grid;                     ///< blocks in the grid
+  dim3 block;                    ///< threads in a block
+  std::size_t shared_bytes = 0;  ///< of dynamic shared memory
+  int device = 0;                ///< the GPU that runs it
+};
+
+/// In a kernel's replacement: the launch that it stands for. Elsewhere it throws std::logic_error.
+kernel_launch current_launch();
+
+/// In a kernel's replacement: where the host can read and write the memory at `device_pointer`. It
+/// is for pointers that are not parameters, such as those in a struct. One that the GPU cannot
+/// access ends the replacement with cudaErrorIllegalAddress. Elsewhere it throws std::logic_error.
+template <class T>
+T* host_pointer(T* device_pointer) {
+  const volatile void* const address = device_pointer;
+  return static_cast<T*>(detail::translate_pointer(const_cast<const void*>(address)));
+}
+
+namespace detail {
+
+template <class T>
+decltype(auto) host_argument(void* stored) {
+  if constexpr (std::is_pointer_v<T> && !std::is_function_v<std::remove_pointer_t<T>>) {
+    return host_pointer(*static_cast<T*>(stored));
+  } else {
+    return *static_cast<T*>(stored);
+  }
+}
+
+template <class... Parameters, class Function, std::size_t... Index>
+void call_replacement(const Function& function, [[maybe_unused]] void** arguments,
+                      std::index_sequence<Index...> /*indices*/) {
+  function(host_argument<Parameters>(arguments[Index])...);
+}
+
+}  // namespace detail
+
+/// Runs `function` on the host for each later launch of `kernel`, a `__global__` function. A launch
+/// of a kernel that has no replacement fails with cudaErrorNotSupported.
+///
+/// `function` is called once for the whole grid, in stream order, on a thread of the simulator, and
+/// possibly for several launches at once. It gets the kernel's arguments, with host_pointer applied
+/// to each pointer. It must not call CUDA. If it throws, the GPU has cudaErrorLaunchFailure.
+/// reset() keeps replacements.
+template <class... Parameters, class Function>
+void replace_kernel(void (*kernel)(Parameters...), Function function) {
+  static_assert(std::is_invocable_v<const Function&, Parameters...>,
+                "ncclpp: the replacement must take the kernel's parameters, and not be mutable");
+  detail::set_replacement(reinterpret_cast<const void*>(kernel), {sizeof(Parameters)...},
+                          [function = std::move(function)](void** arguments) {
+                            detail::call_replacement<Parameters...>(
+                                function, arguments, std::index_sequence_for<Parameters...>{});
+                          });
+}
 
 // ---- Observation ----
 
