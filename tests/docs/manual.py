@@ -13,7 +13,7 @@ FENCE = re.compile(
     r" *```(?P<language>[^\n]*)\n(?P<text>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
-SETTINGS = {"ranks", "fails", "program", "file", "from", "status", "any-order", "not-run"}
+SETTINGS = {"ranks", "nccl", "fails", "program", "file", "from", "status", "any-order", "not-run"}
 
 
 @dataclass

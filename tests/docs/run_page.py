@@ -135,7 +135,8 @@ class Session:
         size = int(block.settings.get("ranks", 4))
         job = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
         job["NCCLPP_JOB_ID"] = uuid.uuid4().hex
-        job["NCCLPP_SIM_DEVICES"] = str(max(size, 4))
+        if "nccl" in block.settings:
+            job["NCCLPP_SIM_NCCL_VERSION"] = block.settings["nccl"]
         command = [str(self.examples), block.place]
         with contextlib.ExitStack() as stack:
             ranks = [
