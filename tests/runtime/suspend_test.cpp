@@ -191,7 +191,7 @@ NCCLPP_RANK_PROGRAM(ends_suspended) {
   nc::device_buffer<float> x{gpu, floats(4, 1.0F)};
   comm.all_reduce(x, nc::sum);
   nc::registration registered = comm.register_buffer(x);
-  // With the handle taken, a wait or a teardown would otherwise make a call of its own.
+  // With the handle taken, a teardown would otherwise make a call of its own.
   const nc::communicator_ref borrowed{comm.native()};
   check_refused("borrowed", [&] { borrowed.suspend(); });
   comm.suspend();
