@@ -4,6 +4,7 @@ list(JOIN ncclpp_vendor_includes ":" vendor_includes)
 set(settings
   "SOURCE=${ncclpp_SOURCE_DIR}"
   "PACKAGES=${CMAKE_CURRENT_BINARY_DIR}/packages"
+  "VERSION=${PROJECT_VERSION}"
   "CMAKE=${CMAKE_COMMAND}"
   "CPACK=${CMAKE_CPACK_COMMAND}"
   "CMAKE_GENERATOR=${CMAKE_GENERATOR}"
@@ -32,6 +33,9 @@ endforeach()
 foreach(case system_layout cuda_layout conda_layout wheel_layouts nccl_root parent_target
              headers_only refusals)
   ncclpp_add_packaging_test(layouts.sh ${case} FIXTURES_REQUIRED packages)
+endforeach()
+foreach(case missing_libraries doctor_without_examples recipe_versions)
+  ncclpp_add_packaging_test(parts.sh ${case} PROCESSORS 1)
 endforeach()
 ncclpp_add_packaging_test(example_names.sh example_names FIXTURES_REQUIRED packages)
 

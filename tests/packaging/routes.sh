@@ -29,15 +29,15 @@ kernels_run() {
 
 add_single_header() { (cd consumer && "$CMAKE" -DOUTPUT=ncclpp.hpp -P "$SOURCE/cmake/amalgamate.cmake"); }
 
-# The fixture: an installation and the packages, made without fmt or Catch2.
+# The fixture: an installation and the packages, from a plain configure on a machine without fmt or
+# any other library. .ci/packages.sh makes those that have the doctor.
 build_packages() {
   rm -rf "$PACKAGES"
   "$CMAKE" -S "$SOURCE" -B build "${vendors[@]}" -DCMAKE_BUILD_TYPE=None \
-    -DNCCLPP_BUILD_TESTS=OFF -DNCCLPP_BUILD_EXAMPLES=OFF \
-    -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON -DCMAKE_DISABLE_FIND_PACKAGE_Catch2=ON
+    -DCMAKE_DISABLE_FIND_PACKAGE_{fmt,Catch2,CLI11,nlohmann_json}=ON
   "$CMAKE" --build build
   "$CMAKE" --install build --prefix "$work/installed"
-  "$CPACK" --config build/CPackConfig.cmake -B "$PACKAGES"
+  prints "lacks ncclpp-doctor" "$CPACK" --config build/CPackConfig.cmake -B "$PACKAGES"
   mv installed "$PACKAGES/prefix"
 }
 

@@ -1,4 +1,6 @@
 # Not ncclpp_add_example: the doctor must start without libnccl, so it does not link it.
+# Nor may it need libfmt, on a machine that got it from a binary package.
+add_compile_definitions(FMT_HEADER_ONLY)
 ncclpp_add_objects(ncclpp-doctor_objects main.cpp command_line.cpp worker.cpp)
 target_link_libraries(ncclpp-doctor_objects PUBLIC ncclpp_flags)
 
@@ -19,6 +21,7 @@ endif()
 if(CUDARuntime_LIBRARY)
   add_executable(ncclpp-doctor)
   target_link_libraries(ncclpp-doctor PRIVATE ncclpp-doctor_objects ncclpp::loaded)
+  target_link_options(ncclpp-doctor PRIVATE LINKER:--as-needed)
   set_target_properties(ncclpp-doctor PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   if(NCCL_LIBRARY)
     # It finds the NCCL of this build, unless LD_LIBRARY_PATH offers another.
@@ -29,6 +32,8 @@ if(CUDARuntime_LIBRARY)
   if(NCCLPP_INSTALL)
     install(TARGETS ncclpp-doctor RUNTIME COMPONENT tools)
   endif()
+else()
+  message(STATUS "ncclpp leaves out ncclpp-doctor, for lack of libcudart. Set CUDAToolkit_ROOT.")
 endif()
 
 if(TARGET ncclpp_sim)
