@@ -44,7 +44,7 @@ class Reference(unittest.TestCase):
 
     def test_cmake_options(self) -> None:
         code = manual.read(Path("CMakeLists.txt")) + text_under("cmake", "examples/tools")
-        names = re.findall(r"(?:option\(|set\((?=.* CACHE ))(NCCLPP_\w+)", code)
+        names = re.findall(r"(?:option\(|ncclpp_part\(|set\((?=.* CACHE ))(NCCLPP_\w+)", code)
         self.check_listed(names, "NCCLPP_GPU")
 
     def test_errors(self) -> None:
