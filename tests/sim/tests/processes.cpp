@@ -120,6 +120,7 @@ TEST_CASE("sim: a signal handler can exit, whatever call it interrupts") {
     support::launch_options options;
     options.argument = state;
     options.time_limit = 20s;
+    options.env["TSAN_OPTIONS"] = "report_signal_unsafe=0:atexit_sleep_ms=0";
     for (const auto& rank : support::run_ranks("exits_on_sigterm", 4, options).ranks) {
       INFO(state << ": " << rank.report());
       CHECK(rank.exit_code == 42);

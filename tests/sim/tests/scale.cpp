@@ -5,7 +5,7 @@
 namespace raw {
 namespace {
 
-// ThreadSanitizer commits memory of its own for every byte that is read.
+// ThreadSanitizer commits memory of its own for every mapping, and every byte that is read.
 #if defined(__SANITIZE_THREAD__)
 constexpr bool shadows_memory = true;
 #elif defined(__has_feature)
@@ -44,7 +44,7 @@ TEST_CASE("sim: memory that is only allocated and asked about is not committed")
     cudaPointerAttributes attributes{};
     ok(cudaPointerGetAttributes(&attributes, all.emplace_back(device_bytes(16 * mib))));
   }
-  CHECK(peak_mib() - before < 64);  // The junk alone would be 125.
+  if (!shadows_memory) CHECK(peak_mib() - before < 64);  // The junk alone would be 125.
   CHECK(byte_at(all[7]) == '\xDB');
   ok(cudaMemset(all[8] + 1, 5, 1));
   CHECK(byte_at(all[8]) == '\xDB');
