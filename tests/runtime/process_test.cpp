@@ -1,5 +1,7 @@
 // The ways in which a process ends or forks while it has communicators.
 
+#include <ncclpp/detail/runtime/comm_registry.hpp>
+
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -96,6 +98,20 @@ TEST_CASE("a process ends soon although a collective is stuck, and says so") {
     CHECK(ended.printed("all_reduce #2"));
     check_within(between(ended.started, ended.ended), allowed_teardown);
   }
+}
+
+NCCLPP_RANK_PROGRAM(exits_with_a_lock) {
+  two_ranks two;
+  two.both_reduce();
+  // What a signal handler that calls exit() finds, if it has interrupted ncclpp.
+  const std::lock_guard interrupted{nc::detail::registry().mutex};
+  std::exit(42);
+}
+
+TEST_CASE("exit() ends the process although its thread holds a lock of ncclpp's") {
+  const support::outcome ended = run_alone("exits_with_a_lock");
+  INFO(ended.report());
+  CHECK(ended.exit_code == 42);
 }
 
 NCCLPP_RANK_PROGRAM(fails_behind_raw_wait) {

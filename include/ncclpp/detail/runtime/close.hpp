@@ -87,6 +87,9 @@ enum class stop_waiting : std::uint8_t {
   also_after_failure,  ///< That, and soon after a failure, which the caller is waiting to throw.
 };
 
+/// Counts the rounds of await_teardown, so that exit() can tell a long wait from a blocked one.
+NCCLPP_SHARED inline std::atomic<unsigned> teardown_rounds{0};
+
 /// Waits for teardowns that have begun. The grace runs only while none of them has outstanding
 /// work, because the watchdog bounds that.
 NCCLPP_COLD inline void await_teardown(const comm_list& comms,
@@ -98,6 +101,7 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
   };
   for (const auto& comm : comms) {
     while (!comm->finished.wait_for(milliseconds{10})) {
+      ++teardown_rounds;
       if (when != stop_waiting::never && comm->abort_held && abort_must_wait(*comm)) break;
       bool all_freeing = true;
       for (const auto& each : comms) {
@@ -197,12 +201,7 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
   });
 }
 
-/// Closes what is still open when the process exits, while CUDA still works.
-inline void close_at_exit() noexcept {
-  if (in_forked_child()) return;
-  // A failure handler that calls exit() must not release the stuck kernels.
-  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
-  exiting_thread = pthread_self();
+inline void close_all() noexcept {
   comm_list open;
   for (const auto& comm : registry().snapshot()) {
     comm->limits.shorten_for_exit();
@@ -210,6 +209,29 @@ inline void close_at_exit() noexcept {
     if (!comm->abandoned) open.push_back(comm);
   }
   await_teardown(open, stop_waiting::never, milliseconds{2500});
+}
+
+/// Waits for a thread that is in await_teardown, until that has stood still for longer than any of
+/// its rounds can take.
+inline void await_while_polling(const latch& done) noexcept {
+  unsigned rounds = teardown_rounds;
+  for (int unchanged = 0; unchanged < 25 && !done.wait_for(milliseconds{100});) {
+    const unsigned now = teardown_rounds;
+    unchanged = now == rounds ? unchanged + 1 : 0;
+    rounds = now;
+  }
+}
+
+/// Closes what is still open when the process exits, while CUDA still works.
+inline void close_at_exit() noexcept {
+  if (in_forked_child()) return;
+  // A failure handler that calls exit() must not release the stuck kernels.
+  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
+  exiting_thread = pthread_self();
+  // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
+  std::shared_ptr<latch> closed;
+  if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
+  closed ? await_while_polling(*closed) : close_all();
   await_dumps(exit_dump_limit);
 }
 
