@@ -9,6 +9,7 @@ system_packages=(
   openmpi-bin libopenmpi-dev mpich slurmctld slurmd slurm-client iproute2 nftables
 )
 python_tools=(gcovr==8.9 mypy==2.5.0 ruff==0.17.8)
+mapfile -t -O "${#python_tools[@]}" python_tools <docs/site/requirements.txt
 
 # The two ends of the supported range, from NVIDIA's wheels. CCCL's wheels before 12.3 leave out
 # <nv/target>, which cuda_fp16.h includes.

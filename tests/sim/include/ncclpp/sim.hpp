@@ -1,9 +1,11 @@
-// Controls for the simulator of the CUDA runtime and NCCL (link ncclpp::sim).
-//
-// Every function is thread-safe and affects this process only. A device is an ordinal as CUDA
-// shows it. A function is named as the manual spells it ("cudaMalloc", "ncclAllReduce"), with no
-// _v2 or _ptsz suffix. An unknown device, function or handle throws std::invalid_argument.
 #pragma once
+
+/// \file
+/// Controls for the simulator of the CUDA runtime and NCCL (link `ncclpp::sim`).
+///
+/// Every function is thread-safe and affects this process only. A device is an ordinal as CUDA
+/// shows it. A function is named as the manual spells it ("cudaMalloc", "ncclAllReduce"), with no
+/// `_v2` or `_ptsz` suffix. An unknown device, function or handle throws std::invalid_argument.
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -205,6 +207,7 @@ struct resources {
     return allocations + streams + events + graphs + communicators + registrations + ops;
   }
 };
+/// Counts them.
 resources live();
 
 /// Calls that would be undefined on real hardware: a dead handle, a double free, a communicator
