@@ -305,6 +305,10 @@ NCCLPP_RANK_PROGRAM(processes_miss_a_signal) {
     if (how == "second" && rank == 0) comm.signal(1);
     if (how == "second" && rank == 1) comm.wait_signal(0), comm.wait_signal(0);
     if (how == "own" && rank == 1) comm.wait_signal(1);
+    if (how == "own came" && rank == 1) {
+      comm.signal(1);
+      nc::group([&] { comm.wait_signal(1), comm.wait_signal(0); });
+    }
     verdict_tests::await_failure(comm);
   });
   self.barrier();
@@ -312,7 +316,7 @@ NCCLPP_RANK_PROGRAM(processes_miss_a_signal) {
 }
 
 TEST_CASE("every rank of a job hears who has not sent a signal") {
-  const std::string how = GENERATE("second", "group", "graph", "own");
+  const std::string how = GENERATE("second", "group", "graph", "own", "own came");
   support::ranks job{"processes_miss_a_signal", 3, job_of_three(how)};
   for (const char* rank : {"0", "1", "2"}) {
     const caught_error caught = caught_error::fetch(job.mail(), rank);

@@ -227,7 +227,7 @@ class timeout_text {
 
   NCCLPP_COLD std::string omission_of(const wait_graph::node& delay) const {
     const comm_rank own = delay.at;
-    const comm_rank waiter = graph_[delay.parent].at;
+    const comm_rank waiter = delay.own_signal ? own : graph_[delay.parent].at;
     const call_summary* const call = graph_.waiting(waiter);
     const std::string where = in(own, own);
     if (delay.kind == kind::not_reached) {
@@ -240,7 +240,7 @@ class timeout_text {
       const bool is_partner = call != nullptr && is_transfer(call->kind) &&
                               !is_one_sided(call->kind) && call->peer == own.rank;
       if (!is_partner &&
-          (graph_.awaits_own_signal(own) || own.comm->checks.lacks_signal(waiter.rank, own.rank))) {
+          (delay.own_signal || own.comm->checks.lacks_signal(waiter.rank, own.rank))) {
         return text(" never sent the signal that rank ", waiter.rank, " waits for", where, ".");
       }
       if (!is_partner) {

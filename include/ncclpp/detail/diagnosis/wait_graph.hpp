@@ -53,6 +53,7 @@ class wait_graph {
     bool awaited = false;       ///< Some edge leads to it.
     bool unsure = false;        ///< It is not known that every GPU has reached its call.
     bool none_reached = false;  ///< No GPU has, and no other call is in their way.
+    bool own_signal = false;    ///< The rank waits for a signal that it has not sent itself.
 
     [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
   };
@@ -102,12 +103,6 @@ class wait_graph {
   [[nodiscard]] call_kind kind_of(comm_rank one) const noexcept {
     const call_summary* const call = waiting(one);
     return call != nullptr ? call->kind : call_kind::close;
-  }
-
-  /// A rank's calls run in order, so a signal to itself comes before the wait for it or never.
-  [[nodiscard]] bool awaits_own_signal(comm_rank one) const noexcept {
-    return kind_of(one) == call_kind::wait_signal && waiting(one)->peer == one.rank &&
-           one.state().activity.progress != call_progress::not_reached;
   }
 
   [[nodiscard]] milliseconds since(clock::time_point then) const noexcept {
@@ -174,6 +169,7 @@ class wait_graph {
     if (is_transfer(kind)) {
       // A put or a signal waits for nobody.
       link_transfer(index, own, is_one_sided(kind) && is_outgoing(kind) ? own.rank : call->peer);
+      if (kind == call_kind::wait_signal && call->peer == own.rank) link_own_signal(index, own);
     } else if (is_collective(kind) || kind == call_kind::graph_launch) {
       link(index, node_kind::ranks_in_call, own, 2 * call->number + (is_collective(kind) ? 1 : 0));
     } else {
@@ -188,7 +184,6 @@ class wait_graph {
     const call_kind kind = kind_of(own);
     if (is_collective(kind) && link(index, node_kind::ranks_behind, own, call->number)) return true;
 
-    if (awaits_own_signal(own)) return link(index, node_kind::no_transfer, own);
     const std::vector<int> peers = own.comm->checks.unmatched(own.comm->ranks, own.rank);
     for (const int peer : peers) {
       if (!is_transfer(kind) || peer != call->peer) continue;
@@ -202,6 +197,16 @@ class wait_graph {
     return link(index, node_kind::ranks_behind, own, state.collectives_due()) ||
            link(index, node_kind::ranks_not_launched, own,
                 kind == call_kind::graph_launch ? state.activity.launches : 0);
+  }
+
+  // A rank's calls run in order, so a signal to itself comes before the wait for it or never. Such
+  // signals are not counted, so one is taken to be missing only if nothing else holds up its group.
+  NCCLPP_COLD void link_own_signal(std::size_t index, comm_rank own) {
+    if (!nodes_[index].edges.empty()) return;
+    link(index, node_kind::no_transfer, own);
+    node& delay = nodes_[nodes_[index].edges[0].to];
+    delay.own_signal = true;
+    delay.edges.clear();  // The search may have come to it before, from another rank.
   }
 
   // Both ends have made the transfer. If they are ready, the rest of its group may not be.
@@ -291,7 +296,7 @@ class wait_graph {
   NCCLPP_COLD void expand_delay(std::size_t index) {
     const comm_rank own = nodes_[index].at;
     const node_kind kind = nodes_[index].kind;
-    if (kind == node_kind::absent || unresponsive(own) || awaits_own_signal(own)) return;
+    if (kind == node_kind::absent || unresponsive(own) || nodes_[index].own_signal) return;
     if (kind == node_kind::not_reached) return link_earlier_calls(index, own, certainty::likely);
     if (kind == node_kind::queued) {
       link(index, node_kind::call, own);
