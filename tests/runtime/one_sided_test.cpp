@@ -309,6 +309,11 @@ NCCLPP_RANK_PROGRAM(processes_miss_a_signal) {
       comm.signal(1);
       nc::group([&] { comm.wait_signal(1), comm.wait_signal(0); });
     }
+    if (how == "barrier" || how == "wait and barrier") {
+      if (rank == 1) comm.wait_signal(0);
+      if (how != "barrier") comm.wait();
+      comm.barrier();
+    }
     verdict_tests::await_failure(comm);
   });
   self.barrier();
@@ -316,7 +321,8 @@ NCCLPP_RANK_PROGRAM(processes_miss_a_signal) {
 }
 
 TEST_CASE("every rank of a job hears who has not sent a signal") {
-  const std::string how = GENERATE("second", "group", "graph", "own", "own came");
+  const std::string how =
+      GENERATE("second", "group", "graph", "own", "own came", "barrier", "wait and barrier");
   support::ranks job{"processes_miss_a_signal", 3, job_of_three(how)};
   for (const char* rank : {"0", "1", "2"}) {
     const caught_error caught = caught_error::fetch(job.mail(), rank);

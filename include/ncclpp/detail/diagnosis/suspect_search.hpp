@@ -143,7 +143,25 @@ class suspect_search {
     return ordered;
   }
 
+  // The delays of a cycle whose ranks have not sent a signal that a call of the cycle waits for.
+  NCCLPP_COLD node_list missing_senders(const node_list& cycle) const {
+    node_list on_cycle(size_, 0);
+    for (const int each : cycle) on_cycle[static_cast<std::size_t>(each)] = 1;
+    node_list senders;
+    for (const int each : cycle) {
+      const comm_rank waiter = (*this)[each].at;
+      for (const wait_graph::edge& next : (*this)[each].edges) {
+        if (on_cycle[next.to] == 0 || graph_[next.to].kind != kind::no_transfer) continue;
+        if (waiter.comm->checks.lacks_signal(waiter.rank, graph_[next.to].at.rank))
+          senders.push_back(static_cast<int>(next.to));
+      }
+    }
+    return senders;
+  }
+
   NCCLPP_COLD node_list blame_in_cycle(const node_list& cycle) {
+    // A rank that leaves out a signal goes on, and soon needs the one that it has left waiting.
+    if (node_list senders = missing_senders(cycle); !senders.empty()) return senders;
     bool one_comm = true;
     bool any_queued = false;
     index_map in_doubt;  // The processes that may not really be stuck in a call.
