@@ -198,6 +198,9 @@ NCCLPP_RANK_PROGRAM(configures_wrongly) {
   check_refused({}, exchange, "no configuration for transfers");
   check_refused({}, uneven, "all_to_all_v");
   check_refused({}, nested, "inside two with_config");
+  const auto empty = [&] { comm.all_reduce(x.subspan(0, 0), nc::sum); };
+  const auto nested_and_empty = [&] { nc::with_config(at_most(2), empty); };
+  check_refused({}, nested_and_empty, "inside two with_config");
   CHECK(comm.history().empty());
   nc::group([&] {
     nc::with_config({{}, {}, {}, 2}, reduce);

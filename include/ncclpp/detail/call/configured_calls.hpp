@@ -144,7 +144,8 @@ inline void check_configurable(const comm_state& comm, pending_call& call) {
            "NCCL takes no configuration for transfers between two ranks, or for a call that is "
            "made of them. Move it out of with_config");
   }
-  if (innermost_launch(comm, call) == launch_configured) {
+  // An empty collective keeps its launch function, so only its settings tell.
+  if (innermost_launch(comm, call) == launch_configured || call.kind == call_kind::setting) {
     refuse(context, "the call is inside two with_config, and can have only one configuration");
   }
 }
