@@ -323,9 +323,19 @@ NCCLPP_RANK_PROGRAM(suspend_faults) {
     const nc::stream other{team[1].device()};
     const cudaHostFn_t block = [](void*) { support::eventually([] { return released.load(); }); };
     REQUIRE(cudaLaunchHostFunc(other.native(), block, nullptr) == cudaSuccess);
-    team.set_timeout(200ms);
+    team.set_timeout(300ms);
+    std::string watched;
+    std::atomic<bool> watch_ended{false};
+    std::thread monitor{[&] {
+      support::eventually([&] { return !team[1].history().empty(); });
+      watched = ending_of([&] { (void)team[1].memory_use(); }).type;
+      watch_ended = true;
+    }};
     const ending result = ending_of([&] { team.suspend(); });
+    CHECK(support::eventually([&] { return watch_ended.load(); }, 3s));
     released = true;
+    monitor.join();
+    CHECK(watched == "timeout_error");
     CHECK(result.type == "timeout_error");
     CHECK(result.took() < allowed_teardown);
   }

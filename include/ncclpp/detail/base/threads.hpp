@@ -76,8 +76,10 @@ class wakeup_event {
 class spin_lock {
  public:
   void lock() noexcept {
-    if (held_.exchange(true)) wait_and_lock();
+    if (!lock_if_free()) wait_and_lock();
   }
+  /// The first attempt. For polling, try_lock() is cheaper.
+  [[nodiscard]] bool lock_if_free() noexcept { return !held_.exchange(true); }
   [[nodiscard]] bool try_lock() noexcept {
     return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
   }

@@ -286,12 +286,24 @@ class owned_comm final : public channel_member,
   /// from the `ignored`.
   [[nodiscard]] call_lock try_lock(unsigned ignored = 0) noexcept {
     if (NCCLPP_UNLIKELY(in_forked_child())) return {};
-    if (NCCLPP_LIKELY((flags & ~ignored) == 0)) {
-      call_lock lock{call_mutex};
+    if (NCCLPP_LIKELY((flags & ~ignored) == 0) &&
+        (NCCLPP_LIKELY(call_mutex.lock_if_free()) || await_call_mutex(ignored))) {
+      call_lock lock{call_mutex, std::adopt_lock};
       if (NCCLPP_LIKELY((flags & ~ignored) == 0)) return lock;
     }
     await_failure_recorded();
     return {};
+  }
+
+  /// For try_lock: locks call_mutex, unless one of the `flags` is set first. Its holder may be in a
+  /// call that no abort ends, such as ncclCommSuspend on a busy GPU.
+  NCCLPP_COLD bool await_call_mutex(unsigned ignored) noexcept {
+    bool locked = false;
+    poll_until([&] {
+      locked = call_mutex.try_lock();
+      return locked || (flags & ~ignored) != 0;
+    });
+    return locked;
   }
 
   /// Takes the call lock, or throws why it cannot.
