@@ -249,6 +249,20 @@ TEST_CASE("a missing signal times out, and every wait, destructor and the proces
   CHECK_THAT(run_threads("threads_miss_a_signal", 23207), !ContainsSubstring("misuse"));
 }
 
+NCCLPP_RANK_PROGRAM(threads_signal_without_set_up) {
+  nc::team team{two_gpus(), patient()};
+  nc::arena arenas[2];
+  team.run([&](nc::communicator& comm) { arenas[comm.rank()] = nc::arena{comm, 1024}; });
+  team.set_timeout(200ms);
+  const ending result = ending_of([&] { team[0].signal(1); });
+  CHECK(result.type == "timeout_error");
+  CHECK_THAT(result.message, ContainsSubstring("until every rank has made one"));
+}
+
+TEST_CASE("a timeout says that before NCCL 2.32 the first one-sided call needs all ranks") {
+  (void)run_threads("threads_signal_without_set_up", 23007);
+}
+
 support::launch_options job_of_three(const std::string& argument = {}) {
   support::launch_options options = verdict_tests::job_of(3, argument);
   options.env["NCCLPP_SIM_NCCL_VERSION"] = "23207";

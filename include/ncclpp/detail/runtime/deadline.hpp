@@ -165,6 +165,11 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
   }
+  if (on_host && is_one_sided(call.kind)) {
+    made.detail +=
+        "Before NCCL 2.32, the first one-sided call waits until every rank has made one, unless a "
+        "blocking communicator has made an ncclpp::window. ";
+  }
   const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window ||
                             changes_suspension(call.kind);
   if (has_other_local_ranks && cannot_group && call.kind != call_kind::init) {
