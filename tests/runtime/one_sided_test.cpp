@@ -217,6 +217,17 @@ TEST_CASE("one-sided calls are unsupported on an older NCCL, and between unmappe
   support::require_ranks("signals_are_unavailable", 2, options);
 }
 
+NCCLPP_RANK_PROGRAM(threads_have_no_context) {
+  ::setenv("NCCL_NUM_RMA_CTX", "0", 1);
+  const two_ranks two;
+  CHECK_THROWS_AS(two.team[0].signal(1), nc::unsupported_error);
+  CHECK_FALSE(two.team.failed());
+}
+
+TEST_CASE("one-sided calls are unsupported if NCCL is to have no context for them") {
+  require_threads("threads_have_no_context", 23207);
+}
+
 NCCLPP_RANK_PROGRAM(threads_miss_a_signal) {
   constexpr milliseconds deadline = 300ms;
   std::optional<two_ranks> two{std::in_place};

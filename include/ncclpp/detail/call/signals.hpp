@@ -66,7 +66,7 @@ inline void require_signals(const comm_state& comm, const stream_info& stream,
   if (comm.signals == signal_support::unavailable) {
     refuse<unsupported_error>(context,
                               "NCCL has no one-sided calls between these ranks. Their GPUs must be "
-                              "able to reach each other's memory");
+                              "able to reach each other's memory, and num_rma_ctx must not be 0");
   }
   // The windows of a borrowed handle are not known.
   if (comm.signals == signal_support::no_window_yet && comm.owner != nullptr &&

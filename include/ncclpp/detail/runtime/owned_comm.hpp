@@ -231,6 +231,9 @@ class owned_comm final : public channel_member,
 #if NCCL_VERSION_CODE >= 23200
     if (config.rmaEagerInit == 1) signals = signal_support::ready;
 #endif
+    if (!nccl_switch("NCCL_NUM_RMA_CTX").value_or(settings.num_rma_ctx != 0)) {
+      signals = signal_support::unavailable;
+    }
   }
 
   /// Whether an abort of `other` is taken to raise its flags too.
