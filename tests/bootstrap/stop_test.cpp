@@ -138,5 +138,56 @@ TEST_CASE("options.stop ends a recovery or a join in whose init another rank fre
   check_stops({GENERATE("recover", "join"), 1, "init freeze"});
 }
 
+/// The flag is set during an all-reduce, which launches its kernel once the failure is known.
+struct late_api : nc::linked_api {
+  static inline const nc::communicator_base* comm = nullptr;
+  static inline std::atomic<bool> aborted{false};
+  static inline support::clock::time_point stopped_at;
+  static inline support::clock::time_point aborted_at;
+
+  static ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count,
+                                    ncclDataType_t type, ncclRedOp_t op, ncclComm_t handle,
+                                    cudaStream_t stream) {
+    if (comm != nullptr) {
+      stopped_at = support::clock::now();
+      flag = true;
+      while (!comm->failed()) std::this_thread::yield();
+    }
+    return linked_api::ncclAllReduce(in, out, count, type, op, handle, stream);
+  }
+  static ncclResult_t ncclCommAbort(ncclComm_t handle) {
+    aborted_at = support::clock::now();
+    aborted = true;
+    return linked_api::ncclCommAbort(handle);
+  }
+};
+
+NCCLPP_RANK_PROGRAM(stopped_in_a_launch) {
+  nc::options chosen = settings();
+  chosen.stop = &flag;
+  const nc::placement place{self.rank(), 2, self.rank(), 2};
+  const auto comm = nc::connect<late_api>(nc::job::from_file(place, self.folder() + "/ticket"),
+                                          nc::device{self.device()}, chosen);
+  nc::device_buffer<float> x{comm.device(), 4};
+  comm.all_reduce(x, nc::sum);
+  comm.wait();
+  self.barrier();
+  if (self.rank() == 1) plan_fault(self, "now freeze");
+  reach("now");
+  (void)self.get("fault");
+  std::this_thread::sleep_for(20ms);
+  late_api::comm = &comm;
+  CHECK_THROWS_AS(comm.all_reduce(x, nc::sum), nc::aborted_error);
+  support::eventually([] { return late_api::aborted.load(); });
+  self.put_value("held back", late_api::aborted_at - late_api::stopped_at);
+  for (;;) ::pause();
+}
+
+// Its abort would give garbage to a rank that has not heard of the failure.
+TEST_CASE("a kernel launched as options.stop is set leaves the others their time to acknowledge") {
+  support::ranks job{"stopped_in_a_launch", 2, launch()};
+  CHECK(job.mail().get_value<support::clock::duration>("held back") >= 180ms);
+}
+
 }  // namespace stop_test
 }  // namespace elastic

@@ -104,6 +104,18 @@ inline milliseconds ack_limit_of(const owned_comm& comm) noexcept {
                                                                                : peer_ack_limit;
 }
 
+inline void await_acknowledgements(const owned_comm& comm) {
+  const milliseconds limit = ack_limit_of(comm);
+  comm.channel->await_abort_permission(limit);
+  // A call that was in NCCL at the failure and has returned since may have launched a kernel.
+  // A non-blocking one always lets go of the lock, and its thread then waits for the abort.
+  const bool returned =
+      !comm.nonblocking && comm.calls.look().on_host && !comm.call_mutex.is_held();
+  if (returned && limit < peer_ack_limit) {
+    comm.channel->await_abort_permission(peer_ack_limit - limit);
+  }
+}
+
 /// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
 /// wrong data.
 inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
@@ -138,8 +150,7 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
     }
   };
   await_downstream(peer_ack_limit);
-  if (comm->channel)
-    if_memory_allows([&] { comm->channel->await_abort_permission(ack_limit_of(*comm)); });
+  if (comm->channel) if_memory_allows([&] { await_acknowledgements(*comm); });
   comm->peers_notified.open();
   await_downstream(handler_limit);
 }
