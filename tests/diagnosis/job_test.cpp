@@ -193,6 +193,7 @@ NCCLPP_RANK_PROGRAM(several_ids) {
   auto comm = connect();
   CHECK(id_counting_api::ids == 3);
   CHECK(comm.all_reduce_value(comm.rank(), nc::sum) == 6);
+  self.barrier();  // A recovery fails the calls that other ranks are still waiting for.
   comm = nc::recover(std::move(comm));
   CHECK(comm.all_reduce_value(comm.rank(), nc::sum) == 6);
 }
