@@ -144,7 +144,8 @@ findings use_buckets(const nc::communicator& comm) {
 
 nc::options patient() {
   nc::options settings;
-  settings.timeout = settings.connect_timeout = std::chrono::seconds{20};
+  settings.timeout = std::chrono::seconds{20};
+  settings.connect_timeout = std::chrono::seconds{90};  // compute-sanitizer slows NCCL's init.
   return settings;
 }
 
