@@ -107,7 +107,9 @@ nvcc() {
     echo '  halve<<<1, 32, 0, s.native()>>>(x.data());'
     echo '}'
   } >consumer/kernel.cu
-  command nvcc -std=c++17 -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror \
+  # PyTorch's extensions are built with the first flag, and Thrust's users often add the second.
+  command nvcc --expt-relaxed-constexpr --extended-lambda \
+    -std=c++17 -Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror \
     -I"$NCCL_INCLUDE" -c consumer/kernel.cu
 }
 

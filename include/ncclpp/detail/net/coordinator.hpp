@@ -108,11 +108,7 @@ class coordinator {
       standbys_stale_ = true;
     }
 
-    analyzers_.step(now, [&](const rank_table& ranks) {
-      // A record may be on its way.
-      return catching_up_ ||
-             (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
-    });
+    analyzers_.step(now, [&](const rank_table& ranks) { return expects_record(ranks, now); });
     announce_incident();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       record_progress(next->first, next->second);
@@ -137,6 +133,13 @@ class coordinator {
   }
 
  private:
+  /// Whether a rank's record may be on its way. As a lambda this would be constexpr, and nvcc's
+  /// --expt-relaxed-constexpr would then want the member function on the GPU too.
+  [[nodiscard]] bool expects_record(const rank_table& ranks, clock::time_point now) const noexcept {
+    return catching_up_ ||
+           (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
+  }
+
   struct node_state {
     // It goes out at the end of the step, with all others for the node.
     void queue(packet bytes) {
