@@ -1,5 +1,6 @@
 // An all-reduce of 1 KiB in one kernel. Each rank writes its input into every rank's window, and
-// after one barrier sums what it has been given.
+// then sums what it has been given. One kernel waits at a barrier. The other is quicker, because
+// each value itself shows that it has arrived.
 
 #include <ncclpp/device.cuh>
 
@@ -28,6 +29,30 @@ __global__ void sum_over_ranks(nc::communicator_view comm, nc::window_view<float
   out[threadIdx.x] = sum;
 }
 
+// A value in the lower half, and the number of its call in the upper. One store writes both.
+using packet = unsigned long long;
+
+// `call` counts from 1, because a window starts as zeros.
+__global__ void sum_packets(nc::communicator_view comm, nc::window_view<packet> inbox,
+                            unsigned call, const float* in, float* out) {
+  const int first = call % 2 * comm.size() * count + threadIdx.x;
+  const packet own = packet{call} << 32 | __float_as_uint(in[threadIdx.x]);
+  for (int rank = 0; rank < comm.size(); ++rank) {
+    volatile packet& slot = inbox.peer(rank)[first + comm.rank() * count];
+    slot = own;
+  }
+  float sum = 0;
+  for (int rank = 0; rank < comm.size(); ++rank) {
+    const volatile packet& slot = inbox[first + rank * count];
+    packet given = slot;
+    for (unsigned tries = 1; given >> 32 != call; given = slot, ++tries) {
+      if (tries % 1024 == 0 && comm.aborted()) return;
+    }
+    sum += __uint_as_float(static_cast<unsigned>(given));
+  }
+  out[threadIdx.x] = sum;
+}
+
 // Small whole numbers, whose sums are exact.
 std::vector<float> inputs_of(int rank) {
   std::vector<float> values(checked_calls * count);
@@ -44,49 +69,53 @@ std::vector<float> sums_on_host(int ranks) {
   return sums;
 }
 
-void run_rank(const nc::communicator& comm, const nc::communicator& baseline) {
-  const nc::device_buffer<float> in(comm.device(), inputs_of(comm.rank()));
-  nc::device_buffer<float> out(comm.device(), in.size());
-  const nc::device_communicator kernels{comm, {/*barriers=*/1}};
-  nc::window<float> inbox(comm, 2 * comm.size() * count);
+using input = nc::device_span<const float>;
+using output = nc::device_span<float>;
 
-  int half = 0;
-  const auto all_reduce = [&](nc::device_span<const float> from, nc::device_span<float> to) {
-    kernels.launch({1, count}, sum_over_ranks, inbox, half ^= 1, from, to);
-  };
+template <class AllReduce>
+void check_sums(const nc::communicator& comm, input in, output out, AllReduce all_reduce) {
   for (int call = 0; call < checked_calls; ++call) {
     all_reduce(in.part(call, checked_calls), out.part(call, checked_calls));
   }
   if (out.to_host(comm.stream()) != sums_on_host(comm.size())) {
     throw std::runtime_error("the sums are wrong");
   }
+}
+
+void run_rank(const nc::communicator& comm, const nc::communicator& baseline) {
+  const nc::device_buffer<float> in(comm.device(), inputs_of(comm.rank()));
+  nc::device_buffer<float> out(comm.device(), std::vector<float>(2 * in.size()));
+  const nc::device_communicator kernels{comm, {/*barriers=*/1}};
+  nc::window<float> inbox(comm, 2 * comm.size() * count);
+  nc::window<packet> packets(comm, inbox.size());
+
+  int half = 0;
+  const auto with_barrier = [&](input from, output to) {
+    kernels.launch({1, count}, sum_over_ranks, inbox, half ^= 1, from, to);
+  };
+  unsigned calls = 0;
+  const auto with_packets = [&](input from, output to) {
+    kernels.launch({1, count}, sum_packets, packets, ++calls, from, to);
+  };
+  check_sums(comm, in, out.part(0, 2), with_barrier);
+  check_sums(comm, in, out.part(1, 2), with_packets);
   if (comm.rank() == 0) std::puts("the sums are right");
 
-  const nc::device_span<const float> from = in.subspan(0, count);
-  const nc::device_span<float> to = out.subspan(0, count);
-  const auto by_launch = [&] { all_reduce(from, to); };
-
-  const nc::communicator_view comm_view = kernels.view();
-  const nc::window_view<float> inbox_view = inbox.view();
-  cudaStream_t stream = comm.stream().native();
-  const auto by_chevrons = [&] {
-    sum_over_ranks<<<1, count, 0, stream>>>(comm_view, inbox_view, half ^= 1, from.data(),
-                                            to.data());
-  };
-
-  const auto by_nccl = [&, handle = baseline.native(), on = baseline.stream().native()] {
+  const input from = in.subspan(0, count);
+  const output to = out.subspan(0, count);
+  const auto with_nccl = [&, handle = baseline.native(), stream = baseline.stream().native()] {
     const ncclResult_t result =
-        ncclAllReduce(from.data(), to.data(), count, ncclFloat, ncclSum, handle, on);
+        ncclAllReduce(from.data(), to.data(), count, ncclFloat, ncclSum, handle, stream);
     if (result != ncclSuccess) throw std::runtime_error(ncclGetErrorString(result));
   };
-
   const std::vector<double> us =
-      microseconds_each(timed_calls, {{baseline, by_nccl}, {comm, by_launch}, {comm, by_chevrons}});
-  if (cudaGetLastError() != cudaSuccess) throw std::runtime_error("a launch failed");
+      microseconds_each(timed_calls, {{baseline, with_nccl},
+                                      {comm, [&] { with_barrier(from, to); }},
+                                      {comm, [&] { with_packets(from, to); }}});
   if (comm.rank() != 0) return;
-  std::printf("ncclAllReduce on cudaMalloc memory  %6.1f us\n", us[0]);
-  std::printf("one kernel, by launch()  %17.1f us, %.2f times as fast\n", us[1], us[0] / us[1]);
-  std::printf("one kernel, by <<< >>>   %17.1f us, %.2f times as fast\n", us[2], us[0] / us[2]);
+  std::printf("ncclAllReduce on cudaMalloc memory %6.1f us\n", us[0]);
+  std::printf("one kernel with a barrier %15.1f us, %.2f times as fast\n", us[1], us[0] / us[1]);
+  std::printf("one kernel with packets %17.1f us, %.2f times as fast\n", us[2], us[0] / us[2]);
 }
 
 }  // namespace
@@ -96,6 +125,7 @@ int main() {
     nc::team team = make_team(devices);
     const nc::team baseline = make_team(devices);  // It has no window, and is used raw.
     warm_up(baseline);
+    load_kernels(devices, sum_over_ranks, sum_packets);
     team.run([&](nc::communicator& comm) { run_rank(comm, baseline[comm.rank()]); });
     team.close();
   });

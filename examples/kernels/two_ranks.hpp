@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
+#include <stdexcept>
 #include <vector>
 
 namespace nc = ncclpp;
@@ -48,6 +49,19 @@ inline void warm_up(const nc::team& team) {
     }
   });
   team.wait();
+}
+
+/// CUDA loads a kernel at its first launch, and on a shared GPU that too can wait for the kernel of
+/// a rank that is ahead. Asking about a kernel loads it now.
+template <class... Kernels>
+void load_kernels(const nc::device_list& devices, Kernels... kernels) {
+  for (const nc::device gpu : devices) {
+    const nc::device_guard current{gpu};
+    cudaFuncAttributes attributes{};
+    if (((cudaFuncGetAttributes(&attributes, kernels) != cudaSuccess) || ...)) {
+      throw std::runtime_error("a kernel cannot be loaded");
+    }
+  }
 }
 
 /// The exit status of `program(devices)`, which is 77 where it cannot run.

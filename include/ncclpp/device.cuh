@@ -284,7 +284,7 @@ class device_communicator {
     const auto submit = [&](Parameters... parameters) {
       void* addresses[] = {const_cast<communicator_view*>(&view_), &parameters...};
       call.submit([&](cudaStream_t stream) {
-        return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), config.blocks,
+        return state_->launcher(reinterpret_cast<const void*>(kernel), config.blocks,
                                 config.threads, addresses, config.shared_bytes, stream);
       });
     };

@@ -239,6 +239,11 @@ NCCLPP_SIM_API cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const
   });
 }
 
+// Only so that a program with device.cuh links. The simulated driver cannot launch such a function.
+NCCLPP_SIM_API cudaError_t cudaGetFuncBySymbol(cudaFunction_t* /*function*/, const void* /*func*/) {
+  return cuda_call(__func__, [&] { require(false, cudaErrorNotSupported); });
+}
+
 NCCLPP_SIM_API cudaError_t cudaFuncSetAttribute(const void* func, cudaFuncAttribute attr,
                                                 int value) {
   return cuda_call(__func__, [&] {

@@ -5,6 +5,7 @@
 /// communicator, and the launch of the program's kernel as a call.
 
 #include <ncclpp/detail/call/symmetric_memory.hpp>
+#include <ncclpp/detail/cuda/kernel_launcher.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -72,6 +73,8 @@ class device_resources {
   [[nodiscard]] const shared_state& shared_comm() const noexcept { return comm_; }
   [[nodiscard]] std::uint32_t* abort_flag() const noexcept { return abort_flag_; }
 
+  kernel_launcher launcher;  ///< Guarded by the communicator's call lock.
+
  private:
   shared_state comm_;
   step destroy_;
@@ -84,7 +87,7 @@ using kernel_starter = function_ref<cudaError_t(cudaStream_t)>;
 /// If CUDA refuses the kernel, this fails the communicator: the other ranks wait for it.
 inline ncclResult_t launch_kernel(comm_state& comm, const pending_call& call) {
   const cudaError_t code = (*static_cast<const kernel_starter*>(call.in))(call.stream_handle);
-  check(comm.api, code, "cudaLaunchKernel", comm.context("kernel", call.where));
+  check(comm.api, code, "cuLaunchKernel", comm.context("kernel", call.where));
   return ncclSuccess;
 }
 

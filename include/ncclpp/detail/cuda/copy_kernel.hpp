@@ -72,9 +72,7 @@ class copy_kernel {
     return made;
   }
 
-  // The driver's error codes are those of the runtime.
-  cudaError_t (*launch_)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                         unsigned, cudaStream_t, void**, void**) = nullptr;
+  driver_launch launch_ = nullptr;
   void* function_ = nullptr;
 };
 

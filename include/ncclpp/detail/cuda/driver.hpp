@@ -28,6 +28,12 @@ bool find_in_driver(const char* name, Function*& function) noexcept {
   return function != nullptr;
 }
 
+/// cuLaunchKernel. The driver's error codes are those of the runtime.
+using driver_launch = cudaError_t (*)(void* function, unsigned blocks_x, unsigned blocks_y,
+                                      unsigned blocks_z, unsigned threads_x, unsigned threads_y,
+                                      unsigned threads_z, unsigned shared_bytes, cudaStream_t,
+                                      void** arguments, void** extra);
+
 /// The two things that every tracked call asks of CUDA, as the CUDA runtime's functions or the
 /// driver's. The two have the same handles and error codes.
 struct stream_calls {
