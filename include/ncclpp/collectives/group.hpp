@@ -17,8 +17,10 @@ NCCLPP_BEGIN_NAMESPACE
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  const auto run = [&] { std::forward<Body>(body)(); };
-  detail::run_group(detail::api_of<Api>, run, where);
+  detail::group_scope scope{where};
+  scope.start(detail::api_of<Api>, where);
+  std::forward<Body>(body)();
+  scope.end(where);
 }
 
 NCCLPP_END_NAMESPACE

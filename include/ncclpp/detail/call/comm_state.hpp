@@ -194,7 +194,9 @@ struct alignas(64) comm_state {
   [[nodiscard]] bool closed() const noexcept { return (flags & closed_flag) != 0; }
   [[nodiscard]] bool has_failed() const noexcept { return (flags & failed_flag) != 0; }
   [[nodiscard]] bool suspended() const noexcept { return (flags & suspended_flag) != 0; }
-  [[nodiscard]] bool usable() const noexcept { return flags == 0 && !in_forked_child(); }
+  [[nodiscard]] bool usable() const noexcept {
+    return NCCLPP_LIKELY(flags == 0) && NCCLPP_LIKELY(!in_forked_child());
+  }
 
   [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
     return {operation, where, rank, device};

@@ -347,7 +347,7 @@ class owned_comm final : public channel_member,
   [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
 
   /// Whether failed() is true, or another thread is about to make it so.
-  [[nodiscard]] bool failing() const noexcept { return (flags & failing_flag) != 0; }
+  [[nodiscard]] bool failing() const noexcept { return NCCLPP_UNLIKELY(flags & failing_flag); }
 
   NCCLPP_COLD void await_failure_recorded() const noexcept {
     poll_until([this] { return failed() || !failing(); });
