@@ -70,9 +70,11 @@ SOFTWARE.
 
 // Each NCCL call evicts the caller's code from the processor's first-level cache, so the cost of a
 // call depends on how many cache lines it runs through. A FLAT function has everything that it
-// calls inlined, except functions that are FLAT or COLD themselves. COLD keeps a rarely used
-// function out of its callers. Both go on definitions only. The hints keep the usual path straight.
+// calls inlined, except functions that are FLAT or COLD themselves. ALWAYS_INLINE puts a function
+// into its callers, and COLD keeps a rarely used one out of them. All go on
+// definitions only. The hints keep the usual path straight.
 #define NCCLPP_FLAT __attribute__((flatten, noinline, hot))
+#define NCCLPP_ALWAYS_INLINE __attribute__((always_inline)) inline
 #define NCCLPP_COLD __attribute__((cold, noinline))
 #define NCCLPP_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
 #define NCCLPP_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)
@@ -593,7 +595,7 @@ class NCCLPP_SHARED peer_lost_error : public comm_error {
   using comm_error::comm_error;
 };
 
-/// The ranks disagree on a call's operation, count, type, reduction, root or order.
+/// The ranks disagree on a call's operation, count, type, reduction, root, configuration or order.
 class NCCLPP_SHARED call_mismatch_error : public comm_error {
  public:
   using comm_error::comm_error;
@@ -918,6 +920,7 @@ NCCLPP_END_NAMESPACE
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
 
 // Each list calls X(name, parameter types...).
 // clang-format off
@@ -1015,6 +1018,30 @@ NCCLPP_END_NAMESPACE
 
 // The same, but an `Api` may lack them too, since release 0.1 did not ask for them.
 #define NCCLPP_OPTIONAL_NCCL_FUNCTIONS(X)                                                          \
+  X(ncclAllReduceConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclReduceConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t, int,           \
+    ncclComm_t, cudaStream_t, const void*)                                                         \
+  X(ncclBroadcastConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,         \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclAllGatherConfig, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t,              \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclReduceScatterConfig, const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t,         \
+    ncclComm_t, cudaStream_t, const void*)                                                         \
+  X(ncclAlltoAllConfig, const void*, void*, std::size_t, ncclDataType_t, ncclComm_t, cudaStream_t, \
+    const void*)                                                                                   \
+  X(ncclGatherConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,            \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclScatterConfig, const void*, void*, std::size_t, ncclDataType_t, int, ncclComm_t,           \
+    cudaStream_t, const void*)                                                                     \
+  X(ncclPutSignal, const void*, std::size_t, ncclDataType_t, int, void*, std::size_t, int, int,    \
+    unsigned, ncclComm_t, cudaStream_t)                                                            \
+  X(ncclSignal, int, int, int, unsigned, ncclComm_t, cudaStream_t)                                 \
+  X(ncclWaitSignal, int, void*, ncclComm_t, cudaStream_t)                                          \
+  X(ncclCommInitRankScalable, ncclComm_t*, int, int, int, ncclUniqueId*, ncclConfig_t*)            \
+  X(ncclCommSuspend, ncclComm_t, int)                                                              \
+  X(ncclCommResume, ncclComm_t)                                                                    \
+  X(ncclCommMemStats, ncclComm_t, int, std::uint64_t*)                                             \
   X(ncclCommGetUniqueId, ncclComm_t, ncclUniqueId*)                                                \
   X(ncclCommGrow, ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*)
 // clang-format on
@@ -1344,6 +1371,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Turns return codes and broken preconditions into errors.
 
+#include <dlfcn.h>
+
 #include <cstring>
 #include <initializer_list>
 
@@ -1378,6 +1407,15 @@ inline std::string nccl_version_text(int code) {
   return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
 }
 
+/// Whether the process has a simulator with a driver, although the caller's runtime has found none.
+NCCLPP_COLD inline bool bypasses_simulator() noexcept {
+  void* const query = dlsym(RTLD_DEFAULT, "cudaDriverGetVersion");
+  if (query == nullptr || dlsym(RTLD_DEFAULT, "ncclpp_simulator") == nullptr) return false;
+  int driver = 0;
+  (void)reinterpret_cast<cudaError_t (*)(int*)>(query)(&driver);
+  return driver != 0;
+}
+
 /// What to do about the errors that a wrong installation gives.
 NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
   if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
@@ -1389,6 +1427,10 @@ NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t c
     int driver = 0;
     int runtime = CUDART_VERSION;
     (void)cuda.cudaDriverGetVersion(&driver);
+    if (driver == 0 && bypasses_simulator()) {
+      return ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: "
+             "link it to ncclpp::sim, or with nvcc -cudart shared";
+    }
     if (driver == 0) {
       return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
     }
@@ -1676,8 +1718,10 @@ namespace detail {
 namespace since {
 inline constexpr int supported = 21900;
 inline constexpr int grouped_abort = 22200;
+inline constexpr int scalable_init = 22304;
 inline constexpr int fp8 = 22400;
 inline constexpr int grow = 22902;
+inline constexpr int suspend = 22907;
 inline constexpr int gpu_partitions = 23007;
 inline constexpr int finalize_barrier = 23200;
 }  // namespace since
@@ -1885,6 +1929,12 @@ bool find_in_driver(const char* name, Function*& function) noexcept {
   function = reinterpret_cast<Function*>(driver_address(name));
   return function != nullptr;
 }
+
+/// cuLaunchKernel. The driver's error codes are those of the runtime.
+using driver_launch = cudaError_t (*)(void* function, unsigned blocks_x, unsigned blocks_y,
+                                      unsigned blocks_z, unsigned threads_x, unsigned threads_y,
+                                      unsigned threads_z, unsigned shared_bytes, cudaStream_t,
+                                      void** arguments, void** extra);
 
 /// The two things that every tracked call asks of CUDA, as the CUDA runtime's functions or the
 /// driver's. The two have the same handles and error codes.
@@ -2615,6 +2665,12 @@ enum class call_kind : std::uint8_t {
   all_to_all_value = 30,
   device_communicator = 31,
   kernel = 32,
+  suspend = 33,
+  resume = 34,
+  put = 40,
+  signal = 41,
+  wait_signal = 42,
+  setting = 43,  ///< One field of a call_config. The flight recorder has none.
 };
 
 namespace detail {
@@ -2666,6 +2722,10 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
     case call_kind::all_to_all_value: return {"all_to_all_value", scope::collective,   data::none};
     case call_kind::send:             return {"send",             scope::transfer,     data::even};
     case call_kind::recv:             return {"recv",             scope::transfer,     data::even};
+    case call_kind::put:              return {"put",              scope::transfer,     data::even};
+    case call_kind::signal:           return {"signal",           scope::transfer,     data::none};
+    case call_kind::wait_signal:      return {"wait_signal",      scope::transfer,     data::none};
+    case call_kind::setting:          return {"setting",          scope::collective,   data::even};
     case call_kind::graph_launch:     return {"graph_launch",     scope::graph_launch, data::none};
     case call_kind::register_buffer:  return {"register_buffer",  scope::local,        data::none};
     case call_kind::deregister:       return {"deregister",       scope::local,        data::none};
@@ -2677,6 +2737,8 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
     case call_kind::allocate:         return {"allocate",         scope::collective,   data::even};
     case call_kind::window:           return {"window",           scope::collective,   data::even};
     case call_kind::kernel:           return {"kernel",           scope::collective,   data::none};
+    case call_kind::suspend:          return {"suspend",          scope::collective,   data::none};
+    case call_kind::resume:           return {"resume",           scope::collective,   data::none};
     case call_kind::device_communicator:
       return {"device_communicator", scope::collective, data::even};
   }
@@ -2693,6 +2755,16 @@ constexpr bool is_collective(call_kind kind) noexcept {
 
 constexpr bool is_transfer(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::transfer;
+}
+
+/// Whether it is a transfer that sends a signal or waits for one.
+constexpr bool is_one_sided(call_kind kind) noexcept {
+  return kind == call_kind::put || kind == call_kind::signal || kind == call_kind::wait_signal;
+}
+
+/// Whether a transfer is made by its sender.
+constexpr bool is_outgoing(call_kind kind) noexcept {
+  return kind != call_kind::recv && kind != call_kind::wait_signal;
 }
 
 constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }
@@ -4332,6 +4404,61 @@ constexpr void check_reducing_call() noexcept {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/call/call_setting.hpp ----
+
+/// \file
+/// The form in which ranks compare a call_config. Each field that is set becomes a call of kind
+/// `setting`, which their logs have in front of the collective.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Ranks send each other the value.
+enum class config_field : std::uint32_t {
+  min_ctas = 0,
+  max_ctas = 1,
+  nvls_ctas = 2,
+  cga_cluster_size = 3,
+  cta_policy = 4,
+  algorithms = 5,  ///< Its value is a hash of the text.
+  force_algorithms = 6,
+};
+
+struct call_setting {
+  config_field field;
+  int value;
+
+  /// For call_record::count. It sorts by field.
+  [[nodiscard]] constexpr std::size_t packed() const noexcept {
+    return static_cast<std::size_t>(field) << 32U | static_cast<std::uint32_t>(value);
+  }
+
+  static constexpr call_setting unpack(std::uint64_t count) noexcept {
+    return {static_cast<config_field>(count >> 32U), static_cast<int>(count & 0x7fffffffU)};
+  }
+
+  [[nodiscard]] constexpr const char* name() const noexcept {
+    switch (field) {
+      case config_field::min_ctas: return "min_ctas";
+      case config_field::max_ctas: return "max_ctas";
+      case config_field::nvls_ctas: return "nvls_ctas";
+      case config_field::cga_cluster_size: return "cga_cluster_size";
+      case config_field::cta_policy: return "cta_policy";
+      case config_field::algorithms: return "algorithms";
+      case config_field::force_algorithms: return "force_algorithms";
+    }
+    return "unknown";
+  }
+
+  /// "max_ctas = 4"
+  [[nodiscard]] NCCLPP_COLD std::string in_words() const {
+    return text(name(), field == config_field::algorithms ? " with hash " : " = ", value);
+  }
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/collectives/call_record.hpp ----
 
 NCCLPP_BEGIN_NAMESPACE
@@ -4361,8 +4488,9 @@ constexpr const char* name_of(call_state state) noexcept {
 
 /// One entry of the flight recorder.
 struct call_record {
-  /// Counts from 1. Collectives, transfers (send and recv) and graph launches are each numbered
-  /// on their own, so a collective has the same number on every rank. Other calls have 0.
+  /// Counts from 1. Collectives, transfers (send, recv and the one-sided calls) and graph launches
+  /// are each numbered on their own, so a collective has the same number on every rank. Other calls
+  /// have 0.
   std::uint64_t number = 0;
   /// The count as NCCL takes it: in units of `type`, and one rank's share where there are shares.
   std::size_t count = 0;
@@ -4383,14 +4511,15 @@ struct call_record {
 
 namespace detail {
 
-/// "1024 x float32, sum, root 0", or nothing for a call without data.
+/// "1024 x float32, sum, root 0", or nothing for a call that has neither data nor a peer.
 NCCLPP_COLD inline std::string describe_arguments(const call_record& call) {
-  if (!has_data(call.kind)) return {};
+  if (call.kind == call_kind::setting) return call_setting::unpack(call.count).in_words();
+  const char* const direction = is_outgoing(call.kind) ? "to rank " : "from rank ";
+  if (!has_data(call.kind)) return is_transfer(call.kind) ? text(direction, call.peer) : "";
   std::string out = text(call.count, " x ", name_of(call.type));
   if (call.reduction != reduction_kind::none) out += text(", ", name_of(call.reduction));
   if (call.peer < 0) return out;
-  if (!is_transfer(call.kind)) return text(out, ", root ", call.peer);
-  return text(out, call.kind == call_kind::send ? ", to rank " : ", from rank ", call.peer);
+  return text(out, ", ", is_transfer(call.kind) ? direction : "root ", call.peer);
 }
 
 }  // namespace detail
@@ -4972,6 +5101,7 @@ struct memory_region {
   byte_range range;
   std::uint32_t number = 0;            ///< From 1, in the order of making, so equal on all ranks.
   array_view<const std::size_t> ends;  ///< The offset at which each allocation ends, ascending.
+  bool takes_puts = false;             ///< It is a `window`, to which other ranks may write.
   memory_region* next = nullptr;
 
   /// A noted_call::place for an address in it.
@@ -5237,6 +5367,16 @@ struct options {
   std::optional<int> nvls_ctas = {};              ///< NCCL 2.27
   std::optional<int> channels_per_net_peer = {};  ///< NCCL 2.28
   std::optional<bool> nvlink_centric_sched = {};  ///< NCCL 2.28
+  /// NCCL 2.29.2. 0 if its calls are in no graph, 1 for one graph at a time, and 2 for any mix.
+  std::optional<int> graph_usage_mode = {};
+  std::optional<int> num_rma_ctx = {};             ///< NCCL 2.29.2
+  std::optional<int> max_p2p_peers = {};           ///< NCCL 2.30.3
+  std::optional<bool> graph_stream_ordering = {};  ///< NCCL 2.30.7
+  std::optional<bool> launch_order_implicit = {};  ///< NCCL 2.31
+  std::optional<int> num_rma_sig = {};             ///< NCCL 2.31
+  std::optional<bool> rma_eager_init = {};         ///< NCCL 2.31
+  std::optional<int> host_cft_mode = {};           ///< NCCL 2.31; a value of ncclHostCftMode_t
+  std::optional<int> nvls_host_mode = {};          ///< NCCL 2.32; flags of ncclNvlsHostMode_t
   /// Runs last and may change any field, such as one that is newer than these.
   std::function<void(ncclConfig_t&)> configure = {};
   ///@}
@@ -5253,6 +5393,11 @@ struct options {
   /// `recover`, and the other ranks hear that this one left on purpose. A signal handler may set
   /// it. It must outlive the communicator and its children.
   const std::atomic<bool>* stop = nullptr;
+
+  /// In `connect`, one of each so many ranks makes an id and serves a share of NCCL's init, which
+  /// speeds up a large job. Unset, it is 128 from NCCL 2.23.4 on. Setting it on an older one gives
+  /// unsupported_error.
+  std::optional<int> ranks_per_id = {};
 };
 
 NCCLPP_END_NAMESPACE
@@ -5308,6 +5453,9 @@ struct marker_range {
   std::uint64_t last = 0;
 };
 
+/// For owner_ops::keep: until the communicator has no unfinished call at all.
+inline constexpr marker_range until_idle{0, 0};
+
 /// What only an owned communicator can do. Most are the bodies of public members of that name.
 struct owner_ops {
   void (*throw_if_unusable)(const comm_state&, const error_context&);
@@ -5340,13 +5488,20 @@ struct owner_ops {
   bool (*await_work)(comm_state&, marker_range, milliseconds limit, const error_context&);
   void (*order_behind_work)(comm_state&, marker_range, const stream_info&, const error_context&);
   void (*keep)(comm_state&, marker_range, std::shared_ptr<void>);
+  /// Calls `ask` while no other thread uses NCCL's handle, which may be suspended.
+  void (*query)(comm_state&, function_ref<void()> ask, const error_context&);
 };
 
 /// A buffer or window that is registered with NCCL.
 struct registered_memory {
   void* handle = nullptr;
   bool window = false;
+  bool symmetric = false;
+  byte_range range = {};
 };
+
+/// Whether a communicator can make one-sided calls: see signals.hpp.
+enum class signal_support : std::uint8_t { no_window_yet, ready, unavailable };
 
 /// What the world of a job hands on to the one that `recover` or `grow` makes of it.
 struct invitations {
@@ -5365,10 +5520,11 @@ struct alignas(64) comm_state {
   comm_state& operator=(const comm_state&) = delete;
   ~comm_state() { free_helpers(); }
 
-  // The bits of `flags`. None is ever cleared, and a borrowed handle has none.
-  static constexpr unsigned closed_flag = 1;   ///< Its teardown has begun.
-  static constexpr unsigned failing_flag = 2;  ///< A failure is being recorded.
-  static constexpr unsigned failed_flag = 4;   ///< It has been recorded, and can be thrown.
+  // The bits of `flags`. Only the last is ever cleared, and a borrowed handle has none.
+  static constexpr unsigned closed_flag = 1;     ///< Its teardown has begun.
+  static constexpr unsigned failing_flag = 2;    ///< A failure is being recorded.
+  static constexpr unsigned failed_flag = 4;     ///< It has been recorded, and can be thrown.
+  static constexpr unsigned suspended_flag = 8;  ///< It changes only under the call lock.
 
   // Every call reads these, so they are kept together.
   const api_table& api;
@@ -5408,6 +5564,9 @@ struct alignas(64) comm_state {
   std::mutex registered_mutex;
   lean_vector<registered_memory> registered;
   region_list regions;
+  std::atomic<signal_support> signals{signal_support::no_window_yet};
+  std::atomic<bool> signals_set_up{false};
+  bool eager_signals = false;  ///< Its configuration has rmaEagerInit.
   /// What the program's kernels poll while they wait, and an abort sets. It is pinned host memory,
   /// and null until the first device_communicator.
   std::atomic<std::uint32_t*> kernel_abort_flag{nullptr};
@@ -5432,13 +5591,17 @@ struct alignas(64) comm_state {
 
   [[nodiscard]] bool closed() const noexcept { return (flags & closed_flag) != 0; }
   [[nodiscard]] bool has_failed() const noexcept { return (flags & failed_flag) != 0; }
-  [[nodiscard]] bool usable() const noexcept { return flags == 0 && !in_forked_child(); }
+  [[nodiscard]] bool suspended() const noexcept { return (flags & suspended_flag) != 0; }
+  [[nodiscard]] bool usable() const noexcept {
+    return NCCLPP_LIKELY(flags == 0) && NCCLPP_LIKELY(!in_forked_child());
+  }
 
   [[nodiscard]] error_context context(const char* operation, call_site where) const noexcept {
     return {operation, where, rank, device};
   }
 
-  /// Throws if an owned communicator has failed, is closed, or belongs to the parent of a fork.
+  /// Throws if an owned communicator has failed, is closed or suspended, or belongs to the parent
+  /// of a fork.
   NCCLPP_COLD void throw_if_unusable(const error_context& context) const {
     if (owner != nullptr) owner->throw_if_unusable(*this, context);
   }
@@ -5564,6 +5727,11 @@ struct alignas(64) comm_state {
   bool memory_freed_ = false;
   std::shared_ptr<owned_stream> proxy_stream_;
 };
+
+/// Each reference that borrows a handle has a state of its own.
+inline bool is_same_communicator(const comm_state& a, const comm_state& b) noexcept {
+  return &a == &b || (a.owner == nullptr && b.owner == nullptr && a.handle == b.handle);
+}
 
 inline comm_state& checked(const shared_state& state, const char* operation, call_site where) {
   if (!state) refuse({operation, where}, "the communicator is empty: moved from or released");
@@ -5745,18 +5913,24 @@ namespace detail {
 /// swallow every later call.
 class nccl_group {
  public:
-  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
-    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
-  }
+  nccl_group() = default;
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
-  ~nccl_group() { (void)end(); }
+  ~nccl_group() {
+    if (NCCLPP_UNLIKELY(nccl_ != nullptr)) (void)end();
+  }
 
-  /// Only until end().
+  void start(const nccl_table& nccl, call_site where) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+    nccl_ = &nccl;
+  }
+
+  /// Only from start() until end().
   [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
 
   [[nodiscard]] ncclResult_t end() noexcept {
-    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
+    return NCCLPP_LIKELY(nccl_ != nullptr) ? std::exchange(nccl_, nullptr)->ncclGroupEnd()
+                                           : ncclSuccess;
   }
 
  private:
@@ -5766,7 +5940,7 @@ class nccl_group {
     throw_error(nccl, result, "ncclGroupStart", {"group", where});
   }
 
-  const nccl_table* nccl_;
+  const nccl_table* nccl_ = nullptr;
 };
 
 /// Errors in a batch are reported under the name and call site of its first call.
@@ -5833,7 +6007,8 @@ inline bool any_failed(batch_range batches) noexcept {
                                                  device_scope& gpu) {
   gpu.resync();
   const pending_call& call = *culprit.calls.first;
-  const bool to_itself = is_transfer(call.kind) && call.peer == culprit.comm->rank;
+  const bool to_itself =
+      is_transfer(call.kind) && !is_one_sided(call.kind) && call.peer == culprit.comm->rank;
   if (result == ncclInvalidUsage && to_itself && !in_group && !culprit.comm->nonblocking) {
     refuse(context_of(culprit),
            "a rank's send to itself and the matching recv must be in one group; use send_recv");
@@ -6010,6 +6185,7 @@ NCCLPP_COLD inline void check_self_transfers(const comm_state& comm, call_range 
 }
 
 struct group_repeats;
+class group_configs;
 
 /// What some calls need done around the submission of their whole group.
 struct group_steps {
@@ -6100,6 +6276,7 @@ class open_group : public group_state {
   // See group_order.hpp.
   bool has_repeats = false;
   std::shared_ptr<group_repeats> repeats;
+  std::shared_ptr<group_configs> configs;  ///< See configured_calls.hpp.
 
   /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
@@ -6114,7 +6291,7 @@ class open_group : public group_state {
   void close() noexcept {
     current_thread.group = nullptr;
     first_.comm.reset();
-    if (NCCLPP_UNLIKELY(has_several())) forget_others();
+    if (NCCLPP_UNLIKELY(!simple_)) make_simple();
     size_ = 0;
     order = nullptr;
     has_repeats = false;
@@ -6140,11 +6317,9 @@ class open_group : public group_state {
 
   [[nodiscard]] group_calls& first() noexcept { return first_; }
 
-  /// Follows the storing of a call that needs them. Only submit_several runs steps, which keeps
-  /// them off the path of other groups, so this lists the first communicator a second time.
-  void add_steps(const group_steps& steps) {
-    if (!first_.following) first_.following = std::make_unique<group_calls>();
-    if (!first_.following->comm) first_.following->start(first_.comm, nullptr);
+  /// Follows the storing of a call that needs them.
+  void add_steps(const group_steps& steps) noexcept {
+    simple_ = false;
     steps_ = &steps;
   }
 
@@ -6179,8 +6354,7 @@ class open_group : public group_state {
 
   /// Submits the stored calls, and ends `group`.
   void submit(nccl_group& group, call_site where) {
-    if (NCCLPP_UNLIKELY(has_several()) || NCCLPP_UNLIKELY(size_ == 0))
-      return submit_several(group, where);
+    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(group, where);
     first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
   }
 
@@ -6197,11 +6371,9 @@ class open_group : public group_state {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[nodiscard]] bool has_several() const noexcept {
-    return NCCLPP_UNLIKELY(first_.following != nullptr) && first_.following->comm != nullptr;
-  }
-
-  [[gnu::noinline]] void forget_others() noexcept {
+  [[gnu::noinline]] void make_simple() noexcept {
+    simple_ = true;
+    steps_ = nullptr;
     for (group_calls* each = first_.following.get(); each != nullptr;
          each = each->following.get()) {
       each->comm.reset();
@@ -6209,6 +6381,7 @@ class open_group : public group_state {
   }
 
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
+    simple_ = false;
     group_calls* found = &first_;
     while (found->comm && found->comm != comm) {
       if (!found->following) found->following = std::make_unique<group_calls>();
@@ -6218,7 +6391,7 @@ class open_group : public group_state {
     return *found;
   }
 
-  /// For the calls of several communicators, or of none.
+  /// For a group that is empty or not simple.
   [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
     const error_context context{"group", where};
     batches_.clear();
@@ -6241,39 +6414,69 @@ class open_group : public group_state {
   }
 
   std::uint32_t size_ = 0;
-  group_calls first_;  // Those in use come first in the list.
+  bool simple_ = true;  // It has one communicator at most, and no steps.
+  group_calls first_;   // Those in use come first in the list.
   lean_vector<batch> batches_;
-  const group_steps* steps_ = nullptr;  // After an error, a later group runs them to no effect.
+  const group_steps* steps_ = nullptr;
 
   static inline thread_local open_group* idle_ = nullptr;
   static inline thread_local bool thread_ended_ = false;
 };
 
-inline void run_nested_group(open_group& outer, function_ref<void()> body) {
-  const std::uint32_t before = outer.size();
-  try {
-    body();
-  } catch (...) {
-    outer.roll_back(before);
-    throw;
+/// The life of one `group`: the constructor, start(), the body and end(). Without end(), the calls
+/// of the body are dropped.
+class group_scope {
+ public:
+  explicit group_scope(call_site where) : group_(open_group::current()) {
+    if (NCCLPP_UNLIKELY(group_ != nullptr)) {
+      kept_ = group_->size();
+    } else {
+      mark_own_deferred_calls("group", where);
+      group_ = &open_group::open();
+    }
   }
-}
+  group_scope(const group_scope&) = delete;
+  group_scope& operator=(const group_scope&) = delete;
 
-/// What `group` does.
+  ~group_scope() {
+    if (NCCLPP_UNLIKELY(group_ != nullptr)) drop_calls();
+  }
+
+  /// This comes before the body, so that its raw NCCL calls join the group.
+  void start(const nccl_table& nccl, call_site where) {
+    if (NCCLPP_LIKELY(kept_ == outermost)) started_.start(nccl, where);
+  }
+
+  void end(call_site where) {
+    if (NCCLPP_LIKELY(kept_ == outermost)) {
+      NCCLPP_UNLIKELY(group_->has_repeats) ? group_->order->submit_and_repeat(started_, where)
+                                           : group_->submit(started_, where);
+      group_->close();
+    }
+    group_ = nullptr;
+  }
+
+ private:
+  static constexpr std::uint32_t outermost = ~std::uint32_t{0};
+
+  NCCLPP_COLD void drop_calls() noexcept {
+    if (kept_ != outermost) return group_->roll_back(kept_);
+    (void)started_.end();
+    group_->close();
+  }
+
+  open_group* group_;
+  std::uint32_t kept_ = outermost;  // The number of calls that the groups around it have stored.
+  nccl_group started_;
+};
+
+/// `group`, for ncclpp's own calls, which share this one copy of its code.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
-    return run_nested_group(*outer, body);
-  }
-  mark_own_deferred_calls("group", where);
-  open_group& recorded = open_group::open();
-  const at_scope_exit close{[&] { recorded.close(); }};
-  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
+  group_scope scope{where};
+  scope.start(nccl, where);
   body();
-  if (NCCLPP_UNLIKELY(recorded.has_repeats)) {
-    return recorded.order->submit_and_repeat(started, where);
-  }
-  recorded.submit(started, where);
+  scope.end(where);
 }
 
 }  // namespace detail
@@ -6348,20 +6551,26 @@ NCCLPP_COLD inline void require_fp8(const comm_state& comm, reduction_kind reduc
                             comm.device, " has ", major);
 }
 
-/// A factor in GPU memory is read too. It is stored as a part that launches nothing.
+/// Says that the newest call of the open group also uses `memory`, in a part that launches nothing.
+inline void store_memory_use(const shared_state& comm, const memory_access& memory,
+                             const stream_info& stream, call_site where) {
+  pending_call use = call_without_data(call_kind::wait, where);
+  use.part = true;
+  use.launch = launch_nothing;
+  use.memory = memory;
+  use.set_stream(stream);
+  open_group& group = *open_group::current();
+  use.order = group.size();
+  group.calls_for(comm, stream.handle).append(stream.handle) = use;
+}
+
+/// A factor in GPU memory is read too.
 NCCLPP_COLD inline void store_factor(const shared_state& comm, const factor& scale,
                                      const stream_info& stream, call_site where) {
   if (!scale.on_device) return;
   const void* address = nullptr;
   std::memcpy(&address, scale.bytes, sizeof address);
-  pending_call read = call_without_data(call_kind::wait, where);
-  read.part = true;
-  read.launch = launch_nothing;
-  read.memory.read = {address, 1};
-  read.set_stream(stream);
-  open_group& group = *open_group::current();
-  read.order = group.size();
-  group.calls_for(comm, stream.handle).append(stream.handle) = read;
+  store_memory_use(comm, {{address, 1}, {}}, stream, where);
 }
 
 /// Submits a call in a group of its own, which a premul_sum needs: see launch_with_helpers.
@@ -6576,7 +6785,7 @@ class call_builder {
     pending_call& call = calls.append(stream_.handle);
     describe(call, kind, launch, in, out, count, peer);
     call.order = group.next_order();
-    if (is_transfer(kind) && peer == comm_.rank) {
+    if (is_transfer(kind) && !is_one_sided(kind) && peer == comm_.rank) {
       calls.note_self_transfer(kind == call_kind::send, count * lanes_ * size_of(type_));
     }
     return call;
@@ -6629,7 +6838,10 @@ NCCLPP_BEGIN_NAMESPACE
 class registration;
 template <class Api>
 class basic_bucket;
+template <class T, class Api = linked_api>
+class window;
 class work;
+struct memory_usage;
 
 /// What a window is for.
 enum class window_kind : int {
@@ -6816,6 +7028,29 @@ class communicator_base {
     return comm.owner->history(comm);
   }
 
+  /// \name Suspending
+  /// These need NCCL 2.29.7, and throw unsupported_error before it.
+  ///@{
+
+  /// A collective that waits for all work on this rank's GPU, and then has NCCL give back most of
+  /// its memory there. Until resume(), a call, a graph launch or a split is a usage_error that
+  /// fails nothing. It blocks under the timeout, and no thread may be capturing on that GPU.
+  ///
+  /// Throws the communicator's failure. Throws usage_error, with nothing changed, if it is
+  /// suspended, borrowed, in a group or capture, or shares its resources with a parent or child.
+  void suspend(call_site where = call_site::current()) const;
+
+  /// A collective that undoes suspend(), and blocks and throws in the same way. Graphs, buckets
+  /// and registrations work again. If a rank's GPU lacks the memory, the communicator fails.
+  void resume(call_site where = call_site::current()) const;
+
+  /// Whether it is between suspend() and resume(). Never throws.
+  [[nodiscard]] bool suspended() const noexcept { return state_ && state_->suspended(); }
+
+  /// How much GPU memory NCCL holds for this rank. This is no collective. Throws its failure.
+  [[nodiscard]] memory_usage memory_use(call_site where = call_site::current()) const;
+
+  ///@}
   /// \name Collectives that reduce
   ///@{
 
@@ -6996,6 +7231,36 @@ class communicator_base {
   template <class In, class Out, detail::if_buffer<In> = 0, detail::if_buffer<Out> = 0>
   void send_recv(In&& in, int to, Out&& out, int from, const detail::optional_stream& stream = {},
                  call_site where = call_site::current()) const;
+
+  ///@}
+  /// \name One-sided calls
+  /// A rank writes into another's window, which takes no part in that. Each put or signal sends one
+  /// signal, and each wait_signal takes one. Those of graphs are counted apart from the others.
+  ///
+  /// They need NCCL 2.29.7 and ranks that can map each other's memory, or else throw
+  /// unsupported_error. Before the communicator's first window, and in a capture before NCCL
+  /// 2.30.3, they throw usage_error. They are defined in one_sided.hpp.
+  ///@{
+
+  /// Copies `in` to `peer`'s part of `target`, from element `offset` on, and then signals `peer`.
+  /// Throws size_error if it does not fit, and pointer_error unless `in` lies in a symmetric
+  /// window: that is a `window`, an arena, or memory given to register_window().
+  template <class In, class T, class Api, detail::if_buffer<In> = 0>
+  void put(In&& in, int peer, const window<T, Api>& target, std::size_t offset,
+           const detail::optional_stream& stream = {},
+           call_site where = call_site::current()) const;
+
+  /// Signals `peer` once the stream has come this far.
+  void signal(int peer, const detail::optional_stream& stream = {},
+              call_site where = call_site::current()) const;
+
+  /// Holds back the stream, and the communicator's later calls, until the next signal from `peer`
+  /// has come, and with it the data of its put. The host goes on: it waits with wait().
+  ///
+  /// If the signal does not come, the communicator times out with `peer` as the suspect. NCCL's
+  /// abort cannot end this wait, so the stream then stays busy until the process ends.
+  void wait_signal(int peer, const detail::optional_stream& stream = {},
+                   call_site where = call_site::current()) const;
 
   ///@}
   /// \name Registration
@@ -7389,8 +7654,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// A short way into a group for the usual send or receive.
 ///
-/// One function serves both directions, so that a group runs through half as much code as with a
-/// call_builder for each. NCCL's launch leaves little of it in the instruction cache.
+/// It is small enough to be inlined where the call is made, and half as much code as a
+/// call_builder. That counts, because NCCL's launch leaves little of it in the instruction cache.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7403,9 +7668,10 @@ struct transfer_end {
 
 /// Stores the transfer in the open group, as a call_builder would. It stores nothing and returns
 /// false if a check might refuse the transfer, or if it needs anything but the next slot.
-inline bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
-                                 transfer_end end, launch_function launch,
-                                 const optional_stream& stream, call_site where) noexcept {
+NCCLPP_ALWAYS_INLINE bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
+                                               transfer_end end, launch_function launch,
+                                               const optional_stream& stream,
+                                               call_site where) noexcept {
   open_group* const group = open_group::current();
   if (NCCLPP_UNLIKELY(group == nullptr) || NCCLPP_UNLIKELY(state == nullptr)) return false;
   const comm_state& comm = *state;
@@ -7472,8 +7738,8 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
 
 /// What `send` and `recv` do.
 template <class B>
-NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                              const optional_stream& stream, call_site where) {
+NCCLPP_ALWAYS_INLINE void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
+                                       const optional_stream& stream, call_site where) {
   if constexpr (knows_location<B>) {
     const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
     const memory_view view = unlocated_view(buffer);
@@ -7493,15 +7759,17 @@ inline void add_recv(const call_builder& call, void* out, std::size_t count, int
 }  // namespace detail
 
 template <class In, detail::if_buffer<In>>
-void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
-                             call_site where) const {
+NCCLPP_ALWAYS_INLINE void communicator_base::send(In&& in, int peer,
+                                                  const detail::optional_stream& stream,
+                                                  call_site where) const {
   detail::check_input<In>();
   detail::send_or_recv(state_, in, {peer, call_kind::send}, stream, where);
 }
 
 template <class Out, detail::if_buffer<Out>>
-void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
-                             call_site where) const {
+NCCLPP_ALWAYS_INLINE void communicator_base::recv(Out&& out, int peer,
+                                                  const detail::optional_stream& stream,
+                                                  call_site where) const {
   detail::check_output<Out>();
   detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream, where);
 }
@@ -7968,7 +8236,12 @@ inline registered_memory register_memory(call_builder& call, const memory_view& 
   comm.ops.run_setup(comm, {kind, function, context.where, run});
   check(comm.api, result->local_error, function, context);
 
-  const registered_memory made{result->handle, window.has_value()};
+  const registered_memory made{result->handle, window.has_value(), window == window_kind::symmetric,
+                               memory.range()};
+  if (window && made.handle == nullptr) comm.signals = signal_support::unavailable;
+  if (made.symmetric && comm.signals != signal_support::unavailable) {
+    comm.signals = signal_support::ready;
+  }
   const std::lock_guard lock{comm.registered_mutex};
   if (made.handle != nullptr) comm.registered.push_back(made);
   return made;
@@ -8338,6 +8611,90 @@ class device_buffer {
 
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/call/signals.hpp ----
+
+/// \file
+/// What NCCL needs before a communicator can make one-sided calls.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+namespace since {
+/// NCCL has the calls from 2.29.2, but before this release a `window` is not symmetric.
+inline constexpr int one_sided = 22907;
+inline constexpr int captured_signals = 23003;
+inline constexpr int signals_with_first_window = 23200;
+}  // namespace since
+
+inline bool has_one_sided_calls(const api_table& api) noexcept {
+  return api.ncclPutSignal != nullptr && api.ncclSignal != nullptr && api.ncclWaitSignal != nullptr;
+}
+
+inline ncclResult_t send_signal(const comm_state& comm, int peer, cudaStream_t stream) {
+  return comm.api.ncclSignal(peer, /*index=*/0, /*context=*/0, /*flags=*/0, comm.handle, stream);
+}
+
+inline ncclResult_t await_signal(const comm_state& comm, int peer, cudaStream_t stream) {
+  struct {  // ncclWaitSignalDesc_t, which older headers lack.
+    int count;
+    int peer;
+    int index;
+    int context;
+  } wanted{1, peer, 0, 0};
+  return comm.api.ncclWaitSignal(1, &wanted, comm.handle, stream);
+}
+
+/// Follows the registration of a `window`. Before NCCL 2.32, a communicator's first one-sided call
+/// waits until every rank has made one. So here, where all ranks meet, each signals itself.
+///
+/// It leaves out a non-blocking communicator, which NCCL would fail if it cannot signal.
+NCCLPP_COLD inline void set_up_signals(comm_state& comm, const error_context& context) {
+  if (comm.version < since::one_sided || comm.version >= since::signals_with_first_window ||
+      comm.nonblocking || comm.signals_set_up.exchange(true) || !has_one_sided_calls(comm.api)) {
+    return;
+  }
+  const device_scope scope{comm.api, comm.device, context};
+  const auto run = [&comm, stream = make_stream(comm.api, comm.device, 0, context)] {
+    nccl_group group;
+    group.start(comm.api, {});
+    ncclResult_t result = send_signal(comm, comm.rank, stream->handle);
+    const bool refused = result == ncclInvalidArgument || result == ncclInvalidUsage;
+    comm.signals = refused ? signal_support::unavailable : signal_support::ready;
+    if (result == ncclSuccess) result = await_signal(comm, comm.rank, stream->handle);
+    return refused ? ncclSuccess : result != ncclSuccess ? result : group.end();
+  };
+  comm.ops.run_setup(comm, {call_kind::wait, "ncclSignal", context.where, run});
+}
+
+/// Refuses a one-sided call that NCCL would, since an error from NCCL fails the communicator.
+inline void require_signals(const comm_state& comm, const stream_info& stream,
+                            const error_context& context) {
+  if (comm.version < since::one_sided) {
+    require_nccl(since::one_sided, comm.version, context.operation, context);
+  }
+  if (!has_one_sided_calls(comm.api)) {
+    refuse<unsupported_error>(context, "the Api lacks ncclPutSignal, ncclSignal or ncclWaitSignal");
+  }
+  if (comm.signals == signal_support::unavailable) {
+    refuse<unsupported_error>(context,
+                              "NCCL has no one-sided calls between these ranks. Their GPUs must be "
+                              "able to reach each other's memory, and num_rma_ctx must not be 0");
+  }
+  // The windows of a borrowed handle are not known.
+  if (comm.signals == signal_support::no_window_yet && comm.owner != nullptr &&
+      !nccl_switch("NCCL_RMA_EAGER_INIT").value_or(comm.eager_signals)) {
+    refuse(context,
+           "NCCL sets up signals with a communicator's first symmetric window, and this one has "
+           "had none. Make one, or set options::rma_eager_init");
+  }
+  if (comm.version < since::captured_signals && is_capturing(comm.api, stream.handle, context)) {
+    refuse(context, "a one-sided call cannot be captured before NCCL 2.30.3");
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/call/symmetric_memory.hpp ----
 
 /// \file
@@ -8388,6 +8745,23 @@ inline void compare_with_peers(comm_state& comm, call_kind kind, const memory_vi
   comm.owner->note(comm, call);
 }
 
+/// Drops an owner's share of `state`, whose destructor waits for all calls of its communicator. An
+/// owner that work::keep has held must not wait for later ones, and leaves its state until they
+/// end.
+template <class State>
+void drop_behind_calls(std::shared_ptr<State> state) noexcept {
+  const bool postponed = current_thread.group != nullptr || current_thread.capture != nullptr;
+  if (state && current_thread.defers_frees && !postponed) {
+    comm_state& comm = *state->shared_comm();
+    try {
+      if (comm.owner != nullptr && comm.usable()) comm.owner->keep(comm, until_idle, state);
+    } catch (const std::bad_alloc&) {
+      // Then it waits.
+    }
+  }
+  drop_when_unused(std::move(state));
+}
+
 /// The constructor is a collective. The destructor waits for the communicator's work.
 template <class Api>
 class symmetric_memory {
@@ -8420,8 +8794,10 @@ class symmetric_memory {
     }
     // NCCL makes no window where the ranks cannot map each other's memory.
     if (window_ == nullptr) (void)registration_.emplace(comm.register_buffer(memory_, where));
+    if (is_window && window_ != nullptr) set_up_signals(*comm_, context);
 
     region_.range = {memory_.data(), memory_.size()};
+    region_.takes_puts = is_window;
     const std::unique_lock lock = lock_regions();
     region_.number = ++comm_->regions.made;
     region_.next = comm_->regions.first.exchange(&region_);
@@ -8440,6 +8816,7 @@ class symmetric_memory {
   }
 
   [[nodiscard]] comm_state& comm() const noexcept { return *comm_; }
+  [[nodiscard]] const shared_state& shared_comm() const noexcept { return comm_; }
   [[nodiscard]] std::byte* data() noexcept { return memory_.data(); }
   [[nodiscard]] const memory_region& region() const noexcept { return region_; }
   /// The ncclWindow_t, or null if NCCL has made none.
@@ -8512,7 +8889,7 @@ class basic_arena {
     std::swap(capacity_, taken.capacity_);
     return *this;
   }
-  ~basic_arena() { detail::drop_when_unused(std::move(state_)); }
+  ~basic_arena() { detail::drop_behind_calls(std::move(state_)); }
   /// \endcond
 
   /// The next `count` elements, whose bytes are zero. It does not block, but counts as a
@@ -8916,9 +9293,7 @@ class copy_kernel {
     return made;
   }
 
-  // The driver's error codes are those of the runtime.
-  cudaError_t (*launch_)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                         unsigned, cudaStream_t, void**, void**) = nullptr;
+  driver_launch launch_ = nullptr;
   void* function_ = nullptr;
 };
 
@@ -8966,35 +9341,37 @@ struct bucket_launch {
   }
 };
 
-inline ncclResult_t launch_bucket_all_reduce(comm_state& comm, const pending_call& c) {
+/// Packs, and passes each of NCCL's calls to `launch`, as a call on one buffer.
+inline ncclResult_t launch_bucket(comm_state& comm, const pending_call& c, launch_function launch) {
   const bucket_launch& bucket = bucket_launch::of(c);
   bucket.copy(comm, c, /*packs=*/true);
-  for (const auto& segments : {bucket.packed, bucket.in_place}) {
-    for (const bucket_launch::segment& each : segments) {
-      const ncclResult_t result = comm.api.ncclAllReduce(
-          each.data, each.data, each.bytes / size_of(each.type),
-          static_cast<ncclDataType_t>(each.type), c.nccl_op, comm.handle, c.stream_handle);
-      if (is_error(result)) return result;
-    }
-  }
-  return ncclSuccess;
-}
-
-/// Types do not matter to a broadcast, so all that is packed goes in one.
-inline ncclResult_t launch_bucket_broadcast(comm_state& comm, const pending_call& c) {
-  const bucket_launch& bucket = bucket_launch::of(c);
-  bucket.copy(comm, c, /*packs=*/true);
-  const auto broadcast = [&](char* data, std::size_t bytes) {
-    return comm.api.ncclBroadcast(data, data, bytes, ncclUint8, c.peer, comm.handle,
-                                  c.stream_handle);
+  // Types do not matter to a broadcast, so all that is packed goes in one.
+  const bool typed = c.kind == call_kind::all_reduce;
+  pending_call one = c;
+  ncclResult_t result = ncclSuccess;
+  const auto launch_segment = [&](const bucket_launch::segment& each) {
+    const datatype type = typed ? each.type : datatype::uint8;
+    one.in = one.out = each.data;
+    one.count = each.bytes / size_of(type);
+    one.nccl_type = static_cast<ncclDataType_t>(type);
+    if (!is_error(result)) result = launch(comm, one);
   };
   std::size_t packed = 0;
-  for (const bucket_launch::segment& each : bucket.packed) packed += each.bytes;
-  ncclResult_t result = packed != 0 ? broadcast(bucket.packed.first->data, packed) : ncclSuccess;
-  for (const bucket_launch::segment& each : bucket.in_place) {
-    if (!is_error(result)) result = broadcast(each.data, each.bytes);
+  for (const bucket_launch::segment& each : bucket.packed) {
+    if (typed) launch_segment(each);
+    packed += each.bytes;
   }
+  if (!typed && packed != 0) launch_segment({bucket.packed.first->data, packed, datatype::uint8});
+  for (const bucket_launch::segment& each : bucket.in_place) launch_segment(each);
   return result;
+}
+
+inline ncclResult_t launch_bucket_all_reduce(comm_state& comm, const pending_call& c) {
+  return launch_bucket(comm, c, launch_all_reduce);
+}
+
+inline ncclResult_t launch_bucket_broadcast(comm_state& comm, const pending_call& c) {
+  return launch_bucket(comm, c, launch_broadcast);
 }
 
 /// All buckets of a group are packed before any of its calls runs, and unpacked after all have. So
@@ -9536,11 +9913,7 @@ class basic_bucket {
   /// Refuses a call that this bucket cannot make.
   void check(const detail::call_builder& call) const {
     if (!state_) detail::refuse(call.context(), no_communicator);
-    const detail::comm_state& own = *state_->resources->comm;
-    const detail::comm_state& given = call.comm();
-    // Each reference that borrows a handle has a state of its own.
-    const bool borrowed = own.owner == nullptr && given.owner == nullptr;
-    if (&own != &given && !(borrowed && own.handle == given.handle)) {
+    if (!detail::is_same_communicator(*state_->resources->comm, call.comm())) {
       detail::refuse(call.context(), "the bucket was made for another communicator");
     }
     if (detail::in_raw_group()) {
@@ -9690,8 +10063,237 @@ NCCLPP_BEGIN_NAMESPACE
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  const auto run = [&] { std::forward<Body>(body)(); };
-  detail::run_group(detail::api_of<Api>, run, where);
+  detail::group_scope scope{where};
+  scope.start(detail::api_of<Api>, where);
+  std::forward<Body>(body)();
+  scope.end(where);
+}
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/window.hpp ----
+
+/// \file
+/// Wraps `ncclMemAlloc` and `ncclCommWindowRegister`.
+
+NCCLPP_BEGIN_NAMESPACE
+
+template <class T>
+class window_view;
+
+/// An array that every rank has. The other ranks write to it with communicator_base::put, and their
+/// kernels can read and write it. It is a buffer, so it can be passed to any call or copy.
+/// Move-only; a moved-from window is refused with usage_error.
+///
+/// The destructor waits for the communicator's work under the deadline, and then for the GPU, as
+/// cudaFree does. It may outlive an owning communicator.
+template <class T, class Api>
+class window {
+  static_assert(detail::is_element<T> && !std::is_const_v<T>,
+                "ncclpp: the element type must be trivially copyable and not const");
+
+ public:
+  /// `T`.
+  using value_type = T;
+
+  /// An empty window, to assign to.
+  window() noexcept = default;
+
+  /// A collective: every rank gets `count` elements, whose bytes are zero. It blocks under the
+  /// deadline, so it cannot be in a group, and each rank of a team needs a thread. Throws
+  /// unsupported_error before NCCL 2.27, out_of_memory_error, size_error for no elements, and the
+  /// communicator's failure.
+  window(const communicator_base& comm, std::size_t count, call_site where = call_site::current())
+      : state_(
+            new state{comm, call_kind::window, detail::view_of_elements<T>(nullptr, count), where}),
+        size_(count),
+        location_(state_->comm().device) {}
+
+  /// \cond
+  window(window&& other) noexcept
+      : state_(std::move(other.state_)),
+        size_(std::exchange(other.size_, 0)),
+        location_(std::exchange(other.location_, detail::moved_from)) {}
+  window& operator=(window&& other) noexcept {
+    window taken{std::move(other)};
+    state_.swap(taken.state_);
+    std::swap(size_, taken.size_);
+    std::swap(location_, taken.location_);
+    return *this;
+  }
+  ~window() { detail::drop_behind_calls(std::move(state_)); }
+  /// \endcond
+
+  /// @{
+  /// This rank's elements, which the host cannot read.
+  [[nodiscard]] T* data() noexcept { return elements(); }
+  [[nodiscard]] const T* data() const noexcept { return elements(); }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
+  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
+  /// @}
+
+  /// @{
+  /// As for device_span.
+  /// A view of a temporary window does not compile.
+  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
+                                       call_site where = call_site::current()) & {
+    return device_span<T>{*this, where}.subspan(offset, count, where);
+  }
+  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
+                                             call_site where = call_site::current()) const& {
+    return device_span<const T>{*this, where}.subspan(offset, count, where);
+  }
+  void subspan(std::size_t, std::size_t) const&& = delete;
+  [[nodiscard]] std::vector<T> to_host(stream_ref stream,
+                                       call_site where = call_site::current()) const {
+    return device_span<const T>{*this, where}.to_host(stream, where);
+  }
+  /// @}
+
+  /// NCCL's ncclWindow_t. From NCCL 2.29 on, it is null if the ranks cannot map each other's
+  /// memory.
+  [[nodiscard]] void* native() const noexcept { return state_ ? state_->window() : nullptr; }
+
+  /// For a kernel that the program launches itself: see device_communicator::view, in device.cuh,
+  /// which defines this too. Throws as that does, and unsupported_error if native() is null.
+  [[nodiscard]] window_view<T> view(call_site where = call_site::current()) const;
+
+ private:
+  friend detail::access;
+
+  using state = detail::symmetric_memory<Api>;
+
+  [[nodiscard]] T* elements() const noexcept {
+    return state_ ? reinterpret_cast<T*>(state_->data()) : nullptr;
+  }
+
+  std::shared_ptr<state> state_;
+  std::size_t size_ = 0;
+  int location_ = detail::anywhere;
+};
+
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/one_sided.hpp ----
+
+/// \file
+/// Wraps `ncclPutSignal(in, count, type, peer, window, offset, 0, 0, 0, comm, stream)`,
+/// `ncclSignal(peer, 0, 0, 0, comm, stream)` and `ncclWaitSignal(1, &signal, comm, stream)`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The window that holds all of `memory`. Its handle is null if there is none.
+inline registered_memory find_window(comm_state& comm, byte_range memory) {
+  const std::lock_guard lock{comm.registered_mutex};
+  for (const registered_memory& each : comm.registered) {
+    const bool holds = each.range.begin <= memory.begin && memory.end <= each.range.end;
+    if (each.window && holds) return each;
+  }
+  return {};
+}
+
+inline ncclResult_t launch_signal(comm_state& comm, const pending_call& c) {
+  return send_signal(comm, c.peer, c.stream_handle);
+}
+
+inline ncclResult_t launch_wait_signal(comm_state& comm, const pending_call& c) {
+  return await_signal(comm, c.peer, c.stream_handle);
+}
+
+/// `c.out` is where the data would go in this rank's own window.
+inline ncclResult_t launch_put(comm_state& comm, const pending_call& c) {
+  if (c.count == 0) return launch_signal(comm, c);  // NCCL would ask for a source all the same.
+  const byte_range place{c.out, 1};
+  const registered_memory target = find_window(comm, place);
+  return comm.api.ncclPutSignal(c.in, c.count, c.nccl_type, c.peer, target.handle,
+                                place.begin - target.range.begin, /*index=*/0, /*context=*/0,
+                                /*flags=*/0, comm.handle, c.stream_handle);
+}
+
+inline constexpr call_descriptor put_call{call_kind::put, launch_put};
+inline constexpr call_descriptor signal_call{call_kind::signal, launch_signal};
+inline constexpr call_descriptor wait_signal_call{call_kind::wait_signal, launch_wait_signal};
+
+[[noreturn]] NCCLPP_COLD inline void refuse_put_source(const comm_state& comm,
+                                                       const error_context& context) {
+  const char* const why = why_abort_cannot_free(comm, context);
+  if (why == nullptr) {
+    refuse<pointer_error>(context,
+                          "the input must lie in a window or an arena of this communicator, or in "
+                          "memory given to register_window");
+  }
+  refuse<pointer_error>(context,
+                        "the input must lie in memory given to register_window. Windows and arenas "
+                        "are not symmetric here, since an abort could not free their collectives: ",
+                        why);
+}
+
+/// `target` is this rank's part of a window of the call's communicator.
+inline void put(call_builder& call, const memory_view& in, int peer, memory_view target,
+                std::size_t offset) {
+  comm_state& comm = call.comm();
+  const error_context context = call.context();
+  require_signals(comm, call.stream(), context);
+  const bool to_itself = call.set_peer(peer, "peer");
+  call.reads_and_writes(in, target);
+  check_subrange(offset, in.size, target.size, context);
+  target.data = target.at(offset);
+  target.size = in.size;
+  if (in.size != 0 && comm.owner != nullptr && !find_window(comm, in.range()).symmetric) {
+    refuse_put_source(comm, context);
+  }
+  if (to_itself) {
+    call.check_no_overlap(in, target);
+    call.writes(target);
+  } else {
+    call.writes_nothing();
+  }
+  call.submit(in.data, target.data, in.size);
+}
+
+}  // namespace detail
+
+template <class In, class T, class Api, detail::if_buffer<In>>
+void communicator_base::put(In&& in, int peer, const window<T, Api>& target, std::size_t offset,
+                            const detail::optional_stream& stream, call_site where) const {
+  detail::check_input_and_output<In, window<T, Api>&>();
+  const detail::comm_state& given = detail::checked(state_, "put", where);
+  const auto& memory = detail::access::state(target);
+  if (!memory || !detail::is_same_communicator(memory->comm(), given)) {
+    detail::refuse(given.context("put", where), memory
+                                                    ? "the window was made for another communicator"
+                                                    : "the window is empty, or was moved from");
+  }
+  detail::call_builder call{memory->shared_comm(), detail::put_call, stream, where};
+  detail::put(call, call.view(in), peer, call.view(target), offset);
+}
+
+inline void communicator_base::signal(int peer, const detail::optional_stream& stream,
+                                      call_site where) const {
+  detail::call_builder call{state_, detail::signal_call, stream, where};
+  detail::require_signals(call.comm(), call.stream(), call.context());
+  call.set_peer(peer, "peer");
+  call.submit(nullptr, nullptr, 0);
+}
+
+inline void communicator_base::wait_signal(int peer, const detail::optional_stream& stream,
+                                           call_site where) const {
+  detail::call_builder call{state_, detail::wait_signal_call, stream, where};
+  detail::require_signals(call.comm(), call.stream(), call.context());
+  call.set_peer(peer, "peer");
+  // The put may be to any window, so the call counts as writing them all. A copy from one then
+  // comes behind it, and throws if the signal never came.
+  call.in_group([&] {
+    call.submit(nullptr, nullptr, 0);
+    detail::region_list& regions = call.comm().regions;
+    const std::lock_guard lock{regions.mutex};
+    for (const detail::memory_region* each = regions.first; each != nullptr; each = each->next) {
+      if (each->takes_puts)
+        detail::store_memory_use(state_, {{}, each->range}, call.stream(), where);
+    }
+  });
 }
 
 NCCLPP_END_NAMESPACE
@@ -10053,6 +10655,164 @@ inline shared_state shrink(const shared_state& state, const std::vector<int>& un
 }
 
 }  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/suspend.hpp ----
+
+/// \file
+/// Wraps `ncclCommSuspend(comm, flags)`, `ncclCommResume(comm)` and
+/// `ncclCommMemStats(comm, statistic, &value)`.
+///
+/// NCCL lets a call on a suspended communicator run on memory that is gone. Here suspension is a
+/// bit in comm_state::flags, which every call tests anyway.
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// The GPU memory that NCCL holds for one rank of a communicator, in bytes. It grows as ranks
+/// connect, and leaves out buffers, arenas and windows.
+struct memory_usage {
+  std::size_t total = 0;        ///< What it holds now, which is the sum of the next two.
+  std::size_t persistent = 0;   ///< What it keeps while it is suspended.
+  std::size_t suspendable = 0;  ///< What suspend() would give back.
+  std::size_t released = 0;     ///< What suspend() has given back, and resume() will need.
+};
+
+namespace detail {
+
+// NCCL_SUSPEND_MEM and the values of ncclCommMemStat_t, which older headers lack.
+inline constexpr int suspend_memory = 1;
+inline constexpr int stat_suspendable = 0;
+inline constexpr int stat_is_suspended = 1;
+inline constexpr int stat_persistent = 2;
+
+inline bool has_memory_manager(const comm_state& comm) noexcept {
+  return comm.version >= since::suspend && comm.api.ncclCommSuspend != nullptr &&
+         comm.api.ncclCommResume != nullptr && comm.api.ncclCommMemStats != nullptr;
+}
+
+NCCLPP_COLD inline void require_memory_manager(const comm_state& comm,
+                                               const error_context& context) {
+  require_nccl(since::suspend, comm.version, context.operation, context);
+  if (has_memory_manager(comm)) return;
+  refuse<unsupported_error>(context, "the Api lacks NCCL's functions for suspending");
+}
+
+/// Asks NCCL, which also knows of raw calls. No other thread may be using the handle.
+inline bool is_suspended_in_nccl(const comm_state& comm) noexcept {
+  std::uint64_t suspended = 0;
+  return has_memory_manager(comm) &&
+         comm.api.ncclCommMemStats(comm.handle, stat_is_suspended, &suspended) == ncclSuccess &&
+         suspended != 0;
+}
+
+/// A suspend or a resume of one communicator, in steps, so that those of several can be combined.
+class suspension_change {
+ public:
+  /// Makes the checks that do not depend on whether the communicator is suspended.
+  NCCLPP_COLD suspension_change(const shared_state& state, call_kind kind, call_site where)
+      : comm_(owned(state, name_of(kind), where)),
+        kind_(kind),
+        context_(comm_.context(name_of(kind), where)) {
+    comm_.owner->check(comm_, context_);
+    require_memory_manager(comm_, context_);
+    refuse_inside_group(context_);
+    if (in_raw_group()) refuse(context_, "this waits, and cannot be inside an ncclGroupStart");
+    if (current_thread.capture != nullptr) refuse(context_, "this waits, and cannot be captured");
+  }
+
+  [[nodiscard]] bool is_needed() const noexcept {
+    return comm_.suspended() != (kind_ == call_kind::suspend);
+  }
+
+  /// For when it is not needed. `what` is "communicator", "team" or "mesh".
+  [[noreturn]] void refuse_repeat(const char* what) const {
+    refuse(context_, "the ", what,
+           kind_ == call_kind::suspend ? " is suspended already" : " is not suspended");
+  }
+
+  /// The call to NCCL. The communicator's work must have finished.
+  [[nodiscard]] setup_call call() const {
+    const bool suspends = kind_ == call_kind::suspend;
+    return {kind_, suspends ? "ncclCommSuspend" : "ncclCommResume", context_.where,
+            [&comm = comm_, suspends] { return change(comm, suspends); }};
+  }
+
+  /// Follows the call, unless that has failed the communicator.
+  void throw_if_refused() const {
+    if (!is_needed()) return;
+    refuse(context_,
+           "NCCL refuses this for a communicator that shares its resources with another, through "
+           "options::split_share or shrink_share. It says: ",
+           comm_.api.ncclGetLastError(nullptr));
+  }
+
+  /// All the steps.
+  NCCLPP_COLD void run() const {
+    comm_.ops.wait(comm_, nullptr, std::nullopt, context_);
+    comm_.ops.run_setup(comm_, call());
+    throw_if_refused();
+  }
+
+ private:
+  /// This runs under the call lock, so no call comes between NCCL's change and that of the flag.
+  static ncclResult_t change(comm_state& comm, bool suspends) noexcept {
+    ncclResult_t result = ncclSuccess;
+    if (is_suspended_in_nccl(comm) != suspends) {
+      result = suspends ? comm.api.ncclCommSuspend(comm.handle, suspend_memory)
+                        : comm.api.ncclCommResume(comm.handle);
+    }
+    // NCCL gives this before it changes anything, so it does not have to fail the communicator.
+    if (result == ncclInvalidUsage) return ncclSuccess;
+    if (suspends) {
+      comm.flags |= comm_state::suspended_flag;
+    } else if (!is_error(result)) {
+      comm.flags &= ~comm_state::suspended_flag;
+    }
+    return result;
+  }
+
+  comm_state& comm_;
+  call_kind kind_;
+  error_context context_;
+};
+
+inline void change_suspension(const shared_state& state, call_kind kind, call_site where) {
+  const suspension_change change{state, kind, where};
+  if (!change.is_needed()) change.refuse_repeat("communicator");
+  change.run();
+}
+
+}  // namespace detail
+
+inline void communicator_base::suspend(call_site where) const {
+  detail::change_suspension(state_, call_kind::suspend, where);
+}
+
+inline void communicator_base::resume(call_site where) const {
+  detail::change_suspension(state_, call_kind::resume, where);
+}
+
+inline memory_usage communicator_base::memory_use(call_site where) const {
+  detail::comm_state& comm = detail::checked(state_, "memory_use", where);
+  const error_context context = comm.context("memory_use", where);
+  detail::require_memory_manager(comm, context);
+  const auto bytes = [&](int statistic) {
+    std::uint64_t value = 0;
+    NCCLPP_CALL(comm.api, context, ncclCommMemStats, comm.handle, statistic, &value);
+    return std::size_t{value};
+  };
+  memory_usage found;
+  const auto ask = [&] {
+    found.persistent = bytes(detail::stat_persistent);
+    // NCCL goes on counting what it has given back.
+    (detail::is_suspended_in_nccl(comm) ? found.released : found.suspendable) =
+        bytes(detail::stat_suspendable);
+    found.total = found.persistent + found.suspendable;
+  };
+  comm.owner != nullptr ? comm.owner->query(comm, ask, context) : ask();
+  return found;
+}
+
 NCCLPP_END_NAMESPACE
 
 // ---- ncclpp/collectives/unique_id.hpp ----
@@ -10612,107 +11372,284 @@ std::vector<T> communicator_base::all_to_all_value(const std::vector<T>& values,
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/collectives/window.hpp ----
+// ---- ncclpp/collectives/call_config.hpp ----
 
 /// \file
-/// Wraps `ncclMemAlloc` and `ncclCommWindowRegister`.
+/// NCCL's settings for single collectives. with_config.hpp applies them.
+
+#include <cstdint>
+#include <optional>
+#include <string>
 
 NCCLPP_BEGIN_NAMESPACE
 
-template <class T>
-class window_view;
+/// The fields of ncclCollConfig_t: see with_config. Unset ones are left to the communicator. NCCL's
+/// environment variables, such as NCCL_MAX_CTAS, override both. A *CTA* is a thread block.
+struct call_config {
+  std::optional<int> min_ctas = {};          ///< minCTAs: the fewest that the kernel uses.
+  std::optional<int> max_ctas = {};          ///< maxCTAs: the most, up to the communicator's limit.
+  std::optional<int> nvls_ctas = {};         ///< nvlsCTAs: the most for NVLink SHARP.
+  std::optional<int> cga_cluster_size = {};  ///< cgaClusterSize, from 0 to 8. A group has only one.
+  /// CTAPolicy. Under NCCL_CTA_POLICY_ZERO, an abort cannot free a call on a symmetric window.
+  std::optional<int> cta_policy = {};
+  /// algSelection: those that NCCL may choose from, such as "RING" or "RING_LL,TREE".
+  std::string algorithms = {};
+  /// forceAlgSelection: whether it is an error if none of them can be used.
+  bool force_algorithms = true;
+  /// userProfilerTag, for a profiler plugin. It alone may differ between the ranks.
+  std::uint64_t profiler_tag = 0;
+};
 
-/// An array that every rank has, and that the other ranks' kernels can read and write. It is a
-/// buffer, so it can be passed to any call or copy. Move-only; a moved-from window is refused with
-/// usage_error.
-///
-/// The destructor waits for the communicator's work under the deadline, and then for the GPU, as
-/// cudaFree does. It may outlive an owning communicator.
-template <class T, class Api = linked_api>
-class window {
-  static_assert(detail::is_element<T> && !std::is_const_v<T>,
-                "ncclpp: the element type must be trivially copyable and not const");
+NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/call/configured_calls.hpp ----
+
+/// \file
+/// How with_config works. Its calls are checked and stored as in any group, so that other calls pay
+/// nothing for it. Afterwards each gets another launch function, and a part for each setting, which
+/// the ranks compare.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+namespace since {
+inline constexpr int call_config = 23200;
+}  // namespace since
+
+/// NCCL 2.32's ncclCollConfig_t, which older headers lack. Later releases only add to its end.
+struct nccl_call_config {
+  explicit nccl_call_config(const call_config& given) noexcept
+      : min_ctas(given.min_ctas.value_or(NCCL_CONFIG_UNDEF_INT)),
+        max_ctas(given.max_ctas.value_or(NCCL_CONFIG_UNDEF_INT)),
+        nvls_ctas(given.nvls_ctas.value_or(NCCL_CONFIG_UNDEF_INT)),
+        cga_cluster_size(given.cga_cluster_size.value_or(NCCL_CONFIG_UNDEF_INT)),
+        algorithms(given.algorithms.empty() ? nullptr : given.algorithms.c_str()),
+        force_algorithms(given.force_algorithms ? 1 : 0),
+        cta_policy(given.cta_policy.value_or(NCCL_CONFIG_UNDEF_INT)),
+        profiler_tag(given.profiler_tag) {}
+
+  std::size_t size = sizeof(nccl_call_config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = since::call_config;
+  void* extensions = nullptr;
+  int min_ctas;
+  int max_ctas;
+  int nvls_ctas;
+  int cga_cluster_size;
+  const char* algorithms;
+  int force_algorithms;
+  int cta_policy;
+  std::uint64_t profiler_tag;
+  cudaEvent_t launch_event = nullptr;
+};
+
+/// The configurations in a thread's group. Each is a copy, because an enclosing group may end long
+/// after with_config has returned. Those of earlier groups stay until they are overwritten.
+class group_configs {
  public:
-  /// `T`.
-  using value_type = T;
-
-  /// An empty window, to assign to.
-  window() noexcept = default;
-
-  /// A collective: every rank gets `count` elements, whose bytes are zero. It blocks under the
-  /// deadline, so it cannot be in a group, and each rank of a team needs a thread. Throws
-  /// unsupported_error before NCCL 2.27, out_of_memory_error, size_error for no elements, and the
-  /// communicator's failure.
-  window(const communicator_base& comm, std::size_t count, call_site where = call_site::current())
-      : state_(
-            new state{comm, call_kind::window, detail::view_of_elements<T>(nullptr, count), where}),
-        size_(count),
-        location_(state_->comm().device) {}
-
-  /// \cond
-  window(window&& other) noexcept
-      : state_(std::move(other.state_)),
-        size_(std::exchange(other.size_, 0)),
-        location_(std::exchange(other.location_, detail::moved_from)) {}
-  window& operator=(window&& other) noexcept {
-    window taken{std::move(other)};
-    state_.swap(taken.state_);
-    std::swap(size_, taken.size_);
-    std::swap(location_, taken.location_);
-    return *this;
+  /// `config` is that of the configured calls whose pending_call::order is above `before`.
+  void add(std::uint32_t before, const call_config& config) {
+    while (used_ != 0 && entries_[used_ - 1].before >= before) --used_;
+    if (used_ == entries_.size()) entries_.emplace_back();
+    entries_[used_].before = before;
+    entries_[used_].config = config;
+    ++used_;
   }
-  ~window() { detail::drop_when_unused(std::move(state_)); }
-  /// \endcond
 
-  /// @{
-  /// This rank's elements, which the host cannot read.
-  [[nodiscard]] T* data() noexcept { return elements(); }
-  [[nodiscard]] const T* data() const noexcept { return elements(); }
-  [[nodiscard]] std::size_t size() const noexcept { return size_; }
-  [[nodiscard]] std::size_t size_bytes() const noexcept { return size_ * sizeof(T); }
-  [[nodiscard]] bool empty() const noexcept { return size_ == 0; }
-  /// @}
-
-  /// @{
-  /// As for device_span.
-  /// A view of a temporary window does not compile.
-  [[nodiscard]] device_span<T> subspan(std::size_t offset, std::size_t count,
-                                       call_site where = call_site::current()) & {
-    return device_span<T>{*this, where}.subspan(offset, count, where);
+  [[nodiscard]] const call_config& of(const pending_call& call) const noexcept {
+    std::size_t index = used_ - 1;
+    while (entries_[index].before >= call.order) --index;
+    return entries_[index].config;
   }
-  [[nodiscard]] device_span<const T> subspan(std::size_t offset, std::size_t count,
-                                             call_site where = call_site::current()) const& {
-    return device_span<const T>{*this, where}.subspan(offset, count, where);
-  }
-  void subspan(std::size_t, std::size_t) const&& = delete;
-  [[nodiscard]] std::vector<T> to_host(stream_ref stream,
-                                       call_site where = call_site::current()) const {
-    return device_span<const T>{*this, where}.to_host(stream, where);
-  }
-  /// @}
 
-  /// NCCL's ncclWindow_t. From NCCL 2.29 on, it is null if the ranks cannot map each other's
-  /// memory.
-  [[nodiscard]] void* native() const noexcept { return state_ ? state_->window() : nullptr; }
-
-  /// For a kernel that the program launches itself: see device_communicator::view, in device.cuh,
-  /// which defines this too. Throws as that does, and unsupported_error if native() is null.
-  [[nodiscard]] window_view<T> view(call_site where = call_site::current()) const;
+  lean_vector<pending_call> scratch;  ///< For configure_calls.
 
  private:
-  friend detail::access;
+  struct entry {
+    std::uint32_t before = 0;
+    call_config config;
+  };
 
-  using state = detail::symmetric_memory<Api>;
-
-  [[nodiscard]] T* elements() const noexcept {
-    return state_ ? reinterpret_cast<T*>(state_->data()) : nullptr;
-  }
-
-  std::shared_ptr<state> state_;
-  std::size_t size_ = 0;
-  int location_ = detail::anywhere;
+  lean_vector<entry> entries_;
+  std::size_t used_ = 0;
 };
+
+/// NCCL ignores most values that are out of range.
+inline void check_config(const call_config& config, const error_context& context) {
+  const auto check_range = [&](const char* field, std::optional<int> value, int least,
+                               std::optional<int> most = {}) {
+    if (value && *value < least) refuse(context, field, " is ", *value, ", below ", least);
+    if (value && most && *value > *most) {
+      refuse(context, field, " is ", *value, ", above ", *most);
+    }
+  };
+  check_range("max_ctas", config.max_ctas, 1);
+  check_range("min_ctas", config.min_ctas, 1, config.max_ctas);
+  check_range("nvls_ctas", config.nvls_ctas, 1);
+  check_range("cga_cluster_size", config.cga_cluster_size, 0, 8);
+  check_range("cta_policy", config.cta_policy, 0, 3);
+}
+
+/// Makes the one C call that `c` stands for.
+inline ncclResult_t launch_one_configured(comm_state& comm, const pending_call& c) {
+  const nccl_call_config config{open_group::current()->configs->of(c)};
+  const auto call = [&](auto function, const void* in, void* out, auto... arguments) {
+    return call_if_present(function, in, out, c.count, c.nccl_type, arguments..., comm.handle,
+                           c.stream_handle, &config);
+  };
+  const api_table& api = comm.api;
+  const bool is_root = c.peer == comm.rank;
+  switch (c.kind) {
+    case call_kind::all_reduce: return call(api.ncclAllReduceConfig, c.in, c.out, c.nccl_op);
+    case call_kind::reduce: return call(api.ncclReduceConfig, c.in, c.out, c.nccl_op, c.peer);
+    case call_kind::broadcast: return call(api.ncclBroadcastConfig, c.in, c.out, c.peer);
+    case call_kind::all_gather: return call(api.ncclAllGatherConfig, c.in, c.out);
+    case call_kind::reduce_scatter:
+      return call(api.ncclReduceScatterConfig, c.in, c.out, c.nccl_op);
+    case call_kind::all_to_all: return call(api.ncclAlltoAllConfig, c.in, c.out);
+    // As in launch_gather and launch_scatter, the buffer that a rank does not use must be valid.
+    case call_kind::gather:
+      return call(api.ncclGatherConfig, c.in, is_root ? c.out : const_cast<void*>(c.in), c.peer);
+    case call_kind::scatter:
+      return call(api.ncclScatterConfig, is_root ? c.in : c.out, c.out, c.peer);
+    default: return ncclInvalidUsage;
+  }
+}
+
+inline ncclResult_t launch_configured(comm_state& comm, const pending_call& c) {
+  if (tensor_list::of(c.memory) != nullptr) return launch_bucket(comm, c, launch_one_configured);
+  if (c.kind != call_kind::barrier) return launch_one_configured(comm, c);
+  pending_call one_byte = c;
+  one_byte.kind = call_kind::all_reduce;
+  one_byte.count = 1;
+  one_byte.nccl_op = ncclMax;
+  return launch_one_configured(comm, one_byte);
+}
+
+/// The function that makes the call's C call, which launch_with_helpers may wrap.
+inline launch_function& innermost_launch(const comm_state& comm, pending_call& call) noexcept {
+  return call.launch == comm.ops.launch_with_helpers ? call.plain_launch : call.launch;
+}
+
+inline void check_configurable(const comm_state& comm, pending_call& call) {
+  const error_context context = comm.context(name_of(call.kind), call.where);
+  if (comm.version < since::call_config) {
+    require_nccl(since::call_config, comm.version, "with_config", context);
+  }
+  if (comm.api.ncclAllReduceConfig == nullptr) {
+    refuse<unsupported_error>(context, "with_config needs an Api that has ncclAllReduceConfig");
+  }
+  if (is_transfer(call.kind) || call.kind == call_kind::all_to_all_v ||
+      call.kind == call_kind::gather_v || call.kind == call_kind::scatter_v) {
+    refuse(context,
+           "NCCL takes no configuration for transfers between two ranks, or for a call that is "
+           "made of them. Move it out of with_config");
+  }
+  // An empty collective keeps its launch function, so only its settings tell.
+  if (innermost_launch(comm, call) == launch_configured || call.kind == call_kind::setting) {
+    refuse(context, "the call is inside two with_config, and can have only one configuration");
+  }
+}
+
+/// NCCL leaves undefined what two cluster sizes do in one group.
+inline void check_cluster_size(group_calls& earlier, int size, call_site where) {
+  for (const pending_call& call : earlier.stored()) {
+    const call_setting setting = call_setting::unpack(call.count);
+    if (call.kind != call_kind::setting || setting.field != config_field::cga_cluster_size ||
+        setting.value == size) {
+      continue;
+    }
+    refuse(earlier.comm->context("with_config", where), "cga_cluster_size is ", size, ", but ",
+           setting.value, " for the call at ", call.where, " in the same group");
+  }
+}
+
+/// Appends a part for each field that is set, in the order of config_field.
+inline void store_settings(group_calls& calls, const pending_call& whole,
+                           const call_config& config) {
+  const auto store = [&](config_field field, std::optional<int> value) {
+    if (!value) return;
+    pending_call part = whole;
+    part.reset(call_kind::setting, call_setting{field, *value}.packed(), datatype::uint8, -1,
+               whole.where);
+    part.part = true;
+    part.launch = launch_nothing;
+    part.memory = {};
+    calls.append(whole.stream_handle) = part;
+  };
+  store(config_field::min_ctas, config.min_ctas);
+  store(config_field::max_ctas, config.max_ctas);
+  store(config_field::nvls_ctas, config.nvls_ctas);
+  store(config_field::cga_cluster_size, config.cga_cluster_size);
+  store(config_field::cta_policy, config.cta_policy);
+  if (config.algorithms.empty()) return;
+  std::uint64_t hash = 0;
+  for (const char letter : config.algorithms) hash = mix(hash, static_cast<unsigned char>(letter));
+  store(config_field::algorithms, static_cast<int>(hash & 0x7fffffffU));
+  if (!config.force_algorithms) store(config_field::force_algorithms, 0);
+}
+
+/// Gives `config` to the calls that `group` has stored since it had `before`.
+inline void configure_calls(open_group& group, std::uint32_t before, const call_config& config) {
+  if (!group.configs) group.configs.reset(new group_configs);
+  group.configs->add(before, config);
+  lean_vector<pending_call>& taken = group.configs->scratch;
+  for (group_calls* each = &group.first(); each != nullptr && each->comm;
+       each = each->following.get()) {
+    const call_range stored = each->stored();
+    pending_call* first = stored.end();
+    while (first != stored.begin() && first[-1].order > before) --first;
+    taken.clear();
+    taken.append(first, stored.end());
+    if (taken.empty()) continue;
+    each->roll_back(before);
+    if (config.cga_cluster_size)
+      check_cluster_size(*each, *config.cga_cluster_size, taken[0].where);
+    for (pending_call& call : taken) {
+      check_configurable(*each->comm, call);
+      const bool moves_data = call.count != 0 && !is_uneven(call.kind) && is_collective(call.kind);
+      if (moves_data || call.kind == call_kind::barrier) {
+        innermost_launch(*each->comm, call) = launch_configured;
+      }
+      each->append(call.stream_handle) = call;
+      if (!call.part) store_settings(*each, call, config);
+    }
+  }
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/collectives/with_config.hpp ----
+
+/// \file
+/// Wraps `ncclAllReduceConfig(in, out, count, type, op, comm, stream, &config)`, and the same form
+/// of each other collective.
+
+NCCLPP_BEGIN_NAMESPACE
+
+/// Runs `body` as a `group`, and gives `config` to each collective that it makes, on whatever
+/// communicator. That includes buckets, barrier, all_gather_v and reduce_scatter_v.
+///
+///     nc::call_config few_blocks;
+///     few_blocks.max_ctas = 4;
+///     nc::with_config(few_blocks, [&] { comm.all_reduce(gradients, nc::sum); });
+///
+/// Every rank gives a collective the same configuration, or else they get a call_mismatch_error
+/// that names the field. Throws unsupported_error before NCCL 2.32, and usage_error for a value out
+/// of range, for one with_config inside another, and for a call that is made of transfers, which
+/// take no configuration. Nothing is enqueued then. Otherwise it throws as `group` does.
+template <class Api = linked_api, class Body>
+void with_config(const call_config& config, Body&& body, call_site where = call_site::current()) {
+  detail::check_config(config, {"with_config", where});
+  const auto run = [&] {
+    detail::open_group& group = *detail::open_group::current();
+    const std::uint32_t before = group.size();
+    std::forward<Body>(body)();
+    detail::configure_calls(group, before, config);
+  };
+  detail::run_group(detail::api_of<Api>, run, where);
+}
 
 NCCLPP_END_NAMESPACE
 
@@ -10752,7 +11689,9 @@ class work {
 
   /// Holds `object` until the call has finished, even if this `work` is dropped. It is destroyed by
   /// the first keep(), done() or wait on the communicator that finds the call finished, or else by
-  /// the communicator's teardown, on a thread of ncclpp's.
+  /// the communicator's teardown, on a thread of ncclpp's. The memory of a buffer, arena or window
+  /// is freed once later calls have finished too, and nothing waits for that. The destructor of a
+  /// `registration` does wait for them.
   template <class Object>
   void keep(Object object, call_site where = call_site::current()) const {
     if (!state_) return;
@@ -11902,6 +12841,17 @@ class basic_communicator : public communicator_base {
         [&] { return basic_communicator{id, rank, size, on, settings, where}; });
   }
 
+  /// Joins through a vector or array of 1 to `size` ids, which is quicker in a large job if
+  /// processes all over it have made them. Every rank passes the same ids in the same order. Throws
+  /// as above, and unsupported_error before NCCL 2.23.4.
+  template <class Ids = std::vector<unique_id>,
+            class = decltype(static_cast<const unique_id*>(std::data(std::declval<const Ids&>())))>
+  basic_communicator(const Ids& ids, int rank, int size, ncclpp::device on,
+                     const options& settings = {}, call_site where = call_site::current())
+      : communicator_base(detail::comm_factory<Api>::join(
+            detail::array_view<const unique_id>{std::data(ids), std::size(ids)}, rank, size, on,
+            settings, where)) {}
+
   /// Takes over a handle, and puts its calls under a deadline. NCCL's fields in `settings` cannot
   /// change it, but describe it: set `blocking` to false if it is non-blocking, and `split_share`
   /// and `shrink_share` to false unless it may share its abort flags. One that a communicator
@@ -12024,6 +12974,8 @@ namespace detail {
 
 shared_state join_by_id(const api_table& api, const unique_id& id, int rank, int size, device on,
                         const options& settings, call_site where);
+shared_state join_by_ids(const api_table& api, array_view<const unique_id> ids, int rank, int size,
+                         device on, const options& settings, call_site where);
 shared_state adopt_handle(const api_table& api, ncclComm_t handle, const options& settings,
                           call_site where);
 
@@ -12032,6 +12984,10 @@ struct comm_factory<Api> {
   static shared_state join(const unique_id& id, int rank, int size, device on,
                            const options& settings, call_site where) {
     return join_by_id(api_of<Api>, id, rank, size, on, settings, where);
+  }
+  static shared_state join(array_view<const unique_id> ids, int rank, int size, device on,
+                           const options& settings, call_site where) {
+    return join_by_ids(api_of<Api>, ids, rank, size, on, settings, where);
   }
   static shared_state adopt(ncclComm_t handle, const options& settings, call_site where) {
     return adopt_handle(api_of<Api>, handle, settings, where);
@@ -12240,6 +13196,8 @@ void wait_team(const team_states& team, std::optional<milliseconds> limit, call_
 void verify_team(const team_states& team, call_site where);
 void check_team(const team_states& team, call_site where);
 void abort_team(const team_states& team, std::string_view reason, call_site where);
+/// `kind` is call_kind::suspend or resume.
+void change_team_suspension(const team_states& team, call_kind kind, call_site where);
 void close_team(const team_states& team, call_site where);
 /// It takes the members one by one, so that a destructor has no list to allocate.
 void destroy_team(std::size_t size, function_ref<const shared_state&(std::size_t)> member,
@@ -12355,6 +13313,15 @@ class basic_team {
   void abort(std::string_view reason, call_site where = call_site::current()) const {
     detail::abort_team(states(), reason, where);
   }
+  void suspend(call_site where = call_site::current()) const {
+    detail::change_team_suspension(states(), call_kind::suspend, where);
+  }
+  void resume(call_site where = call_site::current()) const {
+    detail::change_team_suspension(states(), call_kind::resume, where);
+  }
+  [[nodiscard]] bool suspended() const noexcept {
+    return !members_.empty() && members_.front().suspended();
+  }
   void close(call_site where = call_site::current()) { detail::close_team(states(), where); }
   /// @}
 
@@ -12453,6 +13420,9 @@ team_states split_mesh(const shared_state& world, mesh_layout& layout,
 [[noreturn]] void refuse_axis(const mesh_layout& layout, std::string_view name);
 /// Refuses a mesh unless its world and axes are all there, and open.
 void require_whole_mesh(const team_states& mesh, const error_context& context);
+/// `kind` is call_kind::suspend or resume.
+void change_mesh_suspension(const team_states& mesh, const mesh_layout& layout, call_kind kind,
+                            call_site where);
 /// Lets spares wait for the other ranks without a deadline. Returns false if those have closed.
 bool meet_spares(const shared_state& world, const mesh_layout& layout, call_site where);
 /// Returns the grown world and then its axes, and updates `layout`. Empty if nobody was admitted.
@@ -12597,6 +13567,35 @@ class basic_mesh {
     detail::abort_team(states(), reason, where);
   }
 
+  /// communicator::suspend, for each of its communicators that is not suspended yet. All processes
+  /// that have a place call it. If the mesh has spares, they need not, and the world is left alone.
+  void suspend(call_site where = call_site::current()) const {
+    detail::change_mesh_suspension(whole({"suspend", where}), layout_, call_kind::suspend, where);
+  }
+
+  /// communicator::resume, in the same way.
+  void resume(call_site where = call_site::current()) const {
+    detail::change_mesh_suspension(whole({"resume", where}), layout_, call_kind::resume, where);
+  }
+
+  /// Whether any of its communicators is suspended. Never throws.
+  [[nodiscard]] bool suspended() const noexcept {
+    bool any = world_.suspended();
+    for (const basic_communicator<Api>& each : axes_) any = any || each.suspended();
+    return any;
+  }
+
+  /// The sum of communicator::memory_use over this process's communicators.
+  [[nodiscard]] memory_usage memory_use(call_site where = call_site::current()) const {
+    memory_usage sum = world_.memory_use(where);
+    for (const basic_communicator<Api>& each : axes_) {
+      const memory_usage part = each.memory_use(where);
+      sum = {sum.total + part.total, sum.persistent + part.persistent,
+             sum.suspendable + part.suspendable, sum.released + part.released};
+    }
+    return sum;
+  }
+
   /// Closes all its communicators, as basic_communicator::close does, and throws its failure.
   void close(call_site where = call_site::current()) {
     const detail::shared_state& world = detail::access::state(world_);
@@ -12684,6 +13683,8 @@ basic_mesh<Api> grow(basic_mesh<Api>&& running, call_site where) {
   detail::team_states states = running.whole({"grow", where});
   detail::job_world(states.front(), "grow", where);
   running.wait(where);
+  if (running.suspended())
+    detail::refuse({"grow", where}, "the mesh is suspended: call resume() first");
   if (!detail::meet_spares(states.front(), running.layout_, where)) {
     running.close(where);
     return std::move(running);
@@ -12777,8 +13778,10 @@ class wakeup_event {
 class spin_lock {
  public:
   void lock() noexcept {
-    if (held_.exchange(true)) wait_and_lock();
+    if (!lock_if_free()) wait_and_lock();
   }
+  /// The first attempt. For polling, try_lock() is cheaper.
+  [[nodiscard]] bool lock_if_free() noexcept { return !held_.exchange(true); }
   [[nodiscard]] bool try_lock() noexcept {
     return !held_.load(std::memory_order_relaxed) && !held_.exchange(true);
   }
@@ -15142,8 +16145,8 @@ class peer_channel {
   virtual void announce(const fault& cause) = 0;
 
   /// Follows `announce` and the failure handler. Returns once every reachable rank has failed and
-  /// called this too, or after `peer_ack_limit`. Only then may ncclCommAbort be called.
-  virtual void await_abort_permission() = 0;
+  /// called this too, or after `limit`. Only then may ncclCommAbort be called.
+  virtual void await_abort_permission(milliseconds limit = peer_ack_limit) = 0;
 
   /// The communicator makes no more calls, and its work has finished or failed. This sends its
   /// final counts, and hands over any coordinating role. It waits until the others have reported
@@ -15210,17 +16213,27 @@ NCCLPP_COLD inline std::shared_ptr<const fault> share_fault(fault value) {
   return std::shared_ptr<const fault>{new const fault{std::move(value)}};
 }
 
+/// What goes from one rank to another. NCCL matches each kind in an order of its own.
+enum class traffic : std::uint8_t { data = 0, signals = 1, signals_of_graphs = 2 };
+
 /// Names a series of calls on which some ranks must agree: either the collectives of all ranks, or
-/// a *pair*, which is the sends of one rank and the matching receives of another.
+/// a *pair*, which is the sends or signals of one rank and the matching calls of another.
 struct sequence {
   int from = -1;  ///< The sender, or -1 for the collectives.
   int to = -1;    ///< The receiver, or -1 for the collectives.
+  traffic carries = traffic::data;
 
   [[nodiscard]] bool is_pair() const noexcept { return from >= 0; }
 
-  /// A number that identifies the sequence, and sorts by sender and then by receiver.
+  /// Whether the calls of `rank` must be matched. Nobody has to wait for a signal.
+  [[nodiscard]] bool needs_match(int rank) const noexcept {
+    return carries == traffic::data || rank == to;
+  }
+
+  /// A number that identifies the sequence, and sorts by traffic, sender and receiver.
   [[nodiscard]] std::uint64_t key() const noexcept {
-    return static_cast<std::uint64_t>(from + 1) << 32 | static_cast<std::uint64_t>(to + 1);
+    return static_cast<std::uint64_t>(carries) << 62 | static_cast<std::uint64_t>(from + 1) << 32 |
+           static_cast<std::uint64_t>(to + 1);
   }
 };
 
@@ -15685,6 +16698,7 @@ struct job_roster {
   /// This listens before any rank learns its address, so a refused connection means that this rank
   /// has exited. It is a Unix socket if the job is on one host, and TCP otherwise.
   listener own_listener;
+  std::string extra_ids = {};  ///< What follows `nccl_id`: see runtime/scalable_init.hpp.
 
   int size() const noexcept { return entries.size(); }
   roster_entry operator[](int of) const { return entries[of]; }
@@ -15729,6 +16743,7 @@ struct arrival {
   int nccl_version = 0;
   bool may_share_gpu = false;
   std::string nccl_settings;  ///< From `own_nccl_settings`.
+  std::string extra_id;       ///< From `extra_id_of`.
   std::string problem;        ///< Why the rank cannot take part, or empty if it can.
   endpoint seen_from;  ///< Not sent. Rank 0 notes here the address of a rank on another host.
 
@@ -15736,7 +16751,7 @@ struct arrival {
     writer out;
     self.write(out.i32(rank).i32(size));
     out.u16(port).raw(as_bytes(socket_domain)).raw(as_bytes(nccl_host)).raw(as_bytes(uuid));
-    out.i32(nccl_version).u8(may_share_gpu ? 1 : 0).text(nccl_settings);
+    out.i32(nccl_version).u8(may_share_gpu ? 1 : 0).text(nccl_settings).text(extra_id);
     return out.text(problem.substr(0, max_problem_bytes)).take();
   }
 
@@ -15753,6 +16768,8 @@ struct arrival {
     result.nccl_version = in.i32();
     result.may_share_gpu = in.u8() != 0;
     result.nccl_settings = in.text(max_settings_bytes);
+    result.extra_id = in.text(sizeof(nccl_id_bytes));
+    in.require(result.extra_id.size() % sizeof(nccl_id_bytes) == 0);
     result.problem = in.text(max_problem_bytes);
     if (!in.complete() || result.rank >= result.size) return std::nullopt;
     return result;
@@ -15764,10 +16781,11 @@ struct admission {
   nccl_id_bytes nccl_id{};
   digest salt{};  ///< The ranks derive `job_roster::key` from this, so that it is never sent.
   roster_table entries;
+  std::string extra_ids = {};  ///< Those of the arrivals, in rank order.
 
   NCCLPP_COLD std::string encode() const {
     writer out;
-    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)));
+    entries.write(out.raw(as_bytes(nccl_id)).raw(as_bytes(salt)).text(extra_ids));
     return out.take();
   }
 
@@ -15776,6 +16794,8 @@ struct admission {
     admission result;
     in.raw(result.nccl_id);
     in.raw(result.salt);
+    result.extra_ids = in.text();
+    in.require(result.extra_ids.size() % sizeof(nccl_id_bytes) == 0);
     result.entries = roster_table::read(in);
     if (!in.complete()) return std::nullopt;
     return result;
@@ -16404,7 +17424,7 @@ class sequence_check {
 
   /// Whether every rank has been compared as far as this one has come.
   [[nodiscard]] bool matched(int rank) const noexcept {
-    return phase_ == phase::found || compared_by_all_ >= head_of(rank);
+    return phase_ == phase::found || compared_by_all_ >= head_of(rank) || !which_.needs_match(rank);
   }
 
  private:
@@ -16530,7 +17550,7 @@ class sequence_check {
     std::uint64_t furthest = 0;
     for (participant& each : participants_) {
       if (has_closed(ranks[each.rank])) end = (std::min)(end, each.head.position);
-      furthest = (std::max)(furthest, each.checked.position);
+      if (which_.needs_match(each.rank)) furthest = (std::max)(furthest, each.checked.position);
     }
     if (furthest <= end) return;
     for (participant& each : participants_) each.vote.reset();
@@ -16804,7 +17824,8 @@ NCCLPP_COLD inline fault transport_verdict(const rank_table& ranks, int rank, co
 /// Gives "collective #12" or "transfer 3 from rank 0 to rank 1".
 NCCLPP_COLD inline std::string position_in_words(sequence which, const sample& at) {
   if (which.is_pair()) {
-    return text("transfer ", at.position, " from rank ", which.from, " to rank ", which.to);
+    return text(which.carries == traffic::data ? "transfer " : "signal ", at.position,
+                " from rank ", which.from, " to rank ", which.to);
   }
   if (at.call && at.call->number == 0 && at.number != 0) {
     return text("a graph's collective, after collective #", at.number);
@@ -16818,6 +17839,12 @@ NCCLPP_COLD inline std::string difference_in_words(const divergence& found) {
   const call_summary& a = *found.sides[0].at.call;
   const call_summary& b = *found.sides[1].at.call;
   const bool pair = found.which.is_pair();
+  if (a.kind == call_kind::setting || b.kind == call_kind::setting) {
+    // Settings come in the order of their fields, so the other side lacks the earlier one.
+    const bool first = a.kind == b.kind ? a.count < b.count : a.kind == call_kind::setting;
+    return text(call_setting::unpack(first ? a.count : b.count).name(),
+                " in the configuration of ");
+  }
   if (!pair && a.kind != b.kind) return "the operation, or the order of calls, at ";
   if (a.tensors.empty() != b.tensors.empty()) return "the bucket of ";
   std::string out;
@@ -17147,6 +18174,7 @@ class rendezvous_server {
   /// Throws a `rejection`, or what `make_id` throws. NCCL's id is made only once nothing else can
   /// go wrong, because an unused one leaks a thread and a socket.
   NCCLPP_COLD admission run(wait_limit& limit, const std::function<nccl_id_bytes()>& make_id) {
+    stop_ = limit.stop();
     while (!arrivals_.full() && !arrivals_.must_fail() && !client_expired_ && !limit.expired()) {
       if (limit.warning_due()) limit.warn(0, ranks_in_words(arrivals_.missing()) + note_);
       serve(limit.next_check());
@@ -17165,6 +18193,7 @@ class rendezvous_server {
     }
 
     admission result{{}, random_digest(), roster_table{make_entries()}};
+    for (const auto& [rank, who] : arrivals_.by_rank()) result.extra_ids += who.extra_id;
     try {
       result.nccl_id = make_id();
     } catch (const std::exception& failure) {
@@ -17269,7 +18298,7 @@ class rendezvous_server {
     for (client& each : clients_) {
       if (each.rank >= 0) each.conn.send(answer);
     }
-    const countdown deadline{(std::max)(limit, late_arrival_wait)};
+    const countdown deadline{(std::max)(limit, late_arrival_wait), stop_};
     for (;;) {
       clients_.remove_if([](const client& each) { return each.conn.flushed(); });
       if (clients_.empty() || deadline.expired()) return;
@@ -17285,6 +18314,7 @@ class rendezvous_server {
   poller events_;
   arrival_table arrivals_;
   endpoint own_address_ = *endpoint::numeric("127.0.0.1");
+  const stop_flag* stop_ = nullptr;
   bool client_expired_ = false;  // Some client's deadline has passed.
 };
 
@@ -17513,7 +18543,15 @@ namespace detail {
 class call_clock {
  public:
   [[nodiscard]] clock::time_point now() noexcept {
-    began_ = cycles();
+    note_begin();
+    return began();
+  }
+
+  /// A call begins.
+  void note_begin() noexcept { began_ = cycles(); }
+
+  /// The time of the last note_begin(), or a moment later.
+  [[nodiscard]] clock::time_point began() noexcept {
     const std::uint64_t elapsed = began_ - read_cycles_;
     if (NCCLPP_UNLIKELY(elapsed >= window_)) return read();
     return read_time_ + std::chrono::nanoseconds{elapsed * ns_per_cycle_ >> fraction_bits};
@@ -17522,7 +18560,7 @@ class call_clock {
   /// A call has ended.
   void note_end() noexcept { ended_ = cycles(); }
 
-  /// Whether the last now() came so soon after note_end() that no kernel can have been launched in
+  /// Whether note_begin() came so soon after note_end() that no kernel can have been launched in
   /// between. That takes two microseconds or more, and this allows 0.8. False if it is not known.
   [[nodiscard]] bool is_back_to_back() const noexcept { return began_ - ended_ < shortest_launch_; }
 
@@ -17588,9 +18626,10 @@ namespace detail {
 /// If a function that only prefetches is not inlined early, g++ drops the call.
 template <std::size_t Bytes>
 [[gnu::always_inline]] inline void prefetch_for_writing(const void* start) noexcept {
-  const auto first = reinterpret_cast<std::uintptr_t>(start);
-  for (std::size_t at = 0; at < Bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + at), /*write=*/1);
+  __builtin_prefetch(start, /*write=*/1);
+  if constexpr (Bytes > 64) {
+    const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(start) + 64;
+    prefetch_for_writing<Bytes - 64>(reinterpret_cast<const void*>(next));
   }
 }
 
@@ -19043,6 +20082,10 @@ constexpr bool connects(call_kind kind) noexcept {
   return kind == call_kind::init || kind == call_kind::split || kind == call_kind::shrink;
 }
 
+constexpr bool changes_suspension(call_kind kind) noexcept {
+  return kind == call_kind::suspend || kind == call_kind::resume;
+}
+
 /// Chooses the time limit of each unfinished call. Thread-safe.
 class deadlines {
  public:
@@ -19157,6 +20200,8 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
   if (call.kind == call_kind::init) {
     made.message += ". Some rank did not join, cannot be reached, or gave another id or size.";
     made.detail = "To create several ranks from one thread, use ncclpp::team.";
+  } else if (changes_suspension(call.kind)) {
+    made.message += ". Another rank has not made the same call, or a GPU has unfinished work.";
   } else if (on_host) {
     made.message += ", inside NCCL. It connects on first use, and waits there for the other ranks.";
   } else {
@@ -19168,12 +20213,22 @@ NCCLPP_COLD inline fault timeout_fault(const timed_call& stuck,
     made.message += text(" The last call was ", to_string(*last), '.');
   }
 
-  if (is_transfer(call.kind) && !call.grouped) {
+  if (call.kind == call_kind::wait_signal) {
+    made.detail =
+        "A wait_signal holds back the communicator's later calls, in a group too, and takes no "
+        "signal that a graph sends. ";
+  } else if (is_transfer(call.kind) && !is_one_sided(call.kind) && !call.grouped) {
     made.detail =
         "If both ranks send before they receive, or both receive first, neither can go on: use "
         "send_recv, or put the calls in one ncclpp::group. ";
   }
-  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window;
+  if (on_host && is_one_sided(call.kind)) {
+    made.detail +=
+        "Before NCCL 2.32, the first one-sided call waits until every rank has made one, unless a "
+        "blocking communicator has made an ncclpp::window. ";
+  }
+  const bool cannot_group = connects(call.kind) || call.kind == call_kind::register_window ||
+                            changes_suspension(call.kind);
   if (has_other_local_ranks && cannot_group && call.kind != call_kind::init) {
     made.detail +=
         "Each rank of a team needs a thread for this call: see team::run and team::split.";
@@ -19482,7 +20537,8 @@ class kept_objects {
     {
       const std::lock_guard lock{mutex_};
       for (entry** place = &entries_; entry* const each = *place;) {
-        if (closed_ || calls.has_finished(each->call)) {
+        const bool awaits_idle = each->call.first == until_idle.first;
+        if (closed_ || (awaits_idle ? !calls.busy() : calls.has_finished(each->call))) {
           *place = std::exchange(each->next, due);
           due = each;
         } else {
@@ -19861,6 +20917,15 @@ class owned_comm final : public channel_member,
 #if NCCL_VERSION_CODE >= 22800
     zero_cta_policy = config.CTAPolicy > 0 && (config.CTAPolicy & NCCL_CTA_POLICY_ZERO) != 0;
 #endif
+#if NCCL_VERSION_CODE >= 23100
+    eager_signals = config.rmaEagerInit == 1;
+#endif
+#if NCCL_VERSION_CODE >= 23200
+    if (config.rmaEagerInit == 1) signals = signal_support::ready;
+#endif
+    if (!nccl_switch("NCCL_NUM_RMA_CTX").value_or(settings.num_rma_ctx != 0)) {
+      signals = signal_support::unavailable;
+    }
   }
 
   /// Whether an abort of `other` is taken to raise its flags too.
@@ -19912,24 +20977,50 @@ class owned_comm final : public channel_member,
 
   // Who may use NCCL's handle
 
-  /// Takes the call lock. The result is empty if the communicator has failed or, unless this is
-  /// `for_teardown`, is closed.
-  [[nodiscard]] call_lock try_lock(bool for_teardown = false) noexcept {
-    const unsigned ignored = for_teardown ? closed_flag : 0;
+  /// Takes the call lock. The result is empty if the communicator has any of its `flags` set, apart
+  /// from the `ignored`.
+  [[nodiscard]] call_lock try_lock(unsigned ignored = 0) noexcept {
     if (NCCLPP_UNLIKELY(in_forked_child())) return {};
-    if (NCCLPP_LIKELY((flags & ~ignored) == 0)) {
-      call_lock lock{call_mutex};
+    if (NCCLPP_LIKELY((flags & ~ignored) == 0) &&
+        (NCCLPP_LIKELY(call_mutex.lock_if_free()) || await_call_mutex(ignored))) {
+      call_lock lock{call_mutex, std::adopt_lock};
       if (NCCLPP_LIKELY((flags & ~ignored) == 0)) return lock;
     }
     await_failure_recorded();
     return {};
   }
 
+  /// For try_lock: locks call_mutex, unless one of the `flags` is set first. Its holder may be in a
+  /// call that no abort ends, such as ncclCommSuspend on a busy GPU.
+  NCCLPP_COLD bool await_call_mutex(unsigned ignored) noexcept {
+    bool locked = false;
+    poll_until([&] {
+      locked = call_mutex.try_lock();
+      return locked || (flags & ~ignored) != 0;
+    });
+    return locked;
+  }
+
   /// Takes the call lock, or throws why it cannot.
-  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where) {
-    call_lock held = try_lock();
-    if (!held) throw_if_unusable(context(operation, where));
-    return held;
+  [[nodiscard]] [[gnu::noinline]] call_lock lock(const char* operation, call_site where,
+                                                 unsigned ignored = 0) {
+    // This repeats only if another thread has just resumed it.
+    for (;;) {
+      if (call_lock held = try_lock(ignored)) return held;
+      require_usable(context(operation, where), ignored);
+    }
+  }
+
+  /// The body of throw_if_unusable. `ignored` may be suspended_flag.
+  NCCLPP_COLD void require_usable(const error_context& context, unsigned ignored = 0) const {
+    if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
+    if (closed()) {
+      yield_to_exit();
+      refuse(context, "the communicator has been closed");
+    }
+    throw_if_failed();
+    if ((flags & suspended_flag & ~ignored) == 0) return;
+    refuse(context, "the communicator is suspended: call resume() first");
   }
 
   /// Once handle_gate is closed, the handle may be freed as soon as this is true.
@@ -19948,7 +21039,7 @@ class owned_comm final : public channel_member,
   [[nodiscard]] bool failed() const noexcept override { return has_failed(); }
 
   /// Whether failed() is true, or another thread is about to make it so.
-  [[nodiscard]] bool failing() const noexcept { return (flags & failing_flag) != 0; }
+  [[nodiscard]] bool failing() const noexcept { return NCCLPP_UNLIKELY(flags & failing_flag); }
 
   NCCLPP_COLD void await_failure_recorded() const noexcept {
     poll_until([this] { return failed() || !failing(); });
@@ -20189,9 +21280,13 @@ NCCLPP_COLD inline void throw_if_stopped(const stop_flag* stop, const error_cont
   if (is_set(stop)) throw_fault(stop_fault(context));
 }
 
-/// Once its work has ended in a teardown, nothing is left to stop.
+/// Whether a teardown has seen its work end, and has compared its calls with the other ranks'.
+inline bool has_ended_in_order(const owned_comm& comm) noexcept {
+  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
+}
+
 NCCLPP_COLD inline void fail_if_stopped(owned_comm& comm) noexcept {
-  if (!is_set(comm.stop) || comm.drained.is_open()) return;
+  if (!is_set(comm.stop) || has_ended_in_order(comm)) return;
   fault made = stop_fault(comm.current_context());
   if_memory_allows([&] { made.world_suspects.push_back(comm.world_rank); });
   comm.fail(std::move(made));
@@ -20336,6 +21431,7 @@ class rendezvous {
     job_roster result;
     result.rank = self_.rank;
     result.nccl_id = granted.nccl_id;
+    result.extra_ids = std::move(granted.extra_ids);
     result.key = hmac(key_, text("roster", as_bytes(granted.salt)));
     result.entries = std::move(granted.entries);
     const bool tcp = result[self_.rank].address.is_tcp();
@@ -21150,18 +22246,19 @@ class sequence_checks {
   /// they are `matched`, if the log of a rank that is far ahead no longer has them.
   [[nodiscard]] bool agreed_with(int rank) const {
     for (const auto& [key, index] : of(rank)) {
-      if (checks_[index].agreed() < checks_[index].head_of(rank)) return false;
+      const sequence_check& check = checks_[index];
+      if (check.which().needs_match(rank) && check.agreed() < check.head_of(rank)) return false;
     }
     return true;
   }
 
-  /// The peers that have not matched the sends and receives of `rank`, counting those up to the end
-  /// of the group that it waits for. A peer appears once for each direction.
+  /// The peers that have not matched the transfers of `rank`, counting those up to the end of the
+  /// group that it waits for. A peer appears once for each sequence.
   [[nodiscard]] NCCLPP_COLD std::vector<int> unmatched(const rank_table& ranks, int rank) const {
     std::vector<int> peers;
     for (const auto& [key, index] : of(rank)) {
       const sequence_check& check = checks_[index];
-      if (!check.which().is_pair()) continue;
+      if (!check.which().is_pair() || !check.which().needs_match(rank)) continue;
       const int peer = check.which().from == rank ? check.which().to : check.which().from;
       const std::uint64_t matched = check.head_of(peer);
       if (check.head_of(rank) > matched && due(ranks, check, rank) > matched) peers.push_back(peer);
@@ -21169,19 +22266,30 @@ class sequence_checks {
     return peers;
   }
 
-  /// The peers that `rank` has ever had a transfer with, once for each direction.
+  /// Whether `rank` has waited for more signals from `peer` than that has sent.
+  [[nodiscard]] NCCLPP_COLD bool lacks_signal(int rank, int peer) const {
+    for (const auto& [key, index] : of(rank)) {
+      const sequence_check& check = checks_[index];
+      if (check.which().carries == traffic::data || check.which().from != peer) continue;
+      if (check.head_of(rank) > check.head_of(peer)) return true;
+    }
+    return false;
+  }
+
+  /// The peers whose transfers `rank` has ever needed, once for each sequence.
   [[nodiscard]] NCCLPP_COLD std::vector<int> partners(int rank) const {
     std::vector<int> peers;
     for (const auto& [key, index] : of(rank)) {
       const sequence which = checks_[index].which();
-      if (which.is_pair()) peers.push_back(which.from == rank ? which.to : which.from);
+      if (!which.is_pair() || !which.needs_match(rank)) continue;
+      peers.push_back(which.from == rank ? which.to : which.from);
     }
     return peers;
   }
 
-  /// Whether `peer` has enqueued a send or receive that `rank` needs behind an unfinished call.
+  /// Whether `peer` has enqueued a transfer that `rank` needs behind an unfinished call.
   [[nodiscard]] NCCLPP_COLD bool is_queued(const rank_table& ranks, int rank, int peer) const {
-    const sequence directions[] = {{rank, peer}, {peer, rank}};
+    const sequence directions[] = {{rank, peer}, {peer, rank}, {peer, rank, traffic::signals}};
     for (const sequence which : directions) {
       const auto found = of(rank).find(which.key());
       const sample* const theirs = ranks[peer].group_end(which);
@@ -21499,7 +22607,7 @@ class wait_graph {
     ranks_in_call,
     // Delays.
     no_collective,  ///< The rank has not made a collective.
-    no_transfer,    ///< It has not made the matching send or receive.
+    no_transfer,    ///< It has not made the matching send, receive or signal.
     no_launch,      ///< It has not launched a graph.
     absent,         ///< It is unresponsive, has exited, or never joined.
     queued,         ///< It has made the call, behind another on the same communicator.
@@ -21527,6 +22635,7 @@ class wait_graph {
     bool awaited = false;       ///< Some edge leads to it.
     bool unsure = false;        ///< It is not known that every GPU has reached its call.
     bool none_reached = false;  ///< No GPU has, and no other call is in their way.
+    bool own_signal = false;    ///< The rank waits for a signal that it has not sent itself.
 
     [[nodiscard]] bool is_delay() const noexcept { return kind >= node_kind::no_collective; }
   };
@@ -21640,7 +22749,9 @@ class wait_graph {
     }
     if (link_missing_calls(index, own, call) || call == nullptr) return;
     if (is_transfer(kind)) {
-      link_transfer(index, own, call->peer);
+      // A put or a signal waits for nobody.
+      link_transfer(index, own, is_one_sided(kind) && is_outgoing(kind) ? own.rank : call->peer);
+      if (kind == call_kind::wait_signal && call->peer == own.rank) link_own_signal(index, own);
     } else if (is_collective(kind) || kind == call_kind::graph_launch) {
       link(index, node_kind::ranks_in_call, own, 2 * call->number + (is_collective(kind) ? 1 : 0));
     } else {
@@ -21668,6 +22779,16 @@ class wait_graph {
     return link(index, node_kind::ranks_behind, own, state.collectives_due()) ||
            link(index, node_kind::ranks_not_launched, own,
                 kind == call_kind::graph_launch ? state.activity.launches : 0);
+  }
+
+  // A rank's calls run in order, so a signal to itself comes before the wait for it or never. Such
+  // signals are not counted, so one is taken to be missing only if nothing else holds up its group.
+  NCCLPP_COLD void link_own_signal(std::size_t index, comm_rank own) {
+    if (!nodes_[index].edges.empty()) return;
+    link(index, node_kind::no_transfer, own);
+    node& delay = nodes_[nodes_[index].edges[0].to];
+    delay.own_signal = true;
+    delay.edges.clear();  // The search may have come to it before, from another rank.
   }
 
   // Both ends have made the transfer. If they are ready, the rest of its group may not be.
@@ -21757,7 +22878,7 @@ class wait_graph {
   NCCLPP_COLD void expand_delay(std::size_t index) {
     const comm_rank own = nodes_[index].at;
     const node_kind kind = nodes_[index].kind;
-    if (kind == node_kind::absent || unresponsive(own)) return;
+    if (kind == node_kind::absent || unresponsive(own) || nodes_[index].own_signal) return;
     if (kind == node_kind::not_reached) return link_earlier_calls(index, own, certainty::likely);
     if (kind == node_kind::queued) {
       link(index, node_kind::call, own);
@@ -21958,7 +23079,25 @@ class suspect_search {
     return ordered;
   }
 
+  // The delays of a cycle whose ranks have not sent a signal that a call of the cycle waits for.
+  NCCLPP_COLD node_list missing_senders(const node_list& cycle) const {
+    node_list on_cycle(size_, 0);
+    for (const int each : cycle) on_cycle[static_cast<std::size_t>(each)] = 1;
+    node_list senders;
+    for (const int each : cycle) {
+      const comm_rank waiter = (*this)[each].at;
+      for (const wait_graph::edge& next : (*this)[each].edges) {
+        if (on_cycle[next.to] == 0 || graph_[next.to].kind != kind::no_transfer) continue;
+        if (waiter.comm->checks.lacks_signal(waiter.rank, graph_[next.to].at.rank))
+          senders.push_back(static_cast<int>(next.to));
+      }
+    }
+    return senders;
+  }
+
   NCCLPP_COLD node_list blame_in_cycle(const node_list& cycle) {
+    // A rank that leaves out a signal goes on, and soon needs the one that it has left waiting.
+    if (node_list senders = missing_senders(cycle); !senders.empty()) return senders;
     bool one_comm = true;
     bool any_queued = false;
     index_map in_doubt;  // The processes that may not really be stuck in a call.
@@ -22282,7 +23421,7 @@ class timeout_text {
 
   NCCLPP_COLD std::string omission_of(const wait_graph::node& delay) const {
     const comm_rank own = delay.at;
-    const comm_rank waiter = graph_[delay.parent].at;
+    const comm_rank waiter = delay.own_signal ? own : graph_[delay.parent].at;
     const call_summary* const call = graph_.waiting(waiter);
     const std::string where = in(own, own);
     if (delay.kind == kind::not_reached) {
@@ -22292,7 +23431,13 @@ class timeout_text {
     if (delay.kind == kind::no_launch)
       return text(" never launched ", where.empty() ? "it" : "the graph", where, ".");
     if (delay.kind == kind::no_transfer) {
-      if (call == nullptr || !is_transfer(call->kind) || call->peer != own.rank) {
+      const bool is_partner = call != nullptr && is_transfer(call->kind) &&
+                              !is_one_sided(call->kind) && call->peer == own.rank;
+      if (!is_partner &&
+          (delay.own_signal || own.comm->checks.lacks_signal(waiter.rank, own.rank))) {
+        return text(" never sent the signal that rank ", waiter.rank, " waits for", where, ".");
+      }
+      if (!is_partner) {
         return text(" never matched a send or recv of rank ", waiter.rank, where, ".");
       }
       const bool for_origin = waiter.comm == origin_.comm && waiter.rank == origin_.rank;
@@ -22955,7 +24100,8 @@ class sequence_log {
       entries_.reset(new entry[capacity_]);
       checkpoints_.reset(new checkpoint[capacity_ / 2]);
     }
-    const bool counts_must_match = has_data(call.kind) && !is_uneven(call.kind);
+    const bool counts_must_match =
+        has_data(call.kind) && !is_uneven(call.kind) && !is_one_sided(call.kind);
     hash_ = (hash_ ^ (counts_must_match ? call.count : 0)) * 0x9e3779b97f4a7c15 + call.place;
     hash_ = (hash_ ^ (hash_ >> 32) ^ signature_of(call)) * 0xd6e8feb86659fd93;
     hash_ ^= hash_ >> 32;
@@ -23043,7 +24189,7 @@ class sequence_log {
   static std::uint64_t signature_of(const call_record& call) noexcept {
     const auto kind = static_cast<std::uint64_t>(call.kind) + 1;
     const auto type = static_cast<std::uint64_t>(call.type) + 1;
-    if (is_transfer(call.kind)) return type << 8;
+    if (is_transfer(call.kind)) return is_one_sided(call.kind) ? 1 : type << 8;
     if (!has_data(call.kind)) return kind;
     return kind | type << 8 | static_cast<std::uint64_t>(call.reduction) << 16 |
            static_cast<std::uint64_t>(call.peer) << 32;
@@ -23100,8 +24246,15 @@ class call_log {
     const std::lock_guard lock{mutex_};
     ++version_;
     const auto* bytes = reinterpret_cast<const char*>(first);
-    for (std::size_t i = 0; i < count; ++i) {
-      add(*reinterpret_cast<const noted_call*>(bytes + i * stride));
+    const auto at = [&](std::size_t i) -> const noted_call& {
+      return *reinterpret_cast<const noted_call*>(bytes + i * stride);
+    };
+    for (std::size_t i = 0; i < count;) {
+      const noted_call& call = at(i++);
+      // Its settings go in front of it. A rank that lacks one then differs as soon as it has made
+      // the call, and not only at its next.
+      for (; i < count && at(i).kind == call_kind::setting; ++i) add_collective(at(i), call.kind);
+      add(call);
     }
   }
 
@@ -23203,22 +24356,33 @@ class call_log {
     } else if (!is_uneven(whole_)) {
       return;  // The record of the whole collective already has all that must be compared.
     }
-    sequence_log* log = nullptr;
     if (is_collective(call.kind)) {
-      log = &logs_[0];
-      buckets_.add(log->length() + 1, call.place);
-      if (log->version != version_ && call.state != call_state::captured) {
-        position_to_confirm_ = log->length() + 1;
-      }
+      add_collective(call, whole_);
     } else if (is_transfer(call.kind) && call.peer != rank_) {
-      const bool sends = call.kind == call_kind::send;
-      log = &log_of(sends ? sequence{rank_, call.peer} : sequence{call.peer, rank_});
-    } else {
-      if (call.kind == call_kind::graph_launch) ++launches_;
-      return;
+      sequence pair =
+          is_outgoing(call.kind) ? sequence{rank_, call.peer} : sequence{call.peer, rank_};
+      if (is_one_sided(call.kind)) {
+        if (call.state == call_state::captured) return;  // Only a launch signals.
+        pair.carries = call.replayed ? traffic::signals_of_graphs : traffic::signals;
+      }
+      append(log_of(pair), call, whole_);
+    } else if (call.kind == call_kind::graph_launch) {
+      ++launches_;
     }
-    log->add(call, call.replayed ? call_kind::graph_launch : whole_);
-    log->version = version_;
+  }
+
+  void add_collective(const noted_call& call, call_kind whole) {
+    sequence_log& log = logs_[0];
+    buckets_.add(log.length() + 1, call.place);
+    if (log.version != version_ && call.state != call_state::captured) {
+      position_to_confirm_ = log.length() + 1;
+    }
+    append(log, call, whole);
+  }
+
+  void append(sequence_log& log, const noted_call& call, call_kind whole) const {
+    log.add(call, call.replayed ? call_kind::graph_launch : whole);
+    log.version = version_;
   }
 
   void add_share(const noted_call& part) {
@@ -23656,10 +24820,10 @@ class rank_channel final : public peer_channel {
     reporter_->wait_for(milliseconds{150}, [](auto& known, auto&) { return bool{known.verdict}; });
   }
 
-  NCCLPP_COLD void await_abort_permission() override {
+  NCCLPP_COLD void await_abort_permission(milliseconds limit = peer_ack_limit) override {
     if (is_finished()) return;
     update_and_send([](reported_state& state) { state.ready_to_abort = true; });
-    reporter_->wait_for(peer_ack_limit, [](auto& known, auto&) { return known.may_abort; });
+    reporter_->wait_for(limit, [](auto& known, auto&) { return known.may_abort; });
   }
 
   NCCLPP_COLD void leave() override {
@@ -24001,6 +25165,8 @@ class message_codec {
   // Accepts only a sequence that the addressed rank takes part in.
   void io(sequence& which) {
     fields(which.from, which.to);
+    if (which.is_pair()) enumerator(which.carries);
+    require(which.carries <= traffic::signals_of_graphs);
     const int own = address_.rank;
     const int peer = which.from == own ? which.to : which.from;
     const bool is_own_pair = (which.from == own || which.to == own) && peer != own;
@@ -24297,11 +25463,7 @@ class coordinator {
       standbys_stale_ = true;
     }
 
-    analyzers_.step(now, [&](const rank_table& ranks) {
-      // A record may be on its way.
-      return catching_up_ ||
-             (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
-    });
+    analyzers_.step(now, [&](const rank_table& ranks) { return expects_record(ranks, now); });
     announce_incident();
     for (auto next = sessions_.begin(); next != sessions_.end();) {
       record_progress(next->first, next->second);
@@ -24326,6 +25488,13 @@ class coordinator {
   }
 
  private:
+  /// Whether a rank's record may be on its way. As a lambda this would be constexpr, and nvcc's
+  /// --expt-relaxed-constexpr would then want the member function on the GPU too.
+  [[nodiscard]] bool expects_record(const rank_table& ranks, clock::time_point now) const noexcept {
+    return catching_up_ ||
+           (now < late_records_until_ && ranks.any(&rank_state::exited_while_silent));
+  }
+
   struct node_state {
     // It goes out at the end of the step, with all others for the node.
     void queue(packet bytes) {
@@ -24944,7 +26113,7 @@ NCCLPP_END_NAMESPACE
 
 /// \file
 /// The transport of a job. Its *side channel* is a set of sockets beside NCCL's, served by one
-/// thread in each process for all the job's communicators. docs/verdicts.md describes the protocol.
+/// thread in each process for all the job's communicators. See docs/internals/verdicts.md.
 
 #include <atomic>
 #include <mutex>
@@ -25115,12 +26284,14 @@ class captured_work {
     return *graph.work;
   }
 
-  /// The calls have just been captured. Their GPU is current.
-  NCCLPP_COLD void add_calls(call_range calls, const error_context& context) {
+  /// The calls of `comm` have just been captured. Its GPU is current.
+  NCCLPP_COLD void add_calls(const comm_state& comm, call_range calls,
+                             const error_context& context) {
     for (const pending_call& call : calls) {
       if (call.part && call.memory.read == byte_range{} && call.memory.written == byte_range{})
         continue;
-      calls_.push_back({call.memory, call.stream_handle, nullptr, call.where, group_depth() != 0});
+      calls_.push_back(
+          {&comm, call.memory, call.stream_handle, nullptr, call.where, group_depth() != 0});
       cudaEvent_t& event = calls_.back().behind;
       NCCLPP_CALL(cuda_, context, cudaEventCreateWithFlags, &event, cudaEventDisableTiming);
       NCCLPP_CALL(cuda_, context, cudaEventRecord, event, call.stream_handle);
@@ -25138,9 +26309,16 @@ class captured_work {
         refuse(context, "this would run at once, because its stream is not being captured, and so ",
                "before the captured call at ", call.where, ", which uses the same memory");
       }
-      if (call.deferred) NCCLPP_CALL(cuda_, context, cudaEventRecord, call.behind, call.stream);
-      NCCLPP_CALL(cuda_, context, cudaStreamWaitEvent, stream.handle, call.behind, 0U);
+      order_behind(call, stream.handle, context);
     }
+  }
+
+  /// What call_order.hpp does outside a graph. Two kernels that ran at once would share barriers.
+  NCCLPP_COLD void order_behind_last_call(const comm_state& comm, cudaStream_t stream,
+                                          const error_context& context) const {
+    const entry* last = nullptr;
+    for (const entry& call : calls_) last = call.comm == &comm ? &call : last;
+    if (last != nullptr && last->stream != stream) order_behind(*last, stream, context);
   }
 
   void end_capture() noexcept {
@@ -25154,12 +26332,18 @@ class captured_work {
 
  private:
   struct entry {
+    const comm_state* comm = nullptr;
     memory_access memory;
     cudaStream_t stream = nullptr;
     cudaEvent_t behind = nullptr;  // The program may destroy a stream before the capture ends.
     call_site where = {};
     bool deferred = false;  // It is in a raw group, so the event went in front of it.
   };
+
+  void order_behind(const entry& call, cudaStream_t stream, const error_context& context) const {
+    if (call.deferred) NCCLPP_CALL(cuda_, context, cudaEventRecord, call.behind, call.stream);
+    NCCLPP_CALL(cuda_, context, cudaStreamWaitEvent, stream, call.behind, 0U);
+  }
 
   const cuda_table& cuda_;
   lean_vector<entry> calls_;
@@ -25241,7 +26425,9 @@ class tracked_call {
 
   /// Whether the calls are routine, their GPU is current, and no option adds a step to them.
   [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) {
-    // A long computation evicts these from the caches. They load while CUDA answers below.
+    // The time that CUDA takes to answer below must not count as a gap between two calls.
+    comm.time.note_begin();
+    // A long computation evicts these from the caches. They load meanwhile.
     comm.calls.prefetch();
     comm.events.prefetch();
     __builtin_prefetch(&comm.api.ncclAllReduce);
@@ -25271,7 +26457,7 @@ class tracked_call {
   template <class Launch>
   void run(const Launch& launch) {
     try {
-      const clock::time_point now = comm_.time.now();
+      const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
       for_each([](tracked_call& each) { each.record_starts(); });
@@ -25415,14 +26601,19 @@ class tracked_call {
     const error_context first = context(comm, *calls.first);
     if (calls.first->kind == call_kind::wait) refuse_wait_in_capture(first);
     if (calls.first->kind == call_kind::graph_launch) refuse_launch_in_capture(first);
+    if (comm.settings.graph_usage_mode == 0)
+      refuse(first, "options::graph_usage_mode is 0, which promises NCCL that nothing is captured");
     if (!all_streams)
       refuse(first, "some of the group's streams are being captured, and some are not");
     graph_state* const graph = graph_state::being_captured();
     for (pending_call& call : calls) {
       call.state = call_state::captured;
       if (graph == nullptr || !comm.orders_streams) continue;
-      captured_work::of(*graph).order_behind_calls({call.stream_handle}, /*captured=*/true,
-                                                   call.memory, first);
+      const captured_work& work = captured_work::of(*graph);
+      work.order_behind_calls({call.stream_handle}, /*captured=*/true, call.memory, first);
+      if (comm.has_kernels() && !call.part) {
+        work.order_behind_last_call(comm, call.stream_handle, first);
+      }
     }
     calls.first->graph = graph;
     comm.note_capture();
@@ -25435,7 +26626,7 @@ class tracked_call {
     const error_context first = context(comm, *calls.first);
     try {
       gpu.enter(comm.device, first);
-      captured_work::of(*graph).add_calls(calls, first);
+      captured_work::of(*graph).add_calls(comm, calls, first);
     } catch (const std::exception& caught) {
       comm.fail(fault_of(caught, first));
     }
@@ -25541,14 +26732,14 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Makes a setup_call (init, split, shrink or a registration) under the deadline. It runs as a
+/// Makes a setup_call (such as an init, a split or a registration) under the deadline. It runs as a
 /// task, so that the caller can give up on it, and so that it is outside any ncclGroupStart that
 /// the program has open.
 class async_setup_call {
  public:
   /// Starts the call.
   async_setup_call(owned_comm& comm, const setup_call& call)
-      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)) {
+      : comm_(comm), context_(comm.context(name_of(call.kind), call.where)), kind_(call.kind) {
     done_ = start_awaitable_task(
         [kept = comm.shared_from_this(), call, context = context_] { run(*kept, call, context); });
     if (!done_) refuse<error>(context_, "the system has no thread to give");
@@ -25563,13 +26754,20 @@ class async_setup_call {
   /// The same, but throws unless the call succeeded.
   void complete() const {
     await();
-    comm_.throw_if_unusable(context_);
+    comm_.require_usable(context_, ignored_flags(kind_));
   }
 
  private:
+  static unsigned ignored_flags(call_kind kind) noexcept {
+    // That of an init is for a handle which is adopted while it is suspended.
+    const bool allowed =
+        changes_suspension(kind) || kind == call_kind::deregister || kind == call_kind::init;
+    return allowed ? comm_state::suspended_flag : 0;
+  }
+
   static void run(owned_comm& comm, const setup_call& call, const error_context& context) noexcept {
-    call_lock lock = comm.try_lock();
-    if (!lock) return;  // The caller finds it closed or failed.
+    call_lock lock = comm.try_lock(ignored_flags(call.kind));
+    if (!lock) return;  // The caller finds it unusable.
     try {
       device_scope gpu{comm.api};
       pending_call record = call_without_data(call.kind, call.where);
@@ -25589,6 +26787,7 @@ class async_setup_call {
 
   owned_comm& comm_;
   error_context context_;
+  call_kind kind_;
   std::shared_ptr<latch> done_;
 };
 
@@ -25769,13 +26968,17 @@ inline bool abort_must_wait(const owned_comm& comm) noexcept {
   return false;
 }
 
+/// Whether it may have work on the GPU that has no marker behind it.
+inline bool may_have_unmarked_work(const owned_comm& comm) noexcept {
+  return comm.native_taken || comm.captured_by_program || comm.unseen_kernels ||
+         comm.calls.has_unmarked();
+}
+
 /// Whether a failed communicator may have work that only its abort flags can end. One that failed
 /// by a guess is probably healthy, and an abort would give its peers garbage. So this first waits
 /// until its work has finished or passed its deadline.
 inline bool needs_abort_flags(owned_comm& comm) noexcept {
-  const bool unseen = comm.native_taken || comm.captured_by_program || comm.unseen_kernels ||
-                      comm.calls.has_unmarked();
-  if (!comm.failure_state().guessed) return unseen || comm.calls.busy();
+  if (!comm.failure_state().guessed) return may_have_unmarked_work(comm) || comm.calls.busy();
   if (!comm.calls.busy()) return false;
   comm.awaits_own_work = true;
   comm.abort_held = true;
@@ -25862,7 +27065,7 @@ NCCLPP_END_NAMESPACE
 // ---- ncclpp/detail/runtime/dump.hpp ----
 
 /// \file
-/// The *dump* that a failure leaves in options::dump_directory. docs/dumps.md has its format.
+/// The *dump* that a failure leaves in options::dump_directory. docs/reference.md has its format.
 ///
 /// A process has one for each world in which something has failed. So the failure after a recovery
 /// gets a new file, and a further failure in the same world adds to the old one.
@@ -26191,6 +27394,27 @@ inline std::uint64_t upstream_bit(const owned_comm& comm) noexcept {
   return std::uint64_t{1} << (comm.family.abort_flags % 64);
 }
 
+/// How long the other ranks get to acknowledge its failure. A thread that is blocked in NCCL waits
+/// that long for options::stop, so it is less if the abort has no kernel to end.
+inline milliseconds ack_limit_of(const owned_comm& comm) noexcept {
+  const fault& cause = comm.failure_state().cause;
+  const bool stopped = cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
+  return stopped && !may_have_unmarked_work(comm) && !comm.calls.look().on_gpu ? peer_ack_limit / 5
+                                                                               : peer_ack_limit;
+}
+
+inline void await_acknowledgements(const owned_comm& comm) {
+  const milliseconds limit = ack_limit_of(comm);
+  comm.channel->await_abort_permission(limit);
+  // A call that was in NCCL at the failure and has returned since may have launched a kernel.
+  // A non-blocking one always lets go of the lock, and its thread then waits for the abort.
+  const bool returned =
+      !comm.nonblocking && comm.calls.look().on_host && !comm.call_mutex.is_held();
+  if (returned && limit < peer_ack_limit) {
+    comm.channel->await_abort_permission(peer_ack_limit - limit);
+  }
+}
+
 /// Notifies every reachable rank before ncclCommAbort: an aborted kernel lets its peers finish with
 /// wrong data.
 inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
@@ -26225,7 +27449,7 @@ inline void notify_before_abort(const std::shared_ptr<owned_comm>& comm) {
     }
   };
   await_downstream(peer_ack_limit);
-  if (comm->channel) if_memory_allows([&] { comm->channel->await_abort_permission(); });
+  if (comm->channel) if_memory_allows([&] { await_acknowledgements(*comm); });
   comm->peers_notified.open();
   await_downstream(handler_limit);
 }
@@ -26315,6 +27539,167 @@ NCCLPP_COLD inline void run_abort(const std::shared_ptr<owned_comm>& comm) noexc
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
+// ---- ncclpp/detail/runtime/nccl_config.hpp ----
+
+/// \file
+/// From ncclpp's options to NCCL's configuration.
+
+#include <algorithm>
+#include <atomic>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+inline void check_options(const options& chosen, const error_context& context) {
+  check_timeout_variables(context);
+  check_timeout(chosen.timeout, context, "options.timeout");
+  check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
+  check_timeout(chosen.warn_after, context, "options.warn_after");
+  if (chosen.history_size == 0 || chosen.history_size > 1U << 20) {
+    refuse(context, "options.history_size is ", chosen.history_size,
+           ", and must be from 1 to 1048576");
+  }
+  if (chosen.ranks_per_id.value_or(1) < 1) {
+    refuse(context, "options.ranks_per_id is ", *chosen.ranks_per_id, ", and must be positive");
+  }
+  if (chosen.dump_directory.find('\0') != std::string::npos) {
+    refuse(context, "options.dump_directory has a null character, which no path can have");
+  }
+}
+
+/// A copy of `name` that lasts as long as the process. NCCL keeps only a pointer to a
+/// communicator's name, and hands it on to raw children, so it can be read long after a
+/// `release()`.
+NCCLPP_COLD inline const char* lasting_name(const char* name) {
+  struct entry {
+    std::string name;
+    const entry* next;
+  };
+  static std::atomic<const entry*> newest{nullptr};
+  for (const entry* each = newest; each != nullptr; each = each->next) {
+    if (each->name == name) return each->name.c_str();
+  }
+  auto* const added = new entry{name, newest};
+  while (!newest.compare_exchange_weak(added->next, added)) {
+  }
+  return added->name.c_str();
+}
+
+/// Whether the options let a call run beside a graph that has captured the communicator.
+inline bool allows_graph_mixing(const options& chosen) noexcept {
+  return chosen.graph_usage_mode.value_or(2) == 2;
+}
+
+/// NCCL silently ignores a field that it does not know, so setting one is refused here.
+NCCLPP_COLD inline void check_config_fields(const options& chosen, int version,
+                                            const error_context& context) {
+  const struct {
+    int since;
+    bool is_set;
+    const char* name;
+  } fields[] = {
+      {22600, chosen.traffic_class.has_value(), "traffic_class"},
+      {22700, chosen.comm_name.has_value(), "comm_name"},
+      {22700, chosen.collnet_enable.has_value(), "collnet_enable"},
+      {22700, chosen.cta_policy.has_value(), "cta_policy"},
+      {22700, chosen.shrink_share.has_value(), "shrink_share"},
+      {22700, chosen.nvls_ctas.has_value(), "nvls_ctas"},
+      {22800, chosen.channels_per_net_peer.has_value(), "channels_per_net_peer"},
+      {22800, chosen.nvlink_centric_sched.has_value(), "nvlink_centric_sched"},
+      {22902, chosen.graph_usage_mode.has_value(), "graph_usage_mode"},
+      {22902, chosen.num_rma_ctx.has_value(), "num_rma_ctx"},
+      {23003, chosen.max_p2p_peers.has_value(), "max_p2p_peers"},
+      {23007, chosen.graph_stream_ordering.has_value(), "graph_stream_ordering"},
+      {23100, chosen.launch_order_implicit.has_value(), "launch_order_implicit"},
+      {23100, chosen.num_rma_sig.has_value(), "num_rma_sig"},
+      {23100, chosen.rma_eager_init.has_value(), "rma_eager_init"},
+      {23100, chosen.host_cft_mode.has_value(), "host_cft_mode"},
+      {23200, chosen.nvls_host_mode.has_value(), "nvls_host_mode"},
+  };
+  for (const auto& [since, is_set, name] : fields) {
+    if (!is_set) continue;
+    require_nccl(since, version, text("options::", name), context);
+    require_nccl(since, NCCL_VERSION_CODE, text("building with options::", name), context);
+  }
+}
+
+/// The configuration points into `chosen`.
+NCCLPP_COLD inline ncclConfig_t make_config(const options& chosen, int version,
+                                            const error_context& context) {
+  check_config_fields(chosen, version, context);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = chosen.blocking.value_or(version >= since::grouped_abort);
+
+  const auto set = [](auto& field, const auto& value) {
+    if (value) field = *value;
+  };
+  set(config.cgaClusterSize, chosen.cga_cluster_size);
+  set(config.minCTAs, chosen.min_ctas);
+  // NCCL compares the two before it fills in defaults, and caps this at its own limit.
+  if (chosen.min_ctas) config.maxCTAs = (std::max)(*chosen.min_ctas, 64);
+  set(config.maxCTAs, chosen.max_ctas);
+  set(config.splitShare, chosen.split_share);
+  if (chosen.net_name) config.netName = chosen.net_name->c_str();
+
+#if NCCL_VERSION_CODE >= 22600
+  set(config.trafficClass, chosen.traffic_class);
+#endif
+#if NCCL_VERSION_CODE >= 22700
+  if (chosen.comm_name) config.commName = chosen.comm_name->c_str();
+  set(config.collnetEnable, chosen.collnet_enable);
+  set(config.CTAPolicy, chosen.cta_policy);
+  set(config.shrinkShare, chosen.shrink_share);
+  set(config.nvlsCTAs, chosen.nvls_ctas);
+#endif
+#if NCCL_VERSION_CODE >= 22800
+  set(config.nChannelsPerNetPeer, chosen.channels_per_net_peer);
+  set(config.nvlinkCentricSched, chosen.nvlink_centric_sched);
+#endif
+#if NCCL_VERSION_CODE >= 22902
+  set(config.graphUsageMode, chosen.graph_usage_mode);
+  set(config.numRmaCtx, chosen.num_rma_ctx);
+#endif
+#if NCCL_VERSION_CODE >= 23003
+  set(config.maxP2pPeers, chosen.max_p2p_peers);
+#endif
+#if NCCL_VERSION_CODE >= 23007
+  set(config.graphStreamOrdering, chosen.graph_stream_ordering);
+#endif
+#if NCCL_VERSION_CODE >= 23100
+  set(config.launchOrderImplicit, chosen.launch_order_implicit);
+  set(config.numRmaSig, chosen.num_rma_sig);
+  set(config.rmaEagerInit, chosen.rma_eager_init);
+  set(config.hostCftMode, chosen.host_cft_mode);
+#endif
+#if NCCL_VERSION_CODE >= 23200
+  set(config.nvlsHostMode, chosen.nvls_host_mode);
+#endif
+
+  if (chosen.configure) chosen.configure(config);
+#if NCCL_VERSION_CODE >= 22700
+  if (config.commName != nullptr) config.commName = lasting_name(config.commName);
+#endif
+  return config;
+}
+
+/// What the options of `adopt` say of the configuration that the handle was made with.
+inline ncclConfig_t declared_config(const options& chosen) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  if (chosen.split_share) config.splitShare = *chosen.split_share;
+#if NCCL_VERSION_CODE >= 22700
+  if (chosen.shrink_share) config.shrinkShare = *chosen.shrink_share;
+  if (chosen.cta_policy) config.CTAPolicy = *chosen.cta_policy;
+#endif
+#if NCCL_VERSION_CODE >= 23100
+  if (chosen.rma_eager_init) config.rmaEagerInit = *chosen.rma_eager_init;
+#endif
+  if (chosen.configure) chosen.configure(config);
+  return config;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
 // ---- ncclpp/detail/runtime/wait.hpp ----
 
 /// \file
@@ -26347,11 +27732,19 @@ inline void poll_markers(owned_comm& comm, bool thorough, marker_id newest = any
   comm.fail(cuda_fault(comm.api, code, "the work on the stream", comm.current_context()));
 }
 
+/// Whether a wait for `awaited` may have seen calls of `other` finish. Ranks that share a GPU wait
+/// for themselves, and each question about an event takes CUDA two or three microseconds.
+inline bool may_cover(const owned_comm& awaited, const owned_comm& other) noexcept {
+  const world_member& own = *awaited.member;
+  return &other != &awaited && (other.member->world != own.world || other.member->rank == own.rank);
+}
+
 /// See `retire_finished`. An error is left for the probe to find again.
-inline void retire_finished_on(int device, const owned_comm* except = nullptr) noexcept {
+inline void retire_finished_on(int device, const owned_comm* awaited = nullptr) noexcept {
   for (std::size_t next = 0; const auto comm = registry().next(next);) {
-    const bool wanted = comm.get() != except && (device < 0 || device == comm->device);
-    if (!wanted || !comm->usable() || !comm->calls.busy()) continue;
+    if (device >= 0 && device != comm->device) continue;
+    if (awaited != nullptr && !may_cover(*awaited, *comm)) continue;
+    if (!comm->usable() || !comm->calls.busy()) continue;
     device_scope gpu{comm->api};
     if (NCCLPP_TRY(comm->api, gpu.try_enter(comm->device)) != cudaSuccess) continue;
     const relaxed_capture relaxed{comm->api};
@@ -26391,7 +27784,8 @@ inline ncclResult_t enqueue_fence(owned_comm& comm, const error_context& context
 /// too, it forbids a call beside a running graph.
 inline bool may_fence(const owned_comm& comm) noexcept {
   if (!comm.captured) return true;
-  return nccl_switch("NCCL_GRAPH_MIXING_SUPPORT").value_or(!comm.settings.configure);
+  return nccl_switch("NCCL_GRAPH_MIXING_SUPPORT")
+      .value_or(!comm.settings.configure && allows_graph_mixing(comm.settings));
 }
 
 /// Whether to look, with a fence, for calls that have no marker behind them and are not known of.
@@ -26408,6 +27802,8 @@ inline void add_wait_call(owned_comm& comm, const stream_info& stream, call_site
 /// `for_program`, it first throws the failure that taints any of them. Returns the newest marker.
 inline marker_id record_wait_markers(owned_comm& comm, call_lock& lock, device_scope& gpu,
                                      bool fenced, bool for_program, const error_context& context) {
+  // NCCL has waited for the whole GPU in suspending, and could not run a fence now.
+  fenced = fenced && !comm.suspended();
   if (fenced) add_wait_call(comm, comm.helper_stream(comm.fence_stream, context), context.where);
   if (comm.wait_calls.empty()) add_wait_call(comm, {nullptr}, context.where);
   // The next calls then use the slots and events that are still in the caches.
@@ -26475,7 +27871,7 @@ class pending_wait {
   pending_wait(owned_comm& comm, const stream_info* stream, std::optional<milliseconds> limit,
                const error_context& context)
       : comm_(comm), context_(context), override_(comm.limits, limit) {
-    if (!comm.usable()) comm.throw_if_unusable(context);
+    if (!comm.usable()) comm.require_usable(context, comm_state::suspended_flag);
     refuse_inside_group(context);
     // Without a stream, it waits for whatever the raw group holds.
     if (is_deferred(stream != nullptr ? stream->handle : nullptr, {}) ||
@@ -26505,7 +27901,7 @@ class pending_wait {
  private:
   void record_markers(const stream_info* stream) {
     device_scope gpu{comm_.api, comm_.device, context_};
-    call_lock lock = comm_.lock(context_.operation, context_.where);
+    call_lock lock = comm_.lock(context_.operation, context_.where, comm_state::suspended_flag);
     if (comm_.calls.has_unmarked() && !in_raw_group()) {
       if (!mark_deferred(comm_, lock, gpu, stream, /*waits=*/true, context_) && stream == nullptr) {
         refuse_unmarked(context_);
@@ -26554,7 +27950,7 @@ NCCLPP_COLD inline void verify_owned(comm_state& state, const error_context& con
   bool compared = false;
   if (comm.channel) {
     device_scope gpu{comm.api};
-    call_lock lock = comm.lock(context.operation, context.where);
+    call_lock lock = comm.lock(context.operation, context.where, comm_state::suspended_flag);
     pending_call call = call_without_data(call_kind::wait, context.where);
     tracked_call{comm, lock, {&call, 1}, gpu}.run([&] {
       comm.flush_calls();
@@ -26948,10 +28344,13 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
+inline constexpr unsigned ignored_in_teardown =
+    comm_state::closed_flag | comm_state::suspended_flag;
+
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
 inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
   marker_id newest = 0;
-  if (call_lock lock = comm.try_lock(/*for_teardown=*/true)) {
+  if (call_lock lock = comm.try_lock(ignored_in_teardown)) {
     if (comm.unseen_kernels) {
       pending_call wait = call_without_data(call_kind::wait, context.where);
       tracked_call{comm, lock, {&wait, 1}, gpu}.run([&] { await_unseen_kernels(comm); });
@@ -26964,9 +28363,12 @@ inline void drain(owned_comm& comm, device_scope& gpu, const error_context& cont
     // ncclCommFinalize waits for the raw calls on an adopted handle, but its abort would end them.
     const bool adopted =
         comm.sharing.adopted() && comm.may_abort_finalize() && !comm.teardown.keep_handle;
-    const bool raw_calls = comm.native_taken || comm.captured_by_program || adopted;
+    const bool raw_calls =
+        (comm.native_taken || comm.captured_by_program || adopted) && !comm.suspended();
     // An adopted handle may be in a graph that ncclpp does not know of.
-    const bool refused = adopted && nccl_switch("NCCL_GRAPH_MIXING_SUPPORT") == false;
+    const bool refused =
+        adopted &&
+        !nccl_switch("NCCL_GRAPH_MIXING_SUPPORT").value_or(allows_graph_mixing(comm.settings));
     const bool fenced = comm.calls.has_unmarked() || (unwaited && may_have_unseen_calls(comm)) ||
                         (raw_calls && may_fence(comm) && !refused);
     comm.may_have_raw_work = raw_calls && !fenced;
@@ -26995,7 +28397,7 @@ inline void finalize(owned_comm& comm, const error_context& context) {
 
 inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
                                     const error_context& context) {
-  const call_lock lock = comm.try_lock(/*for_teardown=*/true);
+  const call_lock lock = comm.try_lock(ignored_in_teardown);
   if (!lock) return;
   std::unique_lock listing{comm.registered_mutex};
   const lean_vector<registered_memory> all = std::move(comm.registered);
@@ -27026,7 +28428,7 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   comm.destroy_graphs();
   deregister_and_finalize(comm, keep_handle, context);
   comm.wait_for_abort();
-  if (comm.flags != comm_state::closed_flag || !comm.claim_handle()) return;
+  if (comm.failing() || !comm.claim_handle()) return;
   comm.handle_gate.close();
   poll_until([&] { return comm.callers_gone(); });
   const at_scope_exit announce{[&] { comm.handle_gone.open(); }};
@@ -27063,7 +28465,7 @@ NCCLPP_COLD inline void run_teardown(owned_comm& comm) noexcept {
     comm.fail(fault_of(caught, context));
   }
   comm.drained.open();
-  if (comm.flags != comm_state::closed_flag) {
+  if (comm.failing()) {
     comm.peers_notified.wait();
     if_memory_allows([&] { leave_channel(comm); });
   }
@@ -27113,7 +28515,7 @@ inline constexpr milliseconds teardown_grace{3000};
 /// Whether all that is left is to free its resources.
 inline bool is_freeing(const owned_comm& comm) noexcept {
   if (comm.failed()) return comm.flags_raised.is_open();
-  return comm.drained.is_open() && (comm.left_channel || !comm.channel);
+  return has_ended_in_order(comm);
 }
 
 /// Whether the freeing waits for the work of another communicator. The last rank in a process frees
@@ -27162,6 +28564,13 @@ NCCLPP_COLD inline bool ends_with_neighbours(owned_comm& comm, milliseconds extr
   return comm.finalizing && comm.finished.wait_for(milliseconds{500});
 }
 
+/// Whether options::stop is set, and the other ranks have been told all that they need. The rest of
+/// the teardown may wait for a frozen rank, or for an init that is stuck inside NCCL.
+inline bool may_leave_on_stop(const owned_comm& comm) noexcept {
+  if (!is_set(comm.stop)) return false;
+  return comm.failed() ? comm.failure_state().handled.is_open() : has_ended_in_order(comm);
+}
+
 /// When to leave a teardown to the background before its grace has passed.
 enum class stop_waiting : std::uint8_t {
   never,  ///< For exit(), after which there is no background.
@@ -27169,6 +28578,9 @@ enum class stop_waiting : std::uint8_t {
   behind_other_work,
   also_after_failure,  ///< That, and soon after a failure, which the caller is waiting to throw.
 };
+
+/// Counts the rounds of await_teardown, so that exit() can tell a long wait from a blocked one.
+NCCLPP_SHARED inline std::atomic<unsigned> teardown_rounds{0};
 
 /// Waits for teardowns that have begun. The grace runs only while none of them has outstanding
 /// work, because the watchdog bounds that.
@@ -27181,6 +28593,7 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
   };
   for (const auto& comm : comms) {
     while (!comm->finished.wait_for(milliseconds{10})) {
+      ++teardown_rounds;
       if (when != stop_waiting::never && comm->abort_held && abort_must_wait(*comm)) break;
       bool all_freeing = true;
       for (const auto& each : comms) {
@@ -27191,9 +28604,9 @@ NCCLPP_COLD inline void await_teardown(const comm_list& comms,
       const milliseconds waited = idle_time();
       const bool may_stop =
           when != stop_waiting::never && waited >= milliseconds{100} && all_freeing;
-      const bool must_throw =
-          comm->failed() && (when == stop_waiting::also_after_failure || is_set(comm->stop));
-      if (may_stop && (must_throw || is_behind_other_work(*comm))) {
+      const bool must_throw = comm->failed() && when == stop_waiting::also_after_failure;
+      const bool stopped = when != stop_waiting::never && may_leave_on_stop(*comm);
+      if (stopped || (may_stop && (must_throw || is_behind_other_work(*comm)))) {
         leave_to_background(comm);
         break;
       }
@@ -27280,12 +28693,7 @@ inline void destroy_together(const comm_list& comms, bool unwinding) noexcept {
   });
 }
 
-/// Closes what is still open when the process exits, while CUDA still works.
-inline void close_at_exit() noexcept {
-  if (in_forked_child()) return;
-  // A failure handler that calls exit() must not release the stuck kernels.
-  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
-  exiting_thread = pthread_self();
+inline void close_all() noexcept {
   comm_list open;
   for (const auto& comm : registry().snapshot()) {
     comm->limits.shorten_for_exit();
@@ -27293,6 +28701,29 @@ inline void close_at_exit() noexcept {
     if (!comm->abandoned) open.push_back(comm);
   }
   await_teardown(open, stop_waiting::never, milliseconds{2500});
+}
+
+/// Waits for a thread that is in await_teardown, until that has stood still for longer than any of
+/// its rounds can take.
+inline void await_while_polling(const latch& done) noexcept {
+  unsigned rounds = teardown_rounds;
+  for (int unchanged = 0; unchanged < 25 && !done.wait_for(milliseconds{100});) {
+    const unsigned now = teardown_rounds;
+    unchanged = now == rounds ? unchanged + 1 : 0;
+    rounds = now;
+  }
+}
+
+/// Closes what is still open when the process exits, while CUDA still works.
+inline void close_at_exit() noexcept {
+  if (in_forked_child()) return;
+  // A failure handler that calls exit() must not release the stuck kernels.
+  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
+  exiting_thread = pthread_self();
+  // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
+  std::shared_ptr<latch> closed;
+  if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
+  closed ? await_while_polling(*closed) : close_all();
   await_dumps(exit_dump_limit);
 }
 
@@ -27308,113 +28739,82 @@ NCCLPP_SHARED inline void register_close_at_exit() noexcept {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/runtime/nccl_config.hpp ----
+// ---- ncclpp/detail/runtime/scalable_init.hpp ----
 
 /// \file
-/// From ncclpp's options to NCCL's configuration.
+/// Wraps `ncclCommInitRankScalable(&comm, size, rank, count, ids, config)`.
+///
+/// In NCCL's init every rank reports to the process that made the id, one after another. With
+/// several ids, made by several processes, each of those serves only its share of the ranks. Here
+/// the ids after the first are kept as bytes, one behind the other.
 
 #include <algorithm>
-#include <atomic>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline void check_options(const options& chosen, const error_context& context) {
-  check_timeout_variables(context);
-  check_timeout(chosen.timeout, context, "options.timeout");
-  check_timeout(chosen.connect_timeout, context, "options.connect_timeout");
-  check_timeout(chosen.warn_after, context, "options.warn_after");
-  if (chosen.history_size == 0 || chosen.history_size > 1U << 20) {
-    refuse(context, "options.history_size is ", chosen.history_size,
-           ", and must be from 1 to 1048576");
-  }
-  if (chosen.dump_directory.find('\0') != std::string::npos) {
-    refuse(context, "options.dump_directory has a null character, which no path can have");
-  }
+/// The default of options::ranks_per_id.
+inline constexpr int usual_ranks_per_id = 128;
+/// `connect` makes no more than this, because it sends every rank all of them.
+inline constexpr int most_ids = 1024;
+
+inline std::string_view bytes_of(const unique_id& id) noexcept {
+  return {id.native().internal, sizeof(ncclUniqueId)};
 }
 
-/// A copy of `name` that lasts as long as the process. NCCL keeps only a pointer to a
-/// communicator's name, and hands it on to raw children, so it can be read long after a
-/// `release()`.
-NCCLPP_COLD inline const char* lasting_name(const char* name) {
-  struct entry {
-    std::string name;
-    const entry* next;
-  };
-  static std::atomic<const entry*> newest{nullptr};
-  for (const entry* each = newest; each != nullptr; each = each->next) {
-    if (each->name == name) return each->name.c_str();
-  }
-  auto* const added = new entry{name, newest};
-  while (!newest.compare_exchange_weak(added->next, added)) {
-  }
-  return added->name.c_str();
+inline bool has_scalable_init(const nccl_table& nccl, int version) noexcept {
+  return version >= since::scalable_init && nccl.ncclCommInitRankScalable != nullptr;
 }
 
-/// The configuration points into `chosen`. NCCL silently ignores a field that it does not know, so
-/// setting one is refused here.
-inline ncclConfig_t make_config(const options& chosen, int version, const error_context& context) {
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = chosen.blocking.value_or(version >= since::grouped_abort);
-
-  const auto set = [](auto& field, const auto& value) {
-    if (value) field = *value;
-  };
-  const auto needs = [&](int first_version, const auto& value, const char* name) {
-    if (!value) return;
-    require_nccl(first_version, version, text("options::", name), context);
-    require_nccl(first_version, NCCL_VERSION_CODE, text("building with options::", name), context);
-  };
-  set(config.cgaClusterSize, chosen.cga_cluster_size);
-  set(config.minCTAs, chosen.min_ctas);
-  // NCCL compares the two before it fills in defaults, and caps this at its own limit.
-  if (chosen.min_ctas) config.maxCTAs = (std::max)(*chosen.min_ctas, 64);
-  set(config.maxCTAs, chosen.max_ctas);
-  set(config.splitShare, chosen.split_share);
-  if (chosen.net_name) config.netName = chosen.net_name->c_str();
-
-  needs(22600, chosen.traffic_class, "traffic_class");
-#if NCCL_VERSION_CODE >= 22600
-  set(config.trafficClass, chosen.traffic_class);
-#endif
-
-  needs(22700, chosen.comm_name, "comm_name");
-  needs(22700, chosen.collnet_enable, "collnet_enable");
-  needs(22700, chosen.cta_policy, "cta_policy");
-  needs(22700, chosen.shrink_share, "shrink_share");
-  needs(22700, chosen.nvls_ctas, "nvls_ctas");
-#if NCCL_VERSION_CODE >= 22700
-  if (chosen.comm_name) config.commName = chosen.comm_name->c_str();
-  set(config.collnetEnable, chosen.collnet_enable);
-  set(config.CTAPolicy, chosen.cta_policy);
-  set(config.shrinkShare, chosen.shrink_share);
-  set(config.nvlsCTAs, chosen.nvls_ctas);
-#endif
-
-  needs(22800, chosen.channels_per_net_peer, "channels_per_net_peer");
-  needs(22800, chosen.nvlink_centric_sched, "nvlink_centric_sched");
-#if NCCL_VERSION_CODE >= 22800
-  set(config.nChannelsPerNetPeer, chosen.channels_per_net_peer);
-  set(config.nvlinkCentricSched, chosen.nvlink_centric_sched);
-#endif
-
-  if (chosen.configure) chosen.configure(config);
-#if NCCL_VERSION_CODE >= 22700
-  if (config.commName != nullptr) config.commName = lasting_name(config.commName);
-#endif
-  return config;
+NCCLPP_COLD inline void require_scalable_init(const nccl_table& nccl, int version,
+                                              const char* request, const error_context& context) {
+  require_nccl(since::scalable_init, version, request, context);
+  if (has_scalable_init(nccl, version)) return;
+  refuse<unsupported_error>(context, "the Api lacks ncclCommInitRankScalable");
 }
 
-/// What the options of `adopt` say of the configuration that the handle was made with.
-inline ncclConfig_t declared_config(const options& chosen) {
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  if (chosen.split_share) config.splitShare = *chosen.split_share;
-#if NCCL_VERSION_CODE >= 22700
-  if (chosen.shrink_share) config.shrinkShare = *chosen.shrink_share;
-  if (chosen.cta_policy) config.CTAPolicy = *chosen.cta_policy;
-#endif
-  if (chosen.configure) chosen.configure(config);
-  return config;
+/// The id that this rank of a job adds to that of rank 0. It is empty on most ranks.
+NCCLPP_COLD inline std::string extra_id_of(const nccl_table& nccl, int version, int rank, int size,
+                                           const options& settings, const error_context& context) {
+  if (settings.ranks_per_id) require_scalable_init(nccl, version, "options::ranks_per_id", context);
+  const int stride =
+      (std::max)(settings.ranks_per_id.value_or(usual_ranks_per_id), (size - 1) / most_ids + 1);
+  if (rank == 0 || rank % stride != 0 || !has_scalable_init(nccl, version)) return {};
+  const unique_id made = generate_id(nccl, context);
+  // With this variable every id names rank 0. Only now has NCCL read its configuration files.
+  return std::getenv("NCCL_COMM_ID") != nullptr ? std::string{} : std::string{bytes_of(made)};
+}
+
+/// Checks a list of ids that the program has given, and returns those after the first.
+NCCLPP_COLD inline std::string extra_ids_in(array_view<const unique_id> ids, int size,
+                                            const nccl_table& nccl, const error_context& context) {
+  require_scalable_init(nccl, open_nccl(nccl, context), "a list of ids", context);
+  if (ids.size() == 0 || ids.size() > static_cast<std::size_t>((std::max)(size, 1))) {
+    refuse<size_error>(context, "there are ", ids.size(), " ids, and must be from 1 to the ", size,
+                       " ranks");
+  }
+  std::string bytes;
+  for (const unique_id& id : ids) {
+    const auto index = &id - ids.first;
+    if (id == unique_id{}) refuse(context, "id ", index, " is blank");
+    if (std::find(ids.first, &id, id) != &id) refuse(context, "id ", index, " repeats another");
+    if (index != 0) bytes += bytes_of(id);
+  }
+  return bytes;
+}
+
+/// Starts NCCL's init, with one id or with several.
+inline ncclResult_t start_init(comm_state& comm, const unique_id& id, std::string_view extra_ids,
+                               ncclConfig_t& config) {
+  if (extra_ids.empty()) {
+    return comm.api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank,
+                                           &config);
+  }
+  std::string all{bytes_of(id)};  // NCCL copies them before it returns.
+  all += extra_ids;
+  return comm.api.ncclCommInitRankScalable(&comm.handle, comm.size, comm.rank,
+                                           static_cast<int>(all.size() / sizeof(ncclUniqueId)),
+                                           reinterpret_cast<ncclUniqueId*>(all.data()), &config);
 }
 
 }  // namespace detail
@@ -27522,6 +28922,9 @@ class comm_builder {
     return {share, comm.get()};
   }
 
+  /// Makes finish() use these ids after its own: see scalable_init.hpp.
+  void add_ids(std::string extra_ids) noexcept { extra_ids_ = std::move(extra_ids); }
+
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
   void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
@@ -27531,6 +28934,7 @@ class comm_builder {
     for (const auto& share : shares_) {
       owned_comm& comm = *share->comm;
       fail_if_stopped(comm);
+      share->extra_ids = extra_ids_;
       if (comm.handle == nullptr)
         share->config = make_config(comm.settings, comm.version, context_);
     }
@@ -27574,6 +28978,7 @@ class comm_builder {
     std::shared_ptr<owned_comm> comm;
     std::shared_ptr<owned_stream> stream;
     std::shared_ptr<handle_maker> maker;
+    std::string extra_ids;
     std::optional<ncclConfig_t> config;  ///< Empty if the handle came ready.
   };
 
@@ -27591,10 +28996,7 @@ class comm_builder {
     if (!share.config) return ncclSuccess;
 
     if (share.maker) return share.maker->make(comm, *share.config, context);
-    const auto start = [&] {
-      return api.ncclCommInitRankConfig(&comm.handle, comm.size, id.native(), comm.rank,
-                                        &*share.config);
-    };
+    const auto start = [&] { return start_init(comm, id, share.extra_ids, *share.config); };
     return init_in_group(comm, *share.config, start, context);
   }
 
@@ -27626,6 +29028,7 @@ class comm_builder {
   }
 
   error_context context_;
+  std::string extra_ids_;
   comm_list comms_;
   std::forward_list<std::shared_ptr<program_share>> shares_;
 };
@@ -28327,12 +29730,7 @@ namespace operation {
 inline comm_list just(comm_state& comm) { return {as_owned(comm).shared_from_this()}; }
 
 inline void throw_if_unusable(const comm_state& comm, const error_context& context) {
-  if (in_forked_child()) refuse(context, "a communicator cannot be used in a forked child");
-  if (comm.closed()) {
-    yield_to_exit();
-    refuse(context, "the communicator has been closed");
-  }
-  static_cast<const owned_comm&>(comm).throw_if_failed();
+  static_cast<const owned_comm&>(comm).require_usable(context);
 }
 
 inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
@@ -28340,7 +29738,7 @@ inline void diagnose_and_fail(comm_state& comm, const fault& seen) {
 }
 
 inline void check(comm_state& comm, const error_context& context) {
-  throw_if_unusable(comm, context);
+  as_owned(comm).require_usable(context, comm_state::suspended_flag);
   if (!as_owned(comm).fail_if_reset()) poll_async_error(as_owned(comm));
   as_owned(comm).throw_if_failed();
 }
@@ -28353,7 +29751,7 @@ inline void take_native(comm_state& state, const error_context& context) {
   // throws, or the abort leaves the handle alive.
   comm.family.relatives->exposed = true;
   const bool first = !comm.native_taken.exchange(true);
-  throw_if_unusable(comm, context);
+  comm.require_usable(context, comm_state::suspended_flag);
   if (first && comm.channel) comm.channel->note_native();
 }
 
@@ -28380,7 +29778,8 @@ inline void find_peers(comm_state& state, std::vector<peer>& peers) {
 
 inline void deregister(comm_state& state, const setup_call& call, bool unwinding) {
   owned_comm& comm = as_owned(state);
-  if (!comm.usable()) return;
+  // It goes on if suspended, because the program is about to free the memory.
+  if (in_forked_child() || comm.closed() || comm.failing()) return;
   if (unwinding) the_watchdog().refresh(comm);
   if (unwinding && comm.calls.busy()) return;
   pending_wait{comm, nullptr, std::nullopt, comm.context("deregister", {})}.await();
@@ -28420,6 +29819,12 @@ inline void note(comm_state& state, pending_call& call) {
 
 inline void flush(comm_state& comm) noexcept { as_owned(comm).calls.update(); }
 
+inline void query(comm_state& state, function_ref<void()> ask, const error_context& context) {
+  const call_lock lock =
+      as_owned(state).lock(context.operation, context.where, comm_state::suspended_flag);
+  ask();
+}
+
 }  // namespace operation
 
 inline void run_setup_owned(comm_state& comm, const setup_call& call) {
@@ -28456,7 +29861,8 @@ inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           find_last_work,
                                           await_work,
                                           order_behind_work,
-                                          keep_until_finished};
+                                          keep_until_finished,
+                                          operation::query};
 
 inline constexpr runtime_hooks hooks_into_runtime{
     [](stream_id stream, clock::time_point as_of) {
@@ -28542,6 +29948,8 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   }
   const int version = open_nccl(api, context);
   check_device(api, spec.device.index(), context);
+  if (spec.options.ranks_per_id)
+    require_scalable_init(api, version, "options::ranks_per_id", context);
   if (spec.id == unique_id{}) refuse(context, "the unique_id is blank");
 
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, spec.options);
@@ -28549,8 +29957,7 @@ NCCLPP_COLD inline shared_state add_rank(comm_builder& builder, const api_table&
   comm->rank = spec.rank;
   comm->size = spec.size;
   comm->device = spec.device.index();
-  comm->family.id =
-      1 | std::hash<std::string_view>{}({spec.id.native().internal, NCCL_UNIQUE_ID_BYTES});
+  comm->family.id = 1 | std::hash<std::string_view>{}(bytes_of(spec.id));
   if (spec.handler) comm->family.handler = spec.handler;
   if (spec.options.comm_name) comm->name = *spec.options.comm_name;
   if (spec.replaced != nullptr) {
@@ -28638,6 +30045,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
                 context.device);
     self = describe_rank(plan.place, bus_id.data(), version);
     self.uuid = uuid_of(context.device);
+    self.extra_id = extra_id_of(api, version, self.rank, self.size, settings, context);
   } catch (const error& problem) {
     if (plan.place.size > 1) report_own_problem(plan, problem, limit, context);
     throw;
@@ -28655,6 +30063,7 @@ NCCLPP_INLINE shared_state join_job(const api_table& api, const job_plan& plan,
   std::memcpy(&id, met.nccl_id.data(), sizeof id);
 
   const unique_id agreed{id};
+  builder.add_ids(std::move(met.extra_ids));
   shared_state state = add_rank(builder, api,
                                 {agreed, plan.place.rank, plan.place.size, device{context.device},
                                  settings, make_side_channel(std::move(met), settings)});
@@ -28907,7 +30316,8 @@ class provisional_world {
     return std::exchange(states_, {});
   }
 
-  /// Ends its communicators. Returns whether NCCL's calls on them have returned within a second.
+  /// Ends its communicators. Returns false if a second passes in which NCCL's calls on them do not
+  /// return, and options::stop is not set.
   NCCLPP_COLD bool abort() noexcept {
     channel_.reset();
     if (states_.empty()) return true;
@@ -28917,7 +30327,9 @@ class provisional_world {
                    context_.where);
     end_together(comms, stop_waiting::also_after_failure, context_.where);
     states_.clear();
-    return poll_until([&] { return comms.front()->callers_gone(); }, milliseconds{1000});
+    const owned_comm& world = *comms.front();
+    return poll_until([&] { return world.callers_gone() || is_set(world.settings.stop); },
+                      milliseconds{1000});
   }
 
   /// Makes `world` an ordinary one.
@@ -30139,8 +31551,10 @@ inline void fail_descendants(const owned_comm& failed) {
     other->inherit(failed.failure_state().cause, /*cancelled=*/true);
     if (other->failed()) descendants.push_back(other);
   }
-  for (const auto& each : descendants)
-    each->flags_raised.wait_for(handler_limit + milliseconds{1000});
+  for (const auto& each : descendants) {
+    poll_until([&] { return each->flags_raised.is_open() || is_set(failed.stop); },
+               handler_limit + milliseconds{1000});
+  }
 }
 
 NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_state& state,
@@ -30178,6 +31592,16 @@ NCCLPP_INLINE shared_state join_by_id(const api_table& api, const unique_id& id,
   return join(api, {id, rank, size, on, settings}, {"communicator", where});
 }
 
+NCCLPP_INLINE shared_state join_by_ids(const api_table& api, array_view<const unique_id> ids,
+                                       int rank, int size, device on, const options& settings,
+                                       call_site where) {
+  comm_builder builder{{"communicator", where}};
+  builder.add_ids(extra_ids_in(ids, size, api, builder.context()));
+  shared_state state = add_rank(builder, api, {*ids.first, rank, size, on, settings});
+  builder.finish(*ids.first);
+  return state;
+}
+
 NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
                                         const options& settings, call_site where) {
   const error_context context{"communicator::adopt", where};
@@ -30189,6 +31613,7 @@ NCCLPP_INLINE shared_state adopt_handle(const api_table& api, ncclComm_t handle,
   const std::shared_ptr<owned_comm> comm = new_owned_comm(api, settings);
   comm->attach(handle, settings.connect_timeout, context);
   comm->note_config(declared_config(settings), /*adopted=*/true);
+  if (is_suspended_in_nccl(*comm)) comm->flags |= comm_state::suspended_flag;
   if (settings.blocking == false) comm->nonblocking = true;
   if (settings.comm_name) comm->name = *settings.comm_name;
   comm->family.id =
@@ -30516,6 +31941,23 @@ NCCLPP_INLINE void require_whole_mesh(const team_states& mesh, const error_conte
   }
 }
 
+NCCLPP_INLINE void change_mesh_suspension(const team_states& mesh, const mesh_layout& layout,
+                                          call_kind kind, call_site where) {
+  const suspension_change of_world{mesh.front(), kind, where};
+  // All work ends first, so that a stuck call is reported as itself, and not as the suspend.
+  wait_team(mesh, std::nullopt, where);
+  // Spares may be waiting in `grow`, where they cannot join a collective of the world.
+  const bool has_spares = layout.places != mesh.front()->size;
+  bool changed = false;
+  for (std::size_t i = has_spares ? 1 : 0; i < mesh.size(); ++i) {
+    const suspension_change each{mesh[i], kind, where};
+    if (!each.is_needed()) continue;
+    each.run();
+    changed = true;
+  }
+  if (!changed && layout.position != mesh_layout::spare) of_world.refuse_repeat("mesh");
+}
+
 NCCLPP_INLINE bool meet_spares(const shared_state& state, const mesh_layout& layout,
                                call_site where) {
   const owned_comm& world = as_owned(*state);
@@ -30779,6 +32221,24 @@ NCCLPP_INLINE void check_team(const team_states& team, call_site where) {
 NCCLPP_INLINE void abort_team(const team_states& team, std::string_view reason, call_site where) {
   if (in_forked_child()) return;
   abort_together(members_of(team), aborted_in_words(reason, where), /*cancelled=*/false, where);
+}
+
+NCCLPP_INLINE void change_team_suspension(const team_states& team, call_kind kind,
+                                          call_site where) {
+  require_whole(team, {name_of(kind), where});
+  const comm_list members = members_of(team);
+  throw_first_cause(members);
+  const suspension_change first{team.front(), kind, where};
+  if (!first.is_needed()) first.refuse_repeat("team");
+  wait_team(team, std::nullopt, where);
+  // Each call blocks until every member has made its own.
+  std::forward_list<async_setup_call> calls;
+  for (const shared_state& member : team) {
+    calls.emplace_front(as_owned(*member), suspension_change{member, kind, where}.call());
+  }
+  for (const async_setup_call& each : calls) each.await();
+  throw_first_cause(members);
+  first.throw_if_refused();
 }
 
 NCCLPP_INLINE void close_team(const team_states& team, call_site where) {
