@@ -141,7 +141,7 @@ inline std::int64_t call_history::unix_microseconds(const call_record& call) con
   return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
 }
 
-inline std::string call_history::header() const {
+NCCLPP_COLD inline std::string call_history::header() const {
   using detail::json_id, detail::json_ranks, detail::json_string;
   const detail::history_source& of = source_;
   // clang-format off
@@ -163,7 +163,7 @@ inline std::string call_history::header() const {
   // clang-format on
 }
 
-inline std::string call_history::fields(const call_record& call) const {
+NCCLPP_COLD inline std::string call_history::fields(const call_record& call) const {
   using detail::json_string;
   const bool has_data = detail::has_data(call.kind);
   const bool reduces = has_data && call.reduction != reduction_kind::none;

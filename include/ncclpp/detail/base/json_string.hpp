@@ -23,7 +23,7 @@ inline std::size_t multibyte_length(std::string_view raw) noexcept {
 }
 
 /// A JSON string, whatever the bytes. It has no control character, so it is also safe to log.
-inline std::string json_string(std::string_view raw) {
+NCCLPP_COLD inline std::string json_string(std::string_view raw) {
   std::string out = "\"";
   const auto escape = [&](unsigned char code) {
     constexpr const char* digits = "0123456789abcdef";

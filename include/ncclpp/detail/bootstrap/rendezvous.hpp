@@ -32,7 +32,7 @@ inline arrival describe_rank(const placement& place, std::string gpu, int nccl_v
 /// One rendezvous of one rank. It leaves nothing behind, so a job can hold any number in turn.
 class rendezvous {
  public:
-  rendezvous(const job_plan& plan, arrival self, wait_limit limit)
+  NCCLPP_COLD rendezvous(const job_plan& plan, arrival self, wait_limit limit)
       : plan_{plan}, self_{std::move(self)}, limit_{limit} {}
 
   /// Blocks until the limit, or a few seconds beyond it to learn or tell who is at fault. Throws
@@ -75,7 +75,7 @@ class rendezvous {
     return client.join(*root, self_, limit_);
   }
 
-  admission run_server(const std::function<nccl_id_bytes()>& make_id) {
+  NCCLPP_COLD admission run_server(const std::function<nccl_id_bytes()>& make_id) {
     const bool by_file = !plan_.file.empty();
     if (by_file) remove_dead_jobs_file();
     const job_ticket ticket = by_file ? job_ticket::create(plan_.one_host) : plan_.ticket;

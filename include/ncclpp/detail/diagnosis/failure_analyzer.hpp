@@ -207,7 +207,7 @@ class failure_analyzer {
   }
 
   // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
-  void diagnose(clock::time_point now, bool catching_up) {
+  NCCLPP_COLD void diagnose(clock::time_point now, bool catching_up) {
     if (first_failure_ >= 0) {
       const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
       const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
@@ -296,7 +296,7 @@ class failure_analyzer {
   }
 
   // Tells the ranks that have asked whom they are waiting for.
-  void answer_queries(clock::time_point now) {
+  NCCLPP_COLD void answer_queries(clock::time_point now) {
     const auto is_asking = [](const rank_state& state) {
       return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
     };
@@ -362,7 +362,7 @@ class failure_analyzer {
 
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
-  void send_decisions(clock::time_point now, bool catching_up) {
+  NCCLPP_COLD void send_decisions(clock::time_point now, bool catching_up) {
     bool may_abort = static_cast<bool>(verdict_);
     for (int rank = 0; may_abort && rank < ranks_.size(); ++rank) {
       const rank_state& state = ranks_[rank];

@@ -211,7 +211,7 @@ class rank_reporter {
     if (own && !own->failed()) own->fail(copy_of(verdict));
   }
 
-  void describe_activity(rank_activity& out) const {
+  NCCLPP_COLD void describe_activity(rank_activity& out) const {
     const std::shared_ptr<channel_member> own = member();
     // This is read first, because a failure sets the interruption before it sets the flag.
     out.failed = own && own->failed();

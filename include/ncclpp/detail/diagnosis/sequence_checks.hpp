@@ -12,7 +12,7 @@ namespace detail {
 /// The collectives always have a check. A pair gets one when either end first reports it.
 class sequence_checks {
  public:
-  explicit sequence_checks(int size)
+  NCCLPP_COLD explicit sequence_checks(int size)
       : size_{size}, by_rank_(static_cast<std::size_t>(size)), shares_{size} {
     checks_.push_back({sequence{}, size});
     for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;

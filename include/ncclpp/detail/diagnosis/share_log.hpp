@@ -137,7 +137,7 @@ class share_log {
     return out;
   }
 
-  void read_balances(const share_request& request, share_answer& out) const {
+  NCCLPP_COLD void read_balances(const share_request& request, share_answer& out) const {
     std::uint64_t lowest = length_;
     for (int peer = request.first_peer; peer < request.end_peer(size_); ++peer) {
       const std::uint64_t limit = request.limits->between(rank_, peer);

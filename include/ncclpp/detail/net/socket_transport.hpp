@@ -99,7 +99,8 @@ class socket_transport final : public transport {
 
 /// Makes this rank's end of the job's side channel, without waiting for the other ranks. A job of
 /// one rank gets no thread. Throws `error` if a thread or a descriptor cannot be had.
-inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const options& settings) {
+NCCLPP_COLD inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job,
+                                                                   const options& settings) {
   const int rank = job.rank;
   const int size = job.size();
   try {

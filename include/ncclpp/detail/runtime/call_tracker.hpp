@@ -180,7 +180,8 @@ class call_tracker {
     bool on_stream;  ///< Some are on the stream.
     bool conflict;
   };
-  [[nodiscard]] relation deferred_and(stream_id stream, const memory_query& access) noexcept {
+  [[nodiscard]] NCCLPP_COLD relation deferred_and(stream_id stream,
+                                                  const memory_query& access) noexcept {
     const update_lock lock{*this};
     return {unmarked_.have_launched(), unmarked_.is_on(stream), unmarked_.conflict(access)};
   }

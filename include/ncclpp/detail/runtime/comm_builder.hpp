@@ -87,7 +87,7 @@ class comm_builder {
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
-  void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
+  NCCLPP_COLD void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
     const clock::time_point began = clock::now();
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.

@@ -101,7 +101,7 @@ class comm_registry {
   }
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
-  void run_deferred_frees(int device) {
+  NCCLPP_COLD void run_deferred_frees(int device) {
     while (has_due_frees(device) && !any_still_running(-1)) {
       if (const std::function<void()> free = take_due_free(device)) free();
     }

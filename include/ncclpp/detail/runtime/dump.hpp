@@ -25,7 +25,7 @@ class dump_contents {
   static constexpr int format_version = 1;
 
   /// `first` is the communicator whose failure is the first in its world.
-  explicit dump_contents(const owned_comm& first) : world_(first.member->world) {
+  NCCLPP_COLD explicit dump_contents(const owned_comm& first) : world_(first.member->world) {
     const fault& cause = first.failure_state().cause;
     // clang-format off
     header_ = text(

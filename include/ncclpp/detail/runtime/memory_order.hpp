@@ -38,8 +38,8 @@ inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
 
 /// Gives their markers to this thread's deferred calls, and to another's that bear on this use of
 /// `stream` and `access`.
-inline void mark_deferred_calls(const stream_info& stream, const memory_query& access,
-                                const error_context& context) {
+NCCLPP_COLD inline void mark_deferred_calls(const stream_info& stream, const memory_query& access,
+                                            const error_context& context) {
   for (std::size_t next = 0; const auto comm = registry().next(next);) {
     if (!comm->calls.has_unmarked() || !comm->usable()) continue;
     if (in_raw_group() || comm->fail_if_reset()) continue;

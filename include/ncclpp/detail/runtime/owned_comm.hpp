@@ -91,8 +91,8 @@ class owned_comm final : public channel_member,
                          public comm_state,
                          public std::enable_shared_from_this<owned_comm> {
  public:
-  owned_comm(const api_table& table, const call_ops& call_functions,
-             const owner_ops& owner_functions, const options& chosen)
+  NCCLPP_COLD owned_comm(const api_table& table, const call_ops& call_functions,
+                         const owner_ops& owner_functions, const options& chosen)
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),

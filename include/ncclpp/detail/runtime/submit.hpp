@@ -62,7 +62,7 @@ NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_g
     return submit_any(comm, std::move(lock), calls, group);
   }
   tracked_call call{tracked_call::plain{}, comm, lock, calls};
-  call.run([&] { launch_plain(comm, calls, group); });
+  call.run_inline([&] { launch_plain(comm, calls, group); });
   if (NCCLPP_UNLIKELY(comm.has_failed())) {
     const batch only{&comm, calls};
     throw_failure({&only, 1}, group);

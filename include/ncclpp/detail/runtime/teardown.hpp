@@ -17,7 +17,7 @@ inline constexpr unsigned ignored_in_teardown =
     comm_state::closed_flag | comm_state::suspended_flag;
 
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
-inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
+NCCLPP_COLD inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
   marker_id newest = 0;
   if (call_lock lock = comm.try_lock(ignored_in_teardown)) {
     if (comm.unseen_kernels) {

@@ -102,8 +102,11 @@ class tracked_call {
   /// Starts the deadline, calls `launch`, and records a marker behind the calls on each of their
   /// streams. If a communicator has failed or `launch` throws, they all fail, and the caller should
   /// throw that. The exception is a usage_error, by which `launch` says that it enqueued nothing.
+  [[gnu::noinline]] void run(function_ref<void()> launch) { run_inline(launch); }
+
+  /// The same, with code of its own for this caller.
   template <class Launch>
-  void run(const Launch& launch) {
+  void run_inline(const Launch& launch) {
     try {
       const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });

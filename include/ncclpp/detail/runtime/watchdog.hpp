@@ -136,7 +136,7 @@ class watchdog {
     return false;
   }
 
-  void check_deadline(const std::shared_ptr<owned_comm>& comm, clock::time_point now) {
+  NCCLPP_COLD void check_deadline(const std::shared_ptr<owned_comm>& comm, clock::time_point now) {
     const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
     const call_tracker::snapshot seen = comm->calls.look();
     if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
