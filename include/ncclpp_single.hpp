@@ -4559,7 +4559,7 @@ inline std::size_t multibyte_length(std::string_view raw) noexcept {
 }
 
 /// A JSON string, whatever the bytes. It has no control character, so it is also safe to log.
-inline std::string json_string(std::string_view raw) {
+NCCLPP_COLD inline std::string json_string(std::string_view raw) {
   std::string out = "\"";
   const auto escape = [&](unsigned char code) {
     constexpr const char* digits = "0123456789abcdef";
@@ -4732,7 +4732,7 @@ inline std::int64_t call_history::unix_microseconds(const call_record& call) con
   return std::chrono::duration_cast<std::chrono::microseconds>(time).count();
 }
 
-inline std::string call_history::header() const {
+NCCLPP_COLD inline std::string call_history::header() const {
   using detail::json_id, detail::json_ranks, detail::json_string;
   const detail::history_source& of = source_;
   // clang-format off
@@ -4754,7 +4754,7 @@ inline std::string call_history::header() const {
   // clang-format on
 }
 
-inline std::string call_history::fields(const call_record& call) const {
+NCCLPP_COLD inline std::string call_history::fields(const call_record& call) const {
   using detail::json_string;
   const bool has_data = detail::has_data(call.kind);
   const bool reduces = has_data && call.reduction != reduction_kind::none;
@@ -19593,7 +19593,8 @@ class call_tracker {
     bool on_stream;  ///< Some are on the stream.
     bool conflict;
   };
-  [[nodiscard]] relation deferred_and(stream_id stream, const memory_query& access) noexcept {
+  [[nodiscard]] NCCLPP_COLD relation deferred_and(stream_id stream,
+                                                  const memory_query& access) noexcept {
     const update_lock lock{*this};
     return {unmarked_.have_launched(), unmarked_.is_on(stream), unmarked_.conflict(access)};
   }
@@ -20783,8 +20784,8 @@ class owned_comm final : public channel_member,
                          public comm_state,
                          public std::enable_shared_from_this<owned_comm> {
  public:
-  owned_comm(const api_table& table, const call_ops& call_functions,
-             const owner_ops& owner_functions, const options& chosen)
+  NCCLPP_COLD owned_comm(const api_table& table, const call_ops& call_functions,
+                         const owner_ops& owner_functions, const options& chosen)
       : comm_state(table, call_functions),
         strict(chosen.check_calls == call_check::strict),
         traced(chosen.tracer.begin != nullptr || chosen.tracer.end != nullptr),
@@ -21324,7 +21325,7 @@ inline arrival describe_rank(const placement& place, std::string gpu, int nccl_v
 /// One rendezvous of one rank. It leaves nothing behind, so a job can hold any number in turn.
 class rendezvous {
  public:
-  rendezvous(const job_plan& plan, arrival self, wait_limit limit)
+  NCCLPP_COLD rendezvous(const job_plan& plan, arrival self, wait_limit limit)
       : plan_{plan}, self_{std::move(self)}, limit_{limit} {}
 
   /// Blocks until the limit, or a few seconds beyond it to learn or tell who is at fault. Throws
@@ -21367,7 +21368,7 @@ class rendezvous {
     return client.join(*root, self_, limit_);
   }
 
-  admission run_server(const std::function<nccl_id_bytes()>& make_id) {
+  NCCLPP_COLD admission run_server(const std::function<nccl_id_bytes()>& make_id) {
     const bool by_file = !plan_.file.empty();
     if (by_file) remove_dead_jobs_file();
     const job_ticket ticket = by_file ? job_ticket::create(plan_.one_host) : plan_.ticket;
@@ -21665,7 +21666,7 @@ class share_log {
     return out;
   }
 
-  void read_balances(const share_request& request, share_answer& out) const {
+  NCCLPP_COLD void read_balances(const share_request& request, share_answer& out) const {
     std::uint64_t lowest = length_;
     for (int peer = request.first_peer; peer < request.end_peer(size_); ++peer) {
       const std::uint64_t limit = request.limits->between(rank_, peer);
@@ -22157,7 +22158,7 @@ namespace detail {
 /// The collectives always have a check. A pair gets one when either end first reports it.
 class sequence_checks {
  public:
-  explicit sequence_checks(int size)
+  NCCLPP_COLD explicit sequence_checks(int size)
       : size_{size}, by_rank_(static_cast<std::size_t>(size)), shares_{size} {
     checks_.push_back({sequence{}, size});
     for (int rank = 0; rank < size; ++rank) of(rank)[sequence{}.key()] = 0;
@@ -23691,7 +23692,7 @@ class failure_analyzer {
   }
 
   // Looks for a verdict on a rank's own failure, a lost process, a timeout or an NCCL error.
-  void diagnose(clock::time_point now, bool catching_up) {
+  NCCLPP_COLD void diagnose(clock::time_point now, bool catching_up) {
     if (first_failure_ >= 0) {
       const fault_kind kind = ranks_[first_failure_].reported.failure->kind;
       const bool peer_may_be_cause = kind == fault_kind::timeout || kind == fault_kind::transport;
@@ -23780,7 +23781,7 @@ class failure_analyzer {
   }
 
   // Tells the ranks that have asked whom they are waiting for.
-  void answer_queries(clock::time_point now) {
+  NCCLPP_COLD void answer_queries(clock::time_point now) {
     const auto is_asking = [](const rank_state& state) {
       return state.connected() && !state.reported.left && state.reported.query > state.sent.query;
     };
@@ -23846,7 +23847,7 @@ class failure_analyzer {
 
   static bool first_time(bool& sent) noexcept { return !std::exchange(sent, true); }
 
-  void send_decisions(clock::time_point now, bool catching_up) {
+  NCCLPP_COLD void send_decisions(clock::time_point now, bool catching_up) {
     bool may_abort = static_cast<bool>(verdict_);
     for (int rank = 0; may_abort && rank < ranks_.size(); ++rank) {
       const rank_state& state = ranks_[rank];
@@ -24627,7 +24628,7 @@ class rank_reporter {
     if (own && !own->failed()) own->fail(copy_of(verdict));
   }
 
-  void describe_activity(rank_activity& out) const {
+  NCCLPP_COLD void describe_activity(rank_activity& out) const {
     const std::shared_ptr<channel_member> own = member();
     // This is read first, because a failure sets the interruption before it sets the flag.
     out.failed = own && own->failed();
@@ -26208,7 +26209,8 @@ class socket_transport final : public transport {
 
 /// Makes this rank's end of the job's side channel, without waiting for the other ranks. A job of
 /// one rank gets no thread. Throws `error` if a thread or a descriptor cannot be had.
-inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job, const options& settings) {
+NCCLPP_COLD inline std::shared_ptr<peer_channel> make_side_channel(job_roster&& job,
+                                                                   const options& settings) {
   const int rank = job.rank;
   const int size = job.size();
   try {
@@ -26454,8 +26456,11 @@ class tracked_call {
   /// Starts the deadline, calls `launch`, and records a marker behind the calls on each of their
   /// streams. If a communicator has failed or `launch` throws, they all fail, and the caller should
   /// throw that. The exception is a usage_error, by which `launch` says that it enqueued nothing.
+  [[gnu::noinline]] void run(function_ref<void()> launch) { run_inline(launch); }
+
+  /// The same, with code of its own for this caller.
   template <class Launch>
-  void run(const Launch& launch) {
+  void run_inline(const Launch& launch) {
     try {
       const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
       for_each([now](tracked_call& each) { each.begin(now); });
@@ -26895,7 +26900,7 @@ class comm_registry {
   }
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
-  void run_deferred_frees(int device) {
+  NCCLPP_COLD void run_deferred_frees(int device) {
     while (has_due_frees(device) && !any_still_running(-1)) {
       if (const std::function<void()> free = take_due_free(device)) free();
     }
@@ -27085,7 +27090,7 @@ class dump_contents {
   static constexpr int format_version = 1;
 
   /// `first` is the communicator whose failure is the first in its world.
-  explicit dump_contents(const owned_comm& first) : world_(first.member->world) {
+  NCCLPP_COLD explicit dump_contents(const owned_comm& first) : world_(first.member->world) {
     const fault& cause = first.failure_state().cause;
     // clang-format off
     header_ = text(
@@ -28207,7 +28212,7 @@ class watchdog {
     return false;
   }
 
-  void check_deadline(const std::shared_ptr<owned_comm>& comm, clock::time_point now) {
+  NCCLPP_COLD void check_deadline(const std::shared_ptr<owned_comm>& comm, clock::time_point now) {
     const clock::time_point probed_at = comm->probed_at;  // Read first, so that `seen` is newer.
     const call_tracker::snapshot seen = comm->calls.look();
     if (seen.out_of_memory) return comm->fail(fault_of(std::bad_alloc{}, comm->current_context()));
@@ -28348,7 +28353,7 @@ inline constexpr unsigned ignored_in_teardown =
     comm_state::closed_flag | comm_state::suspended_flag;
 
 /// Waits, under the deadline, for all that NCCL has launched for the communicator.
-inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
+NCCLPP_COLD inline void drain(owned_comm& comm, device_scope& gpu, const error_context& context) {
   marker_id newest = 0;
   if (call_lock lock = comm.try_lock(ignored_in_teardown)) {
     if (comm.unseen_kernels) {
@@ -28927,7 +28932,7 @@ class comm_builder {
 
   /// Initialises them all at once, under the connect timeout. Those without a handle join `id`.
   /// The error of a child numbers ranks as its `parent` does, whose call throws it.
-  void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
+  NCCLPP_COLD void finish(const unique_id& id = {}, const owned_comm* parent = nullptr) {
     const clock::time_point began = clock::now();
     shares_.reverse();
     // This can refuse the options, so it comes before any rank has started.
@@ -29271,8 +29276,8 @@ inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
 
 /// Gives their markers to this thread's deferred calls, and to another's that bear on this use of
 /// `stream` and `access`.
-inline void mark_deferred_calls(const stream_info& stream, const memory_query& access,
-                                const error_context& context) {
+NCCLPP_COLD inline void mark_deferred_calls(const stream_info& stream, const memory_query& access,
+                                            const error_context& context) {
   for (std::size_t next = 0; const auto comm = registry().next(next);) {
     if (!comm->calls.has_unmarked() || !comm->usable()) continue;
     if (in_raw_group() || comm->fail_if_reset()) continue;
@@ -29678,7 +29683,7 @@ NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_g
     return submit_any(comm, std::move(lock), calls, group);
   }
   tracked_call call{tracked_call::plain{}, comm, lock, calls};
-  call.run([&] { launch_plain(comm, calls, group); });
+  call.run_inline([&] { launch_plain(comm, calls, group); });
   if (NCCLPP_UNLIKELY(comm.has_failed())) {
     const batch only{&comm, calls};
     throw_failure({&only, 1}, group);
