@@ -1,4 +1,11 @@
-ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/tools/bench/reference.cpp)
+ncclpp_find_libraries(missing nlohmann_json)
+if(NOT missing)
+  ncclpp_add_suite(bench_tests SOURCES method_test.cpp ../../examples/tools/bench/reference.cpp
+    LIBRARIES nlohmann_json::nlohmann_json)
+else()
+  ncclpp_add_test(bench.method
+    COMMAND sh -c "echo 'SKIPPED: needs nlohmann/json' && exit ${ncclpp_skip_status}")
+endif()
 
 ncclpp_is_selected(selected "${ncclpp_SOURCE_DIR}/examples/tools/bench")
 if(NOT NCCLPP_BUILD_EXAMPLES OR NOT selected)

@@ -36,8 +36,8 @@ bench::byte_string total_of(const bench::trial& run, int skipped, float scale) {
 }  // namespace
 
 TEST_CASE("a name keeps its characters in JSON, and a stray byte is replaced") {
-  CHECK(bench::json{"n\xC5\x93ud \"7\""}.text() == "\"n\xC5\x93ud \\\"7\\\"\"");
-  CHECK(bench::json{"gpu\xFF"}.text() == "\"gpu\\ufffd\"");
+  CHECK(bench::text_of("n\xC5\x93ud \"7\"") == R"("n\u0153ud \"7\"")");
+  CHECK(bench::text_of("gpu\xFF") == "\"gpu\\ufffd\"");
 }
 
 TEST_CASE("each contender has every place and every predecessor equally often") {

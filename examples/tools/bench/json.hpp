@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <optional>
+#include <string>
 
 namespace bench {
 
@@ -12,6 +13,11 @@ using json = nlohmann::ordered_json;
 
 inline void to_json(json& made, const spread& s) {
   made = {{"q1", s.low}, {"median", s.median}, {"q3", s.high}};
+}
+
+/// ASCII, with a line for each value. A byte that is not UTF-8 becomes U+FFFD.
+inline std::string text_of(const json& value) {
+  return value.dump(0, ' ', /*ensure_ascii=*/true, json::error_handler_t::replace);
 }
 
 }  // namespace bench

@@ -19,7 +19,7 @@ constexpr int json_version = 1;
 
 /// Breaks lines only between the elements of an array, so that grep finds a whole row.
 std::string one_row_to_a_line(const json& document) {
-  std::istringstream lines{document.dump(0, ' ', true, json::error_handler_t::replace)};
+  std::istringstream lines{text_of(document)};
   std::string text;
   for (std::string line; std::getline(lines, line); text += line) {
     if (!text.empty() && text.back() == ',') text += line.front() == '"' ? ' ' : '\n';
