@@ -299,7 +299,7 @@ class Overhead(Case):
         self.assertEqual(
             [row["id"] for row in rows],
             [f"bucket.{name}{baseline}" for name in fitting for baseline in ("", ".by_hand")]
-            + ["arena.1K.single", "arena.1K", "arena.1K.one_thread", "arena.16x1K"],
+            + ["arena.1K.single", "arena.1K", "arena.16x1K"],
         )
 
 

@@ -9,7 +9,6 @@ using tensor_counts = std::vector<std::size_t>;
 using tensor_spans = std::vector<nc::device_span<float>>;
 
 constexpr std::size_t kib = 1024 / sizeof(float);
-constexpr int calls_in_a_row = 100;
 
 /// The parameters of GPT-2 with 12 layers, or only its biases and layer norms.
 tensor_counts gpt2(bool with_matrices) {
@@ -178,7 +177,7 @@ class bucket_races {
     const tensor_spans carved{arena.allocate<float>(kib)};
     if (!arena.symmetric()) world_.say("# The arena is not a symmetric window here");
     const auto raw = [&](int calls) {
-      for (int i = 0; i < calls; ++i) raw_all_reduce(rank_, plain.spans.front());
+      for (int i = 0; i < calls; ++i) raw_all_reduce(plain.spans.front());
       check(cudaStreamSynchronize(rank_.stream));
     };
     const auto ours = [&](int calls) {
@@ -190,48 +189,15 @@ class bucket_races {
               timed({verified(raw_side, plain.spans, [&] { raw(1); }),
                      verified(our_side, carved, [&] { ours(1); })}));
 
-    card_.add({"arena.1K", fmt::format("{}, {} in a row", title, calls_in_a_row), 1 / 1.5},
-              timed({in_a_row(raw_side, raw), in_a_row(our_side, ours)}));
-    if (world_.on_threads()) race_from_one_thread(title, plain.spans.front(), carved.front());
-  }
-
-  /// Threads on one GPU queue for one lock in the driver, which hides what a call costs the host.
-  /// So here the first rank's thread makes the calls of all ranks, in groups.
-  void race_from_one_thread(const std::string& title, nc::device_span<float> plain,
-                            nc::device_span<float> carved) {
-    struct member {
-      local_rank rank;
-      nc::device_span<float> plain, carved;
+    constexpr int calls = 100;
+    const auto repeated = [](const char* name, const auto& trip) {
+      return contender{name, [&trip] {
+                         trip(1);
+                         return time_us([&] { trip(calls); }) / calls;
+                       }};
     };
-    std::vector<member> driven = world_.from_each_process(member{rank_, plain, carved});
-    if (rank_.rank != 0) driven.clear();
-    const auto raw = [&](int calls) {
-      for (int i = 0; i < calls; ++i) {
-        check(ncclGroupStart());
-        for (const member& each : driven) raw_all_reduce(each.rank, each.plain);
-        check(ncclGroupEnd());
-      }
-      for (const member& each : driven) check(cudaStreamSynchronize(each.rank.stream));
-    };
-    const auto ours = [&](int calls) {
-      for (int i = 0; i < calls; ++i) {
-        nc::group([&] {
-          for (const member& each : driven) each.rank.comm->all_reduce(each.carved, nc::sum);
-        });
-      }
-      for (const member& each : driven) each.rank.comm->wait();
-    };
-    card_.add({"arena.1K.one_thread",
-               fmt::format("{}, {} in a row, one thread for all ranks", title, calls_in_a_row)},
-              timed({in_a_row(raw_side, raw), in_a_row(our_side, ours)}));
-  }
-
-  /// `trip` makes that many calls, and then waits.
-  [[nodiscard]] static contender in_a_row(const char* name, const std::function<void(int)>& trip) {
-    return {name, [trip] {
-              trip(1);
-              return time_us([&] { trip(calls_in_a_row); }) / calls_in_a_row;
-            }};
+    card_.add({"arena.1K", fmt::format("{}, {} in a row", title, calls), 1 / 1.5},
+              timed({repeated(raw_side, raw), repeated(our_side, ours)}));
   }
 
   void race_bucket_in_arena(const workload& work) {
@@ -254,15 +220,15 @@ class bucket_races {
     return bucket;
   }
 
-  static void raw_all_reduce(const local_rank& rank, nc::device_span<float> tensor) {
+  void raw_all_reduce(nc::device_span<float> tensor) const {
     check(ncclAllReduce(tensor.data(), tensor.data(), tensor.size(), ncclFloat, ncclSum,
-                        rank.handle, rank.stream));
+                        rank_.handle, rank_.stream));
   }
 
   [[nodiscard]] contender one_group(const tensor_spans& tensors) {
     return verified(raw_side, tensors, [this, &tensors] {
       check(ncclGroupStart());
-      for (const nc::device_span<float> each : tensors) raw_all_reduce(rank_, each);
+      for (const nc::device_span<float> each : tensors) raw_all_reduce(each);
       check(ncclGroupEnd());
       check(cudaStreamSynchronize(rank_.stream));
     });
