@@ -296,7 +296,7 @@ class group_scope {
     if (NCCLPP_LIKELY(kept_ == outermost)) started_.start(nccl, where);
   }
 
-  void end(call_site where) {
+  NCCLPP_FLAT void end(call_site where) {
     if (NCCLPP_LIKELY(kept_ == outermost)) {
       NCCLPP_UNLIKELY(group_->has_repeats) ? group_->order->submit_and_repeat(started_, where)
                                            : group_->submit(started_, where);
