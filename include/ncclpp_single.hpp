@@ -787,24 +787,16 @@ struct datatype_info {
   std::size_t size;
 };
 
-constexpr datatype_info info_of(datatype type) noexcept {
-  // clang-format off
-  switch (type) {
-    case datatype::int8:        return {"int8",        1};
-    case datatype::uint8:       return {"uint8",       1};
-    case datatype::int32:       return {"int32",       4};
-    case datatype::uint32:      return {"uint32",      4};
-    case datatype::int64:       return {"int64",       8};
-    case datatype::uint64:      return {"uint64",      8};
-    case datatype::float16:     return {"float16",     2};
-    case datatype::float32:     return {"float32",     4};
-    case datatype::float64:     return {"float64",     8};
-    case datatype::bfloat16:    return {"bfloat16",    2};
-    case datatype::float8_e4m3: return {"float8_e4m3", 1};
-    case datatype::float8_e5m2: return {"float8_e5m2", 1};
-  }
-  // clang-format on
-  return {"unknown", 0};
+/// By NCCL's number for the type. Unlike a switch, a look-up here is inlined in any program.
+inline constexpr datatype_info datatypes[] = {
+    {"int8", 1},        {"uint8", 1},       {"int32", 4},   {"uint32", 4},  {"int64", 8},
+    {"uint64", 8},      {"float16", 2},     {"float32", 4}, {"float64", 8}, {"bfloat16", 2},
+    {"float8_e4m3", 1}, {"float8_e5m2", 1}, {"unknown", 0}};
+
+constexpr const datatype_info& info_of(datatype type) noexcept {
+  constexpr std::size_t unknown = sizeof datatypes / sizeof *datatypes - 1;
+  const auto number = static_cast<std::size_t>(type);
+  return datatypes[number < unknown ? number : unknown];
 }
 
 constexpr bool is_fp8(datatype type) noexcept {
@@ -6447,7 +6439,7 @@ class group_scope {
     if (NCCLPP_LIKELY(kept_ == outermost)) started_.start(nccl, where);
   }
 
-  void end(call_site where) {
+  NCCLPP_FLAT void end(call_site where) {
     if (NCCLPP_LIKELY(kept_ == outermost)) {
       NCCLPP_UNLIKELY(group_->has_repeats) ? group_->order->submit_and_repeat(started_, where)
                                            : group_->submit(started_, where);
