@@ -185,7 +185,9 @@ NCCLPP_RANK_PROGRAM(stopped_in_a_launch) {
 
 // Its abort would give garbage to a rank that has not heard of the failure.
 TEST_CASE("a kernel launched as options.stop is set leaves the others their time to acknowledge") {
-  support::ranks job{"stopped_in_a_launch", 2, launch()};
+  support::launch_options blocking = launch();
+  blocking.env["NCCLPP_SIM_NCCL_VERSION"] = "22809";  // Before 2.22, calls are non-blocking.
+  support::ranks job{"stopped_in_a_launch", 2, blocking};
   CHECK(job.mail().get_value<support::clock::duration>("held back") >= 180ms);
 }
 
