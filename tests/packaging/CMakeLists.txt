@@ -41,4 +41,5 @@ ncclpp_add_packaging_test(example_names.sh example_names FIXTURES_REQUIRED packa
 
 # Never built here; this puts the consumer's files where editors and clang-tidy find them.
 ncclpp_add_objects(packaging_consumer consumer/main.cpp consumer/sum.cpp)
-set_target_properties(packaging_consumer PROPERTIES EXCLUDE_FROM_ALL ON)
+ncclpp_add_objects(packaging_one_buffer consumer/one_buffer.cpp)
+set_target_properties(packaging_consumer packaging_one_buffer PROPERTIES EXCLUDE_FROM_ALL ON)

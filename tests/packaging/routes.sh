@@ -69,8 +69,9 @@ fetch_content() {
   git -C origin add .
   git -C origin -c user.name=test -c user.email=test@localhost commit --quiet --message Release
   git -C origin tag release
-  consume -DROUTE=FetchContent -DFROM="file://$work/origin" -DNCCLPP_BUILD_SIM=ON -DKERNELS="$kernels"
-  prints "$sum" build/simulated
+  consume -DROUTE=FetchContent -DFROM="file://$work/origin" -DNCCLPP_BUILD_SIM=ON -DKERNELS="$kernels" \
+    -DSOURCES=one_buffer.cpp
+  prints "GPU 3 holds 7" build/simulated
   kernels_run
 }
 
@@ -92,7 +93,7 @@ separate() {
 separate_single_header() {
   add_single_header
   printf '#define NCCLPP_IMPLEMENTATION\n#include "ncclpp.hpp"\n' >consumer/ncclpp.cpp
-  "$CXX" -std=c++17 -DNCCLPP_SEPARATE_COMPILATION "${vendor_flags[@]}" consumer/*.cpp \
+  "$CXX" -std=c++17 -DNCCLPP_SEPARATE_COMPILATION "${vendor_flags[@]}" consumer/{main,sum,ncclpp}.cpp \
     "${simulator[0]}" -o program
   LD_LIBRARY_PATH=$(dirname "${simulator[0]}") prints "$sum" ./program
 }
@@ -157,24 +158,24 @@ pkg_config() {
   "$CXX" program.o "${flags[@]}" -o real
 }
 
-quick_start_from() {
-  cp "$SOURCE/examples/quick_start.cpp" .
-  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$1" -DSOURCES="$work/quick_start.cpp"
+use_unpacked() {
+  diff -r "$PACKAGES/prefix/include" "$1/include"
+  consume -DROUTE=find_package -DCMAKE_PREFIX_PATH="$1" -DSOURCES=one_buffer.cpp
   prints "$1" grep ncclpp_DIR build/CMakeCache.txt
-  build/simulated
+  prints "GPU 3 holds 7" build/simulated
 }
 
 tarball() {
   mkdir unpacked
   tar -xf "$PACKAGES"/ncclpp-*.tar.gz -C unpacked --strip-components 1
-  quick_start_from "$work/unpacked"
+  use_unpacked "$work/unpacked"
 }
 
 deb() {
   need dpkg-shlibdeps
   prints "libstdc++6" dpkg-deb --field "$PACKAGES"/ncclpp_*.deb Depends
   dpkg-deb --extract "$PACKAGES"/ncclpp_*.deb unpacked
-  quick_start_from "$work/unpacked/usr"
+  use_unpacked "$work/unpacked/usr"
 }
 
 "$1"
