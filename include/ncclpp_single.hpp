@@ -31533,23 +31533,26 @@ inline shared_state rejoin(const api_table& api, recovery_agreement& way, const 
   }
 }
 
-/// Fails all that was split from `failed`, so that no rank goes on waiting there for this one.
-/// Returns once their kernels have been released, or after a bounded time.
-inline void fail_descendants(const owned_comm& failed) {
-  if (!failed.failed()) return;
+/// Fails `old`, and all that was split from it, so that no rank goes on waiting there for this one.
+/// Returns once the kernels of the latter have been released, or after a bounded time.
+inline void give_up_with_descendants(owned_comm& old, call_site where) {
   comm_list descendants;
   for (const auto& other : registry().snapshot()) {
-    if (other->member != failed.member || !other->failure_state().descends_from(failed.family.id))
+    if (other->member != old.member || !other->failure_state().descends_from(old.family.id))
       continue;
-    if (!other->failed()) {
+    descendants.push_back(other);
+    // This comes before `old` fails, because the side channel may then fail the others at once.
+    if (other.get() != &old && !other->failed()) {
       other->family.handler->enabled = false;
       other->failure_state().ended_by_recovery = true;
     }
-    other->inherit(failed.failure_state().cause, /*cancelled=*/true);
-    if (other->failed()) descendants.push_back(other);
   }
+  abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
+                 /*cancelled=*/true, where);
+  if (!old.failed()) return;
+  for (const auto& each : descendants) each->inherit(old.failure_state().cause, /*cancelled=*/true);
   for (const auto& each : descendants) {
-    poll_until([&] { return each->flags_raised.is_open() || is_set(failed.stop); },
+    poll_until([&] { return !each->failed() || each->flags_raised.is_open() || is_set(old.stop); },
                handler_limit + milliseconds{1000});
   }
 }
@@ -31561,9 +31564,7 @@ NCCLPP_INLINE shared_state recover_state(const api_table& api, const shared_stat
   const options settings = old.current_settings();
   recovery_agreement way{channel_to_recover(old, context), settings.connect_timeout, context,
                          settings.stop};
-  abort_together({old.shared_from_this()}, text("was given up for a recovery at ", where),
-                 /*cancelled=*/true, where);
-  fail_descendants(old);
+  give_up_with_descendants(old, where);
   const comm_origin origin{old.name, old.family.ancestors, old.member};
   const std::uint64_t id = old.family.id;
   const invitations invited = old.current_invitations();
