@@ -76,6 +76,11 @@ void profile_all_reduce(const world& ranks, double effort, scorecard& card) {
     raw();
     check(driver.record_event(mark.native(), stream.native()));
   };
+  const nc::event start{comm.device()};
+  const auto marked_twice = [&] {
+    check(driver.record_event(start.native(), stream.native()));
+    marked();
+  };
   const auto checked = [&] { borrowed.all_reduce(span, nc::sum, stream); };
   const auto ours = [&] { comm.all_reduce(data, nc::sum); };
 
@@ -113,8 +118,10 @@ void profile_all_reduce(const world& ranks, double effort, scorecard& card) {
   add("after_event", "after NCCL, the event alone", "event", taken);
 
   taken = race(ranks, 0.4 * effort,
-               {side(raw_side, raw, cold_total), side(our_side, ours, cold_total)});
+               {side(raw_side, raw, cold_total), side(our_side, ours, cold_total),
+                side("events", marked_twice, cold_total)});
   add("cold", "before and after NCCL, the first call of a batch", our_side, taken);
+  add("cold_events", "before and after NCCL, the first call's two events alone", "events", taken);
   comm.close();
 }
 
