@@ -70,11 +70,9 @@ SOFTWARE.
 
 // Each NCCL call evicts the caller's code from the processor's first-level cache, so the cost of a
 // call depends on how many cache lines it runs through. A FLAT function has everything that it
-// calls inlined, except functions that are FLAT or COLD themselves. ALWAYS_INLINE puts a function
-// into its callers, and COLD keeps a rarely used one out of them. All go on
-// definitions only. The hints keep the usual path straight.
+// calls inlined, except functions that are FLAT or COLD themselves. COLD keeps a rarely used
+// function out of its callers. Both go on definitions only. The hints keep the usual path straight.
 #define NCCLPP_FLAT __attribute__((flatten, noinline, hot))
-#define NCCLPP_ALWAYS_INLINE __attribute__((always_inline)) inline
 #define NCCLPP_COLD __attribute__((cold, noinline))
 #define NCCLPP_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
 #define NCCLPP_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)
@@ -5905,24 +5903,18 @@ namespace detail {
 /// swallow every later call.
 class nccl_group {
  public:
-  nccl_group() = default;
+  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+  }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
-  ~nccl_group() {
-    if (NCCLPP_UNLIKELY(nccl_ != nullptr)) (void)end();
-  }
+  ~nccl_group() { (void)end(); }
 
-  void start(const nccl_table& nccl, call_site where) {
-    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
-    nccl_ = &nccl;
-  }
-
-  /// Only from start() until end().
+  /// Only until end().
   [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
 
   [[nodiscard]] ncclResult_t end() noexcept {
-    return NCCLPP_LIKELY(nccl_ != nullptr) ? std::exchange(nccl_, nullptr)->ncclGroupEnd()
-                                           : ncclSuccess;
+    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
 
  private:
@@ -5932,7 +5924,7 @@ class nccl_group {
     throw_error(nccl, result, "ncclGroupStart", {"group", where});
   }
 
-  const nccl_table* nccl_ = nullptr;
+  const nccl_table* nccl_;
 };
 
 /// Errors in a batch are reported under the name and call site of its first call.
@@ -6415,60 +6407,31 @@ class open_group : public group_state {
   static inline thread_local bool thread_ended_ = false;
 };
 
-/// The life of one `group`: the constructor, start(), the body and end(). Without end(), the calls
-/// of the body are dropped.
-class group_scope {
- public:
-  explicit group_scope(call_site where) : group_(open_group::current()) {
-    if (NCCLPP_UNLIKELY(group_ != nullptr)) {
-      kept_ = group_->size();
-    } else {
-      mark_own_deferred_calls("group", where);
-      group_ = &open_group::open();
-    }
+inline void run_nested_group(open_group& outer, function_ref<void()> body) {
+  const std::uint32_t before = outer.size();
+  try {
+    body();
+  } catch (...) {
+    outer.roll_back(before);
+    throw;
   }
-  group_scope(const group_scope&) = delete;
-  group_scope& operator=(const group_scope&) = delete;
+}
 
-  ~group_scope() {
-    if (NCCLPP_UNLIKELY(group_ != nullptr)) drop_calls();
-  }
-
-  /// This comes before the body, so that its raw NCCL calls join the group.
-  void start(const nccl_table& nccl, call_site where) {
-    if (NCCLPP_LIKELY(kept_ == outermost)) started_.start(nccl, where);
-  }
-
-  NCCLPP_FLAT void end(call_site where) {
-    if (NCCLPP_LIKELY(kept_ == outermost)) {
-      NCCLPP_UNLIKELY(group_->has_repeats) ? group_->order->submit_and_repeat(started_, where)
-                                           : group_->submit(started_, where);
-      group_->close();
-    }
-    group_ = nullptr;
-  }
-
- private:
-  static constexpr std::uint32_t outermost = ~std::uint32_t{0};
-
-  NCCLPP_COLD void drop_calls() noexcept {
-    if (kept_ != outermost) return group_->roll_back(kept_);
-    (void)started_.end();
-    group_->close();
-  }
-
-  open_group* group_;
-  std::uint32_t kept_ = outermost;  // The number of calls that the groups around it have stored.
-  nccl_group started_;
-};
-
-/// `group`, for ncclpp's own calls, which share this one copy of its code.
+/// What `group` does.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  group_scope scope{where};
-  scope.start(nccl, where);
+  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
+    return run_nested_group(*outer, body);
+  }
+  mark_own_deferred_calls("group", where);
+  open_group& recorded = open_group::open();
+  const at_scope_exit close{[&] { recorded.close(); }};
+  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
   body();
-  scope.end(where);
+  if (NCCLPP_UNLIKELY(recorded.has_repeats)) {
+    return recorded.order->submit_and_repeat(started, where);
+  }
+  recorded.submit(started, where);
 }
 
 }  // namespace detail
@@ -7646,8 +7609,8 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// A short way into a group for the usual send or receive.
 ///
-/// It is small enough to be inlined where the call is made, and half as much code as a
-/// call_builder. That counts, because NCCL's launch leaves little of it in the instruction cache.
+/// One function serves both directions, so that a group runs through half as much code as with a
+/// call_builder for each. NCCL's launch leaves little of it in the instruction cache.
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -7660,10 +7623,9 @@ struct transfer_end {
 
 /// Stores the transfer in the open group, as a call_builder would. It stores nothing and returns
 /// false if a check might refuse the transfer, or if it needs anything but the next slot.
-NCCLPP_ALWAYS_INLINE bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
-                                               transfer_end end, launch_function launch,
-                                               const optional_stream& stream,
-                                               call_site where) noexcept {
+inline bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
+                                 transfer_end end, launch_function launch,
+                                 const optional_stream& stream, call_site where) noexcept {
   open_group* const group = open_group::current();
   if (NCCLPP_UNLIKELY(group == nullptr) || NCCLPP_UNLIKELY(state == nullptr)) return false;
   const comm_state& comm = *state;
@@ -7730,8 +7692,8 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
 
 /// What `send` and `recv` do.
 template <class B>
-NCCLPP_ALWAYS_INLINE void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                                       const optional_stream& stream, call_site where) {
+NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
+                              const optional_stream& stream, call_site where) {
   if constexpr (knows_location<B>) {
     const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
     const memory_view view = unlocated_view(buffer);
@@ -7751,17 +7713,15 @@ inline void add_recv(const call_builder& call, void* out, std::size_t count, int
 }  // namespace detail
 
 template <class In, detail::if_buffer<In>>
-NCCLPP_ALWAYS_INLINE void communicator_base::send(In&& in, int peer,
-                                                  const detail::optional_stream& stream,
-                                                  call_site where) const {
+void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
+                             call_site where) const {
   detail::check_input<In>();
   detail::send_or_recv(state_, in, {peer, call_kind::send}, stream, where);
 }
 
 template <class Out, detail::if_buffer<Out>>
-NCCLPP_ALWAYS_INLINE void communicator_base::recv(Out&& out, int peer,
-                                                  const detail::optional_stream& stream,
-                                                  call_site where) const {
+void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
+                             call_site where) const {
   detail::check_output<Out>();
   detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream, where);
 }
@@ -8647,8 +8607,7 @@ NCCLPP_COLD inline void set_up_signals(comm_state& comm, const error_context& co
   }
   const device_scope scope{comm.api, comm.device, context};
   const auto run = [&comm, stream = make_stream(comm.api, comm.device, 0, context)] {
-    nccl_group group;
-    group.start(comm.api, {});
+    nccl_group group{comm.api, {}};
     ncclResult_t result = send_signal(comm, comm.rank, stream->handle);
     const bool refused = result == ncclInvalidArgument || result == ncclInvalidUsage;
     comm.signals = refused ? signal_support::unavailable : signal_support::ready;
@@ -10055,10 +10014,8 @@ NCCLPP_BEGIN_NAMESPACE
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  detail::group_scope scope{where};
-  scope.start(detail::api_of<Api>, where);
-  std::forward<Body>(body)();
-  scope.end(where);
+  const auto run = [&] { std::forward<Body>(body)(); };
+  detail::run_group(detail::api_of<Api>, run, where);
 }
 
 NCCLPP_END_NAMESPACE

@@ -17,10 +17,8 @@ NCCLPP_BEGIN_NAMESPACE
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
 void group(Body&& body, call_site where = call_site::current()) {
-  detail::group_scope scope{where};
-  scope.start(detail::api_of<Api>, where);
-  std::forward<Body>(body)();
-  scope.end(where);
+  const auto run = [&] { std::forward<Body>(body)(); };
+  detail::run_group(detail::api_of<Api>, run, where);
 }
 
 NCCLPP_END_NAMESPACE

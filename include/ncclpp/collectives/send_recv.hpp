@@ -36,8 +36,8 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
 
 /// What `send` and `recv` do.
 template <class B>
-NCCLPP_ALWAYS_INLINE void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                                       const optional_stream& stream, call_site where) {
+NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
+                              const optional_stream& stream, call_site where) {
   if constexpr (knows_location<B>) {
     const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
     const memory_view view = unlocated_view(buffer);
@@ -57,17 +57,15 @@ inline void add_recv(const call_builder& call, void* out, std::size_t count, int
 }  // namespace detail
 
 template <class In, detail::if_buffer<In>>
-NCCLPP_ALWAYS_INLINE void communicator_base::send(In&& in, int peer,
-                                                  const detail::optional_stream& stream,
-                                                  call_site where) const {
+void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
+                             call_site where) const {
   detail::check_input<In>();
   detail::send_or_recv(state_, in, {peer, call_kind::send}, stream, where);
 }
 
 template <class Out, detail::if_buffer<Out>>
-NCCLPP_ALWAYS_INLINE void communicator_base::recv(Out&& out, int peer,
-                                                  const detail::optional_stream& stream,
-                                                  call_site where) const {
+void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
+                             call_site where) const {
   detail::check_output<Out>();
   detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream, where);
 }

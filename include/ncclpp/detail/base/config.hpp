@@ -41,11 +41,9 @@
 
 // Each NCCL call evicts the caller's code from the processor's first-level cache, so the cost of a
 // call depends on how many cache lines it runs through. A FLAT function has everything that it
-// calls inlined, except functions that are FLAT or COLD themselves. ALWAYS_INLINE puts a function
-// into its callers, and COLD keeps a rarely used one out of them. All go on
-// definitions only. The hints keep the usual path straight.
+// calls inlined, except functions that are FLAT or COLD themselves. COLD keeps a rarely used
+// function out of its callers. Both go on definitions only. The hints keep the usual path straight.
 #define NCCLPP_FLAT __attribute__((flatten, noinline, hot))
-#define NCCLPP_ALWAYS_INLINE __attribute__((always_inline)) inline
 #define NCCLPP_COLD __attribute__((cold, noinline))
 #define NCCLPP_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
 #define NCCLPP_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)

@@ -14,24 +14,18 @@ namespace detail {
 /// swallow every later call.
 class nccl_group {
  public:
-  nccl_group() = default;
+  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+  }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
-  ~nccl_group() {
-    if (NCCLPP_UNLIKELY(nccl_ != nullptr)) (void)end();
-  }
+  ~nccl_group() { (void)end(); }
 
-  void start(const nccl_table& nccl, call_site where) {
-    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
-    nccl_ = &nccl;
-  }
-
-  /// Only from start() until end().
+  /// Only until end().
   [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
 
   [[nodiscard]] ncclResult_t end() noexcept {
-    return NCCLPP_LIKELY(nccl_ != nullptr) ? std::exchange(nccl_, nullptr)->ncclGroupEnd()
-                                           : ncclSuccess;
+    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
 
  private:
@@ -41,7 +35,7 @@ class nccl_group {
     throw_error(nccl, result, "ncclGroupStart", {"group", where});
   }
 
-  const nccl_table* nccl_ = nullptr;
+  const nccl_table* nccl_;
 };
 
 /// Errors in a batch are reported under the name and call site of its first call.

@@ -272,60 +272,31 @@ class open_group : public group_state {
   static inline thread_local bool thread_ended_ = false;
 };
 
-/// The life of one `group`: the constructor, start(), the body and end(). Without end(), the calls
-/// of the body are dropped.
-class group_scope {
- public:
-  explicit group_scope(call_site where) : group_(open_group::current()) {
-    if (NCCLPP_UNLIKELY(group_ != nullptr)) {
-      kept_ = group_->size();
-    } else {
-      mark_own_deferred_calls("group", where);
-      group_ = &open_group::open();
-    }
+inline void run_nested_group(open_group& outer, function_ref<void()> body) {
+  const std::uint32_t before = outer.size();
+  try {
+    body();
+  } catch (...) {
+    outer.roll_back(before);
+    throw;
   }
-  group_scope(const group_scope&) = delete;
-  group_scope& operator=(const group_scope&) = delete;
+}
 
-  ~group_scope() {
-    if (NCCLPP_UNLIKELY(group_ != nullptr)) drop_calls();
-  }
-
-  /// This comes before the body, so that its raw NCCL calls join the group.
-  void start(const nccl_table& nccl, call_site where) {
-    if (NCCLPP_LIKELY(kept_ == outermost)) started_.start(nccl, where);
-  }
-
-  NCCLPP_FLAT void end(call_site where) {
-    if (NCCLPP_LIKELY(kept_ == outermost)) {
-      NCCLPP_UNLIKELY(group_->has_repeats) ? group_->order->submit_and_repeat(started_, where)
-                                           : group_->submit(started_, where);
-      group_->close();
-    }
-    group_ = nullptr;
-  }
-
- private:
-  static constexpr std::uint32_t outermost = ~std::uint32_t{0};
-
-  NCCLPP_COLD void drop_calls() noexcept {
-    if (kept_ != outermost) return group_->roll_back(kept_);
-    (void)started_.end();
-    group_->close();
-  }
-
-  open_group* group_;
-  std::uint32_t kept_ = outermost;  // The number of calls that the groups around it have stored.
-  nccl_group started_;
-};
-
-/// `group`, for ncclpp's own calls, which share this one copy of its code.
+/// What `group` does.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  group_scope scope{where};
-  scope.start(nccl, where);
+  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
+    return run_nested_group(*outer, body);
+  }
+  mark_own_deferred_calls("group", where);
+  open_group& recorded = open_group::open();
+  const at_scope_exit close{[&] { recorded.close(); }};
+  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
   body();
-  scope.end(where);
+  if (NCCLPP_UNLIKELY(recorded.has_repeats)) {
+    return recorded.order->submit_and_repeat(started, where);
+  }
+  recorded.submit(started, where);
 }
 
 }  // namespace detail

@@ -3,8 +3,8 @@
 /// \file
 /// A short way into a group for the usual send or receive.
 ///
-/// It is small enough to be inlined where the call is made, and half as much code as a
-/// call_builder. That counts, because NCCL's launch leaves little of it in the instruction cache.
+/// One function serves both directions, so that a group runs through half as much code as with a
+/// call_builder for each. NCCL's launch leaves little of it in the instruction cache.
 
 #include <ncclpp/detail/call/call_builder.hpp>
 
@@ -19,10 +19,9 @@ struct transfer_end {
 
 /// Stores the transfer in the open group, as a call_builder would. It stores nothing and returns
 /// false if a check might refuse the transfer, or if it needs anything but the next slot.
-NCCLPP_ALWAYS_INLINE bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
-                                               transfer_end end, launch_function launch,
-                                               const optional_stream& stream,
-                                               call_site where) noexcept {
+inline bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
+                                 transfer_end end, launch_function launch,
+                                 const optional_stream& stream, call_site where) noexcept {
   open_group* const group = open_group::current();
   if (NCCLPP_UNLIKELY(group == nullptr) || NCCLPP_UNLIKELY(state == nullptr)) return false;
   const comm_state& comm = *state;

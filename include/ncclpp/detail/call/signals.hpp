@@ -44,8 +44,7 @@ NCCLPP_COLD inline void set_up_signals(comm_state& comm, const error_context& co
   }
   const device_scope scope{comm.api, comm.device, context};
   const auto run = [&comm, stream = make_stream(comm.api, comm.device, 0, context)] {
-    nccl_group group;
-    group.start(comm.api, {});
+    nccl_group group{comm.api, {}};
     ncclResult_t result = send_signal(comm, comm.rank, stream->handle);
     const bool refused = result == ncclInvalidArgument || result == ncclInvalidUsage;
     comm.signals = refused ? signal_support::unavailable : signal_support::ready;
