@@ -257,7 +257,8 @@ NCCLPP_RANK_PROGRAM(threads_miss_a_signal) {
 }
 
 TEST_CASE("a missing signal times out, and every wait, destructor and the process end", "[gpu]") {
-  CHECK_THAT(run_threads("threads_miss_a_signal", 23207), !ContainsSubstring("misuse"));
+  const std::string output = run_threads("threads_miss_a_signal", 23207);
+  CHECK_THAT(output, !ContainsSubstring("misuse"));
 }
 
 NCCLPP_RANK_PROGRAM(threads_signal_without_set_up) {

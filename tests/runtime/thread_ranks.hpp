@@ -32,8 +32,9 @@ inline std::string run_threads(const std::string& program, int simulated_version
 inline void require_threads(const std::string& program, int simulated_version,
                             const std::string& argument = {}) {
   using Catch::Matchers::ContainsSubstring;
-  CHECK_THAT(run_threads(program, simulated_version, argument),
-             !ContainsSubstring("ncclpp: ") && !ContainsSubstring("misuse"));
+  // It may skip, which Catch2 does not allow inside an assertion.
+  const std::string output = run_threads(program, simulated_version, argument);
+  CHECK_THAT(output, !ContainsSubstring("ncclpp: ") && !ContainsSubstring("misuse"));
 }
 
 }  // namespace runtime_test
