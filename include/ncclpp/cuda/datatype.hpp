@@ -30,23 +30,6 @@ enum class datatype : std::uint8_t {
 
 namespace detail {
 
-struct datatype_info {
-  const char* name;
-  std::size_t size;
-};
-
-/// By NCCL's number for the type. Unlike a switch, a look-up here is inlined in any program.
-inline constexpr datatype_info datatypes[] = {
-    {"int8", 1},        {"uint8", 1},       {"int32", 4},   {"uint32", 4},  {"int64", 8},
-    {"uint64", 8},      {"float16", 2},     {"float32", 4}, {"float64", 8}, {"bfloat16", 2},
-    {"float8_e4m3", 1}, {"float8_e5m2", 1}, {"unknown", 0}};
-
-constexpr const datatype_info& info_of(datatype type) noexcept {
-  constexpr std::size_t unknown = sizeof datatypes / sizeof *datatypes - 1;
-  const auto number = static_cast<std::size_t>(type);
-  return datatypes[number < unknown ? number : unknown];
-}
-
 constexpr bool is_fp8(datatype type) noexcept {
   return type == datatype::float8_e4m3 || type == datatype::float8_e5m2;
 }
@@ -54,9 +37,42 @@ constexpr bool is_fp8(datatype type) noexcept {
 }  // namespace detail
 
 /// The bytes in one element.
-constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
+constexpr std::size_t size_of(datatype type) noexcept {
+  switch (type) {
+    case datatype::int8:
+    case datatype::uint8:
+    case datatype::float8_e4m3:
+    case datatype::float8_e5m2: return 1;
+    case datatype::float16:
+    case datatype::bfloat16: return 2;
+    case datatype::int32:
+    case datatype::uint32:
+    case datatype::float32: return 4;
+    case datatype::int64:
+    case datatype::uint64:
+    case datatype::float64: return 8;
+  }
+  return 0;
+}
+
 /// The enumerator's name, such as "float32".
-constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
+constexpr const char* name_of(datatype type) noexcept {
+  switch (type) {
+    case datatype::int8: return "int8";
+    case datatype::uint8: return "uint8";
+    case datatype::int32: return "int32";
+    case datatype::uint32: return "uint32";
+    case datatype::int64: return "int64";
+    case datatype::uint64: return "uint64";
+    case datatype::float16: return "float16";
+    case datatype::float32: return "float32";
+    case datatype::float64: return "float64";
+    case datatype::bfloat16: return "bfloat16";
+    case datatype::float8_e4m3: return "float8_e4m3";
+    case datatype::float8_e5m2: return "float8_e5m2";
+  }
+  return "unknown";
+}
 
 /// The reductions that make sense for a type.
 enum class reducible : std::uint8_t {
