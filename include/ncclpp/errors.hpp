@@ -83,8 +83,15 @@ class error_in_flight {
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
   /// `message` becomes what().
-  error(const std::string& message, const error_context& context)
+  NCCLPP_COLD error(const std::string& message, const error_context& context)
       : std::runtime_error(message), context_(context), in_flight_(message) {}
+
+  /// \cond
+  error(const error&) = default;
+  error& operator=(const error&) = default;
+  // It is not inlined into the destructors of all the other errors.
+  NCCLPP_COLD ~error() override = default;
+  /// \endcond
 
   /// The call that failed, such as "all_reduce".
   [[nodiscard]] std::string_view operation() const noexcept { return context_.operation; }

@@ -37,6 +37,17 @@ inline cudaError_t change_peer_access(const cuda_table& cuda, int from,
   return code;
 }
 
+[[noreturn]] NCCLPP_COLD inline void peer_access_failed(const cuda_table& cuda, cudaError_t code,
+                                                        int to, const error_context& context) {
+  std::string message = cuda_message(cuda, code, text("enabling access to GPU ", to), context);
+  if (code == cudaErrorTooManyPeers) {
+    message +=
+        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
+        "enable only the pairs that the program needs";
+  }
+  throw_cuda_error(message, context, code);
+}
+
 }  // namespace detail
 
 /// What enabling peer access found.
@@ -96,14 +107,7 @@ peer_state enable_peer_access(device from, device to, call_site where = call_sit
   if (code == cudaSuccess) return peer_state::enabled;
   if (code == cudaErrorPeerAccessAlreadyEnabled) return peer_state::already_enabled;
   if (code == cudaErrorPeerAccessUnsupported) return peer_state::unsupported;
-  detail::fault why =
-      detail::cuda_fault(cuda, code, detail::text("enabling access to GPU ", to.index()), context);
-  if (code == cudaErrorTooManyPeers) {
-    why.message +=
-        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
-        "enable only the pairs that the program needs";
-  }
-  detail::throw_fault(why);
+  detail::peer_access_failed(cuda, code, to.index(), context);
 }
 
 /// Enables every ordered pair of different GPUs in the list, and returns what it found for each.

@@ -17,30 +17,43 @@ namespace detail {
 
 /// The start of a message: "all_reduce at train.cpp:637 on rank 2: "
 NCCLPP_COLD inline std::string heading(const error_context& context) {
-  std::string out = context.operation;
-  if (in_program(context.where).line != 0) out += text(" at ", context.where);
-  if (context.rank >= 0) out += text(" on rank ", context.rank);
-  out += ": ";
+  std::string out;
+  append(out, {context.operation});
+  if (in_program(context.where).line != 0) append(out, {" at ", context.where});
+  if (context.rank >= 0) append(out, {" on rank ", context.rank});
+  append(out, {": "});
+  return out;
+}
+
+/// The heading and then the pieces. Those may quote a variable, a path or a host name, so they are
+/// made printable.
+NCCLPP_COLD inline std::string refusal(const error_context& context,
+                                       std::initializer_list<piece> pieces) {
+  std::string out = heading(context);
+  const std::size_t start = out.size();
+  append(out, pieces);
+  make_printable(out, start);
   return out;
 }
 
 template <class Error>
-[[noreturn]] NCCLPP_COLD void throw_with_heading(const error_context& context,
-                                                 std::initializer_list<piece> pieces) {
-  throw Error(heading(context).append(printable(join(pieces))), context);
+[[noreturn]] NCCLPP_COLD void throw_refusal(const error_context& context,
+                                            std::initializer_list<piece> pieces) {
+  throw Error(refusal(context, pieces), context);
 }
 
-/// Throws an `Error` whose message is the heading and then the pieces. Those may quote a variable,
-/// a path or a host name, so they are made printable.
+/// Throws an `Error` whose message is the heading and then the pieces, which are as for `text`.
 template <class Error = usage_error, class... Pieces>
-[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
-  throw_with_heading<Error>(context, {piece{pieces}...});
+[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, Pieces... pieces) {
+  throw_refusal<Error>(context, {pieces...});
 }
 
-inline std::string cuda_version_text(int code) { return text(code / 1000, '.', code % 1000 / 10); }
+NCCLPP_COLD inline std::string cuda_version_text(int code) {
+  return join({code / 1000, '.', code % 1000 / 10});
+}
 
-inline std::string nccl_version_text(int code) {
-  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
+NCCLPP_COLD inline std::string nccl_version_text(int code) {
+  return join({code / 10000, '.', code % 10000 / 100, '.', code % 100});
 }
 
 /// Whether the process has a simulator with a driver, although the caller's runtime has found none.
@@ -52,71 +65,93 @@ NCCLPP_COLD inline bool bypasses_simulator() noexcept {
   return driver != 0;
 }
 
-/// What to do about the errors that a wrong installation gives.
-NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
-  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
-  if (code == cudaErrorNoDevice) {
-    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
-           "started with GPUs";
-  }
-  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
+/// Appends what to do about the errors that a wrong installation gives.
+inline void append_advice(std::string& out, const cuda_table& cuda, cudaError_t code) {
+  if (is_sticky(code)) {
+    out += ". The GPU's context is lost: the process must restart";
+  } else if (code == cudaErrorNoDevice) {
+    out +=
+        ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was started "
+        "with GPUs";
+  } else if (code == cudaErrorSystemDriverMismatch) {
+    out += ". The driver's kernel module and libraries differ: reboot after a driver update";
+  } else if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
     int driver = 0;
     int runtime = CUDART_VERSION;
     (void)cuda.cudaDriverGetVersion(&driver);
-    if (driver == 0 && bypasses_simulator()) {
-      return ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: "
-             "link it to ncclpp::sim, or with nvcc -cudart shared";
+    if (driver != 0) {
+      (void)cuda.cudaRuntimeGetVersion(&runtime);
+      append(out, {". The driver is too old: it supports CUDA ", cuda_version_text(driver),
+                   " and this program uses CUDA ", cuda_version_text(runtime),
+                   ". Update the driver, or build with an older toolkit"});
+    } else if (bypasses_simulator()) {
+      out +=
+          ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: link "
+          "it to ncclpp::sim, or with nvcc -cudart shared";
+    } else {
+      out += ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
     }
-    if (driver == 0) {
-      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
-    }
-    (void)cuda.cudaRuntimeGetVersion(&runtime);
-    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
-                " and this program uses CUDA ", cuda_version_text(runtime),
-                ". Update the driver, or build with an older toolkit");
   }
-  if (code == cudaErrorSystemDriverMismatch) {
-    return ". The driver's kernel module and libraries differ: reboot after a driver update";
-  }
-  return {};
 }
 
 /// Describes a failed CUDA call, and clears its code from the thread's last-error slot.
+NCCLPP_COLD inline std::string cuda_message(const cuda_table& cuda, cudaError_t code,
+                                            std::string_view call, const error_context& context) {
+  std::string out = heading(context);
+  append(out, {call, " failed"});
+  if (context.device >= 0) append(out, {" on GPU ", context.device});
+  append(out, {" with ", cudaGetErrorName(code), " (", static_cast<int>(code), ", ",
+               cudaGetErrorString(code), ")"});
+  append_advice(out, cuda, code);
+  (void)cuda.cudaGetLastError();
+  return out;
+}
+
+NCCLPP_COLD inline std::string last_warning(const nccl_table& nccl) {
+  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
+  const char* const warning = nccl.ncclGetLastError(nullptr);
+  if (warning == nullptr) return {};
+  return text(trimmed({warning, strnlen(warning, 1023)}));
+}
+
+NCCLPP_COLD inline std::string nccl_message(const nccl_table& nccl, ncclResult_t code,
+                                            std::string_view call, const std::string& warning,
+                                            const error_context& context) {
+  std::string out = heading(context);
+  append(out, {call, " failed with NCCL error ", static_cast<int>(code), " (",
+               nccl.ncclGetErrorString(code), ")"});
+  const std::size_t start = out.size();
+  if (!warning.empty()) append(out, {". NCCL's last warning: ", warning});
+  make_printable(out, start);
+  return out;
+}
+
 NCCLPP_COLD inline fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
                                     const error_context& context) {
-  fault made{fault_kind::cuda, heading(context), context};
+  fault made{fault_kind::cuda, cuda_message(cuda, code, call, context), context};
   made.code = code;
-  made.message += text(call, " failed");
-  if (context.device >= 0) made.message += text(" on GPU ", context.device);
-  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
-                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
-  (void)cuda.cudaGetLastError();
   return made;
 }
 
 NCCLPP_COLD inline fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
                                     std::string_view call, const error_context& context) {
-  fault made{fault_kind::nccl, heading(context), context};
+  fault made{fault_kind::nccl, {}, context};
   made.code = code;
-  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
-  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
-    made.detail = trimmed({warning, strnlen(warning, 1023)});
-  }
-  made.message +=
-      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
-  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", printable(made.detail));
+  made.detail = last_warning(nccl);
+  made.message = nccl_message(nccl, code, call, made.detail, context);
   return made;
 }
 
+// These two do without throw_fault, with which a file would compile every class of error.
 [[noreturn]] NCCLPP_COLD inline void throw_error(const cuda_table& cuda, cudaError_t code,
                                                  const char* call, const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, call, context));
+  throw_cuda_error(cuda_message(cuda, code, call, context), context, code);
 }
 
 [[noreturn]] NCCLPP_COLD inline void throw_error(const nccl_table& nccl, ncclResult_t code,
                                                  const char* call, const error_context& context) {
-  const fault why = nccl_fault(nccl, code, call, context);
-  throw nccl_error(why.message, why.context, code, why.detail);
+  const std::string warning = last_warning(nccl);
+  throw nccl_error(nccl_message(nccl, code, call, warning, context), context, code, warning);
 }
 
 inline void check(const cuda_table& cuda, cudaError_t code, const char* call,

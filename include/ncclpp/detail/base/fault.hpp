@@ -79,6 +79,14 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   return false;
 }
 
+[[noreturn]] NCCLPP_COLD inline void throw_cuda_error(const std::string& message,
+                                                      const error_context& context,
+                                                      cudaError_t code) {
+  if (is_sticky(code)) throw device_fault_error(message, context, code);
+  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(message, context, code);
+  throw cuda_error(message, context, code);
+}
+
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
@@ -96,10 +104,7 @@ constexpr bool is_sticky(int cuda_code) noexcept {
     case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
     case fault_kind::cuda: break;
   }
-  const auto code = static_cast<cudaError_t>(f.code);
-  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
-  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
-  throw cuda_error(f.message, f.context, code);
+  throw_cuda_error(f.message, f.context, static_cast<cudaError_t>(f.code));
 }
 
 /// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
