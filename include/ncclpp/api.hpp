@@ -43,19 +43,19 @@ struct linked_api : detail::linked_cuda {
 namespace detail {
 
 /// The functions of an NCCL that was opened at run time.
-struct nccl_library : nccl_table {
+struct nccl_library : nccl_table, newer_nccl_table {
   std::string path;
   std::string error;  ///< Empty if it can be used.
 
-  nccl_library() : nccl_table{} {
+  nccl_library() : nccl_table{}, newer_nccl_table{} {
     void* const library = open();
     if (!error.empty()) return;
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
+#define NCCLPP_X(name, ...) name = reinterpret_cast<decltype(name)>(require(library, #name));
     NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
     NCCLPP_X(ncclGetErrorString, void)
     NCCLPP_X(ncclGetLastError, void)
 #undef NCCLPP_X
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
+#define NCCLPP_X(name, ...) name = reinterpret_cast<decltype(name)>(dlsym(library, #name));
     NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
     NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
@@ -79,12 +79,12 @@ struct nccl_library : nccl_table {
     return library;
   }
 
-  template <class Function>
-  void bind(void* library, const char* name, Function*& slot, bool required) {
-    slot = reinterpret_cast<Function*>(dlsym(library, name));
-    if (slot == nullptr && required && error.empty()) {
+  void* require(void* library, const char* name) {
+    void* const function = dlsym(library, name);
+    if (function == nullptr && error.empty()) {
       error = text("NCCL 2.19 or later is needed, and the library that was loaded lacks ", name);
     }
+    return function;
   }
 };
 
@@ -132,7 +132,7 @@ struct loaded_api : detail::linked_cuda {
 /// unsupported_error if there is none, or it is older than 2.19.
 template <class Api = linked_api>
 [[nodiscard]] int nccl_version(call_site where = call_site::current()) {
-  return detail::open_nccl(detail::api_of<Api>, {"nccl_version", where});
+  return detail::open_nccl(detail::nccl_of<Api>, {"nccl_version", where});
 }
 
 NCCLPP_END_NAMESPACE

@@ -28,7 +28,7 @@ class unique_id {
   /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
   template <class Api = linked_api>
   [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
-    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
+    return detail::generate_id(detail::nccl_of<Api>, {"unique_id::generate", where});
   }
 
   /// NCCL's own.

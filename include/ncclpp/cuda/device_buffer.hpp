@@ -43,7 +43,7 @@ class device_buffer {
   /// without waiting. Other streams must wait for it, and it for them. A raw stream must outlive
   /// the buffer.
   device_buffer(stream_ref stream, std::size_t count, call_site where = call_site::current())
-      : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
+      : device_buffer(detail::allocate_on(detail::cuda_of<Api>, detail::access::state(stream),
                                           bytes_for(count, where), {"device_buffer", where})) {}
 
   /// `(stream, {3})` would look like a copy of one value, and make three uninitialised ones.
@@ -71,7 +71,7 @@ class device_buffer {
     std::swap(location_, taken.location_);
     return *this;
   }
-  ~device_buffer() { memory_.free(api()); }
+  ~device_buffer() { memory_.free(detail::cuda_of<Api>, detail::nccl_of<Api>); }
   /// \endcond
 
   /// @{
@@ -134,16 +134,14 @@ class device_buffer {
   explicit device_buffer(detail::allocation memory) noexcept
       : memory_(std::move(memory)), location_(memory_.device) {}
 
-  static const detail::api_table& api() noexcept { return detail::api_of<Api>; }
-
   static std::size_t bytes_for(std::size_t count, call_site where) {
     return detail::checked_bytes(count, sizeof(T), {"device_buffer", where});
   }
 
   static detail::allocation allocate(ncclpp::device on, std::size_t count, memory_kind kind,
                                      const void* host, call_site where) {
-    return detail::allocate(api(), on, bytes_for(count, where), kind, host,
-                            {"device_buffer", where, -1, on.index()});
+    return detail::allocate(detail::cuda_of<Api>, detail::nccl_of<Api>, on, bytes_for(count, where),
+                            kind, host, {"device_buffer", where, -1, on.index()});
   }
 
   static decltype(auto) contiguous(const std::vector<T>& host) {

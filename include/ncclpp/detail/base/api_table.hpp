@@ -172,15 +172,20 @@ struct cuda_table {
 struct nccl_table {
 #define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   const char* (*ncclGetErrorString)(ncclResult_t);
   const char* (*ncclGetLastError)(ncclComm_t);
   const char* (*load_error)();
 };
 
-struct api_table : cuda_table, nccl_table {};
+struct newer_nccl_table {
+#define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
+  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+};
+
+struct api_table : cuda_table, nccl_table, newer_nccl_table {};
 
 // name_of<Api>(0) is that member of `Api`, or null if it has none.
 #define NCCLPP_X(name, ...)                                                         \
@@ -202,12 +207,16 @@ NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 template <class Api>
 inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
 
+/// Enough for buffers, which then compile no wrappers for the newer functions.
+template <class Api>
+inline constexpr nccl_table nccl_of{NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
+                                    Api::ncclGetLastError, Api::load_error};
+
 template <class Api>
 inline constexpr api_table api_of{
     cuda_of<Api>,
-    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-         NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y) Api::ncclGetErrorString,
-     Api::ncclGetLastError, Api::load_error}};
+    nccl_of<Api>,
+    {NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y)}};
 #undef NCCLPP_X
 #undef NCCLPP_Y
 

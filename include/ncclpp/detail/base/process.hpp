@@ -10,7 +10,7 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <functional>
+#include <functional>  // Programs of release 0.1 may have it only through here.
 #include <memory>
 #include <new>
 
@@ -60,26 +60,32 @@ class release_list {
     if (releases_ != nullptr) end_ = end;
   }
 
-  void add(std::function<void()> release) {
-    entry* const added = new entry{std::move(release), nullptr};
-    *end_ = added;
-    end_ = &added->next;
+  /// With `hand_on`, the release goes to the capture, if one is open when its turn comes.
+  template <class Release>
+  NCCLPP_COLD void add(const Release& release, bool hand_on = false) {
+    struct holder : entry {
+      Release release;
+    };
+    const auto run_and_delete = [](entry* self) noexcept {
+      static_cast<holder*>(self)->release();
+      delete static_cast<holder*>(self);
+    };
+    append(new holder{{run_and_delete, hand_on}, release});
   }
 
  private:
   struct entry {
-    std::function<void()> release;
-    entry* next;
+    void (*run_and_delete)(entry*) noexcept;
+    bool hand_on;
+    entry* next = nullptr;
   };
 
-  NCCLPP_COLD void run() noexcept {
-    while (entry* const first = releases_) {
-      first->release();
-      releases_ = first->next;
-      delete first;
-    }
-    end_ = &releases_;
+  void append(entry* added) noexcept {
+    *end_ = added;
+    end_ = &added->next;
   }
+
+  void run() noexcept;
 
   entry* releases_ = nullptr;
   entry** end_ = &releases_;
@@ -105,29 +111,31 @@ struct thread_state {
 
 NCCLPP_SHARED inline thread_local thread_state current_thread;
 
-/// Hands `release` to the open group, or else to the open capture. When a group inside a capture
-/// ends, it hands the release on to the capture.
-NCCLPP_COLD inline void postpone_release(std::function<void()> release) {
-  if (current_thread.group == nullptr) return current_thread.capture->add(std::move(release));
-  current_thread.group->add([later = std::move(release)] {
-    if (current_thread.capture == nullptr) return later();
-    try {
-      current_thread.capture->add(later);
-    } catch (const std::bad_alloc&) {
-      // A leak does less harm than freeing what the GPU will use.
+NCCLPP_COLD inline void release_list::run() noexcept {
+  while (entry* const first = releases_) {
+    releases_ = first->next;
+    if (releases_ == nullptr) end_ = &releases_;
+    if (first->hand_on && current_thread.capture != nullptr) {
+      first->hand_on = false;
+      first->next = nullptr;
+      current_thread.capture->append(first);
+    } else {
+      first->run_and_delete(first);
     }
-  });
+  }
 }
 
 /// Every owner's destructor releases its resource through this. The calls of an open group have
 /// not reached the GPU yet, and captured calls run for as long as their graph lives, so inside
-/// either the release is postponed. `release` must be copyable and must not throw.
+/// either the release is postponed. A group inside a capture hands it on when it ends. `release`
+/// must be copyable and must not throw.
 template <class Release>
 void release_when_unused(const Release& release) noexcept {
   if (in_forked_child()) return;
-  if (current_thread.group == nullptr && current_thread.capture == nullptr) return release();
+  const bool in_group = current_thread.group != nullptr;
+  if (!in_group && current_thread.capture == nullptr) return release();
   try {
-    postpone_release(release);
+    (in_group ? current_thread.group : current_thread.capture)->add(release, /*hand_on=*/in_group);
   } catch (const std::bad_alloc&) {
     // A leak does less harm than freeing what the GPU will use.
   }

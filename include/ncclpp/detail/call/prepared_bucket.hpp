@@ -26,7 +26,7 @@ class growing_memory {
   growing_memory(const growing_memory&) = delete;
   growing_memory& operator=(const growing_memory&) = delete;
   ~growing_memory() {
-    for (block& each : blocks_) each.memory.free(api_);
+    for (block& each : blocks_) each.memory.free(api_, api_);
   }
 
   /// Makes sure that there are `bytes` from next() on.
@@ -36,8 +36,8 @@ class growing_memory {
     size = size == 0 ? 16384 : 4 * size;
     while (size < bytes) size *= 4;
     blocks_.reserve(blocks_.size() + 1);
-    blocks_.push_back(
-        {allocate(api_, device{context.device}, size, memory_kind::standard, nullptr, context)});
+    blocks_.push_back({allocate(api_, api_, device{context.device}, size, memory_kind::standard,
+                                nullptr, context)});
     taken_ = 0;
   }
 

@@ -34,32 +34,32 @@ struct allocation {
     return stream != nullptr && !(keeps_stream && keeps_stream->released);
   }
 
-  cudaError_t free_now(const api_table& api) const noexcept {
+  cudaError_t free_now(const cuda_table& cuda, const nccl_table& nccl) const noexcept {
     try {
       if (is_ordered()) {
         const stream_info on = keeps_stream ? info_of(*keeps_stream) : stream_info{stream};
         order_behind_calls(on, {{}, {data, bytes}}, {"free", {}, -1, device});
-        return api.cudaFreeAsync(data, stream);
+        return cuda.cudaFreeAsync(data, stream);
       }
     } catch (const std::exception&) {
       // Then it waits for the GPU.
     }
     // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) wait_for_gpu(api);
-    if (kind != memory_kind::nccl) return api.cudaFree(data);
-    (void)api.ncclMemFree(data);
+    if (kind != memory_kind::standard) wait_for_gpu(cuda);
+    if (kind != memory_kind::nccl) return cuda.cudaFree(data);
+    (void)nccl.ncclMemFree(data);
     return cudaSuccess;
   }
 
-  void free(const api_table& api) noexcept;
+  void free(const cuda_table& cuda, const nccl_table& nccl) noexcept;
 };
 
 /// A free that may have to wait: for the end of a group or capture, and then for calls.
 class pending_free {
  public:
-  /// With no `api`, it is pinned host memory, and `device` is the GPU that it was pinned through.
-  pending_free(const cuda_table& cuda, const api_table* api, allocation memory) noexcept
-      : cuda_(&cuda), api_(api), memory_(std::move(memory)) {}
+  /// With no `nccl`, it is pinned host memory, and `device` is the GPU that it was pinned through.
+  pending_free(const cuda_table& cuda, const nccl_table* nccl, allocation memory) noexcept
+      : cuda_(&cuda), nccl_(nccl), memory_(std::move(memory)) {}
 
   /// Freeing waits for the whole GPU, with no deadline. So the runtime first waits for the calls
   /// there, and takes the free over if one cannot be stopped. It does that during unwinding too,
@@ -68,7 +68,8 @@ class pending_free {
     const byte_range range{memory_.data, memory_.bytes};
     if (!due_ && hand_over(range)) return;
     release_on(*cuda_, memory_.device, [this] {
-      return api_ != nullptr ? memory_.free_now(*api_) : cuda_->cudaFreeHost(memory_.data);
+      return nccl_ != nullptr ? memory_.free_now(*cuda_, *nccl_)
+                              : cuda_->cudaFreeHost(memory_.data);
     });
     clear_taint(range);
   }
@@ -88,9 +89,9 @@ class pending_free {
     try {
       pending_free later = *this;
       later.due_ = !deferred;
-      std::function<void()> task{later};
-      if (!deferred) return runtime->defer_free(api_ != nullptr ? memory_.device : -1, task, stuck);
-      current_thread.deferred->add(std::move(task));
+      const int device = nccl_ != nullptr ? memory_.device : -1;
+      if (!deferred) return runtime->defer_free(device, later, stuck);
+      current_thread.deferred->add(later);
       return true;
     } catch (const std::bad_alloc&) {
       return deferred || stuck;  // Then a leak does less harm.
@@ -98,17 +99,18 @@ class pending_free {
   }
 
   const cuda_table* cuda_;
-  const api_table* api_;
+  const nccl_table* nccl_;
   allocation memory_;
   bool due_ = false;
 };
 
-[[gnu::noinline]] inline void allocation::free(const api_table& api) noexcept {
+[[gnu::noinline]] inline void allocation::free(const cuda_table& cuda,
+                                               const nccl_table& nccl) noexcept {
   if (data != nullptr && !in_forked_child()) {
     if (captured && current_thread.group == nullptr) {
-      release_on(api, device, [&] { return free_now(api); });
+      release_on(cuda, device, [&] { return free_now(cuda, nccl); });
     } else {
-      release_when_unused(pending_free{api, &api, *this});
+      release_when_unused(pending_free{cuda, &nccl, *this});
     }
   }
   drop_when_unused(std::move(keeps_stream));
@@ -118,66 +120,73 @@ class pending_free {
 [[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
                                                        std::size_t bytes,
                                                        const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
+  throw_error(cuda, code, text("allocating ", bytes, " bytes").c_str(), context);
+}
+
+/// Returns CUDA's code if memory has run out, which NCCL says only in its warning.
+NCCLPP_COLD inline cudaError_t allocate_from_nccl(const nccl_table& nccl, void** data,
+                                                  std::size_t bytes, const error_context& context) {
+  open_nccl(nccl, context);
+  const ncclResult_t result = nccl.ncclMemAlloc(data, bytes);
+  if (result == ncclSuccess) return cudaSuccess;
+  if (last_warning(nccl).find("out of memory") == std::string::npos) {
+    throw_error(nccl, result, "ncclMemAlloc", context);
+  }
+  return cudaErrorMemoryAllocation;
 }
 
 /// Memory that is ready on every stream, filled from `host` unless that is null.
-inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
-                           const void* host, const error_context& context) {
-  const device_scope scope{api, on, context};
+inline allocation allocate(const cuda_table& cuda, const nccl_table& nccl, device on,
+                           std::size_t bytes, memory_kind kind, const void* host,
+                           const error_context& context) {
+  const device_scope scope{cuda, on, context};
   allocation made{nullptr, bytes, on.index(), kind};
   if (bytes == 0) return made;
   watch_for_fork();
-  const relaxed_capture relaxed{api};
+  const relaxed_capture relaxed{cuda};
   // A temporary stream does not wait for the program's work, and is not part of its capture.
   const bool needs_stream = host != nullptr || kind == memory_kind::pool;
-  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
+  const auto own = needs_stream ? make_stream(cuda, on.index(), 0, context) : nullptr;
 
   cudaError_t code = cudaSuccess;
   if (kind == memory_kind::standard) {
-    code = api.cudaMalloc(&made.data, bytes);
+    code = cuda.cudaMalloc(&made.data, bytes);
   } else if (kind == memory_kind::pool) {
-    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
+    code = cuda.cudaMallocAsync(&made.data, bytes, own->handle);
   } else {
-    open_nccl(api, context);
-    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
-    if (result != ncclSuccess) {
-      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
-      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
-      code = cudaErrorMemoryAllocation;
-    }
+    code = allocate_from_nccl(nccl, &made.data, bytes, context);
   }
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
   clear_taint(byte_range{made.data, bytes});  // It may be that of a failed call's output.
 
   try {
     if (host != nullptr) {
-      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
+      NCCLPP_CALL(cuda, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
                   own->handle);
     }
-    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
+    if (own) NCCLPP_CALL(cuda, context, cudaStreamSynchronize, own->handle);
   } catch (...) {
-    made.free(api);
+    made.free(cuda, nccl);
     throw;
   }
   return made;
 }
 
 /// Pool memory that is allocated and freed in the order of `stream`.
-inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+inline allocation allocate_on(const cuda_table& cuda, const stream_info& stream, std::size_t bytes,
                               error_context context) {
   context.device = stream.device;
-  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
-  const device_scope scope{api, context.device, context};
+  if (context.device < 0) NCCLPP_CALL(cuda, context, cudaGetDevice, &context.device);
+  const device_scope scope{cuda, context.device, context};
   allocation made{nullptr, bytes, context.device, memory_kind::pool};
   if (bytes == 0) return made;
   watch_for_fork();
   // The per-thread stream may be another one by the time of the free.
   if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
   if (stream.owner != nullptr) made.keeps_stream = stream.owner->self.lock();
-  made.captured = is_capturing(api, stream.handle, context);
-  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  made.captured = is_capturing(cuda, stream.handle, context);
+  const cudaError_t code = cuda.cudaMallocAsync(&made.data, bytes, stream.handle);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
   clear_taint(byte_range{made.data, bytes});
   return made;
 }

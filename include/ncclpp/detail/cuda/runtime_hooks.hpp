@@ -12,7 +12,6 @@
 #include <ncclpp/detail/base/process.hpp>
 
 #include <atomic>
-#include <functional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -22,6 +21,7 @@ using stream_id = unsigned long long;
 inline constexpr stream_id unknown_stream = ~stream_id{0};
 
 class graph_state;
+class pending_free;
 struct stream_info;
 
 /// Function pointers, not virtual functions: g++ would guess the target of a virtual call, and
@@ -51,7 +51,7 @@ struct runtime_hooks {
   bool (*await_calls)(int device, byte_range memory) noexcept;
   /// Takes over `free`, and returns true, if `forced` or a communicator has unfinished work on that
   /// GPU.
-  bool (*defer_free)(int device, const std::function<void()>& free, bool forced);
+  bool (*defer_free)(int device, const pending_free& free, bool forced);
   void (*end_capture)(graph_state&) noexcept;
   /// The program may launch it without ncclpp.
   void (*note_native_graph)(graph_state&) noexcept;

@@ -5,6 +5,7 @@
 /// and ends them by the deadline even if an abort cannot stop a call. These are bodies of the
 /// runtime_hooks.
 
+#include <ncclpp/detail/cuda/allocation.hpp>
 #include <ncclpp/detail/runtime/wait.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -163,7 +164,7 @@ inline cudaError_t poll_while_calls_run(const cuda_table& cuda, const stream_inf
 }
 
 /// See runtime_hooks::defer_free.
-inline bool defer_free(int device, const std::function<void()>& free, bool forced) {
+inline bool defer_free(int device, const pending_free& free, bool forced) {
   try {
     if (!forced) mark_deferred_calls({nullptr}, {}, {"free", {}});
   } catch (const error&) {

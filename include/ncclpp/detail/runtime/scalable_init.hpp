@@ -24,11 +24,11 @@ inline std::string_view bytes_of(const unique_id& id) noexcept {
   return {id.native().internal, sizeof(ncclUniqueId)};
 }
 
-inline bool has_scalable_init(const nccl_table& nccl, int version) noexcept {
+inline bool has_scalable_init(const api_table& nccl, int version) noexcept {
   return version >= since::scalable_init && nccl.ncclCommInitRankScalable != nullptr;
 }
 
-NCCLPP_COLD inline void require_scalable_init(const nccl_table& nccl, int version,
+NCCLPP_COLD inline void require_scalable_init(const api_table& nccl, int version,
                                               const char* request, const error_context& context) {
   require_nccl(since::scalable_init, version, request, context);
   if (has_scalable_init(nccl, version)) return;
@@ -36,7 +36,7 @@ NCCLPP_COLD inline void require_scalable_init(const nccl_table& nccl, int versio
 }
 
 /// The id that this rank of a job adds to that of rank 0. It is empty on most ranks.
-NCCLPP_COLD inline std::string extra_id_of(const nccl_table& nccl, int version, int rank, int size,
+NCCLPP_COLD inline std::string extra_id_of(const api_table& nccl, int version, int rank, int size,
                                            const options& settings, const error_context& context) {
   if (settings.ranks_per_id) require_scalable_init(nccl, version, "options::ranks_per_id", context);
   const int stride =
@@ -49,7 +49,7 @@ NCCLPP_COLD inline std::string extra_id_of(const nccl_table& nccl, int version, 
 
 /// Checks a list of ids that the program has given, and returns those after the first.
 NCCLPP_COLD inline std::string extra_ids_in(array_view<const unique_id> ids, int size,
-                                            const nccl_table& nccl, const error_context& context) {
+                                            const api_table& nccl, const error_context& context) {
   require_scalable_init(nccl, open_nccl(nccl, context), "a list of ids", context);
   if (ids.size() == 0 || ids.size() > static_cast<std::size_t>((std::max)(size, 1))) {
     refuse<size_error>(context, "there are ", ids.size(), " ids, and must be from 1 to the ", size,
