@@ -128,11 +128,13 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
 /// Whether a value that came from another rank is a call_kind.
 constexpr bool is_known(call_kind kind) noexcept { return traits_of(kind).name != nullptr; }
 
-constexpr bool is_collective(call_kind kind) noexcept {
+// Flattening reduces each of these to the one column that it reads, before it is copied into every
+// NCCLPP_FLAT call. Otherwise the compiler copies the whole switch there, many times over.
+[[gnu::flatten]] constexpr bool is_collective(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::collective;
 }
 
-constexpr bool is_transfer(call_kind kind) noexcept {
+[[gnu::flatten]] constexpr bool is_transfer(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::transfer;
 }
 
@@ -146,17 +148,20 @@ constexpr bool is_outgoing(call_kind kind) noexcept {
   return kind != call_kind::recv && kind != call_kind::wait_signal;
 }
 
-constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }
+[[gnu::flatten]] constexpr bool has_data(call_kind kind) noexcept {
+  return traits_of(kind).data != call_data::none;
+}
 
-constexpr bool is_uneven(call_kind kind) noexcept {
+[[gnu::flatten]] constexpr bool is_uneven(call_kind kind) noexcept {
   return traits_of(kind).data == call_data::uneven;
 }
 
 }  // namespace detail
 
 /// The enumerator's name, such as "all_reduce".
-constexpr const char* name_of(call_kind kind) noexcept {
-  return detail::is_known(kind) ? detail::traits_of(kind).name : "unknown";
+[[gnu::flatten]] constexpr const char* name_of(call_kind kind) noexcept {
+  const char* const name = detail::traits_of(kind).name;
+  return name != nullptr ? name : "unknown";
 }
 
 NCCLPP_END_NAMESPACE
