@@ -71,7 +71,8 @@ inline void log(std::string_view message) noexcept {
 inline log_handler set_log_handler(log_handler handler) {
   detail::log_sink& sink = detail::shared_log_sink();
   const std::lock_guard lock{sink.mutex};
-  return std::exchange(sink.handler, std::move(handler));
+  sink.handler.swap(handler);
+  return handler;
 }
 
 NCCLPP_END_NAMESPACE

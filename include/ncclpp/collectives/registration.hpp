@@ -24,8 +24,9 @@ struct registration_result {
   ncclResult_t local_error = ncclSuccess;
 };
 
-inline registered_memory register_memory(call_builder& call, const memory_view& memory,
-                                         std::optional<window_kind> window) {
+template <class = void>  // Compiled only where it is used.
+registered_memory register_memory(call_builder& call, const memory_view& memory,
+                                  std::optional<window_kind> window) {
   call.reads(memory);
   comm_state& comm = call.comm();
   const error_context context = call.context();

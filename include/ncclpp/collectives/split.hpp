@@ -27,8 +27,9 @@ inline void check_color(int color, const error_context& context) {
 }
 
 /// Returns null for no_color. Null `settings` stand for the parent's.
-inline shared_state split(const shared_state& state, int color, int key, const options* settings,
-                          call_site where, std::string_view axis = {}) {
+template <class = void>  // Compiled only where it is used.
+shared_state split(const shared_state& state, int color, int key, const options* settings,
+                   call_site where, std::string_view axis = {}) {
   comm_state& comm = owned(state, "split", where);
   check_color(color, comm.context("split", where));
   const int joined = color == no_color ? spare_color : color;
@@ -41,8 +42,8 @@ inline shared_state split(const shared_state& state, int color, int key, const o
       comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run, axis}, settings);
 }
 
-inline shared_state shrink(const shared_state& state, const std::vector<int>& unwanted,
-                           call_site where) {
+template <class = void>  // Compiled only where it is used.
+shared_state shrink(const shared_state& state, const std::vector<int>& unwanted, call_site where) {
   comm_state& comm = owned(state, "shrink", where);
   const error_context context = comm.context("shrink", where);
   require_nccl(shrink_call.since, comm.version, "shrink", context);

@@ -27,7 +27,7 @@ std::vector<T> exchange_values(const shared_state& state, const optional_stream&
                                const error_context& context) {
   std::vector<std::string> received(static_cast<std::size_t>(state->size));
   std::string packed;
-  value_exchange{state, stream.on(*state, context.operation, context.where), route, context}.run(
+  value_exchange<>{state, stream.on(*state, context.operation, context.where), route, context}.run(
       type_of_value<T>(), [&](std::size_t i) { return value_bytes<T>::of(value_at(i), packed); },
       [&](std::size_t rank, std::size_t length, std::string_view bytes) {
         received[rank].reserve(length);

@@ -52,7 +52,7 @@ class device {
     if (code == cudaSuccess) return found;
     NCCLPP_TRY(cuda, cuda.cudaDriverGetVersion(&driver));
     if (code == cudaErrorNoDevice || driver == 0) return 0;
-    detail::throw_fault(detail::cuda_fault(cuda, code, "cudaGetDeviceCount", {"count", where}));
+    detail::throw_error(cuda, code, "cudaGetDeviceCount", {"count", where});
   }
 
   /// The calling thread's current GPU. Throws cuda_error.
@@ -95,11 +95,10 @@ class device_list {
   /// \cond
   device_list() = default;
   device_list(std::initializer_list<device> devices) : devices_(devices) {}
-  device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
+  device_list(std::initializer_list<int> indices) : devices_(indices.begin(), indices.end()) {}
   device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
-  device_list(const std::vector<int>& indices) {
-    for (const int index : indices) devices_.emplace_back(index);
-  }
+  device_list(const std::vector<int>& indices)
+      : devices_(indices.data(), indices.data() + indices.size()) {}
   /// \endcond
 
   /// Every GPU that this process sees. Throws cuda_error, with advice, if there is none.

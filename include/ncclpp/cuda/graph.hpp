@@ -8,8 +8,9 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
-                                                  function_ref<void()> body, call_site where) {
+template <class = void>  // Compiled only where it is used.
+std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
+                                           function_ref<void()> body, call_site where) {
   error_context context{"capture", where, -1, stream.device};
   if (current_thread.group != nullptr || current_thread.capture != nullptr) {
     refuse(context, "a capture cannot begin inside a group or another capture");

@@ -139,17 +139,19 @@ NCCLPP_COLD inline std::optional<milliseconds> parse_duration(std::string_view r
   return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
 }
 
+inline constexpr milliseconds usual_timeout = std::chrono::minutes{10};
+
 /// The default for a deadline, or nothing if the variable holds nonsense.
 inline std::optional<milliseconds> timeout_from(const char* variable) {
   const char* const value = std::getenv(variable);
-  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
+  if (value == nullptr || trimmed(value).empty()) return usual_timeout;
   return parse_duration(value);
 }
 
 /// Ignores a bad value, so that constructing `options` cannot throw. Making a communicator
 /// reports it, through check_timeout_variables.
 inline milliseconds default_timeout(const char* variable) {
-  return timeout_from(variable).value_or(std::chrono::minutes{10});
+  return timeout_from(variable).value_or(usual_timeout);
 }
 
 inline void check_timeout_variables(const error_context& context) {

@@ -47,8 +47,8 @@ NCCLPP_SHARED inline std::atomic<std::uint64_t> group_depth_place{0};
 /// The index of the word of `block` that counts open groups, or -1. Nothing if NCCL fails.
 NCCLPP_COLD inline std::optional<int> index_of_group_depth(const nccl_table& nccl,
                                                            const thread_local_block& block) {
-  const std::vector<int> before(block.words, block.words + block.count);
-  std::vector<int> matches(block.count);
+  const lean_vector<int> before(block.words, block.words + block.count);
+  lean_vector<int> matches(block.count);
   int depth = 0;
   for (const int step : {1, 1, -1, -1}) {
     if ((step > 0 ? nccl.ncclGroupStart() : nccl.ncclGroupEnd()) != ncclSuccess) {

@@ -135,13 +135,14 @@ class borrowed_comm : public comm_state {
   event_state last_use_;
 };
 
-inline shared_state borrow(const api_table& api, ncclComm_t handle, call_site where) {
+template <class = void>  // Compiled only where it is used.
+shared_state borrow(const api_table& api, ncclComm_t handle, call_site where) {
   const error_context context{"communicator_ref", where};
   check_timeout_variables(context);
   auto comm = std::make_shared<borrowed_comm>(
       api,
       call_ops{submit_borrowed, submit_several_borrowed, run_setup_borrowed, wait_borrowed,
-               borrowed_comm::use_scratch, launch_with_helpers, require_captured, &group_order});
+               borrowed_comm::use_scratch, launch_with_helpers, require_captured, &group_order<>});
   comm->attach(handle, default_timeout("NCCLPP_CONNECT_TIMEOUT"), context);
   find_group_depth(api);
   comm->driver.enable(api, comm->device);

@@ -189,7 +189,8 @@ inline void store_settings(group_calls& calls, const pending_call& whole,
 }
 
 /// Gives `config` to the calls that `group` has stored since it had `before`.
-inline void configure_calls(open_group& group, std::uint32_t before, const call_config& config) {
+template <class = void>  // Compiled only where it is used.
+void configure_calls(open_group& group, std::uint32_t before, const call_config& config) {
   if (!group.configs) group.configs.reset(new group_configs);
   group.configs->add(before, config);
   lean_vector<pending_call>& taken = group.configs->scratch;

@@ -32,7 +32,8 @@ NCCLPP_COLD inline void check_against_stored_calls(memory_access access,
          "group, or give each call memory of its own");
 }
 
-NCCLPP_COLD inline void repeat_if_behind_calls(const stream_dependency& made) {
+template <class = void>  // Compiled only where it is used.
+NCCLPP_COLD void repeat_if_behind_calls(const stream_dependency& made) {
   open_group& group = *open_group::current();
   // The legacy default stream orders itself against other streams.
   const auto leads_to_source = [&](cudaStream_t stream) {
@@ -97,8 +98,9 @@ NCCLPP_COLD inline void submit_and_repeat(nccl_group& started, call_site where) 
   }
 }
 
-inline constexpr group_order_ops group_order{check_against_stored_calls, repeat_if_behind_calls,
-                                             roll_back_repeats, submit_and_repeat};
+template <class Void = void>  // Compiled only where it is used.
+inline constexpr group_order_ops group_order{
+    check_against_stored_calls, repeat_if_behind_calls<Void>, roll_back_repeats, submit_and_repeat};
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -37,7 +37,8 @@ inline ncclResult_t await_signal(const comm_state& comm, int peer, cudaStream_t 
 /// waits until every rank has made one. So here, where all ranks meet, each signals itself.
 ///
 /// It leaves out a non-blocking communicator, which NCCL would fail if it cannot signal.
-NCCLPP_COLD inline void set_up_signals(comm_state& comm, const error_context& context) {
+template <class = void>  // Compiled only where it is used.
+NCCLPP_COLD void set_up_signals(comm_state& comm, const error_context& context) {
   if (comm.version < since::one_sided || comm.version >= since::signals_with_first_window ||
       comm.nonblocking || comm.signals_set_up.exchange(true) || !has_one_sided_calls(comm.api)) {
     return;

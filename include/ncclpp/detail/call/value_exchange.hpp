@@ -38,6 +38,7 @@ struct value_type {
   std::string_view name;
 };
 
+template <class = void>  // Compiled only where it is used.
 class value_exchange {
  public:
   /// Gives the bytes of one of this rank's values. They stay valid until it is called again.

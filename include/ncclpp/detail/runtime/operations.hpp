@@ -130,7 +130,7 @@ inline void use_scratch_owned(comm_state& comm, const stream_info& /*stream*/,
 
 inline constexpr call_ops owned_call_ops{
     submit_owned,      submit_several_owned, run_setup_owned,  wait_owned,
-    use_scratch_owned, launch_with_helpers,  require_captured, &group_order};
+    use_scratch_owned, launch_with_helpers,  require_captured, &group_order<>};
 
 inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           operation::diagnose_and_fail,
