@@ -3,6 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <cstring>
 #include <ncclpp/ncclpp.hpp>
+#include <support/library.hpp>
 #include <support/support.hpp>
 
 namespace bucket_data {
@@ -11,6 +12,7 @@ namespace {
 namespace nc = ncclpp;
 using bytes = std::vector<unsigned char>;
 using findings = std::vector<std::string>;
+using support::patient;
 
 struct shape {
   nc::datatype type;
@@ -140,13 +142,6 @@ findings use_buckets(const nc::communicator& comm) {
   }
   comm.wait();
   return wrong;
-}
-
-nc::options patient() {
-  nc::options settings;
-  settings.timeout = std::chrono::seconds{20};
-  settings.connect_timeout = std::chrono::seconds{90};  // compute-sanitizer slows NCCL's init.
-  return settings;
 }
 
 /// Unlike a communicator from a bare id, this one compares its calls.

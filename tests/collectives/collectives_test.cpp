@@ -6,6 +6,7 @@
 #include <deque>
 #include <ncclpp/team.hpp>
 #include <numeric>
+#include <support/library.hpp>
 #include <support/support.hpp>
 
 #include "cases.hpp"
@@ -14,12 +15,7 @@ namespace cases {
 namespace {
 
 using findings = std::vector<std::string>;
-
-nc::options patient() {
-  nc::options settings;
-  settings.timeout = settings.connect_timeout = std::chrono::seconds{60};
-  return settings;
-}
+using support::patient;
 
 nc::team team_of(int size) {
   if (nc::device::count() < size) SKIP("needs NCCLPP_SIM_DEVICES=" << size);

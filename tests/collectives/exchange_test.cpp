@@ -12,7 +12,7 @@ namespace cases {
 namespace exchanges {
 
 using ints = std::vector<int>;
-using verdict_tests::patient;
+using support::patient;
 
 // Each rank has a slot of five rows in a workspace, the last rank's first. A row is two elements.
 constexpr int slot = 5;

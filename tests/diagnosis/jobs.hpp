@@ -10,6 +10,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <ncclpp/ncclpp.hpp>
 #include <string>
+#include <support/library.hpp>
 #include <support/support.hpp>
 #include <vector>
 
@@ -19,6 +20,7 @@ namespace nc = ncclpp;
 using namespace std::chrono_literals;
 using Catch::Matchers::ContainsSubstring;
 using support::clock;
+using support::patient;
 using ranks = std::vector<int>;
 
 /// The variables of a job that was started by hand.
@@ -33,11 +35,6 @@ inline support::launch_options job_of(int size, std::string argument = {}) {
     launch.rank_env[rank] = {{"RANK", std::to_string(rank)}, {"LOCAL_RANK", std::to_string(rank)}};
   }
   return launch;
-}
-
-inline nc::options patient(nc::options settings = {}) {
-  settings.timeout = settings.connect_timeout = 40s;
-  return settings;
 }
 
 inline nc::communicator join(const support::rank_context& self,

@@ -18,13 +18,6 @@ using Catch::Matchers::ContainsSubstring;
 
 constexpr std::size_t arena_bytes = 1 << 16;
 
-nc::options patient(std::optional<nc::call_check> check = {}) {
-  nc::options options;
-  options.timeout = options.connect_timeout = 20s;
-  options.check_calls = check;
-  return options;
-}
-
 /// A team with an arena for each member.
 struct two_arenas {
   explicit two_arenas(const nc::options& options = patient())
@@ -157,7 +150,9 @@ TEST_CASE("an address tells its arena, its offset and the padding behind it") {
 }
 
 TEST_CASE("one thread allocates for a whole team, even where calls are checked strictly") {
-  two_arenas two{patient(nc::call_check::strict)};
+  nc::options strict = patient();
+  strict.check_calls = nc::call_check::strict;
+  two_arenas two{strict};
   nc::device_span<float> data[2];
   for (const int rank : {0, 1}) data[rank] = two.arenas[rank].allocate<float>(8);
   nc::group([&] {

@@ -22,12 +22,6 @@ static_assert(offsetof(nccl_call_config, min_ctas) == offsetof(ncclCollConfig_t,
                   offsetof(ncclCollConfig_t, launchCompletionEvent));
 #endif
 
-nc::options patient() {
-  nc::options options;
-  options.timeout = options.connect_timeout = 20s;
-  return options;
-}
-
 nc::call_config at_most(int ctas) {
   nc::call_config config;
   config.max_ctas = ctas;

@@ -14,14 +14,6 @@ constexpr std::size_t mebibyte = std::size_t{1} << 20U;
 // Enough to stand out in the GPU's free memory. The simulator's is the host's, and per process.
 std::size_t ballast_bytes() { return support::on_simulator() ? mebibyte : 2048 * mebibyte; }
 
-std::size_t free_memory(nc::device gpu) {
-  const nc::device_guard guard{gpu};
-  std::size_t free = 0;
-  std::size_t total = 0;
-  CHECK(cudaMemGetInfo(&free, &total) == cudaSuccess);
-  return free;
-}
-
 struct victim_times {
   clock::time_point deadline;
   clock::time_point thrown;

@@ -19,8 +19,6 @@ using Catch::Matchers::ContainsSubstring;
 
 /// A deadline that a case waits out.
 constexpr milliseconds brief = 100ms;
-/// A deadline that must not pass.
-constexpr milliseconds ample = 60s;
 
 /// Whether a thread that is blocked inside NCCL can be freed safely. Before NCCL 2.22 that takes a
 /// non-blocking communicator.
@@ -104,12 +102,6 @@ class scoped_variable {
  private:
   const char* name_;
 };
-
-inline nc::options patient() {
-  nc::options options;
-  options.timeout = options.connect_timeout = ample;
-  return options;
-}
 
 template <class Body>
 std::future<ending> in_background(Body body) {

@@ -14,12 +14,6 @@ namespace one_sided_test {
 using Catch::Matchers::ContainsSubstring;
 using verdict_tests::caught_error;
 
-nc::options patient() {
-  nc::options options;
-  options.timeout = options.connect_timeout = 10s;
-  return options;
-}
-
 /// One rank's windows. The outbox holds 10 * rank + 1, and the next three numbers.
 struct mailboxes {
   mailboxes() = default;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <ncclpp/ncclpp.hpp>
 #include <string>
+#include <support/library.hpp>
 #include <support/support.hpp>
 #include <vector>
 
@@ -13,7 +14,10 @@ namespace runtime_test {
 
 using namespace std::chrono_literals;
 using std::chrono::milliseconds;
+using support::ample;
 using support::clock;
+using support::free_memory;
+using support::patient;
 using floats = std::vector<float>;
 
 /// How long after its deadline an error may come.

@@ -16,12 +16,6 @@ namespace suspend_test {
 using Catch::Matchers::ContainsSubstring;
 using support::rank_context;
 
-nc::options patient() {
-  nc::options options;
-  options.timeout = options.connect_timeout = 20s;
-  return options;
-}
-
 void require_program(const std::string& program, int size, const std::string& argument = {},
                      const std::string& simulated_version = "23207") {
   if (!support::on_simulator() && nc::nccl_version() < 22907) {
@@ -52,14 +46,6 @@ void check_refused(const std::string& reason, Body body, int line = __builtin_LI
   const ending result = ending_of(body);
   CHECK(result.type == "usage_error");
   CHECK_THAT(result.message, ContainsSubstring(reason));
-}
-
-std::size_t free_memory(nc::device gpu) {
-  const nc::device_guard guard{gpu};
-  std::size_t free = 0;
-  std::size_t total = 0;
-  REQUIRE(cudaMemGetInfo(&free, &total) == cudaSuccess);
-  return free;
 }
 
 NCCLPP_RANK_PROGRAM(suspended_calls) {
