@@ -113,8 +113,10 @@ void flags::add_final_switch(const std::string& names, bool& given) {
 word_list flags::parse(const word_list& words) {
   for (const std::string& word : words) {
     // "--file=$UNSET" has an empty value. CLI11 would take the next word for it.
-    if (starts_with(word, "--") && word.find('=') == word.size() - 1) {
-      words_.insert(words_.end(), {word.substr(0, word.size() - 1), ""});
+    const std::string name = word.substr(0, word.find('='));
+    const CLI::Option* const option = app_->get_option_no_throw(name);
+    if (starts_with(word, "--") && word == name + '=' && option && option->get_expected_max() > 0) {
+      words_.insert(words_.end(), {name, ""});
     } else {
       words_.push_back(word);
     }

@@ -241,6 +241,9 @@ TEST_CASE("doctor: its command line") {
     CHECK(result.printed("See --help"));
     CHECK_FALSE(result.printed("\x1b"));
   }
+  CHECK(support::run({DOCTOR_SIM, "--json="}).printed("--json takes no value"));
+  CHECK(support::run({DOCTOR_SIM, "--jsno="}).printed("unknown argument \"--jsno=\""));
+  CHECK(support::run({DOCTOR_SIM, "--nccl=", "--json"}).printed("--nccl needs a value"));
   for (const std::string line :
        {"--help >/dev/full", "--version >&-", "--json >/dev/full", ">&-"}) {
     const support::outcome result = support::run({"sh", "-c", "exec \"$0\" " + line, DOCTOR_SIM});
