@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <malloc.h>
 
+#include <csignal>
+
 #include "machine.hpp"
 
 namespace runtime_test {
@@ -40,7 +42,13 @@ TEST_CASE_METHOD(machine, "memory stays flat over ten million calls", "[slow]") 
   REQUIRE(cudaSetDevice(0) == cudaSuccess);
   // The program never waits through the library, which must notice by itself what has finished.
   const auto hundred_calls = [&](int) {
+    // Otherwise half of the time goes on the simulator's blocking and unblocking of signals.
+    sigset_t all;
+    sigset_t usual;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &usual);
     for (int i = 0; i < 100; ++i) comm.all_reduce(x, nc::sum);
+    pthread_sigmask(SIG_SETMASK, &usual, nullptr);
     cudaStreamSynchronize(stream.native());
   };
   check_flat(100'000, 64 << 10, hundred_calls, [&] { comm.wait(); });

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <csignal>
+#include <cstring>
 #include <deque>
 #include <thread>
 #include <utility>
@@ -81,6 +82,17 @@ scheduler& the_scheduler() {
 }
 
 thread_local sigset_t signals_before_lock;
+// A thread that takes no signals anyway is spared a system call, a quarter of a short call's time.
+thread_local bool signals_changed;
+
+/// All that can be blocked, except those of a faulting instruction.
+sigset_t asynchronous_signals() {
+  sigset_t set{};
+  sigfillset(&set);
+  for (const int other : {SIGKILL, SIGSTOP, SIGSEGV, SIGBUS, SIGFPE, SIGILL})
+    sigdelset(&set, other);
+  return set;
+}
 
 void sleep_on(std::condition_variable& condition, clock::time_point deadline = never) {
   std::unique_lock<std::mutex> held{big_lock(), std::adopt_lock};
@@ -142,16 +154,16 @@ bool& inside_flag() noexcept {
 }
 
 void lock_without_signals() {
-  sigset_t asynchronous;
-  sigfillset(&asynchronous);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&asynchronous, fault);
-  pthread_sigmask(SIG_BLOCK, &asynchronous, &signals_before_lock);
+  sigset_t blocked = asynchronous_signals();
+  pthread_sigmask(SIG_BLOCK, &blocked, &signals_before_lock);
+  sigorset(&blocked, &blocked, &signals_before_lock);
+  signals_changed = std::memcmp(&blocked, &signals_before_lock, sizeof blocked) != 0;
   big_lock().lock();
 }
 
 void unlock_and_restore_signals() {
   big_lock().unlock();
-  pthread_sigmask(SIG_SETMASK, &signals_before_lock, nullptr);
+  if (signals_changed) pthread_sigmask(SIG_SETMASK, &signals_before_lock, nullptr);
 }
 
 entry::entry() {

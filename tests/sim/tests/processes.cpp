@@ -144,6 +144,23 @@ TEST_CASE("sim: a call leaves the thread's signal mask as it was") {
   CHECK(sigismember(&mask, SIGTERM) == 0);
 }
 
+TEST_CASE("sim: a call leaves a thread the one signal that it takes") {
+  sim::reset(1);
+  sigset_t usual;
+  pthread_sigmask(SIG_SETMASK, nullptr, &usual);
+  for (const int taken : {SIGHUP, SIGTERM, SIGRTMAX}) {
+    sigset_t mask;
+    sigfillset(&mask);
+    sigdelset(&mask, taken);
+    pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+    ok(cudaSetDevice(0));
+    pthread_sigmask(SIG_SETMASK, nullptr, &mask);
+    CHECK(sigismember(&mask, taken) == 0);
+    CHECK(sigismember(&mask, SIGUSR1) == 1);
+  }
+  pthread_sigmask(SIG_SETMASK, &usual, nullptr);
+}
+
 NCCLPP_RANK_PROGRAM(list_devices) {
   int count = 0;
   const cudaError_t counted = cudaGetDeviceCount(&count);
