@@ -4,6 +4,7 @@
 #   header_paths.sh COMPILER INCLUDE_FOLDERS...      each argument may be a CMake list
 set -euo pipefail
 list=$(dirname "${BASH_SOURCE[0]}")/v0.1/header_paths.txt
+headers=$(dirname "${BASH_SOURCE[0]}")/../../include
 IFS=';' read -ra folders < <(IFS=';' && echo "${*:2}")
 compiler=("$1" -std=c++17 -DNCCLPP_SEPARATE_COMPILATION -DOMPI_SKIP_MPICXX "${folders[@]/#/-I}")
 work=$(mktemp -d)
@@ -34,19 +35,29 @@ program() {
 }
 
 declare -A needs=([ncclpp/mpi.hpp]=mpi.h [ncclpp/nvtx.hpp]=nvtx3/nvToolsExt.h)
-passed=0 failed=0
+# Many old paths hold the same one line. Files with equal contents are compiled together.
+declare -A programs paths
 while read -ra words; do
   path=${words[0]}
   if [[ -v needs[$path] ]] &&
     ! "${compiler[@]}" -E -x c++ - <<<"#include <${needs[$path]}>" &>/dev/null; then
     echo "left out: $path needs ${needs[$path]}, which is not installed"
-  elif program "${words[@]}" |
-    "${compiler[@]}" -include "$work/others.hpp" -fsyntax-only -x c++ -; then
+    continue
+  fi
+  contents=$path
+  if [[ -f $headers/$path ]]; then contents=$(sha256sum <"$headers/$path"); fi
+  programs[$contents]+=$(program "${words[@]}")$'\n'
+  paths[$contents]+=" $path"
+done < <(grep '^[a-z]' "$list")
+
+passed=0 failed=0
+for contents in "${!programs[@]}"; do
+  if "${compiler[@]}" -include "$work/others.hpp" -fsyntax-only -x c++ - <<<"${programs[$contents]}"; then
     passed=$((passed + 1))
   else
-    echo "FAILED: $path"
+    echo "FAILED:${paths[$contents]}"
     failed=$((failed + 1))
   fi
-done < <(grep '^[a-z]' "$list")
-echo "$passed paths passed, $failed failed"
+done
+echo "$passed headers passed, $failed failed"
 ((passed > 0 && failed == 0))

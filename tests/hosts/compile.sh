@@ -19,9 +19,9 @@ check_syntax() {
 }
 
 misuse() {
-  check_syntax -std=c++17 -DCONTROL misuse.cpp
-  local said line text count
-  if said=$(check_syntax -std=c++17 misuse.cpp 2>&1); then fail "the mistakes compile"; fi
+  local said line text count flags=(-std=c++17 -DNCCLPP_SEPARATE_COMPILATION)
+  check_syntax "${flags[@]}" -DCONTROL misuse.cpp
+  if said=$(check_syntax "${flags[@]}" misuse.cpp 2>&1); then fail "the mistakes compile"; fi
   echo "$said"
   while IFS=: read -r line _; do
     grep -q "misuse.cpp:$line:" <<<"$said" || fail "line $line compiles"

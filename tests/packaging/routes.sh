@@ -8,6 +8,8 @@ IFS=: read -ra vendor_flags <<<"-I${VENDOR_INCLUDES//:/:-I}"
 simulator=("$PACKAGES"/prefix/lib*/libncclpp_sim.so)
 sum="4 ranks sum to 10"
 export NCCLPP_SIM_DEVICES=4
+compile_once=$SOURCE/tests/packaging/compile_once.sh
+export CMAKE_CXX_COMPILER_LAUNCHER=$compile_once
 cp -r "$SOURCE/tests/packaging/consumer" .
 
 consume() {
@@ -147,7 +149,8 @@ pkg_config() {
   export PKG_CONFIG_PATH=$work/${folder[0]}
   pkg-config --validate ncclpp ncclpp-sim
   read -ra flags <<<"$(pkg-config --cflags ncclpp)"
-  cat consumer/{main,sum}.cpp | "$CXX" -std=c++17 -x c++ -iquote consumer -c - -o program.o "${flags[@]}"
+  cat consumer/{main,sum}.cpp >consumer/program.cpp
+  "$compile_once" "$CXX" -std=gnu++17 -c consumer/program.cpp -o program.o "${flags[@]}"
 
   read -ra flags <<<"$(pkg-config --libs ncclpp-sim)"
   "$CXX" program.o "${flags[@]}" -o simulated

@@ -1,7 +1,12 @@
 if(NOT ncclpp_bench_lacks)
+  # It times ncclpp as most programs build it, unless it has no optimisation and so no times to give.
+  set(form HEADER_ONLY)
+  if(CMAKE_BUILD_TYPE STREQUAL "None" AND NOT ncclpp_has_gpu AND NOT CMAKE_CXX_FLAGS MATCHES "-O")
+    set(form "")
+  endif()
   ncclpp_add_example(ncclpp-bench INSTALL
     LIBRARIES ncclpp_flags nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
-    SOURCES HEADER_ONLY main.cpp arguments.cpp buckets.cpp call.cpp measurement.cpp overhead.cpp
+    SOURCES ${form} main.cpp arguments.cpp buckets.cpp call.cpp measurement.cpp overhead.cpp
       profile.cpp reference.cpp scorecard.cpp sweep.cpp world.cpp)
 
   # Times of unoptimised code would mislead, whatever the build type.
