@@ -10,6 +10,7 @@ option(NCCLPP_BUILD_SIM "Build ncclpp::sim, which runs programs without a GPU" $
 option(NCCLPP_INSTALL "Add ncclpp's install rules" ${PROJECT_IS_TOP_LEVEL})
 option(NCCLPP_FETCH "Download what is missing of CUDA, NCCL and the other libraries" OFF)
 option(NCCLPP_WERROR "Treat warnings in ncclpp's own targets as errors" OFF)
+option(NCCLPP_PRECOMPILE "Precompile the headers of the test suites, with clang and no GPU" OFF)
 set(NCCLPP_GPU AUTO CACHE STRING "Run tests on a real GPU: AUTO, ON or OFF")
 set(NCCLPP_ONLY "" CACHE STRING "Build only these folders, such as tests/cuda;examples/tools/bench")
 

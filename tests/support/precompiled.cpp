@@ -1,0 +1,1 @@
+// Its object holds the code of the inline functions in precompiled.hpp.
