@@ -41,9 +41,10 @@ once() {
   echo "${*:2}" >"$1/.complete"
 }
 
+# Python compiles the few modules that are used when it first imports them.
 make_venv() {
-  python3 -m venv "$1"
-  "$1/bin/pip" install --quiet "${@:2}"
+  python3 -m venv --without-pip "$1"
+  python3 -m pip --python "$1/bin/python" install --quiet --no-compile "${@:2}"
 }
 
 use_python_tools() {
@@ -73,7 +74,7 @@ install_rmm() {
 # tests/bench looks for it here. Among the Python tools, mypy would spend long on its types.
 install_matplotlib() {
   once "$downloads/matplotlib" python3 -m pip install --quiet --root-user-action ignore \
-    --no-warn-conflicts --target "$downloads/matplotlib" matplotlib==3.11.2
+    --no-warn-conflicts --no-compile --target "$downloads/matplotlib" matplotlib==3.11.2
 }
 
 # use_vendors oldest|newest: sets vendor_roots (for CMake) and vendor_flags (for a compiler).

@@ -50,5 +50,8 @@ function(ncclpp_discover_cases)
     add_test("${name}" ${wrapper} "${arg_PROGRAM}" --case "${case}")
     set_tests_properties("${name}" PROPERTIES LABELS "${labels}" TIMEOUT ${arg_TIMEOUT} PROCESSORS ${slots}
       RUN_SERIAL ${serial} SKIP_RETURN_CODE ${arg_SKIP_STATUS} ENVIRONMENT "${arg_ENVIRONMENT}")
+    if("slow" IN_LIST labels)
+      set_tests_properties("${name}" PROPERTIES COST 100)  # It starts early, so as not to end alone.
+    endif()
   endforeach()
 endfunction()

@@ -4,15 +4,6 @@ if(ncclpp_workloads_lack)
 endif()
 
 # These two compute on the host, and so also run on the simulator.
-ncclpp_add_example(experts SOURCES experts.cpp LIBRARIES ncclpp_flags)
-set(run_ranks "${PROJECT_SOURCE_DIR}/tests/support/run_ranks.sh")
-ncclpp_add_test(workload.experts GPU DEPENDS experts TIMEOUT 60
-  COMMAND "${run_ranks}" 3 0 $<TARGET_FILE:experts>)
-if(TARGET experts_sim)
-  ncclpp_add_test(workload.experts_sim.1 COMMAND experts_sim)
-  ncclpp_add_test(workload.experts_sim.5 COMMAND "${run_ranks}" 5 0 $<TARGET_FILE:experts_sim>)
-endif()
-
 ncclpp_add_example(elastic_training SOURCES elastic_training.cpp LIBRARIES ncclpp_flags)
 set(compare "${CMAKE_CURRENT_SOURCE_DIR}/elastic_training_test.sh")
 ncclpp_add_test(workload.elastic_training GPU DEPENDS elastic_training TIMEOUT 240
@@ -23,6 +14,15 @@ if(TARGET elastic_training_sim)
     COMMAND "${compare}" $<TARGET_FILE:elastic_training_sim> 0)
   ncclpp_add_test(workload.elastic_training_sim.nccl_grow ENVIRONMENT NCCLPP_SIM_NCCL_VERSION=22902
     COMMAND "${compare}" $<TARGET_FILE:elastic_training_sim> 6)
+endif()
+
+ncclpp_add_example(experts SOURCES experts.cpp LIBRARIES ncclpp_flags)
+set(run_ranks "${PROJECT_SOURCE_DIR}/tests/support/run_ranks.sh")
+ncclpp_add_test(workload.experts GPU DEPENDS experts TIMEOUT 60
+  COMMAND "${run_ranks}" 3 0 $<TARGET_FILE:experts>)
+if(TARGET experts_sim)
+  ncclpp_add_test(workload.experts_sim.1 COMMAND experts_sim)
+  ncclpp_add_test(workload.experts_sim.5 COMMAND "${run_ranks}" 5 0 $<TARGET_FILE:experts_sim>)
 endif()
 
 # The others launch kernels, so they need nvcc and a GPU: the simulator cannot run them.

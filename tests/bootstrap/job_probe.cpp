@@ -28,11 +28,11 @@ namespace nc = ncclpp;
 
 namespace {
 
-using arguments = std::map<std::string, std::string>;
+using named_values = std::map<std::string, std::string>;
 
 int number_in(const char* variable) { return std::stoi(nc::detail::setting(variable)); }
 
-nc::job job_for(const arguments& given) {
+nc::job job_for(const named_values& given) {
 #ifdef NCCLPP_TEST_MPI
   if (given.count("mpi") != 0) {
     MPI_Init(nullptr, nullptr);
@@ -56,7 +56,7 @@ int sum_over(nc::communicator& comm) {
   return value.to_host(comm.stream()).front();
 }
 
-void probe(const arguments& given) {
+void probe(const named_values& given) {
   const nc::job job = job_for(given);
   if (given.count("crash") != 0 && job.rank() == 1 &&
       number_in("TORCHELASTIC_RESTART_COUNT") == 0) {
@@ -88,7 +88,7 @@ int main(int argc, char** argv) try {
   // A launcher ends the other ranks when one fails, and they may be exiting already. In a coverage
   // build they would then leave half-written the counts that all tests share.
   std::atexit([] { std::signal(SIGTERM, SIG_IGN); });
-  arguments given;
+  named_values given;
   for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
     given[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
   }
