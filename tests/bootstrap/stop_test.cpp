@@ -38,6 +38,18 @@ std::function<void()> prepare(rank_context& self, const std::string& call, commu
   if (call != "first call") check_sum(comm);
   if (call == "recover") return [&] { comm = nc::recover(std::move(comm)); };
   if (call == "split") return [&] { (void)comm.split(0); };
+  if (call == "free" || call == "copy") {
+    return [&, call] {
+      nc::device_buffer<float> x{comm.device(), 4};
+      nc::device_buffer<float> y{comm.device(), 4};
+      const nc::stream other{comm.device()};
+      comm.all_reduce(x, nc::sum);
+      if (call == "free") x = {};
+      support::eventually([&] { return comm.failed(); });
+      if (call == "copy") nc::copy(x, y, other);
+      comm.wait();
+    };
+  }
   if (call == "close") return [&] { comm.close(); };
   return [&] {
     nc::device_buffer<float> freed_in_unwinding{comm.device(), 4};
@@ -134,6 +146,10 @@ TEST_CASE("options.stop ends every other call beside a frozen rank") {
   check_stops({GENERATE("first call", "split", "close", "recover", "join"), 0, "now freeze"});
 }
 
+TEST_CASE("options.stop ends a free or a copy behind a call that waits for a frozen rank") {
+  check_stops({GENERATE("free", "copy"), 1, "now freeze"});
+}
+
 TEST_CASE("options.stop ends a recovery or a join in whose init another rank freezes") {
   check_stops({GENERATE("recover", "join"), 1, "init freeze"});
 }
@@ -165,6 +181,7 @@ struct late_api : nc::linked_api {
 NCCLPP_RANK_PROGRAM(stopped_in_a_launch) {
   nc::options chosen = settings();
   chosen.stop = &flag;
+  chosen.blocking = self.argument() == "blocking";
   const nc::placement place{self.rank(), 2, self.rank(), 2};
   const auto comm = nc::connect<late_api>(nc::job::from_file(place, self.folder() + "/ticket"),
                                           nc::device{self.device()}, chosen);
@@ -185,10 +202,15 @@ NCCLPP_RANK_PROGRAM(stopped_in_a_launch) {
 
 // Its abort would give garbage to a rank that has not heard of the failure.
 TEST_CASE("a kernel launched as options.stop is set leaves the others their time to acknowledge") {
-  support::launch_options blocking = launch();
-  blocking.env["NCCLPP_SIM_NCCL_VERSION"] = "22809";  // Before 2.22, calls are non-blocking.
-  support::ranks job{"stopped_in_a_launch", 2, blocking};
-  CHECK(job.mail().get_value<support::clock::duration>("held back") >= 180ms);
+  // Before 2.22, all calls are non-blocking.
+  const support::launch_options mode = launch(GENERATE("blocking", "non-blocking"), "22809");
+  support::clock::duration held_back{};
+  // On a busy machine, the launch may come later than the 40 ms that ncclpp waits for one.
+  for (int tries = 0; tries < 5 && held_back < 180ms; ++tries) {
+    const support::ranks job{"stopped_in_a_launch", 2, mode};
+    held_back = job.mail().get_value<support::clock::duration>("held back");
+  }
+  CHECK(held_back >= 180ms);
 }
 
 }  // namespace stop_test

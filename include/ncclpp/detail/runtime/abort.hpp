@@ -12,6 +12,7 @@
 #include <ncclpp/detail/cuda/allocation.hpp>
 #include <ncclpp/detail/runtime/abort_hold.hpp>
 #include <ncclpp/detail/runtime/dump.hpp>
+#include <ncclpp/detail/runtime/stop.hpp>
 
 #include <memory>
 
@@ -95,24 +96,27 @@ inline std::uint64_t upstream_bit(const owned_comm& comm) noexcept {
   return std::uint64_t{1} << (comm.family.abort_flags % 64);
 }
 
-/// How long the other ranks get to acknowledge its failure. A thread that is blocked in NCCL waits
-/// that long for options::stop, so it is less if the abort has no kernel to end.
-inline milliseconds ack_limit_of(const owned_comm& comm) noexcept {
-  const fault& cause = comm.failure_state().cause;
-  const bool stopped = cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
-  return stopped && !may_have_unmarked_work(comm) && !comm.calls.look().on_gpu ? peer_ack_limit / 5
-                                                                               : peer_ack_limit;
+/// Whether NCCL has finished with every call that a failed communicator gave it. That of a
+/// non-blocking one goes on after its caller has let go of the lock.
+inline bool nccl_has_returned(owned_comm& comm) noexcept {
+  const call_lock only_caller{comm.call_mutex, std::try_to_lock};
+  if (!only_caller || !comm.nonblocking) return only_caller.owns_lock();
+  const gate::guard handle_exists{comm.handle_gate};
+  return handle_exists && comm.handle_known.is_open() && !comm.native_taken &&
+         comm.async_state() != ncclInProgress;
 }
 
-inline void await_acknowledgements(const owned_comm& comm) {
-  const milliseconds limit = ack_limit_of(comm);
-  comm.channel->await_abort_permission(limit);
+/// Gives the other ranks their time to acknowledge the failure. A thread that is blocked in NCCL
+/// waits that long for options::stop, so it is cut short if the abort has no kernel to end.
+inline void await_acknowledgements(owned_comm& comm) {
+  if (!was_stopped(comm)) return comm.channel->await_abort_permission();
+  constexpr milliseconds briefly = peer_ack_limit / 5;
+  comm.channel->await_abort_permission(briefly);
+  const call_tracker::snapshot seen = comm.calls.look();
   // A call that was in NCCL at the failure and has returned since may have launched a kernel.
-  // A non-blocking one always lets go of the lock, and its thread then waits for the abort.
-  const bool returned =
-      !comm.nonblocking && comm.calls.look().on_host && !comm.call_mutex.is_held();
-  if (returned && limit < peer_ack_limit) {
-    comm.channel->await_abort_permission(peer_ack_limit - limit);
+  const bool returned = seen.on_host && nccl_has_returned(comm);
+  if (returned || seen.on_gpu || may_have_unmarked_work(comm)) {
+    comm.channel->await_abort_permission(peer_ack_limit - briefly);
   }
 }
 

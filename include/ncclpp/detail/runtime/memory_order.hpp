@@ -6,6 +6,7 @@
 /// runtime_hooks.
 
 #include <ncclpp/detail/cuda/allocation.hpp>
+#include <ncclpp/detail/runtime/stop.hpp>
 #include <ncclpp/detail/runtime/wait.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -15,7 +16,7 @@ namespace detail {
 inline constexpr milliseconds abort_grace{500};
 
 /// Waits until the markers up to `newest` are reached, or an abort has stopped their calls. Returns
-/// false if it could not.
+/// false if it could not, or if this thread must not wait for it.
 inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
   if (comm.look_for_reset()) return true;
   device_scope gpu{comm.api};
@@ -30,6 +31,9 @@ inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
   if (!comm.failed()) return true;
   // A failure handler would be waiting for the abort, which waits for the handler.
   if (current_thread.in_failure_handler) return false;
+  // The abort may be waiting for a frozen rank, which must not hold up the error of options::stop.
+  if (was_stopped(comm) && !comm.failure_state().thrown && !comm.releasing().is_open())
+    return false;
   if (!comm.releasing().wait_for(handler_limit + milliseconds{1000})) return false;
   const milliseconds grace = comm.survived_abort ? milliseconds{} : abort_grace;
   if (poll_until([&] { return !is_still_running(comm); }, grace)) return true;

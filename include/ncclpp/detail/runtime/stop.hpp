@@ -20,6 +20,12 @@ NCCLPP_COLD inline void throw_if_stopped(const stop_flag* stop, const error_cont
   if (is_set(stop)) throw_fault(stop_fault(context));
 }
 
+/// Whether options::stop is why this failed communicator has failed.
+inline bool was_stopped(const owned_comm& comm) noexcept {
+  const fault& cause = comm.failure_state().cause;
+  return cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
+}
+
 /// Whether a teardown has seen its work end, and has compared its calls with the other ranks'.
 inline bool has_ended_in_order(const owned_comm& comm) noexcept {
   return comm.drained.is_open() && (comm.left_channel || !comm.channel);
