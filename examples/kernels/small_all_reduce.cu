@@ -1,6 +1,5 @@
 // An all-reduce of 1 KiB in one kernel. Each rank writes its input into every rank's window, and
-// then sums what it has been given. One kernel waits at a barrier. The other is quicker, because
-// each value itself shows that it has arrived.
+// then, after a barrier, sums what it has been given.
 
 #include <ncclpp/device.cuh>
 
@@ -18,6 +17,7 @@ constexpr int timed_calls = 100;
 // it never overwrites what that one is still reading.
 __global__ void sum_over_ranks(nc::communicator_view comm, nc::window_view<float> inbox, int half,
                                const float* in, float* out) {
+  comm.await_earlier_work();
   const int first = half * comm.size() * count + threadIdx.x;
   const float own = in[threadIdx.x];
   for (int rank = 0; rank < comm.size(); ++rank) {
@@ -26,30 +26,6 @@ __global__ void sum_over_ranks(nc::communicator_view comm, nc::window_view<float
   comm.barrier();
   float sum = 0;
   for (int rank = 0; rank < comm.size(); ++rank) sum += inbox[first + rank * count];
-  out[threadIdx.x] = sum;
-}
-
-// A value in the lower half, and the number of its call in the upper. One store writes both.
-using packet = unsigned long long;
-
-// `call` counts from 1, because a window starts as zeros.
-__global__ void sum_packets(nc::communicator_view comm, nc::window_view<packet> inbox,
-                            unsigned call, const float* in, float* out) {
-  const int first = call % 2 * comm.size() * count + threadIdx.x;
-  const packet own = packet{call} << 32 | __float_as_uint(in[threadIdx.x]);
-  for (int rank = 0; rank < comm.size(); ++rank) {
-    volatile packet& slot = inbox.peer(rank)[first + comm.rank() * count];
-    slot = own;
-  }
-  float sum = 0;
-  for (int rank = 0; rank < comm.size(); ++rank) {
-    const volatile packet& slot = inbox[first + rank * count];
-    packet given = slot;
-    for (unsigned tries = 1; given >> 32 != call; given = slot, ++tries) {
-      if (tries % 1024 == 0 && comm.aborted()) return;
-    }
-    sum += __uint_as_float(static_cast<unsigned>(given));
-  }
   out[threadIdx.x] = sum;
 }
 
@@ -87,18 +63,17 @@ void run_rank(const nc::communicator& comm, const nc::communicator& baseline) {
   nc::device_buffer<float> out(comm.device(), std::vector<float>(2 * in.size()));
   const nc::device_communicator kernels{comm, {/*barriers=*/1}};
   nc::window<float> inbox(comm, 2 * comm.size() * count);
-  nc::window<packet> packets(comm, inbox.size());
 
   int half = 0;
-  const auto with_barrier = [&](input from, output to) {
+  const auto in_turn = [&](input from, output to) {
     kernels.launch({1, count}, sum_over_ranks, inbox, half ^= 1, from, to);
   };
-  unsigned calls = 0;
-  const auto with_packets = [&](input from, output to) {
-    kernels.launch({1, count}, sum_packets, packets, ++calls, from, to);
+  const auto early = [&](input from, output to) {
+    const nc::launch_config config{1, count};
+    kernels.launch(config.start_early(), sum_over_ranks, inbox, half ^= 1, from, to);
   };
-  check_sums(comm, in, out.part(0, 2), with_barrier);
-  check_sums(comm, in, out.part(1, 2), with_packets);
+  check_sums(comm, in, out.part(0, 2), in_turn);
+  check_sums(comm, in, out.part(1, 2), early);
   if (comm.rank() == 0) std::puts("the sums are right");
 
   const input from = in.subspan(0, count);
@@ -108,14 +83,13 @@ void run_rank(const nc::communicator& comm, const nc::communicator& baseline) {
         ncclAllReduce(from.data(), to.data(), count, ncclFloat, ncclSum, handle, stream);
     if (result != ncclSuccess) throw std::runtime_error(ncclGetErrorString(result));
   };
-  const std::vector<double> us =
-      microseconds_each(timed_calls, {{baseline, with_nccl},
-                                      {comm, [&] { with_barrier(from, to); }},
-                                      {comm, [&] { with_packets(from, to); }}});
+  const std::vector<double> us = microseconds_each(timed_calls, {{baseline, with_nccl},
+                                                                 {comm, [&] { in_turn(from, to); }},
+                                                                 {comm, [&] { early(from, to); }}});
   if (comm.rank() != 0) return;
   std::printf("ncclAllReduce on cudaMalloc memory %6.1f us\n", us[0]);
-  std::printf("one kernel with a barrier %15.1f us, %.2f times as fast\n", us[1], us[0] / us[1]);
-  std::printf("one kernel with packets %17.1f us, %.2f times as fast\n", us[2], us[0] / us[2]);
+  std::printf("one kernel %30.1f us, %.2f times as fast\n", us[1], us[0] / us[1]);
+  std::printf("one kernel that starts early %12.1f us, %.2f times as fast\n", us[2], us[0] / us[2]);
 }
 
 }  // namespace
@@ -125,7 +99,7 @@ int main() {
     nc::team team = make_team(devices);
     const nc::team baseline = make_team(devices);  // It has no window, and is used raw.
     warm_up(baseline);
-    load_kernels(devices, sum_over_ranks, sum_packets);
+    load_kernels(devices, sum_over_ranks);
     team.run([&](nc::communicator& comm) { run_rank(comm, baseline[comm.rank()]); });
     team.close();
   });

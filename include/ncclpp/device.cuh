@@ -47,6 +47,15 @@ class communicator_view {
     barrier(blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z));
   }
 
+  /// For a kernel that is launched with launch_config::start_early. Returns once the work before it
+  /// on its stream has finished. Each thread must call it before it uses global memory or a
+  /// barrier.
+  __device__ void await_earlier_work() const noexcept {
+#if __CUDA_ARCH__ >= 900
+    cudaGridDependencySynchronize();
+#endif
+  }
+
   /// Whether the communicator has been aborted. A loop of your own that waits for another rank
   /// must end once this is true. It reads host memory, which is slow.
   [[nodiscard]] __device__ bool aborted() const noexcept { return *abort_flag_ != 0; }
@@ -113,11 +122,21 @@ struct launch_config {
                 const detail::optional_stream& on = {}, call_site from = call_site::current())
       : blocks(grid), threads(block), shared_bytes(shared), stream(on), where(from) {}
 
+  /// The same launch, but the kernel may start before the one in front of it has finished, which
+  /// makes launching it cheaper. It must call communicator_view::await_earlier_work. This is CUDA's
+  /// programmatic dependent launch, and changes nothing before compute capability 9.
+  [[nodiscard]] launch_config start_early() const noexcept {
+    launch_config changed = *this;
+    changed.early = true;
+    return changed;
+  }
+
   dim3 blocks;                     ///< In the grid.
   dim3 threads;                    ///< In a block.
   std::size_t shared_bytes;        ///< Of dynamic shared memory, for each block.
   detail::optional_stream stream;  ///< Where the kernel runs.
   call_site where;                 ///< The caller's file and line.
+  bool early = false;              ///< See start_early().
 };
 
 namespace detail {
@@ -285,7 +304,8 @@ class device_communicator {
       void* addresses[] = {const_cast<communicator_view*>(&view_), &parameters...};
       call.submit([&](cudaStream_t stream) {
         return state_->launcher(reinterpret_cast<const void*>(kernel), config.blocks,
-                                config.threads, addresses, config.shared_bytes, stream);
+                                config.threads, addresses, config.shared_bytes, stream,
+                                config.early);
       });
     };
     submit(detail::kernel_parameter<Parameters>(call, std::forward<Arguments>(arguments))...);

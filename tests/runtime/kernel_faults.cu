@@ -48,6 +48,20 @@ __global__ void wait_for_abort(nc::communicator_view comm, int* out) {
   *out = 1;
 }
 
+// It lets the next kernel start long before it writes.
+__global__ void write_late(int* out, int value) {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  for (int i = 0; i < 20; ++i) __nanosleep(500'000);
+  *out = value;
+}
+
+__global__ void add_one(nc::communicator_view comm, int* value) {
+  comm.await_earlier_work();
+  ++*value;
+}
+
 constexpr unsigned threads = 32;
 
 /// Two ranks that have swapped values once.
@@ -116,6 +130,25 @@ void check_graphs_and_misuse(ranks&& two) {
   two.team.verify();
 }
 
+void check_early_start(ranks&& two) {
+  const nc::launch_config early = nc::launch_config{1, 1}.start_early();
+  const auto step = [&](int rank, int value) {
+    const nc::device_guard guard{two.team[rank].device()};
+    write_late<<<1, 1, 0, two.team[rank].stream().native()>>>(two.out[rank].data() + threads - 1,
+                                                              value);
+    two.kernels[rank].launch(early, add_one, two.out[rank].subspan(threads - 1, 1));
+  };
+  for (const int rank : {0, 1}) step(rank, 30);
+  CHECK(two.received(0) == 31 && two.received(1) == 31);
+
+  std::optional<nc::graph> graphs[2];
+  for (const int rank : {0, 1}) {
+    graphs[rank] = nc::capture(two.team[rank].stream(), [&] { step(rank, 40); });
+  }
+  for (const int rank : {0, 1}) graphs[rank]->launch(two.team[rank].stream());
+  CHECK(two.received(0) == 41 && two.received(1) == 41);
+}
+
 void check_deadline(ranks&& two) {
   two.team.set_timeout(300ms);
   two.swap(0, 0);
@@ -158,6 +191,7 @@ int main() {
     check_own_launch(ranks{devices});
     check_own_loop(ranks{devices});
     check_graphs_and_misuse(ranks{devices});
+    check_early_start(ranks{devices});
   });
   return failures != 0 ? 1 : status;
 }

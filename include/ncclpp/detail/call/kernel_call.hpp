@@ -87,7 +87,7 @@ using kernel_starter = function_ref<cudaError_t(cudaStream_t)>;
 /// If CUDA refuses the kernel, this fails the communicator: the other ranks wait for it.
 inline ncclResult_t launch_kernel(comm_state& comm, const pending_call& call) {
   const cudaError_t code = (*static_cast<const kernel_starter*>(call.in))(call.stream_handle);
-  check(comm.api, code, "cuLaunchKernel", comm.context("kernel", call.where));
+  check(comm.api, code, "cuLaunchKernelEx", comm.context("kernel", call.where));
   return ncclSuccess;
 }
 
