@@ -49,7 +49,8 @@ class communicator_view {
 
   /// For a kernel that is launched with launch_config::start_early. Returns once the work before it
   /// on its stream has finished. Each thread must call it before it uses global memory or a
-  /// barrier.
+  /// barrier. Do not read what that work writes through a `__restrict__` pointer or `__ldg`,
+  /// because the compiler may move such a read in front of the wait.
   __device__ void await_earlier_work() const noexcept {
 #if __CUDA_ARCH__ >= 900
     cudaGridDependencySynchronize();

@@ -81,4 +81,12 @@ template <class Api> NCCLPP_X(ncclpp::basic_communicator<Api>);
 template <class Api> NCCLPP_X(ncclpp::basic_communicator_ref<Api>);
 // clang-format on
 #undef NCCLPP_X
+
+// Otherwise <fmt/ranges.h> would offer a second formatter for it.
+FMT_BEGIN_NAMESPACE
+template <class T, class Char>
+struct is_range;
+template <class T, class Api, class Char>
+struct is_range<ncclpp::pinned_buffer<T, Api>, Char> : std::false_type {};
+FMT_END_NAMESPACE
 /// \endcond

@@ -268,7 +268,7 @@ class Overhead(Case):
             [f"{call}.{row}" for call in ("send_recv", "all_reduce") for row in calls]
             + ["group.send_recv", "group.all_reduce", "completion.1024", "wait", "graph"]
             + [f"profile.{row}" for row in ("before", "before_ref", "after", "after_event", "cold")]
-            + ["profile.cold_events", "lifetime"],
+            + ["profile.cold_event", "profile.cold_events", "lifetime"],
         )
         # A call that went past the stamps would seem to reach NCCL before it began.
         for row in pair["rows"]:

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>  // To which a pinned_buffer looks like a range.
+
 #include <ncclpp/fmt.hpp>
 
 #include "rig.hpp"

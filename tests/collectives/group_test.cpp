@@ -88,6 +88,94 @@ TEST_CASE_METHOD(two_ranks, "an owner destroyed in a group is released after the
   CHECK(sim::live().allocations == before.allocations);
 }
 
+TEST_CASE_METHOD(two_ranks,
+                 "owners destroyed in a group in a capture are released with the graph") {
+  const nc::stream stream{team[0].device()};
+  std::optional<floats> doomed{std::in_place, team[0].device(), 8};
+  const sim::resources before = sim::live();
+  {
+    const nc::graph graph = nc::capture(stream, [&] { nc::group([&] { doomed.reset(); }); });
+    CHECK(sim::live().allocations == before.allocations);
+  }
+  CHECK(sim::live().allocations == before.allocations - 1);
+}
+
+TEST_CASE_METHOD(two_ranks, "a release that a group has postponed may use a group itself") {
+  int releases = 0;
+  const auto release = [&] {
+    ++releases;
+    nc::group([&] { sum_all(); });
+  };
+  nc::group([&] {
+    sum_all();
+    nc::detail::release_when_unused(release);
+    nc::detail::release_when_unused(release);
+  });
+  CHECK(releases == 2);
+  CHECK(first_on(0) == 12);
+}
+
+TEST_CASE_METHOD(machine, "a group keeps a communicator's state for as long as it is open") {
+  nc::options settings = quiet();
+  auto captured = std::make_shared<int>();
+  const std::weak_ptr<int> state = captured;
+  settings.on_failure = [kept = std::move(captured)](const nc::error&) {};
+  nc::team team{{0}, std::exchange(settings, {})};
+  const floats in(team[0].device(), {1});
+  floats out(team[0].device(), {0});
+  const auto exchange = [&] { team[0].send_recv(in, 0, out, 0); };
+  const auto destroy = [&] { (void)take(team); };
+  const auto is_freed_within = [&](int ms) {  // ncclpp's own threads let go a little later.
+    return nc::detail::poll_until([&] { return state.expired(); }, std::chrono::milliseconds{ms});
+  };
+  const auto destroy_in_group_from_elsewhere = [&] {
+    const auto body = [&] {
+      exchange();
+      std::async(std::launch::async, destroy).get();
+      CHECK_FALSE(is_freed_within(300));
+    };
+    CHECK_ERROR(nc::usage_error, "closed", nc::group(body));
+  };
+
+  SECTION("destroyed after the group") { exchange(), destroy(); }
+  SECTION("destroyed by another thread after the group") {
+    exchange();
+    std::async(std::launch::async, destroy).get();
+  }
+  SECTION("destroyed in the group") {
+    nc::group([&] { exchange(), destroy(); });
+    CHECK(out.to_host(nc::stream_ref::null_stream())[0] == 1);
+  }
+  SECTION("destroyed by another thread in a group of its maker's") {
+    destroy_in_group_from_elsewhere();
+  }
+  SECTION("destroyed by another thread in a group of a third's") {
+    std::async(std::launch::async, destroy_in_group_from_elsewhere).get();
+  }
+  CHECK(is_freed_within(20'000));
+}
+
+TEST_CASE_METHOD(two_ranks, "a group is not affected by the communicator or stream of the last") {
+  const nc::stream beside{team[0].device()};
+  floats into[2] = {floats(team[0].device(), 4), floats(team[1].device(), 4)};
+  const auto to_itself = [&](int rank, auto&... stream) {
+    nc::group([&] {
+      team[rank].send(x[rank], rank, stream...);
+      team[rank].recv(into[rank], rank, stream...);
+    });
+    team[rank].wait(stream...);
+    CHECK(into[rank].to_host(team[rank].stream())[0] == float(rank + 1));
+    nc::copy(x[1 - rank], into[rank], team[rank].stream());
+    team.wait();
+  };
+  to_itself(0);
+  to_itself(1);
+  to_itself(0, beside);
+  to_itself(0);
+  CHECK(team[0].history().size() == 6);
+  CHECK(team[1].history().size() == 2);
+}
+
 TEST_CASE_METHOD(two_ranks, "a team destroyed in a group first makes its calls") {
   nc::group([&] {
     sum_all();

@@ -119,8 +119,9 @@ void profile_all_reduce(const world& ranks, double effort, scorecard& card) {
 
   taken = race(ranks, 0.4 * effort,
                {side(raw_side, raw, cold_total), side(our_side, ours, cold_total),
-                side("events", marked_twice, cold_total)});
+                side("event", marked, cold_total), side("events", marked_twice, cold_total)});
   add("cold", "before and after NCCL, the first call of a batch", our_side, taken);
+  add("cold_event", "before and after NCCL, the first call's last event alone", "event", taken);
   add("cold_events", "before and after NCCL, the first call's two events alone", "events", taken);
   comm.close();
 }

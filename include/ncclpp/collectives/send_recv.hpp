@@ -29,7 +29,8 @@ inline void transfer(call_builder& call, const memory_view& buffer, transfer_end
 
 template <class B>
 NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_end end,
-                                  const optional_stream& stream, call_site where) {
+                                  const stream_info* given, call_site where) {
+  const optional_stream stream = optional_stream::from(given);
   call_builder call{comm, end.kind == call_kind::send ? send_call : recv_call, stream, where};
   transfer(call, call.view(buffer), end);
 }
@@ -37,7 +38,7 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
 /// What `send` and `recv` do.
 template <class B>
 NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                              const optional_stream& stream, call_site where) {
+                              const stream_info* stream, call_site where) {
   if constexpr (knows_location<B>) {
     const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
     const memory_view view = unlocated_view(buffer);
@@ -60,14 +61,14 @@ template <class In, detail::if_buffer<In>>
 void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
                              call_site where) const {
   detail::check_input<In>();
-  detail::send_or_recv(state_, in, {peer, call_kind::send}, stream, where);
+  detail::send_or_recv(state_, in, {peer, call_kind::send}, stream.get(), where);
 }
 
 template <class Out, detail::if_buffer<Out>>
 void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
                              call_site where) const {
   detail::check_output<Out>();
-  detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream, where);
+  detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream.get(), where);
 }
 
 template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>

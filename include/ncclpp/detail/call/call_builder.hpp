@@ -17,17 +17,22 @@ class optional_stream {
   template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
   optional_stream(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))) {}
 
-  explicit operator bool() const noexcept { return stream_.has_value(); }
-
-  /// The stream given, or else the communicator's own.
-  [[nodiscard]] const stream_info& or_own(const comm_state& comm) const noexcept {
-    return stream_ ? *stream_ : comm.stream;
+  /// The reverse of get().
+  static optional_stream from(const stream_info* given) noexcept {
+    optional_stream made;
+    if (given != nullptr) made.stream_ = *given;
+    return made;
   }
 
-  /// The same, but refuses one that `comm` cannot use.
+  explicit operator bool() const noexcept { return stream_.has_value(); }
+
+  /// Null if none was given. A caller that passes this on need not make the default argument.
+  [[nodiscard]] const stream_info* get() const noexcept { return stream_ ? &*stream_ : nullptr; }
+
+  /// The stream given, or else the communicator's own. Refuses one that `comm` cannot use.
   [[nodiscard]] const stream_info& on(const comm_state& comm, const char* operation,
                                       call_site where) const {
-    const stream_info& chosen = or_own(comm);
+    const stream_info& chosen = stream_ ? *stream_ : comm.stream;
     if (chosen.device != comm.device) check_foreign(chosen, comm.context(operation, where));
     return chosen;
   }

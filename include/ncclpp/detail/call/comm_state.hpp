@@ -105,6 +105,13 @@ struct registered_memory {
 /// Whether a communicator can make one-sided calls: see signals.hpp.
 enum class signal_support : std::uint8_t { no_window_yet, ready, unavailable };
 
+/// Whether the thread that made a communicator has it in an open group: see comm_hold.hpp.
+enum class maker_hold : std::uint8_t {
+  none,
+  held,
+  last,  ///< It is held, and the program has no share of it left.
+};
+
 /// What the world of a job hands on to the one that `recover` or `grow` makes of it.
 struct invitations {
   /// The body of `invite`. Null in any other communicator, which therefore cannot grow.
@@ -140,10 +147,13 @@ struct alignas(64) comm_state {
   /// NCCL does not report the mode. An owner learns it at init, others at the first ncclInProgress.
   std::atomic<bool> nonblocking{false};
   bool proxy_in_use = false;  ///< See enter_proxy_stream().
-  int version = 0;            ///< Of NCCL.
+  std::atomic<maker_hold> hold{maker_hold::none};
+  int version = 0;                      ///< Of NCCL.
+  const thread_state* maker = nullptr;  ///< Null for a borrowed handle. Only for comparing.
   const call_ops ops;
 
   const owner_ops* owner = nullptr;  ///< Null for a borrowed handle.
+  shared_state last_share;           ///< Null unless `hold` is `last`.
   std::atomic<milliseconds> timeout{no_timeout};
   std::atomic<milliseconds> connect_timeout{no_timeout};
   std::vector<int> previous_ranks;

@@ -221,25 +221,43 @@ inline void launch_calls(batch_range batches, nccl_group* group, device_scope& g
   if (NCCLPP_UNLIKELY(!surely_launched())) note_if_deferred(batches);
 }
 
-/// The rare ends of launch_plain. `ended` says that the result is that of the whole batch.
-NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls, ncclResult_t result,
-                                            bool in_group, bool ended) {
+/// The end of launch_plain, if the batch's result is not success or it may have been deferred.
+NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls,
+                                            ncclResult_t result) {
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
   gpu.assume(comm.device);
-  if (!ended) call_failed({&only, 1}, only, result, in_group, gpu);
   if (result != ncclSuccess) finish_launch({&only, 1}, result, gpu);
   note_if_deferred({&only, 1});
+}
+
+/// The rest of launch_plain, if the `result` of the call before `next` is not success.
+NCCLPP_COLD inline void resume_plain_launch(comm_state& comm, call_range calls, nccl_group* group,
+                                            pending_call* next, ncclResult_t result) {
+  if (!is_error(result) && next != calls.end()) result = launch_each(comm, {next, calls.end()});
+  if (is_error(result)) {
+    const batch only{&comm, calls};
+    device_scope gpu{comm.api};
+    gpu.assume(comm.device);
+    call_failed({&only, 1}, only, result, group != nullptr, gpu);
+  }
+  finish_plain_launch(comm, calls, group != nullptr ? group->end() : result);
 }
 
 /// launch_calls for one blocking communicator whose GPU is current.
 inline void launch_plain(comm_state& comm, call_range calls, nccl_group* group) {
   look_for_end_of_raw_group(group);
-  ncclResult_t result = launch_each(comm, calls);
-  const bool launched = NCCLPP_LIKELY(result == ncclSuccess) || !is_error(result);
-  if (launched && group != nullptr) result = group->end();
+  pending_call* call = calls.begin();
+  do {
+    const ncclResult_t result = call->launch(comm, *call);
+    ++call;
+    if (NCCLPP_UNLIKELY(result != ncclSuccess)) {
+      return resume_plain_launch(comm, calls, group, call, result);
+    }
+  } while (call != calls.end());
+  const ncclResult_t result = NCCLPP_LIKELY(group != nullptr) ? group->end() : ncclSuccess;
   if (NCCLPP_UNLIKELY(result != ncclSuccess) || NCCLPP_UNLIKELY(!surely_launched())) {
-    finish_plain_launch(comm, calls, result, group != nullptr, launched);
+    finish_plain_launch(comm, calls, result);
   }
 }
 

@@ -4,6 +4,7 @@
 /// NCCL cannot cancel half a group. So a group only stores ncclpp's calls, and submits them once
 /// its body has returned.
 
+#include <ncclpp/detail/call/comm_hold.hpp>
 #include <ncclpp/detail/call/launch.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
@@ -52,11 +53,11 @@ class group_calls {
   // NOLINTNEXTLINE(modernize-use-equals-default): g++ would then inline it into itself.
   NCCLPP_COLD ~group_calls() {}
 
-  shared_state comm;  ///< Null while this is not in use.
+  comm_hold comm;  ///< Null while this is not in use.
   std::unique_ptr<group_calls> following;
 
   void start(const shared_state& on, cudaStream_t stream) noexcept {
-    new (&comm) shared_state{on};  // It is null, so there is nothing to release.
+    comm.take(on);
     next_ = slots_.data();
     first_stream_ = stream;
     unpaired_ = 0;
@@ -95,16 +96,17 @@ class group_calls {
 
   /// Makes the checks that need all the calls, and returns them.
   call_range finish(bool grouped) {
-    const call_range calls = stored();
-    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) {
-      check_self_transfers(*comm, calls);
-      link_streams(calls);
-    }
-    calls.first->grouped = grouped;
-    return calls;
+    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) finish_irregular();
+    slots_.front().grouped = grouped;
+    return stored();
   }
 
  private:
+  [[gnu::noinline]] void finish_irregular() {
+    check_self_transfers(*comm, stored());
+    link_streams(stored());
+  }
+
   NCCLPP_COLD void grow() {
     slots_.emplace_back();
     next_ = &slots_.back();
@@ -158,7 +160,7 @@ class open_group : public group_state {
 
   /// Whether that is first(), which it becomes if the group has no communicator yet.
   bool is_first(const shared_state& comm, cudaStream_t stream) noexcept {
-    if (first_.comm != nullptr) return NCCLPP_LIKELY(first_.comm == comm);
+    if (first_.comm) return NCCLPP_LIKELY(first_.comm.get() == comm.get());
     order = comm->ops.group_order;
     first_.start(comm, stream);
     return true;
@@ -232,7 +234,7 @@ class open_group : public group_state {
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
     simple_ = false;
     group_calls* found = &first_;
-    while (found->comm && found->comm != comm) {
+    while (found->comm && found->comm.get() != comm.get()) {
       if (!found->following) found->following = std::make_unique<group_calls>();
       found = found->following.get();
     }

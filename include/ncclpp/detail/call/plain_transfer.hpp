@@ -21,11 +21,11 @@ struct transfer_end {
 /// false if a check might refuse the transfer, or if it needs anything but the next slot.
 inline bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
                                  transfer_end end, launch_function launch,
-                                 const optional_stream& stream, call_site where) noexcept {
+                                 const stream_info* stream, call_site where) noexcept {
   open_group* const group = open_group::current();
   if (NCCLPP_UNLIKELY(group == nullptr) || NCCLPP_UNLIKELY(state == nullptr)) return false;
   const comm_state& comm = *state;
-  const stream_info& on = stream.or_own(comm);
+  const stream_info& on = stream != nullptr ? *stream : comm.stream;
   const bool sends = end.kind == call_kind::send;
   if (NCCLPP_UNLIKELY(!comm.usable()) || NCCLPP_UNLIKELY(current_thread.capture != nullptr) ||
       NCCLPP_UNLIKELY(on.device != comm.device) ||
@@ -42,8 +42,9 @@ inline bool store_plain_transfer(const shared_state& state, const memory_view& b
   call->reset(end.kind, buffer.size * buffer.lanes, buffer.type, end.peer, where);
   call->launch = launch;
   call->in = call->out = buffer.data;
-  call->memory = {};
-  (sends ? call->memory.read : call->memory.written) = buffer.range();
+  // One of the two ranges is empty. With a branch, g++ would repeat the code below for each side.
+  const std::size_t read = buffer.bytes() * sends;
+  call->memory = {{buffer.data, read}, {buffer.data, buffer.bytes() - read}};
   call->set_stream(on);
   call->order = group->next_order();
   if (end.peer == comm.rank) group->first().note_self_transfer(sends, buffer.bytes());

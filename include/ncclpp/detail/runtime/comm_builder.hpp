@@ -133,6 +133,7 @@ class comm_builder {
     ~program_share() {
       // If the teardown still has the stream, it looks for itself.
       if (stream.use_count() == 1 && comm->look_for_reset()) stream->released = true;
+      if (comm) comm_hold::hand_over(std::move(comm));
     }
 
     std::shared_ptr<owned_comm> comm;

@@ -164,7 +164,7 @@ class event_pool {
   static constexpr std::size_t first_size = 256;
   // A handle points at about this much of the driver's memory. Recording an event takes more than
   // twice as long if that memory has left the caches, so it is fetched while NCCL works.
-  static constexpr std::size_t event_size = 512;
+  static constexpr std::size_t event_size = 768;
 
   lean_vector<cudaEvent_t> stock_;
   lean_vector<cudaEvent_t> all_;

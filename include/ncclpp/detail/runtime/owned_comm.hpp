@@ -102,6 +102,7 @@ class owned_comm final : public channel_member,
         calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
+    maker = &current_thread;
     timeout = chosen.timeout;
     connect_timeout = chosen.connect_timeout;
   }
@@ -296,6 +297,13 @@ class owned_comm final : public channel_member,
     }
     await_failure_recorded();
     return {};
+  }
+
+  /// Locks call_mutex if it is free, the thread has the communicator's GPU current, and no option
+  /// adds a step to a call. The caller must look at `flags` afterwards.
+  [[nodiscard]] bool try_lock_for_plain_calls() noexcept {
+    return NCCLPP_LIKELY(!has_extra_steps) && NCCLPP_LIKELY(!in_forked_child()) &&
+           NCCLPP_LIKELY(driver.applies()) && NCCLPP_LIKELY(call_mutex.lock_if_free());
   }
 
   /// For try_lock: locks call_mutex, unless one of the `flags` is set first. Its holder may be in a

@@ -44,10 +44,9 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
-/// The same as submit_owned, for calls that are not plain. `lock` is empty if that was refused.
-[[gnu::noinline]] inline void submit_any(owned_comm& comm, call_lock lock, call_range calls,
-                                         nccl_group* group) {
-  if (!lock) lock = comm.lock(name_of(calls.first->kind), calls.first->where);
+/// The same as submit_owned, for calls that are not plain.
+[[gnu::noinline]] inline void submit_any(owned_comm& comm, call_range calls, nccl_group* group) {
+  call_lock lock = comm.lock(name_of(calls.first->kind), calls.first->where);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
   tracked_call call{comm, lock, calls, gpu};
@@ -57,9 +56,11 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
 /// Takes the call lock, starts to track the calls, and hands them to NCCL.
 NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_group* group) {
   owned_comm& comm = as_owned(state);
-  call_lock lock = comm.try_lock();
-  if (NCCLPP_UNLIKELY(!lock) || NCCLPP_UNLIKELY(!tracked_call::are_plain(comm, *calls.first))) {
-    return submit_any(comm, std::move(lock), calls, group);
+  if (NCCLPP_UNLIKELY(!comm.try_lock_for_plain_calls())) return submit_any(comm, calls, group);
+  call_lock lock{comm.call_mutex, std::adopt_lock};
+  if (NCCLPP_UNLIKELY(!tracked_call::are_plain(comm, *calls.first))) {
+    lock.unlock();
+    return submit_any(comm, calls, group);
   }
   tracked_call call{tracked_call::plain{}, comm, lock, calls};
   call.run_inline([&] { launch_plain(comm, calls, group); });

@@ -71,24 +71,21 @@ class tracked_call {
         routine_(true),
         plain_(true) {}
 
-  /// Whether the calls are routine, their GPU is current, and no option adds a step to them.
-  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) {
-    // The time that CUDA takes to answer below must not count as a gap between two calls.
-    comm.time.note_begin();
+  /// Follows owned_comm::try_lock_for_plain_calls. Calls are *plain* if that has succeeded and they
+  /// are routine. An error from CUDA is left for the other constructor to find.
+  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) noexcept {
+    if (has_gap_timed(comm)) comm.time.note_begin();
     // A long computation evicts these from the caches. They load meanwhile.
     comm.calls.prefetch();
     comm.events.prefetch();
     __builtin_prefetch(&comm.api.ncclAllReduce);
-    if (NCCLPP_UNLIKELY(comm.has_extra_steps) || NCCLPP_UNLIKELY(comm.nonblocking) ||
-        NCCLPP_UNLIKELY(!may_be_routine(comm, first)) || NCCLPP_UNLIKELY(!comm.driver.applies())) {
+    if (NCCLPP_UNLIKELY(comm.flags != 0) || NCCLPP_UNLIKELY(comm.nonblocking) ||
+        NCCLPP_UNLIKELY(!may_be_routine(comm, first))) {
       return false;
     }
-    try {
-      return NCCLPP_LIKELY(!is_captured(comm, first, comm.driver.calls()));
-    } catch (const device_fault_error& caught) {
-      fail_for_lost_gpu(comm, caught, context(comm, first));
-      throw;
-    }
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t code = comm.driver.calls().is_capturing(first.stream_handle, &status);
+    return NCCLPP_LIKELY(code == cudaSuccess && status == cudaStreamCaptureStatusNone);
   }
 
   tracked_call(const tracked_call&) = delete;
@@ -108,7 +105,9 @@ class tracked_call {
   template <class Launch>
   void run_inline(const Launch& launch) {
     try {
-      const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
+      const bool noted_by_are_plain = plain_ && has_gap_timed(comm_);
+      if (!noted_by_are_plain) comm_.time.note_begin();
+      const clock::time_point now = comm_.time.began();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
       for_each([](tracked_call& each) { each.record_starts(); });
@@ -158,6 +157,11 @@ class tracked_call {
            NCCLPP_LIKELY(comm.events.available() >= 2) && NCCLPP_LIKELY(!any_tainted());
   }
 
+  /// Whether the gap since the last call decides on a start marker. Then a plain call reads the
+  /// clock before the capture query, which can wait for another thread's launch. Otherwise it does
+  /// so afterwards, where that costs less.
+  static bool has_gap_timed(const owned_comm& comm) noexcept { return comm.size > 1; }
+
   /// The first call on the stream after that of `call`, or null.
   [[nodiscard]] pending_call* next_marked(const pending_call* call) const noexcept {
     return plain_ ? nullptr : call->next_stream;
@@ -199,7 +203,7 @@ class tracked_call {
     record(&pending_call::event);
     if (!plain_ && marked_ == nullptr) note_captured(comm_, calls_, *gpu_);
     comm_.calls.end();
-    if (comm_.size > 1 && (routine_ || starts_)) comm_.time.note_end();
+    if (has_gap_timed(comm_) && (routine_ || starts_)) comm_.time.note_end();
     if (NCCLPP_UNLIKELY(any_tainted())) inherit_taint(comm_, marked_);
   }
 
