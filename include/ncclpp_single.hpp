@@ -454,8 +454,15 @@ class error_in_flight {
 class NCCLPP_SHARED error : public std::runtime_error {
  public:
   /// `message` becomes what().
-  error(const std::string& message, const error_context& context)
+  NCCLPP_COLD error(const std::string& message, const error_context& context)
       : std::runtime_error(message), context_(context), in_flight_(message) {}
+
+  /// \cond
+  error(const error&) = default;
+  error& operator=(const error&) = default;
+  // It is not inlined into the destructors of all the other errors.
+  NCCLPP_COLD ~error() override = default;
+  /// \endcond
 
   /// The call that failed, such as "all_reduce".
   [[nodiscard]] std::string_view operation() const noexcept { return context_.operation; }
@@ -780,23 +787,6 @@ enum class datatype : std::uint8_t {
 
 namespace detail {
 
-struct datatype_info {
-  const char* name;
-  std::size_t size;
-};
-
-/// By NCCL's number for the type. Unlike a switch, a look-up here is inlined in any program.
-inline constexpr datatype_info datatypes[] = {
-    {"int8", 1},        {"uint8", 1},       {"int32", 4},   {"uint32", 4},  {"int64", 8},
-    {"uint64", 8},      {"float16", 2},     {"float32", 4}, {"float64", 8}, {"bfloat16", 2},
-    {"float8_e4m3", 1}, {"float8_e5m2", 1}, {"unknown", 0}};
-
-constexpr const datatype_info& info_of(datatype type) noexcept {
-  constexpr std::size_t unknown = sizeof datatypes / sizeof *datatypes - 1;
-  const auto number = static_cast<std::size_t>(type);
-  return datatypes[number < unknown ? number : unknown];
-}
-
 constexpr bool is_fp8(datatype type) noexcept {
   return type == datatype::float8_e4m3 || type == datatype::float8_e5m2;
 }
@@ -804,9 +794,42 @@ constexpr bool is_fp8(datatype type) noexcept {
 }  // namespace detail
 
 /// The bytes in one element.
-constexpr std::size_t size_of(datatype type) noexcept { return detail::info_of(type).size; }
+constexpr std::size_t size_of(datatype type) noexcept {
+  switch (type) {
+    case datatype::int8:
+    case datatype::uint8:
+    case datatype::float8_e4m3:
+    case datatype::float8_e5m2: return 1;
+    case datatype::float16:
+    case datatype::bfloat16: return 2;
+    case datatype::int32:
+    case datatype::uint32:
+    case datatype::float32: return 4;
+    case datatype::int64:
+    case datatype::uint64:
+    case datatype::float64: return 8;
+  }
+  return 0;
+}
+
 /// The enumerator's name, such as "float32".
-constexpr const char* name_of(datatype type) noexcept { return detail::info_of(type).name; }
+constexpr const char* name_of(datatype type) noexcept {
+  switch (type) {
+    case datatype::int8: return "int8";
+    case datatype::uint8: return "uint8";
+    case datatype::int32: return "int32";
+    case datatype::uint32: return "uint32";
+    case datatype::int64: return "int64";
+    case datatype::uint64: return "uint64";
+    case datatype::float16: return "float16";
+    case datatype::float32: return "float32";
+    case datatype::float64: return "float64";
+    case datatype::bfloat16: return "bfloat16";
+    case datatype::float8_e4m3: return "float8_e4m3";
+    case datatype::float8_e5m2: return "float8_e5m2";
+  }
+  return "unknown";
+}
 
 /// The reductions that make sense for a type.
 enum class reducible : std::uint8_t {
@@ -1073,15 +1096,20 @@ struct cuda_table {
 struct nccl_table {
 #define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
   NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
   const char* (*ncclGetErrorString)(ncclResult_t);
   const char* (*ncclGetLastError)(ncclComm_t);
   const char* (*load_error)();
 };
 
-struct api_table : cuda_table, nccl_table {};
+struct newer_nccl_table {
+#define NCCLPP_X(name, ...) ncclResult_t (*name)(__VA_ARGS__);
+  NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
+  NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
+#undef NCCLPP_X
+};
+
+struct api_table : cuda_table, nccl_table, newer_nccl_table {};
 
 // name_of<Api>(0) is that member of `Api`, or null if it has none.
 #define NCCLPP_X(name, ...)                                                         \
@@ -1103,12 +1131,16 @@ NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 template <class Api>
 inline constexpr cuda_table cuda_of{NCCLPP_CUDA_FUNCTIONS(NCCLPP_X)};
 
+/// Enough for buffers, which then compile no wrappers for the newer functions.
+template <class Api>
+inline constexpr nccl_table nccl_of{NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) Api::ncclGetErrorString,
+                                    Api::ncclGetLastError, Api::load_error};
+
 template <class Api>
 inline constexpr api_table api_of{
     cuda_of<Api>,
-    {NCCLPP_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
-         NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y) Api::ncclGetErrorString,
-     Api::ncclGetLastError, Api::load_error}};
+    nccl_of<Api>,
+    {NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X) NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_Y)}};
 #undef NCCLPP_X
 #undef NCCLPP_Y
 
@@ -1194,6 +1226,14 @@ constexpr bool is_sticky(int cuda_code) noexcept {
   return false;
 }
 
+[[noreturn]] NCCLPP_COLD inline void throw_cuda_error(const std::string& message,
+                                                      const error_context& context,
+                                                      cudaError_t code) {
+  if (is_sticky(code)) throw device_fault_error(message, context, code);
+  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(message, context, code);
+  throw cuda_error(message, context, code);
+}
+
 [[noreturn]] NCCLPP_COLD inline void throw_fault(const fault& f) {
   const auto nccl_code = [&] { return static_cast<ncclResult_t>(f.code); };
   switch (f.kind) {
@@ -1211,10 +1251,7 @@ constexpr bool is_sticky(int cuda_code) noexcept {
     case fault_kind::nccl: throw nccl_error(f.message, f.context, nccl_code(), f.detail);
     case fault_kind::cuda: break;
   }
-  const auto code = static_cast<cudaError_t>(f.code);
-  if (is_sticky(f.code)) throw device_fault_error(f.message, f.context, code);
-  if (code == cudaErrorMemoryAllocation) throw out_of_memory_error(f.message, f.context, code);
-  throw cuda_error(f.message, f.context, code);
+  throw_cuda_error(f.message, f.context, static_cast<cudaError_t>(f.code));
 }
 
 /// The reverse of throw_fault, for an exception from a CUDA or NCCL call.
@@ -1250,31 +1287,19 @@ NCCLPP_END_NAMESPACE
 /// \file
 /// Builds messages without iostreams or fmt, both of which are slow to compile.
 
+#include <cstdio>
+#include <cstring>
 #include <initializer_list>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-/// Appends "250 ms", "1.5 s" or "10 min". It uses integers only, so the locale has no effect.
-NCCLPP_COLD inline void append_duration(std::string& out, std::chrono::milliseconds duration) {
-  const std::int64_t ms = duration.count();
-  if (ms < 1000) {
-    out.append(std::to_string(ms)).append(" ms");
-    return;
-  }
-  const bool minutes = ms >= 120'000;
-  const std::int64_t tenths = ms / (minutes ? 6000 : 100);
-  out += std::to_string(tenths / 10);
-  if (tenths % 10 != 0) out.append(".").append(std::to_string(tenths % 10));
-  out += minutes ? " min" : " s";
-}
-
 /// One argument of `text`. It may refer to the caller's string, so it must not be stored.
 class piece {
  public:
-  piece(std::string_view words) noexcept : words_(words) {}
-  piece(const std::string& words) noexcept : words_(words) {}
-  piece(const char* words) noexcept : words_(words) {}
+  piece(std::string_view words) noexcept : piece(words.data(), words.size()) {}
+  piece(const std::string& words) noexcept : piece(words.data(), words.size()) {}
+  piece(const char* words) noexcept : piece(kind::c_string, 0, words) {}
   piece(call_site where) noexcept : piece(kind::site, where.line, where.file) {}
   piece(std::chrono::milliseconds duration) noexcept : piece(kind::duration, duration.count()) {}
   template <class Integer, std::enable_if_t<std::is_integral_v<Integer>, int> = 0>
@@ -1282,44 +1307,76 @@ class piece {
       : piece(std::is_same_v<Integer, char> ? kind::letter
               : std::is_signed_v<Integer>   ? kind::integer
                                             : kind::natural,
-              static_cast<std::int64_t>(number)) {}
+              static_cast<long long>(number)) {}
 
+  /// Numbers go through snprintf, because std::to_string is far more code to compile.
   NCCLPP_COLD void append_to(std::string& out) const {
+    char digits[32] = "";
     switch (kind_) {
-      case kind::words: out += words_; break;
-      case kind::letter: out += static_cast<char>(number_); break;
-      case kind::integer: out += std::to_string(number_); break;
-      case kind::natural: out += std::to_string(static_cast<std::uint64_t>(number_)); break;
-      case kind::site:
-        out.append(words_.substr(words_.rfind('/') + 1))
-            .append(":")
-            .append(std::to_string(number_));
+      case kind::words: out.append(words_, static_cast<std::size_t>(number_)); return;
+      case kind::c_string: out.append(words_); return;
+      case kind::letter: out.append(1, static_cast<char>(number_)); return;
+      case kind::integer: (void)std::snprintf(digits, sizeof digits, "%lld", number_); break;
+      case kind::natural:
+        (void)std::snprintf(digits, sizeof digits, "%llu",
+                            static_cast<unsigned long long>(number_));
         break;
-      case kind::duration: append_duration(out, std::chrono::milliseconds{number_}); break;
+      case kind::site:
+        out.append(file_name(words_));
+        (void)std::snprintf(digits, sizeof digits, ":%lld", number_);
+        break;
+      case kind::duration: print_duration(digits, number_); break;
     }
+    out.append(digits);
   }
 
  private:
-  enum class kind : std::uint8_t { words, letter, integer, natural, site, duration };
+  enum class kind : std::uint8_t { words, c_string, letter, integer, natural, site, duration };
 
-  piece(kind what, std::int64_t number, std::string_view words = {}) noexcept
+  piece(kind what, long long number, const char* words = nullptr) noexcept
       : words_(words), number_(number), kind_(what) {}
+  piece(const char* words, std::size_t size) noexcept
+      : piece(kind::words, static_cast<long long>(size), words) {}
 
-  std::string_view words_;
-  std::int64_t number_ = 0;
-  kind kind_ = kind::words;
+  static const char* file_name(const char* path) noexcept {
+    const char* const slash = std::strrchr(path, '/');
+    return slash != nullptr ? slash + 1 : path;
+  }
+
+  /// "250 ms", "1.5 s" or "10 min". It uses integers only, so the locale has no effect.
+  static void print_duration(char (&out)[32], long long ms) noexcept {
+    const bool minutes = ms >= 120'000;
+    const char* const unit = minutes ? "min" : "s";
+    const long long tenths = ms / (minutes ? 6000 : 100);
+    if (ms < 1000) {
+      (void)std::snprintf(out, sizeof out, "%lld ms", ms);
+    } else if (tenths % 10 == 0) {
+      (void)std::snprintf(out, sizeof out, "%lld %s", tenths / 10, unit);
+    } else {
+      (void)std::snprintf(out, sizeof out, "%lld.%lld %s", tenths / 10, tenths % 10, unit);
+    }
+  }
+
+  const char* words_;
+  long long number_;  // For kind::words, their length.
+  kind kind_;
 };
+
+NCCLPP_COLD inline void append(std::string& out, std::initializer_list<piece> pieces) {
+  for (const piece& each : pieces) each.append_to(out);
+}
 
 NCCLPP_COLD inline std::string join(std::initializer_list<piece> pieces) {
   std::string out;
-  for (const piece& each : pieces) each.append_to(out);
+  append(out, pieces);
   return out;
 }
 
-/// Joins strings, integers, call sites and milliseconds into a message.
+/// Joins strings, integers, call sites and milliseconds into a message. It takes them by value, so
+/// that literals of all lengths share one instantiation.
 template <class... Pieces>
-NCCLPP_COLD std::string text(const Pieces&... pieces) {
-  return join({piece{pieces}...});
+NCCLPP_COLD std::string text(Pieces... pieces) {
+  return join({pieces...});
 }
 
 /// `raw` without the white space around it.
@@ -1339,16 +1396,21 @@ inline std::string lower_case(std::string_view raw) {
   return out;
 }
 
-/// At most `limit` bytes of `raw`, with spaces in place of the characters that control a terminal.
-NCCLPP_COLD inline std::string printable(std::string_view raw,
-                                         std::size_t limit = std::string_view::npos) {
-  std::string out{raw.substr(0, limit)};
-  for (std::size_t i = 0; i < out.size(); ++i) {
+/// From `start` on, puts spaces in place of the characters that control a terminal.
+NCCLPP_COLD inline void make_printable(std::string& out, std::size_t start = 0) noexcept {
+  for (std::size_t i = start; i < out.size(); ++i) {
     const auto byte = static_cast<unsigned char>(out[i]);
     const auto next = static_cast<unsigned char>(out[i + 1]);
     if (byte < 0x20 || byte == 0x7f) out[i] = ' ';
     if (byte == 0xc2 && next >= 0x80 && next < 0xa0) out[i] = out[i + 1] = ' ';  // C1, in UTF-8.
   }
+}
+
+/// At most `limit` bytes of `raw`, made printable.
+NCCLPP_COLD inline std::string printable(std::string_view raw,
+                                         std::size_t limit = std::string_view::npos) {
+  std::string out{raw.substr(0, limit)};
+  make_printable(out);
   if (raw.size() > limit) out.replace(limit - 3, 3, "...");
   return out;
 }
@@ -1371,30 +1433,43 @@ namespace detail {
 
 /// The start of a message: "all_reduce at train.cpp:637 on rank 2: "
 NCCLPP_COLD inline std::string heading(const error_context& context) {
-  std::string out = context.operation;
-  if (in_program(context.where).line != 0) out += text(" at ", context.where);
-  if (context.rank >= 0) out += text(" on rank ", context.rank);
-  out += ": ";
+  std::string out;
+  append(out, {context.operation});
+  if (in_program(context.where).line != 0) append(out, {" at ", context.where});
+  if (context.rank >= 0) append(out, {" on rank ", context.rank});
+  append(out, {": "});
+  return out;
+}
+
+/// The heading and then the pieces. Those may quote a variable, a path or a host name, so they are
+/// made printable.
+NCCLPP_COLD inline std::string refusal(const error_context& context,
+                                       std::initializer_list<piece> pieces) {
+  std::string out = heading(context);
+  const std::size_t start = out.size();
+  append(out, pieces);
+  make_printable(out, start);
   return out;
 }
 
 template <class Error>
-[[noreturn]] NCCLPP_COLD void throw_with_heading(const error_context& context,
-                                                 std::initializer_list<piece> pieces) {
-  throw Error(heading(context).append(printable(join(pieces))), context);
+[[noreturn]] NCCLPP_COLD void throw_refusal(const error_context& context,
+                                            std::initializer_list<piece> pieces) {
+  throw Error(refusal(context, pieces), context);
 }
 
-/// Throws an `Error` whose message is the heading and then the pieces. Those may quote a variable,
-/// a path or a host name, so they are made printable.
+/// Throws an `Error` whose message is the heading and then the pieces, which are as for `text`.
 template <class Error = usage_error, class... Pieces>
-[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, const Pieces&... pieces) {
-  throw_with_heading<Error>(context, {piece{pieces}...});
+[[noreturn]] NCCLPP_COLD void refuse(const error_context& context, Pieces... pieces) {
+  throw_refusal<Error>(context, {pieces...});
 }
 
-inline std::string cuda_version_text(int code) { return text(code / 1000, '.', code % 1000 / 10); }
+NCCLPP_COLD inline std::string cuda_version_text(int code) {
+  return join({code / 1000, '.', code % 1000 / 10});
+}
 
-inline std::string nccl_version_text(int code) {
-  return text(code / 10000, '.', code % 10000 / 100, '.', code % 100);
+NCCLPP_COLD inline std::string nccl_version_text(int code) {
+  return join({code / 10000, '.', code % 10000 / 100, '.', code % 100});
 }
 
 /// Whether the process has a simulator with a driver, although the caller's runtime has found none.
@@ -1406,71 +1481,93 @@ NCCLPP_COLD inline bool bypasses_simulator() noexcept {
   return driver != 0;
 }
 
-/// What to do about the errors that a wrong installation gives.
-NCCLPP_COLD inline std::string cuda_advice(const cuda_table& cuda, cudaError_t code) {
-  if (is_sticky(code)) return ". The GPU's context is lost: the process must restart";
-  if (code == cudaErrorNoDevice) {
-    return ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was "
-           "started with GPUs";
-  }
-  if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
+/// Appends what to do about the errors that a wrong installation gives.
+inline void append_advice(std::string& out, const cuda_table& cuda, cudaError_t code) {
+  if (is_sticky(code)) {
+    out += ". The GPU's context is lost: the process must restart";
+  } else if (code == cudaErrorNoDevice) {
+    out +=
+        ". No GPU is visible: check CUDA_VISIBLE_DEVICES and, in a container, that it was started "
+        "with GPUs";
+  } else if (code == cudaErrorSystemDriverMismatch) {
+    out += ". The driver's kernel module and libraries differ: reboot after a driver update";
+  } else if (code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary) {
     int driver = 0;
     int runtime = CUDART_VERSION;
     (void)cuda.cudaDriverGetVersion(&driver);
-    if (driver == 0 && bypasses_simulator()) {
-      return ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: "
-             "link it to ncclpp::sim, or with nvcc -cudart shared";
+    if (driver != 0) {
+      (void)cuda.cudaRuntimeGetVersion(&runtime);
+      append(out, {". The driver is too old: it supports CUDA ", cuda_version_text(driver),
+                   " and this program uses CUDA ", cuda_version_text(runtime),
+                   ". Update the driver, or build with an older toolkit"});
+    } else if (bypasses_simulator()) {
+      out +=
+          ". The simulator is loaded, but this code calls a static copy of the CUDA runtime: link "
+          "it to ncclpp::sim, or with nvcc -cudart shared";
+    } else {
+      out += ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
     }
-    if (driver == 0) {
-      return ". No NVIDIA driver was found: install one, or link ncclpp::sim to run without a GPU";
-    }
-    (void)cuda.cudaRuntimeGetVersion(&runtime);
-    return text(". The driver is too old: it supports CUDA ", cuda_version_text(driver),
-                " and this program uses CUDA ", cuda_version_text(runtime),
-                ". Update the driver, or build with an older toolkit");
   }
-  if (code == cudaErrorSystemDriverMismatch) {
-    return ". The driver's kernel module and libraries differ: reboot after a driver update";
-  }
-  return {};
 }
 
 /// Describes a failed CUDA call, and clears its code from the thread's last-error slot.
+NCCLPP_COLD inline std::string cuda_message(const cuda_table& cuda, cudaError_t code,
+                                            std::string_view call, const error_context& context) {
+  std::string out = heading(context);
+  append(out, {call, " failed"});
+  if (context.device >= 0) append(out, {" on GPU ", context.device});
+  append(out, {" with ", cudaGetErrorName(code), " (", static_cast<int>(code), ", ",
+               cudaGetErrorString(code), ")"});
+  append_advice(out, cuda, code);
+  (void)cuda.cudaGetLastError();
+  return out;
+}
+
+NCCLPP_COLD inline std::string last_warning(const nccl_table& nccl) {
+  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
+  const char* const warning = nccl.ncclGetLastError(nullptr);
+  if (warning == nullptr) return {};
+  return text(trimmed({warning, strnlen(warning, 1023)}));
+}
+
+NCCLPP_COLD inline std::string nccl_message(const nccl_table& nccl, ncclResult_t code,
+                                            std::string_view call, const std::string& warning,
+                                            const error_context& context) {
+  std::string out = heading(context);
+  append(out, {call, " failed with NCCL error ", static_cast<int>(code), " (",
+               nccl.ncclGetErrorString(code), ")"});
+  const std::size_t start = out.size();
+  if (!warning.empty()) append(out, {". NCCL's last warning: ", warning});
+  make_printable(out, start);
+  return out;
+}
+
 NCCLPP_COLD inline fault cuda_fault(const cuda_table& cuda, cudaError_t code, std::string_view call,
                                     const error_context& context) {
-  fault made{fault_kind::cuda, heading(context), context};
+  fault made{fault_kind::cuda, cuda_message(cuda, code, call, context), context};
   made.code = code;
-  made.message += text(call, " failed");
-  if (context.device >= 0) made.message += text(" on GPU ", context.device);
-  made.message += text(" with ", cudaGetErrorName(code), " (", made.code, ", ",
-                       cudaGetErrorString(code), ")", cuda_advice(cuda, code));
-  (void)cuda.cudaGetLastError();
   return made;
 }
 
 NCCLPP_COLD inline fault nccl_fault(const nccl_table& nccl, ncclResult_t code,
                                     std::string_view call, const error_context& context) {
-  fault made{fault_kind::nccl, heading(context), context};
+  fault made{fault_kind::nccl, {}, context};
   made.code = code;
-  // NCCL rewrites this 1,024-byte buffer without a lock, so it may lack its terminator.
-  if (const char* const warning = nccl.ncclGetLastError(nullptr)) {
-    made.detail = trimmed({warning, strnlen(warning, 1023)});
-  }
-  made.message +=
-      text(call, " failed with NCCL error ", made.code, " (", nccl.ncclGetErrorString(code), ")");
-  if (!made.detail.empty()) made.message += text(". NCCL's last warning: ", printable(made.detail));
+  made.detail = last_warning(nccl);
+  made.message = nccl_message(nccl, code, call, made.detail, context);
   return made;
 }
 
+// These two do without throw_fault, with which a file would compile every class of error.
 [[noreturn]] NCCLPP_COLD inline void throw_error(const cuda_table& cuda, cudaError_t code,
                                                  const char* call, const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, call, context));
+  throw_cuda_error(cuda_message(cuda, code, call, context), context, code);
 }
 
 [[noreturn]] NCCLPP_COLD inline void throw_error(const nccl_table& nccl, ncclResult_t code,
                                                  const char* call, const error_context& context) {
-  const fault why = nccl_fault(nccl, code, call, context);
-  throw nccl_error(why.message, why.context, code, why.detail);
+  const std::string warning = last_warning(nccl);
+  throw nccl_error(nccl_message(nccl, code, call, warning, context), context, code, warning);
 }
 
 inline void check(const cuda_table& cuda, cudaError_t code, const char* call,
@@ -1798,19 +1895,19 @@ struct linked_api : detail::linked_cuda {
 namespace detail {
 
 /// The functions of an NCCL that was opened at run time.
-struct nccl_library : nccl_table {
+struct nccl_library : nccl_table, newer_nccl_table {
   std::string path;
   std::string error;  ///< Empty if it can be used.
 
-  nccl_library() : nccl_table{} {
+  nccl_library() : nccl_table{}, newer_nccl_table{} {
     void* const library = open();
     if (!error.empty()) return;
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/true);
+#define NCCLPP_X(name, ...) name = reinterpret_cast<decltype(name)>(require(library, #name));
     NCCLPP_NCCL_FUNCTIONS(NCCLPP_X)
     NCCLPP_X(ncclGetErrorString, void)
     NCCLPP_X(ncclGetLastError, void)
 #undef NCCLPP_X
-#define NCCLPP_X(name, ...) bind(library, #name, name, /*required=*/false);
+#define NCCLPP_X(name, ...) name = reinterpret_cast<decltype(name)>(dlsym(library, #name));
     NCCLPP_NEWER_NCCL_FUNCTIONS(NCCLPP_X)
     NCCLPP_OPTIONAL_NCCL_FUNCTIONS(NCCLPP_X)
 #undef NCCLPP_X
@@ -1834,12 +1931,12 @@ struct nccl_library : nccl_table {
     return library;
   }
 
-  template <class Function>
-  void bind(void* library, const char* name, Function*& slot, bool required) {
-    slot = reinterpret_cast<Function*>(dlsym(library, name));
-    if (slot == nullptr && required && error.empty()) {
+  void* require(void* library, const char* name) {
+    void* const function = dlsym(library, name);
+    if (function == nullptr && error.empty()) {
       error = text("NCCL 2.19 or later is needed, and the library that was loaded lacks ", name);
     }
+    return function;
   }
 };
 
@@ -1887,7 +1984,7 @@ struct loaded_api : detail::linked_cuda {
 /// unsupported_error if there is none, or it is older than 2.19.
 template <class Api = linked_api>
 [[nodiscard]] int nccl_version(call_site where = call_site::current()) {
-  return detail::open_nccl(detail::api_of<Api>, {"nccl_version", where});
+  return detail::open_nccl(detail::nccl_of<Api>, {"nccl_version", where});
 }
 
 NCCLPP_END_NAMESPACE
@@ -2739,11 +2836,13 @@ constexpr call_traits traits_of(call_kind kind) noexcept {
 /// Whether a value that came from another rank is a call_kind.
 constexpr bool is_known(call_kind kind) noexcept { return traits_of(kind).name != nullptr; }
 
-constexpr bool is_collective(call_kind kind) noexcept {
+// Flattening reduces each of these to the one column that it reads, before it is copied into every
+// NCCLPP_FLAT call. Otherwise the compiler copies the whole switch there, many times over.
+[[gnu::flatten]] constexpr bool is_collective(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::collective;
 }
 
-constexpr bool is_transfer(call_kind kind) noexcept {
+[[gnu::flatten]] constexpr bool is_transfer(call_kind kind) noexcept {
   return traits_of(kind).scope == call_scope::transfer;
 }
 
@@ -2757,17 +2856,20 @@ constexpr bool is_outgoing(call_kind kind) noexcept {
   return kind != call_kind::recv && kind != call_kind::wait_signal;
 }
 
-constexpr bool has_data(call_kind kind) noexcept { return traits_of(kind).data != call_data::none; }
+[[gnu::flatten]] constexpr bool has_data(call_kind kind) noexcept {
+  return traits_of(kind).data != call_data::none;
+}
 
-constexpr bool is_uneven(call_kind kind) noexcept {
+[[gnu::flatten]] constexpr bool is_uneven(call_kind kind) noexcept {
   return traits_of(kind).data == call_data::uneven;
 }
 
 }  // namespace detail
 
 /// The enumerator's name, such as "all_reduce".
-constexpr const char* name_of(call_kind kind) noexcept {
-  return detail::is_known(kind) ? detail::traits_of(kind).name : "unknown";
+[[gnu::flatten]] constexpr const char* name_of(call_kind kind) noexcept {
+  const char* const name = detail::traits_of(kind).name;
+  return name != nullptr ? name : "unknown";
 }
 
 NCCLPP_END_NAMESPACE
@@ -2824,7 +2926,7 @@ class device {
     if (code == cudaSuccess) return found;
     NCCLPP_TRY(cuda, cuda.cudaDriverGetVersion(&driver));
     if (code == cudaErrorNoDevice || driver == 0) return 0;
-    detail::throw_fault(detail::cuda_fault(cuda, code, "cudaGetDeviceCount", {"count", where}));
+    detail::throw_error(cuda, code, "cudaGetDeviceCount", {"count", where});
   }
 
   /// The calling thread's current GPU. Throws cuda_error.
@@ -2867,11 +2969,10 @@ class device_list {
   /// \cond
   device_list() = default;
   device_list(std::initializer_list<device> devices) : devices_(devices) {}
-  device_list(std::initializer_list<int> indices) : device_list(std::vector<int>(indices)) {}
+  device_list(std::initializer_list<int> indices) : devices_(indices.begin(), indices.end()) {}
   device_list(std::vector<device> devices) noexcept : devices_(std::move(devices)) {}
-  device_list(const std::vector<int>& indices) {
-    for (const int index : indices) devices_.emplace_back(index);
-  }
+  device_list(const std::vector<int>& indices)
+      : devices_(indices.data(), indices.data() + indices.size()) {}
   /// \endcond
 
   /// Every GPU that this process sees. Throws cuda_error, with advice, if there is none.
@@ -2936,7 +3037,7 @@ NCCLPP_END_NAMESPACE
 #include <pthread.h>
 
 #include <atomic>
-#include <functional>
+#include <functional>  // Programs of release 0.1 may have it only through here.
 #include <memory>
 #include <new>
 
@@ -2986,26 +3087,32 @@ class release_list {
     if (releases_ != nullptr) end_ = end;
   }
 
-  void add(std::function<void()> release) {
-    entry* const added = new entry{std::move(release), nullptr};
-    *end_ = added;
-    end_ = &added->next;
+  /// With `hand_on`, the release goes to the capture, if one is open when its turn comes.
+  template <class Release>
+  NCCLPP_COLD void add(const Release& release, bool hand_on = false) {
+    struct holder : entry {
+      Release release;
+    };
+    const auto run_and_delete = [](entry* self) noexcept {
+      static_cast<holder*>(self)->release();
+      delete static_cast<holder*>(self);
+    };
+    append(new holder{{run_and_delete, hand_on}, release});
   }
 
  private:
   struct entry {
-    std::function<void()> release;
-    entry* next;
+    void (*run_and_delete)(entry*) noexcept;
+    bool hand_on;
+    entry* next = nullptr;
   };
 
-  NCCLPP_COLD void run() noexcept {
-    while (entry* const first = releases_) {
-      first->release();
-      releases_ = first->next;
-      delete first;
-    }
-    end_ = &releases_;
+  void append(entry* added) noexcept {
+    *end_ = added;
+    end_ = &added->next;
   }
+
+  void run() noexcept;
 
   entry* releases_ = nullptr;
   entry** end_ = &releases_;
@@ -3031,29 +3138,31 @@ struct thread_state {
 
 NCCLPP_SHARED inline thread_local thread_state current_thread;
 
-/// Hands `release` to the open group, or else to the open capture. When a group inside a capture
-/// ends, it hands the release on to the capture.
-NCCLPP_COLD inline void postpone_release(std::function<void()> release) {
-  if (current_thread.group == nullptr) return current_thread.capture->add(std::move(release));
-  current_thread.group->add([later = std::move(release)] {
-    if (current_thread.capture == nullptr) return later();
-    try {
-      current_thread.capture->add(later);
-    } catch (const std::bad_alloc&) {
-      // A leak does less harm than freeing what the GPU will use.
+NCCLPP_COLD inline void release_list::run() noexcept {
+  while (entry* const first = releases_) {
+    releases_ = first->next;
+    if (releases_ == nullptr) end_ = &releases_;
+    if (first->hand_on && current_thread.capture != nullptr) {
+      first->hand_on = false;
+      first->next = nullptr;
+      current_thread.capture->append(first);
+    } else {
+      first->run_and_delete(first);
     }
-  });
+  }
 }
 
 /// Every owner's destructor releases its resource through this. The calls of an open group have
 /// not reached the GPU yet, and captured calls run for as long as their graph lives, so inside
-/// either the release is postponed. `release` must be copyable and must not throw.
+/// either the release is postponed. A group inside a capture hands it on when it ends. `release`
+/// must be copyable and must not throw.
 template <class Release>
 void release_when_unused(const Release& release) noexcept {
   if (in_forked_child()) return;
-  if (current_thread.group == nullptr && current_thread.capture == nullptr) return release();
+  const bool in_group = current_thread.group != nullptr;
+  if (!in_group && current_thread.capture == nullptr) return release();
   try {
-    postpone_release(release);
+    (in_group ? current_thread.group : current_thread.capture)->add(release, /*hand_on=*/in_group);
   } catch (const std::bad_alloc&) {
     // A leak does less harm than freeing what the GPU will use.
   }
@@ -3378,17 +3487,19 @@ NCCLPP_COLD inline std::optional<milliseconds> parse_duration(std::string_view r
   return total < 1e15 ? milliseconds{static_cast<milliseconds::rep>(total)} : no_timeout;
 }
 
+inline constexpr milliseconds usual_timeout = std::chrono::minutes{10};
+
 /// The default for a deadline, or nothing if the variable holds nonsense.
 inline std::optional<milliseconds> timeout_from(const char* variable) {
   const char* const value = std::getenv(variable);
-  if (value == nullptr || trimmed(value).empty()) return std::chrono::minutes{10};
+  if (value == nullptr || trimmed(value).empty()) return usual_timeout;
   return parse_duration(value);
 }
 
 /// Ignores a bad value, so that constructing `options` cannot throw. Making a communicator
 /// reports it, through check_timeout_variables.
 inline milliseconds default_timeout(const char* variable) {
-  return timeout_from(variable).value_or(std::chrono::minutes{10});
+  return timeout_from(variable).value_or(usual_timeout);
 }
 
 inline void check_timeout_variables(const error_context& context) {
@@ -3439,7 +3550,6 @@ NCCLPP_END_NAMESPACE
 /// communicator. Until then nothing can be tainted, and the functions here do nothing.
 
 #include <atomic>
-#include <functional>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
@@ -3449,6 +3559,7 @@ using stream_id = unsigned long long;
 inline constexpr stream_id unknown_stream = ~stream_id{0};
 
 class graph_state;
+class pending_free;
 struct stream_info;
 
 /// Function pointers, not virtual functions: g++ would guess the target of a virtual call, and
@@ -3478,7 +3589,7 @@ struct runtime_hooks {
   bool (*await_calls)(int device, byte_range memory) noexcept;
   /// Takes over `free`, and returns true, if `forced` or a communicator has unfinished work on that
   /// GPU.
-  bool (*defer_free)(int device, const std::function<void()>& free, bool forced);
+  bool (*defer_free)(int device, const pending_free& free, bool forced);
   void (*end_capture)(graph_state&) noexcept;
   /// The program may launch it without ncclpp.
   void (*note_native_graph)(graph_state&) noexcept;
@@ -4760,109 +4871,6 @@ NCCLPP_COLD inline std::string call_history::fields(const call_record& call) con
 
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/base/group_depth.hpp ----
-
-/// \file
-/// Tells whether the calling thread is between an ncclGroupStart and its ncclGroupEnd.
-///
-/// No function of NCCL's reveals that, but NCCL counts the depth in a thread-local `int`. That is
-/// found by experiment: it is the one that follows two starts and two ends. It is only ever read.
-
-#include <link.h>
-
-NCCLPP_BEGIN_NAMESPACE
-namespace detail {
-
-/// The calling thread's thread-local variables of one loaded program or library.
-struct thread_local_block {
-  std::size_t module = 0;
-  const int* words = nullptr;  ///< Null if there is no such block.
-  std::size_t count = 0;
-
-  /// The block with the lowest module id from `lowest` on.
-  NCCLPP_COLD static thread_local_block from(std::size_t lowest) noexcept {
-    struct search {
-      std::size_t lowest;
-      thread_local_block best;
-    } state{lowest, {}};
-    const auto visit = [](dl_phdr_info* info, std::size_t /*size*/, void* argument) {
-      auto& [least, best] = *static_cast<search*>(argument);
-      const std::size_t id = info->dlpi_tls_modid;
-      if (id < least || info->dlpi_tls_data == nullptr) return 0;
-      if (best.words != nullptr && best.module < id) return 0;
-      for (const auto& segment : array_view<const ElfW(Phdr)>{info->dlpi_phdr, info->dlpi_phnum}) {
-        if (segment.p_type != PT_TLS || segment.p_align < alignof(int)) continue;
-        best = {id, static_cast<const int*>(info->dlpi_tls_data), segment.p_memsz / sizeof(int)};
-      }
-      return 0;
-    };
-    dl_iterate_phdr(visit, &state);
-    return state.best;
-  }
-};
-
-/// The module's id in the upper half, and the index in its block in the lower. 0 if not known.
-NCCLPP_SHARED inline std::atomic<std::uint64_t> group_depth_place{0};
-
-/// The index of the word of `block` that counts open groups, or -1. Nothing if NCCL fails.
-NCCLPP_COLD inline std::optional<int> index_of_group_depth(const nccl_table& nccl,
-                                                           const thread_local_block& block) {
-  const std::vector<int> before(block.words, block.words + block.count);
-  std::vector<int> matches(block.count);
-  int depth = 0;
-  for (const int step : {1, 1, -1, -1}) {
-    if ((step > 0 ? nccl.ncclGroupStart() : nccl.ncclGroupEnd()) != ncclSuccess) {
-      for (depth -= step < 0 ? 1 : 0; depth > 0; --depth) (void)nccl.ncclGroupEnd();
-      return std::nullopt;
-    }
-    depth += step;
-    for (std::size_t i = 0; i < block.count; ++i) {
-      if (std::int64_t{block.words[i]} - before[i] == depth) ++matches[i];
-    }
-  }
-  int found = static_cast<int>(block.count) - 1;
-  while (found >= 0 && matches[static_cast<std::size_t>(found)] != 4) --found;
-  return found;
-}
-
-/// Whoever makes a communicator calls this. It searches once in a process.
-NCCLPP_COLD inline void find_group_depth(const nccl_table& nccl) {
-  static std::atomic<bool> searched{false};
-  if (searched || group_depth_place != 0) return;
-  // A library's block is made when the thread first uses it.
-  if (nccl.ncclGroupStart() != ncclSuccess || nccl.ncclGroupEnd() != ncclSuccess) return;
-  std::uint64_t place = 0;
-  // The last match counts, because the program comes first, and an `Api` may count its own groups.
-  for (auto block = thread_local_block::from(1); block.words != nullptr;
-       block = thread_local_block::from(block.module + 1)) {
-    const std::optional<int> index = index_of_group_depth(nccl, block);
-    if (!index) return;
-    if (*index >= 0) place = std::uint64_t{block.module} << 32U | static_cast<unsigned>(*index);
-  }
-  if (place != 0) group_depth_place = place;
-  searched = true;
-}
-
-/// The calling thread's depth. It is 0 for a thread that has never called NCCL, and if not known.
-inline int group_depth() noexcept {
-  if (current_thread.group_depth != nullptr) return *current_thread.group_depth;
-  const std::uint64_t place = group_depth_place;
-  if (place == 0) return 0;
-  const thread_local_block block = thread_local_block::from(place >> 32U);
-  if (block.module != place >> 32U) return 0;
-  current_thread.group_depth = block.words + (place & 0xffffffffU);
-  return *current_thread.group_depth;
-}
-
-/// Whether the program has an ncclGroupStart of its own open. Not for the end of a `group`, once
-/// that has ended its own.
-inline bool in_raw_group() noexcept {
-  return group_depth() > (current_thread.group != nullptr ? 1 : 0);
-}
-
-}  // namespace detail
-NCCLPP_END_NAMESPACE
-
 // ---- ncclpp/collectives/peer.hpp ----
 
 NCCLPP_BEGIN_NAMESPACE
@@ -5256,7 +5264,8 @@ inline void log(std::string_view message) noexcept {
 inline log_handler set_log_handler(log_handler handler) {
   detail::log_sink& sink = detail::shared_log_sink();
   const std::lock_guard lock{sink.mutex};
-  return std::exchange(sink.handler, std::move(handler));
+  sink.handler.swap(handler);
+  return handler;
 }
 
 NCCLPP_END_NAMESPACE
@@ -5493,6 +5502,13 @@ struct registered_memory {
 /// Whether a communicator can make one-sided calls: see signals.hpp.
 enum class signal_support : std::uint8_t { no_window_yet, ready, unavailable };
 
+/// Whether the thread that made a communicator has it in an open group: see comm_hold.hpp.
+enum class hold_flag : std::uint8_t {
+  none,
+  held,
+  last,  ///< It is held, and the program has no share of it left.
+};
+
 /// What the world of a job hands on to the one that `recover` or `grow` makes of it.
 struct invitations {
   /// The body of `invite`. Null in any other communicator, which therefore cannot grow.
@@ -5528,10 +5544,14 @@ struct alignas(64) comm_state {
   /// NCCL does not report the mode. An owner learns it at init, others at the first ncclInProgress.
   std::atomic<bool> nonblocking{false};
   bool proxy_in_use = false;  ///< See enter_proxy_stream().
-  int version = 0;            ///< Of NCCL.
+  std::atomic<hold_flag> hold{hold_flag::none};
+  int version = 0;  ///< Of NCCL.
+  /// The thread that made it, or null for a borrowed handle. Only for comparing.
+  const thread_state* home_thread = nullptr;
   const call_ops ops;
 
   const owner_ops* owner = nullptr;  ///< Null for a borrowed handle.
+  shared_state last_share;           ///< Keeps itself alive for a group: see comm_hold::hand_over.
   std::atomic<milliseconds> timeout{no_timeout};
   std::atomic<milliseconds> connect_timeout{no_timeout};
   std::vector<int> previous_ranks;
@@ -5748,6 +5768,189 @@ inline comm_state& job_world(const shared_state& state, const char* operation, c
            "one, can take in new ranks");
   }
   return comm;
+}
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/call/comm_hold.hpp ----
+
+/// \file
+/// Keeps a communicator's state alive while an open group has calls on it, even if another thread
+/// destroys the communicator.
+///
+/// Copying the shared pointer would do, but its two atomic operations show in a small group's time.
+/// So the thread that made an owned communicator only sets a flag. That needs no fence: it has a
+/// share while it sets the flag, so the thread that drops the last share sees the flag.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// A pointer to a comm_state, for use by one thread.
+class comm_hold {
+ public:
+  comm_hold() = default;
+  comm_hold(const comm_hold&) = delete;
+  comm_hold& operator=(const comm_hold&) = delete;
+  ~comm_hold() { reset(); }
+
+  /// Makes the pointer that the program's objects share, from one that keeps all that they need.
+  /// Only copies of the result may be given to take(), whose flag nothing else looks at.
+  template <class = void>  // Compiled only where it is used.
+  static shared_state for_program(shared_state all) {
+    comm_state* const comm = all.get();
+    comm->home_thread = &current_thread;
+    return {comm, [all = std::move(all)](comm_state*) mutable { hand_over(std::move(all)); }};
+  }
+
+  /// It must be null.
+  void take(const shared_state& comm) noexcept {
+    comm_ = comm.get();
+    if (NCCLPP_UNLIKELY(comm_->home_thread != &current_thread) ||
+        NCCLPP_UNLIKELY(comm_->hold.load(std::memory_order_relaxed) != hold_flag::none)) {
+      return take_share(comm);
+    }
+    comm_->hold.store(hold_flag::held, std::memory_order_relaxed);
+  }
+
+  void reset() noexcept {
+    comm_state* const comm = std::exchange(comm_, nullptr);
+    if (NCCLPP_UNLIKELY(comm == nullptr)) return;
+    if (NCCLPP_UNLIKELY(share_ != nullptr) ||
+        NCCLPP_UNLIKELY(comm->hold.load(std::memory_order_acquire) == hold_flag::last)) {
+      return drop_share(*comm);
+    }
+    comm->hold.store(hold_flag::none, std::memory_order_release);
+  }
+
+  [[nodiscard]] comm_state* get() const noexcept { return comm_; }
+  comm_state& operator*() const noexcept { return *comm_; }
+  comm_state* operator->() const noexcept { return comm_; }
+  explicit operator bool() const noexcept { return comm_ != nullptr; }
+
+ private:
+  /// Drops `all`, or leaves that to the holder of the flag. If that is clearing the flag at this
+  /// very moment, the state and its stream leak.
+  NCCLPP_COLD static void hand_over(shared_state all) noexcept {
+    comm_state& comm = *all;
+    // It is stored first, because the holder may drop it as soon as the flag has changed.
+    comm.last_share.swap(all);
+    hold_flag expected = hold_flag::held;
+    if (!comm.hold.compare_exchange_strong(expected, hold_flag::last)) comm.last_share.swap(all);
+  }
+
+  [[gnu::noinline]] void take_share(const shared_state& comm) noexcept { share_ = comm; }
+
+  [[gnu::noinline]] void drop_share(comm_state& comm) noexcept {
+    shared_state dropped;
+    dropped.swap(share_ != nullptr ? share_ : comm.last_share);
+  }
+
+  comm_state* comm_ = nullptr;
+  shared_state share_;  // Null if the flag serves.
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/base/group_depth.hpp ----
+
+/// \file
+/// Tells whether the calling thread is between an ncclGroupStart and its ncclGroupEnd.
+///
+/// No function of NCCL's reveals that, but NCCL counts the depth in a thread-local `int`. That is
+/// found by experiment: it is the one that follows two starts and two ends. It is only ever read.
+
+#include <link.h>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// The calling thread's thread-local variables of one loaded program or library.
+struct thread_local_block {
+  std::size_t module = 0;
+  const int* words = nullptr;  ///< Null if there is no such block.
+  std::size_t count = 0;
+
+  /// The block with the lowest module id from `lowest` on.
+  NCCLPP_COLD static thread_local_block from(std::size_t lowest) noexcept {
+    struct search {
+      std::size_t lowest;
+      thread_local_block best;
+    } state{lowest, {}};
+    const auto visit = [](dl_phdr_info* info, std::size_t /*size*/, void* argument) {
+      auto& [least, best] = *static_cast<search*>(argument);
+      const std::size_t id = info->dlpi_tls_modid;
+      if (id < least || info->dlpi_tls_data == nullptr) return 0;
+      if (best.words != nullptr && best.module < id) return 0;
+      for (const auto& segment : array_view<const ElfW(Phdr)>{info->dlpi_phdr, info->dlpi_phnum}) {
+        if (segment.p_type != PT_TLS || segment.p_align < alignof(int)) continue;
+        best = {id, static_cast<const int*>(info->dlpi_tls_data), segment.p_memsz / sizeof(int)};
+      }
+      return 0;
+    };
+    dl_iterate_phdr(visit, &state);
+    return state.best;
+  }
+};
+
+/// The module's id in the upper half, and the index in its block in the lower. 0 if not known.
+NCCLPP_SHARED inline std::atomic<std::uint64_t> group_depth_place{0};
+
+/// The index of the word of `block` that counts open groups, or -1. Nothing if NCCL fails.
+NCCLPP_COLD inline std::optional<int> index_of_group_depth(const nccl_table& nccl,
+                                                           const thread_local_block& block) {
+  const lean_vector<int> before(block.words, block.words + block.count);
+  lean_vector<int> matches(block.count);
+  int depth = 0;
+  for (const int step : {1, 1, -1, -1}) {
+    if ((step > 0 ? nccl.ncclGroupStart() : nccl.ncclGroupEnd()) != ncclSuccess) {
+      for (depth -= step < 0 ? 1 : 0; depth > 0; --depth) (void)nccl.ncclGroupEnd();
+      return std::nullopt;
+    }
+    depth += step;
+    for (std::size_t i = 0; i < block.count; ++i) {
+      if (std::int64_t{block.words[i]} - before[i] == depth) ++matches[i];
+    }
+  }
+  int found = static_cast<int>(block.count) - 1;
+  while (found >= 0 && matches[static_cast<std::size_t>(found)] != 4) --found;
+  return found;
+}
+
+/// Whoever makes a communicator calls this. It searches once in a process.
+NCCLPP_COLD inline void find_group_depth(const nccl_table& nccl) {
+  static std::atomic<bool> searched{false};
+  if (searched || group_depth_place != 0) return;
+  // A library's block is made when the thread first uses it.
+  if (nccl.ncclGroupStart() != ncclSuccess || nccl.ncclGroupEnd() != ncclSuccess) return;
+  std::uint64_t place = 0;
+  // The last match counts, because the program comes first, and an `Api` may count its own groups.
+  for (auto block = thread_local_block::from(1); block.words != nullptr;
+       block = thread_local_block::from(block.module + 1)) {
+    const std::optional<int> index = index_of_group_depth(nccl, block);
+    if (!index) return;
+    if (*index >= 0) place = std::uint64_t{block.module} << 32U | static_cast<unsigned>(*index);
+  }
+  if (place != 0) group_depth_place = place;
+  searched = true;
+}
+
+/// The calling thread's depth. It is 0 for a thread that has never called NCCL, and if not known.
+inline int group_depth() noexcept {
+  if (current_thread.group_depth != nullptr) return *current_thread.group_depth;
+  const std::uint64_t place = group_depth_place;
+  if (place == 0) return 0;
+  const thread_local_block block = thread_local_block::from(place >> 32U);
+  if (block.module != place >> 32U) return 0;
+  current_thread.group_depth = block.words + (place & 0xffffffffU);
+  return *current_thread.group_depth;
+}
+
+/// Whether the program has an ncclGroupStart of its own open. Not for the end of a `group`, once
+/// that has ended its own.
+inline bool in_raw_group() noexcept {
+  return group_depth() > (current_thread.group != nullptr ? 1 : 0);
 }
 
 }  // namespace detail
@@ -6110,25 +6313,43 @@ inline void launch_calls(batch_range batches, nccl_group* group, device_scope& g
   if (NCCLPP_UNLIKELY(!surely_launched())) note_if_deferred(batches);
 }
 
-/// The rare ends of launch_plain. `ended` says that the result is that of the whole batch.
-NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls, ncclResult_t result,
-                                            bool in_group, bool ended) {
+/// The end of launch_plain, if the batch's result is not success or it may have been deferred.
+NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls,
+                                            ncclResult_t result) {
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
   gpu.assume(comm.device);
-  if (!ended) call_failed({&only, 1}, only, result, in_group, gpu);
   if (result != ncclSuccess) finish_launch({&only, 1}, result, gpu);
   note_if_deferred({&only, 1});
+}
+
+/// The rest of launch_plain, if the `result` of the call before `next` is not success.
+NCCLPP_COLD inline void resume_plain_launch(comm_state& comm, call_range calls, nccl_group* group,
+                                            pending_call* next, ncclResult_t result) {
+  if (!is_error(result) && next != calls.end()) result = launch_each(comm, {next, calls.end()});
+  if (is_error(result)) {
+    const batch only{&comm, calls};
+    device_scope gpu{comm.api};
+    gpu.assume(comm.device);
+    call_failed({&only, 1}, only, result, group != nullptr, gpu);
+  }
+  finish_plain_launch(comm, calls, group != nullptr ? group->end() : result);
 }
 
 /// launch_calls for one blocking communicator whose GPU is current.
 inline void launch_plain(comm_state& comm, call_range calls, nccl_group* group) {
   look_for_end_of_raw_group(group);
-  ncclResult_t result = launch_each(comm, calls);
-  const bool launched = NCCLPP_LIKELY(result == ncclSuccess) || !is_error(result);
-  if (launched && group != nullptr) result = group->end();
+  pending_call* call = calls.begin();
+  do {
+    const ncclResult_t result = call->launch(comm, *call);
+    ++call;
+    if (NCCLPP_UNLIKELY(result != ncclSuccess)) {
+      return resume_plain_launch(comm, calls, group, call, result);
+    }
+  } while (call != calls.end());
+  const ncclResult_t result = NCCLPP_LIKELY(group != nullptr) ? group->end() : ncclSuccess;
   if (NCCLPP_UNLIKELY(result != ncclSuccess) || NCCLPP_UNLIKELY(!surely_launched())) {
-    finish_plain_launch(comm, calls, result, group != nullptr, launched);
+    finish_plain_launch(comm, calls, result);
   }
 }
 
@@ -6187,11 +6408,11 @@ class group_calls {
   // NOLINTNEXTLINE(modernize-use-equals-default): g++ would then inline it into itself.
   NCCLPP_COLD ~group_calls() {}
 
-  shared_state comm;  ///< Null while this is not in use.
+  comm_hold comm;  ///< Null while this is not in use.
   std::unique_ptr<group_calls> following;
 
   void start(const shared_state& on, cudaStream_t stream) noexcept {
-    new (&comm) shared_state{on};  // It is null, so there is nothing to release.
+    comm.take(on);
     next_ = slots_.data();
     first_stream_ = stream;
     unpaired_ = 0;
@@ -6230,16 +6451,17 @@ class group_calls {
 
   /// Makes the checks that need all the calls, and returns them.
   call_range finish(bool grouped) {
-    const call_range calls = stored();
-    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) {
-      check_self_transfers(*comm, calls);
-      link_streams(calls);
-    }
-    calls.first->grouped = grouped;
-    return calls;
+    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) finish_irregular();
+    slots_.front().grouped = grouped;
+    return stored();
   }
 
  private:
+  [[gnu::noinline]] void finish_irregular() {
+    check_self_transfers(*comm, stored());
+    link_streams(stored());
+  }
+
   NCCLPP_COLD void grow() {
     slots_.emplace_back();
     next_ = &slots_.back();
@@ -6293,7 +6515,7 @@ class open_group : public group_state {
 
   /// Whether that is first(), which it becomes if the group has no communicator yet.
   bool is_first(const shared_state& comm, cudaStream_t stream) noexcept {
-    if (first_.comm != nullptr) return NCCLPP_LIKELY(first_.comm == comm);
+    if (first_.comm) return NCCLPP_LIKELY(first_.comm.get() == comm.get());
     order = comm->ops.group_order;
     first_.start(comm, stream);
     return true;
@@ -6367,7 +6589,7 @@ class open_group : public group_state {
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
     simple_ = false;
     group_calls* found = &first_;
-    while (found->comm && found->comm != comm) {
+    while (found->comm && found->comm.get() != comm.get()) {
       if (!found->following) found->following = std::make_unique<group_calls>();
       found = found->following.get();
     }
@@ -6454,17 +6676,22 @@ class optional_stream {
   template <class Stream, std::enable_if_t<std::is_convertible_v<Stream, stream_ref>, int> = 0>
   optional_stream(Stream&& stream) : stream_(info_of(std::forward<Stream>(stream))) {}
 
-  explicit operator bool() const noexcept { return stream_.has_value(); }
-
-  /// The stream given, or else the communicator's own.
-  [[nodiscard]] const stream_info& or_own(const comm_state& comm) const noexcept {
-    return stream_ ? *stream_ : comm.stream;
+  /// The reverse of get().
+  static optional_stream from(const stream_info* given) noexcept {
+    optional_stream made;
+    if (given != nullptr) made.stream_ = *given;
+    return made;
   }
 
-  /// The same, but refuses one that `comm` cannot use.
+  explicit operator bool() const noexcept { return stream_.has_value(); }
+
+  /// Null if none was given. A caller that passes this on need not make the default argument.
+  [[nodiscard]] const stream_info* get() const noexcept { return stream_ ? &*stream_ : nullptr; }
+
+  /// The stream given, or else the communicator's own. Refuses one that `comm` cannot use.
   [[nodiscard]] const stream_info& on(const comm_state& comm, const char* operation,
                                       call_site where) const {
-    const stream_info& chosen = or_own(comm);
+    const stream_info& chosen = stream_ ? *stream_ : comm.stream;
     if (chosen.device != comm.device) check_foreign(chosen, comm.context(operation, where));
     return chosen;
   }
@@ -7625,11 +7852,11 @@ struct transfer_end {
 /// false if a check might refuse the transfer, or if it needs anything but the next slot.
 inline bool store_plain_transfer(const shared_state& state, const memory_view& buffer,
                                  transfer_end end, launch_function launch,
-                                 const optional_stream& stream, call_site where) noexcept {
+                                 const stream_info* stream, call_site where) noexcept {
   open_group* const group = open_group::current();
   if (NCCLPP_UNLIKELY(group == nullptr) || NCCLPP_UNLIKELY(state == nullptr)) return false;
   const comm_state& comm = *state;
-  const stream_info& on = stream.or_own(comm);
+  const stream_info& on = stream != nullptr ? *stream : comm.stream;
   const bool sends = end.kind == call_kind::send;
   if (NCCLPP_UNLIKELY(!comm.usable()) || NCCLPP_UNLIKELY(current_thread.capture != nullptr) ||
       NCCLPP_UNLIKELY(on.device != comm.device) ||
@@ -7646,8 +7873,9 @@ inline bool store_plain_transfer(const shared_state& state, const memory_view& b
   call->reset(end.kind, buffer.size * buffer.lanes, buffer.type, end.peer, where);
   call->launch = launch;
   call->in = call->out = buffer.data;
-  call->memory = {};
-  (sends ? call->memory.read : call->memory.written) = buffer.range();
+  // One range is left empty. With a branch, g++ would repeat the code below for each direction.
+  const std::size_t read = buffer.bytes() * sends;
+  call->memory = {{buffer.data, read}, {buffer.data, buffer.bytes() - read}};
   call->set_stream(on);
   call->order = group->next_order();
   if (end.peer == comm.rank) group->first().note_self_transfer(sends, buffer.bytes());
@@ -7685,7 +7913,8 @@ inline void transfer(call_builder& call, const memory_view& buffer, transfer_end
 
 template <class B>
 NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_end end,
-                                  const optional_stream& stream, call_site where) {
+                                  const stream_info* given, call_site where) {
+  const optional_stream stream = optional_stream::from(given);
   call_builder call{comm, end.kind == call_kind::send ? send_call : recv_call, stream, where};
   transfer(call, call.view(buffer), end);
 }
@@ -7693,7 +7922,7 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
 /// What `send` and `recv` do.
 template <class B>
 NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                              const optional_stream& stream, call_site where) {
+                              const stream_info* stream, call_site where) {
   if constexpr (knows_location<B>) {
     const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
     const memory_view view = unlocated_view(buffer);
@@ -7716,14 +7945,14 @@ template <class In, detail::if_buffer<In>>
 void communicator_base::send(In&& in, int peer, const detail::optional_stream& stream,
                              call_site where) const {
   detail::check_input<In>();
-  detail::send_or_recv(state_, in, {peer, call_kind::send}, stream, where);
+  detail::send_or_recv(state_, in, {peer, call_kind::send}, stream.get(), where);
 }
 
 template <class Out, detail::if_buffer<Out>>
 void communicator_base::recv(Out&& out, int peer, const detail::optional_stream& stream,
                              call_site where) const {
   detail::check_output<Out>();
-  detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream, where);
+  detail::send_or_recv(state_, out, {peer, call_kind::recv}, stream.get(), where);
 }
 
 template <class In, class Out, detail::if_buffer<In>, detail::if_buffer<Out>>
@@ -7957,32 +8186,32 @@ struct allocation {
     return stream != nullptr && !(keeps_stream && keeps_stream->released);
   }
 
-  cudaError_t free_now(const api_table& api) const noexcept {
+  cudaError_t free_now(const cuda_table& cuda, const nccl_table& nccl) const noexcept {
     try {
       if (is_ordered()) {
         const stream_info on = keeps_stream ? info_of(*keeps_stream) : stream_info{stream};
         order_behind_calls(on, {{}, {data, bytes}}, {"free", {}, -1, device});
-        return api.cudaFreeAsync(data, stream);
+        return cuda.cudaFreeAsync(data, stream);
       }
     } catch (const std::exception&) {
       // Then it waits for the GPU.
     }
     // Only cudaMalloc's memory makes its free wait for the work that uses it.
-    if (kind != memory_kind::standard) wait_for_gpu(api);
-    if (kind != memory_kind::nccl) return api.cudaFree(data);
-    (void)api.ncclMemFree(data);
+    if (kind != memory_kind::standard) wait_for_gpu(cuda);
+    if (kind != memory_kind::nccl) return cuda.cudaFree(data);
+    (void)nccl.ncclMemFree(data);
     return cudaSuccess;
   }
 
-  void free(const api_table& api) noexcept;
+  void free(const cuda_table& cuda, const nccl_table& nccl) noexcept;
 };
 
 /// A free that may have to wait: for the end of a group or capture, and then for calls.
 class pending_free {
  public:
-  /// With no `api`, it is pinned host memory, and `device` is the GPU that it was pinned through.
-  pending_free(const cuda_table& cuda, const api_table* api, allocation memory) noexcept
-      : cuda_(&cuda), api_(api), memory_(std::move(memory)) {}
+  /// With no `nccl`, it is pinned host memory, and `device` is the GPU that it was pinned through.
+  pending_free(const cuda_table& cuda, const nccl_table* nccl, allocation memory) noexcept
+      : cuda_(&cuda), nccl_(nccl), memory_(std::move(memory)) {}
 
   /// Freeing waits for the whole GPU, with no deadline. So the runtime first waits for the calls
   /// there, and takes the free over if one cannot be stopped. It does that during unwinding too,
@@ -7991,7 +8220,8 @@ class pending_free {
     const byte_range range{memory_.data, memory_.bytes};
     if (!due_ && hand_over(range)) return;
     release_on(*cuda_, memory_.device, [this] {
-      return api_ != nullptr ? memory_.free_now(*api_) : cuda_->cudaFreeHost(memory_.data);
+      return nccl_ != nullptr ? memory_.free_now(*cuda_, *nccl_)
+                              : cuda_->cudaFreeHost(memory_.data);
     });
     clear_taint(range);
   }
@@ -8011,9 +8241,9 @@ class pending_free {
     try {
       pending_free later = *this;
       later.due_ = !deferred;
-      std::function<void()> task{later};
-      if (!deferred) return runtime->defer_free(api_ != nullptr ? memory_.device : -1, task, stuck);
-      current_thread.deferred->add(std::move(task));
+      const int device = nccl_ != nullptr ? memory_.device : -1;
+      if (!deferred) return runtime->defer_free(device, later, stuck);
+      current_thread.deferred->add(later);
       return true;
     } catch (const std::bad_alloc&) {
       return deferred || stuck;  // Then a leak does less harm.
@@ -8021,17 +8251,18 @@ class pending_free {
   }
 
   const cuda_table* cuda_;
-  const api_table* api_;
+  const nccl_table* nccl_;
   allocation memory_;
   bool due_ = false;
 };
 
-[[gnu::noinline]] inline void allocation::free(const api_table& api) noexcept {
+[[gnu::noinline]] inline void allocation::free(const cuda_table& cuda,
+                                               const nccl_table& nccl) noexcept {
   if (data != nullptr && !in_forked_child()) {
     if (captured && current_thread.group == nullptr) {
-      release_on(api, device, [&] { return free_now(api); });
+      release_on(cuda, device, [&] { return free_now(cuda, nccl); });
     } else {
-      release_when_unused(pending_free{api, &api, *this});
+      release_when_unused(pending_free{cuda, &nccl, *this});
     }
   }
   drop_when_unused(std::move(keeps_stream));
@@ -8041,66 +8272,73 @@ class pending_free {
 [[noreturn]] NCCLPP_COLD inline void allocation_failed(const cuda_table& cuda, cudaError_t code,
                                                        std::size_t bytes,
                                                        const error_context& context) {
-  throw_fault(cuda_fault(cuda, code, text("allocating ", bytes, " bytes"), context));
+  throw_error(cuda, code, text("allocating ", bytes, " bytes").c_str(), context);
+}
+
+/// Returns CUDA's code if memory has run out, which NCCL says only in its warning.
+NCCLPP_COLD inline cudaError_t allocate_from_nccl(const nccl_table& nccl, void** data,
+                                                  std::size_t bytes, const error_context& context) {
+  open_nccl(nccl, context);
+  const ncclResult_t result = nccl.ncclMemAlloc(data, bytes);
+  if (result == ncclSuccess) return cudaSuccess;
+  if (last_warning(nccl).find("out of memory") == std::string::npos) {
+    throw_error(nccl, result, "ncclMemAlloc", context);
+  }
+  return cudaErrorMemoryAllocation;
 }
 
 /// Memory that is ready on every stream, filled from `host` unless that is null.
-inline allocation allocate(const api_table& api, device on, std::size_t bytes, memory_kind kind,
-                           const void* host, const error_context& context) {
-  const device_scope scope{api, on, context};
+inline allocation allocate(const cuda_table& cuda, const nccl_table& nccl, device on,
+                           std::size_t bytes, memory_kind kind, const void* host,
+                           const error_context& context) {
+  const device_scope scope{cuda, on, context};
   allocation made{nullptr, bytes, on.index(), kind};
   if (bytes == 0) return made;
   watch_for_fork();
-  const relaxed_capture relaxed{api};
+  const relaxed_capture relaxed{cuda};
   // A temporary stream does not wait for the program's work, and is not part of its capture.
   const bool needs_stream = host != nullptr || kind == memory_kind::pool;
-  const auto own = needs_stream ? make_stream(api, on.index(), 0, context) : nullptr;
+  const auto own = needs_stream ? make_stream(cuda, on.index(), 0, context) : nullptr;
 
   cudaError_t code = cudaSuccess;
   if (kind == memory_kind::standard) {
-    code = api.cudaMalloc(&made.data, bytes);
+    code = cuda.cudaMalloc(&made.data, bytes);
   } else if (kind == memory_kind::pool) {
-    code = api.cudaMallocAsync(&made.data, bytes, own->handle);
+    code = cuda.cudaMallocAsync(&made.data, bytes, own->handle);
   } else {
-    open_nccl(api, context);
-    const ncclResult_t result = api.ncclMemAlloc(&made.data, bytes);
-    if (result != ncclSuccess) {
-      const fault why = nccl_fault(api, result, "ncclMemAlloc", context);
-      if (why.detail.find("out of memory") == std::string::npos) throw_fault(why);
-      code = cudaErrorMemoryAllocation;
-    }
+    code = allocate_from_nccl(nccl, &made.data, bytes, context);
   }
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
   clear_taint(byte_range{made.data, bytes});  // It may be that of a failed call's output.
 
   try {
     if (host != nullptr) {
-      NCCLPP_CALL(api, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
+      NCCLPP_CALL(cuda, context, cudaMemcpyAsync, made.data, host, bytes, cudaMemcpyDefault,
                   own->handle);
     }
-    if (own) NCCLPP_CALL(api, context, cudaStreamSynchronize, own->handle);
+    if (own) NCCLPP_CALL(cuda, context, cudaStreamSynchronize, own->handle);
   } catch (...) {
-    made.free(api);
+    made.free(cuda, nccl);
     throw;
   }
   return made;
 }
 
 /// Pool memory that is allocated and freed in the order of `stream`.
-inline allocation allocate_on(const api_table& api, const stream_info& stream, std::size_t bytes,
+inline allocation allocate_on(const cuda_table& cuda, const stream_info& stream, std::size_t bytes,
                               error_context context) {
   context.device = stream.device;
-  if (context.device < 0) NCCLPP_CALL(api, context, cudaGetDevice, &context.device);
-  const device_scope scope{api, context.device, context};
+  if (context.device < 0) NCCLPP_CALL(cuda, context, cudaGetDevice, &context.device);
+  const device_scope scope{cuda, context.device, context};
   allocation made{nullptr, bytes, context.device, memory_kind::pool};
   if (bytes == 0) return made;
   watch_for_fork();
   // The per-thread stream may be another one by the time of the free.
   if (stream.handle != cudaStreamPerThread) made.stream = stream.handle;
   if (stream.owner != nullptr) made.keeps_stream = stream.owner->self.lock();
-  made.captured = is_capturing(api, stream.handle, context);
-  const cudaError_t code = api.cudaMallocAsync(&made.data, bytes, stream.handle);
-  if (code != cudaSuccess) allocation_failed(api, code, bytes, context);
+  made.captured = is_capturing(cuda, stream.handle, context);
+  const cudaError_t code = cuda.cudaMallocAsync(&made.data, bytes, stream.handle);
+  if (code != cudaSuccess) allocation_failed(cuda, code, bytes, context);
   clear_taint(byte_range{made.data, bytes});
   return made;
 }
@@ -8159,8 +8397,9 @@ struct registration_result {
   ncclResult_t local_error = ncclSuccess;
 };
 
-inline registered_memory register_memory(call_builder& call, const memory_view& memory,
-                                         std::optional<window_kind> window) {
+template <class = void>  // Compiled only where it is used.
+registered_memory register_memory(call_builder& call, const memory_view& memory,
+                                  std::optional<window_kind> window) {
   call.reads(memory);
   comm_state& comm = call.comm();
   const error_context context = call.context();
@@ -8446,7 +8685,7 @@ class device_buffer {
   /// without waiting. Other streams must wait for it, and it for them. A raw stream must outlive
   /// the buffer.
   device_buffer(stream_ref stream, std::size_t count, call_site where = call_site::current())
-      : device_buffer(detail::allocate_on(api(), detail::access::state(stream),
+      : device_buffer(detail::allocate_on(detail::cuda_of<Api>, detail::access::state(stream),
                                           bytes_for(count, where), {"device_buffer", where})) {}
 
   /// `(stream, {3})` would look like a copy of one value, and make three uninitialised ones.
@@ -8474,7 +8713,7 @@ class device_buffer {
     std::swap(location_, taken.location_);
     return *this;
   }
-  ~device_buffer() { memory_.free(api()); }
+  ~device_buffer() { memory_.free(detail::cuda_of<Api>, detail::nccl_of<Api>); }
   /// \endcond
 
   /// @{
@@ -8537,16 +8776,14 @@ class device_buffer {
   explicit device_buffer(detail::allocation memory) noexcept
       : memory_(std::move(memory)), location_(memory_.device) {}
 
-  static const detail::api_table& api() noexcept { return detail::api_of<Api>; }
-
   static std::size_t bytes_for(std::size_t count, call_site where) {
     return detail::checked_bytes(count, sizeof(T), {"device_buffer", where});
   }
 
   static detail::allocation allocate(ncclpp::device on, std::size_t count, memory_kind kind,
                                      const void* host, call_site where) {
-    return detail::allocate(api(), on, bytes_for(count, where), kind, host,
-                            {"device_buffer", where, -1, on.index()});
+    return detail::allocate(detail::cuda_of<Api>, detail::nccl_of<Api>, on, bytes_for(count, where),
+                            kind, host, {"device_buffer", where, -1, on.index()});
   }
 
   static decltype(auto) contiguous(const std::vector<T>& host) {
@@ -8600,7 +8837,8 @@ inline ncclResult_t await_signal(const comm_state& comm, int peer, cudaStream_t 
 /// waits until every rank has made one. So here, where all ranks meet, each signals itself.
 ///
 /// It leaves out a non-blocking communicator, which NCCL would fail if it cannot signal.
-NCCLPP_COLD inline void set_up_signals(comm_state& comm, const error_context& context) {
+template <class = void>  // Compiled only where it is used.
+NCCLPP_COLD void set_up_signals(comm_state& comm, const error_context& context) {
   if (comm.version < since::one_sided || comm.version >= since::signals_with_first_window ||
       comm.nonblocking || comm.signals_set_up.exchange(true) || !has_one_sided_calls(comm.api)) {
     return;
@@ -9544,7 +9782,7 @@ class growing_memory {
   growing_memory(const growing_memory&) = delete;
   growing_memory& operator=(const growing_memory&) = delete;
   ~growing_memory() {
-    for (block& each : blocks_) each.memory.free(api_);
+    for (block& each : blocks_) each.memory.free(api_, api_);
   }
 
   /// Makes sure that there are `bytes` from next() on.
@@ -9554,8 +9792,8 @@ class growing_memory {
     size = size == 0 ? 16384 : 4 * size;
     while (size < bytes) size *= 4;
     blocks_.reserve(blocks_.size() + 1);
-    blocks_.push_back(
-        {allocate(api_, device{context.device}, size, memory_kind::standard, nullptr, context)});
+    blocks_.push_back({allocate(api_, api_, device{context.device}, size, memory_kind::standard,
+                                nullptr, context)});
     taken_ = 0;
   }
 
@@ -10554,8 +10792,9 @@ inline void check_color(int color, const error_context& context) {
 }
 
 /// Returns null for no_color. Null `settings` stand for the parent's.
-inline shared_state split(const shared_state& state, int color, int key, const options* settings,
-                          call_site where, std::string_view axis = {}) {
+template <class = void>  // Compiled only where it is used.
+shared_state split(const shared_state& state, int color, int key, const options* settings,
+                   call_site where, std::string_view axis = {}) {
   comm_state& comm = owned(state, "split", where);
   check_color(color, comm.context("split", where));
   const int joined = color == no_color ? spare_color : color;
@@ -10568,8 +10807,8 @@ inline shared_state split(const shared_state& state, int color, int key, const o
       comm, {call_kind::split, "ncclCommSplit", where, id, color != no_color, run, axis}, settings);
 }
 
-inline shared_state shrink(const shared_state& state, const std::vector<int>& unwanted,
-                           call_site where) {
+template <class = void>  // Compiled only where it is used.
+shared_state shrink(const shared_state& state, const std::vector<int>& unwanted, call_site where) {
   comm_state& comm = owned(state, "shrink", where);
   const error_context context = comm.context("shrink", where);
   require_nccl(shrink_call.since, comm.version, "shrink", context);
@@ -10792,7 +11031,7 @@ class unique_id {
   /// A new id. NCCL opens a listening socket for it. Throws nccl_error and unsupported_error.
   template <class Api = linked_api>
   [[nodiscard]] static unique_id generate(call_site where = call_site::current()) {
-    return detail::generate_id(detail::api_of<Api>, {"unique_id::generate", where});
+    return detail::generate_id(detail::nccl_of<Api>, {"unique_id::generate", where});
   }
 
   /// NCCL's own.
@@ -10968,6 +11207,7 @@ struct value_type {
   std::string_view name;
 };
 
+template <class = void>  // Compiled only where it is used.
 class value_exchange {
  public:
   /// Gives the bytes of one of this rank's values. They stay valid until it is called again.
@@ -11254,7 +11494,7 @@ std::vector<T> exchange_values(const shared_state& state, const optional_stream&
                                const error_context& context) {
   std::vector<std::string> received(static_cast<std::size_t>(state->size));
   std::string packed;
-  value_exchange{state, stream.on(*state, context.operation, context.where), route, context}.run(
+  value_exchange<>{state, stream.on(*state, context.operation, context.where), route, context}.run(
       type_of_value<T>(), [&](std::size_t i) { return value_bytes<T>::of(value_at(i), packed); },
       [&](std::size_t rank, std::size_t length, std::string_view bytes) {
         received[rank].reserve(length);
@@ -11539,7 +11779,8 @@ inline void store_settings(group_calls& calls, const pending_call& whole,
 }
 
 /// Gives `config` to the calls that `group` has stored since it had `before`.
-inline void configure_calls(open_group& group, std::uint32_t before, const call_config& config) {
+template <class = void>  // Compiled only where it is used.
+void configure_calls(open_group& group, std::uint32_t before, const call_config& config) {
   if (!group.configs) group.configs.reset(new group_configs);
   group.configs->add(before, config);
   lean_vector<pending_call>& taken = group.configs->scratch;
@@ -12017,8 +12258,9 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-inline std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
-                                                  function_ref<void()> body, call_site where) {
+template <class = void>  // Compiled only where it is used.
+std::shared_ptr<graph_state> capture_graph(const cuda_table& cuda, const stream_info& stream,
+                                           function_ref<void()> body, call_site where) {
   error_context context{"capture", where, -1, stream.device};
   if (current_thread.group != nullptr || current_thread.capture != nullptr) {
     refuse(context, "a capture cannot begin inside a group or another capture");
@@ -12144,6 +12386,17 @@ inline cudaError_t change_peer_access(const cuda_table& cuda, int from,
   return code;
 }
 
+[[noreturn]] NCCLPP_COLD inline void peer_access_failed(const cuda_table& cuda, cudaError_t code,
+                                                        int to, const error_context& context) {
+  std::string message = cuda_message(cuda, code, text("enabling access to GPU ", to), context);
+  if (code == cudaErrorTooManyPeers) {
+    message +=
+        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
+        "enable only the pairs that the program needs";
+  }
+  throw_cuda_error(message, context, code);
+}
+
 }  // namespace detail
 
 /// What enabling peer access found.
@@ -12203,14 +12456,7 @@ peer_state enable_peer_access(device from, device to, call_site where = call_sit
   if (code == cudaSuccess) return peer_state::enabled;
   if (code == cudaErrorPeerAccessAlreadyEnabled) return peer_state::already_enabled;
   if (code == cudaErrorPeerAccessUnsupported) return peer_state::unsupported;
-  detail::fault why =
-      detail::cuda_fault(cuda, code, detail::text("enabling access to GPU ", to.index()), context);
-  if (code == cudaErrorTooManyPeers) {
-    why.message +=
-        ". One of the two has reached the limit on peers, which is eight without NVSwitch: "
-        "enable only the pairs that the program needs";
-  }
-  detail::throw_fault(why);
+  detail::peer_access_failed(cuda, code, to.index(), context);
 }
 
 /// Enables every ordered pair of different GPUs in the list, and returns what it found for each.
@@ -12489,7 +12735,8 @@ NCCLPP_COLD inline void check_against_stored_calls(memory_access access,
          "group, or give each call memory of its own");
 }
 
-NCCLPP_COLD inline void repeat_if_behind_calls(const stream_dependency& made) {
+template <class = void>  // Compiled only where it is used.
+NCCLPP_COLD void repeat_if_behind_calls(const stream_dependency& made) {
   open_group& group = *open_group::current();
   // The legacy default stream orders itself against other streams.
   const auto leads_to_source = [&](cudaStream_t stream) {
@@ -12554,8 +12801,9 @@ NCCLPP_COLD inline void submit_and_repeat(nccl_group& started, call_site where) 
   }
 }
 
-inline constexpr group_order_ops group_order{check_against_stored_calls, repeat_if_behind_calls,
-                                             roll_back_repeats, submit_and_repeat};
+template <class Void = void>  // Compiled only where it is used.
+inline constexpr group_order_ops group_order{
+    check_against_stored_calls, repeat_if_behind_calls<Void>, roll_back_repeats, submit_and_repeat};
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -12695,13 +12943,14 @@ class borrowed_comm : public comm_state {
   event_state last_use_;
 };
 
-inline shared_state borrow(const api_table& api, ncclComm_t handle, call_site where) {
+template <class = void>  // Compiled only where it is used.
+shared_state borrow(const api_table& api, ncclComm_t handle, call_site where) {
   const error_context context{"communicator_ref", where};
   check_timeout_variables(context);
   auto comm = std::make_shared<borrowed_comm>(
       api,
       call_ops{submit_borrowed, submit_several_borrowed, run_setup_borrowed, wait_borrowed,
-               borrowed_comm::use_scratch, launch_with_helpers, require_captured, &group_order});
+               borrowed_comm::use_scratch, launch_with_helpers, require_captured, &group_order<>});
   comm->attach(handle, default_timeout("NCCLPP_CONNECT_TIMEOUT"), context);
   find_group_depth(api);
   comm->driver.enable(api, comm->device);
@@ -20364,7 +20613,7 @@ class event_pool {
   static constexpr std::size_t first_size = 256;
   // A handle points at about this much of the driver's memory. Recording an event takes more than
   // twice as long if that memory has left the caches, so it is fetched while NCCL works.
-  static constexpr std::size_t event_size = 512;
+  static constexpr std::size_t event_size = 768;
 
   lean_vector<cudaEvent_t> stock_;
   lean_vector<cudaEvent_t> all_;
@@ -20938,6 +21187,13 @@ class owned_comm final : public channel_member,
     }
     await_failure_recorded();
     return {};
+  }
+
+  /// Locks call_mutex if it is free, the thread has the communicator's GPU current, and no option
+  /// adds a step to a call. The caller must look at `flags` afterwards.
+  [[nodiscard]] bool try_lock_for_plain_calls() noexcept {
+    return NCCLPP_LIKELY(!has_extra_steps) && NCCLPP_LIKELY(!in_forked_child()) &&
+           NCCLPP_LIKELY(driver.applies()) && NCCLPP_LIKELY(call_mutex.lock_if_free());
   }
 
   /// For try_lock: locks call_mutex, unless one of the `flags` is set first. Its holder may be in a
@@ -26374,24 +26630,21 @@ class tracked_call {
         routine_(true),
         plain_(true) {}
 
-  /// Whether the calls are routine, their GPU is current, and no option adds a step to them.
-  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) {
-    // The time that CUDA takes to answer below must not count as a gap between two calls.
-    comm.time.note_begin();
+  /// Follows owned_comm::try_lock_for_plain_calls. Calls are *plain* if that has succeeded and they
+  /// are routine. An error from CUDA is left for prepare() to find.
+  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) noexcept {
+    if (has_gap_timed(comm)) comm.time.note_begin();
     // A long computation evicts these from the caches. They load meanwhile.
     comm.calls.prefetch();
     comm.events.prefetch();
     __builtin_prefetch(&comm.api.ncclAllReduce);
-    if (NCCLPP_UNLIKELY(comm.has_extra_steps) || NCCLPP_UNLIKELY(comm.nonblocking) ||
-        NCCLPP_UNLIKELY(!may_be_routine(comm, first)) || NCCLPP_UNLIKELY(!comm.driver.applies())) {
+    if (NCCLPP_UNLIKELY(comm.flags != 0) || NCCLPP_UNLIKELY(comm.nonblocking) ||
+        NCCLPP_UNLIKELY(!may_be_routine(comm, first))) {
       return false;
     }
-    try {
-      return NCCLPP_LIKELY(!is_captured(comm, first, comm.driver.calls()));
-    } catch (const device_fault_error& caught) {
-      fail_for_lost_gpu(comm, caught, context(comm, first));
-      throw;
-    }
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    const cudaError_t code = comm.driver.calls().is_capturing(first.stream_handle, &status);
+    return NCCLPP_LIKELY(code == cudaSuccess && status == cudaStreamCaptureStatusNone);
   }
 
   tracked_call(const tracked_call&) = delete;
@@ -26411,7 +26664,9 @@ class tracked_call {
   template <class Launch>
   void run_inline(const Launch& launch) {
     try {
-      const clock::time_point now = plain_ ? comm_.time.began() : comm_.time.now();
+      const bool noted_by_are_plain = plain_ && has_gap_timed(comm_);
+      if (!noted_by_are_plain) comm_.time.note_begin();
+      const clock::time_point now = comm_.time.began();
       for_each([now](tracked_call& each) { each.begin(now); });
       for_each([](tracked_call& each) { each.wait_until_ready(); });
       for_each([](tracked_call& each) { each.record_starts(); });
@@ -26461,6 +26716,11 @@ class tracked_call {
            NCCLPP_LIKELY(comm.events.available() >= 2) && NCCLPP_LIKELY(!any_tainted());
   }
 
+  /// Whether the gap since the last call decides on a start marker. Then a plain call reads the
+  /// clock before the capture query, which can wait for another thread's launch. Otherwise it does
+  /// so afterwards, where that costs less.
+  static bool has_gap_timed(const owned_comm& comm) noexcept { return comm.size > 1; }
+
   /// The first call on the stream after that of `call`, or null.
   [[nodiscard]] pending_call* next_marked(const pending_call* call) const noexcept {
     return plain_ ? nullptr : call->next_stream;
@@ -26502,7 +26762,7 @@ class tracked_call {
     record(&pending_call::event);
     if (!plain_ && marked_ == nullptr) note_captured(comm_, calls_, *gpu_);
     comm_.calls.end();
-    if (comm_.size > 1 && (routine_ || starts_)) comm_.time.note_end();
+    if (has_gap_timed(comm_) && (routine_ || starts_)) comm_.time.note_end();
     if (NCCLPP_UNLIKELY(any_tainted())) inherit_taint(comm_, marked_);
   }
 
@@ -28716,11 +28976,11 @@ inline std::string_view bytes_of(const unique_id& id) noexcept {
   return {id.native().internal, sizeof(ncclUniqueId)};
 }
 
-inline bool has_scalable_init(const nccl_table& nccl, int version) noexcept {
+inline bool has_scalable_init(const api_table& nccl, int version) noexcept {
   return version >= since::scalable_init && nccl.ncclCommInitRankScalable != nullptr;
 }
 
-NCCLPP_COLD inline void require_scalable_init(const nccl_table& nccl, int version,
+NCCLPP_COLD inline void require_scalable_init(const api_table& nccl, int version,
                                               const char* request, const error_context& context) {
   require_nccl(since::scalable_init, version, request, context);
   if (has_scalable_init(nccl, version)) return;
@@ -28728,7 +28988,7 @@ NCCLPP_COLD inline void require_scalable_init(const nccl_table& nccl, int versio
 }
 
 /// The id that this rank of a job adds to that of rank 0. It is empty on most ranks.
-NCCLPP_COLD inline std::string extra_id_of(const nccl_table& nccl, int version, int rank, int size,
+NCCLPP_COLD inline std::string extra_id_of(const api_table& nccl, int version, int rank, int size,
                                            const options& settings, const error_context& context) {
   if (settings.ranks_per_id) require_scalable_init(nccl, version, "options::ranks_per_id", context);
   const int stride =
@@ -28741,7 +29001,7 @@ NCCLPP_COLD inline std::string extra_id_of(const nccl_table& nccl, int version, 
 
 /// Checks a list of ids that the program has given, and returns those after the first.
 NCCLPP_COLD inline std::string extra_ids_in(array_view<const unique_id> ids, int size,
-                                            const nccl_table& nccl, const error_context& context) {
+                                            const api_table& nccl, const error_context& context) {
   require_scalable_init(nccl, open_nccl(nccl, context), "a list of ids", context);
   if (ids.size() == 0 || ids.size() > static_cast<std::size_t>((std::max)(size, 1))) {
     refuse<size_error>(context, "there are ", ids.size(), " ids, and must be from 1 to the ", size,
@@ -28867,13 +29127,14 @@ class comm_builder {
     const auto share = std::make_shared<program_share>();
     share->comm = comm;
     share->maker = maker;
+    shared_state made = comm_hold::for_program({share, comm.get()});
     shares_.push_front(share);
     comms_.reserve(comms_.size() + 1);
     watch_for_fork();
     if (!the_watchdog().watch(comm)) refuse<error>(context_, "the system has no thread to give");
     comms_.push_back(comm);
     if (comm->channel && !maker) comm->channel->attach(comm);
-    return {share, comm.get()};
+    return made;
   }
 
   /// Makes finish() use these ids after its own: see scalable_init.hpp.
@@ -29350,7 +29611,7 @@ inline cudaError_t poll_while_calls_run(const cuda_table& cuda, const stream_inf
 }
 
 /// See runtime_hooks::defer_free.
-inline bool defer_free(int device, const std::function<void()>& free, bool forced) {
+inline bool defer_free(int device, const pending_free& free, bool forced) {
   try {
     if (!forced) mark_deferred_calls({nullptr}, {}, {"free", {}});
   } catch (const error&) {
@@ -29614,10 +29875,9 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
   if (any_failed(batches)) throw_failure(batches, group);
 }
 
-/// The same as submit_owned, for calls that are not plain. `lock` is empty if that was refused.
-[[gnu::noinline]] inline void submit_any(owned_comm& comm, call_lock lock, call_range calls,
-                                         nccl_group* group) {
-  if (!lock) lock = comm.lock(name_of(calls.first->kind), calls.first->where);
+/// The same as submit_owned, for calls that are not plain.
+[[gnu::noinline]] inline void submit_any(owned_comm& comm, call_range calls, nccl_group* group) {
+  call_lock lock = comm.lock(name_of(calls.first->kind), calls.first->where);
   const batch only{&comm, calls};
   device_scope gpu{comm.api};
   tracked_call call{comm, lock, calls, gpu};
@@ -29627,9 +29887,11 @@ inline void enqueue(tracked_call& call, batch_range batches, bool traced, nccl_g
 /// Takes the call lock, starts to track the calls, and hands them to NCCL.
 NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_group* group) {
   owned_comm& comm = as_owned(state);
-  call_lock lock = comm.try_lock();
-  if (NCCLPP_UNLIKELY(!lock) || NCCLPP_UNLIKELY(!tracked_call::are_plain(comm, *calls.first))) {
-    return submit_any(comm, std::move(lock), calls, group);
+  if (NCCLPP_UNLIKELY(!comm.try_lock_for_plain_calls())) return submit_any(comm, calls, group);
+  call_lock lock{comm.call_mutex, std::adopt_lock};
+  if (NCCLPP_UNLIKELY(!tracked_call::are_plain(comm, *calls.first))) {
+    lock.unlock();
+    return submit_any(comm, calls, group);
   }
   tracked_call call{tracked_call::plain{}, comm, lock, calls};
   call.run_inline([&] { launch_plain(comm, calls, group); });
@@ -29792,7 +30054,7 @@ inline void use_scratch_owned(comm_state& comm, const stream_info& /*stream*/,
 
 inline constexpr call_ops owned_call_ops{
     submit_owned,      submit_several_owned, run_setup_owned,  wait_owned,
-    use_scratch_owned, launch_with_helpers,  require_captured, &group_order};
+    use_scratch_owned, launch_with_helpers,  require_captured, &group_order<>};
 
 inline constexpr owner_ops owned_comm_ops{operation::throw_if_unusable,
                                           operation::diagnose_and_fail,

@@ -155,6 +155,20 @@ TEST_CASE_METHOD(machine, "a group keeps a communicator's state for as long as i
   CHECK(is_freed_within(20'000));
 }
 
+TEST_CASE_METHOD(machine,
+                 "a group keeps the stream of a communicator that another thread destroys") {
+  nc::team team{{0}, quiet()};
+  const floats in(team[0].device(), {1});
+  floats out(team[0].device(), {0});
+  const auto body = [&] {
+    team[0].send_recv(in, 0, out, 0);
+    const nc::stream_ref stream = team[0].stream();
+    std::async(std::launch::async, [&] { (void)take(team); }).get();
+    CHECK(cudaStreamQuery(stream.native()) == cudaSuccess);
+  };
+  CHECK_ERROR(nc::usage_error, "closed", nc::group(body));
+}
+
 TEST_CASE_METHOD(two_ranks, "a group is not affected by the communicator or stream of the last") {
   const nc::stream beside{team[0].device()};
   floats into[2] = {floats(team[0].device(), 4), floats(team[1].device(), 4)};

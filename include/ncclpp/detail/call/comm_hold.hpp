@@ -5,8 +5,8 @@
 /// destroys the communicator.
 ///
 /// Copying the shared pointer would do, but its two atomic operations show in a small group's time.
-/// So the thread that made an owned communicator only sets a flag. That needs no fence: the call is
-/// made through a share, so whoever drops the last one does so afterwards.
+/// So the thread that made an owned communicator only sets a flag. That needs no fence: it has a
+/// share while it sets the flag, so the thread that drops the last share sees the flag.
 
 #include <ncclpp/detail/call/comm_state.hpp>
 
@@ -21,34 +21,33 @@ class comm_hold {
   comm_hold& operator=(const comm_hold&) = delete;
   ~comm_hold() { reset(); }
 
+  /// Makes the pointer that the program's objects share, from one that keeps all that they need.
+  /// Only copies of the result may be given to take(), whose flag nothing else looks at.
+  template <class = void>  // Compiled only where it is used.
+  static shared_state for_program(shared_state all) {
+    comm_state* const comm = all.get();
+    comm->home_thread = &current_thread;
+    return {comm, [all = std::move(all)](comm_state*) mutable { hand_over(std::move(all)); }};
+  }
+
   /// It must be null.
   void take(const shared_state& comm) noexcept {
     comm_ = comm.get();
-    if (NCCLPP_UNLIKELY(comm_->maker != &current_thread) ||
-        NCCLPP_UNLIKELY(comm_->hold.load(std::memory_order_relaxed) != maker_hold::none)) {
+    if (NCCLPP_UNLIKELY(comm_->home_thread != &current_thread) ||
+        NCCLPP_UNLIKELY(comm_->hold.load(std::memory_order_relaxed) != hold_flag::none)) {
       return take_share(comm);
     }
-    comm_->hold.store(maker_hold::held, std::memory_order_relaxed);
+    comm_->hold.store(hold_flag::held, std::memory_order_relaxed);
   }
 
   void reset() noexcept {
     comm_state* const comm = std::exchange(comm_, nullptr);
     if (NCCLPP_UNLIKELY(comm == nullptr)) return;
     if (NCCLPP_UNLIKELY(share_ != nullptr) ||
-        NCCLPP_UNLIKELY(comm->hold.load(std::memory_order_acquire) == maker_hold::last)) {
+        NCCLPP_UNLIKELY(comm->hold.load(std::memory_order_acquire) == hold_flag::last)) {
       return drop_share(*comm);
     }
-    comm->hold.store(maker_hold::none, std::memory_order_release);
-  }
-
-  /// For when the program's last share goes. If the flag is set, its holder drops `comm` later.
-  /// Should that thread be clearing the flag at this very moment, the state leaks.
-  NCCLPP_COLD static void hand_over(shared_state comm) noexcept {
-    comm_state& state = *comm;
-    state.last_share.swap(comm);
-    maker_hold expected = maker_hold::held;
-    if (!state.hold.compare_exchange_strong(expected, maker_hold::last))
-      state.last_share.swap(comm);
+    comm->hold.store(hold_flag::none, std::memory_order_release);
   }
 
   [[nodiscard]] comm_state* get() const noexcept { return comm_; }
@@ -57,6 +56,16 @@ class comm_hold {
   explicit operator bool() const noexcept { return comm_ != nullptr; }
 
  private:
+  /// Drops `all`, or leaves that to the holder of the flag. If that is clearing the flag at this
+  /// very moment, the state and its stream leak.
+  NCCLPP_COLD static void hand_over(shared_state all) noexcept {
+    comm_state& comm = *all;
+    // It is stored first, because the holder may drop it as soon as the flag has changed.
+    comm.last_share.swap(all);
+    hold_flag expected = hold_flag::held;
+    if (!comm.hold.compare_exchange_strong(expected, hold_flag::last)) comm.last_share.swap(all);
+  }
+
   [[gnu::noinline]] void take_share(const shared_state& comm) noexcept { share_ = comm; }
 
   [[gnu::noinline]] void drop_share(comm_state& comm) noexcept {

@@ -106,7 +106,7 @@ struct registered_memory {
 enum class signal_support : std::uint8_t { no_window_yet, ready, unavailable };
 
 /// Whether the thread that made a communicator has it in an open group: see comm_hold.hpp.
-enum class maker_hold : std::uint8_t {
+enum class hold_flag : std::uint8_t {
   none,
   held,
   last,  ///< It is held, and the program has no share of it left.
@@ -147,13 +147,14 @@ struct alignas(64) comm_state {
   /// NCCL does not report the mode. An owner learns it at init, others at the first ncclInProgress.
   std::atomic<bool> nonblocking{false};
   bool proxy_in_use = false;  ///< See enter_proxy_stream().
-  std::atomic<maker_hold> hold{maker_hold::none};
-  int version = 0;                      ///< Of NCCL.
-  const thread_state* maker = nullptr;  ///< Null for a borrowed handle. Only for comparing.
+  std::atomic<hold_flag> hold{hold_flag::none};
+  int version = 0;  ///< Of NCCL.
+  /// The thread that made it, or null for a borrowed handle. Only for comparing.
+  const thread_state* home_thread = nullptr;
   const call_ops ops;
 
   const owner_ops* owner = nullptr;  ///< Null for a borrowed handle.
-  shared_state last_share;           ///< Null unless `hold` is `last`.
+  shared_state last_share;           ///< Keeps itself alive for a group: see comm_hold::hand_over.
   std::atomic<milliseconds> timeout{no_timeout};
   std::atomic<milliseconds> connect_timeout{no_timeout};
   std::vector<int> previous_ranks;

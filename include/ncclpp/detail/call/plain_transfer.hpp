@@ -42,7 +42,7 @@ inline bool store_plain_transfer(const shared_state& state, const memory_view& b
   call->reset(end.kind, buffer.size * buffer.lanes, buffer.type, end.peer, where);
   call->launch = launch;
   call->in = call->out = buffer.data;
-  // One of the two ranges is empty. With a branch, g++ would repeat the code below for each side.
+  // One range is left empty. With a branch, g++ would repeat the code below for each direction.
   const std::size_t read = buffer.bytes() * sends;
   call->memory = {{buffer.data, read}, {buffer.data, buffer.bytes() - read}};
   call->set_stream(on);

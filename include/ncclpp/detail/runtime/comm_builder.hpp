@@ -73,13 +73,14 @@ class comm_builder {
     const auto share = std::make_shared<program_share>();
     share->comm = comm;
     share->maker = maker;
+    shared_state made = comm_hold::for_program({share, comm.get()});
     shares_.push_front(share);
     comms_.reserve(comms_.size() + 1);
     watch_for_fork();
     if (!the_watchdog().watch(comm)) refuse<error>(context_, "the system has no thread to give");
     comms_.push_back(comm);
     if (comm->channel && !maker) comm->channel->attach(comm);
-    return {share, comm.get()};
+    return made;
   }
 
   /// Makes finish() use these ids after its own: see scalable_init.hpp.
@@ -133,7 +134,6 @@ class comm_builder {
     ~program_share() {
       // If the teardown still has the stream, it looks for itself.
       if (stream.use_count() == 1 && comm->look_for_reset()) stream->released = true;
-      if (comm) comm_hold::hand_over(std::move(comm));
     }
 
     std::shared_ptr<owned_comm> comm;

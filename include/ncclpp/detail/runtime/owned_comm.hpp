@@ -102,7 +102,6 @@ class owned_comm final : public channel_member,
         calls(*this, chosen.history_size),
         settings(chosen) {
     owner = &owner_functions;
-    maker = &current_thread;
     timeout = chosen.timeout;
     connect_timeout = chosen.connect_timeout;
   }

@@ -72,7 +72,7 @@ class tracked_call {
         plain_(true) {}
 
   /// Follows owned_comm::try_lock_for_plain_calls. Calls are *plain* if that has succeeded and they
-  /// are routine. An error from CUDA is left for the other constructor to find.
+  /// are routine. An error from CUDA is left for prepare() to find.
   [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) noexcept {
     if (has_gap_timed(comm)) comm.time.note_begin();
     // A long computation evicts these from the caches. They load meanwhile.
