@@ -1,3 +1,4 @@
+#include <catch2/matchers/catch_matchers_exception.hpp>
 #include <future>
 #include <thread>
 
@@ -115,6 +116,9 @@ TEST_CASE_METHOD(two_ranks, "a release that a group has postponed may use a grou
   CHECK(first_on(0) == 12);
 }
 
+const auto says_closed =
+    Catch::Matchers::MessageMatches(Catch::Matchers::EndsWith("has been closed"));
+
 TEST_CASE_METHOD(machine, "a group keeps a communicator's state for as long as it is open") {
   nc::options settings = quiet();
   auto captured = std::make_shared<int>();
@@ -134,7 +138,7 @@ TEST_CASE_METHOD(machine, "a group keeps a communicator's state for as long as i
       std::async(std::launch::async, destroy).get();
       CHECK_FALSE(is_freed_within(300));
     };
-    CHECK_ERROR(nc::usage_error, "closed", nc::group(body));
+    CHECK_THROWS_MATCHES(nc::group(body), nc::usage_error, says_closed);
   };
 
   SECTION("destroyed after the group") { exchange(), destroy(); }
@@ -166,7 +170,7 @@ TEST_CASE_METHOD(machine,
     std::async(std::launch::async, [&] { (void)take(team); }).get();
     CHECK(cudaStreamQuery(stream.native()) == cudaSuccess);
   };
-  CHECK_ERROR(nc::usage_error, "closed", nc::group(body));
+  CHECK_THROWS_MATCHES(nc::group(body), nc::usage_error, says_closed);
 }
 
 TEST_CASE_METHOD(two_ranks, "a group is not affected by the communicator or stream of the last") {
