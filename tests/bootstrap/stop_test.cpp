@@ -195,6 +195,7 @@ NCCLPP_RANK_PROGRAM(stopped_in_a_launch) {
   std::this_thread::sleep_for(20ms);
   late_api::comm = &comm;
   CHECK_THROWS_AS(comm.all_reduce(x, nc::sum), nc::aborted_error);
+  self.put_value("threw first", !late_api::aborted);
   support::eventually([] { return late_api::aborted.load(); });
   self.put_value("held back", late_api::aborted_at - late_api::stopped_at);
   for (;;) ::pause();
@@ -205,12 +206,15 @@ TEST_CASE("a kernel launched as options.stop is set leaves the others their time
   // Before 2.22, all calls are non-blocking.
   const support::launch_options mode = launch(GENERATE("blocking", "non-blocking"), "22809");
   support::clock::duration held_back{};
+  bool threw_first = false;
   // On a busy machine, the launch may come later than the 40 ms that ncclpp waits for one.
-  for (int tries = 0; tries < 5 && held_back < 180ms; ++tries) {
+  for (int tries = 0; tries < 5 && (held_back < 180ms || !threw_first); ++tries) {
     const support::ranks job{"stopped_in_a_launch", 2, mode};
     held_back = job.mail().get_value<support::clock::duration>("held back");
+    threw_first = job.mail().get_value<bool>("threw first");
   }
   CHECK(held_back >= 180ms);
+  CHECK(threw_first);
 }
 
 }  // namespace stop_test

@@ -113,9 +113,9 @@ inline void await_acknowledgements(owned_comm& comm) {
   constexpr milliseconds briefly = peer_ack_limit / 5;
   comm.channel->await_abort_permission(briefly);
   const call_tracker::snapshot seen = comm.calls.look();
+  comm.nccl_returned = nccl_has_returned(comm);
   // A call that was in NCCL at the failure and has returned since may have launched a kernel.
-  const bool returned = seen.on_host && nccl_has_returned(comm);
-  if (returned || seen.on_gpu || may_have_unmarked_work(comm)) {
+  if ((seen.on_host && comm.nccl_returned) || seen.on_gpu || may_have_unmarked_work(comm)) {
     comm.channel->await_abort_permission(peer_ack_limit - briefly);
   }
 }

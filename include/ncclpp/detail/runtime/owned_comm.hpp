@@ -145,6 +145,7 @@ class owned_comm final : public channel_member,
   std::atomic<bool> may_have_raw_work{false};  ///< It was closed without the fence that it needed.
   std::atomic<bool> abort_held{false};         ///< Its abort waits for work that it could spoil.
   std::atomic<bool> abort_meets_call{false};   ///< Its freeing waits for a call that goes on.
+  std::atomic<bool> nccl_returned{false};      ///< After options::stop: no call is in NCCL.
   // After a failure, the abort sets one of these and the probe clears it.
   std::atomic<bool> awaits_reset_check{false};  ///< Until look_for_reset has run.
   std::atomic<bool> awaits_own_work{false};     ///< Until its markers are reached.
@@ -466,10 +467,12 @@ class owned_comm final : public channel_member,
   }
 
   /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
-  /// thread that gave up on one calls this, without the call lock, before it goes on.
+  /// thread that gave up on one calls this, without the call lock, before it goes on. After
+  /// options::stop, it is enough that the job has ended.
   void wait_for_abort() const noexcept {
     if (!nonblocking || !failed() || current_thread.in_failure_handler) return;
-    flags_raised.wait_for(handler_limit + milliseconds{1000});
+    poll_until([this] { return flags_raised.is_open() || nccl_returned; },
+               handler_limit + milliseconds{1000});
   }
 
   /// The call that a failure would interrupt now.
