@@ -21036,6 +21036,7 @@ class owned_comm final : public channel_member,
   std::atomic<bool> may_have_raw_work{false};  ///< It was closed without the fence that it needed.
   std::atomic<bool> abort_held{false};         ///< Its abort waits for work that it could spoil.
   std::atomic<bool> abort_meets_call{false};   ///< Its freeing waits for a call that goes on.
+  std::atomic<bool> nccl_returned{false};      ///< After options::stop: no call is in NCCL.
   // After a failure, the abort sets one of these and the probe clears it.
   std::atomic<bool> awaits_reset_check{false};  ///< Until look_for_reset has run.
   std::atomic<bool> awaits_own_work{false};     ///< Until its markers are reached.
@@ -21357,10 +21358,12 @@ class owned_comm final : public channel_member,
   }
 
   /// Up to NCCL 2.26, a non-blocking call keeps its job in the caller's thread-local storage. So a
-  /// thread that gave up on one calls this, without the call lock, before it goes on.
+  /// thread that gave up on one calls this, without the call lock, before it goes on. After
+  /// options::stop, it is enough that the job has ended.
   void wait_for_abort() const noexcept {
     if (!nonblocking || !failed() || current_thread.in_failure_handler) return;
-    flags_raised.wait_for(handler_limit + milliseconds{1000});
+    poll_until([this] { return flags_raised.is_open() || nccl_returned; },
+               handler_limit + milliseconds{1000});
   }
 
   /// The call that a failure would interrupt now.
@@ -21484,6 +21487,12 @@ NCCLPP_COLD inline fault stop_fault(const error_context& context) noexcept {
 /// For a handler of an error that may only be the result of a countdown that the flag has ended.
 NCCLPP_COLD inline void throw_if_stopped(const stop_flag* stop, const error_context& context) {
   if (is_set(stop)) throw_fault(stop_fault(context));
+}
+
+/// Whether options::stop is why this failed communicator has failed.
+inline bool was_stopped(const owned_comm& comm) noexcept {
+  const fault& cause = comm.failure_state().cause;
+  return cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
 }
 
 /// Whether a teardown has seen its work end, and has compared its calls with the other ranks'.
@@ -27608,24 +27617,27 @@ inline std::uint64_t upstream_bit(const owned_comm& comm) noexcept {
   return std::uint64_t{1} << (comm.family.abort_flags % 64);
 }
 
-/// How long the other ranks get to acknowledge its failure. A thread that is blocked in NCCL waits
-/// that long for options::stop, so it is less if the abort has no kernel to end.
-inline milliseconds ack_limit_of(const owned_comm& comm) noexcept {
-  const fault& cause = comm.failure_state().cause;
-  const bool stopped = cause.kind == fault_kind::aborted && cause.code == left_on_purpose;
-  return stopped && !may_have_unmarked_work(comm) && !comm.calls.look().on_gpu ? peer_ack_limit / 5
-                                                                               : peer_ack_limit;
+/// Whether NCCL has finished with every call that a failed communicator gave it. That of a
+/// non-blocking one goes on after its caller has let go of the lock.
+inline bool nccl_has_returned(owned_comm& comm) noexcept {
+  const call_lock only_caller{comm.call_mutex, std::try_to_lock};
+  if (!only_caller || !comm.nonblocking) return only_caller.owns_lock();
+  const gate::guard handle_exists{comm.handle_gate};
+  return handle_exists && comm.handle_known.is_open() && !comm.native_taken &&
+         comm.async_state() != ncclInProgress;
 }
 
-inline void await_acknowledgements(const owned_comm& comm) {
-  const milliseconds limit = ack_limit_of(comm);
-  comm.channel->await_abort_permission(limit);
+/// Gives the other ranks their time to acknowledge the failure. A thread that is blocked in NCCL
+/// waits that long for options::stop, so it is cut short if the abort has no kernel to end.
+inline void await_acknowledgements(owned_comm& comm) {
+  if (!was_stopped(comm)) return comm.channel->await_abort_permission();
+  constexpr milliseconds briefly = peer_ack_limit / 5;
+  comm.channel->await_abort_permission(briefly);
+  const call_tracker::snapshot seen = comm.calls.look();
+  comm.nccl_returned = nccl_has_returned(comm);
   // A call that was in NCCL at the failure and has returned since may have launched a kernel.
-  // A non-blocking one always lets go of the lock, and its thread then waits for the abort.
-  const bool returned =
-      !comm.nonblocking && comm.calls.look().on_host && !comm.call_mutex.is_held();
-  if (returned && limit < peer_ack_limit) {
-    comm.channel->await_abort_permission(peer_ack_limit - limit);
+  if ((seen.on_host && comm.nccl_returned) || seen.on_gpu || may_have_unmarked_work(comm)) {
+    comm.channel->await_abort_permission(peer_ack_limit - briefly);
   }
 }
 
@@ -29462,7 +29474,7 @@ namespace detail {
 inline constexpr milliseconds abort_grace{500};
 
 /// Waits until the markers up to `newest` are reached, or an abort has stopped their calls. Returns
-/// false if it could not.
+/// false if it could not, or if this thread must not wait for it.
 inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
   if (comm.look_for_reset()) return true;
   device_scope gpu{comm.api};
@@ -29477,6 +29489,9 @@ inline bool await_end_or_abort(owned_comm& comm, marker_id newest) noexcept {
   if (!comm.failed()) return true;
   // A failure handler would be waiting for the abort, which waits for the handler.
   if (current_thread.in_failure_handler) return false;
+  // The abort may be waiting for a frozen rank, which must not hold up the error of options::stop.
+  if (was_stopped(comm) && !comm.failure_state().thrown && !comm.releasing().is_open())
+    return false;
   if (!comm.releasing().wait_for(handler_limit + milliseconds{1000})) return false;
   const milliseconds grace = comm.survived_abort ? milliseconds{} : abort_grace;
   if (poll_until([&] { return !is_still_running(comm); }, grace)) return true;
