@@ -21036,6 +21036,8 @@ class owned_comm final : public channel_member,
   std::atomic<bool> may_have_raw_work{false};  ///< It was closed without the fence that it needed.
   std::atomic<bool> abort_held{false};         ///< Its abort waits for work that it could spoil.
   std::atomic<bool> abort_meets_call{false};   ///< Its freeing waits for a call that goes on.
+  std::atomic<bool> abort_resumed{false};      ///< That call ended after it was abandoned.
+  std::atomic<bool> left_at_exit{false};       ///< exit() no longer waits for it.
   std::atomic<bool> nccl_returned{false};      ///< After options::stop: no call is in NCCL.
   // After a failure, the abort sets one of these and the probe clears it.
   std::atomic<bool> awaits_reset_check{false};  ///< Until look_for_reset has run.
@@ -27689,6 +27691,19 @@ inline void await_reset_check(owned_comm& comm) {
   comm.awaits_reset_check = false;
 }
 
+/// Whether an abort can go on to free. It cannot while a call is still running on the GPU, and
+/// never once exit() has passed it by: CUDA and NCCL are then unloading. See close_all for the
+/// other side.
+inline bool may_free(owned_comm& comm) noexcept {
+  if (comm.left_at_exit) return false;
+  if (registry().any_still_running(comm.device)) {
+    comm.abort_meets_call = true;
+    return false;
+  }
+  comm.abort_resumed = comm.abort_meets_call.exchange(false) && comm.abandoned;
+  return !comm.left_at_exit;
+}
+
 inline void abort_handle(owned_comm& comm) {
   const api_table& api = comm.api;
   const auto callers_gone = [&] { return comm.callers_gone(); };
@@ -27718,10 +27733,7 @@ inline void abort_handle(owned_comm& comm) {
     // which the abort flags have just released.
     comm.closing.wait_for(comm.native_taken || comm.unseen_kernels ? no_timeout
                                                                    : milliseconds{1000});
-    poll_until([&] {
-      comm.abort_meets_call = registry().any_still_running(comm.device);
-      return !comm.abort_meets_call;
-    });
+    poll_until([&] { return may_free(comm); });
     if (comm.look_for_reset()) return;  // The open group ends with this thread.
     const relaxed_capture relaxed{api};
     if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
@@ -28926,7 +28938,17 @@ inline void close_all() noexcept {
     begin_teardown(comm, {});
     if (!comm->abandoned) open.push_back(comm);
   }
-  await_teardown(open, stop_waiting::never, milliseconds{2500});
+  constexpr milliseconds grace{2500};
+  await_teardown(open, stop_waiting::never, grace);
+
+  // The stuck call of an abandoned one may end at any time. Either its abort sees this flag and
+  // frees nothing, or this sees that it has resumed and waits.
+  open.clear();
+  for (const auto& comm : registry().snapshot()) {
+    comm->left_at_exit = true;
+    if (comm->abort_resumed) open.push_back(comm);
+  }
+  await_teardown(open, stop_waiting::never, grace);
 }
 
 /// Waits for a thread that is in await_teardown, until that has stood still for longer than any of

@@ -168,6 +168,19 @@ inline void await_reset_check(owned_comm& comm) {
   comm.awaits_reset_check = false;
 }
 
+/// Whether an abort can go on to free. It cannot while a call is still running on the GPU, and
+/// never once exit() has passed it by: CUDA and NCCL are then unloading. See close_all for the
+/// other side.
+inline bool may_free(owned_comm& comm) noexcept {
+  if (comm.left_at_exit) return false;
+  if (registry().any_still_running(comm.device)) {
+    comm.abort_meets_call = true;
+    return false;
+  }
+  comm.abort_resumed = comm.abort_meets_call.exchange(false) && comm.abandoned;
+  return !comm.left_at_exit;
+}
+
 inline void abort_handle(owned_comm& comm) {
   const api_table& api = comm.api;
   const auto callers_gone = [&] { return comm.callers_gone(); };
@@ -197,10 +210,7 @@ inline void abort_handle(owned_comm& comm) {
     // which the abort flags have just released.
     comm.closing.wait_for(comm.native_taken || comm.unseen_kernels ? no_timeout
                                                                    : milliseconds{1000});
-    poll_until([&] {
-      comm.abort_meets_call = registry().any_still_running(comm.device);
-      return !comm.abort_meets_call;
-    });
+    poll_until([&] { return may_free(comm); });
     if (comm.look_for_reset()) return;  // The open group ends with this thread.
     const relaxed_capture relaxed{api};
     if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.

@@ -208,7 +208,17 @@ inline void close_all() noexcept {
     begin_teardown(comm, {});
     if (!comm->abandoned) open.push_back(comm);
   }
-  await_teardown(open, stop_waiting::never, milliseconds{2500});
+  constexpr milliseconds grace{2500};
+  await_teardown(open, stop_waiting::never, grace);
+
+  // The stuck call of an abandoned one may end at any time. Either its abort sees this flag and
+  // frees nothing, or this sees that it has resumed and waits.
+  open.clear();
+  for (const auto& comm : registry().snapshot()) {
+    comm->left_at_exit = true;
+    if (comm->abort_resumed) open.push_back(comm);
+  }
+  await_teardown(open, stop_waiting::never, grace);
 }
 
 /// Waits for a thread that is in await_teardown, until that has stood still for longer than any of
