@@ -72,8 +72,8 @@ class tracked_call {
         plain_(true) {}
 
   /// Follows owned_comm::try_lock_for_plain_calls. Calls are *plain* if that has succeeded and they
-  /// are routine. An error from CUDA is left for prepare() to find.
-  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) noexcept {
+  /// are routine.
+  [[nodiscard]] static bool are_plain(owned_comm& comm, const pending_call& first) {
     if (has_gap_timed(comm)) comm.time.note_begin();
     // A long computation evicts these from the caches. They load meanwhile.
     comm.calls.prefetch();
@@ -83,9 +83,12 @@ class tracked_call {
         NCCLPP_UNLIKELY(!may_be_routine(comm, first))) {
       return false;
     }
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    const cudaError_t code = comm.driver.calls().is_capturing(first.stream_handle, &status);
-    return NCCLPP_LIKELY(code == cudaSuccess && status == cudaStreamCaptureStatusNone);
+    try {
+      return NCCLPP_LIKELY(!is_captured(comm, first, comm.driver.calls()));
+    } catch (const device_fault_error& caught) {
+      fail_for_lost_gpu(comm, caught, context(comm, first));
+      throw;
+    }
   }
 
   tracked_call(const tracked_call&) = delete;
