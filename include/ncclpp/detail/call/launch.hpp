@@ -231,31 +231,21 @@ NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls,
   note_if_deferred({&only, 1});
 }
 
-/// The rest of launch_plain, if the `result` of the call before `next` is not success.
-NCCLPP_COLD inline void resume_plain_launch(comm_state& comm, call_range calls, nccl_group* group,
-                                            pending_call* next, ncclResult_t result) {
-  if (!is_error(result) && next != calls.end()) result = launch_each(comm, {next, calls.end()});
-  if (is_error(result)) {
-    const batch only{&comm, calls};
-    device_scope gpu{comm.api};
-    gpu.assume(comm.device);
-    call_failed({&only, 1}, only, result, group != nullptr, gpu);
-  }
-  finish_plain_launch(comm, calls, group != nullptr ? group->end() : result);
+/// call_failed for launch_plain.
+[[noreturn]] NCCLPP_COLD inline void plain_call_failed(comm_state& comm, call_range calls,
+                                                       ncclResult_t result, bool in_group) {
+  const batch only{&comm, calls};
+  device_scope gpu{comm.api};
+  gpu.assume(comm.device);
+  call_failed({&only, 1}, only, result, in_group, gpu);
 }
 
 /// launch_calls for one blocking communicator whose GPU is current.
 inline void launch_plain(comm_state& comm, call_range calls, nccl_group* group) {
   look_for_end_of_raw_group(group);
-  pending_call* call = calls.begin();
-  do {
-    const ncclResult_t result = call->launch(comm, *call);
-    ++call;
-    if (NCCLPP_UNLIKELY(result != ncclSuccess)) {
-      return resume_plain_launch(comm, calls, group, call, result);
-    }
-  } while (call != calls.end());
-  const ncclResult_t result = NCCLPP_LIKELY(group != nullptr) ? group->end() : ncclSuccess;
+  ncclResult_t result = launch_each(comm, calls);
+  if (NCCLPP_UNLIKELY(is_error(result))) plain_call_failed(comm, calls, result, group != nullptr);
+  if (NCCLPP_LIKELY(group != nullptr)) result = group->end();
   if (NCCLPP_UNLIKELY(result != ncclSuccess) || NCCLPP_UNLIKELY(!surely_launched())) {
     finish_plain_launch(comm, calls, result);
   }
