@@ -1,7 +1,7 @@
 # The faults that hang raw NCCL, in processes of their own, on the simulator and on a GPU.
 ncclpp_add_suite(runtime_fault_tests GPU
-  SOURCES arena_test.cpp call_config_test.cpp drill.cpp fault_test.cpp freeing_test.cpp
-    one_sided_test.cpp order_test.cpp own_capture_test.cpp
+  SOURCES arena_test.cpp call_config_test.cpp drill.cpp exit_test.cpp fault_test.cpp
+    freeing_test.cpp one_sided_test.cpp order_test.cpp own_capture_test.cpp
     random_order_test.cpp reset_test.cpp suspend_test.cpp unstoppable_test.cpp work_test.cpp)
 
 ncclpp_add_suite(runtime_tests

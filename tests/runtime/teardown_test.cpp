@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <list>
 #include <numeric>
 
 #include "machine.hpp"
@@ -321,18 +320,9 @@ NCCLPP_RANK_PROGRAM(closes_during_a_raw_call) {
 }
 
 TEST_CASE("the deadline of finalize ends no raw call unnoticed") {
-  std::list<support::ranks> running;
-  for (const char* how : {"adopted", "a raw parent", "a released parent", "an older NCCL", "fenced",
-                          "no fence allowed"}) {
-    support::launch_options options;
-    options.argument = how;
-    running.emplace_back("closes_during_a_raw_call", 1, options);
-  }
-  for (support::ranks& each : running) {
-    const support::outcomes ended = each.wait();
-    INFO(ended.report());
-    CHECK(ended.ok());
-  }
+  support::check_with_each_argument(
+      "closes_during_a_raw_call", {"adopted", "a raw parent", "a released parent", "an older NCCL",
+                                   "fenced", "no fence allowed"});
 }
 
 TEST_CASE_METHOD(machine, "before finalize is a barrier, close gives it time beside open ranks") {

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <optional>
 
 #include "outcome.hpp"
@@ -121,83 +120,12 @@ NCCLPP_RANK_PROGRAM(unwinds_behind_endless_work) {
 }
 
 TEST_CASE("waits, copies and frees end although an abort stops nothing", "[gpu]") {
-  std::deque<support::ranks> running;
-  for (const char* first : {"stream", "event", "to_host", "copy", "free"}) {
-    support::launch_options options;
-    options.argument = first;
-    running.emplace_back("is_stuck_behind_endless_work", 1, options);
-  }
-  running.emplace_back("unwinds_behind_endless_work", 1);
-  for (support::ranks& each : running) {
-    const support::outcomes ended = each.wait();
-    INFO(ended.report());
-    CHECK(ended.ok());
-  }
-}
-
-namespace {
-
-/// Counts and slows the freeing, which is the ncclGroupEnd of a two-phase abort.
-struct slow_freeing : nc::linked_api {
-  // NOLINTNEXTLINE(readability-identifier-naming): hides NCCL's function.
-  static ncclResult_t ncclGroupEnd() {
-    if (!armed) return linked_api::ncclGroupEnd();
-    ++begun;
-    std::this_thread::sleep_for(300ms);
-    const ncclResult_t result = linked_api::ncclGroupEnd();
-    ++ended;
-    return result;
-  }
-
-  static inline std::atomic<bool> armed{false};
-  static inline std::atomic<int> begun{0};
-  static inline std::atomic<int> ended{0};
-};
-
-}  // namespace
-
-NCCLPP_RANK_PROGRAM(exits_as_its_endless_work_ends) {
-  static std::atomic<bool> released{false};
-  const nc::device gpu{0};
-  const nc::stream stream{gpu};
-  // It runs after ncclpp's exit handler, as those of CUDA and NCCL do.
-  REQUIRE(std::atexit([] {
-            const int freed = slow_freeing::ended;
-            released = true;
-            std::this_thread::sleep_for(500ms);
-            if (slow_freeing::begun != freed) std::_Exit(1);
-          }) == 0);
-  {
-    const nc::device_buffer<float> in{gpu, floats(8, 1)};
-    nc::device_buffer<float> out{gpu, 8};
-    const nc::basic_communicator<slow_freeing> comm{nc::unique_id::generate(), 0, 1, gpu};
-    comm.send_recv(in, 0, out, 0, stream);
-    comm.wait();
-    const cudaHostFn_t hold = [](void*) { support::eventually([] { return released.load(); }); };
-    REQUIRE(cudaLaunchHostFunc(stream.native(), hold, nullptr) == cudaSuccess);
-    comm.send_recv(in, 0, out, 0, stream);
-    slow_freeing::armed = true;
-    CHECK_THROWS_AS(comm.wait(deadline), nc::timeout_error);
-  }
-  REQUIRE(slow_freeing::begun == 0);
-  if (self.argument() == "during") return;
-  released = true;
-  REQUIRE(support::eventually([] { return slow_freeing::begun == 1; }));
-}
-
-TEST_CASE("an abandoned abort does not free its communicator while CUDA unloads") {
-  if (nc::nccl_version() < 22200) SKIP("before NCCL 2.22, an abort frees inside its one call");
-  std::deque<support::ranks> running;
-  for (const char* work_ends : {"before", "during"}) {
-    support::launch_options options;
-    options.argument = work_ends;
-    running.emplace_back("exits_as_its_endless_work_ends", 1, options);
-  }
-  for (support::ranks& each : running) {
-    const support::outcomes ended = each.wait();
-    INFO(ended.report());
-    CHECK(ended.ok());
-  }
+  support::ranks unwinding{"unwinds_behind_endless_work", 1};
+  support::check_with_each_argument("is_stuck_behind_endless_work",
+                                    {"stream", "event", "to_host", "copy", "free"});
+  const support::outcomes ended = unwinding.wait();
+  INFO(ended.report());
+  CHECK(ended.ok());
 }
 
 NCCLPP_RANK_PROGRAM(is_stuck_in_a_copy_engine_collective) {

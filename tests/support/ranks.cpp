@@ -116,4 +116,19 @@ outcomes require_ranks(const std::string& program, int size, const launch_option
   return result;
 }
 
+void check_with_each_argument(const std::string& program,
+                              const std::vector<std::string>& arguments) {
+  std::deque<ranks> running;
+  for (const std::string& argument : arguments) {
+    launch_options options;
+    options.argument = argument;
+    running.emplace_back(program, 1, options);
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const outcomes ended = running[i].wait();
+    INFO(program << " with \"" << arguments[i] << "\"\n" << ended.report());
+    CHECK(ended.ok());
+  }
+}
+
 }  // namespace support

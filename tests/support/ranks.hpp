@@ -130,6 +130,11 @@ outcomes run_ranks(const std::string& program, int size, const launch_options& o
 /// Skips the case if every rank skipped.
 outcomes require_ranks(const std::string& program, int size, const launch_options& options = {});
 
+/// Runs a program of one rank once for each argument, all at the same time, and fails the current
+/// case with the output of each that does not succeed.
+void check_with_each_argument(const std::string& program,
+                              const std::vector<std::string>& arguments);
+
 /// The variables that let `size` processes be ranks on this machine's real or simulated GPUs.
 environment rank_environment(int rank, int size);
 

@@ -27,6 +27,7 @@ class gate {
   };
 
   void close() noexcept { word_.fetch_or(closed); }
+  void reopen() noexcept { word_.fetch_and(~closed); }
   [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
   [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
 

@@ -168,19 +168,6 @@ inline void await_reset_check(owned_comm& comm) {
   comm.awaits_reset_check = false;
 }
 
-/// Whether an abort can go on to free. It cannot while a call is still running on the GPU, and
-/// never once exit() has passed it by: CUDA and NCCL are then unloading. See close_all for the
-/// other side.
-inline bool may_free(owned_comm& comm) noexcept {
-  if (comm.left_at_exit) return false;
-  if (registry().any_still_running(comm.device)) {
-    comm.abort_meets_call = true;
-    return false;
-  }
-  comm.abort_resumed = comm.abort_meets_call.exchange(false) && comm.abandoned;
-  return !comm.left_at_exit;
-}
-
 inline void abort_handle(owned_comm& comm) {
   const api_table& api = comm.api;
   const auto callers_gone = [&] { return comm.callers_gone(); };
@@ -198,20 +185,25 @@ inline void abort_handle(owned_comm& comm) {
       comm.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
   // The callers of a non-blocking communicator only poll, and leave by themselves.
   if (comm.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
-  if (!two_phases) destroy_graphs();
+  if (!two_phases) unless_exiting(destroy_graphs);
   // In two phases no CUDA call comes before this one, because the driver may be blocked until then.
   ncclResult_t result = api.ncclCommAbort(comm.handle);
   comm.flags_raised.open();
   poll_until(callers_gone);
   if (two_phases) {
-    destroy_graphs();
+    unless_exiting(destroy_graphs);
     // The program may be inside NCCL without ncclpp's knowledge. With the native handle or a view
     // that can last until it closes the communicator. Otherwise it is in its own ncclGroupEnd,
     // which the abort flags have just released.
     comm.closing.wait_for(comm.native_taken || comm.unseen_kernels ? no_timeout
                                                                    : milliseconds{1000});
-    poll_until([&] { return may_free(comm); });
-    if (comm.look_for_reset()) return;  // The open group ends with this thread.
+    poll_until([&] {
+      const gate::guard entered{exit_gate};
+      comm.abort_meets_call = entered && registry().any_still_running(comm.device);
+      return !comm.abort_meets_call;
+    });
+    const gate::guard entered{exit_gate};
+    if (!entered || comm.look_for_reset()) return;  // The open group ends with this thread.
     const relaxed_capture relaxed{api};
     if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
     const ncclResult_t freed = api.ncclGroupEnd();

@@ -27,8 +27,10 @@ struct child_slot {
     const auto done = start_awaitable_task([of = parent, unwanted = handle] {
       // After a failed split the parent still points to the child's flags, which its abort raises.
       if (of->failed()) of->flags_raised.wait();
-      succeeded(of->api, of->api.cudaSetDevice(of->device));
-      (void)of->api.ncclCommAbort(unwanted);
+      unless_exiting([&] {
+        succeeded(of->api, of->api.cudaSetDevice(of->device));
+        (void)of->api.ncclCommAbort(unwanted);
+      });
     });
     if (done) done->wait_for(milliseconds{100});
   }

@@ -208,17 +208,7 @@ inline void close_all() noexcept {
     begin_teardown(comm, {});
     if (!comm->abandoned) open.push_back(comm);
   }
-  constexpr milliseconds grace{2500};
-  await_teardown(open, stop_waiting::never, grace);
-
-  // The stuck call of an abandoned one may end at any time. Either its abort sees this flag and
-  // frees nothing, or this sees that it has resumed and waits.
-  open.clear();
-  for (const auto& comm : registry().snapshot()) {
-    comm->left_at_exit = true;
-    if (comm->abort_resumed) open.push_back(comm);
-  }
-  await_teardown(open, stop_waiting::never, grace);
+  await_teardown(open, stop_waiting::never, /*grace=*/milliseconds{2500});
 }
 
 /// Waits for a thread that is in await_teardown, until that has stood still for longer than any of
@@ -235,19 +225,28 @@ inline void await_while_polling(const latch& done) noexcept {
 /// Closes what is still open when the process exits, while CUDA still works.
 inline void close_at_exit() noexcept {
   if (in_forked_child()) return;
-  // A failure handler that calls exit() must not release the stuck kernels.
-  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
+  if (current_thread.in_failure_handler) {
+    // Its abort would release the stuck kernels if this took long, so it waits for no teardown.
+    exit_gate.close();
+    return await_dumps(handler_dump_limit);
+  }
   exiting_thread = pthread_self();
   // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
   std::shared_ptr<latch> closed;
   if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
   closed ? await_while_polling(*closed) : close_all();
+  exit_gate.close();
   await_dumps(exit_dump_limit);
+  poll_until([] { return exit_gate.empty(); }, exit_gate_limit);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.
 NCCLPP_SHARED inline void register_close_at_exit() noexcept {
   [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // A later exit handler is making a communicator. close_at_exit runs again when that returns.
+  if (!exit_gate.is_open() && exiting_thread == pthread_self() && std::atexit(close_at_exit) == 0) {
+    exit_gate.reopen();
+  }
   // A static that is made from now on is destroyed before close_at_exit runs, so its destructor
   // needs another way to tell that the process is exiting.
   if (syscall(SYS_gettid) != getpid()) return;

@@ -102,7 +102,8 @@ class comm_registry {
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
   NCCLPP_COLD void run_deferred_frees(int device) {
-    while (has_due_frees(device) && !any_still_running(-1)) {
+    const gate::guard entered{exit_gate};
+    while (exit_gate.is_open() && has_due_frees(device) && !any_still_running(-1)) {
       if (const std::function<void()> free = take_due_free(device)) free();
     }
   }

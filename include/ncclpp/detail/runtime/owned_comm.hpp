@@ -5,6 +5,7 @@
 #include <ncclpp/detail/runtime/call_clock.hpp>
 #include <ncclpp/detail/runtime/deadline.hpp>
 #include <ncclpp/detail/runtime/event_pool.hpp>
+#include <ncclpp/detail/runtime/exit_gate.hpp>
 #include <ncclpp/detail/runtime/flag_sharing.hpp>
 #include <ncclpp/detail/runtime/kept_objects.hpp>
 #include <ncclpp/detail/runtime/reserve_allocator.hpp>
@@ -145,8 +146,6 @@ class owned_comm final : public channel_member,
   std::atomic<bool> may_have_raw_work{false};  ///< It was closed without the fence that it needed.
   std::atomic<bool> abort_held{false};         ///< Its abort waits for work that it could spoil.
   std::atomic<bool> abort_meets_call{false};   ///< Its freeing waits for a call that goes on.
-  std::atomic<bool> abort_resumed{false};      ///< That call ended after it was abandoned.
-  std::atomic<bool> left_at_exit{false};       ///< exit() no longer waits for it.
   std::atomic<bool> nccl_returned{false};      ///< After options::stop: no call is in NCCL.
   // After a failure, the abort sets one of these and the probe clears it.
   std::atomic<bool> awaits_reset_check{false};  ///< Until look_for_reset has run.

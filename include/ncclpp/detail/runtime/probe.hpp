@@ -45,7 +45,8 @@ class probe {
         if (comm->device == device) if_memory_allows([&] { poll(*comm); });
       }
       // Freeing waits for the program's own kernels, and finished calls would meanwhile look stuck.
-      if ((!freed || freed->is_open()) && registry().has_due_frees(device) &&
+      const gate::guard entered{exit_gate};
+      if (entered && (!freed || freed->is_open()) && registry().has_due_frees(device) &&
           !registry().any_still_running(-1)) {
         if_memory_allows([&] {
           freed = start_awaitable_task([gpu = device] { registry().run_deferred_frees(gpu); });
@@ -56,7 +57,7 @@ class probe {
 
   static void poll(owned_comm& comm) {
     const clock::time_point start = clock::now();
-    if (comm.failed()) return answer_abort(comm);
+    if (comm.failed()) return unless_exiting([&] { answer_abort(comm); });
     // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
     if (comm.drained.is_open() || comm.fail_if_reset()) return;
     if (comm.connected) {

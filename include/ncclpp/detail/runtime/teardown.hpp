@@ -72,9 +72,11 @@ inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
   const lean_vector<registered_memory> all = std::move(comm.registered);
   listing.unlock();
   for (const registered_memory memory : all) {
-    if (!comm.failed()) comm.complete(comm.deregister(memory), "deregistering", context);
+    if (comm.failed()) break;
+    unless_exiting([&] { comm.complete(comm.deregister(memory), "deregistering", context); });
   }
-  if (!keep_handle && !comm.failed()) finalize(comm, context);
+  // This waits for other ranks, so it must not hold the gate.
+  if (!keep_handle && !comm.failed() && exit_gate.is_open()) finalize(comm, context);
 }
 
 inline void destroy_handle(owned_comm& comm, const error_context& context) {
@@ -94,7 +96,7 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   // The other ranks must hear of a failure before they hear that this rank has left.
   if (comm.failed()) return;
   leave_channel(comm);
-  comm.destroy_graphs();
+  unless_exiting([&] { comm.destroy_graphs(); });
   deregister_and_finalize(comm, keep_handle, context);
   comm.wait_for_abort();
   if (comm.failing() || !comm.claim_handle()) return;
@@ -102,12 +104,16 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   poll_until([&] { return comm.callers_gone(); });
   const at_scope_exit announce{[&] { comm.handle_gone.open(); }};
   // The owner may have stopped waiting, and reset the GPU since.
-  if (!keep_handle && !comm.look_for_reset()) destroy_handle(comm, context);
+  unless_exiting([&] {
+    if (!keep_handle && !comm.look_for_reset()) destroy_handle(comm, context);
+  });
 }
 
-/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so.
+/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so, or the end
+/// of the process is about to.
 inline void free_resources(owned_comm& comm) noexcept {
-  const bool dead = comm.look_for_reset();
+  const gate::guard entered{exit_gate};
+  const bool dead = !entered || comm.look_for_reset();
   comm.events.destroy(dead);
   comm.scratch_gate.close_and_wait();
   if (dead) comm.forget_helpers();
@@ -116,7 +122,7 @@ inline void free_resources(owned_comm& comm) noexcept {
     if (dead && *stream) (*stream)->released = true;
     stream->reset();
   }
-  comm.kept.close(comm.calls);
+  if (entered) comm.kept.close(comm.calls);
   if (!dead) registry().run_deferred_frees(comm.device);
 }
 
