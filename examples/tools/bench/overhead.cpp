@@ -89,22 +89,25 @@ class overhead {
     check(ncclRecv(out, count, ncclFloat, 0, handle, stream_));
   }
 
-  void raw_send_recv(ncclComm_t handle, const float* in, float* out, std::size_t count) const {
+  [[gnu::always_inline]] void raw_send_recv(ncclComm_t handle, const float* in, float* out,
+                                            std::size_t count) const {
     check(ncclGroupStart());
     raw_transfers(handle, in, out, count);
     settle(ncclGroupEnd(), handle);
   }
 
   /// The small call of this run. With one rank an all-reduce is only a copy, whereas a send to
-  /// itself takes NCCL's real launch path.
-  void raw_call(ncclComm_t handle) {
+  /// itself takes NCCL's real launch path. This and our_call are inlined, because a frame of the
+  /// benchmark's own around NCCL's launch would count against one contender.
+  [[gnu::always_inline]] void raw_call(ncclComm_t handle) {
     if (alone_) return raw_send_recv(handle, in_.data(), out_.data(), small_count);
     settle(ncclAllReduce(in_.data(), in_.data(), small_count, ncclFloat, ncclSum, handle, stream_),
            handle);
   }
 
   template <class Comm, class Buffer, class... Stream>
-  void our_call(const Comm& comm, Buffer& in, Buffer& out, const Stream&... stream) const {
+  [[gnu::always_inline]] void our_call(const Comm& comm, Buffer& in, Buffer& out,
+                                       const Stream&... stream) const {
     if (!alone_) return comm.all_reduce(in, nc::sum, stream...);
     nc::group([&] {
       comm.send(in, 0, stream...);
