@@ -3,7 +3,7 @@
 /// \file
 /// Wraps `ncclGroupStart()` and `ncclGroupEnd()`.
 
-#include <ncclpp/detail/call/open_group.hpp>
+#include <ncclpp/detail/call/group_scope.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 
@@ -16,9 +16,10 @@ NCCLPP_BEGIN_NAMESPACE
 /// is a usage_error, and so is a copy that would overtake a call on the same memory. Memory that
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
-void group(Body&& body, call_site where = call_site::current()) {
-  const auto run = [&] { std::forward<Body>(body)(); };
-  detail::run_group(detail::api_of<Api>, run, where);
+[[gnu::always_inline]] inline void group(Body&& body, call_site where = call_site::current()) {
+  detail::group_scope scope{detail::api_of<Api>, where};
+  std::forward<Body>(body)();
+  scope.finish(where);
 }
 
 NCCLPP_END_NAMESPACE

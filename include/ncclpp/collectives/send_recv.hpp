@@ -35,14 +35,19 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
   transfer(call, call.view(buffer), end);
 }
 
+template <class B>
+NCCLPP_FLAT bool try_plain_transfer(const shared_state& comm, B& buffer, call_site where,
+                                    const stream_info* stream, transfer_end end) {
+  const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
+  return store_plain_transfer(comm, unlocated_view(buffer), end, launch, stream, where);
+}
+
 /// What `send` and `recv` do.
 template <class B>
-NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                              const stream_info* stream, call_site where) {
+void send_or_recv(const shared_state& comm, B& buffer, transfer_end end, const stream_info* stream,
+                  call_site where) {
   if constexpr (knows_location<B>) {
-    const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
-    const memory_view view = unlocated_view(buffer);
-    if (NCCLPP_LIKELY(store_plain_transfer(comm, view, end, launch, stream, where))) return;
+    if (NCCLPP_LIKELY(try_plain_transfer(comm, buffer, where, stream, end))) return;
   }
   checked_transfer(comm, buffer, end, stream, where);
 }

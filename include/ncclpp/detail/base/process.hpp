@@ -49,8 +49,10 @@ class release_list {
   release_list& operator=(const release_list&) = delete;
   ~release_list() { run_releases(); }
 
+  [[nodiscard]] bool has_releases() const noexcept { return releases_ != nullptr; }
+
   void run_releases() noexcept {
-    if (releases_ != nullptr) run();
+    if (has_releases()) run();
   }
 
   /// This one must be empty.

@@ -3,7 +3,7 @@
 /// \file
 /// The first step of a call: checking its arguments.
 
-#include <ncclpp/detail/call/open_group.hpp>
+#include <ncclpp/detail/call/group_scope.hpp>
 
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {

@@ -41,13 +41,18 @@ class comm_hold {
   }
 
   void reset() noexcept {
-    comm_state* const comm = std::exchange(comm_, nullptr);
-    if (NCCLPP_UNLIKELY(comm == nullptr)) return;
+    if (!try_reset()) drop_share(*std::exchange(comm_, nullptr));
+  }
+
+  /// Does nothing and returns false if there is a share to drop, which may run destructors.
+  [[nodiscard]] bool try_reset() noexcept {
+    if (NCCLPP_UNLIKELY(comm_ == nullptr)) return true;
     if (NCCLPP_UNLIKELY(share_ != nullptr) ||
-        NCCLPP_UNLIKELY(comm->hold.load(std::memory_order_acquire) == hold_flag::last)) {
-      return drop_share(*comm);
+        NCCLPP_UNLIKELY(comm_->hold.load(std::memory_order_acquire) == hold_flag::last)) {
+      return false;
     }
-    comm->hold.store(hold_flag::none, std::memory_order_release);
+    std::exchange(comm_, nullptr)->hold.store(hold_flag::none, std::memory_order_release);
+    return true;
   }
 
   [[nodiscard]] comm_state* get() const noexcept { return comm_; }

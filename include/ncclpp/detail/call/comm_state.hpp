@@ -24,6 +24,7 @@ class call_history;
 
 namespace detail {
 
+class nccl_group;
 class join_listener;
 
 /// All that the public communicator classes hold.

@@ -87,11 +87,11 @@ NCCLPP_COLD inline void refuse_dependent_calls(open_group& group,
   });
 }
 
-NCCLPP_COLD inline void submit_and_repeat(nccl_group& started, call_site where) {
+NCCLPP_COLD inline void submit_and_repeat(call_site where) {
   open_group& group = *open_group::current();
   lean_vector<group_repeats::entry>& repeats = group.repeats->entries;
   for (const group_repeats::entry& each : repeats) refuse_dependent_calls(group, each);
-  group.submit(started, where);
+  group.submit(where);
   for (group_repeats::entry& each : repeats) {
     if (each.dependency.event != nullptr) each.dependency.event = &each.event;
     each.dependency.enqueue();

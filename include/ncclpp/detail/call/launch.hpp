@@ -14,18 +14,24 @@ namespace detail {
 /// swallow every later call.
 class nccl_group {
  public:
-  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
-    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
-  }
+  nccl_group() = default;
+  nccl_group(const nccl_table& nccl, call_site where) { start(nccl, where); }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
   ~nccl_group() { (void)end(); }
 
-  /// Only until end().
+  void start(const nccl_table& nccl, call_site where) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+    nccl_ = &nccl;
+  }
+
+  [[nodiscard]] bool is_open() const noexcept { return nccl_ != nullptr; }
+
+  /// Only while it is open.
   [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
 
   [[nodiscard]] ncclResult_t end() noexcept {
-    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
+    return NCCLPP_LIKELY(is_open()) ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
 
  private:
@@ -35,7 +41,7 @@ class nccl_group {
     throw_error(nccl, result, "ncclGroupStart", {"group", where});
   }
 
-  const nccl_table* nccl_;
+  const nccl_table* nccl_ = nullptr;
 };
 
 /// Errors in a batch are reported under the name and call site of its first call.
@@ -44,7 +50,7 @@ inline error_context context_of(const batch& b) noexcept {
 }
 
 inline bool is_error(ncclResult_t result) noexcept {
-  return result != ncclSuccess && result != ncclInProgress;
+  return NCCLPP_UNLIKELY(result != ncclSuccess) && result != ncclInProgress;
 }
 
 /// Describes an error that a call on `comm` returned.
@@ -192,8 +198,7 @@ NCCLPP_COLD inline void finish_launch(batch_range batches, ncclResult_t result, 
 inline ncclResult_t launch_each(comm_state& comm, call_range calls) {
   for (const pending_call* call = calls.begin();;) {
     const ncclResult_t result = call->launch(comm, *call);
-    if (NCCLPP_UNLIKELY(result != ncclSuccess) && is_error(result)) return result;
-    if (++call == calls.end()) return result;
+    if (NCCLPP_UNLIKELY(is_error(result)) || ++call == calls.end()) return result;
   }
 }
 

@@ -94,19 +94,21 @@ class group_calls {
     irregular_ = true;
   }
 
-  /// Makes the checks that need all the calls, and returns them.
-  call_range finish(bool grouped) {
-    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) finish_irregular();
+  [[nodiscard]] bool needs_checks() const noexcept { return irregular_ || unpaired_ != 0; }
+
+  /// Makes the checks that need all the calls, and links their streams.
+  [[gnu::noinline]] void check() {
+    check_self_transfers(*comm, stored());
+    link_streams(stored());
+  }
+
+  /// Returns the calls, for submitting.
+  call_range finish(bool grouped) noexcept {
     slots_.front().grouped = grouped;
     return stored();
   }
 
  private:
-  [[gnu::noinline]] void finish_irregular() {
-    check_self_transfers(*comm, stored());
-    link_streams(stored());
-  }
-
   NCCLPP_COLD void grow() {
     slots_.emplace_back();
     next_ = &slots_.back();
@@ -132,25 +134,25 @@ class open_group : public group_state {
   /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
 
-  static open_group& open() {
+  /// NCCL's group starts now too, so that the raw NCCL calls of the body join it.
+  static void open(const nccl_table& nccl, call_site where) {
     open_group& group = NCCLPP_LIKELY(idle_ != nullptr) ? *std::exchange(idle_, nullptr) : make();
     current_thread.group = &group;
-    return group;
+    try {
+      group.started_.start(nccl, where);
+    } catch (...) {
+      group.close_fully();
+      throw;
+    }
   }
 
   /// Forgets the calls, and runs the postponed releases.
   void close() noexcept {
+    const bool plain = NCCLPP_LIKELY(simple_) && NCCLPP_LIKELY(!started_.is_open()) &&
+                       NCCLPP_LIKELY(!has_repeats) && NCCLPP_LIKELY(!has_releases());
+    if (NCCLPP_UNLIKELY(!plain) || NCCLPP_UNLIKELY(!first_.comm.try_reset())) return close_fully();
     current_thread.group = nullptr;
-    first_.comm.reset();
-    if (NCCLPP_UNLIKELY(!simple_)) make_simple();
-    size_ = 0;
-    order = nullptr;
-    has_repeats = false;
-    run_releases();
-    // A release may have used a group of its own, and groups can run after the thread's
-    // destructors.
-    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
-    idle_ = this;
+    become_idle();
   }
 
   /// Where the next call of `comm`, which is on `stream`, is to be stored.
@@ -203,10 +205,11 @@ class open_group : public group_state {
     if (has_repeats) order->roll_back(kept);
   }
 
-  /// Submits the stored calls, and ends `group`.
-  void submit(nccl_group& group, call_site where) {
-    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(group, where);
-    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
+  /// Submits the stored calls, and ends NCCL's group.
+  void submit(call_site where) {
+    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(where);
+    if (NCCLPP_UNLIKELY(first_.needs_checks())) return submit_checked();
+    submit_first();
   }
 
  private:
@@ -222,13 +225,27 @@ class open_group : public group_state {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[gnu::noinline]] void make_simple() noexcept {
-    simple_ = true;
-    steps_ = nullptr;
-    for (group_calls* each = first_.following.get(); each != nullptr;
-         each = each->following.get()) {
+  /// close(), whatever the group holds.
+  [[gnu::noinline]] void close_fully() noexcept {
+    (void)started_.end();
+    current_thread.group = nullptr;
+    for (group_calls* each = &first_; each != nullptr; each = each->following.get()) {
       each->comm.reset();
     }
+    simple_ = true;
+    steps_ = nullptr;
+    has_repeats = false;
+    run_releases();
+    become_idle();
+  }
+
+  void become_idle() noexcept {
+    size_ = 0;
+    order = nullptr;
+    // A release may have used a group of its own, and groups can run after the thread's
+    // destructors.
+    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
+    idle_ = this;
   }
 
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
@@ -242,13 +259,23 @@ class open_group : public group_state {
     return *found;
   }
 
+  void submit_first() {
+    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &started_);
+  }
+
+  [[gnu::noinline]] void submit_checked() {
+    first_.check();
+    submit_first();
+  }
+
   /// For a group that is empty or not simple.
-  [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
+  [[gnu::noinline]] void submit_several(call_site where) {
     const error_context context{"group", where};
     batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
     for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       if (each->empty()) continue;
+      if (each->needs_checks()) each->check();
       batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
       if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
       if (batches_.front().comm->nonblocking != each->comm->nonblocking) {
@@ -257,49 +284,23 @@ class open_group : public group_state {
     }
     if (steps_ != nullptr) steps_->check({batches_.data(), batches_.size()});
     if (submitter != nullptr) {
-      return submitter->ops.submit_several({batches_.data(), batches_.size()}, group);
+      return submitter->ops.submit_several({batches_.data(), batches_.size()}, started_);
     }
-    const nccl_table& nccl = group.api();
-    const ncclResult_t result = group.end();
+    const nccl_table& nccl = started_.api();
+    const ncclResult_t result = started_.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
 
   std::uint32_t size_ = 0;
   bool simple_ = true;  // It has one communicator at most, and no steps.
-  group_calls first_;   // Those in use come first in the list.
+  nccl_group started_;
+  group_calls first_;  // Those in use come first in the list.
   lean_vector<batch> batches_;
   const group_steps* steps_ = nullptr;
 
   static inline thread_local open_group* idle_ = nullptr;
   static inline thread_local bool thread_ended_ = false;
 };
-
-inline void run_nested_group(open_group& outer, function_ref<void()> body) {
-  const std::uint32_t before = outer.size();
-  try {
-    body();
-  } catch (...) {
-    outer.roll_back(before);
-    throw;
-  }
-}
-
-/// What `group` does.
-NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
-                                  call_site where) {
-  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
-    return run_nested_group(*outer, body);
-  }
-  mark_own_deferred_calls("group", where);
-  open_group& recorded = open_group::open();
-  const at_scope_exit close{[&] { recorded.close(); }};
-  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
-  body();
-  if (NCCLPP_UNLIKELY(recorded.has_repeats)) {
-    return recorded.order->submit_and_repeat(started, where);
-  }
-  recorded.submit(started, where);
-}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE

@@ -63,11 +63,13 @@ inline const runtime_hooks* hooks() noexcept {
   return this_process.hooks.load(std::memory_order_acquire);
 }
 
-/// Comes before a group or capture, inside which that cannot be done.
+NCCLPP_COLD inline void call_mark_deferred(const char* operation, call_site where) {
+  if (hooks() != nullptr) hooks()->mark_deferred({operation, where});
+}
+
+/// Comes before a group or capture, inside which the thread's deferred calls cannot be marked.
 inline void mark_own_deferred_calls(const char* operation, call_site where) {
-  if (NCCLPP_UNLIKELY(current_thread.deferred != nullptr) && hooks() != nullptr) {
-    hooks()->mark_deferred({operation, where});
-  }
+  if (NCCLPP_UNLIKELY(current_thread.deferred != nullptr)) call_mark_deferred(operation, where);
 }
 
 inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }

@@ -14,8 +14,6 @@
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class nccl_group;
-
 /// An event, and where and when it was last recorded.
 struct event_state {
   cudaEvent_t handle = nullptr;
@@ -80,7 +78,7 @@ struct group_order_ops {
   void (*check_access)(memory_access, const error_context&);
   void (*repeat_if_behind_calls)(const stream_dependency&);
   void (*roll_back)(std::uint32_t calls_kept) noexcept;
-  void (*submit_and_repeat)(nccl_group&, call_site);
+  void (*submit_and_repeat)(call_site);
 };
 
 /// The base of open_group.
