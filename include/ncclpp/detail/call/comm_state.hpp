@@ -50,7 +50,7 @@ struct call_ops {
   const group_order_ops* group_order;
 };
 
-/// The markers behind one call or group, from `first` to `last`: see runtime/call_tracker.hpp.
+/// The markers behind one call or group, from `first` to `last`: see runtime/marker_table.hpp.
 struct marker_range {
   std::uint64_t first = 1;
   std::uint64_t last = 0;

@@ -2,14 +2,10 @@
 
 /// \file
 /// What a communicator has been asked to do, and how much of that is known to be done.
-///
-/// Behind each call or group, an event is recorded on each of its streams. Such an event is a
-/// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
-/// its stream. A call that may follow other work also gets an event in front, its *start marker*,
-/// which tells whether the GPU has come as far as the call.
 
 #include <ncclpp/detail/call/comm_state.hpp>
 #include <ncclpp/detail/runtime/graph_calls.hpp>
+#include <ncclpp/detail/runtime/marker_table.hpp>
 #include <ncclpp/detail/runtime/peer_channel.hpp>
 #include <ncclpp/detail/runtime/unmarked_calls.hpp>
 #include <ncclpp/detail/runtime/world_member.hpp>
@@ -70,7 +66,7 @@ class call_tracker {
   /// for calls that ncclpp cannot see.
   void add_stream(stream_id stream, const owned_stream* owner, bool permanent = false) {
     const update_lock lock{*this};
-    stream_progress& added = progress_of(stream);
+    stream_progress& added = streams_.of(stream);
     if (owner != nullptr && added.owner.expired()) added.owner = owner->self;
     added.permanent = added.permanent || permanent;
     latest_stream_ = stream;
@@ -82,7 +78,7 @@ class call_tracker {
   /// Says whether the call in progress is also going onto a stream that gets no marker.
   void set_issuing(stream_id stream, bool issuing) {
     const update_lock lock{*this};
-    if (!failed()) progress_of(stream).issuing = issuing;
+    if (!failed()) streams_.of(stream).issuing = issuing;
   }
 
   /// The first of the calls in progress, with its number.
@@ -95,7 +91,7 @@ class call_tracker {
   /// them must not be touched, because the program may have destroyed it.
   bool take_unwaited(lean_vector<std::shared_ptr<owned_stream>>& streams) {
     const update_lock lock{*this};
-    bool complete = !std::exchange(lost_unwaited_, false);
+    bool complete = !std::exchange(streams_.lost_unwaited, false);
     for (stream_progress& each : streams_) {
       if (!std::exchange(each.unwaited, false)) continue;
       std::shared_ptr<owned_stream> alive = each.owner.lock();
@@ -110,7 +106,7 @@ class call_tracker {
 
   void note_waited(stream_id stream) {
     const update_lock lock{*this};
-    progress_of(stream).unwaited = false;
+    streams_.of(stream).unwaited = false;
   }
 
   /// From now on, keeps the calls that are captured for `graph`, which its launches then make.
@@ -154,7 +150,7 @@ class call_tracker {
   /// Makes the next take_unwaited return false, after a wait that took streams and was refused.
   void lose_unwaited() noexcept {
     const update_lock lock{*this};
-    lost_unwaited_ = true;
+    streams_.lost_unwaited = true;
   }
 
   // For any thread
@@ -236,13 +232,13 @@ class call_tracker {
   /// Says what CUDA answered about the start of that marker's calls.
   void note_progress(std::size_t stream, marker_id id, call_progress progress) noexcept {
     const update_lock lock{*this};
-    if (marker* const found = find(stream, id)) found->progress = progress;
+    if (marker* const found = streams_[stream].find(id)) found->progress = progress;
   }
 
   /// Says how long that marker's calls ran. Only the first answer counts.
   void note_gpu_time(std::size_t stream, marker_id id, std::chrono::nanoseconds time) noexcept {
     const update_lock lock{*this};
-    marker* const found = find(stream, id);
+    marker* const found = streams_[stream].find(id);
     if (found == nullptr || failed() || std::exchange(found->timed, true)) return;
     recorder_.set_gpu_time(found->calls.first, found->calls.end, time);
     member->waited += time.count();
@@ -278,7 +274,7 @@ class call_tracker {
   /// could not be tracked, this stays true until the watchdog fails the communicator.
   [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
     const update_lock lock{*this};
-    return has_marker(newest, only) || out_of_memory_;
+    return streams_.has_marker(newest, only) || out_of_memory_;
   }
 
   /// The markers of the newest call that has any. `first` is 0 if a captured call has come since.
@@ -302,7 +298,7 @@ class call_tracker {
 
   [[nodiscard]] bool busy() noexcept {
     const update_lock lock{*this};
-    return on_host_ || oldest_marker() != nullptr;
+    return on_host_ || streams_.oldest_marker() != nullptr;
   }
 
   struct snapshot {
@@ -314,13 +310,13 @@ class call_tracker {
 
   [[nodiscard]] snapshot look() noexcept {
     const update_lock lock{*this};
-    const auto unfinished = [&](const span& calls, call_state state) {
+    const auto unfinished = [&](const call_span& calls, call_state state) {
       unfinished_call found{calls.first_call, (std::max)(calls.first_call.time, last_progress_)};
       found.call.state = state;
       return found;
     };
     snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
-    if (const marker* first = oldest_marker()) {
+    if (const marker* first = streams_.oldest_marker()) {
       seen.on_gpu = unfinished(first->calls, call_state::enqueued);
       seen.on_gpu->progress = first->progress;
       seen.on_gpu->stream = first->stream;
@@ -389,33 +385,6 @@ class call_tracker {
   }
 
  private:
-  /// Calls that were made together, by their indices in the recorder, which they may have left.
-  struct span {
-    noted_call first_call;
-    std::uint64_t first = 0;
-    std::uint64_t end = 0;
-  };
-
-  struct marker {
-    span calls;
-    cudaEvent_t event;
-    marker_id id;
-    cudaEvent_t start;  // Null for a wait, a lone rank, and a call that directly follows another.
-    stream_id stream;
-    call_progress progress;  // It holds once the marker is the oldest on its stream.
-    bool timed = false;
-  };
-
-  struct stream_progress {
-    stream_id id = unknown_stream;
-    std::weak_ptr<owned_stream> owner;
-    lean_vector<marker> markers;  // Those not yet retired, oldest first.
-    clock::time_point last_used;
-    bool issuing = false;    // The host is inside a call that uses it.
-    bool unwaited = false;   // It has had a call since it was last waited for.
-    bool permanent = false;  // Its entry is never reused.
-  };
-
   /// Holds the mutex, with everything in the queue applied.
   class update_lock {
    public:
@@ -427,8 +396,6 @@ class call_tracker {
     std::lock_guard<std::mutex> lock_;
   };
 
-  // Beyond this many streams, the entries of idle ones are reused.
-  static constexpr std::size_t streams_kept = 32;
   static constexpr stream_id no_stream = unknown_stream - 1;  // No stream's id, known or not.
 
   [[nodiscard]] bool failed() const noexcept { return comm_.has_failed(); }
@@ -437,16 +404,10 @@ class call_tracker {
     return {m.event, m.id, m.start, m.stream, m.calls.first_call.time};
   }
 
-  [[nodiscard]] bool has_marker(marker_id newest, stream_id only) const noexcept {
-    for (const stream_progress& each : streams_) {
-      const bool wanted = only == unknown_stream || each.id == only;
-      if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
-    }
-    return false;
-  }
-
   void prune_uses() noexcept {
-    const auto outstanding = [this](marker_id last, stream_id on) { return has_marker(last, on); };
+    const auto outstanding = [this](marker_id last, stream_id on) {
+      return streams_.has_marker(last, on);
+    };
     uses_.prune(outstanding);
     unmarked_.prune(outstanding);
   }
@@ -525,7 +486,7 @@ class call_tracker {
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
     on_host_ = true;
     for (const queued_call& call : calls) {
-      if (call.event != nullptr) progress_of(call.stream).issuing = true;
+      if (call.event != nullptr) streams_.of(call.stream).issuing = true;
     }
   }
 
@@ -535,7 +496,7 @@ class call_tracker {
     const marker_id first = markers_ + 1;
     for (const queued_call& call : calls) {
       if (call.event == nullptr) continue;
-      stream_progress& on = progress_of(call.stream);
+      stream_progress& on = streams_.of(call.stream);
       on.issuing = false;
       on.last_used = call.time;
       on.unwaited = on.unwaited || call.kind != call_kind::wait;
@@ -555,46 +516,6 @@ class call_tracker {
     if (const graph_calls::held* const held = graphs_.find(calls.first->graph)) {
       uses_.add(held->memory, calls.first->stream, markers_);
     }
-  }
-
-  stream_progress& progress_of(stream_id stream) {
-    stream_progress* stalest = nullptr;
-    for (stream_progress& each : streams_) {
-      if (each.id == stream) return each;
-      const bool idle = each.markers.empty() && !each.issuing && !each.permanent;
-      if (idle && (stalest == nullptr || each.last_used < stalest->last_used)) stalest = &each;
-    }
-    const bool reuse = stalest != nullptr && streams_.size() >= streams_kept;
-    stream_progress& added = reuse ? *stalest : streams_.emplace_back();
-    if (std::exchange(added.unwaited, false)) lost_unwaited_ = true;
-    added.id = stream;
-    added.owner.reset();
-    added.last_used = clock::now();
-    added.markers.reserve(256);
-    return added;
-  }
-
-  /// How many of the markers have an id up to and including `id`.
-  static std::size_t count_up_to(const lean_vector<marker>& markers, marker_id id) noexcept {
-    const auto end = std::partition_point(markers.begin(), markers.end(),
-                                          [&](const marker& m) { return m.id <= id; });
-    return static_cast<std::size_t>(end - markers.begin());
-  }
-
-  /// Null if it has been retired.
-  marker* find(std::size_t stream, marker_id id) noexcept {
-    lean_vector<marker>& markers = streams_[stream].markers;
-    const std::size_t count = count_up_to(markers, id);
-    return count != 0 && markers[count - 1].id == id ? &markers[count - 1] : nullptr;
-  }
-
-  [[nodiscard]] const marker* oldest_marker() const noexcept {
-    const marker* found = nullptr;
-    for (const stream_progress& each : streams_) {
-      if (each.markers.empty()) continue;
-      if (found == nullptr || each.markers.front().id < found->id) found = &each.markers.front();
-    }
-    return found;
   }
 
   static bool is_unfinished(call_state state) noexcept {
@@ -625,15 +546,14 @@ class call_tracker {
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;
   bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
-  span latest_;
-  bool on_host_ = false;                  // The host is still inside the calls of `latest_`.
-  lean_vector<stream_progress> streams_;  // It never shrinks, so an index stays valid.
+  call_span latest_;
+  bool on_host_ = false;  // The host is still inside the calls of `latest_`.
+  marker_table streams_;
   lean_vector<cudaEvent_t> spare_events_;
   clock::time_point last_progress_;
   marker_id markers_ = 0;
   marker_range last_work_;
   std::uint64_t failed_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
-  bool lost_unwaited_ = false;
   bool out_of_memory_ = false;
   flight_recorder recorder_;
   memory_uses uses_;
