@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 #include <thread>
 #include <type_traits>
 
@@ -13,9 +14,11 @@ namespace {
 
 /// Ends whatever the program is stuck behind.
 std::atomic<bool> unstuck{false};
+std::atomic<bool> stuck_work_ended{false};
 
 void stay_stuck() {
   support::eventually([] { return unstuck.load(); });
+  stuck_work_ended = true;
 }
 
 /// Counts the calls that free.
@@ -79,6 +82,19 @@ void check_that_nothing_is_freed() {
   exit_unless(counted_frees::begun == freed, "the communicator was being freed\n");
 }
 
+/// Leaves an abandoned communicator, whose call into `out` waits on `stream` until `unstuck`.
+void time_out_behind_endless_work(nc::device_buffer<float>& out, const nc::stream& stream) {
+  const nc::device_buffer<float> in{out.device(), floats(out.size(), 1)};
+  const counted_communicator comm{nc::unique_id::generate(), 0, 1, out.device()};
+  comm.send_recv(in, 0, out, 0, stream);
+  comm.wait();
+  const cudaHostFn_t hold = [](void*) { stay_stuck(); };
+  REQUIRE(cudaLaunchHostFunc(stream.native(), hold, nullptr) == cudaSuccess);
+  comm.send_recv(in, 0, out, 0, stream);
+  counted_frees::aborting = true;
+  CHECK_THROWS_AS(comm.wait(500ms), nc::timeout_error);
+}
+
 void leave_a_communicator_open() {
   static const auto* const comm =
       new counted_communicator{nc::unique_id::generate(), 0, 1, nc::device{0}};
@@ -103,17 +119,9 @@ NCCLPP_RANK_PROGRAM(exits_as_its_endless_work_ends) {
   const nc::device gpu{0};
   const nc::stream stream{gpu};
   {
-    const nc::device_buffer<float> in{gpu, floats(8, 1)};
     nc::device_buffer<float> out{gpu, 8};
     output = out.data();
-    const counted_communicator comm{nc::unique_id::generate(), 0, 1, gpu};
-    comm.send_recv(in, 0, out, 0, stream);
-    comm.wait();
-    const cudaHostFn_t hold = [](void*) { stay_stuck(); };
-    REQUIRE(cudaLaunchHostFunc(stream.native(), hold, nullptr) == cudaSuccess);
-    comm.send_recv(in, 0, out, 0, stream);
-    counted_frees::aborting = true;
-    CHECK_THROWS_AS(comm.wait(500ms), nc::timeout_error);
+    time_out_behind_endless_work(out, stream);
   }
   REQUIRE(counted_frees::begun == 0);
   REQUIRE(is_allocated(output));
@@ -125,6 +133,24 @@ NCCLPP_RANK_PROGRAM(exits_as_its_endless_work_ends) {
 TEST_CASE("an abandoned abort frees nothing while CUDA unloads", "[gpu]") {
   if (nc::nccl_version() < 22200) SKIP("before NCCL 2.22, an abort frees inside its one call");
   support::check_with_each_argument("exits_as_its_endless_work_ends", {"before", "during"});
+}
+
+NCCLPP_RANK_PROGRAM(frees_a_buffer_after_the_exit_handler) {
+  static std::optional<nc::device_buffer<float>> out;
+  run_after_exit_handler([] {
+    std::this_thread::sleep_for(200ms);
+    out.reset();
+    exit_unless(!stuck_work_ended, "the destructor waited for the endless work\n");
+    unstuck = true;
+  });
+  const nc::device gpu{0};
+  const nc::stream stream{gpu};
+  out.emplace(gpu, 8);
+  time_out_behind_endless_work(*out, stream);
+}
+
+TEST_CASE("a buffer that outlives the exit handler does not wait for an abandoned call", "[gpu]") {
+  support::require_ranks("frees_a_buffer_after_the_exit_handler", 1);
 }
 
 NCCLPP_RANK_PROGRAM(makes_a_communicator_in_an_exit_handler) {

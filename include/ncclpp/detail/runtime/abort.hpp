@@ -199,7 +199,8 @@ inline void abort_handle(owned_comm& comm) {
                                                                    : milliseconds{1000});
     poll_until([&] {
       const gate::guard entered{exit_gate};
-      comm.abort_meets_call = entered && registry().any_still_running(comm.device);
+      if (!entered) return false;  // It stays in the registry, so that later frees see its call.
+      comm.abort_meets_call = registry().any_still_running(comm.device);
       return !comm.abort_meets_call;
     });
     const gate::guard entered{exit_gate};
