@@ -3076,8 +3076,10 @@ class release_list {
   release_list& operator=(const release_list&) = delete;
   ~release_list() { run_releases(); }
 
+  [[nodiscard]] bool has_releases() const noexcept { return releases_ != nullptr; }
+
   void run_releases() noexcept {
-    if (releases_ != nullptr) run();
+    if (has_releases()) run();
   }
 
   /// This one must be empty.
@@ -3601,11 +3603,13 @@ inline const runtime_hooks* hooks() noexcept {
   return this_process.hooks.load(std::memory_order_acquire);
 }
 
-/// Comes before a group or capture, inside which that cannot be done.
+NCCLPP_COLD inline void call_mark_deferred(const char* operation, call_site where) {
+  if (hooks() != nullptr) hooks()->mark_deferred({operation, where});
+}
+
+/// Comes before a group or capture, inside which the thread's deferred calls cannot be marked.
 inline void mark_own_deferred_calls(const char* operation, call_site where) {
-  if (NCCLPP_UNLIKELY(current_thread.deferred != nullptr) && hooks() != nullptr) {
-    hooks()->mark_deferred({operation, where});
-  }
+  if (NCCLPP_UNLIKELY(current_thread.deferred != nullptr)) call_mark_deferred(operation, where);
 }
 
 inline bool any_tainted() noexcept { return this_process.any_tainted.load(); }
@@ -3851,8 +3855,6 @@ NCCLPP_END_NAMESPACE
 NCCLPP_BEGIN_NAMESPACE
 namespace detail {
 
-class nccl_group;
-
 /// An event, and where and when it was last recorded.
 struct event_state {
   cudaEvent_t handle = nullptr;
@@ -3917,7 +3919,7 @@ struct group_order_ops {
   void (*check_access)(memory_access, const error_context&);
   void (*repeat_if_behind_calls)(const stream_dependency&);
   void (*roll_back)(std::uint32_t calls_kept) noexcept;
-  void (*submit_and_repeat)(nccl_group&, call_site);
+  void (*submit_and_repeat)(call_site);
 };
 
 /// The base of open_group.
@@ -4919,6 +4921,7 @@ class gate {
   };
 
   void close() noexcept { word_.fetch_or(closed); }
+  void reopen() noexcept { word_.fetch_and(~closed); }
   [[nodiscard]] bool is_open() const noexcept { return (word_.load() & closed) == 0; }
   [[nodiscard]] bool empty() const noexcept { return (word_.load() & ~closed) == 0; }
 
@@ -5421,6 +5424,7 @@ class call_history;
 
 namespace detail {
 
+class nccl_group;
 class join_listener;
 
 /// All that the public communicator classes hold.
@@ -5814,13 +5818,18 @@ class comm_hold {
   }
 
   void reset() noexcept {
-    comm_state* const comm = std::exchange(comm_, nullptr);
-    if (NCCLPP_UNLIKELY(comm == nullptr)) return;
+    if (!try_reset()) drop_share(*std::exchange(comm_, nullptr));
+  }
+
+  /// Does nothing and returns false if there is a share to drop, which may run destructors.
+  [[nodiscard]] bool try_reset() noexcept {
+    if (NCCLPP_UNLIKELY(comm_ == nullptr)) return true;
     if (NCCLPP_UNLIKELY(share_ != nullptr) ||
-        NCCLPP_UNLIKELY(comm->hold.load(std::memory_order_acquire) == hold_flag::last)) {
-      return drop_share(*comm);
+        NCCLPP_UNLIKELY(comm_->hold.load(std::memory_order_acquire) == hold_flag::last)) {
+      return false;
     }
-    comm->hold.store(hold_flag::none, std::memory_order_release);
+    std::exchange(comm_, nullptr)->hold.store(hold_flag::none, std::memory_order_release);
+    return true;
   }
 
   [[nodiscard]] comm_state* get() const noexcept { return comm_; }
@@ -6106,18 +6115,24 @@ namespace detail {
 /// swallow every later call.
 class nccl_group {
  public:
-  nccl_group(const nccl_table& nccl, call_site where) : nccl_(&nccl) {
-    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
-  }
+  nccl_group() = default;
+  nccl_group(const nccl_table& nccl, call_site where) { start(nccl, where); }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
   ~nccl_group() { (void)end(); }
 
-  /// Only until end().
+  void start(const nccl_table& nccl, call_site where) {
+    if (const ncclResult_t result = nccl.ncclGroupStart()) cannot_start(nccl, result, where);
+    nccl_ = &nccl;
+  }
+
+  [[nodiscard]] bool is_open() const noexcept { return nccl_ != nullptr; }
+
+  /// Only while it is open.
   [[nodiscard]] const nccl_table& api() const noexcept { return *nccl_; }
 
   [[nodiscard]] ncclResult_t end() noexcept {
-    return nccl_ != nullptr ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
+    return NCCLPP_LIKELY(is_open()) ? std::exchange(nccl_, nullptr)->ncclGroupEnd() : ncclSuccess;
   }
 
  private:
@@ -6127,7 +6142,7 @@ class nccl_group {
     throw_error(nccl, result, "ncclGroupStart", {"group", where});
   }
 
-  const nccl_table* nccl_;
+  const nccl_table* nccl_ = nullptr;
 };
 
 /// Errors in a batch are reported under the name and call site of its first call.
@@ -6136,7 +6151,7 @@ inline error_context context_of(const batch& b) noexcept {
 }
 
 inline bool is_error(ncclResult_t result) noexcept {
-  return result != ncclSuccess && result != ncclInProgress;
+  return NCCLPP_UNLIKELY(result != ncclSuccess) && result != ncclInProgress;
 }
 
 /// Describes an error that a call on `comm` returned.
@@ -6284,8 +6299,7 @@ NCCLPP_COLD inline void finish_launch(batch_range batches, ncclResult_t result, 
 inline ncclResult_t launch_each(comm_state& comm, call_range calls) {
   for (const pending_call* call = calls.begin();;) {
     const ncclResult_t result = call->launch(comm, *call);
-    if (NCCLPP_UNLIKELY(result != ncclSuccess) && is_error(result)) return result;
-    if (++call == calls.end()) return result;
+    if (NCCLPP_UNLIKELY(is_error(result)) || ++call == calls.end()) return result;
   }
 }
 
@@ -6323,31 +6337,21 @@ NCCLPP_COLD inline void finish_plain_launch(comm_state& comm, call_range calls,
   note_if_deferred({&only, 1});
 }
 
-/// The rest of launch_plain, if the `result` of the call before `next` is not success.
-NCCLPP_COLD inline void resume_plain_launch(comm_state& comm, call_range calls, nccl_group* group,
-                                            pending_call* next, ncclResult_t result) {
-  if (!is_error(result) && next != calls.end()) result = launch_each(comm, {next, calls.end()});
-  if (is_error(result)) {
-    const batch only{&comm, calls};
-    device_scope gpu{comm.api};
-    gpu.assume(comm.device);
-    call_failed({&only, 1}, only, result, group != nullptr, gpu);
-  }
-  finish_plain_launch(comm, calls, group != nullptr ? group->end() : result);
+/// call_failed for launch_plain.
+[[noreturn]] NCCLPP_COLD inline void plain_call_failed(comm_state& comm, call_range calls,
+                                                       ncclResult_t result, bool in_group) {
+  const batch only{&comm, calls};
+  device_scope gpu{comm.api};
+  gpu.assume(comm.device);
+  call_failed({&only, 1}, only, result, in_group, gpu);
 }
 
 /// launch_calls for one blocking communicator whose GPU is current.
 inline void launch_plain(comm_state& comm, call_range calls, nccl_group* group) {
   look_for_end_of_raw_group(group);
-  pending_call* call = calls.begin();
-  do {
-    const ncclResult_t result = call->launch(comm, *call);
-    ++call;
-    if (NCCLPP_UNLIKELY(result != ncclSuccess)) {
-      return resume_plain_launch(comm, calls, group, call, result);
-    }
-  } while (call != calls.end());
-  const ncclResult_t result = NCCLPP_LIKELY(group != nullptr) ? group->end() : ncclSuccess;
+  ncclResult_t result = launch_each(comm, calls);
+  if (NCCLPP_UNLIKELY(is_error(result))) plain_call_failed(comm, calls, result, group != nullptr);
+  if (NCCLPP_LIKELY(group != nullptr)) result = group->end();
   if (NCCLPP_UNLIKELY(result != ncclSuccess) || NCCLPP_UNLIKELY(!surely_launched())) {
     finish_plain_launch(comm, calls, result);
   }
@@ -6449,19 +6453,21 @@ class group_calls {
     irregular_ = true;
   }
 
-  /// Makes the checks that need all the calls, and returns them.
-  call_range finish(bool grouped) {
-    if (NCCLPP_UNLIKELY(irregular_ || unpaired_ != 0)) finish_irregular();
+  [[nodiscard]] bool needs_checks() const noexcept { return irregular_ || unpaired_ != 0; }
+
+  /// Makes the checks that need all the calls, and links their streams.
+  [[gnu::noinline]] void check() {
+    check_self_transfers(*comm, stored());
+    link_streams(stored());
+  }
+
+  /// Returns the calls, for submitting.
+  call_range finish(bool grouped) noexcept {
     slots_.front().grouped = grouped;
     return stored();
   }
 
  private:
-  [[gnu::noinline]] void finish_irregular() {
-    check_self_transfers(*comm, stored());
-    link_streams(stored());
-  }
-
   NCCLPP_COLD void grow() {
     slots_.emplace_back();
     next_ = &slots_.back();
@@ -6487,25 +6493,25 @@ class open_group : public group_state {
   /// Null if the thread has no group open.
   static open_group* current() noexcept { return static_cast<open_group*>(current_thread.group); }
 
-  static open_group& open() {
+  /// NCCL's group starts now too, so that the raw NCCL calls of the body join it.
+  static void open(const nccl_table& nccl, call_site where) {
     open_group& group = NCCLPP_LIKELY(idle_ != nullptr) ? *std::exchange(idle_, nullptr) : make();
     current_thread.group = &group;
-    return group;
+    try {
+      group.started_.start(nccl, where);
+    } catch (...) {
+      group.close_fully();
+      throw;
+    }
   }
 
   /// Forgets the calls, and runs the postponed releases.
   void close() noexcept {
+    const bool plain = NCCLPP_LIKELY(simple_) && NCCLPP_LIKELY(!started_.is_open()) &&
+                       NCCLPP_LIKELY(!has_repeats) && NCCLPP_LIKELY(!has_releases());
+    if (NCCLPP_UNLIKELY(!plain) || NCCLPP_UNLIKELY(!first_.comm.try_reset())) return close_fully();
     current_thread.group = nullptr;
-    first_.comm.reset();
-    if (NCCLPP_UNLIKELY(!simple_)) make_simple();
-    size_ = 0;
-    order = nullptr;
-    has_repeats = false;
-    run_releases();
-    // A release may have used a group of its own, and groups can run after the thread's
-    // destructors.
-    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
-    idle_ = this;
+    become_idle();
   }
 
   /// Where the next call of `comm`, which is on `stream`, is to be stored.
@@ -6558,10 +6564,11 @@ class open_group : public group_state {
     if (has_repeats) order->roll_back(kept);
   }
 
-  /// Submits the stored calls, and ends `group`.
-  void submit(nccl_group& group, call_site where) {
-    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(group, where);
-    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &group);
+  /// Submits the stored calls, and ends NCCL's group.
+  void submit(call_site where) {
+    if (NCCLPP_UNLIKELY(!simple_ || size_ == 0)) return submit_several(where);
+    if (NCCLPP_UNLIKELY(first_.needs_checks())) return submit_checked();
+    submit_first();
   }
 
  private:
@@ -6577,13 +6584,27 @@ class open_group : public group_state {
 
   NCCLPP_COLD static void discard(open_group* group) noexcept { delete group; }
 
-  [[gnu::noinline]] void make_simple() noexcept {
-    simple_ = true;
-    steps_ = nullptr;
-    for (group_calls* each = first_.following.get(); each != nullptr;
-         each = each->following.get()) {
+  /// close(), whatever the group holds.
+  [[gnu::noinline]] void close_fully() noexcept {
+    (void)started_.end();
+    current_thread.group = nullptr;
+    for (group_calls* each = &first_; each != nullptr; each = each->following.get()) {
       each->comm.reset();
     }
+    simple_ = true;
+    steps_ = nullptr;
+    has_repeats = false;
+    run_releases();
+    become_idle();
+  }
+
+  void become_idle() noexcept {
+    size_ = 0;
+    order = nullptr;
+    // A release may have used a group of its own, and groups can run after the thread's
+    // destructors.
+    if (NCCLPP_UNLIKELY(idle_ != nullptr || thread_ended_)) return discard(this);
+    idle_ = this;
   }
 
   [[gnu::noinline]] group_calls& calls_for_other(const shared_state& comm, cudaStream_t stream) {
@@ -6597,13 +6618,23 @@ class open_group : public group_state {
     return *found;
   }
 
+  void submit_first() {
+    first_.comm->ops.submit(*first_.comm, first_.finish(size_ > 1), &started_);
+  }
+
+  [[gnu::noinline]] void submit_checked() {
+    first_.check();
+    submit_first();
+  }
+
   /// For a group that is empty or not simple.
-  [[gnu::noinline]] void submit_several(nccl_group& group, call_site where) {
+  [[gnu::noinline]] void submit_several(call_site where) {
     const error_context context{"group", where};
     batches_.clear();
     const comm_state* submitter = nullptr;  // An owner, if there is one.
     for (group_calls* each = &first_; each != nullptr && each->comm; each = each->following.get()) {
       if (each->empty()) continue;
+      if (each->needs_checks()) each->check();
       batches_.push_back({each->comm.get(), each->finish(size_ > 1)});
       if (submitter == nullptr || submitter->owner == nullptr) submitter = each->comm.get();
       if (batches_.front().comm->nonblocking != each->comm->nonblocking) {
@@ -6612,16 +6643,17 @@ class open_group : public group_state {
     }
     if (steps_ != nullptr) steps_->check({batches_.data(), batches_.size()});
     if (submitter != nullptr) {
-      return submitter->ops.submit_several({batches_.data(), batches_.size()}, group);
+      return submitter->ops.submit_several({batches_.data(), batches_.size()}, started_);
     }
-    const nccl_table& nccl = group.api();
-    const ncclResult_t result = group.end();
+    const nccl_table& nccl = started_.api();
+    const ncclResult_t result = started_.end();
     if (result != ncclInProgress) check(nccl, result, "ncclGroupEnd", context);
   }
 
   std::uint32_t size_ = 0;
   bool simple_ = true;  // It has one communicator at most, and no steps.
-  group_calls first_;   // Those in use come first in the list.
+  nccl_group started_;
+  group_calls first_;  // Those in use come first in the list.
   lean_vector<batch> batches_;
   const group_steps* steps_ = nullptr;
 
@@ -6629,31 +6661,67 @@ class open_group : public group_state {
   static inline thread_local bool thread_ended_ = false;
 };
 
-inline void run_nested_group(open_group& outer, function_ref<void()> body) {
-  const std::uint32_t before = outer.size();
-  try {
-    body();
-  } catch (...) {
-    outer.roll_back(before);
-    throw;
-  }
-}
+}  // namespace detail
+NCCLPP_END_NAMESPACE
 
-/// What `group` does.
+// ---- ncclpp/detail/call/group_scope.hpp ----
+
+/// \file
+/// Opens, submits and closes the thread's open_group around the body of a `group`.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// One group, which may be nested in another. Unless finish() is called, its calls are dropped.
+///
+/// The body runs in the caller's own frame, between calls of these members. A function around them
+/// all would cost more: after NCCL's launch, the processor mispredicts each return that is pending.
+class group_scope {
+ public:
+  group_scope(const nccl_table& nccl, call_site where) : kept_(enter(nccl, where)) {}
+  group_scope(const group_scope&) = delete;
+  group_scope& operator=(const group_scope&) = delete;
+  [[gnu::always_inline]] ~group_scope() { leave(kept_); }
+
+  /// Submits the calls, or leaves them to the outer group.
+  [[gnu::always_inline]] void finish(call_site where) {
+    if (NCCLPP_LIKELY(kept_ == outermost)) return submit(where);
+    kept_ = all;
+  }
+
+ private:
+  static constexpr std::int64_t outermost = -1;
+  static constexpr std::int64_t all = -2;
+
+  NCCLPP_FLAT static std::int64_t enter(const nccl_table& nccl, call_site where) {
+    const open_group* const outer = open_group::current();
+    if (NCCLPP_UNLIKELY(outer != nullptr)) return outer->size();
+    mark_own_deferred_calls("group", where);
+    open_group::open(nccl, where);
+    return outermost;
+  }
+
+  NCCLPP_FLAT static void submit(call_site where) {
+    open_group& group = *open_group::current();
+    if (NCCLPP_UNLIKELY(group.has_repeats)) return group.order->submit_and_repeat(where);
+    group.submit(where);
+  }
+
+  NCCLPP_FLAT static void leave(std::int64_t kept) noexcept {
+    open_group& group = *open_group::current();
+    if (NCCLPP_LIKELY(kept == outermost)) return group.close();
+    if (kept != all) group.roll_back(static_cast<std::uint32_t>(kept));
+  }
+
+  std::int64_t kept_;  // How many calls the outer group keeps when this ends, or one of the two.
+};
+
+/// `group`, with one copy of its code for all callers.
 NCCLPP_FLAT inline void run_group(const nccl_table& nccl, function_ref<void()> body,
                                   call_site where) {
-  if (open_group* const outer = open_group::current(); NCCLPP_UNLIKELY(outer != nullptr)) {
-    return run_nested_group(*outer, body);
-  }
-  mark_own_deferred_calls("group", where);
-  open_group& recorded = open_group::open();
-  const at_scope_exit close{[&] { recorded.close(); }};
-  nccl_group started{nccl, where};  // Before the body, so that its raw NCCL calls join the group.
+  group_scope scope{nccl, where};
   body();
-  if (NCCLPP_UNLIKELY(recorded.has_repeats)) {
-    return recorded.order->submit_and_repeat(started, where);
-  }
-  recorded.submit(started, where);
+  scope.finish(where);
 }
 
 }  // namespace detail
@@ -7919,14 +7987,19 @@ NCCLPP_FLAT void checked_transfer(const shared_state& comm, B& buffer, transfer_
   transfer(call, call.view(buffer), end);
 }
 
+template <class B>
+NCCLPP_FLAT bool try_plain_transfer(const shared_state& comm, B& buffer, call_site where,
+                                    const stream_info* stream, transfer_end end) {
+  const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
+  return store_plain_transfer(comm, unlocated_view(buffer), end, launch, stream, where);
+}
+
 /// What `send` and `recv` do.
 template <class B>
-NCCLPP_FLAT void send_or_recv(const shared_state& comm, B& buffer, transfer_end end,
-                              const stream_info* stream, call_site where) {
+void send_or_recv(const shared_state& comm, B& buffer, transfer_end end, const stream_info* stream,
+                  call_site where) {
   if constexpr (knows_location<B>) {
-    const launch_function launch = end.kind == call_kind::send ? launch_send : launch_recv;
-    const memory_view view = unlocated_view(buffer);
-    if (NCCLPP_LIKELY(store_plain_transfer(comm, view, end, launch, stream, where))) return;
+    if (NCCLPP_LIKELY(try_plain_transfer(comm, buffer, where, stream, end))) return;
   }
   checked_transfer(comm, buffer, end, stream, where);
 }
@@ -10251,9 +10324,10 @@ NCCLPP_BEGIN_NAMESPACE
 /// is a usage_error, and so is a copy that would overtake a call on the same memory. Memory that
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
-void group(Body&& body, call_site where = call_site::current()) {
-  const auto run = [&] { std::forward<Body>(body)(); };
-  detail::run_group(detail::api_of<Api>, run, where);
+[[gnu::always_inline]] inline void group(Body&& body, call_site where = call_site::current()) {
+  detail::group_scope scope{detail::api_of<Api>, where};
+  std::forward<Body>(body)();
+  scope.finish(where);
 }
 
 NCCLPP_END_NAMESPACE
@@ -12790,11 +12864,11 @@ NCCLPP_COLD inline void refuse_dependent_calls(open_group& group,
   });
 }
 
-NCCLPP_COLD inline void submit_and_repeat(nccl_group& started, call_site where) {
+NCCLPP_COLD inline void submit_and_repeat(call_site where) {
   open_group& group = *open_group::current();
   lean_vector<group_repeats::entry>& repeats = group.repeats->entries;
   for (const group_repeats::entry& each : repeats) refuse_dependent_calls(group, each);
-  group.submit(started, where);
+  group.submit(where);
   for (group_repeats::entry& each : repeats) {
     if (each.dependency.event != nullptr) each.dependency.event = &each.event;
     each.dependency.enqueue();
@@ -19615,15 +19689,126 @@ class unmarked_calls {
 }  // namespace detail
 NCCLPP_END_NAMESPACE
 
-// ---- ncclpp/detail/runtime/call_tracker.hpp ----
+// ---- ncclpp/detail/runtime/marker_table.hpp ----
 
 /// \file
-/// What a communicator has been asked to do, and how much of that is known to be done.
+/// The markers that are outstanding on each stream of a communicator.
 ///
 /// Behind each call or group, an event is recorded on each of its streams. Such an event is a
 /// *marker*. Once CUDA reports a marker as reached, it is *retired*, along with those before it on
 /// its stream. A call that may follow other work also gets an event in front, its *start marker*,
 /// which tells whether the GPU has come as far as the call.
+
+#include <algorithm>
+#include <memory>
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+/// Calls that were made together, by their indices in the flight recorder, which they may have
+/// left.
+struct call_span {
+  noted_call first_call;
+  std::uint64_t first = 0;
+  std::uint64_t end = 0;
+};
+
+struct marker {
+  call_span calls;
+  cudaEvent_t event;
+  marker_id id;
+  cudaEvent_t start;  ///< Null for a wait, a lone rank, and a call that directly follows another.
+  stream_id stream;
+  call_progress progress;  ///< It holds once the marker is the oldest on its stream.
+  bool timed = false;
+};
+
+/// How many of the markers have an id up to and including `id`.
+inline std::size_t count_up_to(const lean_vector<marker>& markers, marker_id id) noexcept {
+  const auto end = std::partition_point(markers.begin(), markers.end(),
+                                        [&](const marker& m) { return m.id <= id; });
+  return static_cast<std::size_t>(end - markers.begin());
+}
+
+struct stream_progress {
+  stream_id id = unknown_stream;
+  std::weak_ptr<owned_stream> owner;
+  lean_vector<marker> markers;  ///< Those not yet retired, oldest first.
+  clock::time_point last_used;
+  bool issuing = false;    ///< The host is inside a call that uses it.
+  bool unwaited = false;   ///< It has had a call since it was last waited for.
+  bool permanent = false;  ///< Its entry is never reused.
+
+  /// Null if that marker has been retired.
+  [[nodiscard]] marker* find(marker_id wanted) noexcept {
+    const std::size_t count = count_up_to(markers, wanted);
+    return count != 0 && markers[count - 1].id == wanted ? &markers[count - 1] : nullptr;
+  }
+};
+
+/// One stream_progress for each stream. It never shrinks, so an index stays valid. Not thread-safe.
+class marker_table {
+ public:
+  /// Some stream has had a call since it was last waited for, and its entry no longer says so.
+  bool lost_unwaited = false;
+
+  [[nodiscard]] std::size_t size() const noexcept { return streams_.size(); }
+  stream_progress& operator[](std::size_t index) noexcept { return streams_[index]; }
+  [[nodiscard]] stream_progress* begin() noexcept { return streams_.begin(); }
+  [[nodiscard]] stream_progress* end() noexcept { return streams_.end(); }
+  [[nodiscard]] const stream_progress* begin() const noexcept { return streams_.begin(); }
+  [[nodiscard]] const stream_progress* end() const noexcept { return streams_.end(); }
+
+  /// The entry of that stream, which is added if there is none.
+  stream_progress& of(stream_id stream) {
+    stream_progress* stalest = nullptr;
+    for (stream_progress& each : streams_) {
+      if (each.id == stream) return each;
+      const bool idle = each.markers.empty() && !each.issuing && !each.permanent;
+      if (idle && (stalest == nullptr || each.last_used < stalest->last_used)) stalest = &each;
+    }
+    const bool reuse = stalest != nullptr && streams_.size() >= streams_kept;
+    stream_progress& added = reuse ? *stalest : streams_.emplace_back();
+    if (std::exchange(added.unwaited, false)) lost_unwaited = true;
+    added.id = stream;
+    added.owner.reset();
+    added.last_used = clock::now();
+    added.markers.reserve(256);
+    return added;
+  }
+
+  /// Whether a marker up to `newest` is outstanding on that stream, or on any if it is unknown.
+  [[nodiscard]] bool has_marker(marker_id newest, stream_id only) const noexcept {
+    for (const stream_progress& each : streams_) {
+      const bool wanted = only == unknown_stream || each.id == only;
+      if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
+    }
+    return false;
+  }
+
+  /// Null if none is outstanding.
+  [[nodiscard]] const marker* oldest_marker() const noexcept {
+    const marker* found = nullptr;
+    for (const stream_progress& each : streams_) {
+      if (each.markers.empty()) continue;
+      if (found == nullptr || each.markers.front().id < found->id) found = &each.markers.front();
+    }
+    return found;
+  }
+
+ private:
+  static constexpr std::size_t streams_kept = 32;  // Beyond this, idle entries are reused.
+
+  lean_vector<stream_progress> streams_;
+};
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/call_tracker.hpp ----
+
+/// \file
+/// What a communicator has been asked to do, and how much of that is known to be done.
 
 #include <algorithm>
 #include <memory>
@@ -19681,7 +19866,7 @@ class call_tracker {
   /// for calls that ncclpp cannot see.
   void add_stream(stream_id stream, const owned_stream* owner, bool permanent = false) {
     const update_lock lock{*this};
-    stream_progress& added = progress_of(stream);
+    stream_progress& added = streams_.of(stream);
     if (owner != nullptr && added.owner.expired()) added.owner = owner->self;
     added.permanent = added.permanent || permanent;
     latest_stream_ = stream;
@@ -19693,7 +19878,7 @@ class call_tracker {
   /// Says whether the call in progress is also going onto a stream that gets no marker.
   void set_issuing(stream_id stream, bool issuing) {
     const update_lock lock{*this};
-    if (!failed()) progress_of(stream).issuing = issuing;
+    if (!failed()) streams_.of(stream).issuing = issuing;
   }
 
   /// The first of the calls in progress, with its number.
@@ -19706,7 +19891,7 @@ class call_tracker {
   /// them must not be touched, because the program may have destroyed it.
   bool take_unwaited(lean_vector<std::shared_ptr<owned_stream>>& streams) {
     const update_lock lock{*this};
-    bool complete = !std::exchange(lost_unwaited_, false);
+    bool complete = !std::exchange(streams_.lost_unwaited, false);
     for (stream_progress& each : streams_) {
       if (!std::exchange(each.unwaited, false)) continue;
       std::shared_ptr<owned_stream> alive = each.owner.lock();
@@ -19721,7 +19906,7 @@ class call_tracker {
 
   void note_waited(stream_id stream) {
     const update_lock lock{*this};
-    progress_of(stream).unwaited = false;
+    streams_.of(stream).unwaited = false;
   }
 
   /// From now on, keeps the calls that are captured for `graph`, which its launches then make.
@@ -19765,7 +19950,7 @@ class call_tracker {
   /// Makes the next take_unwaited return false, after a wait that took streams and was refused.
   void lose_unwaited() noexcept {
     const update_lock lock{*this};
-    lost_unwaited_ = true;
+    streams_.lost_unwaited = true;
   }
 
   // For any thread
@@ -19847,13 +20032,13 @@ class call_tracker {
   /// Says what CUDA answered about the start of that marker's calls.
   void note_progress(std::size_t stream, marker_id id, call_progress progress) noexcept {
     const update_lock lock{*this};
-    if (marker* const found = find(stream, id)) found->progress = progress;
+    if (marker* const found = streams_[stream].find(id)) found->progress = progress;
   }
 
   /// Says how long that marker's calls ran. Only the first answer counts.
   void note_gpu_time(std::size_t stream, marker_id id, std::chrono::nanoseconds time) noexcept {
     const update_lock lock{*this};
-    marker* const found = find(stream, id);
+    marker* const found = streams_[stream].find(id);
     if (found == nullptr || failed() || std::exchange(found->timed, true)) return;
     recorder_.set_gpu_time(found->calls.first, found->calls.end, time);
     member->waited += time.count();
@@ -19889,7 +20074,7 @@ class call_tracker {
   /// could not be tracked, this stays true until the watchdog fails the communicator.
   [[nodiscard]] bool outstanding(marker_id newest, stream_id only = unknown_stream) noexcept {
     const update_lock lock{*this};
-    return has_marker(newest, only) || out_of_memory_;
+    return streams_.has_marker(newest, only) || out_of_memory_;
   }
 
   /// The markers of the newest call that has any. `first` is 0 if a captured call has come since.
@@ -19913,7 +20098,7 @@ class call_tracker {
 
   [[nodiscard]] bool busy() noexcept {
     const update_lock lock{*this};
-    return on_host_ || oldest_marker() != nullptr;
+    return on_host_ || streams_.oldest_marker() != nullptr;
   }
 
   struct snapshot {
@@ -19925,13 +20110,13 @@ class call_tracker {
 
   [[nodiscard]] snapshot look() noexcept {
     const update_lock lock{*this};
-    const auto unfinished = [&](const span& calls, call_state state) {
+    const auto unfinished = [&](const call_span& calls, call_state state) {
       unfinished_call found{calls.first_call, (std::max)(calls.first_call.time, last_progress_)};
       found.call.state = state;
       return found;
     };
     snapshot seen{recorder_.last(), {}, {}, out_of_memory_};
-    if (const marker* first = oldest_marker()) {
+    if (const marker* first = streams_.oldest_marker()) {
       seen.on_gpu = unfinished(first->calls, call_state::enqueued);
       seen.on_gpu->progress = first->progress;
       seen.on_gpu->stream = first->stream;
@@ -20000,33 +20185,6 @@ class call_tracker {
   }
 
  private:
-  /// Calls that were made together, by their indices in the recorder, which they may have left.
-  struct span {
-    noted_call first_call;
-    std::uint64_t first = 0;
-    std::uint64_t end = 0;
-  };
-
-  struct marker {
-    span calls;
-    cudaEvent_t event;
-    marker_id id;
-    cudaEvent_t start;  // Null for a wait, a lone rank, and a call that directly follows another.
-    stream_id stream;
-    call_progress progress;  // It holds once the marker is the oldest on its stream.
-    bool timed = false;
-  };
-
-  struct stream_progress {
-    stream_id id = unknown_stream;
-    std::weak_ptr<owned_stream> owner;
-    lean_vector<marker> markers;  // Those not yet retired, oldest first.
-    clock::time_point last_used;
-    bool issuing = false;    // The host is inside a call that uses it.
-    bool unwaited = false;   // It has had a call since it was last waited for.
-    bool permanent = false;  // Its entry is never reused.
-  };
-
   /// Holds the mutex, with everything in the queue applied.
   class update_lock {
    public:
@@ -20038,8 +20196,6 @@ class call_tracker {
     std::lock_guard<std::mutex> lock_;
   };
 
-  // Beyond this many streams, the entries of idle ones are reused.
-  static constexpr std::size_t streams_kept = 32;
   static constexpr stream_id no_stream = unknown_stream - 1;  // No stream's id, known or not.
 
   [[nodiscard]] bool failed() const noexcept { return comm_.has_failed(); }
@@ -20048,16 +20204,10 @@ class call_tracker {
     return {m.event, m.id, m.start, m.stream, m.calls.first_call.time};
   }
 
-  [[nodiscard]] bool has_marker(marker_id newest, stream_id only) const noexcept {
-    for (const stream_progress& each : streams_) {
-      const bool wanted = only == unknown_stream || each.id == only;
-      if (wanted && !each.markers.empty() && each.markers.front().id <= newest) return true;
-    }
-    return false;
-  }
-
   void prune_uses() noexcept {
-    const auto outstanding = [this](marker_id last, stream_id on) { return has_marker(last, on); };
+    const auto outstanding = [this](marker_id last, stream_id on) {
+      return streams_.has_marker(last, on);
+    };
     uses_.prune(outstanding);
     unmarked_.prune(outstanding);
   }
@@ -20136,7 +20286,7 @@ class call_tracker {
     latest_ = {static_cast<const noted_call&>(*calls.first), first, recorder_.end()};
     on_host_ = true;
     for (const queued_call& call : calls) {
-      if (call.event != nullptr) progress_of(call.stream).issuing = true;
+      if (call.event != nullptr) streams_.of(call.stream).issuing = true;
     }
   }
 
@@ -20146,7 +20296,7 @@ class call_tracker {
     const marker_id first = markers_ + 1;
     for (const queued_call& call : calls) {
       if (call.event == nullptr) continue;
-      stream_progress& on = progress_of(call.stream);
+      stream_progress& on = streams_.of(call.stream);
       on.issuing = false;
       on.last_used = call.time;
       on.unwaited = on.unwaited || call.kind != call_kind::wait;
@@ -20166,46 +20316,6 @@ class call_tracker {
     if (const graph_calls::held* const held = graphs_.find(calls.first->graph)) {
       uses_.add(held->memory, calls.first->stream, markers_);
     }
-  }
-
-  stream_progress& progress_of(stream_id stream) {
-    stream_progress* stalest = nullptr;
-    for (stream_progress& each : streams_) {
-      if (each.id == stream) return each;
-      const bool idle = each.markers.empty() && !each.issuing && !each.permanent;
-      if (idle && (stalest == nullptr || each.last_used < stalest->last_used)) stalest = &each;
-    }
-    const bool reuse = stalest != nullptr && streams_.size() >= streams_kept;
-    stream_progress& added = reuse ? *stalest : streams_.emplace_back();
-    if (std::exchange(added.unwaited, false)) lost_unwaited_ = true;
-    added.id = stream;
-    added.owner.reset();
-    added.last_used = clock::now();
-    added.markers.reserve(256);
-    return added;
-  }
-
-  /// How many of the markers have an id up to and including `id`.
-  static std::size_t count_up_to(const lean_vector<marker>& markers, marker_id id) noexcept {
-    const auto end = std::partition_point(markers.begin(), markers.end(),
-                                          [&](const marker& m) { return m.id <= id; });
-    return static_cast<std::size_t>(end - markers.begin());
-  }
-
-  /// Null if it has been retired.
-  marker* find(std::size_t stream, marker_id id) noexcept {
-    lean_vector<marker>& markers = streams_[stream].markers;
-    const std::size_t count = count_up_to(markers, id);
-    return count != 0 && markers[count - 1].id == id ? &markers[count - 1] : nullptr;
-  }
-
-  [[nodiscard]] const marker* oldest_marker() const noexcept {
-    const marker* found = nullptr;
-    for (const stream_progress& each : streams_) {
-      if (each.markers.empty()) continue;
-      if (found == nullptr || each.markers.front().id < found->id) found = &each.markers.front();
-    }
-    return found;
   }
 
   static bool is_unfinished(call_state state) noexcept {
@@ -20236,15 +20346,14 @@ class call_tracker {
   std::uint64_t transfers_ = 0;
   std::uint64_t launches_ = 0;
   bool front_applied_ = false;  // The beginning of the queue's first batch has been applied.
-  span latest_;
-  bool on_host_ = false;                  // The host is still inside the calls of `latest_`.
-  lean_vector<stream_progress> streams_;  // It never shrinks, so an index stays valid.
+  call_span latest_;
+  bool on_host_ = false;  // The host is still inside the calls of `latest_`.
+  marker_table streams_;
   lean_vector<cudaEvent_t> spare_events_;
   clock::time_point last_progress_;
   marker_id markers_ = 0;
   marker_range last_work_;
   std::uint64_t failed_at_ = ~std::uint64_t{0};  // The recorder's end at the failure.
-  bool lost_unwaited_ = false;
   bool out_of_memory_ = false;
   flight_recorder recorder_;
   memory_uses uses_;
@@ -20623,6 +20732,30 @@ class event_pool {
   alignas(64) gate gate_;  // The probe writes it, so it is kept out of the call path's cache line.
   std::atomic<cudaEvent_t> any_event_{nullptr};
 };
+
+}  // namespace detail
+NCCLPP_END_NAMESPACE
+
+// ---- ncclpp/detail/runtime/exit_gate.hpp ----
+
+/// \file
+/// CUDA and NCCL unload while the process exits, and a call to them then can crash. The background
+/// may still be freeing a communicator that nobody waits for, so it does that behind a gate, which
+/// close_at_exit closes.
+
+NCCLPP_BEGIN_NAMESPACE
+namespace detail {
+
+NCCLPP_SHARED inline gate exit_gate;
+
+/// How long exit() waits for the steps that have begun. NCCL frees in about half a second.
+inline constexpr milliseconds exit_gate_limit{1500};
+
+/// Runs `step` behind the gate, or not at all if that is closed.
+NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
+  const gate::guard entered{exit_gate};
+  if (entered) step();
+}
 
 }  // namespace detail
 NCCLPP_END_NAMESPACE
@@ -21036,8 +21169,6 @@ class owned_comm final : public channel_member,
   std::atomic<bool> may_have_raw_work{false};  ///< It was closed without the fence that it needed.
   std::atomic<bool> abort_held{false};         ///< Its abort waits for work that it could spoil.
   std::atomic<bool> abort_meets_call{false};   ///< Its freeing waits for a call that goes on.
-  std::atomic<bool> abort_resumed{false};      ///< That call ended after it was abandoned.
-  std::atomic<bool> left_at_exit{false};       ///< exit() no longer waits for it.
   std::atomic<bool> nccl_returned{false};      ///< After options::stop: no call is in NCCL.
   // After a failure, the abort sets one of these and the probe clears it.
   std::atomic<bool> awaits_reset_check{false};  ///< Until look_for_reset has run.
@@ -27124,7 +27255,8 @@ class comm_registry {
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
   NCCLPP_COLD void run_deferred_frees(int device) {
-    while (has_due_frees(device) && !any_still_running(-1)) {
+    const gate::guard entered{exit_gate};
+    while (exit_gate.is_open() && has_due_frees(device) && !any_still_running(-1)) {
       if (const std::function<void()> free = take_due_free(device)) free();
     }
   }
@@ -27694,19 +27826,6 @@ inline void await_reset_check(owned_comm& comm) {
   comm.awaits_reset_check = false;
 }
 
-/// Whether an abort can go on to free. It cannot while a call is still running on the GPU, and
-/// never once exit() has passed it by: CUDA and NCCL are then unloading. See close_all for the
-/// other side.
-inline bool may_free(owned_comm& comm) noexcept {
-  if (comm.left_at_exit) return false;
-  if (registry().any_still_running(comm.device)) {
-    comm.abort_meets_call = true;
-    return false;
-  }
-  comm.abort_resumed = comm.abort_meets_call.exchange(false) && comm.abandoned;
-  return !comm.left_at_exit;
-}
-
 inline void abort_handle(owned_comm& comm) {
   const api_table& api = comm.api;
   const auto callers_gone = [&] { return comm.callers_gone(); };
@@ -27724,20 +27843,25 @@ inline void abort_handle(owned_comm& comm) {
       comm.version >= since::grouped_abort && api.ncclGroupStart() == ncclSuccess;
   // The callers of a non-blocking communicator only poll, and leave by themselves.
   if (comm.nonblocking || !two_phases) poll_until(callers_gone, milliseconds{1000});
-  if (!two_phases) destroy_graphs();
+  if (!two_phases) unless_exiting(destroy_graphs);
   // In two phases no CUDA call comes before this one, because the driver may be blocked until then.
   ncclResult_t result = api.ncclCommAbort(comm.handle);
   comm.flags_raised.open();
   poll_until(callers_gone);
   if (two_phases) {
-    destroy_graphs();
+    unless_exiting(destroy_graphs);
     // The program may be inside NCCL without ncclpp's knowledge. With the native handle or a view
     // that can last until it closes the communicator. Otherwise it is in its own ncclGroupEnd,
     // which the abort flags have just released.
     comm.closing.wait_for(comm.native_taken || comm.unseen_kernels ? no_timeout
                                                                    : milliseconds{1000});
-    poll_until([&] { return may_free(comm); });
-    if (comm.look_for_reset()) return;  // The open group ends with this thread.
+    poll_until([&] {
+      const gate::guard entered{exit_gate};
+      comm.abort_meets_call = entered && registry().any_still_running(comm.device);
+      return !comm.abort_meets_call;
+    });
+    const gate::guard entered{exit_gate};
+    if (!entered || comm.look_for_reset()) return;  // The open group ends with this thread.
     const relaxed_capture relaxed{api};
     if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
     const ncclResult_t freed = api.ncclGroupEnd();
@@ -28253,7 +28377,8 @@ class probe {
         if (comm->device == device) if_memory_allows([&] { poll(*comm); });
       }
       // Freeing waits for the program's own kernels, and finished calls would meanwhile look stuck.
-      if ((!freed || freed->is_open()) && registry().has_due_frees(device) &&
+      const gate::guard entered{exit_gate};
+      if (entered && (!freed || freed->is_open()) && registry().has_due_frees(device) &&
           !registry().any_still_running(-1)) {
         if_memory_allows([&] {
           freed = start_awaitable_task([gpu = device] { registry().run_deferred_frees(gpu); });
@@ -28264,7 +28389,7 @@ class probe {
 
   static void poll(owned_comm& comm) {
     const clock::time_point start = clock::now();
-    if (comm.failed()) return answer_abort(comm);
+    if (comm.failed()) return unless_exiting([&] { answer_abort(comm); });
     // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
     if (comm.drained.is_open() || comm.fail_if_reset()) return;
     if (comm.connected) {
@@ -28644,9 +28769,11 @@ inline void deregister_and_finalize(owned_comm& comm, bool keep_handle,
   const lean_vector<registered_memory> all = std::move(comm.registered);
   listing.unlock();
   for (const registered_memory memory : all) {
-    if (!comm.failed()) comm.complete(comm.deregister(memory), "deregistering", context);
+    if (comm.failed()) break;
+    unless_exiting([&] { comm.complete(comm.deregister(memory), "deregistering", context); });
   }
-  if (!keep_handle && !comm.failed()) finalize(comm, context);
+  // This waits for other ranks, so it must not hold the gate.
+  if (!keep_handle && !comm.failed() && exit_gate.is_open()) finalize(comm, context);
 }
 
 inline void destroy_handle(owned_comm& comm, const error_context& context) {
@@ -28666,7 +28793,7 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   // The other ranks must hear of a failure before they hear that this rank has left.
   if (comm.failed()) return;
   leave_channel(comm);
-  comm.destroy_graphs();
+  unless_exiting([&] { comm.destroy_graphs(); });
   deregister_and_finalize(comm, keep_handle, context);
   comm.wait_for_abort();
   if (comm.failing() || !comm.claim_handle()) return;
@@ -28674,12 +28801,16 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   poll_until([&] { return comm.callers_gone(); });
   const at_scope_exit announce{[&] { comm.handle_gone.open(); }};
   // The owner may have stopped waiting, and reset the GPU since.
-  if (!keep_handle && !comm.look_for_reset()) destroy_handle(comm, context);
+  unless_exiting([&] {
+    if (!keep_handle && !comm.look_for_reset()) destroy_handle(comm, context);
+  });
 }
 
-/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so.
+/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so, or the end
+/// of the process is about to.
 inline void free_resources(owned_comm& comm) noexcept {
-  const bool dead = comm.look_for_reset();
+  const gate::guard entered{exit_gate};
+  const bool dead = !entered || comm.look_for_reset();
   comm.events.destroy(dead);
   comm.scratch_gate.close_and_wait();
   if (dead) comm.forget_helpers();
@@ -28688,7 +28819,7 @@ inline void free_resources(owned_comm& comm) noexcept {
     if (dead && *stream) (*stream)->released = true;
     stream->reset();
   }
-  comm.kept.close(comm.calls);
+  if (entered) comm.kept.close(comm.calls);
   if (!dead) registry().run_deferred_frees(comm.device);
 }
 
@@ -28941,17 +29072,7 @@ inline void close_all() noexcept {
     begin_teardown(comm, {});
     if (!comm->abandoned) open.push_back(comm);
   }
-  constexpr milliseconds grace{2500};
-  await_teardown(open, stop_waiting::never, grace);
-
-  // The stuck call of an abandoned one may end at any time. Either its abort sees this flag and
-  // frees nothing, or this sees that it has resumed and waits.
-  open.clear();
-  for (const auto& comm : registry().snapshot()) {
-    comm->left_at_exit = true;
-    if (comm->abort_resumed) open.push_back(comm);
-  }
-  await_teardown(open, stop_waiting::never, grace);
+  await_teardown(open, stop_waiting::never, /*grace=*/milliseconds{2500});
 }
 
 /// Waits for a thread that is in await_teardown, until that has stood still for longer than any of
@@ -28968,19 +29089,28 @@ inline void await_while_polling(const latch& done) noexcept {
 /// Closes what is still open when the process exits, while CUDA still works.
 inline void close_at_exit() noexcept {
   if (in_forked_child()) return;
-  // A failure handler that calls exit() must not release the stuck kernels.
-  if (current_thread.in_failure_handler) return await_dumps(handler_dump_limit);
+  if (current_thread.in_failure_handler) {
+    // Its abort would release the stuck kernels if this took long, so it waits for no teardown.
+    exit_gate.close();
+    return await_dumps(handler_dump_limit);
+  }
   exiting_thread = pthread_self();
   // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
   std::shared_ptr<latch> closed;
   if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
   closed ? await_while_polling(*closed) : close_all();
+  exit_gate.close();
   await_dumps(exit_dump_limit);
+  poll_until([] { return exit_gate.empty(); }, exit_gate_limit);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.
 NCCLPP_SHARED inline void register_close_at_exit() noexcept {
   [[maybe_unused]] static const int once = std::atexit(close_at_exit);
+  // A later exit handler is making a communicator. close_at_exit runs again when that returns.
+  if (!exit_gate.is_open() && exiting_thread == pthread_self() && std::atexit(close_at_exit) == 0) {
+    exit_gate.reopen();
+  }
   // A static that is made from now on is destroyed before close_at_exit runs, so its destructor
   // needs another way to tell that the process is exiting.
   if (syscall(SYS_gettid) != getpid()) return;
@@ -29315,8 +29445,10 @@ struct child_slot {
     const auto done = start_awaitable_task([of = parent, unwanted = handle] {
       // After a failed split the parent still points to the child's flags, which its abort raises.
       if (of->failed()) of->flags_raised.wait();
-      succeeded(of->api, of->api.cudaSetDevice(of->device));
-      (void)of->api.ncclCommAbort(unwanted);
+      unless_exiting([&] {
+        succeeded(of->api, of->api.cudaSetDevice(of->device));
+        (void)of->api.ncclCommAbort(unwanted);
+      });
     });
     if (done) done->wait_for(milliseconds{100});
   }

@@ -33,6 +33,19 @@ TEST_CASE_METHOD(two_ranks, "nested groups are issued by the outermost, less tho
   CHECK_NOTHROW(nc::group([] {}));
 }
 
+#ifdef __x86_64__
+// g++ refuses to compile a call of an always_inline function from here.
+template <class Body>
+[[gnu::target("arch=nehalem")]] static void group_for_another_processor(const Body& body) {
+  nc::group(body);
+}
+
+TEST_CASE_METHOD(two_ranks, "a function that is compiled for another processor can have a group") {
+  group_for_another_processor([&] { sum_all(); });
+  CHECK(first_on(0) == 3);
+}
+#endif
+
 TEST_CASE_METHOD(two_ranks, "a rank's transfers to itself pair up in order, and by their bytes") {
   const nc::communicator& comm = team[0];
   floats into(comm.device(), {0, 0, 0, 0});

@@ -16,7 +16,7 @@ NCCLPP_BEGIN_NAMESPACE
 /// is a usage_error, and so is a copy that would overtake a call on the same memory. Memory that
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
-[[gnu::always_inline]] inline void group(Body&& body, call_site where = call_site::current()) {
+inline void group(Body&& body, call_site where = call_site::current()) {
   detail::group_scope scope{detail::api_of<Api>, where};
   std::forward<Body>(body)();
   scope.finish(where);
