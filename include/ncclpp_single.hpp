@@ -5450,7 +5450,7 @@ struct call_ops {
   const group_order_ops* group_order;
 };
 
-/// The markers behind one call or group, from `first` to `last`: see runtime/call_tracker.hpp.
+/// The markers behind one call or group, from `first` to `last`: see runtime/marker_table.hpp.
 struct marker_range {
   std::uint64_t first = 1;
   std::uint64_t last = 0;
@@ -10324,7 +10324,7 @@ NCCLPP_BEGIN_NAMESPACE
 /// is a usage_error, and so is a copy that would overtake a call on the same memory. Memory that
 /// another library owns must outlive the group. Blocks and throws as its calls would.
 template <class Api = linked_api, class Body>
-[[gnu::always_inline]] inline void group(Body&& body, call_site where = call_site::current()) {
+inline void group(Body&& body, call_site where = call_site::current()) {
   detail::group_scope scope{detail::api_of<Api>, where};
   std::forward<Body>(body)();
   scope.finish(where);
@@ -27857,7 +27857,8 @@ inline void abort_handle(owned_comm& comm) {
                                                                    : milliseconds{1000});
     poll_until([&] {
       const gate::guard entered{exit_gate};
-      comm.abort_meets_call = entered && registry().any_still_running(comm.device);
+      if (!entered) return false;  // It stays in the registry, so that later frees see its call.
+      comm.abort_meets_call = registry().any_still_running(comm.device);
       return !comm.abort_meets_call;
     });
     const gate::guard entered{exit_gate};
