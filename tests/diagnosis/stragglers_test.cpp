@@ -10,6 +10,7 @@ constexpr int steps = 6;
 
 // The argument says whether the host or the GPU is slow, and whether calls are timed.
 NCCLPP_RANK_PROGRAM(straggles) {
+  CAPTURE(self.argument());
   nc::options settings = patient();
   settings.time_calls = self.argument().find("timed") != std::string::npos;
   const bool host = self.argument().find("host") != std::string::npos;
@@ -20,7 +21,10 @@ NCCLPP_RANK_PROGRAM(straggles) {
   const auto pause = [](void*) { std::this_thread::sleep_for(delay); };
   for (const int slow : {-1, 3, 0}) {  // Nobody is slow while NCCL connects.
     for (int step = 0; step < (slow < 0 ? 1 : steps); ++step) {
-      if (self.rank() == slow && host) pause(nullptr);
+      if (self.rank() == slow && host) {
+        stream.synchronize();  // A pause while the last step still runs would hold up nobody.
+        pause(nullptr);
+      }
       if (self.rank() == slow && !host)
         REQUIRE(cudaLaunchHostFunc(stream.native(), pause, nullptr) == cudaSuccess);
       mesh["tp"].all_reduce(x, nc::avg, stream);
