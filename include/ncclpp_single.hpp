@@ -20748,9 +20748,6 @@ namespace detail {
 
 NCCLPP_SHARED inline gate exit_gate;
 
-/// How long exit() waits for the steps that have begun. NCCL frees in about half a second.
-inline constexpr milliseconds exit_gate_limit{1500};
-
 /// Runs `step` behind the gate, or not at all if that is closed.
 NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
   const gate::guard entered{exit_gate};
@@ -29096,13 +29093,15 @@ inline void close_at_exit() noexcept {
     return await_dumps(handler_dump_limit);
   }
   exiting_thread = pthread_self();
+  const countdown grace{teardown_grace};
   // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
   std::shared_ptr<latch> closed;
   if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
   closed ? await_while_polling(*closed) : close_all();
   exit_gate.close();
   await_dumps(exit_dump_limit);
-  poll_until([] { return exit_gate.empty(); }, exit_gate_limit);
+  // A freeing may only just have begun, even if the teardowns have used up the grace.
+  poll_until([] { return exit_gate.empty(); }, (std::max)(grace.left(), teardown_grace / 2));
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.

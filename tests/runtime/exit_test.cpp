@@ -21,13 +21,16 @@ void stay_stuck() {
   stuck_work_ended = true;
 }
 
+/// Other processes on a real GPU can hold up an abort for over a second. Here that is simulated.
+milliseconds slow_freeing() { return support::on_simulator() ? 1800ms : 300ms; }
+
 /// Counts the calls that free.
 struct counted_frees : nc::linked_api {
   // NOLINTBEGIN(readability-identifier-naming): these hide NCCL's and CUDA's functions.
   static ncclResult_t ncclGroupEnd() {
     if (!aborting) return linked_api::ncclGroupEnd();
     return counted([] {
-      std::this_thread::sleep_for(300ms);
+      std::this_thread::sleep_for(slow_freeing());
       return linked_api::ncclGroupEnd();
     });
   }
@@ -77,9 +80,10 @@ void run_after_exit_handler(void (*handler)()) {
 
 void check_that_nothing_is_freed() {
   const int freed = counted_frees::ended;
+  exit_unless(counted_frees::begun == freed, "exit() did not wait for a freeing to end\n");
   unstuck = true;
   std::this_thread::sleep_for(700ms);
-  exit_unless(counted_frees::begun == freed, "the communicator was being freed\n");
+  exit_unless(counted_frees::begun == freed, "a freeing began after the exit handler\n");
 }
 
 /// Leaves an abandoned communicator, whose call into `out` waits on `stream` until `unstuck`.

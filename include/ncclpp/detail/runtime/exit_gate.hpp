@@ -13,9 +13,6 @@ namespace detail {
 
 NCCLPP_SHARED inline gate exit_gate;
 
-/// How long exit() waits for the steps that have begun. NCCL frees in about half a second.
-inline constexpr milliseconds exit_gate_limit{1500};
-
 /// Runs `step` behind the gate, or not at all if that is closed.
 NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
   const gate::guard entered{exit_gate};
