@@ -20748,10 +20748,22 @@ namespace detail {
 
 NCCLPP_SHARED inline gate exit_gate;
 
-/// Runs `step` behind the gate, or not at all if that is closed.
+/// When unless_exiting last began a step.
+NCCLPP_SHARED inline std::atomic<clock::time_point> last_freeing_began{clock::time_point{}};
+
+/// Runs a step that frees behind the gate, or not at all if that is closed.
 NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
   const gate::guard entered{exit_gate};
-  if (entered) step();
+  if (!entered) return;
+  last_freeing_began = clock::now();
+  step();
+}
+
+/// Waits for what is behind the closed gate, until the newest step has run for `limit`. One that
+/// has been stuck for longer may just have got free, and gets half as much.
+inline void await_exit_gate(milliseconds limit) noexcept {
+  const milliseconds left = limit - elapsed_since(last_freeing_began.load());
+  poll_until([] { return exit_gate.empty(); }, left > limit / 2 ? left : limit / 2);
 }
 
 }  // namespace detail
@@ -27858,12 +27870,13 @@ inline void abort_handle(owned_comm& comm) {
       comm.abort_meets_call = registry().any_still_running(comm.device);
       return !comm.abort_meets_call;
     });
-    const gate::guard entered{exit_gate};
-    if (!entered || comm.look_for_reset()) return;  // The open group ends with this thread.
-    const relaxed_capture relaxed{api};
-    if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
-    const ncclResult_t freed = api.ncclGroupEnd();
-    if (result == ncclSuccess) result = freed;
+    unless_exiting([&] {
+      if (comm.look_for_reset()) return;  // The open group ends with this thread.
+      const relaxed_capture relaxed{api};
+      if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
+      const ncclResult_t freed = api.ncclGroupEnd();
+      if (result == ncclSuccess) result = freed;
+    });
   }
   if (result == ncclSuccess) return;
   if_memory_allows([&] {
@@ -28387,7 +28400,7 @@ class probe {
 
   static void poll(owned_comm& comm) {
     const clock::time_point start = clock::now();
-    if (comm.failed()) return unless_exiting([&] { answer_abort(comm); });
+    if (comm.failed()) return answer_abort(comm);
     // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
     if (comm.drained.is_open() || comm.fail_if_reset()) return;
     if (comm.connected) {
@@ -28411,6 +28424,8 @@ class probe {
 
   /// Asks CUDA what the abort of a failed communicator is waiting to know.
   static void answer_abort(owned_comm& comm) {
+    const gate::guard entered{exit_gate};
+    if (!entered) return;
     if (comm.awaits_reset_check) {
       (void)comm.look_for_reset();
       comm.awaits_reset_check = false;
@@ -29093,15 +29108,13 @@ inline void close_at_exit() noexcept {
     return await_dumps(handler_dump_limit);
   }
   exiting_thread = pthread_self();
-  const countdown grace{teardown_grace};
   // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
   std::shared_ptr<latch> closed;
   if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
   closed ? await_while_polling(*closed) : close_all();
   exit_gate.close();
   await_dumps(exit_dump_limit);
-  // A freeing may only just have begun, even if the teardowns have used up the grace.
-  poll_until([] { return exit_gate.empty(); }, (std::max)(grace.left(), teardown_grace / 2));
+  await_exit_gate(teardown_grace);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.

@@ -203,12 +203,13 @@ inline void abort_handle(owned_comm& comm) {
       comm.abort_meets_call = registry().any_still_running(comm.device);
       return !comm.abort_meets_call;
     });
-    const gate::guard entered{exit_gate};
-    if (!entered || comm.look_for_reset()) return;  // The open group ends with this thread.
-    const relaxed_capture relaxed{api};
-    if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
-    const ncclResult_t freed = api.ncclGroupEnd();
-    if (result == ncclSuccess) result = freed;
+    unless_exiting([&] {
+      if (comm.look_for_reset()) return;  // The open group ends with this thread.
+      const relaxed_capture relaxed{api};
+      if (comm.has_kernels()) wait_for_gpu(api);  // NCCL waits only for its own.
+      const ncclResult_t freed = api.ncclGroupEnd();
+      if (result == ncclSuccess) result = freed;
+    });
   }
   if (result == ncclSuccess) return;
   if_memory_allows([&] {

@@ -231,15 +231,13 @@ inline void close_at_exit() noexcept {
     return await_dumps(handler_dump_limit);
   }
   exiting_thread = pthread_self();
-  const countdown grace{teardown_grace};
   // If exit() comes from a signal handler, this thread may hold any of ncclpp's locks, for ever.
   std::shared_ptr<latch> closed;
   if_memory_allows([&] { closed = start_awaitable_task(&close_all); });
   closed ? await_while_polling(*closed) : close_all();
   exit_gate.close();
   await_dumps(exit_dump_limit);
-  // A freeing may only just have begun, even if the teardowns have used up the grace.
-  poll_until([] { return exit_gate.empty(); }, (std::max)(grace.left(), teardown_grace / 2));
+  await_exit_gate(teardown_grace);
 }
 
 /// Call it after CUDA and NCCL have started, so that close_at_exit runs before their exit handlers.

@@ -57,7 +57,7 @@ class probe {
 
   static void poll(owned_comm& comm) {
     const clock::time_point start = clock::now();
-    if (comm.failed()) return unless_exiting([&] { answer_abort(comm); });
+    if (comm.failed()) return answer_abort(comm);
     // The teardown polls for itself, and exit() may be unloading CUDA by the time that it is done.
     if (comm.drained.is_open() || comm.fail_if_reset()) return;
     if (comm.connected) {
@@ -81,6 +81,8 @@ class probe {
 
   /// Asks CUDA what the abort of a failed communicator is waiting to know.
   static void answer_abort(owned_comm& comm) {
+    const gate::guard entered{exit_gate};
+    if (!entered) return;
     if (comm.awaits_reset_check) {
       (void)comm.look_for_reset();
       comm.awaits_reset_check = false;
