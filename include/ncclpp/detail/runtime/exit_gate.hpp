@@ -25,10 +25,10 @@ NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
 }
 
 /// Waits for what is behind the closed gate, until the newest step has run for `limit`. One that
-/// has been stuck for longer may just have got free, and gets half as much.
+/// has been stuck for longer may just have got free, and gets a third as much.
 inline void await_exit_gate(milliseconds limit) noexcept {
   const milliseconds left = limit - elapsed_since(last_freeing_began.load());
-  poll_until([] { return exit_gate.empty(); }, left > limit / 2 ? left : limit / 2);
+  poll_until([] { return exit_gate.empty(); }, left > limit / 3 ? left : limit / 3);
 }
 
 }  // namespace detail
