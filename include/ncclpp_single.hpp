@@ -20751,19 +20751,20 @@ NCCLPP_SHARED inline gate exit_gate;
 /// When unless_exiting last began a step.
 NCCLPP_SHARED inline std::atomic<clock::time_point> last_freeing_began{clock::time_point{}};
 
-/// Runs a step that frees behind the gate, or not at all if that is closed.
-NCCLPP_COLD inline void unless_exiting(function_ref<void()> step) {
+/// Runs a step that frees behind the gate. If that is closed, it returns false instead.
+NCCLPP_COLD inline bool unless_exiting(function_ref<void()> step) {
   const gate::guard entered{exit_gate};
-  if (!entered) return;
+  if (!entered) return false;
   last_freeing_began = clock::now();
   step();
+  return true;
 }
 
 /// Waits for what is behind the closed gate, until the newest step has run for `limit`. One that
 /// has been stuck for longer may just have got free, and gets a third as much.
 inline void await_exit_gate(milliseconds limit) noexcept {
-  const milliseconds left = limit - elapsed_since(last_freeing_began.load());
-  poll_until([] { return exit_gate.empty(); }, left > limit / 3 ? left : limit / 3);
+  const auto empty = [] { return exit_gate.empty(); };
+  if (!poll_until(empty, limit / 3)) poll_until(empty, limit - elapsed_since(last_freeing_began));
 }
 
 }  // namespace detail
@@ -27264,9 +27265,14 @@ class comm_registry {
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
   NCCLPP_COLD void run_deferred_frees(int device) {
-    const gate::guard entered{exit_gate};
-    while (exit_gate.is_open() && has_due_frees(device) && !any_still_running(-1)) {
+    bool must_wait = false;
+    const auto free_one = [&] {
+      must_wait = any_still_running(-1);
+      if (must_wait) return;
       if (const std::function<void()> free = take_due_free(device)) free();
+    };
+    while (!must_wait && has_due_frees(device)) {
+      if (!unless_exiting(free_one)) return;
     }
   }
 
@@ -28819,11 +28825,8 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   });
 }
 
-/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so, or the end
-/// of the process is about to.
-inline void free_resources(owned_comm& comm) noexcept {
-  const gate::guard entered{exit_gate};
-  const bool dead = !entered || comm.look_for_reset();
+/// Gives up ncclpp's own events, streams and memory. If they are `dead`, it does not call CUDA.
+inline void drop_resources(owned_comm& comm, bool dead) noexcept {
   comm.events.destroy(dead);
   comm.scratch_gate.close_and_wait();
   if (dead) comm.forget_helpers();
@@ -28832,8 +28835,18 @@ inline void free_resources(owned_comm& comm) noexcept {
     if (dead && *stream) (*stream)->released = true;
     stream->reset();
   }
-  if (entered) comm.kept.close(comm.calls);
-  if (!dead) registry().run_deferred_frees(comm.device);
+}
+
+/// Frees what ncclpp holds on the GPU, unless a reset has done so, or the end of the process is
+/// about to.
+inline void free_resources(owned_comm& comm) noexcept {
+  const bool freed = unless_exiting([&] {
+    const bool was_reset = comm.look_for_reset();
+    drop_resources(comm, /*dead=*/was_reset);
+    comm.kept.close(comm.calls);
+    if (!was_reset) registry().run_deferred_frees(comm.device);
+  });
+  if (!freed) drop_resources(comm, /*dead=*/true);
 }
 
 NCCLPP_COLD inline void run_teardown(owned_comm& comm) noexcept {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 #include <type_traits>
+#include <vector>
 
 #include "outcome.hpp"
 
@@ -21,18 +22,30 @@ void stay_stuck() {
   stuck_work_ended = true;
 }
 
-/// Other processes on a real GPU can hold up an abort for over a second. Here that is simulated.
+/// A delay that exit() must wait out. A real GPU adds the time of the freeing itself.
 milliseconds slow_freeing() { return support::on_simulator() ? 1800ms : 300ms; }
 
-/// Counts the calls that free.
+/// Counts the calls that free, and makes some of them slow.
 struct counted_frees : nc::linked_api {
   // NOLINTBEGIN(readability-identifier-naming): these hide NCCL's and CUDA's functions.
   static ncclResult_t ncclGroupEnd() {
     if (!aborting) return linked_api::ncclGroupEnd();
-    return counted([] {
-      std::this_thread::sleep_for(slow_freeing());
-      return linked_api::ncclGroupEnd();
-    });
+    return counted(linked_api::ncclGroupEnd, abort_delay);
+  }
+  static ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made,
+                                    ncclConfig_t* config) {
+    const ncclResult_t result = linked_api::ncclCommSplit(comm, color, key, made, config);
+    child = *made;
+    stay_stuck();
+    return result;
+  }
+  static ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    const auto abort = [comm] { return linked_api::ncclCommAbort(comm); };
+    ++aborts;
+    return comm == child ? counted(abort) : abort();
+  }
+  static ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
+    return counted([=] { return linked_api::ncclCommDeregister(comm, handle); }, 300ms);
   }
   static ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     const ncclResult_t result = linked_api::ncclCommFinalize(comm);
@@ -43,21 +56,39 @@ struct counted_frees : nc::linked_api {
     return counted([comm] { return linked_api::ncclCommDestroy(comm); });
   }
   static cudaError_t cudaEventDestroy(cudaEvent_t event) {
-    return counted([event] { return linked_api::cudaEventDestroy(event); });
+    return counted([event] { return linked_api::cudaEventDestroy(event); },
+                   next_event_delay.exchange(0ms));
   }
   // NOLINTEND(readability-identifier-naming)
 
   template <class Free>
-  static std::invoke_result_t<Free> counted(Free free) {
+  static std::invoke_result_t<Free> counted(Free free, milliseconds delay = 0ms) {
     ++begun;
+    std::this_thread::sleep_for(delay);
     const auto result = free();
     ++ended;
     return result;
   }
 
   static inline std::atomic<bool> aborting{false};  ///< ncclGroupEnd is then an abort's freeing.
+  static inline std::atomic<milliseconds> abort_delay{slow_freeing()};
+  static inline std::atomic<milliseconds> next_event_delay{0ms};
+  static inline std::atomic<ncclComm_t> child{nullptr};
+  static inline std::atomic<int> aborts{0};
   static inline std::atomic<int> begun{0};
   static inline std::atomic<int> ended{0};
+};
+
+/// Takes most of exit()'s wait for each buffer but the last, and more than the rest for that.
+struct slow_buffer_frees : nc::linked_api {
+  // NOLINTNEXTLINE(readability-identifier-naming): this hides CUDA's function.
+  static cudaError_t cudaFree(void* memory) {
+    return counted_frees::counted([memory] { return linked_api::cudaFree(memory); },
+                                  ++begun < buffers ? 2500ms : slow_freeing());
+  }
+
+  static constexpr int buffers = 3;  ///< One more than the threads that run deferred frees.
+  static inline std::atomic<int> begun{0};
 };
 
 using counted_communicator = nc::basic_communicator<counted_frees>;
@@ -87,9 +118,10 @@ void check_that_nothing_is_freed() {
 }
 
 /// Leaves an abandoned communicator, whose call into `out` waits on `stream` until `unstuck`.
-void time_out_behind_endless_work(nc::device_buffer<float>& out, const nc::stream& stream) {
+void time_out_behind_endless_work(nc::device_buffer<float>& out, const nc::stream& stream,
+                                  const nc::options& options = {}) {
   const nc::device_buffer<float> in{out.device(), floats(out.size(), 1)};
-  const counted_communicator comm{nc::unique_id::generate(), 0, 1, out.device()};
+  const counted_communicator comm{nc::unique_id::generate(), 0, 1, out.device(), options};
   comm.send_recv(in, 0, out, 0, stream);
   comm.wait();
   const cudaHostFn_t hold = [](void*) { stay_stuck(); };
@@ -99,10 +131,15 @@ void time_out_behind_endless_work(nc::device_buffer<float>& out, const nc::strea
   CHECK_THROWS_AS(comm.wait(500ms), nc::timeout_error);
 }
 
-void leave_a_communicator_open() {
+const counted_communicator& leave_a_communicator_open() {
   static const auto* const comm =
       new counted_communicator{nc::unique_id::generate(), 0, 1, nc::device{0}};
   comm->barrier();
+  return *comm;
+}
+
+void skip_before_two_phase_abort() {
+  if (nc::nccl_version() < 22200) SKIP("before NCCL 2.22, an abort frees inside its one call");
 }
 
 bool is_allocated(const void* memory) {
@@ -135,8 +172,102 @@ NCCLPP_RANK_PROGRAM(exits_as_its_endless_work_ends) {
 }
 
 TEST_CASE("an abandoned abort frees nothing while CUDA unloads", "[gpu]") {
-  if (nc::nccl_version() < 22200) SKIP("before NCCL 2.22, an abort frees inside its one call");
+  skip_before_two_phase_abort();
   support::check_with_each_argument("exits_as_its_endless_work_ends", {"before", "during"});
+}
+
+NCCLPP_RANK_PROGRAM(exits_after_a_slow_abort) {
+  run_after_exit_handler(check_that_nothing_is_freed);
+  const nc::device gpu{0};
+  const nc::stream stream{gpu};
+  nc::device_buffer<float> out{gpu, 8};
+  time_out_behind_endless_work(out, stream);
+  counted_frees::abort_delay = 2500ms;
+  counted_frees::next_event_delay = slow_freeing();
+  unstuck = true;
+  REQUIRE(support::eventually([] { return counted_frees::next_event_delay.load() == 0ms; }));
+  std::exit(0);
+}
+
+TEST_CASE("exit() waits for the rest of a freeing, however long the abort took") {
+  skip_before_two_phase_abort();
+  support::require_ranks("exits_after_a_slow_abort", 1);
+}
+
+NCCLPP_RANK_PROGRAM(exits_after_a_slow_deferred_free) {
+  run_after_exit_handler(check_that_nothing_is_freed);
+  const nc::device gpu{0};
+  const nc::stream stream{gpu};
+  nc::device_buffer<float> out{gpu, 8};
+  {
+    std::vector<nc::device_buffer<float, slow_buffer_frees>> others;
+    while (others.size() < slow_buffer_frees::buffers) others.emplace_back(gpu, 8);
+    time_out_behind_endless_work(out, stream);
+  }
+  REQUIRE(slow_buffer_frees::begun == 0);
+  counted_frees::abort_delay = 0ms;
+  unstuck = true;
+  REQUIRE(
+      support::eventually([] { return slow_buffer_frees::begun == slow_buffer_frees::buffers; }));
+  std::exit(0);
+}
+
+TEST_CASE("exit() waits for each deferred free, however long the earlier ones took") {
+  skip_before_two_phase_abort();
+  support::require_ranks("exits_after_a_slow_deferred_free", 1);
+}
+
+NCCLPP_RANK_PROGRAM(exits_from_its_failure_handler) {
+  run_after_exit_handler([] {
+    unstuck = true;
+    exit_unless(support::eventually([] { return counted_frees::aborts != 0; }), "no abort began\n");
+    std::this_thread::sleep_for(1500ms);  // It may wait for a second before it frees.
+    exit_unless(counted_frees::begun == 0, "a freeing began after the exit handler\n");
+    std::_Exit(0);
+  });
+  nc::options options;
+  options.on_failure = [](const nc::error&) { std::exit(1); };
+  const nc::device gpu{0};
+  const nc::stream stream{gpu};
+  nc::device_buffer<float> out{gpu, 8};
+  time_out_behind_endless_work(out, stream, options);
+  std::this_thread::sleep_for(30s);
+  FAIL("the handler did not end the process");
+}
+
+TEST_CASE("after a failure handler has called exit(), its abort frees nothing") {
+  skip_before_two_phase_abort();
+  support::require_ranks("exits_from_its_failure_handler", 1);
+}
+
+NCCLPP_RANK_PROGRAM(exits_as_its_split_returns) {
+  run_after_exit_handler(check_that_nothing_is_freed);
+  counted_communicator comm{nc::unique_id::generate(), 0, 1, nc::device{0}};
+  comm.set_connect_timeout(500ms);
+  CHECK_THROWS_AS(comm.split(0, 0), nc::timeout_error);
+  REQUIRE(support::eventually([] { return counted_frees::child != nullptr; }));
+}
+
+TEST_CASE("a child that nobody waits for is not freed while CUDA unloads") {
+  skip_before_two_phase_abort();
+  support::require_ranks("exits_as_its_split_returns", 1);
+}
+
+NCCLPP_RANK_PROGRAM(exits_with_much_to_deregister) {
+  static constexpr int count = 40;
+  run_after_exit_handler([] {
+    check_that_nothing_is_freed();
+    exit_unless(counted_frees::begun > 0 && counted_frees::begun < count,
+                "the teardown was not abandoned while it deregistered\n");
+  });
+  const counted_communicator& comm = leave_a_communicator_open();
+  static auto* const data = new nc::device_buffer<float>{comm.device(), 8};
+  static auto* const registered = new std::vector<nc::registration>(count);
+  for (nc::registration& each : *registered) each = comm.register_buffer(*data);
+}
+
+TEST_CASE("an abandoned teardown deregisters nothing while CUDA unloads") {
+  support::require_ranks("exits_with_much_to_deregister", 1);
 }
 
 NCCLPP_RANK_PROGRAM(frees_a_buffer_after_the_exit_handler) {

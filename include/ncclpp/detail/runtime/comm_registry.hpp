@@ -102,9 +102,14 @@ class comm_registry {
 
   /// Runs the frees for that GPU that no longer have anything to wait for. It can block.
   NCCLPP_COLD void run_deferred_frees(int device) {
-    const gate::guard entered{exit_gate};
-    while (exit_gate.is_open() && has_due_frees(device) && !any_still_running(-1)) {
+    bool must_wait = false;
+    const auto free_one = [&] {
+      must_wait = any_still_running(-1);
+      if (must_wait) return;
       if (const std::function<void()> free = take_due_free(device)) free();
+    };
+    while (!must_wait && has_due_frees(device)) {
+      if (!unless_exiting(free_one)) return;
     }
   }
 

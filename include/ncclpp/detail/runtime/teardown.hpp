@@ -109,11 +109,8 @@ inline void end_in_good_order(owned_comm& comm, bool keep_handle, device_scope& 
   });
 }
 
-/// Frees ncclpp's own events, streams and memory, unless a reset of the GPU has done so, or the end
-/// of the process is about to.
-inline void free_resources(owned_comm& comm) noexcept {
-  const gate::guard entered{exit_gate};
-  const bool dead = !entered || comm.look_for_reset();
+/// Gives up ncclpp's own events, streams and memory. If they are `dead`, it does not call CUDA.
+inline void drop_resources(owned_comm& comm, bool dead) noexcept {
   comm.events.destroy(dead);
   comm.scratch_gate.close_and_wait();
   if (dead) comm.forget_helpers();
@@ -122,8 +119,18 @@ inline void free_resources(owned_comm& comm) noexcept {
     if (dead && *stream) (*stream)->released = true;
     stream->reset();
   }
-  if (entered) comm.kept.close(comm.calls);
-  if (!dead) registry().run_deferred_frees(comm.device);
+}
+
+/// Frees what ncclpp holds on the GPU, unless a reset has done so, or the end of the process is
+/// about to.
+inline void free_resources(owned_comm& comm) noexcept {
+  const bool freed = unless_exiting([&] {
+    const bool was_reset = comm.look_for_reset();
+    drop_resources(comm, /*dead=*/was_reset);
+    comm.kept.close(comm.calls);
+    if (!was_reset) registry().run_deferred_frees(comm.device);
+  });
+  if (!freed) drop_resources(comm, /*dead=*/true);
 }
 
 NCCLPP_COLD inline void run_teardown(owned_comm& comm) noexcept {
