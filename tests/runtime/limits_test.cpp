@@ -126,16 +126,9 @@ support::launch_options job_of(int size, const std::string& argument) {
 /// Runs a job at each limit, side by side, and checks how each ended.
 template <class Check>
 void at_each_limit(const std::string& program, int size, const char* mode, Check check) {
-  std::list<support::ranks> jobs;
-  for (const std::string& limit : limits()) {
-    jobs.emplace_back(program, size, job_of(size, limit + mode));
-  }
-  auto job = jobs.begin();
-  for (const std::string& limit : limits()) {
-    const support::outcomes ended = (job++)->wait();
-    INFO(limit << mode << ": " << ended.report());
-    check(ended);
-  }
+  std::vector<support::launch_options> jobs;
+  for (const std::string& limit : limits()) jobs.push_back(job_of(size, limit + mode));
+  support::check_side_by_side(program, size, jobs, check);
 }
 
 /// Whether `body` throws an `Error`. It allocates nothing itself.

@@ -116,19 +116,23 @@ outcomes require_ranks(const std::string& program, int size, const launch_option
   return result;
 }
 
+void check_side_by_side(const std::string& program, int size,
+                        const std::vector<launch_options>& launches,
+                        const std::function<void(const outcomes&)>& check) {
+  std::deque<ranks> running;
+  for (const launch_options& options : launches) running.emplace_back(program, size, options);
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const outcomes ended = running[i].wait();
+    INFO(program << " with \"" << launches[i].argument << "\"\n" << ended.report());
+    check(ended);
+  }
+}
+
 void check_with_each_argument(const std::string& program,
                               const std::vector<std::string>& arguments) {
-  std::deque<ranks> running;
-  for (const std::string& argument : arguments) {
-    launch_options options;
-    options.argument = argument;
-    running.emplace_back(program, 1, options);
-  }
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const outcomes ended = running[i].wait();
-    INFO(program << " with \"" << arguments[i] << "\"\n" << ended.report());
-    CHECK(ended.ok());
-  }
+  std::vector<launch_options> launches;
+  for (const std::string& argument : arguments) launches.emplace_back().argument = argument;
+  check_side_by_side(program, 1, launches, [](const outcomes& ended) { CHECK(ended.ok()); });
 }
 
 }  // namespace support

@@ -6,6 +6,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -129,6 +130,12 @@ outcomes run_ranks(const std::string& program, int size, const launch_options& o
 /// Runs a rank program, and fails the current case with all output unless every rank succeeds.
 /// Skips the case if every rank skipped.
 outcomes require_ranks(const std::string& program, int size, const launch_options& options = {});
+
+/// Runs all the launches of a program at the same time, and gives `check` how each ended. A failed
+/// assertion in it shows that launch's output.
+void check_side_by_side(const std::string& program, int size,
+                        const std::vector<launch_options>& launches,
+                        const std::function<void(const outcomes&)>& check);
 
 /// Runs a program of one rank once for each argument, all at the same time, and fails the current
 /// case with the output of each that does not succeed.
