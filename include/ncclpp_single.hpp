@@ -364,7 +364,9 @@ struct memory_access {
 
 /// Combines a hash with one more value.
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
-  const std::uint64_t product = (seed ^ (seed >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
+  // Otherwise a small seed and the value could trade bits, and mix(1, 2) would equal mix(2, 1).
+  const std::uint64_t spread = seed * 0xD6E8FEB86659FD93ULL;
+  const std::uint64_t product = (spread ^ (spread >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
   return (product ^ (product >> 32U)) + 1;
 }
 
@@ -21877,9 +21879,7 @@ NCCLPP_COLD inline recovery_decision decide_recovery(const rank_table& ranks,
 /// The tag of the communicator that `plan` makes, as a child of the failed one.
 inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
   std::uint64_t tag = 0x7265636f76657279;
-  for (const int rank : plan.survivors) {
-    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
-  }
+  for (const int rank : plan.survivors) tag = mix(tag, static_cast<std::uint64_t>(rank));
   return tag;
 }
 

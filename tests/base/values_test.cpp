@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <catch2/generators/catch_generators.hpp>
 #include <ncclpp/collectives/reduction.hpp>
 #include <ncclpp/cuda/datatype.hpp>
 #include <ncclpp/detail/base/clock.hpp>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "expect.hpp"
@@ -127,4 +129,15 @@ TEST_CASE("a lean_vector holds what a std::vector would") {
     REQUIRE(std::vector<std::string>(lean.begin(), lean.end()) == standard);
   }
   CHECK_THROWS_AS(lean.reserve(~std::size_t{0} / 2), std::bad_alloc);
+}
+
+TEST_CASE("mix tells apart pairs of small numbers, and of nearby addresses and numbers") {
+  const std::uint64_t base = GENERATE(0ULL, 0x5612'3456'7000ULL);
+  constexpr std::uint64_t side = 128;
+  std::set<std::uint64_t> hashes;
+  for (std::uint64_t seed = base; seed < base + side; ++seed) {
+    for (std::uint64_t value = 0; value < side; ++value)
+      hashes.insert(nc::detail::mix(seed, value));
+  }
+  CHECK(hashes.size() == side * side);
 }

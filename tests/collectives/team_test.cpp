@@ -51,6 +51,17 @@ TEST_CASE_METHOD(machine, "a team splits into teams that outlive it") {
   CHECK(gpus == std::vector<std::vector<int>>{{1, 5, 7}, {0, 2, 4, 6}});
 }
 
+TEST_CASE_METHOD(two_ranks, "the failure of a shrink's child reaches no child of a split") {
+  if (nc::nccl_version() < 22700) SKIP("shrink needs NCCL 2.27");
+  const int excluded = GENERATE(0, 1);
+  const nc::communicator shrunk = team[1 - excluded].shrink({excluded});
+  shrunk.abort();
+  // A child is known by the number of its call and its color, or by the excluded ranks.
+  for (int round = 0; round < 4; ++round) {
+    for (const nc::team& part : team.split([](int rank) { return rank; })) check_usable(part);
+  }
+}
+
 TEST_CASE_METHOD(two_ranks, "a wrong colour or exclusion is refused") {
   CHECK_ERROR(nc::usage_error, "the color is -2", team[0].split(-2));
   CHECK_ERROR(nc::usage_error, "the color is", team.split([](int rank) { return rank * INT_MAX; }));

@@ -154,7 +154,9 @@ struct memory_access {
 
 /// Combines a hash with one more value.
 constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
-  const std::uint64_t product = (seed ^ (seed >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
+  // Otherwise a small seed and the value could trade bits, and mix(1, 2) would equal mix(2, 1).
+  const std::uint64_t spread = seed * 0xD6E8FEB86659FD93ULL;
+  const std::uint64_t product = (spread ^ (spread >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
   return (product ^ (product >> 32U)) + 1;
 }
 

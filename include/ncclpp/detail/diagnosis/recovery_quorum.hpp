@@ -69,9 +69,7 @@ NCCLPP_COLD inline recovery_decision decide_recovery(const rank_table& ranks,
 /// The tag of the communicator that `plan` makes, as a child of the failed one.
 inline std::uint64_t tag_of(const recovery_plan& plan) noexcept {
   std::uint64_t tag = 0x7265636f76657279;
-  for (const int rank : plan.survivors) {
-    tag = (tag ^ (tag >> 29) ^ static_cast<std::uint64_t>(rank)) * 0x9e3779b97f4a7c15;
-  }
+  for (const int rank : plan.survivors) tag = mix(tag, static_cast<std::uint64_t>(rank));
   return tag;
 }
 
