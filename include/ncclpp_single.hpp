@@ -30099,30 +30099,34 @@ NCCLPP_FLAT inline void submit_owned(comm_state& state, call_range calls, nccl_g
   }
 }
 
-/// Tracks the owned communicator with the next higher address, and so on, and then enqueues.
-inline void track_and_enqueue(batch_range batches, nccl_group& group, device_scope& gpu,
-                              tracked_call* previous) {
+/// The owned batch whose communicator has the lowest address above `after`, or else the end.
+inline const batch* next_owned(batch_range batches, const comm_state* after = nullptr) noexcept {
   const std::less<const comm_state*> before;
-  const batch* next = nullptr;
+  const batch* next = batches.end();
   for (const batch& b : batches) {
-    const bool tracked = previous != nullptr && !before(&previous->comm(), b.comm);
-    if (b.comm->owner == nullptr || tracked) continue;
-    if (next == nullptr || before(b.comm, next->comm)) next = &b;
+    if (b.comm->owner == nullptr || (after != nullptr && !before(after, b.comm))) continue;
+    if (next == batches.end() || before(b.comm, next->comm)) next = &b;
   }
-  if (next == nullptr) {
-    comm_state& first = *batches.first->comm;
-    return enqueue(*previous, batches, first.owner != nullptr && as_owned(first).traced, &group,
-                   gpu, open_group::current());
-  }
-  owned_comm& comm = as_owned(*next->comm);
-  call_lock lock = comm.lock(name_of(next->calls.first->kind), next->calls.first->where);
-  tracked_call call{comm, lock, next->calls, gpu, previous};
-  track_and_enqueue(batches, group, gpu, &call);
+  return next;
 }
 
+/// Tracks `own`, then the owned batches that follow it in address order, and then enqueues.
+inline void track_and_enqueue(const batch& own, batch_range batches, nccl_group& group,
+                              device_scope& gpu, tracked_call* previous) {
+  owned_comm& comm = as_owned(*own.comm);
+  call_lock lock = comm.lock(name_of(own.calls.first->kind), own.calls.first->where);
+  tracked_call call{comm, lock, own.calls, gpu, previous};
+  const batch* const next = next_owned(batches, own.comm);
+  if (next != batches.end()) return track_and_enqueue(*next, batches, group, gpu, &call);
+  comm_state& first = *batches.first->comm;
+  enqueue(call, batches, first.owner != nullptr && as_owned(first).traced, &group, gpu,
+          open_group::current());
+}
+
+/// At least one of the batches is owned.
 inline void submit_several_owned(batch_range batches, nccl_group& group) {
   device_scope gpu{batches.first->comm->api};
-  track_and_enqueue(batches, group, gpu, nullptr);
+  track_and_enqueue(*next_owned(batches), batches, group, gpu, nullptr);
 }
 
 }  // namespace detail
