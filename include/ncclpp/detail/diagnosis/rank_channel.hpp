@@ -37,9 +37,7 @@ class transport {
 
 /// The id of a child communicator, which all its ranks compute alike. The root has the id 0.
 constexpr std::uint64_t child_id(std::uint64_t parent, std::uint64_t tag) noexcept {
-  std::uint64_t id = (parent + 0x9e3779b97f4a7c15) * 0xd6e8feb86659fd93;
-  id = (id ^ (id >> 32) ^ tag) * 0xd6e8feb86659fd93;
-  return id ^ (id >> 32);
+  return mix(parent, tag);
 }
 
 /// The identity of `rank` in the child `id`, from that of the same process in the parent.

@@ -128,8 +128,6 @@ class tracked_call {
     for_each([](tracked_call& each) { each.end(); });
   }
 
-  [[nodiscard]] owned_comm& comm() const noexcept { return comm_; }
-
  private:
   template <class Action>
   void for_each(const Action& action) {
