@@ -218,6 +218,7 @@ NCCLPP_END_NAMESPACE
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -368,6 +369,13 @@ constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
   const std::uint64_t spread = seed * 0xD6E8FEB86659FD93ULL;
   const std::uint64_t product = (spread ^ (spread >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
   return (product ^ (product >> 32U)) + 1;
+}
+
+/// Equal for equal text in every process, which std::hash does not promise.
+inline std::uint64_t hash_of(std::string_view words) noexcept {
+  std::uint64_t hash = 0;
+  for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
+  return hash;
 }
 
 }  // namespace detail
@@ -9968,9 +9976,7 @@ class prepared_bucket {
       mixed = mixed || each.type != type_;
     }
     if (mixed) type_ = datatype::uint8;
-    std::uint64_t hash = 0;
-    for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
-    list_->digest = static_cast<std::uint32_t>(hash) | 1U;
+    list_->digest = static_cast<std::uint32_t>(hash_of(words)) | 1U;
     list_->ranges = {list_->storage.data(), list_->storage.size()};
     list_->self = std::shared_ptr<const void>{list_, static_cast<const tensor_list*>(list_.get())};
   }
@@ -11261,13 +11267,6 @@ inline constexpr std::size_t max_value_size = std::size_t{1} << 28U;
 
 namespace detail {
 
-/// Equal for equal text in every process, which std::hash does not promise.
-inline std::uint64_t hash_of(std::string_view words) noexcept {
-  std::uint64_t hash = 0;
-  for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
-  return hash;
-}
-
 /// Which bytes go to whom, and the NCCL collectives that take them there.
 struct value_route {
   const call_descriptor& first;  ///< Brings each rank a part from every rank.
@@ -11848,9 +11847,7 @@ inline void store_settings(group_calls& calls, const pending_call& whole,
   store(config_field::cga_cluster_size, config.cga_cluster_size);
   store(config_field::cta_policy, config.cta_policy);
   if (config.algorithms.empty()) return;
-  std::uint64_t hash = 0;
-  for (const char letter : config.algorithms) hash = mix(hash, static_cast<unsigned char>(letter));
-  store(config_field::algorithms, static_cast<int>(hash & 0x7fffffffU));
+  store(config_field::algorithms, static_cast<int>(hash_of(config.algorithms) & 0x7fffffffU));
   if (!config.force_algorithms) store(config_field::force_algorithms, 0);
 }
 
@@ -16878,9 +16875,7 @@ class roster_table {
   class dictionary_builder {
    public:
     NCCLPP_COLD std::uint16_t place_of(const std::string& word) {
-      std::uint64_t key = 0;
-      for (const char letter : word) key = mix(key, static_cast<unsigned char>(letter));
-      for (;; ++key) {
+      for (std::uint64_t key = hash_of(word);; ++key) {
         const auto [found, is_new] = places_.emplace(key, words_.size());
         if (is_new) words_.push_back(word);
         if (words_[found->second] == word) return static_cast<std::uint16_t>(found->second);

@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -158,6 +159,13 @@ constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) noexcept {
   const std::uint64_t spread = seed * 0xD6E8FEB86659FD93ULL;
   const std::uint64_t product = (spread ^ (spread >> 29U) ^ value) * 0x9E3779B97F4A7C15ULL;
   return (product ^ (product >> 32U)) + 1;
+}
+
+/// Equal for equal text in every process, which std::hash does not promise.
+inline std::uint64_t hash_of(std::string_view words) noexcept {
+  std::uint64_t hash = 0;
+  for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
+  return hash;
 }
 
 }  // namespace detail

@@ -182,9 +182,7 @@ inline void store_settings(group_calls& calls, const pending_call& whole,
   store(config_field::cga_cluster_size, config.cga_cluster_size);
   store(config_field::cta_policy, config.cta_policy);
   if (config.algorithms.empty()) return;
-  std::uint64_t hash = 0;
-  for (const char letter : config.algorithms) hash = mix(hash, static_cast<unsigned char>(letter));
-  store(config_field::algorithms, static_cast<int>(hash & 0x7fffffffU));
+  store(config_field::algorithms, static_cast<int>(hash_of(config.algorithms) & 0x7fffffffU));
   if (!config.force_algorithms) store(config_field::force_algorithms, 0);
 }
 

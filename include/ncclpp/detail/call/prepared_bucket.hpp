@@ -137,9 +137,7 @@ class prepared_bucket {
       mixed = mixed || each.type != type_;
     }
     if (mixed) type_ = datatype::uint8;
-    std::uint64_t hash = 0;
-    for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
-    list_->digest = static_cast<std::uint32_t>(hash) | 1U;
+    list_->digest = static_cast<std::uint32_t>(hash_of(words)) | 1U;
     list_->ranges = {list_->storage.data(), list_->storage.size()};
     list_->self = std::shared_ptr<const void>{list_, static_cast<const tensor_list*>(list_.get())};
   }

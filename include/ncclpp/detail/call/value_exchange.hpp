@@ -16,13 +16,6 @@ inline constexpr std::size_t max_value_size = std::size_t{1} << 28U;
 
 namespace detail {
 
-/// Equal for equal text in every process, which std::hash does not promise.
-inline std::uint64_t hash_of(std::string_view words) noexcept {
-  std::uint64_t hash = 0;
-  for (const char letter : words) hash = mix(hash, static_cast<unsigned char>(letter));
-  return hash;
-}
-
 /// Which bytes go to whom, and the NCCL collectives that take them there.
 struct value_route {
   const call_descriptor& first;  ///< Brings each rank a part from every rank.

@@ -87,9 +87,7 @@ class roster_table {
   class dictionary_builder {
    public:
     NCCLPP_COLD std::uint16_t place_of(const std::string& word) {
-      std::uint64_t key = 0;
-      for (const char letter : word) key = mix(key, static_cast<unsigned char>(letter));
-      for (;; ++key) {
+      for (std::uint64_t key = hash_of(word);; ++key) {
         const auto [found, is_new] = places_.emplace(key, words_.size());
         if (is_new) words_.push_back(word);
         if (words_[found->second] == word) return static_cast<std::uint16_t>(found->second);
